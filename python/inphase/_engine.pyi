@@ -165,3 +165,16 @@ def read_checkpoint(folder: str) -> CheckpointInfo: ...
 def latest_checkpoint(out: str) -> CheckpointInfo | None: ...
 def export_checkpoint(checkpoint: str, model_folder: str, folder: str, dtype: str = "") -> None:
     """Write a checkpoint's weights as a new Hugging Face folder, laid out like `model_folder`."""
+
+def gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    scale: float | None,
+    initial_state: torch.Tensor | None,
+    output_final_state: bool,
+    normalize: bool,
+    boundaries: Sequence[int] | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]: ...

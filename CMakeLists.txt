@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.25)
+project(inphase LANGUAGES CXX)
+
+set(INPHASE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
+set(INPHASE_GPU_CODE "80-real;80-virtual;90a-real" CACHE STRING "GPU architectures to build for")
+option(INPHASE_DEVELOP "Build in place, with the C++ tests and the example" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/dependencies.cmake)
+
+file(GLOB engine_sources CONFIGURE_DEPENDS
+  src/core/*.cpp src/ops/*.cpp src/layers/*.cpp src/models/*.cpp src/checkpoint/*.cpp
+  src/train/*.cpp src/sample/*.cpp src/rl/*.cpp)
+add_library(inphase STATIC ${engine_sources})
+target_include_directories(inphase PUBLIC src)
+target_link_libraries(inphase PUBLIC libtorch json)
+target_compile_options(inphase PUBLIC -std=c++20 -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_definitions(inphase PUBLIC INPHASE_WITH_CUDA=$<BOOL:${with_cuda}>)
+target_precompile_headers(inphase PRIVATE src/core/precompiled.h)
+
+if(with_cuda)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cu)
+  add_library(inphase_kernels STATIC ${kernel_sources})
+  target_include_directories(inphase_kernels PUBLIC src)
+  target_compile_options(inphase_kernels PRIVATE -std=c++20 -lineinfo --expt-relaxed-constexpr)
+  set_target_properties(inphase_kernels PROPERTIES
+    CUDA_RUNTIME_LIBRARY Shared CUDA_VISIBILITY_PRESET hidden)
+
+  file(GLOB wrapper_sources CONFIGURE_DEPENDS src/ops/cuda/*.cpp)
+  target_sources(inphase PRIVATE ${wrapper_sources})
+  target_link_libraries(inphase PUBLIC inphase_kernels)
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
+target_link_libraries(_engine PRIVATE inphase "${torch_dir}/lib/libtorch_python.so")
+install(TARGETS _engine DESTINATION inphase)
+
+if(INPHASE_DEVELOP)
+  set_target_properties(_engine PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/inphase")
+
+  add_executable(train_step examples/train_step.cpp)
+  target_link_libraries(train_step PRIVATE inphase)
+  target_precompile_headers(train_step PRIVATE src/core/precompiled.h)
+endif()

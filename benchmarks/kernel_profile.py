@@ -1,0 +1,30 @@
+"""Runs an `inphase` command, or a script, and lists its GPU kernels by total time.
+
+python benchmarks/kernel_profile.py bench train --steps 1
+"""
+
+import re
+import runpy
+import sys
+
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from inphase.cli import main
+
+with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    if sys.argv[1].endswith(".py"):
+        sys.argv.pop(0)
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    else:
+        main(sys.argv[1:])
+
+times: dict[str, list[float]] = {}
+for event in profiler.profiler.kineto_results.events():
+    if event.device_type() == DeviceType.CUDA:
+        name = re.sub(r"void |inphase::kernels::|at::native::|\(anon[^)]*\)::", "", event.name())
+        times.setdefault(name[:70], []).append(event.duration_ns() / 1000)
+total = sum(map(sum, times.values()))
+print(f"{total / 1000:.1f} ms in kernels\n share   calls   mean us")
+for name, calls in sorted(times.items(), key=lambda item: -sum(item[1]))[:32]:
+    print(f"{sum(calls) / total:6.1%} {len(calls):7} {sum(calls) / len(calls):9.1f}  {name}")

@@ -1,0 +1,69 @@
+# Defines the targets `libtorch` and `json`, and the variables `torch_dir` and `with_cuda`.
+# Both libraries come from Python packages. Torch is linked by path, because its own CMake package
+# insists on a CUDA toolkit.
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+function(find_python_package name result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+      "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "The package ${name} is not installed for ${Python_EXECUTABLE}")
+  endif()
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(nlohmann_json json_dir)
+add_library(json INTERFACE)
+target_include_directories(json SYSTEM INTERFACE "${json_dir}/include")
+
+find_python_package(torch torch_dir)
+add_library(libtorch INTERFACE)
+target_include_directories(libtorch SYSTEM INTERFACE
+  "${torch_dir}/include" "${torch_dir}/include/torch/csrc/api/include")
+target_link_libraries(libtorch INTERFACE
+  "${torch_dir}/lib/libtorch_cpu.so" "${torch_dir}/lib/libc10.so")
+
+set(with_cuda OFF)
+if(NOT INPHASE_CUDA STREQUAL "OFF")
+  include(CheckLanguage)
+  check_language(CUDA)
+  file(STRINGS "${torch_dir}/version.py" torch_cuda REGEX "^cuda")
+  string(REGEX MATCH "[0-9]+" torch_cuda_major "${torch_cuda}")
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(obstacle "nvcc was not found")
+  elseif(NOT torch_cuda_major)
+    set(obstacle "the installed torch has no CUDA support")
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 80)
+    enable_language(CUDA)
+    find_package(CUDAToolkit REQUIRED)
+    if(CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major)
+      set(with_cuda ON)
+    else()
+      set(obstacle "nvcc is version ${CUDAToolkit_VERSION}, but torch uses CUDA ${torch_cuda_major}")
+    endif()
+  endif()
+  if(obstacle AND INPHASE_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "Cannot build for CUDA: ${obstacle}")
+  elseif(obstacle)
+    message(STATUS "Building for the CPU only: ${obstacle}")
+  endif()
+endif()
+
+if(with_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES ${INPHASE_GPU_CODE})
+  target_link_libraries(libtorch INTERFACE
+    "${torch_dir}/lib/libtorch_cuda.so" "${torch_dir}/lib/libc10_cuda.so"
+    CUDA::cudart CUDA::cublasLt)
+endif()
+
+find_program(ccache ccache)
+if(ccache)
+  set(launcher "${CMAKE_COMMAND}" -E env
+    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "${ccache}")
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${launcher})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${launcher})
+endif()

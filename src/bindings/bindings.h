@@ -1,0 +1,24 @@
+#pragma once
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+// The engine's Python interface, which python/inphase/_engine.pyi describes.
+namespace inphase::bindings {
+
+namespace py = pybind11;
+
+/// Engine calls run without the GIL: autograd insists on it, and other Python threads go on.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_model(py::module_& module);
+void bind_run(py::module_& module);
+void bind_ops(py::module_& module);
+void bind_testing(py::module_& module);
+
+/// Lets Python run its signal handlers, then asks `callback`, which may be None. It may be called
+/// without the GIL, for as long as `callback` lives.
+std::function<bool()> stop_check(py::handle callback);
+
+}  // namespace inphase::bindings

@@ -1,0 +1,158 @@
+#include "bindings/bindings.h"
+#include "core/device.h"
+#include "core/error.h"
+#include "rl/run.h"
+
+namespace inphase::bindings {
+namespace {
+
+using namespace pybind11::literals;
+
+struct ModelInfo {
+  std::string model_type;
+  int64_t vocab_size;
+  int64_t max_positions;
+  Tokens eos_ids;
+  int64_t parameter_count;
+};
+
+ModelInfo inspect_model(const std::string& path, bool random_weights) {
+  const ModelFolder folder(path, random_weights ? std::optional<uint64_t>(0) : std::nullopt);
+  const ModelConfig& config = folder.config();
+  return {config.model_type, config.vocab_size, config.max_positions, config.eos_ids,
+          folder.declare()->parameters().element_count()};
+}
+
+std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
+                             const std::string& dtype, std::optional<uint64_t> random_seed) {
+  const LoadOptions options = {parse_device(device), parse_dtype(dtype), /*trainable=*/false};
+  return std::make_unique<Policy>(ModelFolder(folder, random_seed), options);
+}
+
+std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector<Tokens>& sequences,
+                                         float temperature, float top_p, int64_t top_k,
+                                         int64_t microbatch_tokens) {
+  std::vector<Example> examples;
+  examples.reserve(sequences.size());
+  for (const Tokens& tokens : sequences) {
+    examples.push_back({tokens});
+  }
+  const Model& model = *policy.model;
+  const Tensor all =
+      score(model, pack(model, examples, microbatch_tokens), {temperature, top_p, top_k}).cpu();
+  std::vector<std::vector<float>> result;
+  const float* next = all.const_data_ptr<float>();
+  for (const Example& example : examples) {
+    next += result.emplace_back(next, next + example.target_count()).size();
+  }
+  return result;
+}
+
+double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbatch_tokens) {
+  const Model& model = *policy.model;
+  const Tensor all = score(model, pack(model, as_examples(rows), microbatch_tokens), {});
+  return -all.mean(at::kDouble).item<double>();
+}
+
+std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& rows,
+                                        int64_t microbatch_tokens, const std::string& recompute,
+                                        int64_t shared_tokens) {
+  Model& model = *policy.model;
+  std::vector<Example> examples = as_examples(rows);
+  for (Example& example : examples) {
+    example.shared_tokens = shared_tokens;
+  }
+  const std::vector<Microbatch> microbatches = pack(model, examples, microbatch_tokens);
+  MetricSums sums;
+  const SupervisedLoss loss(upload(loss_weights(examples, LossMean::kToken), model.device()), sums);
+  accumulate_gradients(model, microbatches, {}, loss, parse_recompute(recompute));
+
+  std::map<std::string, Tensor> result;
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    result[ref.section().name] = ref.part_of(ref.parameter->grad());
+  }
+  for (Parameter& parameter : model.parameters()) {
+    parameter.release_grad();
+  }
+  return result;
+}
+
+std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
+                            const SamplingOptions& options, py::handle should_stop) {
+  return policy.sampler.generate(as_prompts(prompts), options, stop_check(should_stop));
+}
+
+std::map<std::string, int64_t> sampler_stats(const Policy& policy) {
+  const SamplerStats& stats = policy.sampler.stats();
+  return {{"prefill_tokens", stats.prefill_tokens},
+          {"decode_steps", stats.decode_steps},
+          {"preemptions", stats.preemptions},
+          {"cache_bytes", stats.cache_bytes}};
+}
+
+void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
+  export_model(policy.folder, weights_of(*policy.model), folder, {.dtype = dtype});
+}
+
+void bind_requests(py::module_& module) {
+  py::class_<Row>(module, "Row")
+      .def(py::init<Tokens, std::vector<uint8_t>, int64_t>(), "tokens"_a,
+           "loss_mask"_a = std::vector<uint8_t>(), "max_new_tokens"_a = 0)
+      .def_readonly("tokens", &Row::tokens)
+      .def_readonly("loss_mask", &Row::loss_mask)
+      .def_readonly("max_new_tokens", &Row::max_new_tokens);
+
+  py::class_<Reply>(module, "Reply")
+      .def_readonly("tokens", &Reply::tokens)
+      .def_readonly("logprobs", &Reply::logprobs)
+      .def_readonly("truncated", &Reply::truncated);
+
+  const SamplingOptions defaults;
+  py::class_<SamplingOptions>(module, "SamplingOptions")
+      .def(py::init([](int64_t max_new_tokens, int64_t group_size, float temperature, float top_p,
+                       int64_t top_k, Tokens stop_tokens, uint64_t seed, int64_t max_sequences,
+                       int64_t prefill_tokens, int64_t cache_bytes, bool graphs) {
+             return SamplingOptions{
+                 max_new_tokens,         group_size,  {temperature, top_p, top_k},
+                 std::move(stop_tokens), seed,        max_sequences,
+                 prefill_tokens,         cache_bytes, graphs};
+           }),
+           py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens, "group_size"_a = 1,
+           "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "stop_tokens"_a = Tokens(),
+           "seed"_a = 0, "max_sequences"_a = defaults.max_sequences,
+           "prefill_tokens"_a = defaults.prefill_tokens, "cache_bytes"_a = 0, "graphs"_a = true);
+}
+
+}  // namespace
+
+void bind_model(py::module_& module) {
+  bind_requests(module);
+
+  py::class_<ModelInfo>(module, "ModelInfo")
+      .def_readonly("model_type", &ModelInfo::model_type)
+      .def_readonly("vocab_size", &ModelInfo::vocab_size)
+      .def_readonly("max_positions", &ModelInfo::max_positions)
+      .def_readonly("eos_ids", &ModelInfo::eos_ids)
+      .def_readonly("parameter_count", &ModelInfo::parameter_count);
+  module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
+
+  const int64_t microbatch_tokens = RunOptions().microbatch_tokens;
+  py::class_<Policy>(module, "Model")
+      .def(py::init([](const std::string& folder, const std::string& device,
+                       const std::string& dtype, std::optional<uint64_t> random_seed) {
+             const py::gil_scoped_release no_gil;
+             return load(folder, device, dtype, random_seed);
+           }),
+           "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none())
+      .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
+           "top_k"_a = 0, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
+      .def("loss", loss, "rows"_a, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
+      .def("generate", generate, "prompts"_a, "options"_a, "should_stop"_a = py::none(),
+           WithoutGil())
+      .def("sampler_stats", sampler_stats)
+      .def("gradients", gradients, "rows"_a, "microbatch_tokens"_a = microbatch_tokens,
+           "recompute"_a = "auto", "shared_tokens"_a = 0, WithoutGil())
+      .def("export", export_policy, "folder"_a, "dtype"_a = "", WithoutGil());
+}
+
+}  // namespace inphase::bindings

@@ -1,0 +1,69 @@
+#include <filesystem>
+
+#include "bindings/bindings.h"
+#include "core/device.h"
+#include "core/error.h"
+
+namespace inphase::bindings {
+namespace {
+
+void raise(const char* type, const std::string& message) {
+  // Messages quote users' files, which need not be UTF-8.
+  const auto text = py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+  py::set_error(py::module_::import("inphase._engine").attr(type), text);
+}
+
+void translate(std::exception_ptr exception) {  // NOLINT: pybind11 fixes the signature
+  try {
+    std::rethrow_exception(exception);
+  } catch (const InputError& error) {
+    raise("InputError", error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    raise("InputError",
+          c10::str("cannot use ", error.path1().string(), ": ", error.code().message()));
+  } catch (const Interrupted& error) {
+    raise("Interrupted", error.what());
+  } catch (const c10::OutOfMemoryError& error) {
+    const std::string_view detail = error.what_without_backtrace();
+    raise("OutOfMemory",
+          c10::str("the GPU ran out of memory; lower --microbatch-tokens, use --recompute all, or ",
+                   "keep --dtype and --moment-dtype at bfloat16. ",
+                   detail.substr(0, detail.find(" Including"))));
+  } catch (const c10::Error& error) {
+    py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
+  }
+}
+
+void add_exception(py::module_& module, const char* name, PyObject* base) {
+  const std::string qualified = c10::str("inphase.", name);
+  module.attr(name) =
+      py::reinterpret_steal<py::object>(PyErr_NewException(qualified.c_str(), base, nullptr));
+}
+
+}  // namespace
+
+std::function<bool()> stop_check(py::handle callback) {
+  return [callback] {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+    return !callback.is_none() && callback().cast<bool>();
+  };
+}
+
+PYBIND11_MODULE(_engine, module) {
+  add_exception(module, "InputError", PyExc_ValueError);
+  add_exception(module, "OutOfMemory", PyExc_RuntimeError);
+  add_exception(module, "Interrupted", PyExc_Exception);
+  py::register_local_exception_translator(translate);
+
+  module.def("check_device", [](const std::string& name) { parse_device(name); });
+  bind_model(module);
+  bind_run(module);
+  bind_ops(module);
+  bind_testing(module);
+}
+
+}  // namespace inphase::bindings

@@ -1,0 +1,112 @@
+// `_engine.testing`: single ops, so that the tests can hold each kernel against float64 maths.
+// Nothing here checks its arguments, and none of it is public.
+
+#include "bindings/bindings.h"
+#include "core/random.h"
+#include "ops/adamw.h"
+#include "ops/attention.h"
+#include "ops/delta_net.h"
+#include "ops/logits.h"
+#include "ops/swiglu.h"
+
+namespace inphase::bindings {
+namespace {
+
+using OptionalTensor = std::optional<Tensor>;
+
+/// Each segment's length and parent.
+using Tree = std::vector<std::pair<size_t, int64_t>>;
+
+ops::Batch batch_of(const Tree& tree, const Tensor& rows, int64_t conv_width) {
+  const Tokens tokens(rows.size(0));
+  std::vector<ops::Span> spans;
+  for (const auto& [length, parent] : tree) {
+    spans.push_back({.tokens = std::span(tokens).first(length), .parent = parent});
+  }
+  return ops::make_batch(spans, conv_width, rows.device());
+}
+
+std::pair<Tensor, Tensor> rms_norm(const Tensor& x, const Tensor& weight, float eps, float offset) {
+  const ops::NormResult result = ops::rms_norm(x, weight, {eps, offset});
+  return {result.normed, result.residual};
+}
+
+Tensor delta_net(const Tensor& projected, const Tensors& weights, int64_t key_heads,
+                 const Tree& tree) {
+  const int64_t width = weights[3].size(0);
+  const ops::DeltaNetShape shape = {key_heads, weights[1].size(0), width,
+                                    width,     weights[0].size(2), 1e-6F};
+  return ops::delta_net(projected, {weights[0], weights[1], weights[2], weights[3]}, shape,
+                        batch_of(tree, projected, shape.conv_width), {});
+}
+
+/// `heads` is the query heads, the key heads and their width.
+Tensor attention(const Tensor& projected, const Tensors& norms, const Tensor& frequencies,
+                 std::array<int64_t, 3> heads, bool gated, const Tree& tree) {
+  const ops::AttentionShape shape = {heads[0], heads[1], heads[2], gated, {.weight_offset = 1}};
+  ops::AttentionWeights weights = {.rope_frequencies = frequencies};
+  if (!norms.empty()) {
+    weights.query_norm = norms[0];
+    weights.key_norm = norms[1];
+  }
+  return ops::attention(projected, weights, shape, batch_of(tree, projected, 0), {});
+}
+
+/// The log-probabilities, the entropy and the gradient of the logits.
+Tensors score_tokens(const Tensor& logits, const Tensor& targets, const Tensor& d_logprobs,
+                     const OptionalTensor& d_entropy, float temperature, float top_p,
+                     int64_t top_k) {
+  const ops::Distribution distribution = {temperature, top_p, top_k};
+  const ops::TokenScores scores = ops::score_tokens(logits, targets, distribution);
+  const Tensor grad = logits.clone();
+  ops::replace_logits_by_gradient(grad, targets, distribution, scores, d_logprobs,
+                                  d_entropy.value_or(Tensor()));
+  return {scores.logprobs, scores.entropy, grad};
+}
+
+Tensors sample_tokens(const Tensor& logits, const Tensor& uniforms, float temperature, float top_p,
+                      int64_t top_k) {
+  const ops::SampledTokens sampled =
+      ops::sample_tokens(logits, uniforms, {temperature, top_p, top_k});
+  return {sampled.tokens, sampled.logprobs};
+}
+
+/// AdamW from `start` over `grads`, with the weights held in `dtype`. Returns the master, the held
+/// weights and both moments.
+Tensors adamw(const Tensor& start, const Tensors& grads, at::ScalarType dtype,
+              at::ScalarType moment_dtype, float lr, float weight_decay) {
+  const ops::MasterWeights weights = {
+      at::empty_like(start, dtype),
+      dtype == at::kFloat ? Tensor() : at::empty_like(start, at::kShort)};
+  weights.write(start);
+  const ops::Moments moments = {at::zeros_like(start, moment_dtype),
+                                at::zeros_like(start, moment_dtype)};
+  kernels::AdamWStep step = {.lr = lr,
+                             .beta1 = 0.9F,
+                             .beta2 = 0.999F,
+                             .eps = 1e-8F,
+                             .weight_decay = weight_decay,
+                             .grad_scale = 1};
+  for (size_t update = 1; update <= grads.size(); ++update) {
+    step.mean_correction = static_cast<float>(1 / (1 - std::pow(step.beta1, update)));
+    step.square_correction = static_cast<float>(1 / (1 - std::pow(step.beta2, update)));
+    step.rounding_seed = RandomKey(update).bits();
+    ops::adamw_update(weights, moments, grads[update - 1], step);
+  }
+  return {weights.read(), weights.value, moments.mean, moments.square};
+}
+
+}  // namespace
+
+void bind_testing(py::module_& module) {
+  py::module_ testing = module.def_submodule("testing");
+  testing.def("rms_norm", rms_norm, WithoutGil());
+  testing.def("swiglu", ops::swiglu, WithoutGil());
+  testing.def("delta_net", delta_net, WithoutGil());
+  testing.def("attention", attention, WithoutGil());
+  testing.def("score_tokens", score_tokens, WithoutGil());
+  testing.def("sample_tokens", sample_tokens, WithoutGil());
+  testing.def("adamw", adamw, WithoutGil());
+}
+
+}  // namespace inphase::bindings

@@ -1,0 +1,153 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+constexpr int64_t kLengthBytes = 8;
+constexpr uint64_t kMaxHeaderBytes = uint64_t{100} << 20;
+
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 4> kFloatTypes = {{
+    {"F64", at::kDouble},
+    {"F32", at::kFloat},
+    {"F16", at::kHalf},
+    {"BF16", at::kBFloat16},
+}};
+
+bool is_list_of_sizes(const Json& value) {
+  return value.is_array() && std::all_of(value.begin(), value.end(), [](const Json& item) {
+           return item.is_number_unsigned() && item.get<int64_t>() >= 0;
+         });
+}
+
+/// Whether a float tensor's bytes are what its shape needs. Other types are only ever copied.
+bool bytes_match_shape(const TensorHeader& header) {
+  for (const auto& [name, dtype] : kFloatTypes) {
+    if (name == header.dtype) {
+      auto bytes = static_cast<double>(at::elementSize(dtype));
+      for (const int64_t size : header.shape) {
+        bytes *= static_cast<double>(size);
+      }
+      return bytes == static_cast<double>(header.bytes);
+    }
+  }
+  return true;
+}
+
+StoredTensor parse_entry(const std::string& name, const Json& entry, const Path& file,
+                         int64_t data_begin, int64_t file_bytes) {
+  const bool well_formed = entry.is_object() && entry.value("dtype", Json()).is_string() &&
+                           is_list_of_sizes(entry.value("shape", Json())) &&
+                           is_list_of_sizes(entry.value("data_offsets", Json())) &&
+                           entry["data_offsets"].size() == 2;
+  require(well_formed, file.string(), " is corrupt: the header entry of ", name, " is malformed");
+  const auto begin = entry["data_offsets"][0].get<int64_t>();
+  const auto end = entry["data_offsets"][1].get<int64_t>();
+  require(end <= file_bytes - data_begin, file.string(), " is cut short: ", name,
+          " reaches past its ", file_bytes, " bytes; download or copy it again");
+  const TensorHeader header = {name, entry["dtype"].get<std::string>(),
+                               entry["shape"].get<std::vector<int64_t>>(), end - begin};
+  require(begin <= end && bytes_match_shape(header), file.string(), " is corrupt: ", name, " has ",
+          header.bytes, " bytes, which does not fit ", header.dtype, " ",
+          at::IntArrayRef(header.shape));
+  return {header, file, data_begin + begin};
+}
+
+int64_t element_bytes(const TensorHeader& header) {
+  return header.bytes / std::max<int64_t>(c10::multiply_integers(header.shape), 1);
+}
+
+}  // namespace
+
+TensorHeader float_header(std::string name, std::vector<int64_t> shape, at::ScalarType dtype) {
+  const auto* type = std::ranges::find(kFloatTypes, dtype, [](const auto& t) { return t.second; });
+  TORCH_CHECK(type != kFloatTypes.end(), dtype, " cannot be stored");
+  const int64_t bytes =
+      c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(dtype));
+  return {std::move(name), std::string(type->first), std::move(shape), bytes};
+}
+
+at::ScalarType StoredTensor::float_dtype() const {
+  const auto* type = std::ranges::find(kFloatTypes, dtype, [](const auto& t) { return t.first; });
+  require(type != kFloatTypes.end(), file.string(), ": ", name, " has the dtype ", dtype,
+          ", but weights must be F32, F16 or BF16");
+  return type->second;
+}
+
+Tensor StoredTensor::read_bytes() const {
+  Tensor data = at::empty({bytes}, at::kByte);
+  File::open(file).read(offset, data.data_ptr(), bytes);
+  return data;
+}
+
+Tensor StoredTensor::read() const {
+  return read_bytes().view(float_dtype()).view(shape);
+}
+
+TensorIndex read_safetensors(const Path& file) {
+  const File input = File::open(file);
+  const int64_t file_bytes = input.size();
+  uint64_t header_bytes = 0;
+  input.read(0, &header_bytes, kLengthBytes);
+  require(header_bytes <= kMaxHeaderBytes, file.string(), " is not a safetensors file: its header ",
+          "would have ", header_bytes, " bytes, and the limit is 100 MiB (an unfetched Git LFS ",
+          "pointer looks like this)");
+  std::string text(header_bytes, '\0');
+  input.read(kLengthBytes, text.data(), std::ssize(text));
+
+  const Json header = parse_json_object(text, "the header of " + file.string());
+  TensorIndex index;
+  for (const auto& [name, entry] : header.items()) {
+    if (name != "__metadata__") {
+      index[name] = parse_entry(name, entry, file, kLengthBytes + std::ssize(text), file_bytes);
+    }
+  }
+  return index;
+}
+
+void write_safetensors(const Path& file, std::vector<PendingTensor> tensors) {
+  // Wider elements come first, which aligns every tensor without gaps.
+  std::ranges::stable_sort(tensors, std::greater{}, [](const PendingTensor& tensor) {
+    return element_bytes(tensor.header);
+  });
+  Json entries = {{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const auto& [header, contents] : tensors) {
+    entries[header.name] = {{"dtype", header.dtype},
+                            {"shape", header.shape},
+                            {"data_offsets", {offset, offset + header.bytes}}};
+    offset += header.bytes;
+  }
+  std::string text = entries.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+
+  File output = File::create(file);
+  const int64_t header_bytes = std::ssize(text);
+  output.append(&header_bytes, kLengthBytes);
+  output.append(text.data(), header_bytes);
+  for (const auto& [header, contents] : tensors) {
+    const Tensor data = contents().cpu().contiguous();
+    TORCH_CHECK(static_cast<int64_t>(data.nbytes()) == header.bytes, header.name,
+                " does not have the size in its header");
+    output.append(data.const_data_ptr(), header.bytes);
+  }
+}
+
+const StoredTensor& find_tensor(const TensorIndex& index, const std::string& name,
+                                const std::vector<int64_t>& shape, const Path& source) {
+  const auto found = index.find(name);
+  require(found != index.end(), source.string(), " lacks the tensor ", name,
+          ", which the model's config.json calls for");
+  const StoredTensor& tensor = found->second;
+  require(tensor.shape == shape, tensor.file.string(), ": ", name, " has the shape ",
+          at::IntArrayRef(tensor.shape), ", but the model's config.json calls for ",
+          at::IntArrayRef(shape));
+  std::ignore = tensor.float_dtype();
+  return tensor;
+}
+
+}  // namespace inphase

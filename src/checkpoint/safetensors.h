@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "core/files.h"
+#include "core/types.h"
+
+namespace inphase {
+
+/// A tensor as a safetensors header describes it.
+struct TensorHeader {
+  std::string name;
+  std::string dtype;  // the format's own name, such as "BF16"
+  std::vector<int64_t> shape;
+  int64_t bytes = 0;
+};
+
+/// The header of a float32, float16 or bfloat16 tensor.
+TensorHeader float_header(std::string name, std::vector<int64_t> shape, at::ScalarType dtype);
+
+/// A tensor in a file. Nothing is read until it is asked for.
+struct StoredTensor : TensorHeader {
+  Path file;
+  int64_t offset = 0;
+
+  /// Refuses any dtype but the floating-point ones of 16 bits or more.
+  at::ScalarType float_dtype() const;
+  Tensor read() const;
+  Tensor read_bytes() const;
+};
+
+using TensorIndex = std::map<std::string, StoredTensor>;
+
+/// Reads a file's header, and checks that it describes the file.
+TensorIndex read_safetensors(const Path& file);
+
+/// A tensor to write. Its contents are asked for in turn, so only one is on the host at a time.
+struct PendingTensor {
+  TensorHeader header;
+  std::function<Tensor()> contents;
+};
+
+void write_safetensors(const Path& file, std::vector<PendingTensor> tensors);
+
+/// The tensor `name`, which must have this shape. `source` names where it was looked for.
+const StoredTensor& find_tensor(const TensorIndex& index, const std::string& name,
+                                const std::vector<int64_t>& shape, const Path& source);
+
+}  // namespace inphase

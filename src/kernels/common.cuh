@@ -1,0 +1,264 @@
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/types.h"
+
+namespace inphase::kernels {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+  }
+}
+
+__host__ __device__ constexpr int64_t blocks_for(int64_t work, int64_t per_block) {
+  return (work + per_block - 1) / per_block;
+}
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  /// The kernel may start while the one before it is finishing. It must then call
+  /// `wait_for_earlier_kernels` before it touches anything that they read or write.
+  bool early_start = false;
+};
+
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Arguments... arguments) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0) {
+    return;
+  }
+  if (grid.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)));
+  }
+  cudaLaunchAttribute overlap = {};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes = grid.early_start && use_hopper_kernels() ? 1 : 0;
+  const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
+                                     stream,      &overlap,     attributes};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+/// Waits until earlier kernels' writes are visible, and only then lets the next kernel start early.
+/// So a kernel that starts early overlaps just the one before it.
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline int lane_id() {
+  return static_cast<int>(threadIdx.x % kWarp);
+}
+__device__ inline int warp_id() {
+  return static_cast<int>(threadIdx.x / kWarp);
+}
+__device__ inline int64_t thread_id() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ inline uint32_t pack_pair(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+__device__ inline float low_of(uint32_t pair) {
+  return __uint_as_float(pair << 16);
+}
+__device__ inline float high_of(uint32_t pair) {
+  return __uint_as_float(pair & 0xffff0000U);
+}
+
+/// N adjacent values in registers.
+template <int N>
+struct Floats {
+  float values[N];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+/// N adjacent bfloat16 values, which move in one access.
+template <int N>
+struct alignas(2 * N) Packed {
+  uint32_t pairs[N / 2];
+
+  __device__ Floats<N> unpack() const {
+    Floats<N> x;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      x[2 * i] = low_of(pairs[i]);
+      x[2 * i + 1] = high_of(pairs[i]);
+    }
+    return x;
+  }
+};
+
+template <int N = 8>
+__device__ Packed<N> load_packed(const Bf16* source) {
+  using Word = std::conditional_t<N == 8, uint4, std::conditional_t<N == 4, uint2, uint32_t>>;
+  const Word word = *reinterpret_cast<const Word*>(source);
+  Packed<N> packed;
+  memcpy(&packed, &word, sizeof(word));
+  return packed;
+}
+
+template <int N = 8>
+__device__ Floats<N> load(const Bf16* source) {
+  return load_packed<N>(source).unpack();
+}
+
+template <int N = 8>
+__device__ Floats<N> load(const float* source) {
+  Floats<N> x;
+#pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    const float4 four = *reinterpret_cast<const float4*>(source + i);
+    memcpy(&x[i], &four, sizeof(four));
+  }
+  return x;
+}
+
+template <int N>
+__device__ void store(Bf16* destination, const Floats<N>& x) {
+  if constexpr (N == 8) {
+    *reinterpret_cast<uint4*>(destination) = {pack_pair(x[0], x[1]), pack_pair(x[2], x[3]),
+                                              pack_pair(x[4], x[5]), pack_pair(x[6], x[7])};
+  } else {
+    *reinterpret_cast<uint2*>(destination) = {pack_pair(x[0], x[1]), pack_pair(x[2], x[3])};
+  }
+}
+
+template <int N>
+__device__ void store(float* destination, const Floats<N>& x) {
+#pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    *reinterpret_cast<float4*>(destination + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+  }
+}
+
+template <int N>
+__device__ float dot(const Floats<N>& a, const Floats<N>& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    sum += a[i] * b[i];
+  }
+  return sum;
+}
+
+template <int N>
+__device__ float greatest(const Floats<N>& x) {
+  float peak = x[0];
+#pragma unroll
+  for (int i = 1; i < N; ++i) {
+    peak = fmaxf(peak, x[i]);
+  }
+  return peak;
+}
+
+__device__ inline float exp2_fast(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+__device__ inline float exp_fast(float x) {
+  return exp2_fast(x * kLog2E);
+}
+__device__ inline float sigmoid(float x) {
+  return __fdividef(1.0F, 1.0F + exp_fast(-x));
+}
+__device__ inline float silu(float x) {
+  return x * sigmoid(x);
+}
+__device__ inline float silu_slope(float x) {
+  const float s = sigmoid(x);
+  return s * (1.0F + x * (1.0F - s));
+}
+__device__ inline float softplus(float x) {
+  return x > 20.0F ? x : log1pf(expf(x));
+}
+
+struct Add {
+  static constexpr float kIdentity = 0;
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+  static constexpr float kIdentity = -INFINITY;
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+/// Reduces over aligned groups of `lanes` lanes; every lane gets its group's result.
+template <typename Op = Add>
+__device__ float warp_reduce(float x, int lanes = kWarp) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) {
+      x = Op()(x, __shfl_xor_sync(kAllLanes, x, distance));
+    }
+  }
+  return x;
+}
+
+/// The sum of x over this lane and those before it.
+__device__ inline float warp_running_sum(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const float earlier = __shfl_up_sync(kAllLanes, x, distance);
+    x += lane_id() >= distance ? earlier : 0.0F;
+  }
+  return x;
+}
+
+/// Reduces N values at once over the block, in a fixed order; every thread gets the results.
+template <typename Op = Add, int N>
+__device__ Floats<N> block_reduce(Floats<N> x) {
+  __shared__ float by_warp[N][kWarp];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float partial = warp_reduce<Op>(x[i]);
+    if (lane_id() == 0) {
+      by_warp[i][warp_id()] = partial;
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    x[i] = warp_reduce<Op>(lane_id() < blockDim.x / kWarp ? by_warp[i][lane_id()] : Op::kIdentity);
+  }
+  return x;
+}
+
+template <typename Op = Add>
+__device__ float block_reduce(float x) {
+  return block_reduce<Op>(Floats<1>{x})[0];
+}
+
+/// In a block whose threads each hold 8 columns of a row of `width`, sums the rows into `sums`.
+template <int kThreads>
+__device__ void store_column_sums(const Floats<8>& x, int width, float* sums) {
+  __shared__ alignas(16) float all[kThreads * 8];
+  __syncthreads();
+  store(all + threadIdx.x * 8, x);
+  __syncthreads();
+  for (int column = threadIdx.x; column < width; column += kThreads) {
+    float sum = 0;
+    for (int index = column; index < kThreads * 8; index += width) {
+      sum += all[index];
+    }
+    sums[column] = sum;
+  }
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,90 @@
+#pragma once
+
+#include "kernels/delta_rule.h"
+#include "kernels/tile_copy.cuh"
+#include "kernels/tile_mma.cuh"
+
+// What the delta rule's kernels hand each other, for one chunk of one value head.
+//
+// q and k enter the tensor cores as they are. Their normalisation is a scale for each row, and goes
+// into the same float32 vectors as the decay, so it costs neither a pass nor a rounding.
+namespace inphase::kernels {
+
+static_assert(kChunkRows == kTile);
+
+/// A row of a head spans two panels.
+inline constexpr int kHalves = kDeltaWidth / kTile;
+
+/// One value for each row. Rows past the segment's end have g = beta = 0.
+struct alignas(16) ChunkGates {
+  float log_decay[kTile];  // G, the running sum of g
+  float beta[kTile];
+  float query_scale[kTile];  // the op's scale over the norm of q
+  float key_scale[kTile];    // one over the norm of k
+  float query_reads[kTile];  // query_scale * exp(G): how a query sees the chunk's entry state
+  float key_reads[kTile];    // key_scale * exp(G)
+  float key_writes[kTile];   // key_scale * exp(G_last - G): how a key reaches the exit state
+
+  __device__ float chunk_decay() const { return exp_fast(log_decay[kTile - 1]); }
+
+  /// exp(G_row - G_column) for value i of a Tile, or 0 where the column is later than
+  /// `row - kLag`. It is masked before the exponential, which would overflow there.
+  template <int kLag>
+  __device__ float pair_decay(int i) const {
+    const float exponent = log_decay[Tile::row(i)] - at_column(log_decay, i);
+    return exp_fast(Tile::column(i) + kLag <= Tile::row(i) ? exponent : -INFINITY);
+  }
+};
+
+/// All that a chunk's work needs and that does not depend on the state.
+struct ChunkPlan {
+  /// The transpose of T, which turns the chunk's residuals into what its tokens write:
+  /// T = inverse(I + strictly_lower(beta K K' * D)) diag(beta), with D the decay between rows.
+  StoredPanel solve;
+  StoredPanel scores;  // P = Q K' * D
+  ChunkGates gates;
+};
+
+/// A state, or its gradient, at a chunk's edge: [value half][key half].
+struct ChunkState {
+  StoredPanel quarters[kHalves][kHalves];
+};
+
+/// N, what the chunk's tokens write, with a column for each token: [value half].
+struct ChunkWritten {
+  StoredPanel halves[kHalves];
+};
+
+static_assert(sizeof(ChunkPlan) == kDeltaPlanBytes && sizeof(ChunkState) == kDeltaStateBytes &&
+              sizeof(ChunkWritten) == kDeltaWrittenBytes);
+
+template <typename T>
+__device__ T& of_chunk(void* scratch, const DeltaRule& op, int chunk, int head) {
+  return static_cast<T*>(scratch)[int64_t{chunk} * op.value_heads + head];
+}
+
+struct QueriesAndKeys {
+  Panel q[kHalves];
+  Panel k[kHalves];
+
+  template <int kThreads>
+  __device__ void fetch(const DeltaRule& op, int key_head, int first_row, int rows) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const int column = key_head * kDeltaWidth + half * kTile;
+      fetch_rows<kThreads>(q[half], op.q.row(first_row) + column, op.q.stride, rows);
+      fetch_rows<kThreads>(k[half], op.k.row(first_row) + column, op.k.stride, rows);
+    }
+  }
+};
+
+__device__ inline int key_head_of(const DeltaRule& op, int value_head) {
+  return value_head / (op.value_heads / op.key_heads);
+}
+
+void plan_chunks(const DeltaRule& op, const DeltaRuleForward& pass, cudaStream_t stream);
+void scan_forward(const DeltaRule& op, const DeltaRuleForward& pass, cudaStream_t stream);
+void scan_backward(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream);
+void chunk_gradients(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream);
+
+}  // namespace inphase::kernels

@@ -1,0 +1,60 @@
+#include "kernels/common.cuh"
+#include "kernels/delta_gates.h"
+
+namespace inphase::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void delta_gates_forward_kernel(DeltaGates op, float* g, float* beta) {
+  const int64_t index = thread_id();
+  const int64_t row = index / op.heads;
+  const int head = index % op.heads;
+  if (row >= op.rows) {
+    return;
+  }
+  const float b = op.b_and_a.row(row)[head];
+  const float a = op.b_and_a.row(row)[op.heads + head];
+  beta[index] = sigmoid(b);
+  g[index] = -expf(op.a_log[head]) * softplus(a + op.dt_bias[head]);
+}
+
+__global__ void delta_gates_backward_kernel(DeltaGates op, const float* d_g, const float* d_beta,
+                                            Output d_b_and_a, float* d_weights) {
+  const int64_t index = thread_id();
+  const int64_t row = index / op.heads;
+  const int head = index % op.heads;
+  if (row >= op.rows) {
+    return;
+  }
+  const float b = op.b_and_a.row(row)[head];
+  const float time_step = float{op.b_and_a.row(row)[op.heads + head]} + op.dt_bias[head];
+  const float d_softplus = -expf(op.a_log[head]) * d_g[index];
+  const float d_a = d_softplus * sigmoid(time_step);
+
+  Bf16* grads = d_b_and_a.row(row);
+  grads[head] = d_beta[index] * sigmoid(b) * sigmoid(-b);
+  grads[op.heads + head] = d_a;
+  for (int column = 2 * op.heads + head; column < op.columns; column += op.heads) {
+    grads[column] = 0.0F;
+  }
+  d_weights[2 * row * op.heads + head] = d_softplus * softplus(time_step);
+  d_weights[(2 * row + 1) * op.heads + head] = d_a;
+}
+
+Grid grid_for(const DeltaGates& op) {
+  return {dim3(blocks_for(op.rows * op.heads, kThreads)), kThreads};
+}
+
+}  // namespace
+
+void delta_gates_forward(const DeltaGates& op, float* g, float* beta, cudaStream_t stream) {
+  launch(delta_gates_forward_kernel, grid_for(op), stream, op, g, beta);
+}
+
+void delta_gates_backward(const DeltaGates& op, const float* d_g, const float* d_beta,
+                          Output d_b_and_a, float* d_weights, cudaStream_t stream) {
+  launch(delta_gates_backward_kernel, grid_for(op), stream, op, d_g, d_beta, d_b_and_a, d_weights);
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,224 @@
+// A block takes one value head of one sequence. With S the stored state and (k_j, n_j) the pending
+// writes, the true state is exp(G) S + sum_j exp(G - G_j) n_j k_j', and the step needs only its
+// products with q and k.
+
+#include "kernels/common.cuh"
+#include "kernels/conv.h"
+#include "kernels/delta_step.h"
+
+namespace inphase::kernels {
+namespace {
+
+constexpr int kWidth = 128;
+constexpr int kThreads = 256;
+static_assert(kThreads / kWarp == kPendingSteps, "a warp takes each pending write");
+
+// Eight lanes share a row of the state. A thread holds four pieces of four floats in each of 4
+// rows.
+constexpr int kRowLanes = 8;
+constexpr int kPieces = 4;
+constexpr int kRows = 4;
+
+__device__ int state_row(int i) {
+  return i * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
+}
+__device__ int state_column(int piece) {
+  return (piece * kRowLanes + threadIdx.x % kRowLanes) * 4;
+}
+
+struct alignas(16) Shared {
+  float q[kWidth];  // after the conv, not yet normalised
+  float k[kWidth];
+  float v[kWidth];
+  float state_q[kWidth];  // S q
+  float state_k[kWidth];
+  PendingWrites pending;
+  float pending_q[kPendingSteps];  // k_j . q
+  float pending_k[kPendingSteps];
+};
+
+/// The conv's output in one column. Blocks that share a key head write the same value to the
+/// window, in the one row that none of them reads.
+__device__ float convolve(const DeltaStep& op, const Bf16* inputs, int slot, int position,
+                          int column) {
+  const int columns = (2 * op.key_heads + op.value_heads) * kWidth;
+  Bf16* window = op.windows + int64_t{slot} * kConvWidth * columns + column;
+  const Floats<kConvWidth> taps = load<kConvWidth>(op.conv + column * kConvWidth);
+  const Bf16 input = inputs[column];
+  float sum = 0;
+#pragma unroll
+  for (int tap = 0; tap < kConvWidth - 1; ++tap) {
+    sum += taps[tap] * float{window[(position + 1 + tap) % kConvWidth * columns]};
+  }
+  sum += taps[kConvWidth - 1] * float{input};
+  window[position % kConvWidth * columns] = input;
+  return Bf16{silu(sum)};  // rounded, as the trainer's conv kernel stores it
+}
+
+__device__ void multiply_state(const Floats<4> (&state)[kRows][kPieces], Shared& shared) {
+  Floats<kRows> with_q = {};
+  Floats<kRows> with_k = {};
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    const Floats<4> q = load<4>(shared.q + state_column(piece));
+    const Floats<4> k = load<4>(shared.k + state_column(piece));
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      with_q[i] += dot(state[i][piece], q);
+      with_k[i] += dot(state[i][piece], k);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const float row_q = warp_reduce(with_q[i], kRowLanes);
+    const float row_k = warp_reduce(with_k[i], kRowLanes);
+    if (threadIdx.x % kRowLanes == 0) {
+      shared.state_q[state_row(i)] = row_q;
+      shared.state_k[state_row(i)] = row_k;
+    }
+  }
+}
+
+__device__ void apply_pending(Floats<4> (&state)[kRows][kPieces], const PendingWrites& pending,
+                              float* destination) {
+  const float log_decay = pending.log_decay[kPendingSteps - 1];
+  const float decay = expf(log_decay);
+#pragma unroll
+  for (int entry = 0; entry < kPendingSteps; ++entry) {
+    const float kept = entry == 0 ? decay : 1.0F;
+    const float weight = exp_fast(log_decay - pending.log_decay[entry]);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const Floats<4> key = load<4>(pending.keys[entry] + state_column(piece));
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const float value = weight * pending.values[entry][state_row(i)];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          state[i][piece][c] = kept * state[i][piece][c] + value * key[c];
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      store(destination + state_row(i) * kWidth + state_column(piece), state[i][piece]);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(DeltaStep op, Output output) {
+  __shared__ Shared shared;
+  const int row = blockIdx.x / op.value_heads;
+  const int head = blockIdx.x % op.value_heads;
+  const int lane_column = 4 * lane_id();
+  const int column = threadIdx.x % kWidth;
+  const bool first_half = threadIdx.x < kWidth;
+  const int position = op.positions[row];
+  if (position < 0) {
+    wait_for_earlier_kernels();
+    output.row(row)[head * kWidth + column] = 0.0F;
+    return;
+  }
+  const int slot = op.slots[row];
+  const int64_t index = int64_t{slot} * op.value_heads + head;
+  const int entry = position % kPendingSteps;
+  float* stored_state = op.states + index * kWidth * kWidth;
+  PendingWrites& stored = op.pending[index];
+
+  // Earlier steps wrote these, so they can be on their way while the projection is still running.
+  Floats<4> state[kRows][kPieces];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      state[i][piece] = load<4>(stored_state + state_row(i) * kWidth + state_column(piece));
+    }
+  }
+  const bool is_pending = warp_id() < entry;
+  const auto fetch = [&](const float* vector) {
+    return is_pending ? load<4>(vector + lane_column) : Floats<4>{};
+  };
+  const Floats<4> pending_key = fetch(stored.keys[warp_id()]);
+  const Floats<4> pending_value = fetch(stored.values[warp_id()]);
+  const float pending_decay = is_pending ? stored.log_decay[warp_id()] : 0.0F;
+  wait_for_earlier_kernels();
+
+  const Bf16* inputs = op.projected.row(row);
+  const int key_columns = op.key_heads * kWidth;
+  const int value_columns = op.value_heads * kWidth;
+  const int key_column = head / (op.value_heads / op.key_heads) * kWidth + column;
+  const int value_column = 2 * key_columns + head * kWidth + column;
+  const Bf16* b_and_a = inputs + 2 * (key_columns + value_columns);
+  const float z = inputs[value_column + value_columns];
+  const float beta = sigmoid(b_and_a[head]);
+  const float g =
+      -expf(op.a_log[head]) * softplus(float{b_and_a[op.value_heads + head]} + op.dt_bias[head]);
+  (first_half ? shared.q : shared.k)[column] =
+      convolve(op, inputs, slot, position, (first_half ? 0 : key_columns) + key_column);
+  if (first_half) {
+    shared.v[column] = convolve(op, inputs, slot, position, value_column);
+  }
+  store(shared.pending.keys[warp_id()] + lane_column, pending_key);
+  store(shared.pending.values[warp_id()] + lane_column, pending_value);
+  __syncthreads();
+
+  const Floats<4> q = load<4>(shared.q + lane_column);
+  const Floats<4> k = load<4>(shared.k + lane_column);
+  const float query_scale = rsqrtf(kWidth * (warp_reduce(dot(q, q)) + 1e-6F));
+  const float key_scale = rsqrtf(warp_reduce(dot(k, k)) + 1e-6F);
+  const float query_dot_key = warp_reduce(dot(q, k));
+  const float pending_q = warp_reduce(dot(pending_key, q));
+  const float pending_k = warp_reduce(dot(pending_key, k));
+  if (lane_id() == 0) {
+    shared.pending_q[warp_id()] = pending_q;
+    shared.pending_k[warp_id()] = pending_k;
+    shared.pending.log_decay[warp_id()] = pending_decay;
+  }
+  multiply_state(state, shared);
+  __syncthreads();
+
+  const float log_decay = (entry > 0 ? shared.pending.log_decay[entry - 1] : 0.0F) + g;
+  float recalled = exp_fast(log_decay) * shared.state_k[column];
+  float read = exp_fast(log_decay) * shared.state_q[column];
+  for (int j = 0; j < entry; ++j) {
+    const float value =
+        exp_fast(log_decay - shared.pending.log_decay[j]) * shared.pending.values[j][column];
+    recalled += value * shared.pending_k[j];
+    read += value * shared.pending_q[j];
+  }
+  const float written = beta * (shared.v[column] - key_scale * recalled);
+  const float mixed = query_scale * (read + written * key_scale * query_dot_key);
+
+  const bool due = entry == kPendingSteps - 1;
+  PendingWrites& notes = due ? shared.pending : stored;
+  if (first_half) {
+    notes.values[entry][column] = written;
+  } else {
+    notes.keys[entry][column] = key_scale * shared.k[column];
+  }
+  if (threadIdx.x == 0) {
+    notes.log_decay[entry] = log_decay;
+  }
+
+  // The reduction's barriers also complete the notes.
+  const float scale = rsqrtf(block_reduce(first_half ? mixed * mixed : 0.0F) / kWidth + op.eps);
+  if (first_half) {
+    output.row(row)[head * kWidth + column] = mixed * scale * op.norm[column] * silu(z);
+  }
+  if (due) {
+    apply_pending(state, shared.pending, stored_state);
+  }
+}
+
+}  // namespace
+
+void delta_step(const DeltaStep& op, Output output, cudaStream_t stream) {
+  launch(delta_step_kernel,
+         {.blocks = dim3(op.rows * op.value_heads), .threads = kThreads, .early_start = true},
+         stream, op, output);
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,140 @@
+// Scoring and its gradient. Scaled logits are in units of log2 until they are stored.
+
+#include "kernels/common.cuh"
+#include "kernels/logits.h"
+
+namespace inphase::kernels {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kPiecesInFlight = 4;
+constexpr int kSweep = kThreads * kPiecesInFlight * 8;
+constexpr float kLn2 = 1.0F / kLog2E;
+
+/// Stands in for columns past the end. It is finite, so that it times a zero weight is zero.
+constexpr uint32_t kTwoHugeNegatives = 0xf000f000U;
+
+__device__ int piece_column(int first, int piece) {
+  return first + (piece * kThreads + threadIdx.x) * 8;
+}
+
+__device__ void fetch(const Bf16* row, int first, int end, Packed<8> (&pieces)[kPiecesInFlight]) {
+#pragma unroll
+  for (int piece = 0; piece < kPiecesInFlight; ++piece) {
+    const int column = piece_column(first, piece);
+    pieces[piece] = column < end ? load_packed(row + column)
+                                 : Packed<8>{kTwoHugeNegatives, kTwoHugeNegatives,
+                                             kTwoHugeNegatives, kTwoHugeNegatives};
+  }
+}
+
+/// Sums over scaled logits x, relative to the greatest so far.
+struct RunningSums {
+  float peak = -1e20F;
+  float all = 0;       // of 2^(x - peak)
+  float kept = 0;      // the same, over the kept tokens
+  float weighted = 0;  // of (x - peak) 2^(x - peak)
+
+  __device__ void raise_peak(float new_peak) {
+    const float shrink = exp2_fast(peak - new_peak);
+    weighted = shrink * (weighted + (peak - new_peak) * all);
+    all *= shrink;
+    kept *= shrink;
+    peak = new_peak;
+  }
+};
+
+template <bool kFiltered>
+__global__ void __launch_bounds__(kThreads) score_kernel(Logits logits, Scores scores) {
+  const Bf16* row = logits.values.row(blockIdx.x);
+  const float scale = logits.inverse_temperature * kLog2E;
+  const float cutoff = kFiltered ? logits.cutoffs[blockIdx.x] : -INFINITY;
+  RunningSums sums;
+  for (int first = 0; first < logits.vocabulary; first += kSweep) {
+    Packed<8> pieces[kPiecesInFlight];
+    fetch(row, first, logits.vocabulary, pieces);
+#pragma unroll
+    for (const Packed<8>& piece : pieces) {
+      const Floats<8> x = piece.unpack();
+      sums.raise_peak(fmaxf(sums.peak, greatest(x) * scale));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float exponent = x[i] * scale - sums.peak;
+        const float weight = exp2_fast(exponent);
+        sums.all += weight;
+        sums.weighted += weight * exponent;
+        sums.kept += kFiltered && x[i] >= cutoff ? weight : 0.0F;
+      }
+    }
+  }
+  sums.raise_peak(block_reduce<Max>(sums.peak));
+  const Floats<3> totals = block_reduce(Floats<3>{sums.all, sums.kept, sums.weighted});
+  if (threadIdx.x == 0) {
+    const float target = row[scores.targets[blockIdx.x]];
+    const float exponent = target * scale - sums.peak;
+    const float log_all = log2f(totals[0]);
+    const float log_kept =
+        kFiltered ? log2f(totals[1] + (target < cutoff ? exp2f(exponent) : 0.0F)) : log_all;
+    scores.logprobs[blockIdx.x] = (exponent - log_kept) * kLn2;
+    scores.entropy[blockIdx.x] = (log_all - totals[2] / totals[0]) * kLn2;
+    scores.log_sum_kept[blockIdx.x] = (sums.peak + log_kept) * kLn2;
+    scores.log_sum_all[blockIdx.x] = (sums.peak + log_all) * kLn2;
+  }
+}
+
+/// A block takes one sweep of one row.
+template <bool kEntropy>
+__global__ void __launch_bounds__(kThreads)
+    gradient_kernel(Logits logits, Scores scores, const float* d_logprobs, const float* d_entropy) {
+  const int sweeps = blocks_for(logits.vocabulary, kSweep);
+  const int index = blockIdx.x / sweeps;
+  const int first = blockIdx.x % sweeps * kSweep;
+  Bf16* row = logits.values.row(index);
+  Packed<8> pieces[kPiecesInFlight];
+  fetch(row, first, logits.vocabulary, pieces);
+
+  const float scale = logits.inverse_temperature;
+  const float cutoff = logits.cutoffs != nullptr ? logits.cutoffs[index] : -INFINITY;
+  const float pull = d_logprobs[index] * scale;
+  const float spread = kEntropy ? d_entropy[index] * scale : 0.0F;
+  const float log_sum_kept = scores.log_sum_kept[index];
+  const float log_sum_all = scores.log_sum_all[index];
+  const float entropy = scores.entropy[index];
+  const int target = scores.targets[index];
+  // One less the target's probability, without the cancellation when that is near one.
+  const float target_pull = -pull * expm1f(scores.logprobs[index]);
+#pragma unroll
+  for (int piece = 0; piece < kPiecesInFlight; ++piece) {
+    const int column = piece_column(first, piece);
+    const Floats<8> x = pieces[piece].unpack();
+    Floats<8> grad;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float push = x[i] >= cutoff ? -pull * exp_fast(x[i] * scale - log_sum_kept) : 0.0F;
+      grad[i] = column + i == target ? target_pull : push;
+      if constexpr (kEntropy) {
+        const float logprob = x[i] * scale - log_sum_all;
+        grad[i] -= spread * exp_fast(logprob) * (logprob + entropy);
+      }
+    }
+    if (column < logits.vocabulary) {
+      store(row + column, grad);
+    }
+  }
+}
+
+}  // namespace
+
+void score_tokens(const Logits& logits, const Scores& scores, cudaStream_t stream) {
+  launch(logits.cutoffs != nullptr ? score_kernel<true> : score_kernel<false>,
+         {dim3(logits.rows), kThreads}, stream, logits, scores);
+}
+
+void replace_logits_by_gradient(const Logits& logits, const Scores& scores, const float* d_logprobs,
+                                const float* d_entropy, cudaStream_t stream) {
+  launch(d_entropy != nullptr ? gradient_kernel<true> : gradient_kernel<false>,
+         {dim3(logits.rows * blocks_for(logits.vocabulary, kSweep)), kThreads}, stream, logits,
+         scores, d_logprobs, d_entropy);
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,260 @@
+// A block takes up to 8 query heads of one key head, and each of its warps 16 tokens of every page
+// that the block is dealt. Keys and values go from global memory straight into tensor-core
+// operands, in 16-byte loads: a dot product does not care in which order it meets the columns.
+//
+// Scores are [token, head] and outputs [column, head]. Lane l holds heads 2 (l % 4) and the next.
+
+#include "kernels/mma.cuh"
+#include "kernels/paged_attention.h"
+
+namespace inphase::kernels {
+namespace {
+
+constexpr int kWarpTokens = 16;
+constexpr int kWarps = kPageTokens / kWarpTokens;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kBlockHeads = 8;
+constexpr int kMaxSplits = kWarp;
+
+__host__ __device__ int blocks_per_key_head(const AttentionHeads& heads) {
+  return blocks_for(heads.query_heads / heads.key_heads, kBlockHeads);
+}
+
+/// Over the 8 lanes that hold the same heads.
+template <typename Op>
+__device__ float reduce_over_tokens(float x) {
+#pragma unroll
+  for (int distance = 4; distance < kWarp; distance *= 2) {
+    x = Op()(x, __shfl_xor_sync(kAllLanes, x, distance));
+  }
+  return x;
+}
+
+/// A warp's running softmax and output, in units of log2.
+template <int kWidth>
+struct WarpAttention {
+  Floats<2> peak = {-INFINITY, -INFINITY};
+  Floats<2> total = {};
+  float output[kWidth / 16][4] = {};
+
+  /// `keys` and `values` point at this head in the first of 16 tokens, of which `count` are real.
+  /// The others are read as the last real one, since unwritten cache may hold anything.
+  __device__ void add(const Bf16* queries, const Bf16* keys, const Bf16* values, int64_t stride,
+                      int count) {
+    const int group = lane_id() / 4;
+    const int member = lane_id() % 4;
+    const auto token = [&](int index) { return min(index, count - 1) * stride; };
+
+    Packed<8> key_rows[kWidth / 32][2];
+#pragma unroll
+    for (int i = 0; i < kWidth / 32; ++i) {
+      key_rows[i][0] = load_packed(keys + token(group) + 32 * i + 8 * member);
+      key_rows[i][1] = load_packed(keys + token(group + 8) + 32 * i + 8 * member);
+    }
+    Packed<8> value_rows[kWidth / 64][4];
+#pragma unroll
+    for (int i = 0; i < kWidth / 64; ++i) {
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        value_rows[i][t] =
+            load_packed(values + token(2 * member + t % 2 + t / 2 * 8) + 64 * i + 8 * group);
+      }
+    }
+
+    float scores[4] = {};
+#pragma unroll
+    for (int i = 0; i < kWidth / 32; ++i) {
+      const Packed<8> query = load_packed(queries + 32 * i + 8 * member);
+#pragma unroll
+      for (int w = 0; w < 4; w += 2) {
+        const uint32_t left[4] = {key_rows[i][0].pairs[w], key_rows[i][1].pairs[w],
+                                  key_rows[i][0].pairs[w + 1], key_rows[i][1].pairs[w + 1]};
+        mma_16x8x16(scores, left, query.pairs[w], query.pairs[w + 1]);
+      }
+    }
+    update_softmax(scores, group < count, group + 8 < count);
+
+    const uint32_t early = transpose_8x8(pack_pair(scores[0], scores[1]));
+    const uint32_t late = transpose_8x8(pack_pair(scores[2], scores[3]));
+#pragma unroll
+    for (int i = 0; i < kWidth / 64; ++i) {
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        const auto pair = [&](int t, unsigned halves) {
+          return __byte_perm(value_rows[i][t].pairs[w], value_rows[i][t + 1].pairs[w], halves);
+        };
+        constexpr unsigned kLows = 0x5410;
+        constexpr unsigned kHighs = 0x7632;
+        const uint32_t left[4] = {pair(0, kLows), pair(0, kHighs), pair(2, kLows), pair(2, kHighs)};
+        mma_16x8x16(output[4 * i + w], left, early, late);
+      }
+    }
+  }
+
+  /// The column of output[tile][index].
+  __device__ static int column(int tile, int index) {
+    return tile / 4 * 64 + lane_id() / 4 * 8 + tile % 4 * 2 + index / 2;
+  }
+
+ private:
+  /// Turns the scores into weights, and rescales what came before.
+  __device__ void update_softmax(float (&scores)[4], bool early_is_real, bool late_is_real) {
+    const float scale = kLog2E * rsqrtf(kWidth);
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      const float early = early_is_real ? scores[head] * scale : -INFINITY;
+      const float late = late_is_real ? scores[head + 2] * scale : -INFINITY;
+      const float new_peak = fmaxf(peak[head], reduce_over_tokens<Max>(fmaxf(early, late)));
+      const float shrink = exp2_fast(peak[head] - new_peak);
+      scores[head] = exp2_fast(early - new_peak);
+      scores[head + 2] = exp2_fast(late - new_peak);
+      peak[head] = new_peak;
+      total[head] = total[head] * shrink + scores[head] + scores[head + 2];
+#pragma unroll
+      for (auto& tile : output) {
+        tile[head] *= shrink;
+        tile[head + 2] *= shrink;
+      }
+    }
+  }
+};
+
+template <int kWidth>
+struct alignas(16) Shared {
+  Bf16 queries[kBlockHeads][kWidth + 32];  // padded against bank conflicts
+  float outputs[kWarps][kBlockHeads][kWidth + 1];
+  float peaks[kWarps][kBlockHeads];
+  float totals[kWarps][kBlockHeads];
+};
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) {
+  __shared__ Shared<kWidth> shared;
+  const int group_size = op.heads.query_heads / op.heads.key_heads;
+  const int per_key_head = blocks_per_key_head(op.heads);
+  const int row = blockIdx.x / per_key_head / op.heads.key_heads;
+  const int key_head = blockIdx.x / per_key_head % op.heads.key_heads;
+  const int head_in_group = blockIdx.x % per_key_head * kBlockHeads;
+  const int first_head = key_head * group_size + head_in_group;
+  const int heads = min(kBlockHeads, group_size - head_in_group);
+  const int split = blockIdx.y;
+  const int length = op.positions[row] + 1;
+  wait_for_earlier_kernels();
+  if (split * kPageTokens >= length) {
+    return;
+  }
+
+  for (int index = threadIdx.x * 8; index < kBlockHeads * kWidth; index += kThreads * 8) {
+    const bool real = index < heads * kWidth;
+    store(&shared.queries[index / kWidth][index % kWidth],
+          real ? load(op.q.row(row) + first_head * kWidth + index) : Floats<8>{});
+  }
+  __syncthreads();
+
+  WarpAttention<kWidth> attention;
+  const int offset = warp_id() * kWarpTokens;
+  for (int page = split; page * kPageTokens + offset < length; page += op.splits) {
+    const int64_t first = int64_t{op.cache.page_table.row(row)[page]} * kPageTokens + offset;
+    attention.add(shared.queries[lane_id() / 4], op.cache.keys.row(first) + key_head * kWidth,
+                  op.cache.values.row(first) + key_head * kWidth, op.cache.keys.stride,
+                  length - page * kPageTokens - offset);
+  }
+
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int head = lane_id() % 4 * 2 + i;
+    const float total = reduce_over_tokens<Add>(attention.total[i]);
+    if (lane_id() < 4) {
+      shared.peaks[warp_id()][head] = attention.peak[i];
+      shared.totals[warp_id()][head] = total;
+    }
+#pragma unroll
+    for (int tile = 0; tile < kWidth / 16; ++tile) {
+      shared.outputs[warp_id()][head][attention.column(tile, i)] = attention.output[tile][i];
+      shared.outputs[warp_id()][head][attention.column(tile, i + 2)] =
+          attention.output[tile][i + 2];
+    }
+  }
+  __syncthreads();
+
+  for (int head = warp_id(); head < heads; head += kWarps) {
+    float peak = -INFINITY;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      peak = fmaxf(peak, shared.peaks[warp][head]);
+    }
+    float total = 0;
+    Floats<kWidth / kWarp> merged = {};
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const float weight = exp2_fast(shared.peaks[warp][head] - peak);
+      total += weight * shared.totals[warp][head];
+#pragma unroll
+      for (int i = 0; i < kWidth / kWarp; ++i) {
+        merged[i] += weight * shared.outputs[warp][head][i * kWarp + lane_id()];
+      }
+    }
+    const int64_t part =
+        (int64_t{row} * op.heads.query_heads + first_head + head) * op.splits + split;
+#pragma unroll
+    for (int i = 0; i < kWidth / kWarp; ++i) {
+      op.partial_outputs[part * kWidth + i * kWarp + lane_id()] = merged[i];
+    }
+    if (lane_id() == 0) {
+      op.partial_scales[2 * part] = peak;
+      op.partial_scales[2 * part + 1] = total;
+    }
+  }
+}
+
+/// A block takes one query head, a thread one column, and each lane weighs one split.
+__global__ void merge_kernel(PagedAttention op, Output output) {
+  const AttentionHeads& heads = op.heads;
+  const int row = blockIdx.x / heads.query_heads;
+  const int head = blockIdx.x % heads.query_heads;
+  const int column = threadIdx.x;
+  const int used = min(op.splits, static_cast<int>(blocks_for(op.positions[row] + 1, kPageTokens)));
+  const int64_t first_part = int64_t{blockIdx.x} * op.splits;
+  wait_for_earlier_kernels();
+
+  const float* scales = op.partial_scales + 2 * (first_part + lane_id());
+  const float peak = lane_id() < used ? scales[0] : -INFINITY;
+  const float highest = warp_reduce<Max>(peak);
+  const float weight = lane_id() < used ? exp2_fast(peak - highest) : 0.0F;
+  const float total = warp_reduce(lane_id() < used ? weight * scales[1] : 0.0F);
+  float sum = 0;
+#pragma unroll 8
+  for (int split = 0; split < used; ++split) {
+    sum += __shfl_sync(kAllLanes, weight, split) *
+           op.partial_outputs[(first_part + split) * heads.width + column];
+  }
+  float result = used > 0 ? sum / total : 0.0F;
+  if (heads.gated) {
+    result *= sigmoid(heads.projected.row(row)[heads.first_column(head) + heads.width + column]);
+  }
+  output.row(row)[head * heads.width + column] = result;
+}
+
+}  // namespace
+
+int paged_attention_splits(const AttentionHeads& heads, int pages) {
+  const int64_t unsplit = heads.rows * heads.key_heads * blocks_per_key_head(heads);
+  const int64_t wanted = blocks_for(6 * multiprocessor_count(), unsplit);
+  return static_cast<int>(std::min<int64_t>({wanted, pages, kMaxSplits}));
+}
+
+void paged_attention(const PagedAttention& op, Output output, cudaStream_t stream) {
+  const AttentionHeads& heads = op.heads;
+  const auto attend = heads.width == 64    ? attend_kernel<64>
+                      : heads.width == 128 ? attend_kernel<128>
+                                           : attend_kernel<256>;
+  const dim3 blocks(heads.rows * heads.key_heads * blocks_per_key_head(heads), op.splits);
+  launch(attend, {.blocks = blocks, .threads = kThreads, .early_start = true}, stream, op);
+  launch(merge_kernel,
+         {.blocks = dim3(heads.rows * heads.query_heads),
+          .threads = dim3(heads.width),
+          .early_start = true},
+         stream, op, output);
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,172 @@
+#pragma once
+
+#include "kernels/mma.cuh"
+
+// 64x64 matrices in shared memory, in the registers of a warpgroup (four warps), and on their way
+// through global memory.
+namespace inphase::kernels {
+
+inline constexpr int kTile = 64;
+inline constexpr int kWarpgroup = 4 * kWarp;
+
+__device__ inline int warpgroup_id() {
+  return static_cast<int>(threadIdx.x / kWarpgroup);
+}
+
+/// In shared memory. The 16-byte pieces of each row are permuted as wgmma's 128-byte swizzle wants,
+/// which also spreads a column over all banks.
+struct alignas(1024) Panel {
+  Bf16 data[kTile * kTile];
+
+  __device__ static int offset(int row, int column) {
+    return row * kTile + ((column / 8) ^ (row % 8)) * 8 + column % 8;
+  }
+  __device__ Bf16* at(int row, int column) { return data + offset(row, column); }
+  __device__ const Bf16* at(int row, int column) const { return data + offset(row, column); }
+};
+
+struct Transposed {
+  const Panel& panel;
+};
+
+/// In registers, as float32. Each warp has 16 rows, and each thread two of those.
+struct Tile {
+  static constexpr int kSize = 32;
+  float values[kSize];
+
+  /// Which of the thread's two rows value i is in.
+  __device__ static constexpr int half(int i) { return i / 2 % 2; }
+  __device__ static int row_of_half(int half) {
+    return warp_id() % 4 * 16 + half * 8 + lane_id() / 4;
+  }
+  __device__ static int row(int i) { return row_of_half(half(i)); }
+  __device__ static int column(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+/// The same values rounded to bfloat16, which is how tensor cores take a left operand.
+struct Operand {
+  uint32_t pairs[Tile::kSize / 2];
+
+  __device__ float operator[](int i) const {
+    return i % 2 == 0 ? low_of(pairs[i / 2]) : high_of(pairs[i / 2]);
+  }
+};
+
+/// In global memory, as 8x8 blocks in the order in which warps write them straight from registers.
+struct alignas(16) StoredPanel {
+  Bf16 data[kTile * kTile];
+
+  __device__ Bf16* at(int row, int column) {
+    const int block = row / 16 * 16 + column / 8 * 2 + row / 8 % 2;
+    return data + block * 64 + row % 8 * 8 + column % 8;
+  }
+};
+
+/// Sets value i to `value(i)`.
+template <typename Function>
+__device__ void assign(Tile& tile, Function value) {
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) {
+    tile[i] = value(i);
+  }
+}
+
+template <typename Function>
+__device__ Operand make_operand(Function value) {
+  Operand operand;
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; i += 2) {
+    operand.pairs[i / 2] = pack_pair(value(i), value(i + 1));
+  }
+  return operand;
+}
+
+__device__ inline Operand to_operand(const Tile& tile) {
+  return make_operand([&](int i) { return tile[i]; });
+}
+
+/// The entry of a vector in shared memory for the column of value i; a pair costs one load.
+__device__ inline float at_column(const float* vector, int i) {
+  const float2 pair = *reinterpret_cast<const float2*>(vector + Tile::column(i - i % 2));
+  return i % 2 == 0 ? pair.x : pair.y;
+}
+
+/// The products of this thread's two rows with the same rows of `other`, summed along the rows.
+__device__ inline Floats<2> row_dots(const Tile& tile, const Operand& other) {
+  Floats<2> sums = {};
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) {
+    sums[Tile::half(i)] += tile[i] * other[i];
+  }
+  return {warp_reduce(sums[0], 4), warp_reduce(sums[1], 4)};
+}
+
+// Between registers and shared memory.
+
+__device__ inline Operand load_operand(const Panel& panel) {
+  Operand operand;
+  const int row = warp_id() % 4 * 16 + lane_id() % 16;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    load_8x8s<false>(operand.pairs + 4 * step, panel.at(row, step * 16 + lane_id() / 16 * 8));
+  }
+  return operand;
+}
+
+__device__ inline Operand load_operand(Transposed source) {
+  Operand operand;
+  const int column = warp_id() % 4 * 16 + lane_id() / 8 % 2 * 8;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const int row = step * 16 + lane_id() / 16 * 8 + lane_id() % 8;
+    load_8x8s<true>(operand.pairs + 4 * step, source.panel.at(row, column));
+  }
+  return operand;
+}
+
+/// Into a Panel or a StoredPanel.
+template <typename Destination>
+__device__ void store_operand(Destination& destination, const Operand& operand) {
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; i += 2) {
+    *reinterpret_cast<uint32_t*>(destination.at(Tile::row(i), Tile::column(i))) =
+        operand.pairs[i / 2];
+  }
+}
+
+/// Each warp writes just the 16 columns that `load_operand(Transposed{panel})` has it read.
+__device__ inline void store_transposed(Panel& panel, const Operand& operand) {
+#pragma unroll
+  for (int block = 0; block < Tile::kSize / 2; ++block) {
+    const int row = block / 2 * 8 + lane_id() / 4;
+    const int column = warp_id() % 4 * 16 + block % 2 * 8 + lane_id() % 4 * 2;
+    *reinterpret_cast<uint32_t*>(panel.at(row, column)) = transpose_8x8(operand.pairs[block]);
+  }
+}
+
+// Between registers and a float32 matrix in global memory.
+
+__device__ inline Tile load_tile(const float* matrix, int stride) {
+  Tile tile;
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; i += 2) {
+    const auto pair =
+        *reinterpret_cast<const float2*>(matrix + Tile::row(i) * stride + Tile::column(i));
+    tile[i] = pair.x;
+    tile[i + 1] = pair.y;
+  }
+  return tile;
+}
+
+__device__ inline void store_tile(float* matrix, int stride, const Tile& tile) {
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; i += 2) {
+    *reinterpret_cast<float2*>(matrix + Tile::row(i) * stride + Tile::column(i)) = {tile[i],
+                                                                                    tile[i + 1]};
+  }
+}
+
+}  // namespace inphase::kernels

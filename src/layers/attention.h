@@ -1,0 +1,37 @@
+#pragma once
+
+#include "layers/block.h"
+#include "layers/linear.h"
+#include "ops/attention.h"
+
+namespace inphase {
+
+struct AttentionOptions {
+  ops::AttentionShape shape;
+  std::vector<float> rope_frequencies;
+  bool query_key_norm = false;
+  bool input_bias = false;
+  bool output_bias = false;
+};
+
+/// Causal softmax attention with grouped key heads.
+class Attention : public Branch {
+ public:
+  Attention(const LayerContext& context, const std::string& name, const AttentionOptions& options);
+
+  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
+                 const Cache* cache) const override;
+  bool has_decode_kernels() const override;
+
+ private:
+  ops::AttentionShape shape_;
+  Linear input_;
+  Linear output_;
+  Parameter* query_norm_ = nullptr;
+  Parameter* key_norm_ = nullptr;
+  Tensor rope_frequencies_;
+  size_t keys_;
+  size_t values_;
+};
+
+}  // namespace inphase

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "core/types.h"
+
+namespace inphase {
+
+/// What a model's layers keep between decode steps. Each declares its tensors once, and the sampler
+/// sizes, copies and clears them without knowing what they mean.
+struct CacheLayout {
+  struct Entry {
+    std::vector<int64_t> shape;
+    at::ScalarType dtype;
+  };
+
+  /// Both return the tensor's index in the Cache.
+  size_t add_per_token(Entry entry);
+  size_t add_per_slot(Entry entry);
+
+  int64_t page_bytes() const;
+  int64_t slot_bytes() const;
+
+  std::vector<Entry> per_token;
+  std::vector<Entry> per_slot;
+  int64_t conv_width = 0;
+};
+
+/// Pairs of slots or pages to copy.
+struct Copies {
+  std::vector<int64_t> from;
+  std::vector<int64_t> to;
+};
+
+/// Paged memory that grows with a sequence, and one slot of fixed-size state for each sequence.
+class Cache {
+ public:
+  Cache(const CacheLayout& layout, int64_t slots, int64_t pages, at::Device device);
+
+  const Tensor& per_token(size_t index) const { return per_token_[index]; }  // [page rows, ...]
+  const Tensor& per_slot(size_t index) const { return per_slot_[index]; }    // [slots, ...]
+
+  void clear_slots(const std::vector<int64_t>& slots);
+  void copy_slots(const Copies& copies);
+  void copy_pages(const Copies& copies);
+
+ private:
+  at::Device device_;
+  Tensors per_token_;
+  Tensors per_slot_;
+};
+
+}  // namespace inphase

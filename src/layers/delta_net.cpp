@@ -1,0 +1,54 @@
+#include "layers/delta_net.h"
+
+#include "kernels/delta_pending.h"
+
+namespace inphase {
+namespace {
+
+// The gates add a few columns to the projection; padding keeps each row on a 128-byte boundary.
+constexpr int64_t kProjectionMultiple = 64;
+
+constexpr int64_t kPendingFloats = sizeof(kernels::PendingWrites) / sizeof(float);
+
+}  // namespace
+
+DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
+                   const ops::DeltaNetShape& shape)
+    : shape_(shape),
+      input_(context.parameters, context.hidden_width,
+             {{name + ".in_proj_qkv", shape.conv_columns()},
+              {name + ".in_proj_z", shape.value_columns()},
+              {name + ".in_proj_b", shape.value_heads},
+              {name + ".in_proj_a", shape.value_heads}},
+             {.width_multiple = kProjectionMultiple}),
+      output_(context.parameters, shape.value_columns(),
+              {{name + ".out_proj", context.hidden_width}}, {}),
+      conv_(&context.parameters.add(name + ".conv1d.weight",
+                                    {shape.conv_columns(), 1, shape.conv_width}, Init::kConv)),
+      a_log_(&context.parameters.add(name + ".A_log", {shape.value_heads}, Init::kLogDecayRate)),
+      dt_bias_(
+          &context.parameters.add(name + ".dt_bias", {shape.value_heads}, Init::kTimeStepBias)),
+      norm_(&add_norm_weight(context.parameters, name + ".norm", shape.value_width, {})),
+      windows_(context.cache.add_per_slot({{shape.conv_width, shape.conv_columns()},
+                                           context.parameters.options().dtype().toScalarType()})),
+      states_(context.cache.add_per_slot(
+          {{shape.value_heads, shape.value_width, shape.key_width}, at::kFloat})) {
+  const bool on_gpu = context.parameters.options().device().is_cuda();
+  pending_ =
+      context.cache.add_per_slot({{shape.value_heads, on_gpu ? kPendingFloats : 0}, at::kFloat});
+  context.cache.conv_width = shape.conv_width;
+}
+
+Tensor DeltaNet::forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
+                         const Cache* cache) const {
+  const ops::DeltaNetWeights weights = {conv_->tracked(), a_log_->tracked(), dt_bias_->tracked(),
+                                        norm_->tracked()};
+  ops::DeltaNetCache stored;
+  if (cache != nullptr) {
+    stored = {cache->per_slot(windows_), cache->per_slot(states_), cache->per_slot(pending_)};
+  }
+  const Tensor mixed = ops::delta_net(input_.forward(x), weights, shape_, batch, stored);
+  return output_.forward(mixed, residual);
+}
+
+}  // namespace inphase

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "layers/block.h"
+#include "layers/linear.h"
+#include "ops/delta_net.h"
+
+namespace inphase {
+
+/// Gated DeltaNet: linear attention with a fixed-size state.
+class DeltaNet : public Branch {
+ public:
+  DeltaNet(const LayerContext& context, const std::string& name, const ops::DeltaNetShape& shape);
+
+  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
+                 const Cache* cache) const override;
+  bool has_decode_kernels() const override { return shape_.has_kernels(); }
+
+ private:
+  ops::DeltaNetShape shape_;
+  Linear input_;
+  Linear output_;
+  Parameter* conv_;
+  Parameter* a_log_;
+  Parameter* dt_bias_;
+  Parameter* norm_;
+  size_t windows_;
+  size_t states_;
+  size_t pending_;
+};
+
+}  // namespace inphase

@@ -1,0 +1,72 @@
+#include "layers/head.h"
+
+#include "core/autograd.h"
+#include "ops/gemm.h"
+
+namespace inphase {
+namespace {
+
+// Every piece reads and writes the weight's whole gradient, so the kernels want large ones. The
+// reference holds several float32 temporaries of a piece's size, and wants small ones.
+constexpr int64_t kKernelPieceLogits = int64_t{1} << 30;
+constexpr int64_t kReferencePieceLogits = int64_t{1} << 24;
+constexpr int64_t kReferenceBytesPerLogit = 24;
+
+bool runs_on_kernels(const Tensor& weight) {
+  return weight.is_cuda() && weight.scalar_type() == at::kBFloat16 && weight.size(0) % 8 == 0;
+}
+
+}  // namespace
+
+Tensor Head::logits(const Tensor& hidden) const {
+  return ops::project(hidden, weight_->value());
+}
+
+int64_t Head::piece_rows(int64_t rows) const {
+  const Tensor& weight = weight_->value();
+  const int64_t logits = runs_on_kernels(weight) ? kKernelPieceLogits : kReferencePieceLogits;
+  const int64_t pieces = std::max<int64_t>(ceil_div(rows * weight.size(0), logits), 1);
+  return round_up(std::max<int64_t>(ceil_div(rows, pieces), 1), 64);
+}
+
+int64_t Head::working_bytes(int64_t rows) const {
+  const Tensor& weight = weight_->value();
+  const int64_t bytes = runs_on_kernels(weight) ? weight.element_size() : kReferenceBytesPerLogit;
+  return piece_rows(rows) * weight.size(0) * bytes;
+}
+
+Tensor Head::score(const Tensor& hidden, const Tensor& targets,
+                   ops::Distribution distribution) const {
+  const int64_t step = piece_rows(hidden.size(0));
+  Tensors logprobs;
+  for (int64_t first = 0; first < hidden.size(0); first += step) {
+    const Tensor piece = logits(hidden.slice(0, first, first + step));
+    logprobs.push_back(
+        ops::score_tokens(piece, targets.slice(0, first, first + step), distribution).logprobs);
+  }
+  return at::cat(logprobs);
+}
+
+Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
+                      const TokenLoss& loss) const {
+  const int64_t step = piece_rows(hidden.size(0));
+  Tensors d_hidden;
+  for (int64_t first = 0; first < hidden.size(0); first += step) {
+    const Tensor x = hidden.detach().slice(0, first, first + step);
+    const Tensor piece_targets = targets.slice(0, first, first + step);
+    const Tensor piece = logits(x);
+    const ops::TokenScores scores = ops::score_tokens(piece, piece_targets, distribution);
+
+    const Tensor logprobs = as_leaf(scores.logprobs);
+    const Tensor entropy = as_leaf(scores.entropy);
+    run_backward(loss(logprobs, entropy, first));
+
+    ops::replace_logits_by_gradient(piece, piece_targets, distribution, scores, logprobs.grad(),
+                                    entropy.grad());
+    ops::accumulate_weight_grad(weight_->grad(), piece, x);
+    d_hidden.push_back(ops::project_back(piece, weight_->value()));
+  }
+  return d_hidden.size() == 1 ? d_hidden.front() : at::cat(d_hidden);
+}
+
+}  // namespace inphase

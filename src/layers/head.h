@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+
+#include "layers/parameter.h"
+#include "ops/logits.h"
+
+namespace inphase {
+
+/// The loss of the targets [first, first + logprobs.size(0)), as a differentiable scalar.
+using TokenLoss =
+    std::function<Tensor(const Tensor& logprobs, const Tensor& entropy, int64_t first)>;
+
+/// The projection onto the vocabulary. Scoring and training take a bounded number of rows at a
+/// time, so the logits of a whole microbatch never exist.
+class Head {
+ public:
+  explicit Head(Parameter& weight) : weight_(&weight) {}
+
+  Tensor logits(const Tensor& hidden) const;
+
+  /// Float32 [rows]: the log-probability of each row's target.
+  Tensor score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution) const;
+
+  /// Adds the loss's gradient to the weight's, and returns the one for `hidden`. Each piece's
+  /// logits are computed once, and turned into their own gradient while they are at hand.
+  Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
+                  const TokenLoss& loss) const;
+
+  /// The most memory that the logits of so many rows take at once.
+  int64_t working_bytes(int64_t rows) const;
+
+ private:
+  int64_t piece_rows(int64_t rows) const;
+
+  Parameter* weight_;
+};
+
+}  // namespace inphase

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "layers/parameter.h"
+
+namespace inphase {
+
+/// One or more of a checkpoint's linear layers that read the same input, fused into one product.
+class Linear {
+ public:
+  struct Output {
+    std::string name;  // without ".weight"
+    int64_t width;
+  };
+  struct Options {
+    bool bias = false;
+    int64_t width_multiple = 1;  // columns of zeros pad the output to this
+  };
+
+  Linear(Parameters& parameters, int64_t input_width, const std::vector<Output>& outputs,
+         Options options);
+
+  /// `residual`, if defined, is added inside the product.
+  Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
+
+ private:
+  Parameter* weight_;
+  Parameter* bias_ = nullptr;
+};
+
+}  // namespace inphase

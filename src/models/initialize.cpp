@@ -1,0 +1,50 @@
+#include "models/initialize.h"
+
+#include <cmath>
+
+#include "core/random.h"
+
+namespace inphase {
+namespace {
+
+void draw(const Tensor& values, Init init, double deviation, const at::Generator& generator) {
+  switch (init) {
+    case Init::kNormal:
+      values.normal_(0, deviation, generator);
+      break;
+    case Init::kZeros:
+      values.zero_();
+      break;
+    case Init::kOnes:
+      values.fill_(1);
+      break;
+    case Init::kConv: {
+      const double bound = 1 / std::sqrt(values.size(-1));
+      values.uniform_(-bound, bound, generator);
+      break;
+    }
+    // Together these two spread the heads' memories from a few tokens to a thousand.
+    case Init::kLogDecayRate:
+      values.uniform_(1, 16, generator).log_();
+      break;
+    case Init::kTimeStepBias:
+      values.uniform_(std::log(1e-3), std::log(1e-1), generator).exp_().expm1_().log_();
+      break;
+  }
+}
+
+}  // namespace
+
+void initialize_randomly(Model& model, uint64_t seed) {
+  const double deviation = model.config().text.number("initializer_range", 0.02);
+  at::Generator generator = at::globalContext().defaultGenerator(model.device()).clone();
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    generator.set_current_seed(RandomKey(seed).with(ref.section().name).bits());
+    const Tensor values =
+        at::empty(ref.section().shape, at::device(model.device()).dtype(at::kFloat));
+    draw(values, ref.parameter->spec().init, deviation, generator);
+    ref.weights().write(values);
+  }
+}
+
+}  // namespace inphase

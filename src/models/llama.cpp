@@ -1,0 +1,57 @@
+// Llama, and Qwen2 and Qwen3, which differ from it only in biases and the norms of q and k.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "models/family.h"
+
+namespace inphase {
+namespace {
+
+ops::NormOptions read_norm(const ModelConfig& config) {
+  return {.eps = static_cast<float>(config.text.number("rms_norm_eps", 1e-6))};
+}
+
+void refuse_sliding_windows(const ConfigFields& text) {
+  const auto is_full = [](const std::string& type) { return type == "full_attention"; };
+  const bool sliding = text.has("layer_types")
+                           ? !std::ranges::all_of(text.texts("layer_types"), is_full)
+                           : text.flag("use_sliding_window", false);
+  require(!sliding, text.source(), " asks for sliding-window attention, which is not supported");
+}
+
+Trunk build(const ModelConfig& config, const LayerContext& context, const std::string& prefix,
+            const AttentionOptions& attention, bool mlp_bias) {
+  refuse_sliding_windows(config.text);
+  return build_decoder(config, context, prefix, {.norm = read_norm(config), .mlp_bias = mlp_bias},
+                       [&](int64_t /*layer*/, const std::string& name) {
+                         return std::make_unique<Attention>(context, name + ".self_attn",
+                                                            attention);
+                       });
+}
+
+}  // namespace
+
+Trunk build_llama(const ModelConfig& config, const LayerContext& context,
+                  const std::string& prefix) {
+  AttentionOptions attention = read_attention(config, read_norm(config), {});
+  attention.input_bias = attention.output_bias = config.text.flag("attention_bias", false);
+  return build(config, context, prefix, attention, config.text.flag("mlp_bias", false));
+}
+
+Trunk build_qwen2(const ModelConfig& config, const LayerContext& context,
+                  const std::string& prefix) {
+  AttentionOptions attention = read_attention(config, read_norm(config), {});
+  attention.input_bias = true;
+  return build(config, context, prefix, attention, /*mlp_bias=*/false);
+}
+
+Trunk build_qwen3(const ModelConfig& config, const LayerContext& context,
+                  const std::string& prefix) {
+  AttentionOptions attention = read_attention(config, read_norm(config), {.head_width = 128});
+  attention.query_key_norm = true;
+  attention.input_bias = attention.output_bias = config.text.flag("attention_bias", false);
+  return build(config, context, prefix, attention, /*mlp_bias=*/false);
+}
+
+}  // namespace inphase

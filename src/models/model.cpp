@@ -1,0 +1,58 @@
+#include "models/model.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+Parameter& add_token_table(Parameters& parameters, std::string name, const ModelConfig& config) {
+  return parameters.add(std::move(name), {config.vocab_size, config.hidden_width}, Init::kNormal);
+}
+
+}  // namespace
+
+Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options)
+    : config_(std::move(config)),
+      parameters_(options),
+      embedding_(&add_token_table(parameters_, prefix + kEmbeddingName, config_)),
+      trunk_(find_family(config_)(config_, {parameters_, cache_layout_, config_.hidden_width},
+                                  prefix)),
+      final_norm_(parameters_, prefix + "norm", config_.hidden_width, trunk_.final_norm),
+      head_(config_.tied_head ? *embedding_ : add_token_table(parameters_, kHeadName, config_)) {}
+
+Tensor Model::embed(const Tensor& tokens) const {
+  return embedding_->value().index_select(0, tokens);
+}
+
+void Model::accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_hidden) const {
+  embedding_->grad().index_add_(0, tokens, widen(d_hidden));
+}
+
+Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {
+  const at::NoGradGuard no_grad;
+  Tensor hidden = embed(batch.tokens);
+  for (const Block& block : trunk_.blocks) {
+    hidden = block.forward(hidden, batch, cache);
+  }
+  return final_norm_.forward(hidden).normed;
+}
+
+ops::Batch Model::make_batch(const std::vector<ops::Span>& spans) const {
+  return ops::make_batch(spans, cache_layout_.conv_width, device());
+}
+
+bool Model::has_decode_kernels() const {
+  return device().is_cuda() && parameters_.options().dtype() == at::kBFloat16 &&
+         std::ranges::all_of(trunk_.blocks, &Block::has_decode_kernels);
+}
+
+void Model::check_tokens(const Tokens& tokens, const char* owner, size_t index) const {
+  for (const int32_t token : tokens) {
+    require(token >= 0 && token < config_.vocab_size, owner, " ", index, " holds the token id ",
+            token, ", outside the model's vocabulary of ", config_.vocab_size);
+  }
+}
+
+}  // namespace inphase

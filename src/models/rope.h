@@ -1,0 +1,16 @@
+#pragma once
+
+#include "models/config.h"
+
+namespace inphase {
+
+struct Rope {
+  std::vector<float> frequencies;  // radians per position, for each pair of columns that turns
+  float magnitude = 1.0F;
+};
+
+/// Reads either spelling (`rope_parameters`, or `rope_theta` and `rope_scaling`) of plain, linear,
+/// Llama 3 or YaRN rotary embeddings. `default_share` is the part of a head that turns.
+Rope read_rope(const ModelConfig& config, int64_t head_width, double default_share);
+
+}  // namespace inphase

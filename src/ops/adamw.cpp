@@ -1,0 +1,69 @@
+#include "ops/adamw.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+namespace inphase::ops {
+namespace {
+
+Tensor bits_of(const Tensor& values) {
+  return values.to(at::kFloat).contiguous().view(at::kInt);
+}
+
+/// The bfloat16 values whose bits are the upper halves of `bits`.
+Tensor upper_halves(const Tensor& bits) {
+  return at::bitwise_right_shift(bits, 16).to(at::kShort).view(at::kBFloat16);
+}
+
+void store_moment(const Tensor& moment, const Tensor& values, at::Generator& generator) {
+  if (moment.scalar_type() == at::kBFloat16) {
+    const Tensor noise = at::randint(1 << 16, values.sizes(), generator, at::kInt);
+    moment.copy_(upper_halves(bits_of(values) + noise));
+  }
+}
+
+}  // namespace
+
+Tensor MasterWeights::read() const {
+  return low_bits.defined() ? (bits_of(value) + low_bits).view(at::kFloat) : value.to(at::kFloat);
+}
+
+void MasterWeights::write(const Tensor& master) const {
+  if (!low_bits.defined() || master.scalar_type() == at::kBFloat16) {
+    value.copy_(master);
+    if (low_bits.defined()) {
+      low_bits.zero_();
+    }
+    return;
+  }
+  // Ties round away from zero, so the remainder always fits in 16 signed bits.
+  const Tensor bits = bits_of(master.to(value.device()));
+  value.copy_(upper_halves(bits + 0x8000));
+  low_bits.copy_(bits - bits_of(value));
+}
+
+void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
+                  const kernels::AdamWStep& step) {
+  if constexpr (kCudaBuilt) {
+    if (grad.is_cuda()) {
+      cuda::adamw_update(weights, moments, grad, step);
+      return;
+    }
+  }
+  // Float32 tensors are updated in place; the others through float32 copies.
+  const Tensor master = weights.read();
+  const Tensor mean = moments.mean.to(at::kFloat);
+  const Tensor square = moments.square.to(at::kFloat);
+  const Tensor clipped = grad * step.grad_scale;
+  mean.lerp_(clipped, 1 - step.beta1);
+  square.mul_(step.beta2).addcmul_(clipped, clipped, 1 - step.beta2);
+  const Tensor spread = (square * step.square_correction).sqrt_().add_(step.eps);
+  master.add_(master, -step.lr * step.weight_decay);
+  master.addcdiv_(mean, spread, -step.lr * step.mean_correction);
+
+  weights.write(master);
+  at::Generator generator = at::detail::createCPUGenerator(step.rounding_seed);
+  store_moment(moments.mean, mean, generator);
+  store_moment(moments.square, square, generator);
+}
+
+}  // namespace inphase::ops

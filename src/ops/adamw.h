@@ -1,0 +1,33 @@
+#pragma once
+
+#include "core/types.h"
+#include "kernels/adamw_step.h"
+
+namespace inphase::ops {
+
+/// Weights with float32 precision. Float32 ones are their own master. A bfloat16 weight is the
+/// master rounded, and `low_bits` (int16) is what the rounding left of the master's bits.
+struct MasterWeights {
+  Tensor value;
+  Tensor low_bits;
+
+  Tensor read() const;
+  void write(const Tensor& master) const;
+};
+
+/// Float32, or bfloat16 with stochastic rounding, which keeps small changes on average.
+struct Moments {
+  Tensor mean;
+  Tensor square;
+};
+
+/// One AdamW update in place, from a float32 gradient.
+void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
+                  const kernels::AdamWStep& step);
+
+namespace cuda {
+void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
+                  const kernels::AdamWStep& step);
+}  // namespace cuda
+
+}  // namespace inphase::ops

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "ops/batch.h"
+#include "ops/norm.h"
+
+namespace inphase::ops {
+
+/// The columns of an attention layer's input projection are the query heads, the key heads and the
+/// value heads. In a gated layer each query head is followed by its gate.
+struct AttentionShape {
+  int64_t query_heads;
+  int64_t key_heads;
+  int64_t width;
+  bool gated = false;
+  NormOptions norm;
+  float rope_magnitude = 1.0F;
+
+  int64_t query_columns() const { return query_heads * width * (gated ? 2 : 1); }
+  int64_t key_columns() const { return key_heads * width; }
+};
+
+/// All float32.
+struct AttentionWeights {
+  Tensor query_norm;  // [width]; both norms are undefined in a model without them
+  Tensor key_norm;
+  Tensor rope_frequencies;  // [pairs]: the first 2 * pairs columns of a head turn, split in halves
+};
+
+/// Each [cache rows, key heads, width]; undefined without a cache.
+struct AttentionCache {
+  Tensor keys;
+  Tensor values;
+};
+
+/// Everything between an attention layer's two projections: the norms of q and k, RoPE, causal
+/// attention and the output gate. Returns [rows, query heads * width], and updates the cache.
+Tensor attention(const Tensor& projected, const AttentionWeights& weights,
+                 const AttentionShape& shape, const Batch& batch, const AttentionCache& cache);
+
+bool attention_has_kernels(const AttentionShape& shape, int64_t rope_pairs);
+
+/// Stores the batch's own keys and values in the cache, if there is one, and returns those that its
+/// segments attend to, laid out as `batch.keys`.
+std::pair<Tensor, Tensor> visible_keys_and_values(const Tensor& k, const Tensor& v,
+                                                  const Batch& batch, const AttentionCache& cache);
+
+namespace cuda {
+Tensor attention(const Tensor& projected, const AttentionWeights& weights,
+                 const AttentionShape& shape, const Batch& batch, const AttentionCache& cache);
+}  // namespace cuda
+
+}  // namespace inphase::ops

@@ -1,0 +1,162 @@
+#include "ops/batch.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/device.h"
+#include "kernels/chunk.h"
+
+namespace inphase::ops {
+namespace {
+
+using kernels::kPageTokens;
+
+/// Answers where any position of a span's sequence is stored.
+class Locator {
+ public:
+  Locator(const std::vector<Span>& spans, const Segments& segments)
+      : spans_(spans), segments_(segments) {
+    for (const Span& span : spans) {
+      starts_.push_back(span.parent < 0 ? span.cached_tokens : end(span.parent));
+    }
+  }
+
+  bool has_cache() const { return spans_.front().slot >= 0; }
+  bool has_past() const { return std::ranges::max(starts_) > 0; }
+  int64_t count() const { return std::ssize(spans_); }
+  int64_t start(int64_t span) const { return starts_[span]; }
+  int64_t end(int64_t span) const { return starts_[span] + segments_.length(span); }
+
+  int64_t batch_row(int64_t span, int64_t position) const {
+    while (position < starts_[span]) {
+      span = spans_[span].parent;
+    }
+    return segments_.boundaries[span] + position - starts_[span];
+  }
+
+  int64_t cache_row(int64_t span, int64_t position) const {
+    const int64_t page = spans_[span].pages[position / kPageTokens];
+    return page * kPageTokens + position % kPageTokens;
+  }
+
+  /// A slot's conv window is a ring, so that a decode step writes one row and moves none.
+  int64_t window_row(int64_t span, int64_t position, int64_t width) const {
+    return spans_[span].slot * width + position % width;
+  }
+
+ private:
+  const std::vector<Span>& spans_;
+  const Segments& segments_;
+  std::vector<int64_t> starts_;
+};
+
+std::vector<Level> split_levels(const std::vector<Span>& spans, const Segments& all,
+                                at::Device device) {
+  std::vector<Level> levels;
+  int64_t previous_begin = -1;
+  for (int64_t begin = 0, end = 0; begin < all.count(); previous_begin = begin, begin = end) {
+    std::vector<int32_t> edges = {0};
+    std::vector<int64_t> parents;
+    for (; end < all.count() && spans[end].parent < begin; ++end) {
+      TORCH_CHECK(spans[end].parent >= previous_begin, "spans must be ordered by depth");
+      edges.push_back(all.boundaries[end + 1] - all.boundaries[begin]);
+      parents.push_back(spans[end].parent - previous_begin);
+    }
+    TORCH_CHECK(end > begin, "a span's parent must come before it");
+    levels.push_back({
+        .first_row = all.boundaries[begin],
+        .segments = end - begin == all.count() ? all : Segments(std::move(edges), device),
+        .parents = begin == 0 ? Tensor() : upload(parents, device),
+    });
+  }
+  return levels;
+}
+
+void describe_keys(const Locator& locator, at::Device device, Batch& batch) {
+  std::vector<int32_t> edges = {0};
+  std::vector<int64_t> rows;
+  for (int64_t span = 0; span < locator.count(); ++span) {
+    for (int64_t position = 0; position < locator.end(span); ++position) {
+      rows.push_back(locator.has_cache() ? locator.cache_row(span, position)
+                                         : locator.batch_row(span, position));
+    }
+    edges.push_back(static_cast<int32_t>(rows.size()));
+  }
+  batch.keys = Segments(std::move(edges), device);
+  batch.key_rows = upload(rows, device);
+}
+
+Tensor history_rows(const Locator& locator, int64_t conv_width, at::Device device) {
+  std::vector<int64_t> rows;
+  for (int64_t span = 0; span < locator.count(); ++span) {
+    const int64_t start = locator.start(span);
+    for (int64_t position = start - conv_width + 1; position < start; ++position) {
+      if (position < 0) {
+        rows.push_back(-1);
+      } else {
+        rows.push_back(locator.has_cache() ? locator.window_row(span, position, conv_width)
+                                           : locator.batch_row(span, position));
+      }
+    }
+  }
+  return upload(rows, device).view({locator.count(), conv_width - 1});
+}
+
+void describe_cache_writes(const std::vector<Span>& spans, const Locator& locator,
+                           int64_t conv_width, at::Device device, Batch& batch) {
+  std::vector<int32_t> slots;
+  std::vector<int64_t> cache_rows;
+  std::vector<int64_t> window_sources;
+  std::vector<int64_t> window_rows;
+  for (int64_t span = 0; span < locator.count(); ++span) {
+    slots.push_back(spans[span].slot);
+    for (int64_t position = locator.start(span); position < locator.end(span); ++position) {
+      cache_rows.push_back(locator.cache_row(span, position));
+      if (position >= locator.end(span) - conv_width) {
+        window_sources.push_back(locator.batch_row(span, position));
+        window_rows.push_back(locator.window_row(span, position, conv_width));
+      }
+    }
+  }
+  batch.slots = upload(slots, device);
+  batch.cache_rows = upload(cache_rows, device);
+  batch.window_sources = upload(window_sources, device);
+  batch.window_rows = upload(window_rows, device);
+}
+
+}  // namespace
+
+Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device) {
+  Tokens tokens;
+  std::vector<int32_t> edges = {0};
+  for (const Span& span : spans) {
+    tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
+    edges.push_back(static_cast<int32_t>(tokens.size()));
+  }
+  Batch batch;
+  batch.tokens = upload(tokens, device);
+  batch.segments = Segments(edges, device);
+  batch.levels = split_levels(spans, batch.segments, device);
+
+  const Locator locator(spans, batch.segments);
+  std::vector<int32_t> positions(tokens.size());
+  for (int64_t span = 0; span < locator.count(); ++span) {
+    std::iota(positions.begin() + edges[span], positions.begin() + edges[span + 1],
+              locator.start(span));
+  }
+  batch.positions = upload(positions, device);
+
+  batch.keys = batch.segments;
+  if (locator.has_past()) {
+    describe_keys(locator, device, batch);
+    if (conv_width > 1) {
+      batch.history_rows = history_rows(locator, conv_width, device);
+    }
+  }
+  if (locator.has_cache()) {
+    describe_cache_writes(spans, locator, conv_width, device, batch);
+  }
+  return batch;
+}
+
+}  // namespace inphase::ops

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+
+#include "ops/segments.h"
+
+namespace inphase::ops {
+
+/// Consecutive tokens of one sequence. It continues its parent, or what the cache holds, or
+/// nothing.
+struct Span {
+  std::span<const int32_t> tokens;
+  int64_t parent = -1;  // an earlier span of the same batch
+
+  // With a cache:
+  int32_t cached_tokens = 0;
+  int32_t slot = -1;
+  std::span<const int32_t> pages;  // enough for the cached tokens and these
+};
+
+/// The spans at one depth of the parent relation. They are consecutive in the batch.
+struct Level {
+  int64_t first_row = 0;
+  Segments segments;  // rows count from first_row
+  Tensor parents;     // int64 [segments]: indices into the previous level; undefined for the first
+};
+
+/// Where the tokens of a packed batch stand in their sequences, and what each may look back on.
+/// Training, scoring, prefill and decode differ only in this.
+struct Batch {
+  Tensor tokens;     // int32 [rows]
+  Tensor positions;  // int32 [rows]
+  Segments segments;
+  std::vector<Level> levels;
+
+  /// Each segment's keys: those of its past, then its own. `key_rows` (int64) finds them among the
+  /// batch's rows or, with a cache, the cache's. It is undefined when no segment has a past.
+  Segments keys;
+  Tensor key_rows;
+
+  /// int64 [segments, conv width - 1]: the rows just before each segment, or -1 before a sequence's
+  /// start. With a cache they are rows of the conv windows. Undefined when no segment has a past.
+  Tensor history_rows;
+
+  // With a cache:
+  Tensor slots;           // int32 [segments]
+  Tensor cache_rows;      // int64 [rows]: where each token's key and value go
+  Tensor window_sources;  // int64: the rows that end each segment, ...
+  Tensor window_rows;     // int64: ... and where they go among the conv windows
+
+  /// int32 [rows, pages]. Defined only for a decode step that runs wholly on kernels, which has one
+  /// token a sequence and sets nothing else but tokens, positions and slots. None of those is read
+  /// on the host, so the step can be replayed as a graph. A position of -1 marks a padding row.
+  Tensor page_table;
+
+  bool is_decode_step() const { return page_table.defined(); }
+};
+
+/// Spans must come in order of depth: those without a parent first. `conv_width` is 0 for a model
+/// without convolutions.
+Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device);
+
+}  // namespace inphase::ops

@@ -1,0 +1,147 @@
+#include "ops/attention.h"
+
+#include "core/autograd.h"
+#include "kernels/paged_attention.h"
+#include "ops/cuda/causal_attention.h"
+#include "ops/cuda/views.h"
+
+namespace inphase::ops::cuda {
+namespace {
+
+kernels::Rope describe(const Tensor& projected, const AttentionWeights& weights,
+                       const AttentionShape& shape, const Tensor& positions) {
+  return {
+      .heads = {input(projected), projected.size(0), narrow_int(shape.query_heads),
+                narrow_int(shape.key_heads), narrow_int(shape.width), shape.gated},
+      .query_norm = pointer(weights.query_norm),
+      .key_norm = pointer(weights.key_norm),
+      .eps = shape.norm.eps,
+      .weight_offset = shape.norm.weight_offset,
+      .positions = pointer<int32_t>(positions),
+      .frequencies = pointer(weights.rope_frequencies),
+      .pairs = narrow_int(weights.rope_frequencies.size(0)),
+      .magnitude = shape.rope_magnitude,
+  };
+}
+
+Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
+                   const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
+  const int64_t rows = projected.size(0);
+  const kernels::Rope rope = describe(projected, weights, shape, batch.positions);
+  const kernels::PagedCache pages = {
+      output(cache.keys),
+      output(cache.values),
+      {pointer<int32_t>(batch.page_table), batch.page_table.size(1)}};
+  const Tensor q = empty(projected, {rows, shape.query_heads * shape.width});
+  kernels::rope_into_cache(rope, output(q), pages, stream());
+
+  const int splits =
+      kernels::paged_attention_splits(rope.heads, narrow_int(batch.page_table.size(1)));
+  const Tensor outputs = empty(q, {rows, shape.query_heads, splits, shape.width}, at::kFloat);
+  const Tensor scales = empty(q, {rows, shape.query_heads, splits, 2}, at::kFloat);
+  Tensor result = at::empty_like(q);
+  kernels::paged_attention(
+      {rope.heads, input(q), pages, rope.positions, splits, pointer(outputs), pointer(scales)},
+      output(result), stream());
+  return result;
+}
+
+/// The layer over a packed batch, with what its backward pass needs.
+class PackedPass {
+ public:
+  PackedPass(Tensor projected, AttentionWeights weights, const AttentionShape& shape,
+             const Batch& batch)
+      : projected_(std::move(projected)),
+        weights_(std::move(weights)),
+        shape_(shape),
+        positions_(batch.positions),
+        key_rows_(batch.key_rows) {}
+
+  Tensor forward(const Batch& batch, const AttentionCache& cache) {
+    const Tensor q = heads(shape_.query_heads);
+    const Tensor own_keys = heads(shape_.key_heads);
+    kernels::rope_forward(rope(), output(q), output(own_keys), stream());
+    const Tensor own_values =
+        projected_.slice(1, shape_.query_columns() + shape_.key_columns()).view(own_keys.sizes());
+    const auto [k, v] = visible_keys_and_values(own_keys, own_values, batch, cache);
+    attention_ = CausalAttention(q, k, v, batch.segments, batch.keys);
+
+    // A new tensor either way, since the result must not be one that the backward pass holds.
+    const Tensor mixed = attention_.output().flatten(1);
+    if (!shape_.gated) {
+      return mixed.detach();
+    }
+    Tensor result = at::empty_like(mixed);
+    kernels::output_gate_forward(rope().heads, input(mixed), output(result), stream());
+    return result;
+  }
+
+  /// The gradients of the projection and of the two norms.
+  Tensors backward(const Tensor& d_result) const {
+    const Tensor d_projected = empty(projected_, projected_.sizes());
+    Tensor d_mixed = d_result.unflatten(1, {shape_.query_heads, shape_.width});
+    if (shape_.gated) {
+      d_mixed = heads(shape_.query_heads);
+      kernels::output_gate_backward(rope().heads, input(attention_.output()), input(d_result),
+                                    output(d_mixed), output(d_projected), stream());
+    }
+    const auto [d_q, d_k, d_v] = attention_.backward(d_mixed);
+    const Tensor d_keys = for_own_rows(d_k);
+    const Tensor d_values = for_own_rows(d_v);
+
+    const int parts = partial_sums(projected_.size(0), 4);
+    const Tensor d_norms = empty(projected_, {parts, 2, shape_.width}, at::kFloat);
+    kernels::rope_backward(rope(), input(d_q), input(d_keys), input(d_values), output(d_projected),
+                           pointer(d_norms), parts, stream());
+    if (!weights_.query_norm.defined()) {
+      return {d_projected, Tensor(), Tensor()};
+    }
+    const Tensor sums = d_norms.sum(0);
+    return {d_projected, sums[0], sums[1]};
+  }
+
+ private:
+  kernels::Rope rope() const { return describe(projected_, weights_, shape_, positions_); }
+
+  Tensor heads(int64_t count) const {
+    return empty(projected_, {projected_.size(0), count, shape_.width});
+  }
+
+  /// A row that several segments see gets the sum of their gradients.
+  Tensor for_own_rows(const Tensor& d_visible) const {
+    if (!key_rows_.defined()) {
+      return d_visible;
+    }
+    const Tensor wide = d_visible.to(at::kFloat);
+    return at::zeros({projected_.size(0), shape_.key_heads, shape_.width}, wide.options())
+        .index_add_(0, key_rows_, wide)
+        .to(at::kBFloat16);
+  }
+
+  Tensor projected_;
+  AttentionWeights weights_;
+  AttentionShape shape_;
+  Tensor positions_;
+  Tensor key_rows_;
+  CausalAttention attention_;
+};
+
+}  // namespace
+
+Tensor attention(const Tensor& projected, const AttentionWeights& weights,
+                 const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
+  if (batch.is_decode_step()) {
+    return decode_step(projected, weights, shape, batch, cache);
+  }
+  PackedPass pass(projected.detach(), weights, shape, batch);
+  Tensor result = pass.forward(batch, cache);
+  const Tensors sources = {projected, weights.query_norm, weights.key_norm};
+  if (needs_backward(sources)) {
+    record_backward("Attention", sources, {result}, [pass = std::move(pass)](const Tensors& grads) {
+      return pass.backward(with_aligned_rows(grads[0]));
+    });
+  }
+  return result;
+}
+
+}  // namespace inphase::ops::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "ops/segments.h"
+
+namespace inphase::ops::cuda {
+
+/// Causal softmax attention over packed segments, with what its backward pass needs. A segment's
+/// queries are the last of its keys' tokens. Tensors are [rows, heads, width].
+class CausalAttention {
+ public:
+  struct Gradients {
+    Tensor q;
+    Tensor k;
+    Tensor v;
+  };
+
+  CausalAttention() = default;
+
+  /// Runs the forward pass.
+  CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys);
+
+  const Tensor& output() const { return output_; }
+  Gradients backward(const Tensor& d_output) const;
+
+ private:
+  Tensor q_;
+  Tensor k_;
+  Tensor v_;
+  Segments queries_;
+  Segments keys_;
+  Tensor output_;
+  Tensor log_sums_;
+  Tensor dropout_state_;  // ATen wants it back, although there is no dropout
+};
+
+}  // namespace inphase::ops::cuda

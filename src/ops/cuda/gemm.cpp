@@ -1,0 +1,97 @@
+// cuBLASLt directly, because ATen can neither add a residual without copying it first nor
+// accumulate a bfloat16 product into float32 in place.
+
+#include "ops/gemm.h"
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/Exceptions.h>
+
+#include "ops/cuda/views.h"
+
+namespace inphase::ops::cuda {
+namespace {
+
+constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
+
+/// cuBLAS is column-major, so it sees a row-major matrix as its transpose.
+cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix) {
+  TORCH_CHECK(has_aligned_rows(matrix), "a matrix product was given unaligned rows");
+  cublasLtMatrixLayoutOpaque_t layout;
+  const cudaDataType type = matrix.scalar_type() == at::kFloat ? CUDA_R_32F : CUDA_R_16BF;
+  TORCH_CUDABLAS_CHECK(
+      cublasLtMatrixLayoutInit(&layout, type, matrix.size(1), matrix.size(0), matrix.stride(0)));
+  return layout;
+}
+
+struct Factor {
+  const Tensor& matrix;
+  cublasOperation_t operation;
+};
+
+/// out = left * right + addend, where the addend may be undefined or `out` itself.
+void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend) {
+  cublasLtMatmulDescOpaque_t product;
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
+    TORCH_CUDABLAS_CHECK(
+        cublasLtMatmulDescSetAttribute(&product, attribute, &value, sizeof(value)));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, right.operation);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, left.operation);
+
+  cublasLtMatmulPreferenceOpaque_t preference;
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&preference));
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, const auto& value) {
+    TORCH_CUDABLAS_CHECK(
+        cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  // Partial sums of a split product stay in float32.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (const auto attribute :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    prefer(attribute, uint32_t{16});
+  }
+
+  const Tensor& base = addend.defined() ? addend : out;
+  auto a = layout_of(right.matrix);
+  auto b = layout_of(left.matrix);
+  auto c = layout_of(base);
+  auto d = layout_of(out);
+  cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
+  cublasLtMatmulHeuristicResult_t choice = {};
+  int choices = 0;
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &product, &a, &b, &c, &d, &preference,
+                                                      1, &choice, &choices));
+  TORCH_CHECK(choices > 0, "cuBLASLt has no algorithm for a product of shape ", out.sizes());
+
+  const Tensor workspace = empty(out, {static_cast<int64_t>(choice.workspaceSize)}, at::kByte);
+  const float alpha = 1;
+  const float beta = addend.defined() ? 1 : 0;
+  TORCH_CUDABLAS_CHECK(cublasLtMatmul(handle, &product, &alpha, right.matrix.const_data_ptr(), &a,
+                                      left.matrix.const_data_ptr(), &b, &beta,
+                                      base.const_data_ptr(), &c, out.data_ptr(), &d, &choice.algo,
+                                      workspace.data_ptr(), choice.workspaceSize, stream()));
+}
+
+}  // namespace
+
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual) {
+  Tensor out = empty(x, {x.size(0), weight.size(0)});
+  multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual);
+  return out;
+}
+
+Tensor project_back(const Tensor& d_out, const Tensor& weight) {
+  Tensor d_x = empty(d_out, {d_out.size(0), weight.size(1)});
+  multiply(d_x, {d_out, CUBLAS_OP_N}, {weight, CUBLAS_OP_N}, {});
+  return d_x;
+}
+
+void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x) {
+  multiply(grad, {d_out, CUBLAS_OP_T}, {x, CUBLAS_OP_N}, grad);
+}
+
+}  // namespace inphase::ops::cuda

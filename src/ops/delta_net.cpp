@@ -1,0 +1,123 @@
+#include "ops/delta_net.h"
+
+#include <cmath>
+
+#include "core/device.h"
+#include "ops/delta_rule.h"
+#include "ops/dispatch.h"
+#include "ops/norm.h"
+
+namespace inphase::ops {
+namespace {
+
+/// For each row, the row `distance` tokens earlier, counting in the batch's rows followed by each
+/// segment's `history_length` rows of history.
+Tensor earlier_rows(const Segments& segments, int64_t distance, int64_t history_length) {
+  std::vector<int64_t> rows;
+  rows.reserve(segments.rows());
+  for (int64_t segment = 0; segment < segments.count(); ++segment) {
+    const int64_t history_end = segments.rows() + (segment + 1) * history_length;
+    for (int64_t offset = -distance; offset < segments.length(segment) - distance; ++offset) {
+      rows.push_back(offset + (offset < 0 ? history_end : segments.boundaries[segment]));
+    }
+  }
+  return at::tensor(rows);
+}
+
+/// Runs the rule level by level, each segment starting from its parent's final state.
+DeltaRuleResult run_levels(const DeltaRuleInputs& all, const std::vector<Level>& levels,
+                           DeltaRuleOptions options) {
+  Tensors outputs;
+  Tensor state = all.state;
+  for (const Level& level : levels) {
+    const auto part = [&](const Tensor& x) {
+      return levels.size() == 1 ? x : x.narrow(0, level.first_row, level.segments.rows());
+    };
+    if (level.parents.defined()) {
+      state = state.index_select(0, level.parents);
+    }
+    DeltaRuleOptions level_options = options;
+    level_options.final_state |= &level != &levels.back();
+    const DeltaRuleResult result = gated_delta_rule(
+        {part(all.q), part(all.k), part(all.v), part(all.g), part(all.beta), state}, level.segments,
+        level_options);
+    outputs.push_back(result.output);
+    state = result.state;
+  }
+  return {outputs.size() == 1 ? outputs.front() : at::cat(outputs), state};
+}
+
+Tensor reference_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
+                           const DeltaNetShape& shape, const Batch& batch,
+                           const DeltaNetCache& cache) {
+  const bool cached = cache.states.defined();
+  const int64_t heads = shape.value_heads;
+  const int64_t padding = projected.size(1) - shape.first_gate_column() - 2 * heads;
+  const Tensors parts = projected.split_with_sizes(
+      {shape.conv_columns(), shape.value_columns(), heads, heads, padding}, 1);
+  const Tensor& conv_inputs = parts[0];
+  const Tensor z = widen(parts[1]).unflatten(1, {heads, -1});
+  const Tensor b = widen(parts[2]);
+  const Tensor a = widen(parts[3]);
+
+  const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
+  const Tensors qkv =
+      reference::causal_conv(conv_inputs, weights.conv, batch.segments, history, batch.history_rows)
+          .split_with_sizes({shape.key_columns(), shape.key_columns(), shape.value_columns()}, 1);
+
+  const DeltaRuleInputs inputs = {
+      .q = qkv[0].unflatten(1, {shape.key_heads, -1}),
+      .k = qkv[1].unflatten(1, {shape.key_heads, -1}),
+      .v = qkv[2].unflatten(1, {heads, -1}),
+      .g = -weights.a_log.exp() * at::softplus(a + weights.dt_bias),
+      .beta = at::sigmoid(b),
+      .state = cached ? cache.states.index_select(0, batch.slots) : Tensor(),
+  };
+  const auto scale = static_cast<float>(1.0 / std::sqrt(shape.key_width));
+  const DeltaRuleResult mixed =
+      run_levels(inputs, batch.levels, {.scale = scale, .final_state = cached});
+  if (cached) {
+    store_conv_windows(conv_inputs, batch, cache.windows);
+    cache.states.index_copy_(0, batch.slots.to(at::kLong), mixed.state);
+  }
+  const Tensor normed = reference::rms_norm(mixed.output, weights.norm, {.eps = shape.eps});
+  return (normed * at::silu(z)).flatten(1).to(projected.scalar_type());
+}
+
+}  // namespace
+
+Tensor reference::causal_conv(const Tensor& x, const Tensor& weight, const Segments& segments,
+                              const Tensor& history, const Tensor& history_rows) {
+  const int64_t reach = weight.size(2) - 1;
+  Tensor past = at::zeros({segments.count() * reach, x.size(1)}, x.options());
+  if (history_rows.defined()) {
+    const Tensor rows = history_rows.flatten();
+    past = history.index_select(0, rows.clamp_min(0)).masked_fill((rows < 0).unsqueeze(1), 0);
+  }
+  const Tensor extended = widen(at::cat({x, past}));
+  const Tensors taps = weight.squeeze(1).t().contiguous().unbind(0);
+  Tensor sum = widen(x) * taps[reach];
+  for (int64_t distance = 1; distance <= reach; ++distance) {
+    const Tensor rows = upload(earlier_rows(segments, distance, reach), x.device());
+    sum = at::addcmul(sum, extended.index_select(0, rows), taps[reach - distance]);
+  }
+  return at::silu(sum).to(x.scalar_type());
+}
+
+void store_conv_windows(const Tensor& conv_inputs, const Batch& batch, const Tensor& windows) {
+  windows.flatten(0, 1).index_copy_(0, batch.window_rows,
+                                    conv_inputs.index_select(0, batch.window_sources));
+}
+
+Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
+                 const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache) {
+  if constexpr (kCudaBuilt) {
+    if (use_kernel("Gated DeltaNet", projected, shape.has_kernels(),
+                   "heads of width 128 and a conv of width 4")) {
+      return cuda::delta_net(projected, weights, shape, batch, cache);
+    }
+  }
+  return reference_delta_net(projected, weights, shape, batch, cache);
+}
+
+}  // namespace inphase::ops

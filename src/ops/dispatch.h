@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/types.h"
+
+namespace inphase::ops {
+
+/// Whether an op runs its CUDA kernel on `input`. Kernels take bfloat16, in the shapes that
+/// `requirement` describes and `shape_fits` tests. When a GPU op must use its ATen reference
+/// instead, this says so once, or refuses if INPHASE_FORBID_FALLBACK is set.
+bool use_kernel(const char* op, const Tensor& input, bool shape_fits, const char* requirement);
+
+}  // namespace inphase::ops

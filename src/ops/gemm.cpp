@@ -1,0 +1,46 @@
+#include "ops/gemm.h"
+
+#include "ops/dispatch.h"
+
+namespace inphase::ops {
+namespace {
+
+[[maybe_unused]] bool use_cublas(const Tensor& x, const Tensor& weight) {
+  return use_kernel("matrix product", x, weight.size(0) % 8 == 0 && weight.size(1) % 8 == 0,
+                    "widths that are multiples of 8");
+}
+
+}  // namespace
+
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual) {
+  const at::NoGradGuard no_grad;
+  if constexpr (kCudaBuilt) {
+    if (use_cublas(x, weight)) {
+      return cuda::project(x, weight, residual);
+    }
+  }
+  return residual.defined() ? at::addmm(residual, x, weight.t()) : at::mm(x, weight.t());
+}
+
+Tensor project_back(const Tensor& d_out, const Tensor& weight) {
+  const at::NoGradGuard no_grad;
+  if constexpr (kCudaBuilt) {
+    if (use_cublas(d_out, weight)) {
+      return cuda::project_back(d_out, weight);
+    }
+  }
+  return at::mm(d_out, weight);
+}
+
+void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x) {
+  const at::NoGradGuard no_grad;
+  if constexpr (kCudaBuilt) {
+    if (use_cublas(x, grad)) {
+      cuda::accumulate_weight_grad(grad, d_out, x);
+      return;
+    }
+  }
+  grad.addmm_(widen(d_out).t(), widen(x));
+}
+
+}  // namespace inphase::ops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "core/types.h"
+
+// The three matrix products of a linear layer. None records a gradient.
+namespace inphase::ops {
+
+/// x [rows, in] times weight [out, in] transposed, plus `residual` [rows, out] if it is defined.
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual = {});
+
+/// The gradient of `project` for x.
+Tensor project_back(const Tensor& d_out, const Tensor& weight);
+
+/// Adds the gradient of `project` for the weight to the float32 `grad`, without rounding it first.
+void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
+
+namespace cuda {
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual);
+Tensor project_back(const Tensor& d_out, const Tensor& weight);
+void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
+}  // namespace cuda
+
+}  // namespace inphase::ops

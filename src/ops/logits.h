@@ -1,0 +1,61 @@
+#pragma once
+
+#include "core/types.h"
+
+// From logits [rows, vocabulary] to tokens and their log-probabilities. The sampler and the trainer
+// share this file's definition of the distribution, and so agree under any temperature or filter.
+namespace inphase::ops {
+
+struct Distribution {
+  float temperature = 1.0F;  // 0 takes the likeliest token, and scores it at temperature 1
+  float top_p = 1.0F;        // applied after top_k; tokens tied at either edge are all kept
+  int64_t top_k = 0;         // 0 keeps all
+
+  bool is_greedy() const { return temperature == 0.0F; }
+  bool is_filtered() const { return !is_greedy() && (top_p < 1.0F || top_k > 0); }
+  float inverse_temperature() const { return is_greedy() ? 1.0F : 1.0F / temperature; }
+
+  /// Refuses values outside their range.
+  void validate() const;
+
+  bool operator==(const Distribution&) const = default;
+};
+
+/// Each float32 [rows].
+struct TokenScores {
+  Tensor logprobs;  // among the kept tokens, to which the target always belongs
+  Tensor entropy;   // over the whole vocabulary
+
+  // For the gradient:
+  Tensor cutoffs;       // the least logit that is kept; undefined without a filter
+  Tensor log_sum_kept;  // of the exponentials of the scaled logits
+  Tensor log_sum_all;
+};
+
+/// `targets` is int32 [rows].
+TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
+
+/// Overwrites the logits with their gradient. `d_entropy` may be undefined.
+void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
+                                Distribution distribution, const TokenScores& scores,
+                                const Tensor& d_logprobs, const Tensor& d_entropy);
+
+struct SampledTokens {
+  Tensor tokens;    // int32 [rows]
+  Tensor logprobs;  // float32 [rows]
+};
+
+/// Inverts each row's cumulative distribution at its float32 uniform in [0, 1).
+SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
+                            Distribution distribution);
+
+namespace cuda {
+TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
+void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
+                                Distribution distribution, const TokenScores& scores,
+                                const Tensor& d_logprobs, const Tensor& d_entropy);
+SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
+                            Distribution distribution);
+}  // namespace cuda
+
+}  // namespace inphase::ops

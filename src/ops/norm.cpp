@@ -1,0 +1,23 @@
+#include "ops/norm.h"
+
+#include "ops/dispatch.h"
+
+namespace inphase::ops {
+
+Tensor reference::rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
+  const Tensor wide = widen(x);
+  const Tensor scale = at::rsqrt((wide * wide).mean(-1, /*keepdim=*/true) + options.eps);
+  return wide * scale * (weight + options.weight_offset);
+}
+
+NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
+  if constexpr (kCudaBuilt) {
+    if (use_kernel("RMSNorm", x, x.size(1) % 8 == 0 && x.size(1) <= 8192,
+                   "a width of at most 8192 that is a multiple of 8")) {
+      return cuda::rms_norm(x, weight, options);
+    }
+  }
+  return {reference::rms_norm(x, weight, options).to(x.scalar_type()), x};
+}
+
+}  // namespace inphase::ops

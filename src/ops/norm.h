@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/types.h"
+
+namespace inphase::ops {
+
+struct NormOptions {
+  float eps = 1e-6F;
+  float weight_offset = 0.0F;  // the result is scaled by weight + weight_offset
+};
+
+struct NormResult {
+  Tensor normed;
+  /// The input again. A residual connection that uses this one has its gradient added inside the
+  /// norm's backward kernel.
+  Tensor residual;
+};
+
+/// RMSNorm of x [rows, width] with a float32 weight [width].
+NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);
+
+namespace reference {
+/// Normalises the last dimension, and leaves the result in at least float32.
+Tensor rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);
+}  // namespace reference
+
+namespace cuda {
+NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);
+}  // namespace cuda
+
+}  // namespace inphase::ops

@@ -1,0 +1,275 @@
+#include "rl/run.h"
+
+#include <chrono>
+#include <cmath>
+
+#include "core/device.h"
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+/// Measures phases in wall-clock seconds, the device's queued work included.
+class Stopwatch {
+ public:
+  explicit Stopwatch(at::Device device) : device_(device) {}
+
+  double lap() {
+    synchronize(device_);
+    const auto now = std::chrono::steady_clock::now();
+    return std::chrono::duration<double>(now - std::exchange(start_, now)).count();
+  }
+
+ private:
+  at::Device device_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+RunOptions validated(RunOptions options) {
+  require(options.row_count > 0, "there are no rows to train on");
+  require(options.batch_size > 0, "batch_size must be positive, but is ", options.batch_size);
+  require(options.updates_per_step > 0, "updates_per_step must be positive, but is ",
+          options.updates_per_step);
+  if (options.algorithm == RunOptions::Algorithm::kGrpo) {
+    options.sampling.distribution.validate();
+    require(!options.sampling.distribution.is_greedy(),
+            "GRPO needs a temperature above 0, or every reply of a group is the same");
+    require(options.sampling.group_size > 1,
+            "GRPO needs a group_size of 2 or more, since it compares the replies to one prompt");
+  }
+  return options;
+}
+
+ModelFolder open_folder(const RunOptions& options) {
+  return ModelFolder(options.model_folder,
+                     options.random_weights ? std::optional(options.seed) : std::nullopt);
+}
+
+double count_tokens(const std::vector<Example>& examples) {
+  size_t count = 0;
+  for (const Example& example : examples) {
+    count += example.tokens.size();
+  }
+  return static_cast<double>(count);
+}
+
+void check_rewards(const std::vector<double>& rewards, const std::vector<int64_t>& indices) {
+  require(rewards.size() == indices.size(), "got ", rewards.size(), " rewards for ", indices.size(),
+          " replies");
+  for (size_t i = 0; i < rewards.size(); ++i) {
+    require(std::isfinite(rewards[i]), "the reward of a reply to row ", indices[i], " is ",
+            rewards[i]);
+  }
+}
+
+}  // namespace
+
+std::vector<Example> as_examples(const std::vector<Row>& rows) {
+  std::vector<Example> examples;
+  examples.reserve(rows.size());
+  for (const Row& row : rows) {
+    examples.push_back({row.tokens, row.loss_mask});
+  }
+  return examples;
+}
+
+std::vector<Prompt> as_prompts(const std::vector<Row>& rows) {
+  std::vector<Prompt> prompts;
+  prompts.reserve(rows.size());
+  for (const Row& row : rows) {
+    prompts.push_back({row.tokens, row.max_new_tokens});
+  }
+  return prompts;
+}
+
+Run::Run(RunOptions options)
+    : options_(validated(std::move(options))),
+      policy_(open_folder(options_), options_.load),
+      optimizer_(policy_.model->parameters(), options_.optimizer),
+      order_(options_.row_count, options_.shuffle, options_.seed) {
+  if (options_.algorithm == RunOptions::Algorithm::kGrpo && options_.policy_loss.kl_coef > 0) {
+    reference_ = policy_.folder.declare(options_.load);
+    auto source = policy_.model->parameters().begin();
+    for (Parameter& frozen : reference_->parameters()) {
+      frozen.allocate(/*trainable=*/false);
+      frozen.value().copy_((source++)->value());
+    }
+  }
+  if (const auto checkpoint =
+          options_.out.empty() ? std::nullopt : Checkpoint::latest(options_.out)) {
+    checkpoint->restore(*policy_.model, optimizer_.state());
+    state_ = checkpoint->state();
+    saved_step_ = state_.step;
+    optimizer_.set_updates(state_.updates);
+  }
+  state_.random_weights = options_.random_weights;
+  state_.notes = options_.notes;
+}
+
+bool Run::run(const Hooks& hooks) {
+  try {
+    while (state_.step < options_.steps) {
+      if (hooks.should_stop && hooks.should_stop()) {
+        throw Interrupted();
+      }
+      const Metrics metrics = take_step(hooks);
+      if (hooks.after_step) {
+        hooks.after_step(state_.step, metrics);
+      }
+      if (options_.save_every > 0 && state_.step % options_.save_every == 0) {
+        save();
+      }
+    }
+  } catch (const Interrupted&) {
+    save();
+    return false;
+  } catch (...) {
+    optimizer_.discard_gradients();
+    if (!mid_update_) {
+      save();
+    }
+    throw;
+  }
+  save();
+  if (!options_.out.empty()) {
+    remove_leftovers(options_.out);
+    export_model(policy_.folder, weights_of(*policy_.model), options_.out / "model",
+                 {.replace = true});
+  }
+  return true;
+}
+
+void Run::save() {
+  if (!options_.out.empty() && state_.step > saved_step_) {
+    Checkpoint::save(options_.out, state_, *policy_.model, optimizer_.state(),
+                     options_.keep_checkpoints);
+    saved_step_ = state_.step;
+  }
+}
+
+Metrics Run::take_step(const Hooks& hooks) {
+  const at::Device device = policy_.model->device();
+  Stopwatch watch(device);
+  RunState next = state_;
+  const std::vector<int64_t> indices = order_.take(options_.batch_size, next);
+  const std::vector<Row> rows = hooks.rows(indices);
+  require(rows.size() == indices.size(), "got ", rows.size(), " rows for ", indices.size(),
+          " indices");
+  Metrics metrics = options_.algorithm == RunOptions::Algorithm::kSft
+                        ? supervised_step(rows)
+                        : policy_step(rows, indices, hooks);
+  ++next.step;
+  next.updates = optimizer_.updates();
+  state_ = std::move(next);
+  mid_update_ = false;
+
+  metrics["perf/step_time"] = watch.lap();
+  if (device.is_cuda()) {
+    metrics["perf/peak_memory_gib"] = std::ldexp(memory_use(device).peak, -30);
+  }
+  return metrics;
+}
+
+Metrics Run::optimize(const std::vector<Microbatch>& microbatches, ops::Distribution distribution,
+                      const TokenLoss& loss, const MetricSums& sums) {
+  const double recomputed =
+      accumulate_gradients(*policy_.model, microbatches, distribution, loss, options_.recompute);
+  const double lr = options_.schedule.rate(state_.step, options_.steps);
+  mid_update_ = true;
+  const UpdateReport report = optimizer_.update(lr);
+
+  Metrics metrics = sums.read();
+  metrics.try_emplace("train/loss", 0);
+  metrics["train/grad_norm"] = report.grad_norm;
+  metrics["train/skipped"] = report.applied ? 0 : 1;
+  metrics["train/lr-pg_0"] = lr;
+  metrics["perf/recomputed_blocks_ratio"] = recomputed;
+  return metrics;
+}
+
+Metrics Run::supervised_step(const std::vector<Row>& rows) {
+  const Model& model = *policy_.model;
+  Stopwatch watch(model.device());
+  policy_.sampler.make_room_for_training();
+  const std::vector<Example> examples = as_examples(rows);
+  const std::vector<Microbatch> microbatches = pack(model, examples, options_.microbatch_tokens);
+  MetricSums sums;
+  const SupervisedLoss loss(upload(loss_weights(examples, options_.loss_mean), model.device()),
+                            sums);
+  Metrics metrics = optimize(microbatches, {}, loss, sums);
+
+  const double seconds = watch.lap();
+  metrics["perf/actor_train_time"] = seconds;
+  metrics["perf/actor_train_tok_per_s"] = count_tokens(examples) / seconds;
+  return metrics;
+}
+
+std::vector<Run::Update> Run::prepare_updates(const Rollout& rollout) {
+  const Model& model = *policy_.model;
+  const ops::Distribution distribution = options_.sampling.distribution;
+  const int64_t replies = std::ssize(rollout.replies);
+  const int64_t count = std::min(options_.updates_per_step, replies);
+  std::vector<Update> updates;
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t first = replies * index / count;
+    const int64_t last = replies * (index + 1) / count;
+    const std::vector<Example> examples = rollout.examples(first, last);
+    Update update = {pack(model, examples, options_.microbatch_tokens),
+                     rollout.targets(first, last, model.device())};
+    update.targets.weights = upload(loss_weights(examples, options_.loss_mean), model.device());
+    // The first update's own forward pass runs on the weights that sampled.
+    if (index > 0) {
+      update.targets.old_logprobs = score(model, update.microbatches, distribution);
+    }
+    if (reference_) {
+      update.targets.reference_logprobs = score(*reference_, update.microbatches, distribution);
+    }
+    updates.push_back(std::move(update));
+  }
+  return updates;
+}
+
+Metrics Run::policy_step(const std::vector<Row>& rows, const std::vector<int64_t>& indices,
+                         const Hooks& hooks) {
+  Stopwatch watch(policy_.model->device());
+  SamplingOptions sampling = options_.sampling;
+  sampling.seed = RandomKey(options_.seed).with("rollout").with(state_.step).bits();
+  Rollout rollout = {.prompts = as_prompts(rows)};
+  rollout.replies = policy_.sampler.generate(rollout.prompts, sampling, hooks.should_stop);
+  const double rollout_seconds = watch.lap();
+
+  std::vector<int64_t> reply_rows;
+  for (const int64_t index : indices) {
+    reply_rows.insert(reply_rows.end(), sampling.group_size, index);
+  }
+  rollout.rewards = hooks.rewards(reply_rows, rollout.replies);
+  check_rewards(rollout.rewards, reply_rows);
+  rollout.advantages =
+      group_advantages(rollout.rewards, sampling.group_size, options_.std_normalization);
+  Metrics metrics = rollout.metrics();
+  metrics["perf/rollout_time"] = rollout_seconds;
+  metrics["perf/tokens_per_gpu_per_sec"] =
+      static_cast<double>(rollout.reply_tokens()) / rollout_seconds;
+  metrics["perf/reward_time"] = watch.lap();
+
+  policy_.sampler.make_room_for_training();
+  const std::vector<Update> updates = prepare_updates(rollout);
+  metrics["perf/log_probs_time"] = watch.lap();
+
+  for (const Update& update : updates) {
+    MetricSums sums;
+    const PolicyLoss loss(update.targets, options_.policy_loss, sums);
+    for (const auto& [name, value] :
+         optimize(update.microbatches, sampling.distribution, loss, sums)) {
+      metrics[name] += value / static_cast<double>(updates.size());
+    }
+  }
+  const double train_seconds = watch.lap();
+  metrics["train/skipped"] = metrics["train/skipped"] > 0 ? 1 : 0;
+  metrics["perf/actor_train_time"] = train_seconds;
+  metrics["perf/actor_train_tok_per_s"] =
+      count_tokens(rollout.examples(0, std::ssize(rollout.replies))) / train_seconds;
+  return metrics;
+}
+
+}  // namespace inphase

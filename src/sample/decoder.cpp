@@ -1,0 +1,220 @@
+#include "sample/decoder.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/device.h"
+#include "kernels/chunk.h"
+
+namespace inphase {
+namespace {
+
+/// Rounds a batch up to one of a few sizes, each of which gets a graph.
+int64_t padded_rows(int64_t rows) {
+  if (rows <= 16) {
+    return static_cast<int64_t>(std::bit_ceil<uint64_t>(rows));
+  }
+  return round_up(rows, rows <= 64 ? 16 : 32);
+}
+
+/// The inputs of a decode step, as views of one int32 buffer that one copy brings to the device.
+struct StepInputs {
+  StepInputs(const Tensor& buffer, int64_t rows, int64_t pages_per_sequence)
+      : slots(buffer.narrow(0, 0, rows)),
+        positions(buffer.narrow(0, rows, rows)),
+        uniforms(buffer.narrow(0, 2 * rows, rows).view(at::kFloat)),
+        page_table(buffer.narrow(0, 3 * rows, rows * pages_per_sequence).view({rows, -1})) {}
+
+  static int64_t size(int64_t rows, int64_t pages_per_sequence) {
+    return rows * (3 + pages_per_sequence);
+  }
+
+  Tensor slots;
+  Tensor positions;
+  Tensor uniforms;
+  Tensor page_table;
+};
+
+float next_uniform(const Sequence& sequence) {
+  return sequence.random.with(sequence.issued).uniform();
+}
+
+void describe_step(const std::vector<Sequence*>& sequences, int32_t padding_slot,
+                   const StepInputs& inputs) {
+  auto* slots = inputs.slots.data_ptr<int32_t>();
+  auto* positions = inputs.positions.data_ptr<int32_t>();
+  auto* uniforms = inputs.uniforms.data_ptr<float>();
+  auto* page_table = inputs.page_table.data_ptr<int32_t>();
+  for (int64_t row = 0; row < inputs.slots.size(0); ++row) {
+    if (row >= std::ssize(sequences)) {
+      slots[row] = padding_slot;
+      positions[row] = -1;
+      uniforms[row] = 0;
+      continue;
+    }
+    const Sequence& sequence = *sequences[row];
+    slots[row] = sequence.slot;
+    positions[row] = static_cast<int32_t>(sequence.position());
+    uniforms[row] = next_uniform(sequence);
+    std::ranges::copy(sequence.pages, page_table + row * inputs.page_table.size(1));
+  }
+}
+
+ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int64_t position) {
+  return {.tokens = tokens,
+          .cached_tokens = static_cast<int32_t>(position),
+          .slot = sequence.slot,
+          .pages = sequence.pages};
+}
+
+}  // namespace
+
+void Step::report_to(Scheduler& scheduler) const {
+  if (done) {
+    done->synchronize();
+  }
+  const auto values = results.accessor<int32_t, 2>();
+  for (int64_t row = 0; row < std::ssize(sequences); ++row) {
+    scheduler.record(*sequences[row], values[0][row], std::bit_cast<float>(values[1][row]));
+  }
+}
+
+Decoder::Decoder(const Model& model, CacheCapacity capacity)
+    : model_(model),
+      capacity_(capacity),
+      cache_(model.cache_layout(), capacity.slots, capacity.pages, model.device()) {
+  const auto integers = at::device(model.device()).dtype(at::kInt);
+  const int64_t rows = padded_rows(capacity.slots);
+  latest_tokens_ = at::zeros({capacity.slots + 1}, integers);
+  step_inputs_ = at::empty({StepInputs::size(rows, capacity.pages_per_sequence)}, integers);
+  step_results_ = at::empty({2 * rows}, integers);
+}
+
+int64_t Decoder::prefill(const std::vector<Group>& groups, int64_t max_rows) {
+  std::vector<Tokens> histories;
+  std::vector<int64_t> leader_slots;
+  std::vector<int64_t> slots;
+  Tokens last_tokens;
+  for (const Group& group : groups) {
+    const Sequence& leader = *group.front();
+    Tokens& history = histories.emplace_back(leader.prompt->tokens);
+    history.insert(history.end(), leader.reply.tokens.begin(), leader.reply.tokens.end());
+    leader_slots.push_back(leader.slot);
+    for (const Sequence* member : group) {
+      slots.push_back(member->slot);
+      last_tokens.push_back(history.back());
+    }
+    history.pop_back();
+  }
+  cache_.clear_slots(leader_slots);
+  latest_tokens_.index_copy_(0, upload(slots, model_.device()),
+                             upload(last_tokens, model_.device()));
+
+  std::vector<ops::Span> spans;
+  int64_t computed = 0;
+  const auto run_spans = [&] {
+    if (!spans.empty()) {
+      model_.forward(model_.make_batch(std::exchange(spans, {})), &cache_);
+    }
+  };
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const std::span<const int32_t> history = histories[index];
+    for (int64_t position = 0; position < std::ssize(history);) {
+      const int64_t rows = std::min(std::ssize(history) - position, max_rows - computed % max_rows);
+      spans.push_back(span_of(*groups[index].front(), history.subspan(position, rows), position));
+      position += rows;
+      computed += rows;
+      if (computed % max_rows == 0) {
+        run_spans();
+      }
+    }
+  }
+  run_spans();
+  fork(groups);
+  return computed;
+}
+
+void Decoder::fork(const std::vector<Group>& groups) {
+  Copies slots;
+  Copies pages;
+  for (const Group& group : groups) {
+    const Sequence& leader = *group.front();
+    for (const Sequence* member : std::span(group).subspan(1)) {
+      slots.from.push_back(leader.slot);
+      slots.to.push_back(member->slot);
+      // Full pages are shared, but each member writes on in its own copy of a partial one.
+      if (leader.position() % kernels::kPageTokens != 0) {
+        pages.from.push_back(leader.pages.back());
+        pages.to.push_back(member->pages.back());
+      }
+    }
+  }
+  cache_.copy_slots(slots);
+  cache_.copy_pages(pages);
+}
+
+Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms, ops::Distribution distribution) {
+  batch.tokens = latest_tokens_.index_select(0, batch.slots);
+  const Tensor logits = model_.head().logits(model_.forward(batch, &cache_));
+  const auto [tokens, logprobs] = ops::sample_tokens(logits, uniforms, distribution);
+  latest_tokens_.index_copy_(0, batch.slots.to(at::kLong), tokens);
+  Tensor results = step_results_.narrow(0, 0, 2 * tokens.size(0)).view({2, -1});
+  return at::stack_out(results, {tokens, logprobs.view(at::kInt)});
+}
+
+Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
+                                const SamplingOptions& options) {
+  const int64_t rows = padded_rows(std::ssize(sequences));
+  const int64_t width = capacity_.pages_per_sequence;
+  const Tensor staging =
+      at::empty({StepInputs::size(rows, width)}, at::dtype(at::kInt).pinned_memory(true));
+  describe_step(sequences, static_cast<int32_t>(capacity_.slots), {staging, rows, width});
+  step_inputs_.narrow(0, 0, staging.size(0)).copy_(staging, /*non_blocking=*/true);
+
+  const auto work = [&] {
+    const StepInputs inputs(step_inputs_, rows, width);
+    sample({.positions = inputs.positions, .slots = inputs.slots, .page_table = inputs.page_table},
+           inputs.uniforms, options.distribution);
+  };
+  if (!options.graphs) {
+    work();
+  } else if constexpr (kCudaBuilt) {
+    if (!graphs_ || graphs_distribution_ != options.distribution) {
+      graphs_ = ops::cuda::make_graphs();
+      graphs_distribution_ = options.distribution;
+    }
+    graphs_->run(rows, work);
+  }
+  return step_results_.narrow(0, 0, 2 * rows).view({2, rows});
+}
+
+Tensor Decoder::step_as_prefill(const std::vector<Sequence*>& sequences,
+                                ops::Distribution distribution) {
+  const int32_t placeholder = 0;  // `sample` takes the real tokens from the device
+  std::vector<ops::Span> spans;
+  std::vector<float> uniforms;
+  for (const Sequence* sequence : sequences) {
+    spans.push_back(span_of(*sequence, {&placeholder, 1}, sequence->position()));
+    uniforms.push_back(next_uniform(*sequence));
+  }
+  return sample(model_.make_batch(spans), upload(uniforms, model_.device()), distribution);
+}
+
+Step Decoder::launch(std::vector<Sequence*> sequences, const SamplingOptions& options) {
+  const Tensor results = model_.has_decode_kernels()
+                             ? step_on_kernels(sequences, options)
+                             : step_as_prefill(sequences, options.distribution);
+  const at::Device device = model_.device();
+  Step step = {std::move(sequences),
+               at::empty(results.sizes(), at::dtype(at::kInt).pinned_memory(device.is_cuda()))};
+  step.results.copy_(results, /*non_blocking=*/true);
+  if (device.is_cuda()) {
+    step.done.emplace(device.type());
+    step.done->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  }
+  return step;
+}
+
+}  // namespace inphase

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include "models/model.h"
+#include "ops/graphs.h"
+#include "sample/scheduler.h"
+
+namespace inphase {
+
+/// A decode step that the device may still be working on.
+struct Step {
+  std::vector<Sequence*> sequences;
+  Tensor results;  // int32 [2, rows] on the host: tokens, and the bits of their log-probabilities
+  std::optional<c10::Event> done;
+
+  /// Waits for the step, and hands its tokens to the scheduler.
+  void report_to(Scheduler& scheduler) const;
+};
+
+/// The device's side of sampling: the cache, and the forward passes that fill it. Each slot's
+/// latest token stays on the device, so a step can be queued before the one before it has finished.
+class Decoder {
+ public:
+  Decoder(const Model& model, CacheCapacity capacity);
+
+  const CacheCapacity& capacity() const { return capacity_; }
+
+  /// Caches all but the last of each group's tokens, in passes of at most `max_rows` rows; the next
+  /// decode step reads the last one. Returns the number of tokens that were computed.
+  int64_t prefill(const std::vector<Group>& groups, int64_t max_rows);
+
+  Step launch(std::vector<Sequence*> sequences, const SamplingOptions& options);
+
+ private:
+  void fork(const std::vector<Group>& groups);
+  Tensor sample(ops::Batch batch, const Tensor& uniforms, ops::Distribution distribution);
+  Tensor step_on_kernels(const std::vector<Sequence*>& sequences, const SamplingOptions& options);
+  Tensor step_as_prefill(const std::vector<Sequence*>& sequences, ops::Distribution distribution);
+
+  const Model& model_;
+  CacheCapacity capacity_;
+  Cache cache_;
+  Tensor latest_tokens_;  // int32 [slots + 1]; padding rows use the last
+
+  // A graph reads and writes fixed addresses, and has the distribution built in.
+  Tensor step_inputs_;
+  Tensor step_results_;
+  std::unique_ptr<ops::Graphs> graphs_;
+  ops::Distribution graphs_distribution_;
+};
+
+}  // namespace inphase

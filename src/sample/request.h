@@ -1,0 +1,36 @@
+#pragma once
+
+#include "ops/logits.h"
+
+namespace inphase {
+
+struct Prompt {
+  Tokens tokens;
+  int64_t max_new_tokens = 0;  // 0 leaves it to the options
+};
+
+struct Reply {
+  Tokens tokens;                // the stop token, if any, is the last
+  std::vector<float> logprobs;  // under the distribution that was sampled
+  bool truncated = false;       // it ran into its length limit
+};
+
+struct SamplingOptions {
+  int64_t max_new_tokens = 64;
+  int64_t group_size = 1;  // replies for each prompt
+  ops::Distribution distribution;
+  Tokens stop_tokens;
+  uint64_t seed = 0;
+
+  // These change speed and memory, and not the replies beyond rounding.
+  int64_t max_sequences = 256;    // decoded at once
+  int64_t prefill_tokens = 8192;  // in one forward pass
+  int64_t cache_bytes = 0;        // 0 takes what is needed, up to most of the free memory
+  bool graphs = true;
+
+  int64_t reply_limit(const Prompt& prompt) const {
+    return prompt.max_new_tokens > 0 ? prompt.max_new_tokens : max_new_tokens;
+  }
+};
+
+}  // namespace inphase

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+
+#include "sample/decoder.h"
+
+namespace inphase {
+
+struct SamplerStats {
+  int64_t prefill_tokens = 0;
+  int64_t decode_steps = 0;
+  int64_t preemptions = 0;
+  int64_t cache_bytes = 0;
+};
+
+/// Continuous batching over a model's live weights. The cache and its graphs are kept from call to
+/// call, but nothing in the cache outlives a call, so the weights may change in between.
+class Sampler {
+ public:
+  explicit Sampler(const Model& model) : model_(model) {}
+
+  /// `group_size` replies for each prompt, prompt by prompt. Throws Interrupted once `should_stop`,
+  /// which is asked before every step, says so.
+  std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& options,
+                              const std::function<bool()>& should_stop = {});
+
+  /// Of the latest call.
+  const SamplerStats& stats() const { return stats_; }
+
+  /// Gives the cache's memory back, unless it is so small a part that training will not miss it.
+  void make_room_for_training();
+
+ private:
+  CacheCapacity prepare_decoder(const std::vector<Prompt>& prompts, const SamplingOptions& options);
+  int64_t held_bytes() const;
+
+  const Model& model_;
+  std::unique_ptr<Decoder> decoder_;
+  SamplerStats stats_;
+};
+
+}  // namespace inphase

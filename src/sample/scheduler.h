@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+
+#include "core/random.h"
+#include "sample/capacity.h"
+#include "sample/pool.h"
+
+namespace inphase {
+
+/// One reply in the making.
+struct Sequence {
+  const Prompt* prompt;
+  int64_t limit;
+  RandomKey random;
+  Reply reply;
+  bool finished = false;
+
+  /// Tokens that decode steps were launched for. The reply lacks one while a step is in flight.
+  int64_t issued = 0;
+
+  // While it runs:
+  int32_t slot = -1;
+  std::vector<int32_t> pages;
+
+  /// The position of the token that the next decode step reads; all before it are cached.
+  int64_t position() const { return std::ssize(prompt->tokens) + issued - 1; }
+};
+
+/// Sequences with the same tokens so far, which start from one prefill into the first one's cache.
+using Group = std::vector<Sequence*>;
+
+/// Decides which sequences run, and owns their slots and pages. It never touches the device, so it
+/// can plan a step while the one before is still running.
+class Scheduler {
+ public:
+  Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& options,
+            CacheCapacity capacity);
+
+  /// Starts the waiting sequences that there is room for. A group shares its full pages.
+  std::vector<Group> admit();
+
+  /// The sequences of the next decode step, each with a page for its token. When pages run out, the
+  /// youngest go back to waiting, and are prefilled again later.
+  std::vector<Sequence*> plan_step();
+
+  /// Notes that the planned step has been launched.
+  void step_launched();
+
+  /// Takes a token from a step. It is dropped if the sequence stopped while the step was in flight.
+  void record(Sequence& sequence, int32_t token, float logprob);
+
+  bool finished() const { return unfinished_ == 0; }
+  int64_t preemptions() const { return preemptions_; }
+  std::vector<Reply> take_replies();
+
+ private:
+  int64_t members_that_fit(const Group& group) const;
+  void start(const Group& group);
+  void stop(Sequence& sequence);
+
+  Tokens stop_tokens_;
+  std::vector<Sequence> sequences_;
+  std::deque<Group> waiting_;
+  std::vector<Sequence*> running_;  // oldest first
+  Pool slots_;
+  Pool pages_;
+  int64_t unfinished_;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace inphase

@@ -1,0 +1,109 @@
+#include "train/optimizer.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "core/random.h"
+
+namespace inphase {
+
+Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options) : options_(options) {
+  for (Parameter& parameter : parameters) {
+    Entry entry = {&parameter};
+    if (options.kind == OptimizerOptions::Kind::kAdamW) {
+      const auto dtype = parameter.spec().is_matrix() ? options.moment_dtype : at::kFloat;
+      entry.moments = {at::zeros_like(parameter.value(), dtype),
+                       at::zeros_like(parameter.value(), dtype)};
+    }
+    entries_.push_back(std::move(entry));
+  }
+}
+
+double Optimizer::gradient_norm() {
+  Tensors grads;
+  for (const Entry& entry : entries_) {
+    grads.push_back(entry.parameter->grad());
+  }
+  // The CPU's float32 norm adds in sequence, and loses digits on a large tensor.
+  const auto dtype = grads.front().is_cpu() ? at::kDouble : at::kFloat;
+  return at::stack(at::_foreach_norm(grads, 2, dtype)).to(at::kDouble).norm().item<double>();
+}
+
+void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
+  Parameter& parameter = *entry.parameter;
+  const Section& section = parameter.spec().sections.front();
+  const double weight_decay = section.shape.size() > 1 ? options_.weight_decay : 0;
+  if (options_.kind == OptimizerOptions::Kind::kSgd) {
+    const Tensor master = parameter.weights().read();
+    master.add_(master, -lr * weight_decay).add_(parameter.grad(), -lr * grad_scale);
+    parameter.weights().write(master);
+    return;
+  }
+  // The corrections use the betas as the update rounds them.
+  const auto beta1 = static_cast<float>(options_.beta1);
+  const auto beta2 = static_cast<float>(options_.beta2);
+  const auto correction = [&](double beta) {
+    return static_cast<float>(1 / (1 - std::pow(beta, updates_)));
+  };
+  const kernels::AdamWStep step = {
+      .lr = static_cast<float>(lr),
+      .beta1 = beta1,
+      .beta2 = beta2,
+      .eps = static_cast<float>(options_.eps),
+      .weight_decay = static_cast<float>(weight_decay),
+      .mean_correction = correction(beta1),
+      .square_correction = correction(beta2),
+      .grad_scale = static_cast<float>(grad_scale),
+      .rounding_seed = RandomKey(options_.seed).with(section.name).with(updates_).bits(),
+  };
+  ops::adamw_update(parameter.weights(), entry.moments, parameter.grad(), step);
+}
+
+UpdateReport Optimizer::update(double lr) {
+  const double norm = gradient_norm();
+  const bool finite = std::isfinite(norm);
+  if (finite) {
+    ++updates_;
+    const double scale =
+        options_.clip_grad > 0 ? std::min(1.0, options_.clip_grad / (norm + 1e-6)) : 1.0;
+    for (const Entry& entry : entries_) {
+      apply(entry, lr, scale);
+    }
+  }
+  discard_gradients();
+  return {.grad_norm = norm, .applied = finite};
+}
+
+void Optimizer::discard_gradients() {
+  for (const Entry& entry : entries_) {
+    entry.parameter->release_grad();
+  }
+}
+
+std::vector<NamedTensor> Optimizer::state() const {
+  std::vector<NamedTensor> state;
+  for (const auto& [parameter, moments] : entries_) {
+    const std::vector<Section>& sections = parameter->spec().sections;
+    for (size_t i = 0; i < sections.size() && moments.mean.defined(); ++i) {
+      state.push_back({sections[i].name + ".exp_avg", parameter->section_of(moments.mean, i)});
+      state.push_back({sections[i].name + ".exp_avg_sq", parameter->section_of(moments.square, i)});
+    }
+  }
+  return state;
+}
+
+double Schedule::rate(int64_t steps_done, int64_t steps) const {
+  if (steps_done < warmup_steps) {
+    return lr * static_cast<double>(steps_done + 1) / static_cast<double>(warmup_steps);
+  }
+  if (kind == Kind::kConstant) {
+    return lr;
+  }
+  const double progress =
+      static_cast<double>(steps_done - warmup_steps) / static_cast<double>(steps - warmup_steps);
+  const double left =
+      kind == Kind::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
+  return min_lr + (lr - min_lr) * left;
+}
+
+}  // namespace inphase

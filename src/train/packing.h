@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "models/model.h"
+
+namespace inphase {
+
+/// One sequence to score or train on.
+struct Example {
+  Tokens tokens;
+  std::vector<uint8_t> loss_mask;  // whether each token is a target; empty means all but the first
+
+  /// Neighbouring examples that agree on their first `shared_tokens` tokens compute them once.
+  int64_t shared_tokens = 0;
+
+  bool is_target(size_t index) const {
+    return index > 0 && (loss_mask.empty() || loss_mask[index] != 0);
+  }
+  int64_t target_count() const;
+};
+
+/// Examples packed into one forward pass. Over a step, targets are numbered example by example, and
+/// each microbatch holds a consecutive run of them.
+struct Microbatch {
+  ops::Batch batch;
+  int64_t first_target = 0;
+  Tensor targets;      // int32: the tokens to predict
+  Tensor target_rows;  // int64: the rows that predict them; undefined if that is every row in order
+
+  Tensor select_target_rows(const Tensor& hidden) const {
+    return target_rows.defined() ? hidden.index_select(0, target_rows) : hidden;
+  }
+};
+
+/// Packs examples, in order, into microbatches of at most `max_rows` rows. A longer example gets
+/// one to itself. Tokens from an example's last target on are never inputs, and take no row.
+std::vector<Microbatch> pack(const Model& model, std::span<const Example> examples,
+                             int64_t max_rows);
+
+}  // namespace inphase

@@ -1,0 +1,23 @@
+"""One suite for both devices: `pytest --device cuda` runs it on the GPU."""
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs --device cuda")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cuda":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
