@@ -1,0 +1,14 @@
+"""Reinforcement-learning post-training for language models, on one C++/CUDA model.
+
+The names in `__all__` are the public interface. The other modules may change in any release.
+"""
+
+import torch  # noqa: F401  (loads the shared libraries that the engine links against)
+
+from inphase import ops
+from inphase._engine import InputError
+from inphase.model import Model, load
+from inphase.rewards import Sample
+from inphase.training import train
+
+__all__ = ["InputError", "Model", "Sample", "load", "ops", "train"]

@@ -1,0 +1,126 @@
+"""The `inphase` command: flags from the options' declarations, and one line for an error."""
+
+import argparse
+import itertools
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from inphase import commands
+from inphase._engine import InputError, OutOfMemory
+from inphase.messages import say, suggestion
+from inphase.options import EvalOptions, ExportOptions, GenerateOptions, TrainOptions
+from inphase.schema import REQUIRED, Option, flag, options_of, parse_values
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    options: type
+    run: Callable[..., None]  # takes the parsed options, and each positional by its name
+    positionals: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+COMMANDS = {
+    "train": Command(
+        "Train a model, or resume a run.",
+        TrainOptions,
+        commands.train,
+        {"recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}},
+    ),
+    "eval": Command(
+        "Print a model's reward or loss on a data set.", EvalOptions, commands.evaluate
+    ),
+    "generate": Command("Print a model's replies.", GenerateOptions, commands.generate),
+    "export": Command(
+        "Turn a run or one of its checkpoints into a Hugging Face folder.",
+        ExportOptions,
+        commands.export,
+        {"run": {"metavar": "RUN|CHECKPOINT", "help": "Of a run, the latest checkpoint is taken."}},
+    ),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(sys.argv[1:] if argv is None else list(argv))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not flush to it again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (InputError, OutOfMemory, OSError) as error:
+        say(f"inphase: error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+    def parse_strictly(self, argv: list[str]) -> argparse.Namespace:
+        """Name an unknown flag first: its value would otherwise be taken for a positional."""
+        known = [name for action in self._actions for name in action.option_strings]
+        for word in itertools.takewhile(lambda word: word != "--", argv):
+            name = word.partition("=")[0]
+            if name.startswith("--") and " " not in name and name not in known:
+                raise InputError(f"unknown option {name}{suggestion(name, known)}")
+        return self.parse_args(argv)
+
+
+def _dispatch(argv: list[str]) -> None:
+    top = _Parser(prog="inphase", description="Post-train language models with GRPO and SFT.")
+    subparsers = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    summaries = {name: command.summary for name, command in COMMANDS.items()}
+    summaries["bench"] = "Measure the speed of training and sampling."
+    parsers = {
+        name: subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in summaries.items()
+    }
+    if not argv or argv[0] in ("-h", "--help"):
+        top.print_help()
+        return
+    name, *rest = argv
+    if name not in parsers:
+        choices = f"; the commands are {', '.join(parsers)}"
+        raise InputError(f"unknown command {name}{suggestion(name, parsers) or choices}")
+    parser = parsers[name]
+    if name == "bench":
+        from inphase import bench
+
+        bench.add_arguments(parser)
+        bench.run(parser.parse_strictly(rest))
+        return
+    command = COMMANDS[name]
+    _add_arguments(parser, command)
+    values = vars(parser.parse_strictly(rest))
+    positionals = {key: values.pop(key) for key in command.positionals}
+    command.run(parse_values(command.options, values, spell=flag), **positionals)
+
+
+def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    words = [parser.prog]
+    for name, details in command.positionals.items():
+        parser.add_argument(name, **details)
+        words.append(f"[{details['metavar']}]" if "nargs" in details else details["metavar"])
+    options = options_of(command.options).values()
+    words += [f"{o.flag} {o.placeholder}" for o in options if o.default is REQUIRED]
+    parser.usage = " ".join([*words, "[options]"])
+    for title, members in itertools.groupby(options, lambda option: option.group):
+        group = parser.add_argument_group(title)
+        for option in members:
+            group.add_argument(option.flag, **_flag_details(option))
+
+
+def _flag_details(option: Option) -> dict[str, Any]:
+    default = "required" if option.default is REQUIRED else f"default: {option.default_text}"
+    text = f"{option.help} ({default})".replace("%", "%%")
+    if option.kind == "switch":
+        return {"action": argparse.BooleanOptionalAction, "help": text}
+    return {"metavar": option.placeholder, "help": text}

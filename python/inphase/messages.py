@@ -1,0 +1,39 @@
+"""Wording that messages share, and the channel for remarks that are not errors."""
+
+import difflib
+import reprlib
+import sys
+from collections.abc import Iterable
+
+
+def say(text: str) -> None:
+    """Tell the user something. Standard output is kept for results."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough to quote in one line."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 60
+    return shortener.repr(value)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that points at the nearest known word, if any is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    stem = word.lower().lstrip("-")
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    # `learning_rate` is far from `lr` in spelling, but it is what people type.
+    initials = "".join(part[:1] for part in stem.replace("-", "_").split("_"))
+    nearest = [name for name in by_lower_case if name.lstrip("-") == initials] or nearest
+    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception as part of a one-line message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

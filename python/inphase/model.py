@@ -1,0 +1,91 @@
+"""A model for use from Python: token ids in, log-probabilities and replies out."""
+
+import operator
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.messages import brief
+from inphase.options import GenerateOptions, ModelOptions
+from inphase.schema import parse_values, with_defaults
+from inphase.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]  # the stop token, if there is one, is the last
+    logprobs: list[float]  # of each token, under the distribution that it was sampled from
+    truncated: bool  # the reply ran into its length limit
+
+
+class Model:
+    """A loaded model. `inphase.load` makes one."""
+
+    def __init__(self, source: ModelSource, device: str, dtype: str) -> None:
+        self._model = source.load(device, dtype)
+        self._vocab_size = source.info.vocab_size
+        self._stop_tokens = source.stop_tokens
+
+    def logprobs(
+        self,
+        sequences: Iterable[Iterable[int]],
+        temperature: float = 1.0,
+        *,
+        top_p: float = 1.0,
+        top_k: int = 0,
+    ) -> list[list[float]]:
+        """For each sequence of ids, the log-probability of every token but the first."""
+        given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+        distribution = parse_values(GenerateOptions, given)
+        return self._model.logprobs(self._id_lists(sequences, "sequences"), **distribution)
+
+    def generate(
+        self,
+        prompts: Iterable[Iterable[int]],
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        seed: int = 0,
+        *,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> list[Reply]:
+        """A reply to each prompt of ids. `stop_tokens` replaces the model's own end tokens."""
+        given = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        sampling = parse_values(GenerateOptions, {**given, "max_new_tokens": max_new_tokens})
+        stops = self._stop_tokens if stop_tokens is None else self._ids(stop_tokens, "stop_tokens")
+        rows = [_engine.Row(tokens) for tokens in self._id_lists(prompts, "prompts")]
+        replies = self._model.generate(rows, _engine.SamplingOptions(stop_tokens=stops, **sampling))
+        return [Reply(reply.tokens, reply.logprobs, reply.truncated) for reply in replies]
+
+    def _id_lists(self, sequences: Iterable[Iterable[int]], name: str) -> list[list[int]]:
+        lists = [self._ids(ids, f"{name}[{index}]") for index, ids in enumerate(sequences)]
+        if [] in lists:
+            raise InputError(f"{name}[{lists.index([])}] is empty")
+        return lists
+
+    def _ids(self, values: Iterable[int], name: str) -> list[int]:
+        try:
+            ids = [operator.index(value) for value in values]
+        except TypeError:
+            raise InputError(f"{name} must be a list of token ids, got {brief(values)}") from None
+        for token in ids:
+            if not 0 <= token < self._vocab_size:
+                raise InputError(
+                    f"{name} has the id {token}, "
+                    f"but the model's ids run from 0 to {self._vocab_size - 1}"
+                )
+        return ids
+
+
+def load(
+    path: str | os.PathLike[str], device: str = "cpu", dtype: str = "float32", exact: bool = False
+) -> Model:
+    """Load a Hugging Face folder or hub id."""
+    if exact:
+        raise InputError("exact mode is not in this version of inphase; load with exact=False")
+    given = parse_values(ModelOptions, {"model": path, "device": device, "dtype": dtype})
+    options = with_defaults(ModelOptions, given)
+    return Model(ModelSource(options.model), options.device, options.dtype)

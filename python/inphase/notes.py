@@ -1,0 +1,106 @@
+"""What every checkpoint remembers about its run, to resume and export it safely."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from inphase._engine import CheckpointInfo, InputError
+from inphase.data import Dataset
+from inphase.encoder import Encoder
+from inphase.messages import brief, count
+from inphase.options import TrainOptions
+from inphase.rewards import reward_name
+from inphase.schema import flag, options_of
+
+# Changing one of these would alter what the saved state means, or which rows are still to come.
+_FIXED = (
+    "algorithm",
+    "random_weights",
+    "dtype",
+    "optimizer",
+    "moment_dtype",
+    "seed",
+    "shuffle",
+    "batch_size",
+    "prompt_key",
+    "label_key",
+    "system_prompt",
+    "apply_chat_template",
+    "chat_template_kwargs",
+)
+# These are compared by their contents, since a file can move.
+_LOCATIONS = ("model", "data", "out", "chat_template")
+
+
+@dataclass(frozen=True)
+class Notes:
+    model: str
+    model_fingerprint: str
+    data: str
+    data_rows: int
+    data_fingerprint: str
+    chat_template: str | None  # the text of one that replaced the model's
+    options: dict[str, Any]
+
+    @classmethod
+    def of_run(cls, options: TrainOptions, encoder: Encoder, data: Dataset) -> Self:
+        names = [name for name in options_of(TrainOptions) if name not in _LOCATIONS]
+        values = {name: getattr(options, name) for name in names}
+        values["reward"] = None if options.reward is None else reward_name(options.reward)
+        return cls(
+            model=encoder.source.name,
+            model_fingerprint=encoder.source.fingerprint(),
+            data=os.path.abspath(data.name),
+            data_rows=len(data.examples),
+            data_fingerprint=data.fingerprint,
+            chat_template=encoder.own_template,
+            options=json.loads(json.dumps(values)),  # as they will be when read back
+        )
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: CheckpointInfo) -> Self:
+        try:
+            saved = json.loads(checkpoint.notes)
+            return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{checkpoint.folder} was not saved by `inphase train`") from None
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    def conflicts_with(self, saved: Self) -> list[str]:
+        """The differences that forbid resuming the saved run."""
+        found = [self._difference(saved, name) for name in self._changed(saved) if name in _FIXED]
+        if self.model_fingerprint != saved.model_fingerprint:
+            found.append(
+                f"the model {self.model} has changed"
+                if self.model == saved.model
+                else f"the model was {saved.model} and is now {self.model}, which differs"
+            )
+        if self.data_fingerprint != saved.data_fingerprint:
+            found.append(
+                f"the data was {count(saved.data_rows, 'row')} of {saved.data} "
+                f"and is now {count(self.data_rows, 'row')} of {self.data}, which differ"
+            )
+        if self.chat_template != saved.chat_template:
+            found.append("the chat template has changed")
+        return found
+
+    def changes_from(self, saved: Self) -> list[str]:
+        return [self._difference(saved, name) for name in self._changed(saved)]
+
+    def add_template_to(self, model_folder: Path) -> None:
+        """A model must be asked in the format that it was trained in."""
+        if self.chat_template is not None:
+            (model_folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
+
+    def _changed(self, saved: Self) -> list[str]:
+        return [name for name, now in self.options.items() if saved.options.get(name, now) != now]
+
+    def _difference(self, saved: Self, name: str) -> str:
+        return (
+            f"{flag(name)} was {brief(saved.options[name])} and is now {brief(self.options[name])}"
+        )

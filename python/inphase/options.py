@@ -1,0 +1,248 @@
+"""Every option, declared once: its flag, recipe key, keyword, help and range come from here."""
+
+# ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.schema import Derived, option
+
+DTYPES = ("float32", "bfloat16")
+_REWARD_HELP = "`math`, `exact`, or a Python function that takes a sample and returns a number."
+_REWARD: dict[str, Any] = {"kind": "reward", "metavar": "NAME|FILE.py:FUNCTION"}
+_FILE: dict[str, Any] = {"kind": "path", "metavar": "FILE"}
+_DIR: dict[str, Any] = {"kind": "path", "metavar": "DIR"}
+
+
+def _best_device() -> str:
+    try:
+        _engine.check_device("cuda")
+    except InputError:
+        return "cpu"
+    return "cuda"
+
+
+def _by_algorithm(grpo: object, sft: object) -> Derived:
+    return Derived(
+        f"{grpo} for grpo, {sft} for sft", lambda o: sft if o["algorithm"] == "sft" else grpo
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model."""
+
+    model: str = option("A Hugging Face folder or hub id.", kind="path", metavar="DIR|HUB_ID")
+    device: str = option(
+        "Where to compute.",
+        Derived("cuda if usable, else cpu", lambda _: _best_device()),
+        choices=("cpu", "cuda"),
+    )
+    dtype: str = option(
+        "Precision of weights and activations. Master weights and gradients keep float32's.",
+        Derived(
+            "bfloat16 on cuda, float32 on cpu",
+            lambda o: "bfloat16" if o["device"] == "cuda" else "float32",
+        ),
+        choices=DTYPES,
+    )
+    random_weights: bool = option(
+        "Draw the weights from the seed, so that the folder needs only `config.json`.", False
+    )
+    seed: int = option(
+        "Seeds data order, sampling and random weights.", 0, at_least=0, at_most=2**53 - 1
+    )
+    microbatch_tokens: int = option(
+        "Tokens packed into one forward pass. Lower it to use less memory.", 8192, at_least=1
+    )
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """Rows and chat."""
+
+    prompt_key: str = option("The field that holds a row's prompt.", "prompt", metavar="FIELD")
+    label_key: str = option("The field that holds a row's answer.", "label", metavar="FIELD")
+    system_prompt: str | None = option("A system turn for every chat that has none.", None)
+    apply_chat_template: bool = option(
+        "Make a string prompt the user's turn of a chat, if there is a template.", True
+    )
+    chat_template: str | None = option(
+        "A Jinja template to use instead of the model's.", None, **_FILE
+    )
+    chat_template_kwargs: dict[str, Any] | None = option(
+        'Variables for the template, such as `{"enable_thinking": false}`.', None
+    )
+    max_length: int | None = option(
+        "Most tokens in a prompt and its reply together. Longer rows are counted and left out.",
+        Derived("the model's context", lambda _: None),
+        at_least=2,
+    )
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """Sampling."""
+
+    max_new_tokens: int = option("Most tokens in a reply.", 1024, at_least=1)
+    temperature: float = option("Divides the logits; 0 is greedy.", 1.0, at_least=0)
+    top_p: float = option(
+        "Sample from the likeliest tokens that hold this much probability.", 1.0, above=0, at_most=1
+    )
+    top_k: int = option("Sample from this many of the likeliest tokens; 0 is off.", 0, at_least=0)
+    stop_token_ids: tuple[int, ...] = option(
+        "Tokens that end a reply, besides the model's end-of-sequence tokens.", (), at_least=0
+    )
+    max_sequences: int = option("Most replies decoded at once.", 256, at_least=1)
+    cache_gib: float = option(
+        "Memory for the sampler's caches; 0 takes what is needed, up to most of what is free.",
+        0.0,
+        at_least=0,
+        at_most=2**20,
+    )
+    cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
+
+
+@dataclass(frozen=True)
+class GrpoOptions:
+    """GRPO."""
+
+    group_size: int = option("Replies to each prompt, which are compared.", 8, at_least=2)
+    updates_per_step: int = option(
+        "Optimizer updates that a step's replies are split into.", 1, at_least=1
+    )
+    eps_clip: float = option("Clip the probability ratio at 1 - X.", 0.2, at_least=0)
+    eps_clip_high: float = option(
+        "Clip the probability ratio at 1 + X.",
+        Derived("as --eps-clip", lambda o: o["eps_clip"]),
+        at_least=0,
+    )
+    kl_loss_coef: float = option(
+        "Weight of the KL to the starting model. Above 0, a frozen copy is kept.", 0.0, at_least=0
+    )
+    kl_loss_type: str = option(
+        "The KL estimator. `low_var_kl` is `k3` clamped to 10, and the usual choice.",
+        "k1",
+        choices=("k1", "k2", "k3", "low_var_kl"),
+    )
+    entropy_coef: float = option("Weight of the entropy bonus.", 0.0, at_least=0)
+    std_normalization: bool = option("Divide advantages by their group's deviation.", True)
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """Optimizer."""
+
+    optimizer: str = option("`sgd` has no momentum.", "adamw", choices=("adamw", "sgd"))
+    lr: float = option("The peak learning rate.", _by_algorithm(1e-6, 1e-5), at_least=0)
+    lr_schedule: str = option(
+        "How the rate falls after the warm-up.",
+        "constant",
+        choices=("constant", "linear", "cosine"),
+    )
+    min_lr: float = option("Where a falling schedule ends.", 0.0, at_least=0)
+    warmup_steps: int = option("Steps over which the rate rises to its peak.", 0, at_least=0)
+    weight_decay: float = option("Decoupled weight decay.", 0.01, at_least=0)
+    clip_grad: float = option("Clip the gradient to this norm; 0 is off.", 1.0, at_least=0)
+    adam_beta1: float = option("Decay of AdamW's first moment.", 0.9, at_least=0, below=1)
+    adam_beta2: float = option("Decay of AdamW's second moment.", 0.999, at_least=0, below=1)
+    adam_eps: float = option("Added to AdamW's denominator.", 1e-8, above=0)
+    moment_dtype: str = option(
+        "Precision of AdamW's moments.", Derived("as --dtype", lambda o: o["dtype"]), choices=DTYPES
+    )
+    loss_mean: str = option(
+        "Give every token of a step the same weight, or every sequence.",
+        _by_algorithm("sequence", "token"),
+        choices=("token", "sequence"),
+    )
+    recompute: str = option(
+        "Compute activations again in the backward pass to save memory.",
+        "auto",
+        choices=("auto", "all", "none"),
+    )
+
+
+@dataclass(frozen=True)
+class TrainOptions(OptimizerOptions, GrpoOptions, SamplingOptions, TextOptions, ModelOptions):
+    """The run."""
+
+    data: str = option("Training rows, as JSON Lines.", **_FILE)
+    out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
+    algorithm: str = option("How to train.", "grpo", choices=("grpo", "sft"))
+    reward: str | Callable[..., object] | None = option(_REWARD_HELP, None, **_REWARD)
+    steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
+    epochs: int | None = option(
+        "Passes over the data.",
+        Derived("1 without --steps", lambda o: None if o["steps"] else 1),
+        at_least=1,
+    )
+    batch_size: int = option("Prompts or rows in a step.", 32, at_least=1)
+    shuffle: bool = option("Take the rows in a new order each epoch.", True)
+    eval_data: str | None = option("Held-out rows, scored before and after.", None, **_FILE)
+    eval_every: int = option("Also score them every N steps; 0 is off.", 0, at_least=0)
+    eval_temperature: float = option("Temperature for held-out rows.", 0.0, at_least=0)
+    save_every: int = option(
+        "Save every N steps; 0 saves only at the end and on a stop.", 50, at_least=0
+    )
+    keep_checkpoints: int = option("How many of the latest to keep; 0 is all.", 2, at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise InputError("give --steps or --epochs, not both")
+        if self.algorithm == "grpo" and self.reward is None:
+            raise InputError(
+                "GRPO needs --reward: math, exact or FILE.py:FUNCTION "
+                "(to imitate the rows instead, pass --algorithm sft)"
+            )
+        if self.algorithm == "grpo" and self.temperature == 0:
+            raise InputError("GRPO needs --temperature above 0, or a group's replies are all alike")
+        if self.eval_every and self.eval_data is None:
+            raise InputError("--eval-every needs --eval-data")
+        if self.min_lr > self.lr:
+            raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}")
+
+
+@dataclass(frozen=True)
+class EvalOptions(SamplingOptions, TextOptions, ModelOptions):
+    """Evaluation."""
+
+    data: str = option("Rows to score, as JSON Lines.", **_FILE)
+    reward: str | Callable[..., object] | None = option(
+        f"{_REWARD_HELP} Without one, the loss on the rows is reported.", None, **_REWARD
+    )
+    temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)
+
+
+@dataclass(frozen=True)
+class GenerateOptions(SamplingOptions, TextOptions, ModelOptions):
+    """Generation."""
+
+    prompt: str | None = option("One prompt, whose reply is printed as text.", None)
+    data: str | None = option(
+        "Prompts as JSON Lines, whose replies are printed as JSON Lines.", None, **_FILE
+    )
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.data is None):
+            raise InputError("give either --prompt or --data")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """Export."""
+
+    out: str = option("The Hugging Face folder to create.", **_DIR)
+    dtype: str | None = option(
+        "Precision of the saved weights.",
+        Derived("each tensor's in the starting model", lambda _: None),
+        choices=DTYPES,
+    )
+    model: str | None = option(
+        "The model that the run started from, if it has moved.",
+        None,
+        kind="path",
+        metavar="DIR|HUB_ID",
+    )

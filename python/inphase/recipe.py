@@ -1,0 +1,70 @@
+"""Recipes: YAML files whose keys are the options of `inphase train`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from inphase._engine import InputError
+from inphase.files import read_text
+from inphase.messages import suggestion
+from inphase.options import TrainOptions
+from inphase.schema import Option, options_of, with_defaults
+
+
+def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainOptions:
+    """A recipe's options, overridden by parsed flags or keywords."""
+    values = {} if recipe is None else read_recipe(recipe)
+    # Both say how long to train, so giving either overrides both.
+    if "steps" in given or "epochs" in given:
+        values.pop("steps", None)
+        values.pop("epochs", None)
+    return with_defaults(TrainOptions, {**values, **given})
+
+
+def read_recipe(path: str) -> dict[str, Any]:
+    try:
+        loader = yaml.SafeLoader(read_text(path))
+        return _read_options(path, loader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"{path}: the YAML is nested too deeply") from None
+
+
+def _read_options(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}: a recipe is made of lines of the form `option: value`")
+    known = options_of(TrainOptions)
+    lines: dict[str, int] = {}
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        line = key.start_mark.line + 1
+        name = str(key.value).strip().lstrip("-").replace("-", "_")
+        if name not in known:
+            raise InputError(f"{path}:{line}: unknown option {key.value}{suggestion(name, known)}")
+        if name in lines:
+            raise InputError(f"{path}:{line}: {name} is already set on line {lines[name]}")
+        lines[name] = line
+        if node.tag == "tag:yaml.org,2002:null":
+            continue
+        # Scalars are read as flags are. YAML's own rules make text of 1e-6, and 8 of 010.
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        raw = node.value if is_scalar else loader.construct_object(node, deep=True)
+        value = known[name].parse(raw, f"{path}:{line}: {name}")
+        values[name] = _beside_recipe(known[name], value, os.path.dirname(path))
+    return values
+
+
+def _beside_recipe(option: Option, value: Any, folder: str) -> Any:
+    """Inputs are looked for beside the recipe first. A run is written where the user is."""
+    if option.kind not in ("path", "reward") or option.name == "out":
+        return value
+    file = value.rpartition(":")[0] if option.kind == "reward" else value
+    found = file and os.path.exists(os.path.join(folder, file))
+    return os.path.join(folder, value) if found else value

@@ -1,0 +1,32 @@
+"""The engine's sampling options, from a command's."""
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.options import EvalOptions, GenerateOptions, TrainOptions
+from inphase.source import ModelSource
+
+
+def sampling_options(
+    options: TrainOptions | EvalOptions | GenerateOptions,
+    source: ModelSource,
+    group_size: int = 1,
+    temperature: float | None = None,
+) -> _engine.SamplingOptions:
+    for token in options.stop_token_ids:
+        if token >= source.info.vocab_size:
+            raise InputError(
+                f"--stop-token-ids has {token}, but the model has {source.info.vocab_size} tokens"
+            )
+    return _engine.SamplingOptions(
+        max_new_tokens=options.max_new_tokens,
+        group_size=group_size,
+        temperature=options.temperature if temperature is None else temperature,
+        top_p=options.top_p,
+        top_k=options.top_k,
+        stop_tokens=[*source.stop_tokens, *options.stop_token_ids],
+        seed=options.seed,
+        max_sequences=options.max_sequences,
+        prefill_tokens=options.microbatch_tokens,
+        cache_bytes=int(options.cache_gib * 2**30),
+        graphs=options.cuda_graphs,
+    )

@@ -1,0 +1,116 @@
+"""The files of the model that a command starts from, in a folder or on the Hugging Face hub."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.files import read_json_object
+from inphase.messages import first_line
+from inphase.run_folder import MARKER
+from inphase.tokenizer import Tokenizer
+
+_INDEX = "model.safetensors.index.json"
+# What we read, and what an exported folder needs in order to load in other programs.
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    _INDEX,
+]
+
+
+class ModelSource:
+    """Opening one reads only small files, so that bad input is found before a long download."""
+
+    def __init__(self, name: str, random_weights: bool = False) -> None:
+        self.random_weights = random_weights
+        self._on_hub = not os.path.exists(name) and _could_be_hub_id(name)
+        self.folder = _download(name, _SMALL_FILES) if self._on_hub else _model_folder(name)
+        # The name under which a later command, in any directory, finds this model again.
+        self.name = name if self._on_hub else os.path.abspath(name)
+        self.info = _engine.inspect_model(str(self.folder), random_weights or self._on_hub)
+        has_tokenizer = (self.folder / "tokenizer.json").exists()
+        self.tokenizer = Tokenizer(self.folder) if has_tokenizer else None
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Every end-of-sequence token, the tokenizer's first: Qwen3.5's config omits that one."""
+        eos_id = self.tokenizer.eos_id if self.tokenizer else None
+        own = [eos_id] if eos_id is not None and eos_id < self.info.vocab_size else []
+        return list(dict.fromkeys([*own, *self.info.eos_ids]))
+
+    def fetch_weights(self) -> None:
+        if self._on_hub and not self.random_weights:
+            # A snapshot is named after its commit, which keeps weights and config together.
+            _download(self.name, self._weight_files(), revision=self.folder.name)
+            _engine.inspect_model(str(self.folder))
+
+    def load(self, device: str, dtype: str, seed: int = 0) -> _engine.Model:
+        _engine.check_device(device)
+        self.fetch_weights()
+        return _engine.Model(str(self.folder), device, dtype, seed if self.random_weights else None)
+
+    def fingerprint(self) -> str:
+        """Tells models apart wherever they lie, from the config and a sample of the weights."""
+        config = read_json_object(self.folder / "config.json")
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        block, blocks = 4096, 256
+        for name in [] if self.random_weights else self._weight_files():
+            size = (self.folder / name).stat().st_size
+            with open(self.folder / name, "rb") as file:
+                for offset in range(0, size, max(block, size // blocks)):
+                    file.seek(offset)
+                    digest.update(file.read(block))
+        return digest.hexdigest()
+
+    def _weight_files(self) -> list[str]:
+        if not (self.folder / _INDEX).exists():
+            return ["model.safetensors"]
+        shards = read_json_object(self.folder / _INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise InputError(f'{self.folder / _INDEX} has no "weight_map" object')
+        return sorted({str(name) for name in shards.values()})
+
+
+def _could_be_hub_id(name: str) -> bool:
+    """`runs/typo` has the form of an id too, but it is a path if `runs` is a folder here."""
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+    return has_form and not os.path.isdir(os.path.dirname(name))
+
+
+def _model_folder(name: str) -> Path:
+    folder = Path(name)
+    if not folder.exists():
+        raise InputError(f"the model folder {name} does not exist")
+    if not folder.is_dir():
+        raise InputError(f"{name} is a file; a model is the folder that holds config.json")
+    if (folder / MARKER).exists():
+        raise InputError(
+            f"{name} is a run, not a model; use {folder / 'model'} once the run has finished, "
+            "or make a model of its checkpoint with `inphase export`"
+        )
+    return folder
+
+
+def _download(hub_id: str, files: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and folders do without it
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=files))
+    except Exception as error:  # the hub's errors share no base with those of its HTTP library
+        raise InputError(
+            f"{hub_id} is not a folder here, and fetching it from the Hugging Face hub failed "
+            f"({first_line(error)})"
+        ) from error

@@ -1,0 +1,148 @@
+"""A training job: check everything, claim the folder, and hand over to the engine's loop."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.data import Dataset, prompt_set, target_set
+from inphase.encoder import Encoder
+from inphase.evaluation import Evaluation
+from inphase.files import read_records
+from inphase.hooks import Hooks
+from inphase.messages import count, say
+from inphase.notes import Notes
+from inphase.options import GrpoOptions, TrainOptions
+from inphase.progress import Progress
+from inphase.recipe import train_options
+from inphase.rewards import Reward
+from inphase.run_folder import Metrics, MetricsLog, check_folder, claim_folder
+from inphase.sampling import sampling_options
+from inphase.schema import flag, options_of, parse_values, with_defaults
+from inphase.source import ModelSource
+from inphase.stopping import StopRequest
+
+
+def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
+    """Train as `inphase train` does, with its flags as keywords. `reward` may be a function.
+
+    Returns the metrics of every step. Bad input raises InputError. On Ctrl-C the run is saved
+    and KeyboardInterrupt is raised; the same call then resumes it.
+    """
+    path = None if recipe is None else os.fspath(recipe)
+    return Job(train_options(path, parse_values(TrainOptions, options))).run()
+
+
+class Job:
+    """Making one checks all of its input, and writes nothing."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise InputError("this version trains on one device; start it without torchrun")
+        _engine.check_device(options.device)
+        self._options = options
+        self._out = Path(options.out)
+        check_folder(self._out)
+        self._source = ModelSource(options.model, options.random_weights)
+        self._sampling = sampling_options(options, self._source, options.group_size)
+        encoder = Encoder(self._source, options)
+        reward = None if options.reward is None else Reward(options.reward, self._source)
+        self._reward = reward if options.algorithm == "grpo" else None
+        self._data = self._read_data(encoder)
+        self._evaluation = None
+        if options.eval_data is not None:
+            self._evaluation = Evaluation(
+                options.eval_data, encoder, reward, options, options.eval_temperature
+            )
+        steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
+        self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
+        self._source.fetch_weights()
+        self._notes = Notes.of_run(options, encoder, self._data)
+
+    def run(self) -> list[Metrics]:
+        stop = StopRequest()
+        with claim_folder(self._out):
+            run = self._open_run()
+            log = MetricsLog(self._out, run.step)
+            with stop.listening():
+                finished = self._loop(run, log, stop)
+            if not finished:
+                saved = f"step {run.step} is saved, and the same command resumes from it"
+                say(f"stopped: {saved if run.step else 'no step was finished'}")
+                stop.pass_on()
+            self._notes.add_template_to(self._out / "model")
+        if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
+            say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
+        say(f"the trained model is in {self._out / 'model'}")
+        if stop.is_set():
+            stop.pass_on()
+        return log.steps
+
+    def _read_data(self, encoder: Encoder) -> Dataset:
+        options = self._options
+        records = read_records(options.data)
+        if self._reward is None:
+            return target_set(options.data, records, encoder)
+        check_label = self._reward.check_label
+        return prompt_set(options.data, records, encoder, options.max_new_tokens, check_label)
+
+    def _open_run(self) -> _engine.Run:
+        options = self._options
+        checkpoint = _engine.latest_checkpoint(options.out)
+        changes = [] if checkpoint is None else self._check_resume(checkpoint)
+        rows = len(self._data.examples)
+        folder, notes = str(self._source.folder), self._notes.to_json()
+        run = _engine.Run(folder, options.out, options, self._sampling, self._steps, rows, notes)
+        say(
+            f"{options.algorithm} on {count(rows, 'row')} for {count(self._steps, 'step')}: "
+            f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "
+            f"parameters, {options.dtype} on {options.device}"
+        )
+        if unused := self._unused_options():
+            say(f"without effect in this run: {', '.join(map(flag, unused))}")
+        if run.step:
+            say("; ".join([f"resuming after step {run.step}", *changes]))
+        return run
+
+    def _check_resume(self, checkpoint: _engine.CheckpointInfo) -> list[str]:
+        """Refuse what cannot carry on from the checkpoint, and return the other changes."""
+        saved = Notes.of_checkpoint(checkpoint)
+        if conflicts := self._notes.conflicts_with(saved):
+            raise InputError(
+                f"cannot resume {self._out}: {'; '.join(conflicts)}. Use a new --out to start anew"
+            )
+        if checkpoint.step > self._steps:
+            raise InputError(
+                f"{self._out} is already at step {checkpoint.step}, "
+                f"past the {count(self._steps, 'step')} asked for"
+            )
+        return self._notes.changes_from(saved)
+
+    def _unused_options(self) -> list[str]:
+        options = self._options
+        if options.algorithm == "grpo":
+            return []
+        defaults = with_defaults(GrpoOptions, {"eps_clip": options.eps_clip})
+        names = [n for n in options_of(GrpoOptions) if getattr(options, n) != getattr(defaults, n)]
+        return [*names, "reward"] if options.reward and self._evaluation is None else names
+
+    def _loop(self, run: _engine.Run, log: MetricsLog, stop: StopRequest) -> bool:
+        with Progress(run.step, self._steps) as progress:
+            hooks = Hooks(
+                model=run.model,
+                data=self._data,
+                reward=self._reward,
+                evaluation=self._evaluation,
+                eval_every=self._options.eval_every,
+                steps=self._steps,
+                log=log,
+                progress=progress,
+                stop=stop,
+            )
+            try:
+                hooks.before_run(run.step)
+                return run.run(hooks)
+            except (_engine.Interrupted, KeyboardInterrupt):
+                return False
