@@ -1,0 +1,150 @@
+"""Small models of every family, as Hugging Face folders that both sides read."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCABULARY = 96
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+INDEX = "model.safetensors.index.json"
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-3,  # large enough that ignoring it shows
+    "rope_theta": 500.0,
+    "tie_word_embeddings": True,
+    "torch_dtype": "float32",
+}
+QWEN2 = LLAMA | {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False}
+QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 16}
+QWEN3_5 = {key: LLAMA[key] for key in LLAMA.keys() - {"rope_theta", "torch_dtype"}} | {
+    "model_type": "qwen3_5_text",
+    "dtype": "float32",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+NARROW = {
+    "llama": LLAMA,
+    "llama-biases": LLAMA | {"attention_bias": True, "mlp_bias": True},
+    "llama-untied": LLAMA | {"tie_word_embeddings": False, "num_key_value_heads": 4},
+    "llama-llama3-rope": LLAMA | {"head_dim": 32, "rope_scaling": LLAMA3_ROPE},
+    "llama-linear-rope": LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama-yarn-rope": LLAMA | {"head_dim": 32, "rope_scaling": YARN_ROPE},
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3.5": QWEN3_5,
+    "qwen3.5-equal-heads": QWEN3_5 | {"linear_num_value_heads": 2, "tie_word_embeddings": False},
+}
+
+# The head widths of the published models, which are the ones that have kernels.
+WIDTHS = {"hidden_size": 64, "intermediate_size": 136, "vocab_size": 264}
+WIDE_QWEN3_5 = (QWEN3_5 | WIDTHS) | {
+    "head_dim": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": QWEN3_5["rope_parameters"] | {"mrope_section": [11, 11, 10]},
+}
+WIDE = {
+    "wide-qwen3.5": WIDE_QWEN3_5,
+    "wide-qwen3.5-equal-heads": WIDE_QWEN3_5 | {"linear_num_key_heads": 2},
+    "wide-qwen3": QWEN3 | WIDTHS | {"head_dim": 128, "tie_word_embeddings": False},
+    "wide-llama": LLAMA | WIDTHS | {"head_dim": 64, "rope_scaling": YARN_ROPE},
+    "wide-qwen2-12-to-1": (QWEN2 | WIDTHS)
+    | {"head_dim": 64, "num_attention_heads": 12, "num_key_value_heads": 1},
+}
+CONFIGS = NARROW | WIDE
+
+
+def draw(name, shape, config, generator):
+    """Values under which every tensor matters, and which bfloat16 holds exactly."""
+    noise = torch.randn(shape, generator=generator)
+    if name.endswith("A_log"):
+        values = noise / 2 - 4  # a memory of about a hundred tokens, so that leaks show
+    elif name.endswith("norm.weight"):
+        adds_one = config["model_type"] == "qwen3_5_text" and "linear_attn" not in name
+        values = noise / 4 + (0 if adds_one else 1)
+    elif len(shape) == 1:
+        values = noise / 4
+    else:
+        values = noise * shape[-1] ** -0.5
+    return values.bfloat16().float()
+
+
+def random_tensors(config, seed=0):
+    with torch.device("meta"):
+        fields = json.loads(json.dumps(config))  # transformers edits what it is given
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**fields)
+        )
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: draw(name, parameter.shape, config, generator)
+        for name, parameter in model.named_parameters()
+    }
+
+
+def write_folder(folder, config, tensors=None, shards=0):
+    """With `shards`, the tensors are dealt out over that many files, under an index."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if tensors is None:
+        return str(folder)
+    names = [f"model.safetensors-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
+    files = names or ["model.safetensors"]
+    places = {name: files[n % len(files)] for n, name in enumerate(tensors)}
+    for file in files:
+        held = {name: tensors[name] for name in tensors if places[name] == file}
+        save_file(held, folder / file, metadata={"format": "pt"})
+    if shards:
+        (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return str(folder)
+
+
+def read_tensors(folder):
+    tensors = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        held = load_file(file)
+        assert not held.keys() & tensors.keys(), "a tensor is stored twice"
+        tensors |= held
+    return tensors
+
+
+def random_sequences(lengths, seed=0, vocabulary=VOCABULARY):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in lengths]

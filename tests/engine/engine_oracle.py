@@ -1,0 +1,88 @@
+"""What transformers computes on the CPU, and how far the engine is from it."""
+
+import torch
+import transformers
+
+
+def load_oracle(folder, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model
+
+
+def next_token_logits(oracle, sequences):
+    """For each sequence, [length - 1, vocabulary]. Each has its own row, padded on the right."""
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(s) for s in sequences], batch_first=True)
+    logits = oracle(input_ids=ids, use_cache=False).logits.double()
+    return [row[: len(s) - 1] for row, s in zip(logits.unbind(), sequences, strict=True)]
+
+
+def distribution(logits, temperature=1.0, top_k=0, top_p=1.0):
+    """Log-probabilities over the vocabulary, after transformers' own filters."""
+    scores = logits / temperature
+    if top_k:
+        scores = transformers.TopKLogitsWarper(top_k)(None, scores)
+    if top_p < 1:
+        scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    return scores.log_softmax(-1)
+
+
+def pick(logprobs, tokens):
+    return logprobs.gather(1, torch.tensor(tokens, dtype=torch.long)[:, None])[:, 0]
+
+
+def sequence_logprobs(oracle, sequences):
+    logits = next_token_logits(oracle, sequences)
+    return [pick(distribution(rows), s[1:]) for rows, s in zip(logits, sequences, strict=True)]
+
+
+@torch.no_grad()
+def reply_logprobs(oracle, prompts, replies, **filters):
+    """Of all the replies' tokens, end to end. `replies` has equally many for each prompt."""
+    group_size = len(replies) // len(prompts)
+    sequences = [prompts[n // group_size] + reply.tokens for n, reply in enumerate(replies)]
+    return torch.cat(
+        [
+            pick(distribution(logits[-len(reply.tokens) :], **filters), reply.tokens)
+            for logits, reply in zip(next_token_logits(oracle, sequences), replies, strict=True)
+        ]
+    )
+
+
+def mean_loss_and_gradients(oracle, sequences, masks=None):
+    """All log-probs end to end, the mean loss over the targets, and its gradient by name."""
+    logprobs = torch.cat(sequence_logprobs(oracle, sequences))
+    targets = logprobs if masks is None else logprobs[joined(mask[1:] for mask in masks) > 0]
+    loss = -targets.mean()
+    names, parameters = zip(*oracle.named_parameters(), strict=True)
+    gradients = dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    return logprobs.detach(), loss.item(), gradients
+
+
+def joined(lists):
+    return torch.tensor([value for values in lists for value in values], dtype=torch.double)
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.cpu().double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_all_close(actual, expected, tolerance):
+    """Compares two sets of named tensors, each tensor relative to its own norm."""
+    assert actual.keys() == expected.keys()
+    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
+    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(bytes_of(actual[name]), bytes_of(tensor)), name
+
+
+def bytes_of(tensor):
+    return tensor.flatten().view(torch.uint8)
