@@ -26,5 +26,5 @@ for event in profiler.profiler.kineto_results.events():
         times.setdefault(name[:70], []).append(event.duration_ns() / 1000)
 total = sum(map(sum, times.values()))
 print(f"{total / 1000:.1f} ms in kernels\n share   calls   mean us")
-for name, calls in sorted(times.items(), key=lambda item: -sum(item[1]))[:32]:
+for name, calls in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
     print(f"{sum(calls) / total:6.1%} {len(calls):7} {sum(calls) / len(calls):9.1f}  {name}")

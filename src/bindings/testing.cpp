@@ -6,6 +6,7 @@
 #include "ops/adamw.h"
 #include "ops/attention.h"
 #include "ops/delta_net.h"
+#include "ops/gemm.h"
 #include "ops/logits.h"
 #include "ops/swiglu.h"
 
@@ -101,6 +102,7 @@ Tensors adamw(const Tensor& start, const Tensors& grads, at::ScalarType dtype,
 void bind_testing(py::module_& module) {
   py::module_ testing = module.def_submodule("testing");
   testing.def("rms_norm", rms_norm, WithoutGil());
+  testing.def("project", ops::project, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
   testing.def("delta_net", delta_net, WithoutGil());
   testing.def("attention", attention, WithoutGil());

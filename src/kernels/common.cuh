@@ -26,7 +26,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  /// The kernel may start while the one before it is finishing. It must then call
+  /// The kernel may start while those before it are still running. It must then call
   /// `wait_for_earlier_kernels` before it touches anything that they read or write.
   bool early_start = false;
 };
@@ -49,12 +49,11 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Argum
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-/// Waits until earlier kernels' writes are visible, and only then lets the next kernel start early.
-/// So a kernel that starts early overlaps just the one before it.
+/// Lets the next kernel start early, and waits until all earlier kernels' writes are visible.
 __device__ inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

@@ -40,7 +40,9 @@ struct alignas(16) ChunkGates {
 struct ChunkPlan {
   /// The transpose of T, which turns the chunk's residuals into what its tokens write:
   /// T = inverse(I + strictly_lower(beta K K' * D)) diag(beta), with D the decay between rows.
-  StoredPanel solve;
+  /// It is the sum of two panels, because one rounding of T is the largest error when keys are
+  /// alike.
+  StoredPanel solve[2];
   StoredPanel scores;  // P = Q K' * D
   ChunkGates gates;
 };

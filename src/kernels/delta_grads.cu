@@ -1,9 +1,9 @@
 // The delta rule's last kernel. With the states and their gradients known at every chunk's edges,
 // the gradients of q, k, g and beta are independent from chunk to chunk.
 //
-// A block takes one chunk of one key head and sums over its value heads. Each of its two warpgroups
-// owns 64 key columns. With X = (dO N') * D and Z = -strictly_lower(dV N') * D, both scaled by the
-// norms of their rows and columns:
+// A block takes one chunk of one key head after another, and sums over its value heads. Each of its
+// two warpgroups owns 64 key columns. With X = (dO N') * D and Z = -strictly_lower(dV N') * D, both
+// scaled by the norms of their rows and columns:
 //   dQ = query_reads dO S' + X K
 //   dK = (Z K - key_reads dV S') + (X' Q + Z' K + key_writes N F')
 // The first bracket is a key's gradient as a reader of the state, and the second as a writer.
@@ -211,42 +211,14 @@ __device__ void replace_by_gradient(Panel& panel, const Tile& grad, bool normali
   store_operand(panel, make_operand([&](int i) { return grad[i] - x[i] * along[Tile::half(i)]; }));
 }
 
-template <typename Mma, int kStages>
-__global__ void __launch_bounds__(kThreads, 1)
-    chunk_gradients_kernel(const __grid_constant__ DeltaRule op,
-                           const __grid_constant__ DeltaRuleBackward pass) {
-  auto& shared = shared_storage<Storage<kStages>>();
-  const int index = blockIdx.x / op.key_heads;
-  const Chunk chunk = op.chunks[index];
-  const Place place = {index, static_cast<int>(blockIdx.x % op.key_heads), chunk.first_row,
-                       chunk.segment_end - chunk.first_row};
-  const int heads = op.value_heads / op.key_heads;
-  const int first_head = place.key_head * heads;
-  shared.inputs.template fetch<kThreads>(op, place.key_head, place.first_row, place.rows);
-
-  Tile d_q = {};
-  Tile d_k = {};
-  HeadSums sums = {};
-  const auto fetch = [&](int item, int stage) {
-    fetch_stage(shared.stages[stage], op, pass, place, first_head + item / kHalves, item % kHalves);
-  };
-  const auto work = [&](int item, int stage) {
-    add_value_half<Mma>(sums, shared.stages[stage]);
-    if (item % kHalves == kHalves - 1) {
-      finish_head<Mma>(sums, shared, shared.stages[stage], op, pass, place,
-                       first_head + item / kHalves);
-      assign(d_q, [&](int i) { return d_q[i] + sums.d_query[i]; });
-      assign(d_k, [&](int i) { return d_k[i] + sums.d_reader[i] + sums.d_writer[i]; });
-      sums = {};
-    }
-  };
-  run_pipeline<kStages>(heads * kHalves, fetch, work);
-
+template <int kStages>
+__device__ void store_key_head(Storage<kStages>& shared, const Tile& d_q, const Tile& d_k,
+                               const DeltaRule& op, const DeltaRuleBackward& pass,
+                               const Place& place) {
   auto& [q, k] = shared.inputs;
-  replace_by_gradient(q[warpgroup_id()], d_q, op.normalize, shared.row_parts[0],
-                      shared.row_parts[1]);
-  replace_by_gradient(k[warpgroup_id()], d_k, op.normalize, shared.row_parts[0],
-                      shared.row_parts[1]);
+  auto& [parts, squares] = shared.row_parts;
+  replace_by_gradient(q[warpgroup_id()], d_q, op.normalize, parts, squares);
+  replace_by_gradient(k[warpgroup_id()], d_k, op.normalize, parts, squares);
   __syncthreads();
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
@@ -258,11 +230,63 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+/// The pipeline's items are halves of value heads, and it runs on from one place to the next.
+template <typename Mma, int kStages>
+__global__ void __launch_bounds__(kThreads, 1)
+    chunk_gradients_kernel(const __grid_constant__ DeltaRule op,
+                           const __grid_constant__ DeltaRuleBackward pass) {
+  auto& shared = shared_storage<Storage<kStages>>();
+  const int heads = op.value_heads / op.key_heads;
+  const int items_per_place = heads * kHalves;
+  const int places = blocks_for(op.chunk_count * op.key_heads - blockIdx.x, gridDim.x);
+  const auto place_of = [&](int item) {
+    const int index = blockIdx.x + item / items_per_place * gridDim.x;
+    const Chunk chunk = op.chunks[index / op.key_heads];
+    return Place{index / op.key_heads, index % op.key_heads, chunk.first_row,
+                 chunk.segment_end - chunk.first_row};
+  };
+  const auto head_of = [&](const Place& place, int item) {
+    return place.key_head * heads + item / kHalves % heads;
+  };
+
+  const auto fetch = [&](int item, int stage) {
+    const Place place = place_of(item);
+    fetch_stage(shared.stages[stage], op, pass, place, head_of(place, item), item % kHalves);
+  };
+  const auto refill = [&](int item) {
+    if (item % items_per_place == 0) {
+      const Place place = place_of(item);
+      shared.inputs.template fetch<kThreads>(op, place.key_head, place.first_row, place.rows);
+      end_fetch_group();
+    }
+  };
+  Tile d_q = {};
+  Tile d_k = {};
+  HeadSums sums = {};
+  const auto work = [&](int item, int stage) {
+    add_value_half<Mma>(sums, shared.stages[stage]);
+    if (item % kHalves < kHalves - 1) {
+      return;
+    }
+    const Place place = place_of(item);
+    finish_head<Mma>(sums, shared, shared.stages[stage], op, pass, place, head_of(place, item));
+    assign(d_q, [&](int i) { return d_q[i] + sums.d_query[i]; });
+    assign(d_k, [&](int i) { return d_k[i] + sums.d_reader[i] + sums.d_writer[i]; });
+    if ((item + 1) % items_per_place == 0) {
+      store_key_head(shared, d_q, d_k, op, pass, place);
+      d_q = {};
+      d_k = {};
+    }
+    sums = {};
+  };
+  run_pipeline<kStages>(places * items_per_place, fetch, work, refill);
+}
+
 template <typename Mma, int kStages>
 void start(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream) {
+  const int blocks = std::min(op.chunk_count * op.key_heads, multiprocessor_count());
   launch(chunk_gradients_kernel<Mma, kStages>,
-         {dim3(op.chunk_count * op.key_heads), kThreads, shared_bytes<Storage<kStages>>()}, stream,
-         op, pass);
+         {dim3(blocks), kThreads, shared_bytes<Storage<kStages>>()}, stream, op, pass);
 }
 
 }  // namespace

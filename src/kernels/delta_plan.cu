@@ -6,6 +6,7 @@ namespace inphase::kernels {
 namespace {
 
 constexpr int kThreads = kWarpgroup;
+constexpr int kBlock = 16;
 constexpr int kOverlapStride = kTile + 8;  // spreads a tile's rows over the banks
 
 // The gradient of beta is found by dividing by its square, so beta is kept this far from zero.
@@ -62,34 +63,75 @@ __device__ void fill_scales(const DeltaRule& op, const QueriesAndKeys& inputs, C
   }
 }
 
-/// Forward substitution in float32, which stays accurate when keys repeat. A lane solves for one
-/// column of T, starting at kFirst because T is zero above its diagonal.
-template <int kFirst>
-__device__ void solve_columns(const float* overlap, const ChunkGates& gates, StoredPanel& solve) {
-  const int column = kFirst + lane_id();
-  const float beta = gates.beta[column];
-  float x[kTile] = {};
+// The inverse comes from forward substitution in 16x16 blocks, which stays accurate when keys
+// repeat.
+
+__device__ float* block_at(float* overlap, int block_row, int block_column) {
+  return overlap + block_row * kBlock * kOverlapStride + block_column * kBlock;
+}
+
+/// Each warp replaces its diagonal block B by inverse(I + B), with a column for each lane.
+__device__ void invert_diagonal_block(float* overlap) {
+  float* block = block_at(overlap, warp_id(), warp_id());
+  const int column = lane_id() % kBlock;
+  float x[kBlock];
+  __syncwarp();
 #pragma unroll
-  for (int row = kFirst; row < kTile; ++row) {
-    Floats<2> sums = {row == column ? beta : 0.0F, 0.0F};
+  for (int row = 0; row < kBlock; ++row) {
+    const Floats<kBlock> weights = load<kBlock>(block + row * kOverlapStride);
+    x[row] = row == column ? 1.0F : 0.0F;
 #pragma unroll
-    for (int first = kFirst; first < row; first += 4) {
-      const Floats<4> weights = load<4>(overlap + row * kOverlapStride + first);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i < row) {
-          sums[i % 2] -= weights[i] * x[first + i];
-        }
-      }
+    for (int i = 0; i < row; ++i) {
+      x[row] -= weights[i] * x[i];
     }
-    x[row] = sums[0] + sums[1];
   }
+  __syncwarp();
 #pragma unroll
-  for (int row = 0; row < kTile; row += 8) {
-    Floats<8> piece;
-    memcpy(&piece, x + row, sizeof(piece));
-    store(solve.at(column, row), piece);
+  for (int row = 0; row < kBlock; ++row) {
+    if (lane_id() < kBlock) {
+      block[row * kOverlapStride + column] = x[row];
+    }
   }
+}
+
+/// sum += left * block', for 16x16 parts of a Tile.
+__device__ void add_block_product(float* sum, const float* left, const float* block) {
+  const float* own = block + lane_id() / 4 * kOverlapStride + lane_id() % 4 * 2;
+#pragma unroll
+  for (int inner = 0; inner < 2; ++inner) {
+#pragma unroll
+    for (int outer = 0; outer < 2; ++outer) {
+      const auto right =
+          *reinterpret_cast<const float2*>(own + 8 * (outer * kOverlapStride + inner));
+      mma_16x8x8_precise(sum + 4 * outer, left + 4 * inner, right);
+    }
+  }
+}
+
+/// The transpose of T. Each warp finds its own rows, block by block from the diagonal on.
+__device__ Tile solve_transposed(float* overlap, const ChunkGates& gates) {
+  constexpr int kBlockValues = 8;
+  Tile solve = {};
+#pragma unroll
+  for (int block = 0; block < kTile / kBlock; ++block) {
+    if (block < warp_id()) {
+      continue;
+    }
+    float rest[kBlockValues] = {};
+#pragma unroll
+    for (int earlier = 0; earlier < block; ++earlier) {
+      add_block_product(rest, solve.values + earlier * kBlockValues,
+                        block_at(overlap, block, earlier));
+    }
+#pragma unroll
+    for (int i = 0; i < kBlockValues; ++i) {
+      const int index = block * kBlockValues + i;
+      rest[i] =
+          (Tile::row(index) == Tile::column(index) ? gates.beta[Tile::row(index)] : 0.0F) - rest[i];
+    }
+    add_block_product(solve.values + block * kBlockValues, rest, block_at(overlap, block, block));
+  }
+  return solve;
 }
 
 template <typename Mma>
@@ -129,18 +171,16 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   store_operand(plan.scores, to_operand(scores));
   store_tile(shared.overlap, kOverlapStride, overlap);
+  invert_diagonal_block(shared.overlap);
   __syncthreads();
 
-  // The roles rotate, or the long solves of all blocks would queue at one warp scheduler.
-  const int role = (warp_id() + blockIdx.x + blockIdx.x / 128) % 4;
-  if (role == 0) {
-    solve_columns<0>(shared.overlap, gates, plan.solve);
-  } else if (role == 1) {
-    solve_columns<kWarp>(shared.overlap, gates, plan.solve);
-  } else if (role == 2) {
-    for (int piece = lane_id(); piece < sizeof(ChunkGates) / sizeof(uint4); piece += kWarp) {
-      reinterpret_cast<uint4*>(&plan.gates)[piece] = reinterpret_cast<const uint4*>(&gates)[piece];
-    }
+  const Tile solve = solve_transposed(shared.overlap, gates);
+  const Operand rounded = to_operand(solve);
+  store_operand(plan.solve[0], rounded);
+  store_operand(plan.solve[1], make_operand([&](int i) { return solve[i] - rounded[i]; }));
+  if (threadIdx.x < sizeof(ChunkGates) / sizeof(uint4)) {
+    reinterpret_cast<uint4*>(&plan.gates)[threadIdx.x] =
+        reinterpret_cast<const uint4*>(&gates)[threadIdx.x];
   }
 }
 

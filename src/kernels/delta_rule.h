@@ -10,7 +10,7 @@ namespace inphase::kernels {
 inline constexpr int kDeltaWidth = 128;
 
 // Bytes of scratch memory for each chunk and value head.
-inline constexpr int64_t kDeltaPlanBytes = 2 * 8192 + 7 * 256;
+inline constexpr int64_t kDeltaPlanBytes = 3 * 8192 + 7 * 256;
 inline constexpr int64_t kDeltaStateBytes = 4 * 8192;
 inline constexpr int64_t kDeltaWrittenBytes = 2 * 8192;
 

@@ -20,7 +20,7 @@ struct Config {
 
   struct Stage {
     QueriesAndKeys inputs;
-    Panel solve;
+    Panel solve[2];
     Panel scores;
     Panel values[kGroups];  // v or the output's gradient; then the result, on its way out
     ChunkGates gates;
@@ -63,7 +63,8 @@ struct Walk {
     const int row = begin + chunk * kTile;
     const ChunkPlan& plan = scratch<ChunkPlan>(op.plans, chunk);
     stage.inputs.template fetch<C::kThreads>(op, key_head_of(op, head), row, end - row);
-    fetch_panel<C::kThreads>(stage.solve, plan.solve);
+    fetch_panel<C::kThreads>(stage.solve[0], plan.solve[0]);
+    fetch_panel<C::kThreads>(stage.solve[1], plan.solve[1]);
     fetch_panel<C::kThreads>(stage.scores, plan.scores);
     fetch_struct<C::kThreads>(stage.gates, plan.gates);
 #pragma unroll
@@ -151,13 +152,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (op.states != nullptr) {
       walk.save_state(op.states, chunk, entry);
     }
-    const Operand values = load_operand(Transposed{stage.values[warpgroup_id()]});
+    const Operand values = load_transposed(stage.values[warpgroup_id()]);
     Mma::wait(recalled, output);
 
     const Operand residual = make_operand(
         [&](int i) { return values[i] - recalled[i] * at_column(gates.key_reads, i); });
     Tile written;
-    Mma::set(written, residual, stage.solve);
+    Mma::set(written, residual, stage.solve[0]);
+    Mma::add(written, residual, stage.solve[1]);
     assign(output, [&](int i) { return output[i] * at_column(gates.query_reads, i); });
     decay(state, gates.chunk_decay());
     Mma::wait(written);
@@ -199,7 +201,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     auto& stage = stages[stage_index];
     const ChunkGates& gates = stage.gates;
     const Operand exit[kHalves] = {to_operand(d_state[0]), to_operand(d_state[1])};
-    const Operand d_output = load_operand(Transposed{stage.values[warpgroup_id()]});
+    const Operand d_output = load_transposed(stage.values[warpgroup_id()]);
     Tile d_written;
     set_row_products<Mma>(d_written, exit, stage.inputs.k);
     walk.save_state(pass.d_states, last - item, exit);
@@ -212,8 +214,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
         make_operand([&](int i) { return d_output[i] * at_column(gates.query_reads, i); });
     Mma::wait(d_written);
 
+    const Operand rounded = to_operand(d_written);
     Tile d_values;
-    Mma::set(d_values, to_operand(d_written), Transposed{stage.solve});
+    Mma::set(d_values, rounded, Transposed{stage.solve[0]});
+    Mma::add(d_values, rounded, Transposed{stage.solve[1]});
     Mma::add(d_state[0], d_read, stage.inputs.q[0]);
     Mma::add(d_state[1], d_read, stage.inputs.q[1]);
     Mma::wait(d_values, d_state[0], d_state[1]);

@@ -18,8 +18,8 @@ __device__ Floats<8> load_gain(const RmsNorm& op, int column) {
 __global__ void rms_norm_forward_kernel(RmsNorm op, Output y) {
   const int column = threadIdx.x * 8;
   const bool active = column < op.width;
-  wait_for_earlier_kernels();
   const Floats<8> gain = load_gain(op, column);
+  wait_for_earlier_kernels();
   Floats<8> x = active ? load(op.x.row(blockIdx.x) + column) : Floats<8>{};
   const float scale = rsqrtf(block_reduce(dot(x, x)) / op.width + op.eps);
 #pragma unroll

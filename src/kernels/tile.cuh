@@ -59,10 +59,12 @@ struct Operand {
 struct alignas(16) StoredPanel {
   Bf16 data[kTile * kTile];
 
-  __device__ Bf16* at(int row, int column) {
+  __device__ static int offset(int row, int column) {
     const int block = row / 16 * 16 + column / 8 * 2 + row / 8 % 2;
-    return data + block * 64 + row % 8 * 8 + column % 8;
+    return block * 64 + row % 8 * 8 + column % 8;
   }
+  __device__ Bf16* at(int row, int column) { return data + offset(row, column); }
+  __device__ const Bf16* at(int row, int column) const { return data + offset(row, column); }
 };
 
 /// Sets value i to `value(i)`.
@@ -116,15 +118,21 @@ __device__ inline Operand load_operand(const Panel& panel) {
   return operand;
 }
 
-__device__ inline Operand load_operand(Transposed source) {
+/// From a Panel, or a StoredPanel that was copied to shared memory as it is.
+template <typename Source>
+__device__ Operand load_transposed(const Source& source) {
   Operand operand;
   const int column = warp_id() % 4 * 16 + lane_id() / 8 % 2 * 8;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const int row = step * 16 + lane_id() / 16 * 8 + lane_id() % 8;
-    load_8x8s<true>(operand.pairs + 4 * step, source.panel.at(row, column));
+    load_8x8s<true>(operand.pairs + 4 * step, source.at(row, column));
   }
   return operand;
+}
+
+__device__ inline Operand load_operand(Transposed source) {
+  return load_transposed(source.panel);
 }
 
 /// Into a Panel or a StoredPanel.
@@ -137,7 +145,7 @@ __device__ void store_operand(Destination& destination, const Operand& operand) 
   }
 }
 
-/// Each warp writes just the 16 columns that `load_operand(Transposed{panel})` has it read.
+/// Each warp writes just the 16 columns that `load_transposed` has it read.
 __device__ inline void store_transposed(Panel& panel, const Operand& operand) {
 #pragma unroll
   for (int block = 0; block < Tile::kSize / 2; ++block) {

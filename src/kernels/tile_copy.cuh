@@ -59,12 +59,13 @@ __device__ void fetch_struct(T& shared, const T& global) {
   }
 }
 
+/// By a whole block, or by one warpgroup.
 template <int kThreads>
 __device__ void store_rows(Bf16* first, int64_t stride, int rows, const Panel& panel) {
   const int column = threadIdx.x % 8 * 8;
 #pragma unroll
   for (int pass = 0; pass < kPanelPieces / kThreads; ++pass) {
-    const int row = pass * (kThreads / 8) + threadIdx.x / 8;
+    const int row = pass * (kThreads / 8) + threadIdx.x % kThreads / 8;
     if (row < rows) {
       *reinterpret_cast<uint4*>(first + row * stride + column) =
           *reinterpret_cast<const uint4*>(panel.at(row, column));
@@ -93,8 +94,10 @@ __device__ void await_fetches() {
 
 /// Calls `fetch(i, stage)` and then `work(i, stage)` for each i below `count`, with fetches running
 /// kStages - 1 items ahead. Stages are numbered below kStages.
-template <int kStages, typename Fetch, typename Work>
-__device__ void run_pipeline(int count, Fetch fetch, Work work) {
+/// `refill(i)` comes once the whole block is done with the items before i, and what it fetches has
+/// arrived for item i + 1.
+template <int kStages, typename Fetch, typename Work, typename Refill>
+__device__ void run_pipeline(int count, Fetch fetch, Work work, Refill refill) {
   const auto start = [&](int item) {
     if (item < count) {
       fetch(item, item % kStages);
@@ -109,14 +112,21 @@ __device__ void run_pipeline(int count, Fetch fetch, Work work) {
   for (int item = 0; item < count; ++item) {
     if constexpr (kStages == 1) {
       __syncthreads();
+      refill(item);
       start(item);
       await_fetches();
     } else {
       await_fetches<kStages - 2>();
+      refill(item);
       start(item + kStages - 1);
     }
     work(item, item % kStages);
   }
+}
+
+template <int kStages, typename Fetch, typename Work>
+__device__ void run_pipeline(int count, Fetch fetch, Work work) {
+  run_pipeline<kStages>(count, fetch, work, [](int /*item*/) {});
 }
 
 }  // namespace inphase::kernels

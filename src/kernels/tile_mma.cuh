@@ -120,10 +120,14 @@ struct HopperMma {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   }
 
-  __device__ static void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+  __device__ static void commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
 
   /// Keeps the compiler from moving its own work on a sum across this point.
-  __device__ static void pin(Tile& sum) { asm volatile("" : INPHASE_TILE(sum.values)::"memory"); }
+  __device__ static void pin(Tile& sum) {
+    asm volatile("" : INPHASE_TILE(sum.values)::"memory");
+  }
 
   /// The descriptor of 16 steps along a panel's inner dimension. Fields count 16 bytes.
   __device__ static uint64_t describe(const Panel& panel, bool inner_is_row, int step) {

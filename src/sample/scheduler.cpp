@@ -26,9 +26,12 @@ Scheduler::Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& 
 }
 
 int64_t Scheduler::members_that_fit(const Group& group) const {
-  // Each running sequence is left a page to grow into, or it would soon evict the newcomers.
+  // A running sequence that may grow is left a page for it, or it would soon evict the newcomers.
+  const int64_t growing = std::ranges::count_if(running_, [](const Sequence* sequence) {
+    return sequence->last_position() >= std::ssize(sequence->pages) * kPageTokens;
+  });
   const int64_t shared_pages = group.front()->position() / kPageTokens;
-  const int64_t spare_pages = pages_.free_count() - shared_pages - std::ssize(running_);
+  const int64_t spare_pages = pages_.free_count() - shared_pages - growing;
   const int64_t members = std::min({std::ssize(group), slots_.free_count(), spare_pages});
   // Splitting a group costs a second prefill, so that is done only to keep the device busy.
   const bool half_idle = 2 * slots_.free_count() > slots_.size();

@@ -25,6 +25,7 @@ struct Sequence {
 
   /// The position of the token that the next decode step reads; all before it are cached.
   int64_t position() const { return std::ssize(prompt->tokens) + issued - 1; }
+  int64_t last_position() const { return std::ssize(prompt->tokens) + limit - 2; }
 };
 
 /// Sequences with the same tokens so far, which start from one prefill into the first one's cache.

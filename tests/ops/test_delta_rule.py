@@ -10,7 +10,10 @@ from inphase import InputError
 from inphase.ops import gated_delta_rule
 
 
-def make_inputs(lengths, device, key_heads=1, value_heads=2, decay=0.01):
+def make_inputs(lengths, device, heads=None, decay=0.01):
+    """A short sequence has only a few large gate gradients in each head, each a sum that cancels.
+    Their relative error means something only over many heads, so the kernels get the 4B model's."""
+    key_heads, value_heads = heads or ((16, 32) if device == "cuda" else (1, 2))
     tokens = sum(lengths)
     inputs = {
         "q": torch.randn(tokens, key_heads, 128).bfloat16(),
@@ -51,7 +54,7 @@ def test_outputs_states_and_gradients(device, kernel_set, lengths):
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 2), (2, 6), (16, 32)])
 def test_head_counts_without_an_initial_state(device, kernel_set, key_heads, value_heads):
     lengths = [70, 3, 30]
-    inputs = make_inputs(lengths, device, key_heads, value_heads)
+    inputs = make_inputs(lengths, device, (key_heads, value_heads))
     del inputs["state"]
     check(inputs, lengths)
 
@@ -122,5 +125,5 @@ def test_bad_boundaries_are_refused(device, boundaries, cause):
 
 def test_a_wrong_shape_is_named(device):
     q, k, v, g, beta, _ = (x[None] for x in make_inputs([10], device).values())
-    with pytest.raises(InputError, match=r"beta must have the shape \[1, 10, 2\]"):
+    with pytest.raises(InputError, match=r"beta must have the shape \[1, 10, "):
         gated_delta_rule(q, k, v, g, beta[:, :9])

@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and AdamW against float64."""
+"""RMSNorm, SwiGLU, the matrix product and AdamW against float64."""
 
 import float64
 import pytest
@@ -33,6 +33,17 @@ def test_swiglu(device, rows, width):
         {"x": 3 * torch.randn(rows, 2 * width, device=device).bfloat16()},
         tolerance=0.003,
     )
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8, 9])
+@pytest.mark.parametrize("inputs", [32, 72, 1024, 3584])
+def test_a_product_of_few_rows_with_a_residual(device, rows, inputs):
+    x, weight, residual = (
+        torch.randn(shape, device=device).bfloat16()
+        for shape in ((rows, inputs), (1032, inputs), (rows, 1032))
+    )
+    expected = x.double() @ weight.double().T + residual
+    assert float64.relative_error(testing.project(x, weight, residual), expected) < 0.003
 
 
 def exact_adamw(start, grads, lr, weight_decay):

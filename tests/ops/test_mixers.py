@@ -32,7 +32,9 @@ def delta_net_inputs(tree, device, key_heads, heads):
 
 @pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
 def test_delta_net(device, tree):
-    key_heads, heads = 4, 8
+    # The gradients of a_log and dt_bias are one cancelling sum a head, so the kernels get many.
+    # So does a lone token, whose output in each head is one cancelling sum, q . k.
+    key_heads, heads = (16, 32) if device == "cuda" or tree == [(1, -1)] else (2, 4)
 
     def ours(projected, **weights):
         return testing.delta_net(projected, list(weights.values()), key_heads, tree)
@@ -71,10 +73,10 @@ def test_delta_net_takes_a_strided_gradient(device):
 @pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
 @pytest.mark.parametrize(
     ("heads", "pairs", "gated", "normed"),
-    [((4, 1, 256), 32, True, True), ((4, 2, 128), 64, False, True), ((3, 3, 64), 32, False, False)],
+    [((8, 2, 256), 32, True, True), ((4, 2, 128), 64, False, True), ((3, 3, 64), 32, False, False)],
     ids=["qwen3.5", "qwen3", "llama"],
 )
-def test_attention(device, tree, heads, pairs, gated, normed):
+def test_attention(device, kernel_set, tree, heads, pairs, gated, normed):
     query_heads, key_heads, width = heads
     columns = (query_heads * (1 + gated) + 2 * key_heads) * width
     frequencies = 1e4 ** -(torch.arange(pairs, device=device) / pairs)

@@ -1,6 +1,52 @@
 #include "ops/cuda/causal_attention.h"
 
+#include <algorithm>
+
+#include "core/device.h"
+#include "ops/cuda/views.h"
+
 namespace inphase::ops::cuda {
+namespace {
+
+using kernels::AttentionChunk;
+
+// Our backward kernels keep the scores' gradient, which grows with the square of a sequence's
+// length. Past this, which is about 16,000 tokens at 8 heads, ATen's slower backward takes over.
+constexpr int64_t kMaxPairScratchBytes = int64_t{9} << 28;
+
+/// The chunks of `cut`, which is either the queries or the keys, in order.
+std::vector<AttentionChunk> list_chunks(const Segments& cut, const Segments& queries,
+                                        const Segments& keys) {
+  std::vector<AttentionChunk> chunks;
+  AttentionChunk chunk = {};
+  for (int64_t segment = 0; segment < cut.count(); ++segment) {
+    chunk.query_begin = queries.boundaries[segment];
+    chunk.query_count = narrow_int(queries.length(segment));
+    chunk.key_begin = keys.boundaries[segment];
+    chunk.key_count = narrow_int(keys.length(segment));
+    for (chunk.index = 0; chunk.index < ceil_div(cut.length(segment), kernels::kChunkRows);
+         ++chunk.index) {
+      chunks.push_back(chunk);
+      chunk.first_pair += chunk.visible_key_chunks();
+    }
+    chunk.first_query_chunk += chunk.query_chunks();
+  }
+  return chunks;
+}
+
+template <typename Work>
+Tensor upload_by_work(std::vector<AttentionChunk> chunks, Work work, at::Device device) {
+  std::ranges::stable_sort(chunks, std::greater{}, work);
+  return upload(
+      at::from_blob(chunks.data(), {std::ssize(chunks), sizeof(AttentionChunk)}, at::kByte),
+      device);
+}
+
+const AttentionChunk* chunks_in(const Tensor& list) {
+  return reinterpret_cast<const AttentionChunk*>(pointer<uint8_t>(list));
+}
+
+}  // namespace
 
 CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys)
     : q_(std::move(q)),
@@ -8,18 +54,69 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
       v_(std::move(v)),
       queries_(std::move(queries)),
       keys_(std::move(keys)) {
-  std::tie(output_, log_sums_, dropout_state_, std::ignore, std::ignore) =
-      at::_flash_attention_forward(q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries,
-                                   queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
-                                   /*is_causal=*/true, /*return_debug_mask=*/false);
+  const bool has_kernels = q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
+                           kernels::use_hopper_kernels();
+  if (!has_kernels) {
+    std::tie(output_, log_sums_, std::ignore, std::ignore, std::ignore) =
+        at::_flash_attention_forward(
+            q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries, queries_.max_length,
+            keys_.max_length, /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false);
+    return;
+  }
+  const std::vector<AttentionChunk> chunks = list_chunks(queries_, queries_, keys_);
+  pairs_ = chunks.back().first_pair + chunks.back().visible_key_chunks();
+  query_chunks_ = upload_by_work(chunks, &AttentionChunk::visible_key_chunks, q_.device());
+  output_ = empty(q_, q_.sizes());
+  log_sums_ = empty(q_, {q_.size(1), q_.size(0)}, at::kFloat);
+  kernels::wide_attention_forward(describe(), stream());
+}
+
+kernels::WideAttention CausalAttention::describe() const {
+  return {
+      .q = input(q_),
+      .k = input(k_),
+      .v = input(v_),
+      .output = cuda::output(output_),
+      .log_sums = pointer(log_sums_),
+      .query_rows = narrow_int(q_.size(0)),
+      .key_rows = narrow_int(k_.size(0)),
+      .query_heads = narrow_int(q_.size(1)),
+      .key_heads = narrow_int(k_.size(1)),
+      .query_chunks = chunks_in(query_chunks_),
+      .query_chunk_count = narrow_int(query_chunks_.size(0)),
+  };
 }
 
 CausalAttention::Gradients CausalAttention::backward(const Tensor& d_output) const {
-  Gradients grads;
-  std::tie(grads.q, grads.k, grads.v) = at::_flash_attention_backward(
-      d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries, keys_.device_boundaries,
-      queries_.max_length, keys_.max_length, /*dropout_p=*/0.0, /*is_causal=*/true, dropout_state_,
-      dropout_state_);
+  const int64_t heads = q_.size(1);
+  if (!query_chunks_.defined() || pairs_ * heads * kernels::kPairBytes > kMaxPairScratchBytes) {
+    const Tensor unused_dropout_state = empty(q_, {2}, at::kUInt64);
+    const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
+        d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries,
+        keys_.device_boundaries, queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
+        /*is_causal=*/true, unused_dropout_state, unused_dropout_state);
+    return {d_q, d_k, d_v};
+  }
+  const auto seeing_chunks = [](const AttentionChunk& chunk) {
+    return chunk.query_chunks() - chunk.first_seeing_chunk();
+  };
+  const Tensor key_chunks =
+      upload_by_work(list_chunks(keys_, queries_, keys_), seeing_chunks, q_.device());
+  const Tensor query_scratch =
+      empty(q_, {query_chunks_.size(0), heads, kernels::kQueryChunkBytes}, at::kByte);
+  const Tensor pair_scratch = empty(q_, {pairs_, heads, kernels::kPairBytes}, at::kByte);
+  Gradients grads = {empty(q_, q_.sizes()), empty(k_, k_.sizes()), empty(v_, v_.sizes())};
+  const kernels::WideAttentionBackward pass = {
+      .d_output = input(d_output),
+      .key_chunks = chunks_in(key_chunks),
+      .key_chunk_count = narrow_int(key_chunks.size(0)),
+      .query_scratch = query_scratch.data_ptr(),
+      .pair_scratch = pair_scratch.data_ptr(),
+      .d_q = cuda::output(grads.q),
+      .d_k = cuda::output(grads.k),
+      .d_v = cuda::output(grads.v),
+  };
+  kernels::wide_attention_backward(describe(), pass, stream());
   return grads;
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include "kernels/wide_attention.h"
 #include "ops/segments.h"
 
 namespace inphase::ops::cuda {
 
 /// Causal softmax attention over packed segments, with what its backward pass needs. A segment's
-/// queries are the last of its keys' tokens. Tensors are [rows, heads, width].
+/// queries are the last of its keys' tokens. Tensors are [rows, heads, width]. Wide heads on
+/// Hopper run our kernels, and everything else ATen's flash attention.
 class CausalAttention {
  public:
   struct Gradients {
@@ -23,6 +25,8 @@ class CausalAttention {
   Gradients backward(const Tensor& d_output) const;
 
  private:
+  kernels::WideAttention describe() const;
+
   Tensor q_;
   Tensor k_;
   Tensor v_;
@@ -30,7 +34,10 @@ class CausalAttention {
   Segments keys_;
   Tensor output_;
   Tensor log_sums_;
-  Tensor dropout_state_;  // ATen wants it back, although there is no dropout
+
+  // For our kernels:
+  Tensor query_chunks_;
+  int64_t pairs_ = 0;
 };
 
 }  // namespace inphase::ops::cuda

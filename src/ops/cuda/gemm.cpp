@@ -6,6 +6,7 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/Exceptions.h>
 
+#include "kernels/thin_product.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -80,7 +81,13 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
 
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual) {
   Tensor out = empty(x, {x.size(0), weight.size(0)});
-  multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual);
+  if (x.size(0) <= kernels::kThinRows && x.size(1) % 32 == 0) {
+    kernels::thin_product({input(x), input(weight), input(residual), narrow_int(x.size(0)),
+                           narrow_int(x.size(1)), narrow_int(weight.size(0))},
+                          output(out), stream());
+  } else {
+    multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual);
+  }
   return out;
 }
 

@@ -1,0 +1,101 @@
+"""Times a training step of 16 x 4096 tokens on a GPU: ours, then the peer's.
+
+The peer is transformers with fla's delta rule, conv and gated norm, Liger's RMSNorm, SwiGLU, RoPE
+and plain cross-entropy, cuDNN attention, and fused AdamW on bfloat16 weights without float32
+masters. Liger's fused linear cross-entropy is slower at this vocabulary, so it is left off.
+It needs the packages fla-core and liger-kernel.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from typing import Any
+
+import torch
+import transformers
+from delta_rule import fla_rule
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from inphase import cli
+from inphase.bench import SHAPES
+
+ROWS, LENGTH = 16, 4096
+WARMUP_STEPS, STEPS = 1, 2
+# The most that fit in 80 GB on each side, or that make it any faster.
+PEER_MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1}
+OUR_MICROBATCH_TOKENS = {"qwen3.5-0.8b": 16384, "qwen3.5-4b": 4096}
+
+
+def install_peer_kernels() -> None:
+    from fla.modules import FusedRMSNormGated
+    from fla.modules.causal_conv1d import causal_conv1d
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
+
+    rule = fla_rule()
+
+    def delta_rule(*tensors: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **_: Any) -> Any:
+        return rule(*tensors, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
+
+    def conv(x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return causal_conv1d(x.transpose(1, 2), weight, activation="silu")[0].transpose(1, 2)
+
+    modeling_qwen3_5.torch_chunk_gated_delta_rule = delta_rule
+    modeling_qwen3_5.causal_conv1d_fn = conv
+    modeling_qwen3_5.Qwen3_5RMSNormGated = FusedRMSNormGated
+    apply_liger_kernel_to_qwen3_5(fused_linear_cross_entropy=False)
+
+
+def time_peer(config: dict[str, Any], microbatch_rows: int) -> dict[str, float]:
+    from liger_kernel.transformers import LigerCrossEntropyLoss
+
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+        ).train()
+        tokens = torch.randint(config["vocab_size"], (ROWS, LENGTH + 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    cross_entropy = LigerCrossEntropyLoss()
+
+    def accumulate(rows: torch.Tensor) -> None:
+        logits = model(input_ids=rows[:, :-1], use_cache=False).logits
+        loss = cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+        (loss * len(rows) / ROWS).backward()
+
+    def step() -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for rows in tokens.split(microbatch_rows):
+            accumulate(rows)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        for _ in range(WARMUP_STEPS):
+            step()
+        torch.cuda.reset_peak_memory_stats()
+        seconds = statistics.median(step() for _ in range(STEPS))
+    return {
+        "tokens_per_s": round(ROWS * LENGTH / seconds),
+        "peak_memory_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=SHAPES)
+    model = parser.parse_args().model
+    sizes = [f"--microbatch-tokens={OUR_MICROBATCH_TOKENS[model]}", f"--steps={STEPS}"]
+    cli.main(["bench", "train", "--model", model, *sizes])
+    torch.cuda.empty_cache()
+    install_peer_kernels()
+    figures = time_peer(SHAPES[model], PEER_MICROBATCH_ROWS[model])
+    print(json.dumps({"work": "peer", "model": model, **figures}))
+
+
+if __name__ == "__main__":
+    main()

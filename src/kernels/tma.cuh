@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/tile.cuh"
+
+// Hopper's bulk copies into shared memory, and the barriers that hand their results from a producer
+// thread to consumer warpgroups. Device code here compiles only where INPHASE_HOPPER_CODE is set.
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define INPHASE_HOPPER_CODE
+#endif
+
+namespace inphase::kernels {
+
+/// Describes a matrix whose 64x64 blocks arrive as Panels. Rows past its end read as zeros.
+CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns);
+
+#ifdef INPHASE_HOPPER_CODE
+
+/// Completes a phase once it has had its arrivals, and the bytes that they announced.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  /// Phases count from 0.
+  __device__ void wait(int phase) {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+        "@!done bra AGAIN; }" ::"r"(address()),
+        "r"(phase & 1)
+        : "memory");
+  }
+
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+/// Fetches N panels side by side.
+template <int N>
+__device__ void bulk_fetch(Panel (&panels)[N], const CUtensorMap& map, int row, int column,
+                           const Barrier& barrier) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(panels + i)),
+        "l"(&map), "r"(column + i * kTile), "r"(row), "r"(barrier.address())
+        : "memory");
+  }
+}
+
+template <typename T>
+__device__ void bulk_fetch(T& shared, const T& global, const Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&shared)),
+      "l"(&global), "n"(sizeof(T)), "r"(barrier.address())
+      : "memory");
+}
+
+/// The barriers of kSlots buffers that a producer fills in turn, for kConsumerWarps warps to read.
+template <int kSlots, int kConsumerWarps>
+class Ring {
+ public:
+  __device__ void init() {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      filled_[slot].init(1);
+      emptied_[slot].init(kConsumerWarps);
+    }
+  }
+
+  __device__ static int slot(int item) { return item % kSlots; }
+
+  /// Waits until the item's buffer is free, and returns the barrier for its fetches.
+  __device__ const Barrier& start_filling(int item, int bytes) {
+    if (item >= kSlots) {
+      emptied_[slot(item)].wait(item / kSlots - 1);
+    }
+    filled_[slot(item)].arrive_expecting(bytes);
+    return filled_[slot(item)];
+  }
+
+  __device__ void await(int item) { filled_[slot(item)].wait(item / kSlots); }
+
+  __device__ void release(int item) {
+    __syncwarp();
+    if (lane_id() == 0) {
+      emptied_[slot(item)].arrive();
+    }
+  }
+
+ private:
+  Barrier filled_[kSlots];
+  Barrier emptied_[kSlots];
+};
+
+// A block of two consumer warpgroups and a producer one, which hands most of its registers over.
+
+__device__ inline void keep_few_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+}
+__device__ inline void take_many_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+}
+
+/// A barrier among some of a block's threads. Number 0 is __syncthreads.
+__device__ inline void named_barrier(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+#endif
+
+}  // namespace inphase::kernels

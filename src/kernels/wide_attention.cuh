@@ -1,0 +1,118 @@
+#pragma once
+
+#include "kernels/tile_copy.cuh"
+#include "kernels/tile_mma.cuh"
+#include "kernels/tma.cuh"
+#include "kernels/wide_attention.h"
+
+// What the forward and backward kernels of wide attention share. Each block has two consumer
+// warpgroups that take turns on the tensor cores, and one thread that fetches for them.
+namespace inphase::kernels {
+
+inline constexpr int kQuarters = kWideHead / kTile;
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = kConsumers * kWarpgroup / kWarp;
+inline constexpr int kAttentionThreads = (kConsumers + 1) * kWarpgroup;
+
+inline constexpr float kScoreScale = 0.0625F;  // one over the root of the width
+inline constexpr float kScoreScaleLog2 = kScoreScale * kLog2E;
+
+/// 64 rows of one head.
+using HeadPanels = Panel[kQuarters];
+using HeadTiles = Tile[kQuarters];
+
+/// A block that takes a chunk of queries has one query head for each consumer.
+struct QueryBlock {
+  __device__ explicit QueryBlock(const WideAttention& op)
+      : chunk(op.query_chunks[blockIdx.x / (op.query_heads / kConsumers)]),
+        first_head(blockIdx.x % (op.query_heads / kConsumers) * kConsumers),
+        key_column(first_head / (op.query_heads / op.key_heads) * kWideHead) {}
+
+  __device__ int first_row() const { return chunk.query_begin + chunk.index * kTile; }
+  __device__ int rows() const { return chunk.query_count - chunk.index * kTile; }
+
+  AttentionChunk chunk;
+  int first_head;
+  int key_column;
+};
+
+inline dim3 query_blocks(const WideAttention& op) {
+  return dim3(op.query_chunk_count * op.query_heads / kConsumers);
+}
+
+#ifdef INPHASE_HOPPER_CODE
+
+/// Thread 0 runs `init`. Then one thread runs `produce` and two warpgroups run `consume`.
+template <typename Init, typename Produce, typename Consume>
+__device__ void run_roles(Init init, Produce produce, Consume consume) {
+  if (threadIdx.x == 0) {
+    init();
+  }
+  publish_shared();
+  // The shuffle tells the compiler that a whole warp takes the same branch.
+  if (__shfl_sync(kAllLanes, warpgroup_id(), 0) == kConsumers) {
+    keep_few_registers();
+    if (threadIdx.x % kWarpgroup == 0) {
+      produce();
+    }
+  } else {
+    take_many_registers();
+    consume();
+  }
+}
+
+/// The left factor of every product of a warpgroup's loop. Reading both factors from shared memory
+/// would take all of its bandwidth, so as much of this one as fits is held in registers.
+class ResidentHead {
+ public:
+  __device__ explicit ResidentHead(const HeadPanels& panels)
+      : panels_(panels), held_{load_operand(panels[0]), load_operand(panels[1])} {}
+
+  /// This times `other` transposed.
+  __device__ Tile times(const HeadPanels& other) const {
+    Tile product;
+    HopperMma::set(product, held_[0], Transposed{other[0]});
+    HopperMma::add(product, held_[1], Transposed{other[1]});
+    HopperMma::add(product, panels_[2], Transposed{other[2]});
+    HopperMma::add(product, panels_[3], Transposed{other[3]});
+    HopperMma::wait(product);
+    return product;
+  }
+
+ private:
+  const HeadPanels& panels_;
+  Operand held_[2];
+};
+
+/// Starts sums += weights * panels.
+__device__ inline void start_adding(HeadTiles& sums, const Operand& weights,
+                                    const HeadPanels& panels) {
+#pragma unroll
+  for (int i = 0; i < kQuarters; ++i) {
+    HopperMma::add(sums[i], weights, panels[i]);
+  }
+}
+
+__device__ inline void finish_adding(HeadTiles& sums) {
+  HopperMma::wait(sums[0], sums[1], sums[2], sums[3]);
+}
+
+/// A warpgroup writes its sums out through `staging`, each of a thread's two rows times its factor.
+__device__ inline void store_head(Bf16* first, int64_t stride, int rows, const HeadTiles& sums,
+                                  Floats<2> factors, HeadPanels& staging) {
+  named_barrier(1 + warpgroup_id(), kWarpgroup);
+#pragma unroll
+  for (int q = 0; q < kQuarters; ++q) {
+    store_operand(staging[q],
+                  make_operand([&](int i) { return sums[q][i] * factors[Tile::half(i)]; }));
+  }
+  named_barrier(1 + warpgroup_id(), kWarpgroup);
+#pragma unroll
+  for (int q = 0; q < kQuarters; ++q) {
+    store_rows<kWarpgroup>(first + q * kTile, stride, rows, staging[q]);
+  }
+}
+
+#endif
+
+}  // namespace inphase::kernels

@@ -1,0 +1,312 @@
+// With P the softmax weights, dS = P * (dO V' - dO . O) is the gradient of the scores.
+//
+// One kernel gives each chunk of keys a block, which sums dV = P' dO in one warpgroup and dK = dS'
+// Q in the other, and stores dS. The next sums dQ = dS K for each chunk of queries. At this width
+// dS is small beside the work it saves, and nothing is added atomically, so the bits repeat.
+
+#include "kernels/wide_attention.cuh"
+
+namespace inphase::kernels {
+namespace {
+
+/// For one chunk of queries and one head.
+struct alignas(16) QueryNotes {
+  float log_sum[kTile];  // in units of log2; infinite past the segment's end, which zeroes P
+  float output_dot[kTile];
+  int64_t first_pair;
+};
+static_assert(sizeof(QueryNotes) == kQueryChunkBytes && sizeof(StoredPanel) == kPairBytes);
+
+struct Maps {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  CUtensorMap d_output;
+};
+
+struct Arguments {
+  WideAttention op;
+  WideAttentionBackward pass;
+
+  __device__ QueryNotes& notes(const AttentionChunk& segment, int query_chunk, int head) const {
+    const int64_t index = segment.first_query_chunk + query_chunk;
+    return static_cast<QueryNotes*>(pass.query_scratch)[index * op.query_heads + head];
+  }
+
+  /// The transpose of dS.
+  __device__ StoredPanel& pair(int64_t index, int head) const {
+    return static_cast<StoredPanel*>(pass.pair_scratch)[index * op.query_heads + head];
+  }
+};
+
+constexpr int kNoteWarps = 8;
+
+__global__ void note_queries_kernel(Arguments args) {
+  const WideAttention& op = args.op;
+  const AttentionChunk chunk = op.query_chunks[blockIdx.x / op.query_heads];
+  const int head = blockIdx.x % op.query_heads;
+  const int column = head * kWideHead + lane_id() * 8;
+  const int first_row = chunk.query_begin + chunk.index * kTile;
+  const int rows = chunk.query_count - chunk.index * kTile;
+  QueryNotes& notes = args.notes(chunk, chunk.index, head);
+  Floats<kTile / kNoteWarps> products;
+#pragma unroll
+  for (int i = 0; i < kTile / kNoteWarps; ++i) {
+    const int row = first_row + min(i * kNoteWarps + warp_id(), rows - 1);
+    products[i] =
+        dot(load(op.output.row(row) + column), load(args.pass.d_output.row(row) + column));
+  }
+#pragma unroll
+  for (int i = 0; i < kTile / kNoteWarps; ++i) {
+    const float product = warp_reduce(products[i]);
+    if (lane_id() == 0) {
+      notes.output_dot[i * kNoteWarps + warp_id()] = product;
+    }
+  }
+  if (const int row = threadIdx.x; row < kTile) {
+    notes.log_sum[row] = row < rows
+                             ? op.log_sums[int64_t{head} * op.query_rows + first_row + row] * kLog2E
+                             : INFINITY;
+  }
+  if (threadIdx.x == 0) {
+    notes.first_pair = chunk.first_pair;
+  }
+}
+
+constexpr int kKeySlots = 2;
+constexpr int kQuerySlots = 4;
+constexpr size_t kKeySharedBytes = 212 * 1024;
+constexpr size_t kQuerySharedBytes = 196 * 1024;
+
+#ifdef INPHASE_HOPPER_CODE
+
+struct KeyStorage {
+  HeadPanels keys;
+  HeadPanels values;
+  HeadPanels queries[kKeySlots];
+  HeadPanels d_outputs[kKeySlots];
+  uint4 weights[kKeySlots][sizeof(Operand) / sizeof(uint4)][kWarpgroup];  // P', thread to thread
+  QueryNotes notes[kKeySlots];
+  Ring<1, kConsumerWarps> key_ring;
+  Ring<kKeySlots, kConsumerWarps> query_ring;  // also guards the notes and the weights
+  Ring<kKeySlots, kConsumerWarps> d_output_ring;
+  Barrier weights_ready[kKeySlots];
+};
+static_assert(shared_bytes<KeyStorage>() <= kKeySharedBytes);
+
+/// A chunk of keys meets each query head of its group in each chunk of queries that sees it. All
+/// blocks start from the last chunk, so they read the same queries at about the same time.
+struct KeyBlock {
+  __device__ explicit KeyBlock(const Arguments& args)
+      : chunk(args.pass.key_chunks[blockIdx.x / args.op.key_heads]),
+        key_head(blockIdx.x % args.op.key_heads),
+        group_size(args.op.query_heads / args.op.key_heads) {}
+
+  /// Calls visit(item, query chunk, head).
+  template <typename Visit>
+  __device__ void for_each_item(Visit visit) const {
+    int item = 0;
+#pragma unroll 1
+    for (int index = chunk.query_chunks() - 1; index >= chunk.first_seeing_chunk(); --index) {
+#pragma unroll 1
+      for (int member = 0; member < group_size; ++member) {
+        visit(item++, index, key_head * group_size + member);
+      }
+    }
+  }
+
+  __device__ int first_row() const {
+    return chunk.key_begin + chunk.index * kTile;
+  }
+
+  __device__ void store(Output rows, const HeadTiles& sums, float factor,
+                        HeadPanels& staging) const {
+    store_head(rows.row(first_row()) + key_head * kWideHead, rows.stride,
+               chunk.key_count - chunk.index * kTile, sums, {factor, factor}, staging);
+  }
+
+  AttentionChunk chunk;
+  int key_head;
+  int group_size;
+};
+
+__device__ void fetch_for_keys(KeyStorage& shared, const Arguments& args, const Maps& maps,
+                               const KeyBlock& block) {
+  const Barrier& resident = shared.key_ring.start_filling(0, 2 * sizeof(HeadPanels));
+  bulk_fetch(shared.keys, maps.k, block.first_row(), block.key_head * kWideHead, resident);
+  bulk_fetch(shared.values, maps.v, block.first_row(), block.key_head * kWideHead, resident);
+  block.for_each_item([&](int item, int query_chunk, int head) {
+    const int slot = item % kKeySlots;
+    const int row = block.chunk.query_begin + query_chunk * kTile;
+    bulk_fetch(shared.d_outputs[slot], maps.d_output, row, head * kWideHead,
+               shared.d_output_ring.start_filling(item, sizeof(HeadPanels)));
+    const Barrier& barrier =
+        shared.query_ring.start_filling(item, sizeof(HeadPanels) + sizeof(QueryNotes));
+    bulk_fetch(shared.queries[slot], maps.q, row, head * kWideHead, barrier);
+    bulk_fetch(shared.notes[slot], args.notes(block.chunk, query_chunk, head), barrier);
+  });
+}
+
+// In the next two functions a tile has a row for each key and a column for each query.
+
+__device__ void sum_value_grads(KeyStorage& shared, const Arguments& args, const KeyBlock& block) {
+  const ResidentHead keys(shared.keys);
+  HeadTiles d_values = {};
+  block.for_each_item([&](int item, int query_chunk, int /*head*/) {
+    const int slot = item % kKeySlots;
+    shared.query_ring.await(item);
+    Tile scores = keys.times(shared.queries[slot]);
+    const int lead = block.chunk.past() + (query_chunk - block.chunk.index) * kTile;
+    if (lead < kTile - 1) {
+      assign(scores,
+             [&](int i) { return Tile::row(i) <= Tile::column(i) + lead ? scores[i] : -INFINITY; });
+    }
+    const Operand weights = make_operand([&](int i) {
+      return exp2_fast(scores[i] * kScoreScaleLog2 - at_column(shared.notes[slot].log_sum, i));
+    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* four = weights.pairs + 4 * i;
+      shared.weights[slot][i][threadIdx.x % kWarpgroup] = {four[0], four[1], four[2], four[3]};
+    }
+    shared.weights_ready[slot].arrive();
+    shared.query_ring.release(item);
+
+    shared.d_output_ring.await(item);
+    start_adding(d_values, weights, shared.d_outputs[slot]);
+    finish_adding(d_values);
+    shared.d_output_ring.release(item);
+  });
+  block.store(args.pass.d_v, d_values, 1.0F, shared.keys);
+}
+
+__device__ void sum_key_grads(KeyStorage& shared, const Arguments& args, const KeyBlock& block) {
+  const ResidentHead values(shared.values);
+  HeadTiles d_keys = {};
+  block.for_each_item([&](int item, int /*query_chunk*/, int head) {
+    const int slot = item % kKeySlots;
+    shared.d_output_ring.await(item);
+    const Tile d_weights = values.times(shared.d_outputs[slot]);
+    shared.d_output_ring.release(item);
+
+    shared.query_ring.await(item);
+    shared.weights_ready[slot].wait(item / kKeySlots);
+    Operand weights;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4 four = shared.weights[slot][i][threadIdx.x % kWarpgroup];
+      memcpy(weights.pairs + 4 * i, &four, sizeof(four));
+    }
+    const QueryNotes& notes = shared.notes[slot];
+    const Operand d_scores = make_operand(
+        [&](int i) { return weights[i] * (d_weights[i] - at_column(notes.output_dot, i)); });
+    start_adding(d_keys, d_scores, shared.queries[slot]);
+    store_operand(args.pair(notes.first_pair + block.chunk.index, head), d_scores);
+    finish_adding(d_keys);
+    shared.query_ring.release(item);
+  });
+  block.store(args.pass.d_k, d_keys, kScoreScale, shared.values);
+}
+
+struct QueryStorage {
+  HeadPanels keys[kQuerySlots];
+  StoredPanel pairs[kQuerySlots][kConsumers];
+  Ring<kQuerySlots, kConsumerWarps> ring;
+};
+static_assert(shared_bytes<QueryStorage>() <= kQuerySharedBytes);
+
+__device__ void fetch_for_queries(QueryStorage& shared, const Arguments& args, const Maps& maps,
+                                  const QueryBlock& block) {
+  const int count = block.chunk.visible_key_chunks();
+#pragma unroll 1
+  for (int item = 0; item < count; ++item) {
+    const int slot = item % kQuerySlots;
+    const Barrier& barrier =
+        shared.ring.start_filling(item, sizeof(HeadPanels) + sizeof(shared.pairs[0]));
+    for (int i = 0; i < kConsumers; ++i) {
+      bulk_fetch(shared.pairs[slot][i],
+                 args.pair(block.chunk.first_pair + item, block.first_head + i), barrier);
+    }
+    bulk_fetch(shared.keys[slot], maps.k, block.chunk.key_begin + item * kTile, block.key_column,
+               barrier);
+  }
+}
+
+__device__ void sum_query_grads(QueryStorage& shared, const Arguments& args,
+                                const QueryBlock& block) {
+  HeadTiles d_queries = {};
+  const int count = block.chunk.visible_key_chunks();
+#pragma unroll 1
+  for (int item = 0; item < count; ++item) {
+    const int slot = item % kQuerySlots;
+    shared.ring.await(item);
+    start_adding(d_queries, load_transposed(shared.pairs[slot][warpgroup_id()]), shared.keys[slot]);
+    finish_adding(d_queries);
+    shared.ring.release(item);
+  }
+  named_barrier(1 + kConsumers, kConsumers * kWarpgroup);  // the keys' buffers are free from here
+  const Output d_q = args.pass.d_q;
+  store_head(d_q.row(block.first_row()) + (block.first_head + warpgroup_id()) * kWideHead,
+             d_q.stride, block.rows(), d_queries, {kScoreScale, kScoreScale},
+             shared.keys[warpgroup_id()]);
+}
+
+#endif
+
+__global__ void __launch_bounds__(kAttentionThreads, 1)
+    key_gradients_kernel(const __grid_constant__ Arguments args,
+                         const __grid_constant__ Maps maps) {
+#ifdef INPHASE_HOPPER_CODE
+  KeyStorage& shared = shared_storage<KeyStorage>();
+  const KeyBlock block(args);
+  const auto init = [&] {
+    shared.key_ring.init();
+    shared.query_ring.init();
+    shared.d_output_ring.init();
+    for (Barrier& barrier : shared.weights_ready) {
+      barrier.init(kWarpgroup);
+    }
+  };
+  const auto consume = [&] {
+    shared.key_ring.await(0);
+    if (__shfl_sync(kAllLanes, warpgroup_id(), 0) == 0) {
+      sum_value_grads(shared, args, block);
+    } else {
+      sum_key_grads(shared, args, block);
+    }
+  };
+  run_roles(
+      init, [&] { fetch_for_keys(shared, args, maps, block); }, consume);
+#endif
+}
+
+__global__ void __launch_bounds__(kAttentionThreads, 1)
+    query_gradients_kernel(const __grid_constant__ Arguments args,
+                           const __grid_constant__ Maps maps) {
+#ifdef INPHASE_HOPPER_CODE
+  QueryStorage& shared = shared_storage<QueryStorage>();
+  const QueryBlock block(args.op);
+  run_roles([&] { shared.ring.init(); }, [&] { fetch_for_queries(shared, args, maps, block); },
+            [&] { sum_query_grads(shared, args, block); });
+#endif
+}
+
+}  // namespace
+
+void wide_attention_backward(const WideAttention& op, const WideAttentionBackward& pass,
+                             cudaStream_t stream) {
+  const Arguments args = {op, pass};
+  const Maps maps = {make_panel_map(op.q, op.query_rows, op.query_heads * kWideHead),
+                     make_panel_map(op.k, op.key_rows, op.key_heads * kWideHead),
+                     make_panel_map(op.v, op.key_rows, op.key_heads * kWideHead),
+                     make_panel_map(pass.d_output, op.query_rows, op.query_heads * kWideHead)};
+  launch(note_queries_kernel, {dim3(op.query_chunk_count * op.query_heads), kNoteWarps * kWarp},
+         stream, args);
+  launch(key_gradients_kernel,
+         {dim3(pass.key_chunk_count * op.key_heads), kAttentionThreads, kKeySharedBytes}, stream,
+         args, maps);
+  launch(query_gradients_kernel, {query_blocks(op), kAttentionThreads, kQuerySharedBytes}, stream,
+         args, maps);
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,163 @@
+// Flash attention: a block walks over the keys that its chunk of queries sees, with a running
+// softmax.
+
+#include "kernels/wide_attention.cuh"
+
+namespace inphase::kernels {
+namespace {
+
+constexpr int kSlots = 2;
+constexpr size_t kSharedBytes = (kConsumers + 2 * kSlots) * sizeof(HeadPanels) + 2 * alignof(Panel);
+
+struct Maps {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+};
+
+#ifdef INPHASE_HOPPER_CODE
+
+struct Storage {
+  HeadPanels queries[kConsumers];
+  HeadPanels keys[kSlots];
+  HeadPanels values[kSlots];
+  Ring<1, kConsumerWarps> query_ring;
+  Ring<kSlots, kConsumerWarps> key_ring;
+  Ring<kSlots, kConsumerWarps> value_ring;
+};
+static_assert(shared_bytes<Storage>() == kSharedBytes);
+
+__device__ void produce(Storage& shared, const Maps& maps, const QueryBlock& block) {
+  const Barrier& queries = shared.query_ring.start_filling(0, sizeof(shared.queries));
+  for (int i = 0; i < kConsumers; ++i) {
+    bulk_fetch(shared.queries[i], maps.q, block.first_row(), (block.first_head + i) * kWideHead,
+               queries);
+  }
+  const int count = block.chunk.visible_key_chunks();
+#pragma unroll 1
+  for (int item = 0; item < count; ++item) {
+    const int row = block.chunk.key_begin + item * kTile;
+    bulk_fetch(shared.keys[item % kSlots], maps.k, row, block.key_column,
+               shared.key_ring.start_filling(item, sizeof(HeadPanels)));
+    bulk_fetch(shared.values[item % kSlots], maps.v, row, block.key_column,
+               shared.value_ring.start_filling(item, sizeof(HeadPanels)));
+  }
+}
+
+/// For each of a thread's two rows. `total` holds only this thread's columns.
+struct RunningSoftmax {
+  Floats<2> peak = {-INFINITY, -INFINITY};  // in units of log2
+  Floats<2> total = {};
+
+  /// Returns the scores' weights, and rescales the output to go with them.
+  __device__ Operand update(Tile& scores, HeadTiles& output) {
+    Floats<2> highest = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i) {
+      highest[Tile::half(i)] = fmaxf(highest[Tile::half(i)], scores[i]);
+    }
+    // The peak may lag behind by a factor that floats have ample room for, so rescaling is rare.
+    constexpr float kSlack = 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      highest[half] = warp_reduce<Max>(highest[half], 4) * kScoreScaleLog2;
+    }
+    if (__any_sync(kAllLanes, highest[0] > peak[0] + kSlack || highest[1] > peak[1] + kSlack)) {
+      rescale(highest, output);
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i) {
+      scores[i] = exp2_fast(scores[i] * kScoreScaleLog2 - peak[Tile::half(i)]);
+      total[Tile::half(i)] += scores[i];
+    }
+    return to_operand(scores);
+  }
+
+  __device__ void rescale(const Floats<2>& highest, HeadTiles& output) {
+    Floats<2> shrink;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float new_peak = fmaxf(peak[half], highest[half]);
+      shrink[half] = exp2_fast(peak[half] - new_peak);
+      total[half] *= shrink[half];
+      peak[half] = new_peak;
+    }
+#pragma unroll
+    for (Tile& tile : output) {
+      assign(tile, [&](int i) { return tile[i] * shrink[Tile::half(i)]; });
+    }
+  }
+};
+
+__device__ void consume(Storage& shared, const WideAttention& op, const QueryBlock& block) {
+  HeadPanels& own_queries = shared.queries[warpgroup_id()];
+  shared.query_ring.await(0);
+  const ResidentHead queries(own_queries);
+  HeadTiles output = {};
+  RunningSoftmax softmax;
+
+  const int count = block.chunk.visible_key_chunks();
+#pragma unroll 1
+  for (int item = 0; item < count; ++item) {
+    shared.key_ring.await(item);
+    Tile scores = queries.times(shared.keys[item % kSlots]);
+    shared.key_ring.release(item);
+
+    const int lead = block.chunk.past() + (block.chunk.index - item) * kTile;
+    if (lead < kTile - 1) {
+      assign(scores,
+             [&](int i) { return Tile::column(i) <= Tile::row(i) + lead ? scores[i] : -INFINITY; });
+    }
+    const Operand weights = softmax.update(scores, output);
+
+    shared.value_ring.await(item);
+    start_adding(output, weights, shared.values[item % kSlots]);
+    finish_adding(output);
+    shared.value_ring.release(item);
+  }
+
+  const int head = block.first_head + warpgroup_id();
+  Floats<2> factors;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float total = warp_reduce(softmax.total[half], 4);
+    const int row = Tile::row_of_half(half);
+    factors[half] = __fdividef(1.0F, total);
+    if (lane_id() % 4 == 0 && row < block.rows()) {
+      op.log_sums[int64_t{head} * op.query_rows + block.first_row() + row] =
+          (softmax.peak[half] + __log2f(total)) * (1.0F / kLog2E);
+    }
+  }
+  store_head(op.output.row(block.first_row()) + head * kWideHead, op.output.stride, block.rows(),
+             output, factors, own_queries);
+}
+
+#endif
+
+__global__ void __launch_bounds__(kAttentionThreads, 1)
+    wide_attention_forward_kernel(const __grid_constant__ WideAttention op,
+                                  const __grid_constant__ Maps maps) {
+#ifdef INPHASE_HOPPER_CODE
+  Storage& shared = shared_storage<Storage>();
+  const QueryBlock block(op);
+  const auto init = [&] {
+    shared.query_ring.init();
+    shared.key_ring.init();
+    shared.value_ring.init();
+  };
+  run_roles(
+      init, [&] { produce(shared, maps, block); }, [&] { consume(shared, op, block); });
+#endif
+}
+
+}  // namespace
+
+void wide_attention_forward(const WideAttention& op, cudaStream_t stream) {
+  const Maps maps = {make_panel_map(op.q, op.query_rows, op.query_heads * kWideHead),
+                     make_panel_map(op.k, op.key_rows, op.key_heads * kWideHead),
+                     make_panel_map(op.v, op.key_rows, op.key_heads * kWideHead)};
+  launch(wide_attention_forward_kernel, {query_blocks(op), kAttentionThreads, kSharedBytes}, stream,
+         op, maps);
+}
+
+}  // namespace inphase::kernels
