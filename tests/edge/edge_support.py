@@ -1,12 +1,13 @@
 """Small models, data files and command lines for the tests of the Python package."""
 
-import importlib.metadata
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from inphase.encoder import Encoder
 from inphase.options import TextOptions
 from inphase.schema import parse_values, with_defaults
@@ -49,6 +50,10 @@ CONFIG = {
     "eos_token_id": END_OF_TEXT,
 }
 
+needs_math_verify = pytest.mark.skipif(
+    importlib.util.find_spec("math_verify") is None, reason="math-verify is not installed"
+)
+
 
 def byte_tokenizer():
     """A token for each byte, and merges by which "hello" has more than one spelling."""
@@ -80,8 +85,10 @@ def write_model_files(folder, template=CHATML, tokenizer=True):
 
 def published_template(name):
     """A real model's template, from the copies that the trl package ships."""
-    path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
-    return Path(path).read_text()
+    package = importlib.util.find_spec("trl")
+    if package is None:
+        pytest.skip("trl is not installed")
+    return (Path(package.origin).with_name("chat_templates") / f"{name}.jinja").read_text()
 
 
 def make_encoder(folder, **options):

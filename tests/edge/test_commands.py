@@ -6,7 +6,16 @@ from contextlib import suppress
 
 import inphase
 import pytest
-from edge_support import CONFIG, ROOT, flags, read_metrics, snapshot, start_python, write_rows
+from edge_support import (
+    CONFIG,
+    ROOT,
+    flags,
+    needs_math_verify,
+    read_metrics,
+    snapshot,
+    start_python,
+    write_rows,
+)
 from inphase.cli import main
 from safetensors import safe_open
 
@@ -158,6 +167,7 @@ def test_a_terminal_gets_a_bar_and_text_is_not_markup(job, tmp_path):
         assert part in shown.decode()
 
 
+@needs_math_verify
 def test_the_gsm8k_recipe_runs_on_gsm8k(cli, public_sets, model_dir, tmp_path):
     held_out = tmp_path / "test.jsonl"
     held_out.write_text("\n".join((public_sets / "gsm8k_test.jsonl").read_text().split("\n")[:4]))

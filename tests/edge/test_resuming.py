@@ -76,10 +76,11 @@ def test_an_evaluation_cut_short_is_made_up(job, tmp_path):
             signal.raise_signal(signal.SIGINT)
         return low(sample)
 
+    handler = signal.getsignal(signal.SIGINT)  # a shell starts background jobs with it ignored
     with pytest.raises(KeyboardInterrupt):
         inphase.train(**job, reward=impatient)
     assert ["eval/held" in entry for entry in read_metrics(job["out"])] == [False, False]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     inphase.train(**job, reward=low)
     inphase.train(**job | {"out": tmp_path / "unbroken"}, reward=low)
     assert outcome(job["out"]) == outcome(tmp_path / "unbroken")

@@ -7,7 +7,7 @@ import inphase
 import numpy as np
 import pytest
 import torch
-from edge_support import END_OF_TURN, byte_tokenizer, read_metrics, write_rows
+from edge_support import END_OF_TURN, byte_tokenizer, needs_math_verify, read_metrics, write_rows
 from inphase import InputError, _engine, graders
 from inphase.data import Example
 from inphase.rewards import Reward
@@ -41,15 +41,18 @@ def score(model_dir):
         ("", 0, 0),
     ],
 )
+@needs_math_verify
 def test_math(score, response, label, expected):
     assert score("math", response, label) == expected
 
 
+@needs_math_verify
 def test_math_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(graders.math, r"\boxed{77}", "77").result() == 1
 
 
+@needs_math_verify
 def test_math_accepts_gsm8k_solutions_and_rejects_changed_ones(public_sets):
     for line in (public_sets / "gsm8k_test.jsonl").read_text().splitlines():
         solution = json.loads(line)["answer"]
@@ -135,6 +138,7 @@ def test_a_reward_file_may_import_its_neighbours(score, tmp_path):
     assert score(f"{tmp_path / 'math.py'}:f") == 0.25
 
 
+@needs_math_verify
 def test_labels_are_checked_before_training(job, tmp_path):
     rows = [{"prompt": "a", "label": 1}, {"prompt": "b", "label": "so ####"}]
     with pytest.raises(InputError, match='rows:2: "label" holds no answer'):

@@ -1,15 +1,27 @@
 """Small models of every family, as Hugging Face folders that both sides read."""
 
 import json
+import re
 
 import torch
 import transformers
+from inphase._engine import Row, SamplingOptions
 from safetensors.torch import load_file, save_file
 
 VOCABULARY = 96
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 INDEX = "model.safetensors.index.json"
+LONG_PREFIX = "model.language_model."
+
+
+def without(fields, *keys):
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
+def with_prefix(tensors, prefix):
+    return {re.sub(r"^model\.", prefix, name): value for name, value in tensors.items()}
+
 
 LLAMA = {
     "model_type": "llama",
@@ -27,7 +39,7 @@ LLAMA = {
 }
 QWEN2 = LLAMA | {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False}
 QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 16}
-QWEN3_5 = {key: LLAMA[key] for key in LLAMA.keys() - {"rope_theta", "torch_dtype"}} | {
+QWEN3_5 = without(LLAMA, "rope_theta", "torch_dtype") | {
     "model_type": "qwen3_5_text",
     "dtype": "float32",
     "num_hidden_layers": 3,
@@ -46,6 +58,7 @@ QWEN3_5 = {key: LLAMA[key] for key in LLAMA.keys() - {"rope_theta", "torch_dtype
         "mrope_section": [2, 1, 1],
     },
 }
+MULTIMODAL = {"model_type": "qwen3_5", "text_config": QWEN3_5, "tie_word_embeddings": True}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -148,3 +161,12 @@ def read_tensors(folder):
 def random_sequences(lengths, seed=0, vocabulary=VOCABULARY):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in lengths]
+
+
+def page_bytes(model):
+    """The cache that 64 more tokens take, apart from the slot, whose size depends on the device."""
+    sizes = []
+    for length in (1, 65):
+        model.generate([Row([1] * length)], SamplingOptions(max_new_tokens=1))
+        sizes.append(model.sampler_stats()["cache_bytes"])
+    return sizes[1] - sizes[0]

@@ -7,7 +7,7 @@ import functools
 
 import pytest
 import torch
-from engine_models import WIDE, random_sequences
+from engine_models import WIDE, page_bytes, random_sequences
 from engine_oracle import joined, mean_loss_and_gradients, relative_error, reply_logprobs
 from inphase._engine import Row, SamplingOptions
 
@@ -111,7 +111,7 @@ def test_sampling_under_preemption(zoo, name):
     options = {"max_new_tokens": 155, "group_size": 2, "seed": 1}
     model = zoo.load(name, "bfloat16")
     model.generate([Row(prompt) for prompt in prompts], SamplingOptions(**options))
-    budget = model.sampler_stats()["cache_bytes"] * 7 // 8
+    budget = model.sampler_stats()["cache_bytes"] - 2 * page_bytes(model)
     assert sample_and_check(zoo, name, prompts, cache_bytes=budget, **options)["preemptions"] > 0
 
 

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from engine_models import VOCABULARY, random_sequences
+from engine_models import VOCABULARY, page_bytes, random_sequences
 from engine_oracle import joined
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -71,7 +71,7 @@ def test_preemption_changes_no_reply(zoo, name):
     rows = [Row(prompt) for prompt in random_sequences([60, 62])]
     options = {"max_new_tokens": 155, "group_size": 2}
     expected = generate(model, rows, **options)
-    budget = model.sampler_stats()["cache_bytes"] * 7 // 8
+    budget = model.sampler_stats()["cache_bytes"] - 2 * page_bytes(model)
     assert_same_replies(generate(model, rows, cache_bytes=budget, **options), expected)
     assert model.sampler_stats()["preemptions"] > 0
     assert model.sampler_stats()["cache_bytes"] <= budget
