@@ -81,8 +81,10 @@ def _parse_object(text: str, path: str, first_line: int) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         problem = error.msg.removesuffix(" at")
+        rest = text[error.pos :].partition("\n")[0]
+        found = f", found {brief(rest)}" if rest else ""
         raise InputError(
-            f"{path}:{line}: not valid JSON: {problem} at column {error.colno}"
+            f"{path}:{line}: not valid JSON: {problem} at column {error.colno}{found}"
         ) from None
     except RecursionError:
         raise InputError(f"{path}:{first_line}: the JSON is nested too deeply") from None

@@ -1,6 +1,7 @@
 """Recipes: YAML files whose keys are the options of `inphase train`."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from inphase.files import read_text
 from inphase.messages import suggestion
 from inphase.options import TrainOptions
 from inphase.schema import Option, options_of, with_defaults
+
+_OPTION_KEY = re.compile(r"^[\w-]+[ \xa0]*:[ \xa0]*", re.MULTILINE)
 
 
 def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainOptions:
@@ -24,9 +27,10 @@ def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainOptions:
 
 
 def read_recipe(path: str) -> dict[str, Any]:
+    # YAML takes a no-break space, as in text copied from a web page, for part of a word.
+    text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), read_text(path))
     try:
-        loader = yaml.SafeLoader(read_text(path))
-        return _read_options(path, loader)
+        return _read_options(path, yaml.SafeLoader(text))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None

@@ -43,6 +43,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, model_dir, tmp_path):
         (b'{"prompt": "a", "label": "b"', "not valid JSON"),
         (b'{"prompt": "caf\xe9", "label": "b"}', "not valid UTF-8"),
         (b'[{"prompt": "a"}]', "must be JSON Lines"),
+        (b"// exported today", "found '// exported today'"),
         (b'"a"', "expected a JSON object"),
         (b'{"a":' * 100_000, "nested too deeply"),
         (b'{"prompt": "a", "prompt": "b"}', '"prompt" is given twice'),

@@ -91,6 +91,11 @@ def test_recipe_values_mean_what_they_would_as_flags(recipe):
     }
 
 
+def test_a_no_break_space_separates_a_key_but_is_kept_in_text(recipe):
+    path = recipe("lr:\xa01\nseed\xa0: 2\nsystem_prompt: |-\n  Note\xa0: 3\xa0km")
+    assert read_recipe(path) == {"lr": 1, "seed": 2, "system_prompt": "Note\xa0: 3\xa0km"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
