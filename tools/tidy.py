@@ -119,7 +119,8 @@ def check(clang_tidy: Path, source: Source, use_header: list[str], marker: Path)
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clang-tidy", default="clang-tidy")
+    parser.add_argument("files", type=Path, nargs="*", help="check only these sources")
+    parser.add_argument("--clang-tidy", default="clang-tidy-22")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     if not (program := shutil.which(arguments.clang_tidy)):
@@ -128,6 +129,10 @@ def main() -> int:
 
     setup = describe_setup(clang_tidy)
     sources = read_sources(ROOT / "build")
+    if wanted := {path.resolve() for path in arguments.files}:
+        sources = [source for source in sources if source.path in wanted]
+        if unknown := wanted - {source.path for source in sources}:
+            parser.error(f"{min(unknown)} is not a source of the build")
     markers = {source.path: pass_marker(source, setup) for source in sources}
     stale = [source for source in sources if not markers[source.path].exists()]
     print(f"clang-tidy: checking {len(stale)} of {len(sources)} sources", flush=True)

@@ -61,7 +61,7 @@ class SamplingOptions:
 
 class Model:
     def __init__(
-        self, folder: str, device: str, dtype: str, random_seed: int | None = None
+        self, folder: str, device: str, dtype: str, random_seed: int | None = None, exact: bool = False
     ) -> None:
         """Load a Hugging Face folder. With `random_seed`, only its config.json is needed."""
     def logprobs(
@@ -100,6 +100,7 @@ class TrainOptions(Protocol):
     algorithm: str  # "grpo" or "sft"
     device: str
     dtype: str
+    exact: bool
     random_weights: bool
     seed: int
     shuffle: bool

@@ -35,7 +35,7 @@ def evaluate(given: Mapping[str, Any]) -> None:
     reward = None if options.reward is None else Reward(options.reward, source)
     encoder = Encoder(source, options)
     evaluation = Evaluation(options.data, encoder, reward, options, options.temperature)
-    model = source.load(options.device, options.dtype, options.seed)
+    model = source.load(options)
     results = evaluation.measure(model, StopRequest())
     print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
 
@@ -49,7 +49,7 @@ def generate(given: Mapping[str, Any]) -> None:
     encoder = Encoder(source, options)
     data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
     sampling = sampling_options(options, source)
-    replies = source.load(options.device, options.dtype, options.seed).generate(data.rows, sampling)
+    replies = source.load(options).generate(data.rows, sampling)
     for example, reply in zip(data.examples, replies, strict=True):
         response = response_text(source.tokenizer, reply)
         result = {

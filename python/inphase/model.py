@@ -23,8 +23,8 @@ class Reply:
 class Model:
     """A loaded model. `inphase.load` makes one."""
 
-    def __init__(self, source: ModelSource, device: str, dtype: str) -> None:
-        self._model = source.load(device, dtype)
+    def __init__(self, source: ModelSource, options: ModelOptions) -> None:
+        self._model = source.load(options)
         self._vocab_size = source.info.vocab_size
         self._stop_tokens = source.stop_tokens
 
@@ -83,9 +83,10 @@ class Model:
 def load(
     path: str | os.PathLike[str], device: str = "cpu", dtype: str = "float32", exact: bool = False
 ) -> Model:
-    """Load a Hugging Face folder or hub id."""
-    if exact:
-        raise InputError("exact mode is not in this version of inphase; load with exact=False")
-    given = parse_values(ModelOptions, {"model": path, "device": device, "dtype": dtype})
-    options = with_defaults(ModelOptions, given)
-    return Model(ModelSource(options.model), options.device, options.dtype)
+    """Load a Hugging Face folder or hub id.
+
+    With `exact`, `generate` and `logprobs` agree bit for bit, whatever the batch.
+    """
+    given = {"model": path, "device": device, "dtype": dtype, "exact": exact}
+    options = with_defaults(ModelOptions, parse_values(ModelOptions, given))
+    return Model(ModelSource(options.model), options)

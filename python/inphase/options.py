@@ -49,6 +49,9 @@ class ModelOptions:
         ),
         choices=DTYPES,
     )
+    exact: bool = option(
+        "Make the sampler's and the trainer's log-probabilities agree bit for bit.", False
+    )
     random_weights: bool = option(
         "Draw the weights from the seed, so that the folder needs only `config.json`.", False
     )

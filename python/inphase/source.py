@@ -10,6 +10,7 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.files import read_json_object
 from inphase.messages import first_line
+from inphase.options import ModelOptions
 from inphase.run_folder import MARKER
 from inphase.tokenizer import Tokenizer
 
@@ -57,10 +58,11 @@ class ModelSource:
             _download(self.name, self._weight_files(), revision=self.folder.name)
             _engine.inspect_model(str(self.folder))
 
-    def load(self, device: str, dtype: str, seed: int = 0) -> _engine.Model:
-        _engine.check_device(device)
+    def load(self, options: ModelOptions) -> _engine.Model:
+        _engine.check_device(options.device)
         self.fetch_weights()
-        return _engine.Model(str(self.folder), device, dtype, seed if self.random_weights else None)
+        seed = options.seed if self.random_weights else None
+        return _engine.Model(str(self.folder), options.device, options.dtype, seed, options.exact)
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they lie, from the config and a sample of the weights."""

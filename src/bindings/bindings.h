@@ -4,10 +4,16 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "ops/numerics.h"
+
 // The engine's Python interface, which python/inphase/_engine.pyi describes.
 namespace inphase::bindings {
 
 namespace py = pybind11;
+
+inline ops::Numerics numerics_of(bool exact) {
+  return exact ? ops::Numerics::kExact : ops::Numerics::kFast;
+}
 
 /// Engine calls run without the GIL: autograd insists on it, and other Python threads go on.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;

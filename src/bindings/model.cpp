@@ -24,8 +24,10 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
 }
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
-                             const std::string& dtype, std::optional<uint64_t> random_seed) {
-  const LoadOptions options = {parse_device(device), parse_dtype(dtype), /*trainable=*/false};
+                             const std::string& dtype, std::optional<uint64_t> random_seed,
+                             bool exact) {
+  const LoadOptions options = {parse_device(device), parse_dtype(dtype), /*trainable=*/false,
+                               numerics_of(exact)};
   return std::make_unique<Policy>(ModelFolder(folder, random_seed), options);
 }
 
@@ -139,11 +141,11 @@ void bind_model(py::module_& module) {
   const int64_t microbatch_tokens = RunOptions().microbatch_tokens;
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
-                       const std::string& dtype, std::optional<uint64_t> random_seed) {
+                       const std::string& dtype, std::optional<uint64_t> random_seed, bool exact) {
              const py::gil_scoped_release no_gil;
-             return load(folder, device, dtype, random_seed);
+             return load(folder, device, dtype, random_seed, exact);
            }),
-           "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none())
+           "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false)
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
            "top_k"_a = 0, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())

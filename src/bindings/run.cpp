@@ -78,8 +78,9 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
   RunOptions run = {
       .model_folder = model_folder,
       .out = out,
-      .load = {parse_device(read.get<std::string>("device")),
-               parse_dtype(read.get<std::string>("dtype"))},
+      .load = {.device = parse_device(read.get<std::string>("device")),
+               .dtype = parse_dtype(read.get<std::string>("dtype")),
+               .numerics = numerics_of(read.get<bool>("exact"))},
       .random_weights = read.get<bool>("random_weights"),
       .seed = read.get<uint64_t>("seed"),
       .algorithm = read.choose<Algorithm>("algorithm",

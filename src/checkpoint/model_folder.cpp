@@ -55,7 +55,6 @@ std::string find_prefix(const TensorIndex& tensors, const ModelConfig& config) {
 
 ModelFolder::ModelFolder(Path path, std::optional<uint64_t> random_seed)
     : path_(std::move(path)), random_seed_(random_seed), config_(ModelConfig::read(path_)) {
-  std::ignore = find_family(config_);
   if (!random_seed_) {
     tensors_ = read_tensors(path_);
   }
@@ -102,7 +101,8 @@ void ModelFolder::check_tied_copies() const {
 }
 
 std::unique_ptr<Model> ModelFolder::declare(LoadOptions options) const {
-  return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype));
+  return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype),
+                                 options.numerics);
 }
 
 std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {

@@ -15,6 +15,7 @@ struct LoadOptions {
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
   bool trainable = true;  // keeps float32 precision behind bfloat16 weights
+  ops::Numerics numerics = ops::Numerics::kFast;
 };
 
 /// A Hugging Face model folder whose config and tensor headers have been read and agree.

@@ -120,6 +120,14 @@ WeightSource Checkpoint::weights() const {
 }
 
 void Checkpoint::restore(Model& model, const std::vector<NamedTensor>& optimizer) const {
+  TensorIndex unclaimed = read_safetensors(folder_ / kMastersFile);
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    unclaimed.erase(ref.section().name);
+  }
+  if (!unclaimed.empty()) {
+    refuse(folder_.string(), " holds ", unclaimed.begin()->first,
+           ", which this model lacks; resume with the model that the run started from");
+  }
   const Path file = folder_ / kOptimizerFile;
   const TensorIndex moments = read_safetensors(file);
   require(moments.empty() == optimizer.empty(), folder_.string(),

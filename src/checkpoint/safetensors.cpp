@@ -57,6 +57,23 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, const Path&
   return {header, file, data_begin + begin};
 }
 
+void check_disjoint(const TensorIndex& index) {
+  std::multimap<int64_t, const StoredTensor*> by_offset;
+  for (const auto& [name, tensor] : index) {
+    if (tensor.bytes > 0) {
+      by_offset.emplace(tensor.offset, &tensor);
+    }
+  }
+  const StoredTensor* previous = nullptr;
+  for (const auto& [offset, tensor] : by_offset) {
+    if (previous != nullptr && previous->offset + previous->bytes > offset) {
+      refuse(tensor->file.string(), " is corrupt: ", previous->name, " and ", tensor->name,
+             " overlap");
+    }
+    previous = tensor;
+  }
+}
+
 int64_t element_bytes(const TensorHeader& header) {
   return header.bytes / std::max<int64_t>(c10::multiply_integers(header.shape), 1);
 }
@@ -106,6 +123,7 @@ TensorIndex read_safetensors(const Path& file) {
       index[name] = parse_entry(name, entry, file, kLengthBytes + std::ssize(text), file_bytes);
     }
   }
+  check_disjoint(index);
   return index;
 }
 

@@ -7,12 +7,12 @@ namespace inphase {
 Attention::Attention(const LayerContext& context, const std::string& name,
                      const AttentionOptions& options)
     : shape_(options.shape),
-      input_(context.parameters, context.hidden_width,
+      input_(context, context.hidden_width,
              {{name + ".q_proj", shape_.query_columns()},
               {name + ".k_proj", shape_.key_columns()},
               {name + ".v_proj", shape_.key_columns()}},
              {.bias = options.input_bias}),
-      output_(context.parameters, shape_.query_heads * shape_.width,
+      output_(context, shape_.query_heads * shape_.width,
               {{name + ".o_proj", context.hidden_width}}, {.bias = options.output_bias}),
       rope_frequencies_(upload(options.rope_frequencies, context.parameters.options().device())) {
   if (options.query_key_norm) {

@@ -2,18 +2,11 @@
 
 #include <memory>
 
-#include "layers/cache.h"
+#include "layers/context.h"
 #include "layers/norm.h"
 #include "ops/batch.h"
 
 namespace inphase {
-
-/// What a layer needs to declare itself.
-struct LayerContext {
-  Parameters& parameters;
-  CacheLayout& cache;
-  int64_t hidden_width;
-};
 
 /// A branch off the residual stream: a sequence mixer or a feed-forward network.
 class Branch {

@@ -19,7 +19,7 @@ bool runs_on_kernels(const Tensor& weight) {
 }  // namespace
 
 Tensor Head::logits(const Tensor& hidden) const {
-  return ops::project(hidden, weight_->value());
+  return ops::project(hidden, weight_->value(), {}, numerics_);
 }
 
 int64_t Head::piece_rows(int64_t rows) const {

@@ -4,6 +4,7 @@
 
 #include "layers/parameter.h"
 #include "ops/logits.h"
+#include "ops/numerics.h"
 
 namespace inphase {
 
@@ -15,7 +16,7 @@ using TokenLoss =
 /// time, so the logits of a whole microbatch never exist.
 class Head {
  public:
-  explicit Head(Parameter& weight) : weight_(&weight) {}
+  Head(Parameter& weight, ops::Numerics numerics) : weight_(&weight), numerics_(numerics) {}
 
   Tensor logits(const Tensor& hidden) const;
 
@@ -34,6 +35,7 @@ class Head {
   int64_t piece_rows(int64_t rows) const;
 
   Parameter* weight_;
+  ops::Numerics numerics_;
 };
 
 }  // namespace inphase

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/parameter.h"
+#include "layers/context.h"
 
 namespace inphase {
 
@@ -16,13 +16,14 @@ class Linear {
     int64_t width_multiple = 1;  // columns of zeros pad the output to this
   };
 
-  Linear(Parameters& parameters, int64_t input_width, const std::vector<Output>& outputs,
+  Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
          Options options);
 
   /// `residual`, if defined, is added inside the product.
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
  private:
+  ops::Numerics numerics_;
   Parameter* weight_;
   Parameter* bias_ = nullptr;
 };

@@ -10,10 +10,9 @@ namespace inphase {
 class Mlp : public Branch {
  public:
   Mlp(const LayerContext& context, const std::string& name, int64_t width, bool bias)
-      : gate_up_(context.parameters, context.hidden_width,
+      : gate_up_(context, context.hidden_width,
                  {{name + ".gate_proj", width}, {name + ".up_proj", width}}, {.bias = bias}),
-        down_(context.parameters, width, {{name + ".down_proj", context.hidden_width}},
-              {.bias = bias}) {}
+        down_(context, width, {{name + ".down_proj", context.hidden_width}}, {.bias = bias}) {}
 
   Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& /*batch*/,
                  const Cache* /*cache*/) const override {

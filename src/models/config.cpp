@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "models/family.h"
 
 namespace inphase {
 namespace {
@@ -135,6 +136,8 @@ ModelConfig ModelConfig::read(const Path& folder) {
   const ConfigFields text = nested ? top.object("text_config") : top;
   require(!top.has("quantization_config"), path.string(),
           " describes a quantised checkpoint, which cannot be loaded; use the unquantised one");
+  // Another family's config lacks the keys below, which is not what is wrong with it.
+  std::ignore = find_family(top.text("model_type"), path.string());
   ModelConfig config = {
       .model_type = top.text("model_type"),
       .text = text,

@@ -19,16 +19,16 @@ constexpr std::array<std::pair<std::string_view, TrunkBuilder>, 5> kFamilies = {
 
 }  // namespace
 
-TrunkBuilder find_family(const ModelConfig& config) {
+TrunkBuilder find_family(const std::string& model_type, const std::string& source) {
   std::string known;
   for (const auto& [type, builder] : kFamilies) {
-    if (type == config.model_type) {
+    if (type == model_type) {
       return builder;
     }
     known += c10::str(known.empty() ? "" : ", ", type);
   }
-  refuse(config.text.source(), ": the model type '", config.model_type,
-         "' is not supported; the supported types are ", known);
+  refuse(source, ": the model type '", model_type, "' is not supported; the supported types are ",
+         known);
 }
 
 AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm,

@@ -18,8 +18,8 @@ struct Trunk {
 using TrunkBuilder = Trunk (*)(const ModelConfig& config, const LayerContext& context,
                                const std::string& prefix);
 
-/// Refuses an unknown type, and lists the known ones.
-TrunkBuilder find_family(const ModelConfig& config);
+/// Refuses an unknown type, and lists the known ones. `source` names the config in the message.
+TrunkBuilder find_family(const std::string& model_type, const std::string& source);
 
 Trunk build_llama(const ModelConfig& config, const LayerContext& context,
                   const std::string& prefix);

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "kernels/chunk.h"
+#include "ops/rows.h"
 
 namespace inphase {
 namespace {
@@ -13,21 +15,30 @@ Parameter& add_token_table(Parameters& parameters, std::string name, const Model
 
 }  // namespace
 
-Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options)
+Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
+             ops::Numerics numerics)
     : config_(std::move(config)),
+      numerics_(numerics),
       parameters_(options),
       embedding_(&add_token_table(parameters_, prefix + kEmbeddingName, config_)),
-      trunk_(find_family(config_)(config_, {parameters_, cache_layout_, config_.hidden_width},
-                                  prefix)),
+      trunk_(find_family(config_.model_type, config_.text.source())(
+          config_, {parameters_, cache_layout_, config_.hidden_width, numerics}, prefix)),
       final_norm_(parameters_, prefix + "norm", config_.hidden_width, trunk_.final_norm),
-      head_(config_.tied_head ? *embedding_ : add_token_table(parameters_, kHeadName, config_)) {}
+      head_(config_.tied_head ? *embedding_ : add_token_table(parameters_, kHeadName, config_),
+            numerics) {
+  require(numerics == ops::Numerics::kFast || device().is_cpu() ||
+              (has_decode_kernels() && ops::norm_has_kernels(config_.hidden_width)),
+          "exact mode on a GPU needs bfloat16 and a model that runs wholly on our kernels: "
+          "attention heads of width 64, 128 or 256, Gated DeltaNet heads of width 128, and a "
+          "hidden width of at most 8192");
+}
 
 Tensor Model::embed(const Tensor& tokens) const {
   return embedding_->value().index_select(0, tokens);
 }
 
 void Model::accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_hidden) const {
-  embedding_->grad().index_add_(0, tokens, widen(d_hidden));
+  ops::add_rows(embedding_->grad(), tokens, d_hidden);
 }
 
 Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {
@@ -40,7 +51,11 @@ Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {
 }
 
 ops::Batch Model::make_batch(const std::vector<ops::Span>& spans) const {
-  return ops::make_batch(spans, cache_layout_.conv_width, device());
+  return ops::make_batch(spans, cache_layout_.conv_width, device(), numerics_);
+}
+
+int64_t Model::span_alignment() const {
+  return numerics_ == ops::Numerics::kExact && device().is_cuda() ? kernels::kChunkRows : 1;
 }
 
 bool Model::has_decode_kernels() const {

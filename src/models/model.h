@@ -10,12 +10,14 @@ namespace inphase {
 class Model {
  public:
   /// `prefix` starts the trunk's tensor names, as in "model.".
-  Model(ModelConfig config, const std::string& prefix, at::TensorOptions options);
+  Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
+        ops::Numerics numerics);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
   const ModelConfig& config() const { return config_; }
   at::Device device() const { return parameters_.options().device(); }
+  ops::Numerics numerics() const { return numerics_; }
   Parameters& parameters() { return parameters_; }
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
@@ -31,6 +33,9 @@ class Model {
 
   ops::Batch make_batch(const std::vector<ops::Span>& spans) const;
 
+  /// A span that continues a sequence must start at a multiple of this many tokens.
+  int64_t span_alignment() const;
+
   /// Whether a decode step runs wholly on kernels, with nothing read on the host.
   bool has_decode_kernels() const;
 
@@ -39,6 +44,7 @@ class Model {
 
  private:
   ModelConfig config_;
+  ops::Numerics numerics_;
   Parameters parameters_;
   CacheLayout cache_layout_;
   Parameter* embedding_;

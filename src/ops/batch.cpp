@@ -126,14 +126,15 @@ void describe_cache_writes(const std::vector<Span>& spans, const Locator& locato
 
 }  // namespace
 
-Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device) {
+Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device,
+                 Numerics numerics) {
   Tokens tokens;
   std::vector<int32_t> edges = {0};
   for (const Span& span : spans) {
     tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
     edges.push_back(static_cast<int32_t>(tokens.size()));
   }
-  Batch batch;
+  Batch batch = {.numerics = numerics};
   batch.tokens = upload(tokens, device);
   batch.segments = Segments(edges, device);
   batch.levels = split_levels(spans, batch.segments, device);
@@ -141,6 +142,9 @@ Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device 
   const Locator locator(spans, batch.segments);
   std::vector<int32_t> positions(tokens.size());
   for (int64_t span = 0; span < locator.count(); ++span) {
+    TORCH_CHECK(numerics == Numerics::kFast || !device.is_cuda() ||
+                    locator.start(span) % kernels::kChunkRows == 0,
+                "in exact mode a span must start at a chunk's edge");
     std::iota(positions.begin() + edges[span], positions.begin() + edges[span + 1],
               locator.start(span));
   }

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "ops/numerics.h"
 #include "ops/segments.h"
 
 namespace inphase::ops {
@@ -28,6 +29,7 @@ struct Level {
 /// Where the tokens of a packed batch stand in their sequences, and what each may look back on.
 /// Training, scoring, prefill and decode differ only in this.
 struct Batch {
+  Numerics numerics = Numerics::kFast;
   Tensor tokens;     // int32 [rows]
   Tensor positions;  // int32 [rows]
   Segments segments;
@@ -58,6 +60,7 @@ struct Batch {
 
 /// Spans must come in order of depth: those without a parent first. `conv_width` is 0 for a model
 /// without convolutions.
-Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device);
+Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device,
+                 Numerics numerics);
 
 }  // namespace inphase::ops

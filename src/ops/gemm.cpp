@@ -1,5 +1,6 @@
 #include "ops/gemm.h"
 
+#include "core/error.h"
 #include "ops/dispatch.h"
 
 namespace inphase::ops {
@@ -12,13 +13,16 @@ namespace {
 
 }  // namespace
 
-Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual) {
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics) {
   const at::NoGradGuard no_grad;
   if constexpr (kCudaBuilt) {
     if (use_cublas(x, weight)) {
-      return cuda::project(x, weight, residual);
+      return cuda::project(x, weight, residual, numerics);
     }
   }
+  require(numerics == Numerics::kFast || x.is_cpu(),
+          "exact mode on a GPU needs widths that are multiples of 8, but a weight has the shape ",
+          weight.sizes());
   return residual.defined() ? at::addmm(residual, x, weight.t()) : at::mm(x, weight.t());
 }
 

@@ -1,12 +1,13 @@
 #pragma once
 
 #include "core/types.h"
+#include "ops/numerics.h"
 
 // The three matrix products of a linear layer. None records a gradient.
 namespace inphase::ops {
 
 /// x [rows, in] times weight [out, in] transposed, plus `residual` [rows, out] if it is defined.
-Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual = {});
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
 
 /// The gradient of `project` for x.
 Tensor project_back(const Tensor& d_out, const Tensor& weight);
@@ -15,7 +16,7 @@ Tensor project_back(const Tensor& d_out, const Tensor& weight);
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
 
 namespace cuda {
-Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual);
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
 Tensor project_back(const Tensor& d_out, const Tensor& weight);
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
 }  // namespace cuda

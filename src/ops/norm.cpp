@@ -12,7 +12,7 @@ Tensor reference::rms_norm(const Tensor& x, const Tensor& weight, NormOptions op
 
 NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
   if constexpr (kCudaBuilt) {
-    if (use_kernel("RMSNorm", x, x.size(1) % 8 == 0 && x.size(1) <= 8192,
+    if (use_kernel("RMSNorm", x, norm_has_kernels(x.size(1)),
                    "a width of at most 8192 that is a multiple of 8")) {
       return cuda::rms_norm(x, weight, options);
     }

@@ -19,6 +19,10 @@ struct NormResult {
 /// RMSNorm of x [rows, width] with a float32 weight [width].
 NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);
 
+constexpr bool norm_has_kernels(int64_t width) {
+  return width % 8 == 0 && width <= 8192;
+}
+
 namespace reference {
 /// Normalises the last dimension, and leaves the result in at least float32.
 Tensor rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace inphase {
 namespace {
@@ -100,7 +99,12 @@ std::vector<double> group_advantages(const std::vector<double>& rewards, int64_t
   const auto size = static_cast<double>(group_size);
   for (size_t first = 0; first < rewards.size(); first += group_size) {
     const auto group = std::span(rewards).subspan(first, group_size);
-    const double mean = std::accumulate(group.begin(), group.end(), 0.0) / size;
+    // Summing differences makes the mean of equal rewards exactly that reward.
+    double excess = 0;
+    for (const double reward : group) {
+      excess += reward - group.front();
+    }
+    const double mean = group.front() + excess / size;
     double squares = 0;
     for (const double reward : group) {
       squares += (reward - mean) * (reward - mean);

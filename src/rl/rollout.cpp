@@ -27,10 +27,9 @@ std::vector<Example> Rollout::examples(int64_t first, int64_t last) const {
   for (int64_t index = first; index < last; ++index) {
     const Tokens& prompt = prompts[index / group_size()].tokens;
     const Tokens& reply = replies[index].tokens;
-    // The prompt's last token predicts the reply's first, so each example keeps it for itself.
     Example example = {.tokens = prompt,
                        .loss_mask = std::vector<uint8_t>(prompt.size(), 0),
-                       .shared_tokens = std::ssize(prompt) - 1};
+                       .shared_tokens = std::ssize(prompt)};
     example.tokens.insert(example.tokens.end(), reply.begin(), reply.end());
     example.loss_mask.resize(example.tokens.size(), 1);
     result.push_back(std::move(example));

@@ -112,21 +112,26 @@ int64_t Decoder::prefill(const std::vector<Group>& groups, int64_t max_rows) {
   latest_tokens_.index_copy_(0, upload(slots, model_.device()),
                              upload(last_tokens, model_.device()));
 
+  const int64_t alignment = model_.span_alignment();
+  max_rows = round_up(max_rows, alignment);
   std::vector<ops::Span> spans;
+  int64_t room = max_rows;
   int64_t computed = 0;
   const auto run_spans = [&] {
     if (!spans.empty()) {
       model_.forward(model_.make_batch(std::exchange(spans, {})), &cache_);
     }
+    room = max_rows;
   };
   for (size_t index = 0; index < groups.size(); ++index) {
     const std::span<const int32_t> history = histories[index];
     for (int64_t position = 0; position < std::ssize(history);) {
-      const int64_t rows = std::min(std::ssize(history) - position, max_rows - computed % max_rows);
+      const int64_t rows = std::min(std::ssize(history) - position, room);
       spans.push_back(span_of(*groups[index].front(), history.subspan(position, rows), position));
       position += rows;
       computed += rows;
-      if (computed % max_rows == 0) {
+      room -= round_up(rows, alignment);
+      if (room == 0) {
         run_spans();
       }
     }
@@ -158,7 +163,10 @@ void Decoder::fork(const std::vector<Group>& groups) {
 Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms, ops::Distribution distribution) {
   batch.tokens = latest_tokens_.index_select(0, batch.slots);
   const Tensor logits = model_.head().logits(model_.forward(batch, &cache_));
-  const auto [tokens, logprobs] = ops::sample_tokens(logits, uniforms, distribution);
+  auto [tokens, logprobs] = ops::sample_tokens(logits, uniforms, distribution);
+  if (model_.numerics() == ops::Numerics::kExact) {
+    logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // as the trainer will
+  }
   latest_tokens_.index_copy_(0, batch.slots.to(at::kLong), tokens);
   Tensor results = step_results_.narrow(0, 0, 2 * tokens.size(0)).view({2, -1});
   return at::stack_out(results, {tokens, logprobs.view(at::kInt)});
@@ -175,7 +183,10 @@ Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
 
   const auto work = [&] {
     const StepInputs inputs(step_inputs_, rows, width);
-    sample({.positions = inputs.positions, .slots = inputs.slots, .page_table = inputs.page_table},
+    sample({.numerics = model_.numerics(),
+            .positions = inputs.positions,
+            .slots = inputs.slots,
+            .page_table = inputs.page_table},
            inputs.uniforms, options.distribution);
   };
   if (!options.graphs) {

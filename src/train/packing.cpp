@@ -15,12 +15,12 @@ struct Piece {
   std::span<const int32_t> own;
 };
 
-Piece cut(const Example& example) {
+Piece cut(const Example& example, int64_t alignment) {
   size_t inputs = example.tokens.size() - 1;
   while (!example.is_target(inputs)) {
     --inputs;
   }
-  const size_t shared = std::min<size_t>(example.shared_tokens, inputs - 1);
+  const size_t shared = std::min<size_t>(example.shared_tokens, inputs - 1) / alignment * alignment;
   const std::span<const int32_t> tokens(example.tokens.data(), inputs);
   return {&example, tokens.first(shared), tokens.subspan(shared)};
 }
@@ -122,7 +122,7 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
     if (example.target_count() == 0) {
       continue;
     }
-    const Piece piece = cut(example);
+    const Piece piece = cut(example, model.span_alignment());
     const auto new_rows = [&] {
       const bool shares = !pieces.empty() && share_prefix(pieces.back(), piece);
       return std::ssize(piece.own) + (shares ? 0 : std::ssize(piece.prefix));

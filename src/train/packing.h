@@ -3,6 +3,7 @@
 #include <span>
 
 #include "models/model.h"
+#include "ops/rows.h"
 
 namespace inphase {
 
@@ -29,7 +30,7 @@ struct Microbatch {
   Tensor target_rows;  // int64: the rows that predict them; undefined if that is every row in order
 
   Tensor select_target_rows(const Tensor& hidden) const {
-    return target_rows.defined() ? hidden.index_select(0, target_rows) : hidden;
+    return target_rows.defined() ? ops::take_rows(hidden, target_rows) : hidden;
   }
 };
 

@@ -70,8 +70,8 @@ def test_bad_arguments_are_named(model, call, message):
 
 
 def test_load_refuses_what_it_cannot_do(model_dir):
-    with pytest.raises(InputError, match="exact mode is not in this version"):
-        inphase.load(model_dir, exact=True)
+    with pytest.raises(InputError, match="exact must be true or false"):
+        inphase.load(model_dir, exact="maybe")
     with pytest.raises(InputError, match="dtype must be one of float32, bfloat16"):
         inphase.load(model_dir, dtype="float16")
 

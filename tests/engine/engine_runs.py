@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 OPTIONS = {
     "algorithm": "sft",
     "dtype": "float32",
+    "exact": False,
     "random_weights": False,
     "seed": 0,
     "shuffle": False,

@@ -43,7 +43,7 @@ def test_a_product_of_few_rows_with_a_residual(device, rows, inputs):
         for shape in ((rows, inputs), (1032, inputs), (rows, 1032))
     )
     expected = x.double() @ weight.double().T + residual
-    assert float64.relative_error(testing.project(x, weight, residual), expected) < 0.003
+    assert float64.relative_error(testing.project(x, weight, residual, False), expected) < 0.003
 
 
 def exact_adamw(start, grads, lr, weight_decay):

@@ -33,8 +33,8 @@ def delta_net_inputs(tree, device, key_heads, heads):
 @pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
 def test_delta_net(device, tree):
     # The gradients of a_log and dt_bias are one cancelling sum a head, so the kernels get many.
-    # So does a lone token, whose output in each head is one cancelling sum, q . k.
-    key_heads, heads = (16, 32) if device == "cuda" or tree == [(1, -1)] else (2, 4)
+    key_heads, heads = (16, 32) if device == "cuda" else (2, 4)
+    tolerance = CHAIN_TOLERANCE if device == "cuda" else 1e-4
 
     def ours(projected, **weights):
         return testing.delta_net(projected, list(weights.values()), key_heads, tree)
@@ -46,15 +46,17 @@ def test_delta_net(device, tree):
         return float64.over_tree(alone, projected, tree)
 
     inputs = delta_net_inputs(tree, device, key_heads, heads)
+    if device == "cpu":
+        inputs["projected"] = inputs["projected"].float()
     if tree == [(1, -1)]:
         # The norm undoes any scaling of a lone token's output, so there is little gradient left.
         actual, expected = (
             ours(**inputs),
             exact(**{k: x.double().requires_grad_() for k, x in inputs.items()}),
         )
-        assert float64.relative_error(actual, expected) <= CHAIN_TOLERANCE
+        assert float64.relative_error(actual, expected) <= tolerance
     else:
-        float64.assert_matches(ours, exact, inputs, CHAIN_TOLERANCE)
+        float64.assert_matches(ours, exact, inputs, tolerance)
 
 
 def test_delta_net_takes_a_strided_gradient(device):
@@ -88,7 +90,7 @@ def test_attention(device, kernel_set, tree, heads, pairs, gated, normed):
 
     def ours(projected, **norms):
         return testing.attention(
-            projected, [*norms.values()] or fixed, frequencies, heads, gated, tree
+            projected, [*norms.values()] or fixed, frequencies, heads, gated, tree, False
         )
 
     def exact(projected, **norms):

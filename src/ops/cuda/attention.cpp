@@ -4,6 +4,7 @@
 #include "kernels/paged_attention.h"
 #include "ops/cuda/causal_attention.h"
 #include "ops/cuda/views.h"
+#include "ops/rows.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -112,10 +113,7 @@ class PackedPass {
     if (!key_rows_.defined()) {
       return d_visible;
     }
-    const Tensor wide = d_visible.to(at::kFloat);
-    return at::zeros({projected_.size(0), shape_.key_heads, shape_.width}, wide.options())
-        .index_add_(0, key_rows_, wide)
-        .to(at::kBFloat16);
+    return sum_rows(d_visible, key_rows_, projected_.size(0));
   }
 
   Tensor projected_;

@@ -9,6 +9,7 @@
 #include "kernels/norm.h"
 #include "ops/cuda/delta_rule.h"
 #include "ops/cuda/views.h"
+#include "ops/rows.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -111,7 +112,7 @@ class PackedPass {
       rules_[index].backward({rows_of(level, d_mixed), d_final},
                              rule_inputs(level, d_qkv, d_g, d_beta, d_initial));
       if (index > 0) {
-        d_final = empty_state(levels_[index - 1]).zero_().index_add_(0, level.parents, d_initial);
+        d_final = sum_rows(d_initial, level.parents, levels_[index - 1].segments.count());
       }
     }
   }
@@ -125,8 +126,7 @@ class PackedPass {
                                   {output(d_projected), output(d_history), pointer(d_weight)},
                                   stream());
     if (d_history.defined()) {
-      d_projected.narrow(1, 0, columns)
-          .index_add_(0, history_rows_.flatten().clamp_min(0), d_history);
+      add_rows(d_projected.narrow(1, 0, columns), history_rows_.flatten().clamp_min(0), d_history);
     }
     return d_weight.sum(0);
   }

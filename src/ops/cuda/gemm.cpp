@@ -30,7 +30,8 @@ struct Factor {
 };
 
 /// out = left * right + addend, where the addend may be undefined or `out` itself.
-void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend) {
+void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend,
+              Numerics numerics = Numerics::kFast) {
   cublasLtMatmulDescOpaque_t product;
   TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
@@ -47,9 +48,15 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
         cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
-  // Partial sums of a split product stay in float32.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  if (numerics == Numerics::kExact) {
+    // Tensor cores then add up each element in order, 16 terms at a time, whatever the tile sizes.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
+    prefer(CUBLASLT_MATMUL_PREF_IMPL_MASK, uint64_t{~CUBLASLT_NUMERICAL_IMPL_FLAGS_FMA});
+  } else {
+    // Partial sums of a split product stay in float32.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+           uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  }
   for (const auto attribute :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -79,14 +86,14 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
 
 }  // namespace
 
-Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual) {
+Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics) {
   Tensor out = empty(x, {x.size(0), weight.size(0)});
-  if (x.size(0) <= kernels::kThinRows && x.size(1) % 32 == 0) {
+  if (numerics == Numerics::kFast && x.size(0) <= kernels::kThinRows && x.size(1) % 32 == 0) {
     kernels::thin_product({input(x), input(weight), input(residual), narrow_int(x.size(0)),
                            narrow_int(x.size(1)), narrow_int(weight.size(0))},
                           output(out), stream());
   } else {
-    multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual);
+    multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual, numerics);
   }
   return out;
 }

@@ -1,0 +1,27 @@
+#include "ops/rows.h"
+
+#include "kernels/add_rows.h"
+#include "ops/cuda/views.h"
+
+namespace inphase::ops::cuda {
+
+void add_rows(const Tensor& sums, const Tensor& indices, const Tensor& rows) {
+  TORCH_CHECK(sums.stride(1) == 1, "sums need dense rows");
+  const auto [targets, sources] =
+      indices.to(at::kInt).sort(/*stable=*/true, 0, /*descending=*/false);
+  const Tensor dense = rows.contiguous();
+  const kernels::RowSums op = {
+      .sums = sums.data_ptr(),
+      .sums_stride = sums.stride(0),
+      .float_sums = sums.scalar_type() == at::kFloat,
+      .rows = dense.const_data_ptr(),
+      .float_rows = dense.scalar_type() == at::kFloat,
+      .targets = pointer<int32_t>(targets),
+      .sources = pointer<int64_t>(sources),
+      .count = narrow_int(dense.size(0)),
+      .width = narrow_int(dense.size(1)),
+  };
+  kernels::add_rows(op, stream());
+}
+
+}  // namespace inphase::ops::cuda

@@ -1,0 +1,85 @@
+"""Each way to install runs the main job in a new environment, away from the checkout.
+
+These download torch and compile the engine, so only `make test-packaging` collects them.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LEADS_TO_CHECKOUT_OR_TOOLKIT = ("PYTHONPATH", "CMAKE_ARGS", "CUDA", "LD_LIBRARY_PATH")
+
+
+class Installation:
+    """A virtual environment on a machine that seems to have no CUDA toolkit."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "venv", with_pip=True)
+        self.environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(LEADS_TO_CHECKOUT_OR_TOOLKIT)
+        }
+        self.environment["PATH"] = f"{folder / 'venv/bin'}:{self.link_programs()}"
+
+    def link_programs(self):
+        """nvcc may share its folder with the C++ compiler, so PATH is rebuilt without it."""
+        links = self.folder / "programs"
+        links.mkdir()
+        for folder in map(Path, os.get_exec_path()):
+            if folder.is_dir() and not folder.is_relative_to(ROOT):
+                for program in folder.iterdir():
+                    if program.name != "nvcc" and not (links / program.name).is_symlink():
+                        (links / program.name).symlink_to(program)
+        return links
+
+    def run(self, *command, status=0):
+        result = subprocess.run(
+            command, cwd=self.folder, env=self.environment, capture_output=True, text=True
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    def check_main_job(self):
+        engine = self.run("python", "-c", "from inphase import _engine; print(_engine.__file__)")
+        assert Path(engine.stdout.strip()).is_relative_to(self.folder)
+
+        shutil.copy(ROOT / "examples/demo.py", self.folder)
+        self.run("python", "demo.py", "--out", "demo")
+        model, data = "--model=demo/grpo/model", "--data=demo/held_out.jsonl"
+        shared = [model, data, "--device=cpu", "--max-new-tokens=8"]
+        scores = json.loads(self.run("inphase", "eval", *shared, "--reward=exact").stdout)
+        assert scores["reward"] > 0.8
+
+        self.run("inphase", "train", *shared, "--reward=math", "--steps=2", "--out=more")
+        assert (self.folder / "more/model/model.safetensors").exists()
+
+
+@pytest.fixture
+def installation(tmp_path):
+    yield Installation(tmp_path)
+    shutil.rmtree(tmp_path / "venv")  # several gigabytes, which pytest would keep
+
+
+def test_the_wheel(installation):
+    (wheel,) = (ROOT / "dist").glob("inphase-*.whl")
+    installation.run("pip", "install", wheel)
+    installation.check_main_job()
+
+
+def test_the_last_commit_built_without_nvcc(installation):
+    installation.run("pip", "install", f"git+{ROOT.as_uri()}")
+    installation.check_main_job()
+
+    job = ["--model=demo/grpo/model", "--data=demo/practice.jsonl", "--reward=exact"]
+    refusal = installation.run("inphase", "train", *job, "--out=gpu", "--device=cuda", status=2)
+    assert refusal.stderr.count("\n") == 1
+    assert "no CUDA kernels, because no nvcc" in refusal.stderr
+    assert not (installation.folder / "gpu").exists()
