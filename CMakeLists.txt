@@ -50,4 +50,7 @@ if(INPHASE_DEVELOP)
   add_executable(train_step examples/train_step.cpp)
   target_link_libraries(train_step PRIVATE inphase)
   target_precompile_headers(train_step PRIVATE src/core/precompiled.h)
+
+  enable_testing()
+  add_subdirectory(tests/cpp)
 endif()

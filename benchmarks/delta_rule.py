@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from triton.testing import do_bench
-
 from inphase.ops import gated_delta_rule
+from triton.testing import do_bench
 
 KEY_HEADS, VALUE_HEADS, WIDTH = 16, 32, 128
 

@@ -7,10 +7,9 @@ import re
 import runpy
 import sys
 
+from inphase.cli import main
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
-
-from inphase.cli import main
 
 with profile(activities=[ProfilerActivity.CUDA]) as profiler:
     if sys.argv[1].endswith(".py"):

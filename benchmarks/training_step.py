@@ -15,11 +15,10 @@ from typing import Any
 import torch
 import transformers
 from delta_rule import fla_rule
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.models.qwen3_5 import modeling_qwen3_5
-
 from inphase import cli
 from inphase.bench import SHAPES
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 ROWS, LENGTH = 16, 4096
 WARMUP_STEPS, STEPS = 1, 2

@@ -61,7 +61,13 @@ class SamplingOptions:
 
 class Model:
     def __init__(
-        self, folder: str, device: str, dtype: str, random_seed: int | None = None, exact: bool = False
+        self,
+        folder: str,
+        device: str,
+        dtype: str,
+        random_seed: int | None = None,
+        exact: bool = False,
+        adapter: str = "",
     ) -> None:
         """Load a Hugging Face folder. With `random_seed`, only its config.json is needed."""
     def logprobs(
@@ -101,6 +107,10 @@ class TrainOptions(Protocol):
     device: str
     dtype: str
     exact: bool
+    adapter: str | None
+    lora_rank: int  # 0 is off
+    lora_alpha: float | None
+    lora_targets: Sequence[str]  # empty means all
     random_weights: bool
     seed: int
     shuffle: bool
@@ -128,13 +138,17 @@ class TrainOptions(Protocol):
     kl_loss_type: str  # "k1", "k2", "k3" or "low_var_kl"
     entropy_coef: float
     std_normalization: bool
+    share_prompts: bool
 
 class Hooks(Protocol):
     """What the loop asks of the edge. An exception ends the run after saving its last step."""
 
     def rows(self, indices: list[int]) -> list[Row]: ...
     def rewards(self, indices: list[int], replies: list[Reply]) -> list[float]:
-        """One finite reward a reply; `indices[i]` is the row that `replies[i]` answers."""
+        """One finite reward a reply; `indices[i]` is the row that `replies[i]` answers.
+
+        A call gets whole groups. On a GPU it comes while other replies are still being sampled.
+        """
     def after_step(self, step: int, metrics: dict[str, float]) -> None:
         """Called before the step's checkpoint. `train/skipped` is 1 for a non-finite step."""
     def should_stop(self) -> bool: ...
@@ -153,6 +167,7 @@ class Run:
         steps: int,
         row_count: int,  # an epoch is ceil(row_count / batch_size) steps; its last may be short
         notes: str,  # JSON that every checkpoint carries for the edge
+        model_name: str = "",  # by which an exported adapter names its base
     ) -> None: ...
     def run(self, hooks: Hooks) -> bool:
         """Train to the last step, save and export: True. Or save on a stop request: False."""
@@ -166,6 +181,9 @@ def read_checkpoint(folder: str) -> CheckpointInfo: ...
 def latest_checkpoint(out: str) -> CheckpointInfo | None: ...
 def export_checkpoint(checkpoint: str, model_folder: str, folder: str, dtype: str = "") -> None:
     """Write a checkpoint's weights as a new Hugging Face folder, laid out like `model_folder`."""
+
+def export_adapter(checkpoint: str, model_folder: str, folder: str, model_name: str) -> None:
+    """Write a checkpoint's adapter as a new folder that peft loads."""
 
 def gated_delta_rule(
     q: torch.Tensor,

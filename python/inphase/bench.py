@@ -41,7 +41,7 @@ SHAPES = {
     "qwen3.5-4b": _QWEN3_5 | dict(zip(_SIZES, (32, 2560, 9216, 16, 4, 32), strict=True)),
 }
 
-_WARMUP_STEPS = 2
+WARMUP_STEPS = 2
 _GROUP_SIZE = 8
 _DECODE_STEPS = 128
 
@@ -63,6 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--prompt-length", type=_positive, default=256, help="For rl. Default: 256.")
     add("--microbatch-tokens", type=_positive, help="Default: as in `inphase train`.")
+    add("--shortest", type=_positive, help="For rl: of a reply. Default: a sixteenth of --length.")
+    add("--lora-rank", type=_positive, help="For train and rl. Default: train the whole model.")
+    add("--exact", action="store_true", help="As in `inphase train`.")
+    add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
     add("--steps", type=_positive, default=5, help="Timed steps of train and rl. Default: 5.")
 
@@ -88,7 +92,7 @@ def _model_folder(model: str) -> Iterator[str]:
         yield folder
 
 
-class _Hooks:
+class Hooks:
     """Serves the same rows at every step, with a reward that varies within each group."""
 
     def __init__(self, rows: list[_engine.Row]) -> None:
@@ -116,7 +120,8 @@ class _Bench:
         self._vocabulary = range(_engine.inspect_model(folder, random_weights=True).vocab_size)
 
     def options(self, **values: Any) -> TrainOptions:
-        given = {"device": self._args.device, "microbatch_tokens": self._args.microbatch_tokens}
+        names = ("device", "microbatch_tokens", "lora_rank", "exact")
+        given = {name: getattr(self._args, name) for name in names}
         fixed = {"model": self._folder, "data": "", "out": "", "reward": "", "random_weights": True}
         return with_defaults(TrainOptions, fixed | values | {k: v for k, v in given.items() if v})
 
@@ -127,11 +132,14 @@ class _Bench:
         return {"tokens_per_s": rows * length / medians["step_time"], **medians}
 
     def rl(self) -> Figures:
-        """Replies are spread evenly from a sixteenth of the longest up to it."""
-        prompts, longest = self._args.batch_size or 32, self._args.length or 1024
-        shares = [(1 + 15 * index / max(prompts - 1, 1)) / 16 for index in range(prompts)]
-        rows = [self._row(self._args.prompt_length, max(round(longest * x), 1)) for x in shares]
-        return self._steps(rows, kl_loss_coef=0.01 if self._args.kl else 0.0)
+        """The groups' reply lengths are spread evenly from the shortest to the longest."""
+        args = self._args
+        prompts, longest = args.batch_size or 32, args.length or 1024
+        shortest = args.shortest or max(longest // 16, 1)
+        gap = (longest - shortest) / max(prompts - 1, 1)
+        rows = [self._row(args.prompt_length, round(shortest + n * gap)) for n in range(prompts)]
+        kl_loss_coef = 0.01 if args.kl else 0.0
+        return self._steps(rows, kl_loss_coef=kl_loss_coef, share_prompts=not args.no_share_prompts)
 
     def decode(self) -> Figures:
         """Sequences share nothing, and their context averages `length` over the timed steps."""
@@ -141,7 +149,7 @@ class _Bench:
         if prompt_length < 1:
             raise InputError(f"--length must be above {context - prompt_length} for decode")
         options = self.options()
-        model = _engine.Model(self._folder, options.device, options.dtype, random_seed=0)
+        model = _engine.Model(self._folder, options.device, options.dtype, 0, options.exact)
         sampling = _engine.SamplingOptions(max_sequences=batch)
         rows = [self._row(prompt_length, lead + _DECODE_STEPS + 1) for _ in range(batch)]
 
@@ -165,10 +173,10 @@ class _Bench:
         """The medians of the `perf/` metrics over the timed steps."""
         options = self.options(batch_size=len(rows), **values)
         sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE)
-        steps = _WARMUP_STEPS + self._args.steps
-        hooks = _Hooks(rows)
+        steps = WARMUP_STEPS + self._args.steps
+        hooks = Hooks(rows)
         _engine.Run(self._folder, "", options, sampling, steps, len(rows), "").run(hooks)
-        timed = hooks.steps[_WARMUP_STEPS:]
+        timed = hooks.steps[WARMUP_STEPS:]
         names = [name for name in timed[0] if name.startswith("perf/")]
         return {n.removeprefix("perf/"): statistics.median(s[n] for s in timed) for n in names}
 

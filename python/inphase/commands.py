@@ -67,6 +67,8 @@ def export(given: Mapping[str, Any], run: str) -> None:
     out = Path(options.out)
     if out.exists() and not (out.is_dir() and not os.listdir(out)):
         raise InputError(f"--out {out} already exists; choose a new folder")
+    if options.dtype and not options.merge:
+        raise InputError("an adapter alone is always written in float32; drop --dtype")
     checkpoint = _find_checkpoint(Path(run))
     notes = Notes.of_checkpoint(checkpoint)
     try:
@@ -78,9 +80,13 @@ def export(given: Mapping[str, Any], run: str) -> None:
         ) from None
     if source.fingerprint() != notes.model_fingerprint:
         raise InputError(f"{source.name} differs from the model that the run started from")
-    _engine.export_checkpoint(checkpoint.folder, str(source.folder), str(out), options.dtype or "")
-    notes.add_template_to(out)
-    say(f"the model of step {checkpoint.step} is in {out}")
+    folders = checkpoint.folder, str(source.folder), str(out)
+    if options.merge:
+        _engine.export_checkpoint(*folders, options.dtype or "")
+        notes.add_template_to(out)
+    else:
+        _engine.export_adapter(*folders, source.name)
+    say(f"the {'model' if options.merge else 'adapter'} of step {checkpoint.step} is in {out}")
 
 
 def _find_checkpoint(folder: Path) -> _engine.CheckpointInfo:

@@ -81,12 +81,18 @@ class Model:
 
 
 def load(
-    path: str | os.PathLike[str], device: str = "cpu", dtype: str = "float32", exact: bool = False
+    path: str | os.PathLike[str],
+    device: str = "cpu",
+    dtype: str = "float32",
+    exact: bool = False,
+    *,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a Hugging Face folder or hub id.
 
-    With `exact`, `generate` and `logprobs` agree bit for bit, whatever the batch.
+    With `exact`, `generate` and `logprobs` agree bit for bit, whatever the batch. `adapter` is the
+    folder of a LoRA adapter to apply.
     """
-    given = {"model": path, "device": device, "dtype": dtype, "exact": exact}
+    given = {"model": path, "device": device, "dtype": dtype, "exact": exact, "adapter": adapter}
     options = with_defaults(ModelOptions, parse_values(ModelOptions, given))
     return Model(ModelSource(options.model), options)

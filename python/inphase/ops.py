@@ -6,6 +6,18 @@ from inphase import _engine
 
 __all__ = ["gated_delta_rule"]
 
+# fla's keywords that would change the result, and that this op does not have.
+_UNSUPPORTED = (
+    "allow_neg_eigval",
+    "cp_context",
+    "head_first",
+    "return_intermediate_states",
+    "state_v_first",
+    "transpose_state_layout",
+    "use_beta_sigmoid_in_kernel",
+    "use_gate_in_kernel",
+)
+
 
 def gated_delta_rule(
     q: torch.Tensor,
@@ -17,8 +29,10 @@ def gated_delta_rule(
     initial_state: torch.Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    *,
     cu_seqlens: torch.Tensor | None = None,
     cu_seqlens_cpu: torch.Tensor | None = None,
+    **others: object,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The gated delta rule, with the arguments of fla's `chunk_gated_delta_rule`.
 
@@ -33,10 +47,15 @@ def gated_delta_rule(
         use_qk_l2norm_in_kernel: whether to normalise q and k first.
         cu_seqlens: the boundaries of packed sequences, from 0 to `tokens`; batch must be 1.
         cu_seqlens_cpu: the same on the CPU, which spares a wait for the GPU.
+        others: ignored, as by fla, since transformers passes on every keyword of a forward call.
+            fla's options for other layouts and activations are refused.
 
     Returns:
         The output, shaped like v, and the final state or None. Both are differentiable.
     """
+    for name in _UNSUPPORTED:
+        if others.get(name):
+            raise _engine.InputError(f"gated_delta_rule does not support fla's option {name}")
     boundaries = cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
     return _engine.gated_delta_rule(
         q,

@@ -36,6 +36,9 @@ class ModelOptions:
     """Model."""
 
     model: str = option("A Hugging Face folder or hub id.", kind="path", metavar="DIR|HUB_ID")
+    adapter: str | None = option(
+        "A LoRA adapter's folder, as peft saves it, to apply or to train on.", None, **_DIR
+    )
     device: str = option(
         "Where to compute.",
         Derived("cuda if usable, else cpu", lambda _: _best_device()),
@@ -124,7 +127,9 @@ class GrpoOptions:
         at_least=0,
     )
     kl_loss_coef: float = option(
-        "Weight of the KL to the starting model. Above 0, a frozen copy is kept.", 0.0, at_least=0
+        "Weight of the KL to the starting model. Above 0 and without LoRA, a frozen copy is kept.",
+        0.0,
+        at_least=0,
     )
     kl_loss_type: str = option(
         "The KL estimator. `low_var_kl` is `k3` clamped to 10, and the usual choice.",
@@ -133,6 +138,31 @@ class GrpoOptions:
     )
     entropy_coef: float = option("Weight of the entropy bonus.", 0.0, at_least=0)
     std_normalization: bool = option("Divide advantages by their group's deviation.", True)
+    share_prompts: bool = option(
+        "Train a group's prompt once, not once for each reply. The gradient is the same.", True
+    )
+
+
+@dataclass(frozen=True)
+class LoraOptions:
+    """LoRA."""
+
+    lora_rank: int = option(
+        "Train a new adapter of this rank, and freeze the model; 0 is off.",
+        0,
+        at_least=0,
+        at_most=4096,
+    )
+    lora_alpha: float | None = option(
+        "The adapter is scaled by this over the rank.",
+        Derived("as --lora-rank", lambda o: float(o["lora_rank"]) or None),
+        above=0,
+    )
+    lora_targets: tuple[str, ...] = option(
+        "The linear layers to adapt, such as `q_proj,in_proj_qkv` or `layers.3.mlp.up_proj`.",
+        Derived("all but the head", lambda _: ()),
+        metavar="NAME,NAME",
+    )
 
 
 @dataclass(frozen=True)
@@ -169,7 +199,9 @@ class OptimizerOptions:
 
 
 @dataclass(frozen=True)
-class TrainOptions(OptimizerOptions, GrpoOptions, SamplingOptions, TextOptions, ModelOptions):
+class TrainOptions(
+    OptimizerOptions, LoraOptions, GrpoOptions, SamplingOptions, TextOptions, ModelOptions
+):
     """The run."""
 
     data: str = option("Training rows, as JSON Lines.", **_FILE)
@@ -204,6 +236,10 @@ class TrainOptions(OptimizerOptions, GrpoOptions, SamplingOptions, TextOptions, 
             raise InputError("GRPO needs --temperature above 0, or a group's replies are all alike")
         if self.eval_every and self.eval_data is None:
             raise InputError("--eval-every needs --eval-data")
+        if self.adapter and (self.lora_rank or self.lora_alpha or self.lora_targets):
+            raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise InputError("--lora-alpha and --lora-targets need --lora-rank")
         if self.min_lr > self.lr:
             raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}")
 
@@ -243,6 +279,7 @@ class ExportOptions:
         Derived("each tensor's in the starting model", lambda _: None),
         choices=DTYPES,
     )
+    merge: bool = option("Add a run's adapter into the model. Off writes the adapter alone.", True)
     model: str | None = option(
         "The model that the run started from, if it has moved.",
         None,

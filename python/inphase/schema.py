@@ -15,7 +15,9 @@ from inphase._engine import InputError
 from inphase.messages import brief, suggestion
 
 T = TypeVar("T")
-Kind = Literal["text", "path", "reward", "integer", "number", "switch", "integers", "mapping"]
+Kind = Literal[
+    "text", "path", "reward", "integer", "number", "switch", "integers", "names", "mapping"
+]
 
 REQUIRED: Any = object()
 _KINDS: dict[object, Kind] = {
@@ -24,6 +26,7 @@ _KINDS: dict[object, Kind] = {
     float: "number",
     bool: "switch",
     tuple[int, ...]: "integers",
+    tuple[str, ...]: "names",
     dict[str, Any] | None: "mapping",
     str | None: "text",
     int | None: "integer",
@@ -215,6 +218,13 @@ def _integers(option: Option, value: object) -> tuple[int, ...]:
     return tuple(_integer(option, item) for item in items)
 
 
+def _names(option: Option, value: object) -> tuple[str, ...]:
+    items = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not items:
+        raise _Needs("one or more names")
+    return tuple(_text(option, item) for item in items)
+
+
 def _mapping(option: Option, value: object) -> dict[str, Any]:
     try:
         mapping = json.loads(value if isinstance(value, str) else json.dumps(value))
@@ -233,5 +243,6 @@ _PARSERS: dict[Kind, Callable[[Option, object], object]] = {
     "number": _number,
     "switch": _switch,
     "integers": _integers,
+    "names": _names,
     "mapping": _mapping,
 }

@@ -62,7 +62,10 @@ class ModelSource:
         _engine.check_device(options.device)
         self.fetch_weights()
         seed = options.seed if self.random_weights else None
-        return _engine.Model(str(self.folder), options.device, options.dtype, seed, options.exact)
+        adapter = options.adapter or ""
+        return _engine.Model(
+            str(self.folder), options.device, options.dtype, seed, options.exact, adapter
+        )
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they lie, from the config and a sample of the weights."""

@@ -76,6 +76,8 @@ class Job:
         if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
             say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
         say(f"the trained model is in {self._out / 'model'}")
+        if self._options.lora_rank or self._options.adapter:
+            say(f"its adapter alone is in {self._out / 'adapter'}")
         if stop.is_set():
             stop.pass_on()
         return log.steps
@@ -94,7 +96,16 @@ class Job:
         changes = [] if checkpoint is None else self._check_resume(checkpoint)
         rows = len(self._data.examples)
         folder, notes = str(self._source.folder), self._notes.to_json()
-        run = _engine.Run(folder, options.out, options, self._sampling, self._steps, rows, notes)
+        run = _engine.Run(
+            folder,
+            options.out,
+            options,
+            self._sampling,
+            self._steps,
+            rows,
+            notes,
+            self._source.name,
+        )
         say(
             f"{options.algorithm} on {count(rows, 'row')} for {count(self._steps, 'step')}: "
             f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "

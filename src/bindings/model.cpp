@@ -25,9 +25,12 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
                              const std::string& dtype, std::optional<uint64_t> random_seed,
-                             bool exact) {
-  const LoadOptions options = {parse_device(device), parse_dtype(dtype), /*trainable=*/false,
-                               numerics_of(exact)};
+                             bool exact, const std::string& adapter) {
+  const LoadOptions options = {.device = parse_device(device),
+                               .dtype = parse_dtype(dtype),
+                               .trainable = false,
+                               .numerics = numerics_of(exact),
+                               .adapter = adapter};
   return std::make_unique<Policy>(ModelFolder(folder, random_seed), options);
 }
 
@@ -71,7 +74,9 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
 
   std::map<std::string, Tensor> result;
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    result[ref.section().name] = ref.part_of(ref.parameter->grad());
+    if (!ref.parameter->is_frozen()) {
+      result[ref.section().name] = ref.part_of(ref.parameter->grad());
+    }
   }
   for (Parameter& parameter : model.parameters()) {
     parameter.release_grad();
@@ -93,7 +98,7 @@ std::map<std::string, int64_t> sampler_stats(const Policy& policy) {
 }
 
 void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
-  export_model(policy.folder, weights_of(*policy.model), folder, {.dtype = dtype});
+  export_model(policy.folder, weights_of(*policy.model, policy.folder), folder, {.dtype = dtype});
 }
 
 void bind_requests(py::module_& module) {
@@ -141,11 +146,13 @@ void bind_model(py::module_& module) {
   const int64_t microbatch_tokens = RunOptions().microbatch_tokens;
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
-                       const std::string& dtype, std::optional<uint64_t> random_seed, bool exact) {
+                       const std::string& dtype, std::optional<uint64_t> random_seed, bool exact,
+                       const std::string& adapter) {
              const py::gil_scoped_release no_gil;
-             return load(folder, device, dtype, random_seed, exact);
+             return load(folder, device, dtype, random_seed, exact, adapter);
            }),
-           "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false)
+           "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false,
+           "adapter"_a = "")
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
            "top_k"_a = 0, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())

@@ -70,17 +70,30 @@ PolicyLossOptions read_policy_loss(const OptionReader& read) {
   };
 }
 
+LoadOptions read_load_options(const OptionReader& read) {
+  return {
+      .device = parse_device(read.get<std::string>("device")),
+      .dtype = parse_dtype(read.get<std::string>("dtype")),
+      .numerics = numerics_of(read.get<bool>("exact")),
+      .lora = {.rank = read.get<int64_t>("lora_rank"),
+               .alpha = read.get<std::optional<double>>("lora_alpha").value_or(0),
+               .targets = read.get<std::vector<std::string>>("lora_targets")},
+      .lora_seed = read.get<uint64_t>("seed"),
+      .adapter = read.get<std::optional<std::string>>("adapter").value_or(""),
+  };
+}
+
 std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string& out,
                               py::handle options, const SamplingOptions& sampling, int64_t steps,
-                              int64_t row_count, const std::string& notes) {
+                              int64_t row_count, const std::string& notes,
+                              const std::string& model_name) {
   using Algorithm = RunOptions::Algorithm;
   const OptionReader read(options);
   RunOptions run = {
       .model_folder = model_folder,
+      .model_name = model_name,
       .out = out,
-      .load = {.device = parse_device(read.get<std::string>("device")),
-               .dtype = parse_dtype(read.get<std::string>("dtype")),
-               .numerics = numerics_of(read.get<bool>("exact"))},
+      .load = read_load_options(read),
       .random_weights = read.get<bool>("random_weights"),
       .seed = read.get<uint64_t>("seed"),
       .algorithm = read.choose<Algorithm>("algorithm",
@@ -98,6 +111,7 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
       .sampling = sampling,
       .policy_loss = read_policy_loss(read),
       .std_normalization = read.get<bool>("std_normalization"),
+      .share_prompts = read.get<bool>("share_prompts"),
       .updates_per_step = read.get<int64_t>("updates_per_step"),
       .save_every = read.get<int64_t>("save_every"),
       .keep_checkpoints = read.get<int64_t>("keep_checkpoints"),
@@ -127,12 +141,27 @@ bool run_with_hooks(Run& run, py::handle hooks) {
   });
 }
 
+ModelFolder starting_model(const Checkpoint& checkpoint, const std::string& folder) {
+  const bool config_only = checkpoint.state().random_weights;
+  return ModelFolder(folder, config_only ? std::optional<uint64_t>(0) : std::nullopt);
+}
+
 void export_checkpoint(const std::string& path, const std::string& model_folder,
                        const std::string& folder, const std::string& dtype) {
   const Checkpoint checkpoint(path);
-  const bool config_only = checkpoint.state().random_weights;
-  const ModelFolder source(model_folder, config_only ? std::optional<uint64_t>(0) : std::nullopt);
-  export_model(source, checkpoint.weights(), folder, {.dtype = dtype});
+  const ModelFolder source = starting_model(checkpoint, model_folder);
+  export_model(source, checkpoint.weights(source), folder, {.dtype = dtype});
+}
+
+void export_adapter(const std::string& path, const std::string& model_folder,
+                    const std::string& folder, const std::string& model_name) {
+  const Checkpoint checkpoint(path);
+  const std::optional<Adapter> adapter = checkpoint.adapter();
+  if (!adapter) {
+    refuse(path, " holds no adapter, because its run trained the whole model");
+  }
+  require_vacant(folder);
+  adapter->write(folder, starting_model(checkpoint, model_folder).prefix(), model_name);
 }
 
 }  // namespace
@@ -140,7 +169,7 @@ void export_checkpoint(const std::string& path, const std::string& model_folder,
 void bind_run(py::module_& module) {
   py::class_<Run>(module, "Run")
       .def(py::init(&make_run), "model_folder"_a, "out"_a, "options"_a, "sampling"_a, "steps"_a,
-           "row_count"_a, "notes"_a)
+           "row_count"_a, "notes"_a, "model_name"_a = "")
       .def_property_readonly("step", &Run::step)
       .def_property_readonly("model", &Run::policy, py::return_value_policy::reference_internal)
       .def("run", run_with_hooks, "hooks"_a);
@@ -156,6 +185,8 @@ void bind_run(py::module_& module) {
       "latest_checkpoint", [](const std::string& out) { return Checkpoint::latest(out); }, "out"_a);
   module.def("export_checkpoint", export_checkpoint, "checkpoint"_a, "model_folder"_a, "folder"_a,
              "dtype"_a = "", WithoutGil());
+  module.def("export_adapter", export_adapter, "checkpoint"_a, "model_folder"_a, "folder"_a,
+             "model_name"_a, WithoutGil());
 }
 
 }  // namespace inphase::bindings

@@ -4,28 +4,15 @@
 #include "bindings/bindings.h"
 #include "core/random.h"
 #include "ops/adamw.h"
-#include "ops/attention.h"
-#include "ops/delta_net.h"
 #include "ops/gemm.h"
 #include "ops/logits.h"
+#include "ops/norm.h"
 #include "ops/swiglu.h"
 
 namespace inphase::bindings {
 namespace {
 
 using OptionalTensor = std::optional<Tensor>;
-
-/// Each segment's length and parent.
-using Tree = std::vector<std::pair<size_t, int64_t>>;
-
-ops::Batch batch_of(const Tree& tree, const Tensor& rows, int64_t conv_width, bool exact) {
-  const Tokens tokens(rows.size(0));
-  std::vector<ops::Span> spans;
-  for (const auto& [length, parent] : tree) {
-    spans.push_back({.tokens = std::span(tokens).first(length), .parent = parent});
-  }
-  return ops::make_batch(spans, conv_width, rows.device(), numerics_of(exact));
-}
 
 Tensor project(const Tensor& x, const Tensor& weight, const OptionalTensor& residual, bool exact) {
   return ops::project(x, weight, residual.value_or(Tensor()), numerics_of(exact));
@@ -34,27 +21,6 @@ Tensor project(const Tensor& x, const Tensor& weight, const OptionalTensor& resi
 std::pair<Tensor, Tensor> rms_norm(const Tensor& x, const Tensor& weight, float eps, float offset) {
   const ops::NormResult result = ops::rms_norm(x, weight, {eps, offset});
   return {result.normed, result.residual};
-}
-
-Tensor delta_net(const Tensor& projected, const Tensors& weights, int64_t key_heads,
-                 const Tree& tree) {
-  const int64_t width = weights[3].size(0);
-  const ops::DeltaNetShape shape = {key_heads, weights[1].size(0), width,
-                                    width,     weights[0].size(2), 1e-6F};
-  return ops::delta_net(projected, {weights[0], weights[1], weights[2], weights[3]}, shape,
-                        batch_of(tree, projected, shape.conv_width, /*exact=*/false), {});
-}
-
-/// `heads` is the query heads, the key heads and their width.
-Tensor attention(const Tensor& projected, const Tensors& norms, const Tensor& frequencies,
-                 std::array<int64_t, 3> heads, bool gated, const Tree& tree, bool exact) {
-  const ops::AttentionShape shape = {heads[0], heads[1], heads[2], gated, {.weight_offset = 1}};
-  ops::AttentionWeights weights = {.rope_frequencies = frequencies};
-  if (!norms.empty()) {
-    weights.query_norm = norms[0];
-    weights.key_norm = norms[1];
-  }
-  return ops::attention(projected, weights, shape, batch_of(tree, projected, 0, exact), {});
 }
 
 /// The log-probabilities, the entropy and the gradient of the logits.
@@ -108,8 +74,7 @@ void bind_testing(py::module_& module) {
   testing.def("rms_norm", rms_norm, WithoutGil());
   testing.def("project", project, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
-  testing.def("delta_net", delta_net, WithoutGil());
-  testing.def("attention", attention, WithoutGil());
+  bind_mixer_testing(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("sample_tokens", sample_tokens, WithoutGil());
   testing.def("adamw", adamw, WithoutGil());

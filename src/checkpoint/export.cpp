@@ -101,20 +101,31 @@ void write_index(const Path& path, const Shards& shards) {
 
 }  // namespace
 
-WeightSource weights_of(Model& model) {
+WeightSource weights_of(Model& model, const ModelFolder& source) {
   std::map<std::string, SectionRef> refs;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     refs.emplace(ref.section().name, ref);
   }
-  return [refs](const Section& section) { return refs.at(section.name).weights().read(); };
+  WeightSource live = [refs](const Section& section) {
+    return refs.at(section.name).weights().read();
+  };
+  if (model.lora().rank == 0) {
+    return live;
+  }
+  // A frozen weight may have been rounded on loading, so the file's is the better one.
+  return Adapter::of(model).merged_with(source.tensors().empty() ? live : source.stored_weights());
+}
+
+void require_vacant(const Path& destination) {
+  require(!fs::exists(destination) || (fs::is_directory(destination) && fs::is_empty(destination)),
+          destination.string(), " already exists; export to a new or empty folder");
 }
 
 void export_model(const ModelFolder& source, const WeightSource& weights, const Path& destination,
                   const ExportOptions& options) {
-  const bool vacant =
-      !fs::exists(destination) || (fs::is_directory(destination) && fs::is_empty(destination));
-  require(vacant || options.replace, destination.string(),
-          " already exists; export to a new or empty folder");
+  if (!options.replace) {
+    require_vacant(destination);
+  }
   const Shards shards = plan_shards(source, weights, options.dtype);
 
   StagedFolder staged(destination);

@@ -100,23 +100,39 @@ void ModelFolder::check_tied_copies() const {
   }
 }
 
-std::unique_ptr<Model> ModelFolder::declare(LoadOptions options) const {
+WeightSource ModelFolder::stored_weights() const {
+  return [this](const Section& section) { return stored(section).read(); };
+}
+
+std::unique_ptr<Model> ModelFolder::declare(const LoadOptions& options) const {
   return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype),
-                                 options.numerics);
+                                 options.numerics, options.lora);
 }
 
 std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
-  check_tied_copies();
+  std::optional<Adapter> adapter;
+  if (!options.adapter.empty()) {
+    adapter = Adapter::read(options.adapter);
+    options.lora = adapter->options();
+  }
   auto model = declare(options);
+  check_tied_copies();
   for (Parameter& parameter : model->parameters()) {
     parameter.allocate(options.trainable);
   }
+  if (adapter) {
+    adapter->load_into(*model);
+  } else {
+    initialize_randomly(*model, options.lora_seed, Part::kAdapter);
+  }
   if (random_seed_) {
-    initialize_randomly(*model, *random_seed_);
+    initialize_randomly(*model, *random_seed_, Part::kBase);
     return model;
   }
   for (const SectionRef& ref : sections_of(model->parameters())) {
-    ref.weights().write(stored(ref.section()).read());
+    if (!ref.parameter->spec().of_adapter) {
+      ref.weights().write(stored(ref.section()).read());
+    }
   }
   return model;
 }

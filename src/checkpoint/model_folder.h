@@ -3,8 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "checkpoint/safetensors.h"
-#include "models/model.h"
+#include "checkpoint/adapter.h"
 
 namespace inphase {
 
@@ -16,6 +15,11 @@ struct LoadOptions {
   at::ScalarType dtype = at::kFloat;
   bool trainable = true;  // keeps float32 precision behind bfloat16 weights
   ops::Numerics numerics = ops::Numerics::kFast;
+
+  // An adapter is new, with its A drawn from the seed, or comes from a folder.
+  LoraOptions lora;
+  uint64_t lora_seed = 0;
+  Path adapter;
 };
 
 /// A Hugging Face model folder whose config and tensor headers have been read and agree.
@@ -27,9 +31,13 @@ class ModelFolder {
   const Path& path() const { return path_; }
   const ModelConfig& config() const { return config_; }
   const TensorIndex& tensors() const { return tensors_; }
+  const std::string& prefix() const { return prefix_; }  // of the trunk's tensor names
+
+  /// The values in the files, for as long as this object lives.
+  WeightSource stored_weights() const;
 
   /// The model without memory for its weights.
-  std::unique_ptr<Model> declare(LoadOptions options = {}) const;
+  std::unique_ptr<Model> declare(const LoadOptions& options = {}) const;
   std::unique_ptr<Model> load(LoadOptions options = {}) const;
 
   /// The model's name for a stored tensor. It differs only for a tied head, which files may hold

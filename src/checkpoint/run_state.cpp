@@ -50,12 +50,15 @@ RunState read_state(const Path& path) {
           ", but this inphase reads up to ", kFormatVersion, "; upgrade inphase");
   const Json notes = fields.value("notes", Json());
   require(notes.is_string(), path.string(), " is corrupt: 'notes' is not a string");
+  const Json alpha = fields.value("lora_alpha", Json(0));
+  require(alpha.is_number(), path.string(), " is corrupt: 'lora_alpha' is not a number");
   return {
       .step = count("step"),
       .updates = count("updates"),
       .epoch = count("epoch"),
       .rows_done = count("rows_done"),
       .random_weights = fields.value("random_weights", Json()) == true,
+      .lora_alpha = alpha.get<double>(),
       .notes = notes.get<std::string>(),
   };
 }
@@ -67,7 +70,17 @@ void write_state(const Path& path, const RunState& state) {
                     {"epoch", state.epoch},
                     {"rows_done", state.rows_done},
                     {"random_weights", state.random_weights},
+                    {"lora_alpha", state.lora_alpha},
                     {"notes", state.notes}});
+}
+
+/// Frozen weights are left in the model's own folder, unless it has none.
+std::vector<SectionRef> saved_sections(Model& model, const RunState& state) {
+  std::vector<SectionRef> sections = sections_of(model.parameters());
+  std::erase_if(sections, [&](const SectionRef& ref) {
+    return ref.parameter->is_frozen() && !state.random_weights;
+  });
+  return sections;
 }
 
 }  // namespace
@@ -78,7 +91,7 @@ Checkpoint::Checkpoint(Path folder)
 void Checkpoint::save(const Path& out, const RunState& state, Model& model,
                       const std::vector<NamedTensor>& optimizer, int64_t keep) {
   std::vector<PendingTensor> masters;
-  for (const SectionRef& ref : sections_of(model.parameters())) {
+  for (const SectionRef& ref : saved_sections(model, state)) {
     masters.push_back({float_header(ref.section().name, ref.section().shape, at::kFloat),
                        [ref] { return ref.weights().read(); }});
   }
@@ -112,7 +125,23 @@ std::optional<Checkpoint> Checkpoint::latest(const Path& out) {
   return Checkpoint(all.rbegin()->second);
 }
 
-WeightSource Checkpoint::weights() const {
+std::optional<Adapter> Checkpoint::adapter() const {
+  if (state_.lora_alpha == 0) {
+    return std::nullopt;
+  }
+  const Path file = folder_ / kMastersFile;
+  return Adapter::among(read_safetensors(file), state_.lora_alpha, file);
+}
+
+WeightSource Checkpoint::weights(const ModelFolder& source) const {
+  const std::optional<Adapter> trained = adapter();
+  if (!trained) {
+    return masters();
+  }
+  return trained->merged_with(state_.random_weights ? masters() : source.stored_weights());
+}
+
+WeightSource Checkpoint::masters() const {
   const Path file = folder_ / kMastersFile;
   return [file, index = read_safetensors(file)](const Section& section) {
     return find_tensor(index, section.name, section.shape, file).read();
@@ -120,8 +149,9 @@ WeightSource Checkpoint::weights() const {
 }
 
 void Checkpoint::restore(Model& model, const std::vector<NamedTensor>& optimizer) const {
+  const std::vector<SectionRef> sections = saved_sections(model, state_);
   TensorIndex unclaimed = read_safetensors(folder_ / kMastersFile);
-  for (const SectionRef& ref : sections_of(model.parameters())) {
+  for (const SectionRef& ref : sections) {
     unclaimed.erase(ref.section().name);
   }
   if (!unclaimed.empty()) {
@@ -135,9 +165,9 @@ void Checkpoint::restore(Model& model, const std::vector<NamedTensor>& optimizer
   for (const auto& [name, tensor] : optimizer) {
     tensor.copy_(find_tensor(moments, name, tensor.sizes().vec(), file).read());
   }
-  const WeightSource masters = weights();
-  for (const SectionRef& ref : sections_of(model.parameters())) {
-    ref.weights().write(masters(ref.section()));
+  const WeightSource saved = masters();
+  for (const SectionRef& ref : sections) {
+    ref.weights().write(saved(ref.section()));
   }
 }
 

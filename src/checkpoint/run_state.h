@@ -13,7 +13,8 @@ struct RunState {
   int64_t epoch = 0;
   int64_t rows_done = 0;  // in this epoch
   bool random_weights = false;
-  std::string notes;  // kept for the caller, and never read here
+  double lora_alpha = 0;  // 0 without an adapter
+  std::string notes;      // kept for the caller, and never read here
 };
 
 /// A tensor of the optimizer's, under its name in a checkpoint.
@@ -36,10 +37,15 @@ class Checkpoint {
   const Path& folder() const { return folder_; }
   const RunState& state() const { return state_; }
 
-  WeightSource weights() const;
+  /// The trained weights, with any adapter merged in. `source` is where the run started.
+  WeightSource weights(const ModelFolder& source) const;
+  std::optional<Adapter> adapter() const;
+
   void restore(Model& model, const std::vector<NamedTensor>& optimizer) const;
 
  private:
+  WeightSource masters() const;
+
   Path folder_;
   RunState state_;
 };

@@ -67,6 +67,10 @@ __device__ inline int64_t thread_id() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+__device__ inline void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 __device__ inline uint32_t pack_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
@@ -151,7 +155,7 @@ __device__ float dot(const Floats<N>& a, const Floats<N>& b) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    sum += a[i] * b[i];
+    sum = fmaf(a[i], b[i], sum);
   }
   return sum;
 }

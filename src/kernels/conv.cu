@@ -44,7 +44,7 @@ struct Taps {
     for (int c = 0; c < kColumns; ++c) {
 #pragma unroll
       for (int tap = 0; tap < kConvWidth; ++tap) {
-        sum[c] += of_column[c][kReversed ? kReach - tap : tap] * window.rows[tap][c];
+        sum[c] = fmaf(of_column[c][kReversed ? kReach - tap : tap], window.rows[tap][c], sum[c]);
       }
     }
     return sum;

@@ -80,6 +80,23 @@ struct QueriesAndKeys {
   }
 };
 
+// Two steps of the forward pass, on tiles with a row for each value column.
+
+/// Starts N = T (V - key_reads K S), from `recalled`, which is K S.
+template <typename Mma>
+__device__ void start_written(Tile& written, const Operand& values, const Tile& recalled,
+                              const ChunkGates& gates, const Panel (&solve)[2]) {
+  const Operand residual = make_operand(
+      [&](int i) { return fmaf(-recalled[i], at_column(gates.key_reads, i), values[i]); });
+  Mma::set(written, residual, solve[0]);
+  Mma::add(written, residual, solve[1]);
+}
+
+/// key_writes N: what is left of the writes at the chunk's exit.
+__device__ inline Operand lasting_writes(const Tile& written, const ChunkGates& gates) {
+  return make_operand([&](int i) { return written[i] * at_column(gates.key_writes, i); });
+}
+
 __device__ inline int key_head_of(const DeltaRule& op, int value_head) {
   return value_head / (op.value_heads / op.key_heads);
 }

@@ -1,5 +1,5 @@
-#include "kernels/common.cuh"
 #include "kernels/delta_gates.h"
+#include "kernels/delta_layer.cuh"
 
 namespace inphase::kernels {
 namespace {
@@ -16,7 +16,7 @@ __global__ void delta_gates_forward_kernel(DeltaGates op, float* g, float* beta)
   const float b = op.b_and_a.row(row)[head];
   const float a = op.b_and_a.row(row)[op.heads + head];
   beta[index] = sigmoid(b);
-  g[index] = -expf(op.a_log[head]) * softplus(a + op.dt_bias[head]);
+  g[index] = log_decay_step(a, op.a_log[head], op.dt_bias[head]);
 }
 
 __global__ void delta_gates_backward_kernel(DeltaGates op, const float* d_g, const float* d_beta,

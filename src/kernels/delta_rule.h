@@ -41,7 +41,8 @@ struct DeltaRuleForward {
   const float* beta;           // [rows, value heads]
   const float* initial_state;  // null for zeros
   Output output;
-  float* final_state;  // may be null
+  float* final_state;     // may be null
+  bool leave_chunk_open;  // the final state is the one after the last whole chunk
 };
 
 void delta_rule_forward(const DeltaRule& op, const DeltaRuleForward& pass, cudaStream_t stream);

@@ -125,7 +125,7 @@ struct Walk {
 __device__ void decay(Tile (&state)[kHalves], float factor) {
 #pragma unroll
   for (Tile& tile : state) {
-    assign(tile, [&](int i) { return tile[i] * factor; });
+    scale(tile, factor);
   }
 }
 
@@ -139,11 +139,15 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const Walk<C> walk(op);
   Tile state[kHalves];
   walk.load_state(state, pass.initial_state);
+  const int closed_chunks = pass.leave_chunk_open ? (walk.end - walk.begin) / kTile : walk.chunks();
 
   const auto fetch = [&](int chunk, int stage) { walk.fetch(stages[stage], chunk, pass.v); };
   const auto work = [&](int chunk, int stage_index) {
     auto& stage = stages[stage_index];
     const ChunkGates& gates = stage.gates;
+    if (chunk == closed_chunks) {
+      walk.store_state(pass.final_state, state);
+    }
     const Operand entry[kHalves] = {to_operand(state[0]), to_operand(state[1])};
     Tile recalled;
     Tile output;
@@ -155,18 +159,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     const Operand values = load_transposed(stage.values[warpgroup_id()]);
     Mma::wait(recalled, output);
 
-    const Operand residual = make_operand(
-        [&](int i) { return values[i] - recalled[i] * at_column(gates.key_reads, i); });
     Tile written;
-    Mma::set(written, residual, stage.solve[0]);
-    Mma::add(written, residual, stage.solve[1]);
-    assign(output, [&](int i) { return output[i] * at_column(gates.query_reads, i); });
+    start_written<Mma>(written, values, recalled, gates, stage.solve);
+    scale_columns(output, gates.query_reads);
     decay(state, gates.chunk_decay());
     Mma::wait(written);
 
     const Operand rounded = to_operand(written);
-    const Operand lasting =
-        make_operand([&](int i) { return written[i] * at_column(gates.key_writes, i); });
+    const Operand lasting = lasting_writes(written, gates);
     Mma::add(output, rounded, Transposed{stage.scores});
     Mma::add(state[0], lasting, stage.inputs.k[0]);
     Mma::add(state[1], lasting, stage.inputs.k[1]);
@@ -178,7 +178,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     walk.store_result(stage, chunk, to_operand(output), pass.output);
   };
   run_pipeline<C::kStages>(walk.chunks(), fetch, work);
-  walk.store_state(pass.final_state, state);
+  if (closed_chunks == walk.chunks()) {
+    walk.store_state(pass.final_state, state);
+  }
 }
 
 /// For each chunk, last first, with F the gradient of its exit state:
@@ -208,7 +210,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     decay(d_state, gates.chunk_decay());
     Mma::wait(d_written);
 
-    assign(d_written, [&](int i) { return d_written[i] * at_column(gates.key_writes, i); });
+    scale_columns(d_written, gates.key_writes);
     Mma::add(d_written, d_output, stage.scores);
     const Operand d_read =
         make_operand([&](int i) { return d_output[i] * at_column(gates.query_reads, i); });

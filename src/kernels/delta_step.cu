@@ -2,14 +2,12 @@
 // writes, the true state is exp(G) S + sum_j exp(G - G_j) n_j k_j', and the step needs only its
 // products with q and k.
 
-#include "kernels/common.cuh"
-#include "kernels/conv.h"
-#include "kernels/delta_step.h"
+#include "kernels/delta_step.cuh"
 
 namespace inphase::kernels {
 namespace {
 
-constexpr int kWidth = 128;
+constexpr int kWidth = kHeadWidth;
 constexpr int kThreads = 256;
 static_assert(kThreads / kWarp == kPendingSteps, "a warp takes each pending write");
 
@@ -36,24 +34,6 @@ struct alignas(16) Shared {
   float pending_q[kPendingSteps];  // k_j . q
   float pending_k[kPendingSteps];
 };
-
-/// The conv's output in one column. Blocks that share a key head write the same value to the
-/// window, in the one row that none of them reads.
-__device__ float convolve(const DeltaStep& op, const Bf16* inputs, int slot, int position,
-                          int column) {
-  const int columns = (2 * op.key_heads + op.value_heads) * kWidth;
-  Bf16* window = op.windows + int64_t{slot} * kConvWidth * columns + column;
-  const Floats<kConvWidth> taps = load<kConvWidth>(op.conv + column * kConvWidth);
-  const Bf16 input = inputs[column];
-  float sum = 0;
-#pragma unroll
-  for (int tap = 0; tap < kConvWidth - 1; ++tap) {
-    sum += taps[tap] * float{window[(position + 1 + tap) % kConvWidth * columns]};
-  }
-  sum += taps[kConvWidth - 1] * float{input};
-  window[position % kConvWidth * columns] = input;
-  return Bf16{silu(sum)};  // rounded, as the trainer's conv kernel stores it
-}
 
 __device__ void multiply_state(const Floats<4> (&state)[kRows][kPieces], Shared& shared) {
   Floats<kRows> with_q = {};
@@ -109,24 +89,22 @@ __device__ void apply_pending(Floats<4> (&state)[kRows][kPieces], const PendingW
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(DeltaStep op, Output output) {
+__global__ void __launch_bounds__(kThreads, 2)
+    delta_step_kernel(const __grid_constant__ DeltaStep op, PendingWrites* pending, Output output) {
   __shared__ Shared shared;
-  const int row = blockIdx.x / op.value_heads;
-  const int head = blockIdx.x % op.value_heads;
+  const StepToken token(op);
   const int lane_column = 4 * lane_id();
   const int column = threadIdx.x % kWidth;
   const bool first_half = threadIdx.x < kWidth;
-  const int position = op.positions[row];
-  if (position < 0) {
+  Bf16& result = output.row(token.row)[token.head * kWidth + column];
+  if (token.position < 0) {
     wait_for_earlier_kernels();
-    output.row(row)[head * kWidth + column] = 0.0F;
+    result = 0.0F;
     return;
   }
-  const int slot = op.slots[row];
-  const int64_t index = int64_t{slot} * op.value_heads + head;
-  const int entry = position % kPendingSteps;
-  float* stored_state = op.states + index * kWidth * kWidth;
-  PendingWrites& stored = op.pending[index];
+  const int entry = token.position % kPendingSteps;
+  float* stored_state = op.states + token.cache_index * kWidth * kWidth;
+  PendingWrites& stored = pending[token.cache_index];
 
   // Earlier steps wrote these, so they can be on their way while the projection is still running.
   Floats<4> state[kRows][kPieces];
@@ -146,20 +124,14 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(DeltaStep op, O
   const float pending_decay = is_pending ? stored.log_decay[warp_id()] : 0.0F;
   wait_for_earlier_kernels();
 
-  const Bf16* inputs = op.projected.row(row);
-  const int key_columns = op.key_heads * kWidth;
-  const int value_columns = op.value_heads * kWidth;
-  const int key_column = head / (op.value_heads / op.key_heads) * kWidth + column;
-  const int value_column = 2 * key_columns + head * kWidth + column;
-  const Bf16* b_and_a = inputs + 2 * (key_columns + value_columns);
-  const float z = inputs[value_column + value_columns];
-  const float beta = sigmoid(b_and_a[head]);
-  const float g =
-      -expf(op.a_log[head]) * softplus(float{b_and_a[op.value_heads + head]} + op.dt_bias[head]);
-  (first_half ? shared.q : shared.k)[column] =
-      convolve(op, inputs, slot, position, (first_half ? 0 : key_columns) + key_column);
+  const float z = token.z()[column];
+  const float beta = token.beta();
+  const float g = token.g();
   if (first_half) {
-    shared.v[column] = convolve(op, inputs, slot, position, value_column);
+    shared.v[column] = token.value(column);
+  } else {
+    shared.q[column] = token.query(column);
+    shared.k[column] = token.key(column);
   }
   store(shared.pending.keys[warp_id()] + lane_column, pending_key);
   store(shared.pending.values[warp_id()] + lane_column, pending_value);
@@ -206,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(DeltaStep op, O
   // The reduction's barriers also complete the notes.
   const float scale = rsqrtf(block_reduce(first_half ? mixed * mixed : 0.0F) / kWidth + op.eps);
   if (first_half) {
-    output.row(row)[head * kWidth + column] = mixed * scale * op.norm[column] * silu(z);
+    result = mixed * scale * op.norm[column] * silu(z);
   }
   if (due) {
     apply_pending(state, shared.pending, stored_state);
@@ -215,10 +187,10 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(DeltaStep op, O
 
 }  // namespace
 
-void delta_step(const DeltaStep& op, Output output, cudaStream_t stream) {
+void delta_step(const DeltaStep& op, PendingWrites* pending, Output output, cudaStream_t stream) {
   launch(delta_step_kernel,
          {.blocks = dim3(op.rows * op.value_heads), .threads = kThreads, .early_start = true},
-         stream, op, output);
+         stream, op, pending, output);
 }
 
 }  // namespace inphase::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/delta_pending.h"
+#include "kernels/delta_recent.h"
 #include "kernels/types.h"
 
 namespace inphase::kernels {
@@ -22,9 +22,27 @@ struct DeltaStep {
   const int32_t* positions;  // [rows]; -1 marks a padding row, whose output is zero
   Bf16* windows;             // [slots, 4, conv columns], indexed by position % 4
   float* states;             // [slots, value heads, value width, key width]
-  PendingWrites* pending;    // [slots, value heads]
 };
 
-void delta_step(const DeltaStep& op, Output output, cudaStream_t stream);
+// `pending` and `open` are [slots, value heads].
+void delta_step(const DeltaStep& op, PendingWrites* pending, Output output, cudaStream_t stream);
+void exact_delta_step(const DeltaStep& op, OpenChunk* open, Output output, cudaStream_t stream);
+
+/// What a prefill computed, with segments that start at a chunk's edge.
+struct PrefilledSegments {
+  Input k;  // after the conv
+  Input v;
+  const float* g;
+  const float* beta;
+  const float* states;  // [segments, value heads, ...], after each segment's last whole chunk
+  const int32_t* boundaries;
+  const int32_t* slots;
+  int count;
+  int key_heads;
+  int value_heads;
+};
+
+/// Leaves each segment's last rows where `exact_delta_step` carries on from them.
+void keep_open_chunks(const PrefilledSegments& op, OpenChunk* open, cudaStream_t stream);
 
 }  // namespace inphase::kernels

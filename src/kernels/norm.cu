@@ -1,4 +1,4 @@
-#include "kernels/common.cuh"
+#include "kernels/delta_layer.cuh"
 #include "kernels/norm.h"
 
 namespace inphase::kernels {
@@ -73,8 +73,6 @@ unsigned row_threads(int width) {
 
 // The gated norm: 16 lanes take one head of one row.
 
-constexpr int kHeadWidth = 128;
-constexpr int kHeadLanes = kHeadWidth / 8;
 constexpr int kThreads = 256;
 constexpr int kHeadsPerBlock = kThreads / kHeadLanes;
 
@@ -93,14 +91,8 @@ __device__ Place locate(const GatedNorm& op, uint32_t block) {
 
 __global__ void gated_norm_forward_kernel(GatedNorm op, Output y) {
   const auto [row, column, active] = locate(op, blockIdx.x);
-  Floats<8> x = load(op.x.row(row) + column);
-  const Floats<8> z = load(op.z.row(row) + column);
-  const Floats<8> weight = load(op.weight + column % kHeadWidth);
-  const float scale = rsqrtf(warp_reduce(dot(x, x), kHeadLanes) / kHeadWidth + op.eps);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    x[i] = x[i] * scale * weight[i] * silu(z[i]);
-  }
+  const Floats<8> x = gated_norm(load(op.x.row(row) + column), load(op.z.row(row) + column),
+                                 load(op.weight + column % kHeadWidth), op.eps);
   if (active) {
     store(y.row(row) + column, x);
   }

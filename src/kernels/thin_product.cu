@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   for (int first = warp_id() * kWarpWidth + sweep; first < op.inputs; first += sweep) {
     const int line = first + lane_id() % 4 * (kWarpWidth / 4);
     if (line < op.inputs) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + line));
+      prefetch(weight + line);
     }
   }
   wait_for_earlier_kernels();

@@ -96,6 +96,14 @@ __device__ inline float at_column(const float* vector, int i) {
   return i % 2 == 0 ? pair.x : pair.y;
 }
 
+__device__ inline void scale(Tile& tile, float factor) {
+  assign(tile, [&](int i) { return tile[i] * factor; });
+}
+
+__device__ inline void scale_columns(Tile& tile, const float* factors) {
+  assign(tile, [&](int i) { return tile[i] * at_column(factors, i); });
+}
+
 /// The products of this thread's two rows with the same rows of `other`, summed along the rows.
 __device__ inline Floats<2> row_dots(const Tile& tile, const Operand& other) {
   Floats<2> sums = {};

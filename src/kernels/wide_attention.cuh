@@ -23,7 +23,7 @@ using HeadTiles = Tile[kQuarters];
 
 /// A block that takes a chunk of queries has one query head for each consumer.
 struct QueryBlock {
-  __device__ explicit QueryBlock(const WideAttention& op)
+  __device__ explicit QueryBlock(const PackedAttention& op)
       : chunk(op.query_chunks[blockIdx.x / (op.query_heads / kConsumers)]),
         first_head(blockIdx.x % (op.query_heads / kConsumers) * kConsumers),
         key_column(first_head / (op.query_heads / op.key_heads) * kWideHead) {}
@@ -36,7 +36,7 @@ struct QueryBlock {
   int key_column;
 };
 
-inline dim3 query_blocks(const WideAttention& op) {
+inline dim3 query_blocks(const PackedAttention& op) {
   return dim3(op.query_chunk_count * op.query_heads / kConsumers);
 }
 

@@ -25,24 +25,19 @@ struct Maps {
 };
 
 struct Arguments {
-  WideAttention op;
+  PackedAttention op;
   WideAttentionBackward pass;
 
   __device__ QueryNotes& notes(const AttentionChunk& segment, int query_chunk, int head) const {
     const int64_t index = segment.first_query_chunk + query_chunk;
     return static_cast<QueryNotes*>(pass.query_scratch)[index * op.query_heads + head];
   }
-
-  /// The transpose of dS.
-  __device__ StoredPanel& pair(int64_t index, int head) const {
-    return static_cast<StoredPanel*>(pass.pair_scratch)[index * op.query_heads + head];
-  }
 };
 
 constexpr int kNoteWarps = 8;
 
 __global__ void note_queries_kernel(Arguments args) {
-  const WideAttention& op = args.op;
+  const PackedAttention& op = args.op;
   const AttentionChunk chunk = op.query_chunks[blockIdx.x / op.query_heads];
   const int head = blockIdx.x % op.query_heads;
   const int column = head * kWideHead + lane_id() * 8;
@@ -73,12 +68,18 @@ __global__ void note_queries_kernel(Arguments args) {
   }
 }
 
-constexpr int kKeySlots = 2;
-constexpr int kQuerySlots = 4;
 constexpr size_t kKeySharedBytes = 212 * 1024;
 constexpr size_t kQuerySharedBytes = 196 * 1024;
 
 #ifdef INPHASE_HOPPER_CODE
+
+constexpr int kKeySlots = 2;
+constexpr int kQuerySlots = 4;
+
+/// The transpose of dS, for one pair of chunks.
+__device__ StoredPanel& pair_of(const Arguments& args, int64_t index, int head) {
+  return static_cast<StoredPanel*>(args.pass.pair_scratch)[index * args.op.query_heads + head];
+}
 
 struct KeyStorage {
   HeadPanels keys;
@@ -201,7 +202,7 @@ __device__ void sum_key_grads(KeyStorage& shared, const Arguments& args, const K
     const Operand d_scores = make_operand(
         [&](int i) { return weights[i] * (d_weights[i] - at_column(notes.output_dot, i)); });
     start_adding(d_keys, d_scores, shared.queries[slot]);
-    store_operand(args.pair(notes.first_pair + block.chunk.index, head), d_scores);
+    store_operand(pair_of(args, notes.first_pair + block.chunk.index, head), d_scores);
     finish_adding(d_keys);
     shared.query_ring.release(item);
   });
@@ -225,7 +226,7 @@ __device__ void fetch_for_queries(QueryStorage& shared, const Arguments& args, c
         shared.ring.start_filling(item, sizeof(HeadPanels) + sizeof(shared.pairs[0]));
     for (int i = 0; i < kConsumers; ++i) {
       bulk_fetch(shared.pairs[slot][i],
-                 args.pair(block.chunk.first_pair + item, block.first_head + i), barrier);
+                 pair_of(args, block.chunk.first_pair + item, block.first_head + i), barrier);
     }
     bulk_fetch(shared.keys[slot], maps.k, block.chunk.key_begin + item * kTile, block.key_column,
                barrier);
@@ -293,7 +294,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 
 }  // namespace
 
-void wide_attention_backward(const WideAttention& op, const WideAttentionBackward& pass,
+void wide_attention_backward(const PackedAttention& op, const WideAttentionBackward& pass,
                              cudaStream_t stream) {
   const Arguments args = {op, pass};
   const Maps maps = {make_panel_map(op.q, op.query_rows, op.query_heads * kWideHead),

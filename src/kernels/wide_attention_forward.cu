@@ -1,6 +1,7 @@
 // Flash attention: a block walks over the keys that its chunk of queries sees, with a running
 // softmax.
 
+#include "kernels/running_softmax.cuh"
 #include "kernels/wide_attention.cuh"
 
 namespace inphase::kernels {
@@ -44,57 +45,12 @@ __device__ void produce(Storage& shared, const Maps& maps, const QueryBlock& blo
   }
 }
 
-/// For each of a thread's two rows. `total` holds only this thread's columns.
-struct RunningSoftmax {
-  Floats<2> peak = {-INFINITY, -INFINITY};  // in units of log2
-  Floats<2> total = {};
-
-  /// Returns the scores' weights, and rescales the output to go with them.
-  __device__ Operand update(Tile& scores, HeadTiles& output) {
-    Floats<2> highest = {-INFINITY, -INFINITY};
-#pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) {
-      highest[Tile::half(i)] = fmaxf(highest[Tile::half(i)], scores[i]);
-    }
-    // The peak may lag behind by a factor that floats have ample room for, so rescaling is rare.
-    constexpr float kSlack = 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      highest[half] = warp_reduce<Max>(highest[half], 4) * kScoreScaleLog2;
-    }
-    if (__any_sync(kAllLanes, highest[0] > peak[0] + kSlack || highest[1] > peak[1] + kSlack)) {
-      rescale(highest, output);
-    }
-#pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) {
-      scores[i] = exp2_fast(scores[i] * kScoreScaleLog2 - peak[Tile::half(i)]);
-      total[Tile::half(i)] += scores[i];
-    }
-    return to_operand(scores);
-  }
-
-  __device__ void rescale(const Floats<2>& highest, HeadTiles& output) {
-    Floats<2> shrink;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float new_peak = fmaxf(peak[half], highest[half]);
-      shrink[half] = exp2_fast(peak[half] - new_peak);
-      total[half] *= shrink[half];
-      peak[half] = new_peak;
-    }
-#pragma unroll
-    for (Tile& tile : output) {
-      assign(tile, [&](int i) { return tile[i] * shrink[Tile::half(i)]; });
-    }
-  }
-};
-
-__device__ void consume(Storage& shared, const WideAttention& op, const QueryBlock& block) {
+__device__ void consume(Storage& shared, const PackedAttention& op, const QueryBlock& block) {
   HeadPanels& own_queries = shared.queries[warpgroup_id()];
   shared.query_ring.await(0);
   const ResidentHead queries(own_queries);
   HeadTiles output = {};
-  RunningSoftmax softmax;
+  RunningSoftmax<kWideHead> softmax;
 
   const int count = block.chunk.visible_key_chunks();
 #pragma unroll 1
@@ -117,17 +73,8 @@ __device__ void consume(Storage& shared, const WideAttention& op, const QueryBlo
   }
 
   const int head = block.first_head + warpgroup_id();
-  Floats<2> factors;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float total = warp_reduce(softmax.total[half], 4);
-    const int row = Tile::row_of_half(half);
-    factors[half] = __fdividef(1.0F, total);
-    if (lane_id() % 4 == 0 && row < block.rows()) {
-      op.log_sums[int64_t{head} * op.query_rows + block.first_row() + row] =
-          (softmax.peak[half] + __log2f(total)) * (1.0F / kLog2E);
-    }
-  }
+  const Floats<2> factors =
+      softmax.finish(op.log_sums + int64_t{head} * op.query_rows + block.first_row(), block.rows());
   store_head(op.output.row(block.first_row()) + head * kWideHead, op.output.stride, block.rows(),
              output, factors, own_queries);
 }
@@ -135,7 +82,7 @@ __device__ void consume(Storage& shared, const WideAttention& op, const QueryBlo
 #endif
 
 __global__ void __launch_bounds__(kAttentionThreads, 1)
-    wide_attention_forward_kernel(const __grid_constant__ WideAttention op,
+    wide_attention_forward_kernel(const __grid_constant__ PackedAttention op,
                                   const __grid_constant__ Maps maps) {
 #ifdef INPHASE_HOPPER_CODE
   Storage& shared = shared_storage<Storage>();
@@ -152,7 +99,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 
 }  // namespace
 
-void wide_attention_forward(const WideAttention& op, cudaStream_t stream) {
+void wide_attention_forward(const PackedAttention& op, cudaStream_t stream) {
   const Maps maps = {make_panel_map(op.q, op.query_rows, op.query_heads * kWideHead),
                      make_panel_map(op.k, op.key_rows, op.key_heads * kWideHead),
                      make_panel_map(op.v, op.key_rows, op.key_heads * kWideHead)};

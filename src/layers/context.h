@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/cache.h"
+#include "layers/lora_options.h"
 #include "layers/parameter.h"
 #include "ops/numerics.h"
 
@@ -12,6 +13,7 @@ struct LayerContext {
   CacheLayout& cache;
   int64_t hidden_width;
   ops::Numerics numerics;
+  const LoraOptions& lora;
 };
 
 }  // namespace inphase

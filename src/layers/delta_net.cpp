@@ -1,6 +1,6 @@
 #include "layers/delta_net.h"
 
-#include "kernels/delta_pending.h"
+#include "kernels/delta_recent.h"
 
 namespace inphase {
 namespace {
@@ -8,7 +8,12 @@ namespace {
 // The gates add a few columns to the projection; padding keeps each row on a 128-byte boundary.
 constexpr int64_t kProjectionMultiple = 64;
 
-constexpr int64_t kPendingFloats = sizeof(kernels::PendingWrites) / sizeof(float);
+/// Room for what the decode kernels keep of a head's latest tokens.
+int64_t recent_floats(const LayerContext& context) {
+  const size_t bytes = context.numerics == ops::Numerics::kExact ? sizeof(kernels::OpenChunk)
+                                                                 : sizeof(kernels::PendingWrites);
+  return context.parameters.options().device().is_cuda() ? bytes / sizeof(float) : 0;
+}
 
 }  // namespace
 
@@ -23,7 +28,7 @@ DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
              {.width_multiple = kProjectionMultiple}),
       output_(context, shape.value_columns(), {{name + ".out_proj", context.hidden_width}}, {}),
       conv_(&context.parameters.add(name + ".conv1d.weight",
-                                    {shape.conv_columns(), 1, shape.conv_width}, Init::kConv)),
+                                    {shape.conv_columns(), 1, shape.conv_width}, Init::kFanIn)),
       a_log_(&context.parameters.add(name + ".A_log", {shape.value_heads}, Init::kLogDecayRate)),
       dt_bias_(
           &context.parameters.add(name + ".dt_bias", {shape.value_heads}, Init::kTimeStepBias)),
@@ -31,10 +36,9 @@ DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
       windows_(context.cache.add_per_slot({{shape.conv_width, shape.conv_columns()},
                                            context.parameters.options().dtype().toScalarType()})),
       states_(context.cache.add_per_slot(
-          {{shape.value_heads, shape.value_width, shape.key_width}, at::kFloat})) {
-  const bool on_gpu = context.parameters.options().device().is_cuda();
-  pending_ =
-      context.cache.add_per_slot({{shape.value_heads, on_gpu ? kPendingFloats : 0}, at::kFloat});
+          {{shape.value_heads, shape.value_width, shape.key_width}, at::kFloat})),
+      recent_(
+          context.cache.add_per_slot({{shape.value_heads, recent_floats(context)}, at::kFloat})) {
   context.cache.conv_width = shape.conv_width;
 }
 
@@ -44,7 +48,7 @@ Tensor DeltaNet::forward(const Tensor& x, const Tensor& residual, const ops::Bat
                                         norm_->tracked()};
   ops::DeltaNetCache stored;
   if (cache != nullptr) {
-    stored = {cache->per_slot(windows_), cache->per_slot(states_), cache->per_slot(pending_)};
+    stored = {cache->per_slot(windows_), cache->per_slot(states_), cache->per_slot(recent_)};
   }
   const Tensor mixed = ops::delta_net(input_.forward(x), weights, shape_, batch, stored);
   return output_.forward(mixed, residual);

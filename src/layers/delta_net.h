@@ -25,7 +25,7 @@ class DeltaNet : public Branch {
   Parameter* norm_;
   size_t windows_;
   size_t states_;
-  size_t pending_;
+  size_t recent_;
 };
 
 }  // namespace inphase

@@ -63,7 +63,9 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
 
     ops::replace_logits_by_gradient(piece, piece_targets, distribution, scores, logprobs.grad(),
                                     entropy.grad());
-    ops::accumulate_weight_grad(weight_->grad(), piece, x);
+    if (!weight_->is_frozen()) {
+      ops::accumulate_weight_grad(weight_->grad(), piece, x);
+    }
     d_hidden.push_back(ops::project_back(piece, weight_->value()));
   }
   return d_hidden.size() == 1 ? d_hidden.front() : at::cat(d_hidden);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/context.h"
+#include "layers/lora.h"
 
 namespace inphase {
 
@@ -23,9 +23,12 @@ class Linear {
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
  private:
+  Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const;
+
   ops::Numerics numerics_;
   Parameter* weight_;
   Parameter* bias_ = nullptr;
+  std::optional<Lora> lora_;
 };
 
 }  // namespace inphase

@@ -4,25 +4,20 @@
 
 namespace inphase {
 
-Parameter::Parameter(ParameterSpec spec, at::TensorOptions model_options)
+Parameter::Parameter(ParameterSpec spec, at::TensorOptions model_options, bool frozen)
     : spec_(std::move(spec)),
-      options_(spec_.is_matrix() ? model_options : model_options.dtype(at::kFloat)) {}
+      options_(spec_.is_matrix() ? model_options : model_options.dtype(at::kFloat)),
+      frozen_(frozen) {}
 
 void Parameter::allocate(bool trainable) {
-  int64_t rows = 0;
-  for (const Section& section : spec_.sections) {
-    rows += section.shape.front();
-  }
-  std::vector<int64_t> shape = spec_.sections.front().shape;
-  shape.front() = round_up(rows, spec_.row_multiple);
-  weights_.value = at::zeros(shape, options_);
-  if (trainable && value().scalar_type() == at::kBFloat16) {
-    weights_.low_bits = at::zeros(shape, options_.dtype(at::kShort));
+  weights_.value = at::zeros(spec_.shape, options_);
+  if (trainable && !frozen_ && value().scalar_type() == at::kBFloat16) {
+    weights_.low_bits = at::zeros(spec_.shape, options_.dtype(at::kShort));
   }
 }
 
 Tensor Parameter::tracked() {
-  if (!at::GradMode::is_enabled()) {
+  if (frozen_ || !at::GradMode::is_enabled()) {
     return value();
   }
   Tensor alias = value().detach();
@@ -41,11 +36,9 @@ const Tensor& Parameter::grad() {
 }
 
 Tensor Parameter::section_of(const Tensor& whole, size_t section) const {
-  int64_t first_row = 0;
-  for (size_t earlier = 0; earlier < section; ++earlier) {
-    first_row += spec_.sections[earlier].shape.front();
-  }
-  return whole.narrow(0, first_row, spec_.sections[section].shape.front());
+  const Section& part = spec_.sections[section];
+  const Tensor rows = whole.narrow(0, part.first_row, part.shape.front());
+  return spec_.is_matrix() ? rows.narrow(1, part.first_column, part.shape.back()) : rows;
 }
 
 ops::MasterWeights Parameter::section_weights(size_t section) const {

@@ -7,35 +7,44 @@
 
 namespace inphase {
 
-/// One tensor of a checkpoint.
+/// One tensor of a checkpoint, and where it lies in its parameter.
 struct Section {
   std::string name;
   std::vector<int64_t> shape;
+  int64_t first_row = 0;
+  int64_t first_column = 0;
 };
 
 /// How a model without pretrained weights starts.
-enum class Init { kNormal, kZeros, kOnes, kConv, kLogDecayRate, kTimeStepBias };
+enum class Init { kNormal, kZeros, kOnes, kFanIn, kLogDecayRate, kTimeStepBias };
 
 /// All that loading, export, checkpoints and the optimizer know about a parameter.
 struct ParameterSpec {
-  std::vector<Section> sections;  // fused by stacking their rows
+  std::vector<int64_t> shape;
+  std::vector<Section> sections;  // whatever lies outside them is zero, and stays zero
   Init init = Init::kNormal;
-  int64_t row_multiple = 1;  // rows of zeros pad it to this, to align what it computes
+  bool of_adapter = false;
 
   /// Matrices are held in the model's dtype. Everything else is small, and stays in float32.
-  bool is_matrix() const { return sections.front().shape.size() == 2; }
+  bool is_matrix() const { return shape.size() == 2; }
 };
 
 /// Weights are not autograd leaves, which would round their gradients to the weights' dtype.
 /// Each backward adds into the float32 `grad()` instead.
 class Parameter {
  public:
-  Parameter(ParameterSpec spec, at::TensorOptions model_options);
+  Parameter(ParameterSpec spec, at::TensorOptions model_options, bool frozen);
 
   const ParameterSpec& spec() const { return spec_; }
 
+  /// A frozen parameter gets no gradient.
+  bool is_frozen() const { return frozen_; }
+
   /// Makes room for the values, all zero. Only a trainable parameter has float32 precision.
   void allocate(bool trainable);
+
+  /// In place of `allocate`: reads the memory of another model's parameter.
+  void share(const Parameter& other) { weights_ = other.weights_; }
 
   const Tensor& value() const { return weights_.value; }
   const ops::MasterWeights& weights() const { return weights_; }
@@ -47,13 +56,14 @@ class Parameter {
   const Tensor& grad();
   void release_grad() { grad_ = Tensor(); }
 
-  /// One section's rows of any tensor that is shaped like the value.
+  /// One section's part of any tensor that is shaped like the value.
   Tensor section_of(const Tensor& whole, size_t section) const;
   ops::MasterWeights section_weights(size_t section) const;
 
  private:
   ParameterSpec spec_;
   at::TensorOptions options_;
+  bool frozen_;
   ops::MasterWeights weights_;
   Tensor grad_;
 };
@@ -61,11 +71,16 @@ class Parameter {
 /// A model's parameters, in the order of their declaration and at fixed addresses.
 class Parameters {
  public:
-  explicit Parameters(at::TensorOptions options) : options_(options) {}
+  /// With `frozen_base`, only an adapter's parameters learn.
+  Parameters(at::TensorOptions options, bool frozen_base)
+      : options_(options), frozen_base_(frozen_base) {}
 
-  Parameter& add(ParameterSpec spec) { return all_.emplace_back(std::move(spec), options_); }
-  Parameter& add(std::string name, std::vector<int64_t> shape, Init init) {
-    return add({.sections = {{std::move(name), std::move(shape)}}, .init = init});
+  Parameter& add(ParameterSpec spec) {
+    const bool frozen = frozen_base_ && !spec.of_adapter;
+    return all_.emplace_back(std::move(spec), options_, frozen);
+  }
+  Parameter& add(std::string name, const std::vector<int64_t>& shape, Init init) {
+    return add({.shape = shape, .sections = {{std::move(name), shape}}, .init = init});
   }
 
   at::TensorOptions options() const { return options_; }
@@ -76,6 +91,7 @@ class Parameters {
 
  private:
   at::TensorOptions options_;
+  bool frozen_base_;
   std::deque<Parameter> all_;
 };
 

@@ -18,7 +18,7 @@ void draw(const Tensor& values, Init init, double deviation, const at::Generator
     case Init::kOnes:
       values.fill_(1);
       break;
-    case Init::kConv: {
+    case Init::kFanIn: {
       const double bound = 1 / std::sqrt(values.size(-1));
       values.uniform_(-bound, bound, generator);
       break;
@@ -35,10 +35,13 @@ void draw(const Tensor& values, Init init, double deviation, const at::Generator
 
 }  // namespace
 
-void initialize_randomly(Model& model, uint64_t seed) {
+void initialize_randomly(Model& model, uint64_t seed, Part part) {
   const double deviation = model.config().text.number("initializer_range", 0.02);
   at::Generator generator = at::globalContext().defaultGenerator(model.device()).clone();
   for (const SectionRef& ref : sections_of(model.parameters())) {
+    if (ref.parameter->spec().of_adapter != (part == Part::kAdapter)) {
+      continue;
+    }
     generator.set_current_seed(RandomKey(seed).with(ref.section().name).bits());
     const Tensor values =
         at::empty(ref.section().shape, at::device(model.device()).dtype(at::kFloat));

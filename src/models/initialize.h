@@ -4,7 +4,10 @@
 
 namespace inphase {
 
-/// Gives every weight a fresh value that depends only on the seed, its name and the kind of device.
-void initialize_randomly(Model& model, uint64_t seed);
+enum class Part { kBase, kAdapter };
+
+/// Gives a part's weights fresh values that depend only on the seed, their names and the kind of
+/// device.
+void initialize_randomly(Model& model, uint64_t seed, Part part);
 
 }  // namespace inphase

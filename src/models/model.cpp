@@ -16,13 +16,14 @@ Parameter& add_token_table(Parameters& parameters, std::string name, const Model
 }  // namespace
 
 Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-             ops::Numerics numerics)
+             ops::Numerics numerics, LoraOptions lora)
     : config_(std::move(config)),
       numerics_(numerics),
-      parameters_(options),
+      lora_(std::move(lora)),
+      parameters_(options, /*frozen_base=*/lora_.rank > 0),
       embedding_(&add_token_table(parameters_, prefix + kEmbeddingName, config_)),
       trunk_(find_family(config_.model_type, config_.text.source())(
-          config_, {parameters_, cache_layout_, config_.hidden_width, numerics}, prefix)),
+          config_, {parameters_, cache_layout_, config_.hidden_width, numerics, lora_}, prefix)),
       final_norm_(parameters_, prefix + "norm", config_.hidden_width, trunk_.final_norm),
       head_(config_.tied_head ? *embedding_ : add_token_table(parameters_, kHeadName, config_),
             numerics) {
@@ -31,6 +32,19 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
           "exact mode on a GPU needs bfloat16 and a model that runs wholly on our kernels: "
           "attention heads of width 64, 128 or 256, Gated DeltaNet heads of width 128, and a "
           "hidden width of at most 8192");
+  check_lora_targets();
+}
+
+void Model::check_lora_targets() {
+  const std::vector<SectionRef> sections = sections_of(parameters_);
+  for (const std::string& target : lora_.targets) {
+    const auto is_adapted = [&](const SectionRef& ref) {
+      return names_module(c10::str(target, kLoraDown), ref.section().name);
+    };
+    require(std::ranges::any_of(sections, is_adapted), "LoRA cannot target '", target,
+            "': no linear layer of this model has that name. Targets are such as q_proj, ",
+            "down_proj or in_proj_qkv; the embedding and the head take no adapter");
+  }
 }
 
 Tensor Model::embed(const Tensor& tokens) const {
@@ -38,7 +52,9 @@ Tensor Model::embed(const Tensor& tokens) const {
 }
 
 void Model::accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_hidden) const {
-  ops::add_rows(embedding_->grad(), tokens, d_hidden);
+  if (!embedding_->is_frozen()) {
+    ops::add_rows(embedding_->grad(), tokens, d_hidden);
+  }
 }
 
 Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {

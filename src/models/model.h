@@ -11,13 +11,14 @@ class Model {
  public:
   /// `prefix` starts the trunk's tensor names, as in "model.".
   Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-        ops::Numerics numerics);
+        ops::Numerics numerics, LoraOptions lora = {});
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
   const ModelConfig& config() const { return config_; }
   at::Device device() const { return parameters_.options().device(); }
   ops::Numerics numerics() const { return numerics_; }
+  const LoraOptions& lora() const { return lora_; }
   Parameters& parameters() { return parameters_; }
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
@@ -43,8 +44,11 @@ class Model {
   void check_tokens(const Tokens& tokens, const char* owner, size_t index) const;
 
  private:
+  void check_lora_targets();
+
   ModelConfig config_;
   ops::Numerics numerics_;
+  LoraOptions lora_;
   Parameters parameters_;
   CacheLayout cache_layout_;
   Parameter* embedding_;

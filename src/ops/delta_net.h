@@ -34,7 +34,7 @@ struct DeltaNetWeights {
 struct DeltaNetCache {
   Tensor windows;  // [slots, conv width, conv columns]: the latest inputs of the conv
   Tensor states;   // float32 [slots, value heads, value width, key width]
-  Tensor pending;  // float32 [slots, value heads, ...]: kernels::PendingWrites, for decode kernels
+  Tensor recent;   // float32 [slots, value heads, ...]: a struct of kernels/delta_recent.h for each
 };
 
 /// Everything between a Gated DeltaNet layer's two projections: causal conv with SiLU, the gates,

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 
 #include "core/types.h"
 
@@ -16,6 +17,13 @@ class Graphs {
   /// that the same kernels run on the same addresses.
   virtual void run(int64_t key, const std::function<void()>& work) = 0;
 };
+
+/// Held during a capture, which another thread's use of the GPU can break. It is recursive
+/// because a reward, which holds it too, may sample from a model of its own.
+inline std::recursive_mutex& graph_capture_mutex() {
+  static std::recursive_mutex mutex;
+  return mutex;
+}
 
 namespace cuda {
 std::unique_ptr<Graphs> make_graphs();

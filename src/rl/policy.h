@@ -7,7 +7,7 @@ namespace inphase {
 
 /// A loaded model with the folder that it came from, and a sampler over the same weights.
 struct Policy {
-  Policy(ModelFolder source, LoadOptions options)
+  Policy(ModelFolder source, const LoadOptions& options)
       : folder(std::move(source)), model(folder.load(options)), sampler(*model) {}
 
   ModelFolder folder;

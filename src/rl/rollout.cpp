@@ -22,14 +22,14 @@ int64_t Rollout::reply_tokens() const {
   return count;
 }
 
-std::vector<Example> Rollout::examples(int64_t first, int64_t last) const {
+std::vector<Example> Rollout::examples(int64_t first, int64_t last, bool share_prompts) const {
   std::vector<Example> result;
   for (int64_t index = first; index < last; ++index) {
     const Tokens& prompt = prompts[index / group_size()].tokens;
     const Tokens& reply = replies[index].tokens;
     Example example = {.tokens = prompt,
                        .loss_mask = std::vector<uint8_t>(prompt.size(), 0),
-                       .shared_tokens = std::ssize(prompt)};
+                       .shared_tokens = share_prompts ? std::ssize(prompt) : 0};
     example.tokens.insert(example.tokens.end(), reply.begin(), reply.end());
     example.loss_mask.resize(example.tokens.size(), 1);
     result.push_back(std::move(example));

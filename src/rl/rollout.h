@@ -16,7 +16,7 @@ struct Rollout {
   int64_t reply_tokens() const;
 
   /// The replies [first, last) as examples whose targets are the sampled ids.
-  std::vector<Example> examples(int64_t first, int64_t last) const;
+  std::vector<Example> examples(int64_t first, int64_t last, bool share_prompts) const;
 
   /// The advantages and sampled log-probabilities of those examples' targets.
   PolicyTargets targets(int64_t first, int64_t last, at::Device device) const;

@@ -5,6 +5,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "rl/collect.h"
 
 namespace inphase {
 namespace {
@@ -53,13 +54,42 @@ double count_tokens(const std::vector<Example>& examples) {
   return static_cast<double>(count);
 }
 
-void check_rewards(const std::vector<double>& rewards, const std::vector<int64_t>& indices) {
-  require(rewards.size() == indices.size(), "got ", rewards.size(), " rewards for ", indices.size(),
-          " replies");
-  for (size_t i = 0; i < rewards.size(); ++i) {
-    require(std::isfinite(rewards[i]), "the reward of a reply to row ", indices[i], " is ",
-            rewards[i]);
+/// The hooks as a rollout of these rows sees them.
+Judge judge_of(const Hooks& hooks, const std::vector<int64_t>& indices) {
+  const auto checked_rewards = [&](std::vector<int64_t> rows, const std::vector<Reply>& replies) {
+    for (int64_t& row : rows) {
+      row = indices[row];
+    }
+    std::vector<double> rewards = hooks.rewards(rows, replies);
+    require(rewards.size() == rows.size(), "got ", rewards.size(), " rewards for ", rows.size(),
+            " replies");
+    for (size_t i = 0; i < rewards.size(); ++i) {
+      require(std::isfinite(rewards[i]), "the reward of a reply to row ", rows[i], " is ",
+              rewards[i]);
+    }
+    return rewards;
+  };
+  return {checked_rewards, hooks.should_stop};
+}
+
+/// The model as it is now, without any adapter. Weights that will not change are not copied.
+std::unique_ptr<Model> make_reference(const Policy& policy, LoadOptions options) {
+  options.lora = {};
+  std::unique_ptr<Model> reference = policy.folder.declare(options);
+  auto next = reference->parameters().begin();
+  for (const Parameter& source : policy.model->parameters()) {
+    if (source.spec().of_adapter) {
+      continue;
+    }
+    Parameter& parameter = *next++;
+    if (source.is_frozen()) {
+      parameter.share(source);
+    } else {
+      parameter.allocate(/*trainable=*/false);
+      parameter.value().copy_(source.value());
+    }
   }
+  return reference;
 }
 
 }  // namespace
@@ -88,12 +118,7 @@ Run::Run(RunOptions options)
       optimizer_(policy_.model->parameters(), options_.optimizer),
       order_(options_.row_count, options_.shuffle, options_.seed) {
   if (options_.algorithm == RunOptions::Algorithm::kGrpo && options_.policy_loss.kl_coef > 0) {
-    reference_ = policy_.folder.declare(options_.load);
-    auto source = policy_.model->parameters().begin();
-    for (Parameter& frozen : reference_->parameters()) {
-      frozen.allocate(/*trainable=*/false);
-      frozen.value().copy_((source++)->value());
-    }
+    reference_ = make_reference(policy_, options_.load);
   }
   if (const auto checkpoint =
           options_.out.empty() ? std::nullopt : Checkpoint::latest(options_.out)) {
@@ -103,6 +128,7 @@ Run::Run(RunOptions options)
     optimizer_.set_updates(state_.updates);
   }
   state_.random_weights = options_.random_weights;
+  state_.lora_alpha = policy_.model->lora().rank > 0 ? policy_.model->lora().alpha : 0;
   state_.notes = options_.notes;
 }
 
@@ -132,11 +158,20 @@ bool Run::run(const Hooks& hooks) {
   }
   save();
   if (!options_.out.empty()) {
-    remove_leftovers(options_.out);
-    export_model(policy_.folder, weights_of(*policy_.model), options_.out / "model",
-                 {.replace = true});
+    export_results();
   }
   return true;
+}
+
+void Run::export_results() {
+  Model& model = *policy_.model;
+  remove_leftovers(options_.out);
+  if (model.lora().rank > 0) {
+    Adapter::of(model).write(options_.out / "adapter", policy_.folder.prefix(),
+                             options_.model_name);
+  }
+  export_model(policy_.folder, weights_of(model, policy_.folder), options_.out / "model",
+               {.replace = true});
 }
 
 void Run::save() {
@@ -213,7 +248,7 @@ std::vector<Run::Update> Run::prepare_updates(const Rollout& rollout) {
   for (int64_t index = 0; index < count; ++index) {
     const int64_t first = replies * index / count;
     const int64_t last = replies * (index + 1) / count;
-    const std::vector<Example> examples = rollout.examples(first, last);
+    const std::vector<Example> examples = rollout.examples(first, last, options_.share_prompts);
     Update update = {pack(model, examples, options_.microbatch_tokens),
                      rollout.targets(first, last, model.device())};
     update.targets.weights = upload(loss_weights(examples, options_.loss_mean), model.device());
@@ -235,22 +270,17 @@ Metrics Run::policy_step(const std::vector<Row>& rows, const std::vector<int64_t
   SamplingOptions sampling = options_.sampling;
   sampling.seed = RandomKey(options_.seed).with("rollout").with(state_.step).bits();
   Rollout rollout = {.prompts = as_prompts(rows)};
-  rollout.replies = policy_.sampler.generate(rollout.prompts, sampling, hooks.should_stop);
-  const double rollout_seconds = watch.lap();
-
-  std::vector<int64_t> reply_rows;
-  for (const int64_t index : indices) {
-    reply_rows.insert(reply_rows.end(), sampling.group_size, index);
-  }
-  rollout.rewards = hooks.rewards(reply_rows, rollout.replies);
-  check_rewards(rollout.rewards, reply_rows);
+  // Sampling on a CPU leaves no core free for rewards.
+  const auto collect = policy_.model->device().is_cuda() ? collect_overlapped : collect_in_turn;
+  const double rollout_seconds =
+      collect(policy_.sampler, sampling, judge_of(hooks, indices), rollout);
   rollout.advantages =
       group_advantages(rollout.rewards, sampling.group_size, options_.std_normalization);
   Metrics metrics = rollout.metrics();
   metrics["perf/rollout_time"] = rollout_seconds;
   metrics["perf/tokens_per_gpu_per_sec"] =
       static_cast<double>(rollout.reply_tokens()) / rollout_seconds;
-  metrics["perf/reward_time"] = watch.lap();
+  metrics["perf/reward_time"] = watch.lap() - rollout_seconds;
 
   policy_.sampler.make_room_for_training();
   const std::vector<Update> updates = prepare_updates(rollout);
@@ -268,7 +298,8 @@ Metrics Run::policy_step(const std::vector<Row>& rows, const std::vector<int64_t
   metrics["train/skipped"] = metrics["train/skipped"] > 0 ? 1 : 0;
   metrics["perf/actor_train_time"] = train_seconds;
   metrics["perf/actor_train_tok_per_s"] =
-      count_tokens(rollout.examples(0, std::ssize(rollout.replies))) / train_seconds;
+      count_tokens(rollout.examples(0, std::ssize(rollout.replies), /*share_prompts=*/false)) /
+      train_seconds;
   return metrics;
 }
 

@@ -12,7 +12,8 @@ struct RunOptions {
   enum class Algorithm { kGrpo, kSft };
 
   Path model_folder;
-  Path out;  // receives checkpoints/ and model/; empty saves nothing
+  std::string model_name;  // by which an exported adapter names its base
+  Path out;                // receives checkpoints/ and model/; empty saves nothing
   LoadOptions load;
   bool random_weights = false;
   uint64_t seed = 0;
@@ -32,6 +33,7 @@ struct RunOptions {
   SamplingOptions sampling;
   PolicyLossOptions policy_loss;
   bool std_normalization = true;
+  bool share_prompts = true;
   int64_t updates_per_step = 1;
 
   int64_t save_every = 0;        // 0: only at the end and on a stop
@@ -52,7 +54,8 @@ std::vector<Prompt> as_prompts(const std::vector<Row>& rows);
 /// What the loop asks of its caller, who has the text.
 struct Hooks {
   std::function<std::vector<Row>(const std::vector<int64_t>& indices)> rows;
-  /// `indices[i]` is the row that `replies[i]` answers.
+  /// `indices[i]` is the row that `replies[i]` answers. A call gets whole groups, and on a
+  /// GPU it comes while other replies are still being sampled.
   std::function<std::vector<double>(const std::vector<int64_t>& indices,
                                     const std::vector<Reply>& replies)>
       rewards;
@@ -88,6 +91,7 @@ class Run {
   Metrics optimize(const std::vector<Microbatch>& microbatches, ops::Distribution distribution,
                    const TokenLoss& loss, const MetricSums& sums);
   void save();
+  void export_results();
 
   RunOptions options_;
   Policy policy_;

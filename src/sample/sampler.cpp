@@ -49,7 +49,8 @@ CacheCapacity Sampler::prepare_decoder(const std::vector<Prompt>& prompts,
 
 std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
                                      const SamplingOptions& options,
-                                     const std::function<bool()>& should_stop) {
+                                     const std::function<bool()>& should_stop,
+                                     const GroupListener& on_group) {
   validate(model_, prompts, options);
   stats_ = {};
   if (prompts.empty()) {
@@ -80,6 +81,11 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
     }
     for (; in_flight.size() > (launching ? steps_ahead : 0); in_flight.pop_front()) {
       in_flight.front().report_to(scheduler);
+    }
+    for (const int64_t prompt : scheduler.take_finished_prompts()) {
+      if (on_group) {
+        on_group(prompt, scheduler.replies_to(prompt));
+      }
     }
   }
   stats_.preemptions = scheduler.preemptions();

@@ -13,6 +13,9 @@ struct SamplerStats {
   int64_t cache_bytes = 0;
 };
 
+/// Receives the replies to one prompt, as soon as the last of them has ended.
+using GroupListener = std::function<void(int64_t prompt, std::vector<Reply> replies)>;
+
 /// Continuous batching over a model's live weights. The cache and its graphs are kept from call to
 /// call, but nothing in the cache outlives a call, so the weights may change in between.
 class Sampler {
@@ -22,7 +25,10 @@ class Sampler {
   /// `group_size` replies for each prompt, prompt by prompt. Throws Interrupted once `should_stop`,
   /// which is asked before every step, says so.
   std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& options,
-                              const std::function<bool()>& should_stop = {});
+                              const std::function<bool()>& should_stop = {},
+                              const GroupListener& on_group = {});
+
+  at::Device device() const { return model_.device(); }
 
   /// Of the latest call.
   const SamplerStats& stats() const { return stats_; }

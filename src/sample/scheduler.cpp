@@ -11,6 +11,7 @@ using kernels::kPageTokens;
 Scheduler::Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& options,
                      CacheCapacity capacity)
     : stop_tokens_(options.stop_tokens),
+      group_size_(options.group_size),
       slots_(capacity.slots),
       pages_(capacity.pages),
       unfinished_(std::ssize(prompts) * options.group_size) {
@@ -125,7 +126,21 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
     sequence.finished = true;
     --unfinished_;
     stop(sequence);
+    const int64_t prompt = (&sequence - sequences_.data()) / group_size_;
+    const auto group = std::span(sequences_).subspan(prompt * group_size_, group_size_);
+    if (std::ranges::all_of(group, &Sequence::finished)) {
+      finished_prompts_.push_back(prompt);
+    }
   }
+}
+
+std::vector<Reply> Scheduler::replies_to(int64_t prompt) const {
+  std::vector<Reply> replies;
+  replies.reserve(group_size_);
+  for (int64_t member = 0; member < group_size_; ++member) {
+    replies.push_back(sequences_[prompt * group_size_ + member].reply);
+  }
+  return replies;
 }
 
 std::vector<Reply> Scheduler::take_replies() {

@@ -51,6 +51,10 @@ class Scheduler {
   /// Takes a token from a step. It is dropped if the sequence stopped while the step was in flight.
   void record(Sequence& sequence, int32_t token, float logprob);
 
+  /// The prompts whose last reply has ended since the previous call.
+  std::vector<int64_t> take_finished_prompts() { return std::exchange(finished_prompts_, {}); }
+  std::vector<Reply> replies_to(int64_t prompt) const;
+
   bool finished() const { return unfinished_ == 0; }
   int64_t preemptions() const { return preemptions_; }
   std::vector<Reply> take_replies();
@@ -61,9 +65,11 @@ class Scheduler {
   void stop(Sequence& sequence);
 
   Tokens stop_tokens_;
+  int64_t group_size_;
   std::vector<Sequence> sequences_;
   std::deque<Group> waiting_;
   std::vector<Sequence*> running_;  // oldest first
+  std::vector<int64_t> finished_prompts_;
   Pool slots_;
   Pool pages_;
   int64_t unfinished_;

@@ -9,6 +9,9 @@ namespace inphase {
 
 Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options) : options_(options) {
   for (Parameter& parameter : parameters) {
+    if (parameter.is_frozen()) {
+      continue;
+    }
     Entry entry = {&parameter};
     if (options.kind == OptimizerOptions::Kind::kAdamW) {
       const auto dtype = parameter.spec().is_matrix() ? options.moment_dtype : at::kFloat;

@@ -129,7 +129,9 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
   const at::AutoGradMode grad_mode(true);
   // The gradients take their memory first, so that the budget sees what is left.
   for (Parameter& parameter : model.parameters()) {
-    parameter.grad();
+    if (!parameter.is_frozen()) {
+      parameter.grad();
+    }
   }
   ActivationBudget budget(model.device(), recompute);
   int64_t recomputed = 0;

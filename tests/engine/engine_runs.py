@@ -10,6 +10,11 @@ OPTIONS = {
     "algorithm": "sft",
     "dtype": "float32",
     "exact": False,
+    "adapter": None,
+    "lora_rank": 0,
+    "lora_alpha": None,
+    "lora_targets": (),
+    "share_prompts": True,
     "random_weights": False,
     "seed": 0,
     "shuffle": False,
@@ -48,6 +53,10 @@ SAMPLING = {
 }
 
 
+def reward_of(reply):
+    return sum(reply.tokens) % 7 / 2
+
+
 class Job:
     """A run and its hooks. Keywords override `OPTIONS` and `SAMPLING`."""
 
@@ -76,14 +85,20 @@ class Job:
 
     def rows(self, indices):
         self.current = SimpleNamespace(indices=indices, rows=[self.data[n] for n in indices])
+        self.current.groups = {}
         return self.current.rows
 
     def rewards(self, indices, replies):
-        size = self.options.group_size
-        assert indices == [index for index in self.current.indices for _ in range(size)]
-        self.current.replies = replies
-        self.current.rewards = [sum(reply.tokens) % 7 / 2 for reply in replies]
-        return self.current.rewards
+        """A GPU hands over each group as it ends, so the step's order is restored here."""
+        size, step = self.options.group_size, self.current
+        for first in range(0, len(replies), size):
+            assert indices[first : first + size] == [indices[first]] * size
+            assert indices[first] in step.indices
+            assert indices[first] not in step.groups
+            step.groups[indices[first]] = replies[first : first + size]
+        step.replies = [reply for index in step.indices for reply in step.groups.get(index, [])]
+        step.rewards = [reward_of(reply) for reply in step.replies]
+        return [reward_of(reply) for reply in replies]
 
     def after_step(self, step, metrics):
         assert step == self.engine.step

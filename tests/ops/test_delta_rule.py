@@ -5,7 +5,6 @@ from itertools import accumulate
 import float64
 import pytest
 import torch
-
 from inphase import InputError
 from inphase.ops import gated_delta_rule
 
@@ -127,3 +126,10 @@ def test_a_wrong_shape_is_named(device):
     q, k, v, g, beta, _ = (x[None] for x in make_inputs([10], device).values())
     with pytest.raises(InputError, match=r"beta must have the shape \[1, 10, "):
         gated_delta_rule(q, k, v, g, beta[:, :9])
+
+
+def test_an_option_of_fla_that_would_change_the_result_is_refused(device):
+    *inputs, _ = (x[None] for x in make_inputs([10], device).values())
+    gated_delta_rule(*inputs, state_v_first=False, use_cache=True)
+    with pytest.raises(InputError, match="option state_v_first"):
+        gated_delta_rule(*inputs, state_v_first=True)

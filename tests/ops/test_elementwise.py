@@ -4,7 +4,6 @@ import float64
 import pytest
 import torch
 import torch.nn.functional as F
-
 from inphase._engine import testing
 
 ROWS = [1, 63, 64, 65, 2100]

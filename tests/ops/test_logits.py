@@ -3,7 +3,6 @@
 import float64
 import pytest
 import torch
-
 from inphase._engine import testing
 
 DISTRIBUTIONS = [(1.0, 1.0, 0), (0.6, 1.0, 0), (1.0, 1.0, 2), (0.8, 0.9, 0), (1.3, 0.7, 50)]

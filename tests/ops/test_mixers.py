@@ -3,7 +3,6 @@
 import float64
 import pytest
 import torch
-
 from inphase._engine import testing
 
 # Several kernels in a row each round their result to bfloat16.
@@ -78,7 +77,10 @@ def test_delta_net_takes_a_strided_gradient(device):
     [((8, 2, 256), 32, True, True), ((4, 2, 128), 64, False, True), ((3, 3, 64), 32, False, False)],
     ids=["qwen3.5", "qwen3", "llama"],
 )
-def test_attention(device, kernel_set, tree, heads, pairs, gated, normed):
+@pytest.mark.parametrize("exact_mode", [False, True], ids=["fast", "exact"])
+def test_attention(device, kernel_set, exact_mode, tree, heads, pairs, gated, normed):
+    if exact_mode and tree is TREES["shared"]:
+        tree = [(128, -1), (9, -1), (64, 0), (1, 0), (70, 2)]  # children start at a chunk's edge
     query_heads, key_heads, width = heads
     columns = (query_heads * (1 + gated) + 2 * key_heads) * width
     frequencies = 1e4 ** -(torch.arange(pairs, device=device) / pairs)
@@ -90,7 +92,7 @@ def test_attention(device, kernel_set, tree, heads, pairs, gated, normed):
 
     def ours(projected, **norms):
         return testing.attention(
-            projected, [*norms.values()] or fixed, frequencies, heads, gated, tree, False
+            projected, [*norms.values()] or fixed, frequencies, heads, gated, tree, exact_mode
         )
 
     def exact(projected, **norms):

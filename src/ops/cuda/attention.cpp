@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include "core/autograd.h"
+#include "kernels/exact_attention.h"
 #include "kernels/paged_attention.h"
 #include "ops/cuda/causal_attention.h"
 #include "ops/cuda/views.h"
@@ -25,6 +26,16 @@ kernels::Rope describe(const Tensor& projected, const AttentionWeights& weights,
   };
 }
 
+/// A new tensor either way, since a result must not be one that the backward pass holds.
+Tensor apply_gate(const kernels::AttentionHeads& heads, const Tensor& mixed) {
+  if (!heads.gated) {
+    return mixed.detach();
+  }
+  Tensor result = at::empty_like(mixed);
+  kernels::output_gate_forward(heads, input(mixed), output(result), stream());
+  return result;
+}
+
 Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
                    const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
   const int64_t rows = projected.size(0);
@@ -36,11 +47,17 @@ Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
   const Tensor q = empty(projected, {rows, shape.query_heads * shape.width});
   kernels::rope_into_cache(rope, output(q), pages, stream());
 
+  Tensor result = at::empty_like(q);
+  if (batch.numerics == Numerics::kExact) {
+    const kernels::CachedAttention op = {rope.heads, input(q), pages, rope.positions,
+                                         output(result)};
+    kernels::exact_attention(op, stream());
+    return apply_gate(rope.heads, result);
+  }
   const int splits =
       kernels::paged_attention_splits(rope.heads, narrow_int(batch.page_table.size(1)));
   const Tensor outputs = empty(q, {rows, shape.query_heads, splits, shape.width}, at::kFloat);
   const Tensor scales = empty(q, {rows, shape.query_heads, splits, 2}, at::kFloat);
-  Tensor result = at::empty_like(q);
   kernels::paged_attention(
       {rope.heads, input(q), pages, rope.positions, splits, pointer(outputs), pointer(scales)},
       output(result), stream());
@@ -65,16 +82,8 @@ class PackedPass {
     const Tensor own_values =
         projected_.slice(1, shape_.query_columns() + shape_.key_columns()).view(own_keys.sizes());
     const auto [k, v] = visible_keys_and_values(own_keys, own_values, batch, cache);
-    attention_ = CausalAttention(q, k, v, batch.segments, batch.keys);
-
-    // A new tensor either way, since the result must not be one that the backward pass holds.
-    const Tensor mixed = attention_.output().flatten(1);
-    if (!shape_.gated) {
-      return mixed.detach();
-    }
-    Tensor result = at::empty_like(mixed);
-    kernels::output_gate_forward(rope().heads, input(mixed), output(result), stream());
-    return result;
+    attention_ = CausalAttention(q, k, v, batch.segments, batch.keys, batch.numerics);
+    return apply_gate(rope().heads, attention_.output().flatten(1));
   }
 
   /// The gradients of the projection and of the two norms.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/device.h"
+#include "kernels/exact_attention.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -46,17 +47,30 @@ const AttentionChunk* chunks_in(const Tensor& list) {
   return reinterpret_cast<const AttentionChunk*>(pointer<uint8_t>(list));
 }
 
+/// ATen's flash backward adds atomically unless this process-wide switch is on.
+class DeterministicAten {
+ public:
+  DeterministicAten() { at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false); }
+  DeterministicAten(const DeterministicAten&) = delete;
+  DeterministicAten& operator=(const DeterministicAten&) = delete;
+  ~DeterministicAten() { at::globalContext().setDeterministicAlgorithms(was_on_, only_warned_); }
+
+ private:
+  bool was_on_ = at::globalContext().deterministicAlgorithms();
+  bool only_warned_ = at::globalContext().deterministicAlgorithmsWarnOnly();
+};
+
 }  // namespace
 
-CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys)
+CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys,
+                                 Numerics numerics)
     : q_(std::move(q)),
       k_(std::move(k)),
       v_(std::move(v)),
       queries_(std::move(queries)),
-      keys_(std::move(keys)) {
-  const bool has_kernels = q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
-                           kernels::use_hopper_kernels();
-  if (!has_kernels) {
+      keys_(std::move(keys)),
+      numerics_(numerics) {
+  if (!is_wide() && numerics == Numerics::kFast) {
     std::tie(output_, log_sums_, std::ignore, std::ignore, std::ignore) =
         at::_flash_attention_forward(
             q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries, queries_.max_length,
@@ -68,10 +82,19 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
   query_chunks_ = upload_by_work(chunks, &AttentionChunk::visible_key_chunks, q_.device());
   output_ = empty(q_, q_.sizes());
   log_sums_ = empty(q_, {q_.size(1), q_.size(0)}, at::kFloat);
-  kernels::wide_attention_forward(describe(), stream());
+  if (is_wide()) {
+    kernels::wide_attention_forward(describe(), stream());
+  } else {
+    kernels::exact_attention(describe(), stream());
+  }
 }
 
-kernels::WideAttention CausalAttention::describe() const {
+bool CausalAttention::is_wide() const {
+  return q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
+         kernels::use_hopper_kernels();
+}
+
+kernels::PackedAttention CausalAttention::describe() const {
   return {
       .q = input(q_),
       .k = input(k_),
@@ -82,20 +105,30 @@ kernels::WideAttention CausalAttention::describe() const {
       .key_rows = narrow_int(k_.size(0)),
       .query_heads = narrow_int(q_.size(1)),
       .key_heads = narrow_int(k_.size(1)),
+      .width = narrow_int(q_.size(2)),
       .query_chunks = chunks_in(query_chunks_),
       .query_chunk_count = narrow_int(query_chunks_.size(0)),
   };
 }
 
+CausalAttention::Gradients CausalAttention::flash_backward(const Tensor& d_output) const {
+  std::optional<DeterministicAten> deterministic;
+  if (numerics_ == Numerics::kExact) {
+    deterministic.emplace();
+  }
+  const Tensor unused_dropout_state =
+      at::zeros({2}, q_.options().dtype(at::kLong)).view(at::kUInt64);
+  const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
+      d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries, keys_.device_boundaries,
+      queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
+      /*is_causal=*/true, unused_dropout_state, unused_dropout_state);
+  return {d_q, d_k, d_v};
+}
+
 CausalAttention::Gradients CausalAttention::backward(const Tensor& d_output) const {
   const int64_t heads = q_.size(1);
-  if (!query_chunks_.defined() || pairs_ * heads * kernels::kPairBytes > kMaxPairScratchBytes) {
-    const Tensor unused_dropout_state = empty(q_, {2}, at::kUInt64);
-    const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-        d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries,
-        keys_.device_boundaries, queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
-        /*is_causal=*/true, unused_dropout_state, unused_dropout_state);
-    return {d_q, d_k, d_v};
+  if (!is_wide() || pairs_ * heads * kernels::kPairBytes > kMaxPairScratchBytes) {
+    return flash_backward(d_output);
   }
   const auto seeing_chunks = [](const AttentionChunk& chunk) {
     return chunk.query_chunks() - chunk.first_seeing_chunk();

@@ -1,13 +1,15 @@
 #pragma once
 
 #include "kernels/wide_attention.h"
+#include "ops/numerics.h"
 #include "ops/segments.h"
 
 namespace inphase::ops::cuda {
 
 /// Causal softmax attention over packed segments, with what its backward pass needs. A segment's
 /// queries are the last of its keys' tokens. Tensors are [rows, heads, width]. Wide heads on
-/// Hopper run our kernels, and everything else ATen's flash attention.
+/// Hopper run our kernels, as does every forward pass in exact mode. The rest is ATen's flash
+/// attention.
 class CausalAttention {
  public:
   struct Gradients {
@@ -19,19 +21,22 @@ class CausalAttention {
   CausalAttention() = default;
 
   /// Runs the forward pass.
-  CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys);
+  CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys, Numerics numerics);
 
   const Tensor& output() const { return output_; }
   Gradients backward(const Tensor& d_output) const;
 
  private:
-  kernels::WideAttention describe() const;
+  bool is_wide() const;
+  kernels::PackedAttention describe() const;
+  Gradients flash_backward(const Tensor& d_output) const;
 
   Tensor q_;
   Tensor k_;
   Tensor v_;
   Segments queries_;
   Segments keys_;
+  Numerics numerics_ = Numerics::kFast;
   Tensor output_;
   Tensor log_sums_;
 

@@ -14,6 +14,11 @@
 namespace inphase::ops::cuda {
 namespace {
 
+template <typename T>
+T* recent(const DeltaNetCache& cache) {
+  return reinterpret_cast<T*>(pointer(cache.recent));
+}
+
 Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
                    const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache) {
   Tensor result = empty(projected, {projected.size(0), shape.value_columns()});
@@ -31,9 +36,12 @@ Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
       .positions = pointer<int32_t>(batch.positions),
       .windows = output(cache.windows).data,
       .states = pointer(cache.states),
-      .pending = reinterpret_cast<kernels::PendingWrites*>(pointer(cache.pending)),
   };
-  kernels::delta_step(step, output(result), stream());
+  if (batch.numerics == Numerics::kExact) {
+    kernels::exact_delta_step(step, recent<kernels::OpenChunk>(cache), output(result), stream());
+  } else {
+    kernels::delta_step(step, recent<kernels::PendingWrites>(cache), output(result), stream());
+  }
   return result;
 }
 
@@ -60,17 +68,24 @@ class PackedPass {
     kernels::delta_gates_forward(gates(), pointer(g), pointer(beta), stream());
 
     mixed_ = activations(shape_.value_columns());
-    const DeltaRuleOptions options = {.scale = static_cast<float>(1 / std::sqrt(shape_.key_width))};
+    const DeltaRulePass::Options options = {
+        .rule = {.scale = static_cast<float>(1 / std::sqrt(shape_.key_width))},
+        .keep_for_backward = keep_for_backward,
+        .leave_chunk_open = cached && batch.numerics == Numerics::kExact,
+    };
     Tensor state = cached ? cache.states.index_select(0, batch.slots) : Tensor();
     for (const Level& level : levels_) {
       const Tensor initial = level.parents.defined() ? state.index_select(0, level.parents) : state;
       state = cached || &level != &levels_.back() ? empty_state(level) : Tensor();
       rules_.emplace_back(rule_inputs(level, qkv, g, beta, initial), level.segments, options,
-                          DeltaRuleResult{rows_of(level, mixed_), state}, keep_for_backward);
+                          DeltaRuleResult{rows_of(level, mixed_), state});
     }
     if (cached) {
       store_conv_windows(projected_.narrow(1, 0, shape_.conv_columns()), batch, cache.windows);
       cache.states.index_copy_(0, batch.slots.to(at::kLong), state);
+    }
+    if (options.leave_chunk_open) {
+      keep_open_chunks(rule_inputs(levels_.front(), qkv, g, beta, state), batch, cache);
     }
 
     Tensor result = activations(shape_.value_columns());
@@ -102,6 +117,23 @@ class PackedPass {
   }
 
  private:
+  void keep_open_chunks(const DeltaRuleInputs& computed, const Batch& batch,
+                        const DeltaNetCache& cache) const {
+    const kernels::PrefilledSegments segments = {
+        .k = input(computed.k),
+        .v = input(computed.v),
+        .g = pointer(computed.g),
+        .beta = pointer(computed.beta),
+        .states = pointer(computed.state),
+        .boundaries = pointer<int32_t>(batch.segments.device_boundaries),
+        .slots = pointer<int32_t>(batch.slots),
+        .count = narrow_int(batch.segments.count()),
+        .key_heads = narrow_int(shape_.key_heads),
+        .value_heads = narrow_int(shape_.value_heads),
+    };
+    kernels::keep_open_chunks(segments, recent<kernels::OpenChunk>(cache), stream());
+  }
+
   /// Children come first, since their initial states' gradients add up to their parent's final one.
   void backward_through_rules(const Tensor& d_mixed, const Tensor& d_qkv, const Tensor& d_g,
                               const Tensor& d_beta) const {

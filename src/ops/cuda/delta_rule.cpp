@@ -7,19 +7,18 @@ namespace inphase::ops::cuda {
 
 using kernels::kDeltaWidth;
 
-DeltaRulePass::DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments,
-                             DeltaRuleOptions options, const DeltaRuleResult& result,
-                             bool keep_for_backward)
+DeltaRulePass::DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, Options options,
+                             const DeltaRuleResult& result)
     : q_(inputs.q),
       k_(inputs.k),
       value_heads_(inputs.g.size(1)),
       segments_(std::move(segments)),
-      options_(options) {
+      options_(options.rule) {
   const auto scratch = [&](int64_t bytes) {
     return empty(q_, {segments_.chunks.size(0), value_heads_, bytes}, at::kByte);
   };
   plans_ = scratch(kernels::kDeltaPlanBytes);
-  if (keep_for_backward) {
+  if (options.keep_for_backward) {
     states_ = scratch(kernels::kDeltaStateBytes);
     written_ = scratch(kernels::kDeltaWrittenBytes);
   }
@@ -30,6 +29,7 @@ DeltaRulePass::DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments,
       .initial_state = pointer(inputs.state),
       .output = output(result.output),
       .final_state = pointer(result.state),
+      .leave_chunk_open = options.leave_chunk_open,
   };
   kernels::delta_rule_forward(describe(), pass, stream());
 }
@@ -88,7 +88,7 @@ DeltaRuleResult gated_delta_rule(const DeltaRuleInputs& inputs, const Segments& 
   if (options.final_state) {
     result.state = DeltaRulePass::empty_state(ready.v, segments, ready.v.size(1));
   }
-  const DeltaRulePass pass(ready, segments, options, result, differentiable);
+  const DeltaRulePass pass(ready, segments, {options, differentiable}, result);
   if (!differentiable) {
     return result;
   }

@@ -9,9 +9,15 @@ namespace inphase::ops::cuda {
 /// that the caller provides, which may be columns of wider ones.
 class DeltaRulePass {
  public:
+  struct Options {
+    DeltaRuleOptions rule;
+    bool keep_for_backward = false;
+    bool leave_chunk_open = false;  // the final state is the one after the last whole chunk
+  };
+
   /// Runs the forward pass. `result.state` may be undefined.
-  DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, DeltaRuleOptions options,
-                const DeltaRuleResult& result, bool keep_for_backward);
+  DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, Options options,
+                const DeltaRuleResult& result);
 
   /// Fills `d_inputs`. Either state's gradient may be undefined.
   void backward(const DeltaRuleResult& d_result, const DeltaRuleInputs& d_inputs) const;

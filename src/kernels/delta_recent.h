@@ -1,5 +1,8 @@
 #pragma once
 
+#include "kernels/chunk.h"
+
+// What a decode step keeps, beside the state, of one value head's latest tokens.
 namespace inphase::kernels {
 
 inline constexpr int kPendingSteps = 8;
@@ -12,6 +15,17 @@ struct alignas(16) PendingWrites {
   float keys[kPendingSteps][128];
   float values[kPendingSteps][128];
   float log_decay[kPendingSteps];  // the running sum of g since the state was written
+};
+
+/// In exact mode a step repeats the trainer's arithmetic for the chunk that its token is in. The
+/// state stays at that chunk's start until the chunk is full. The token at position p is row
+/// p % kChunkRows, and the 16-bit values are bfloat16.
+struct alignas(16) OpenChunk {
+  uint16_t keys[kChunkRows][128];
+  uint16_t values[kChunkRows][128];
+  uint16_t state[128 * 128];  // rounded as the tensor cores take it, which halves a step's reads
+  float g[kChunkRows];
+  float beta[kChunkRows];
 };
 
 }  // namespace inphase::kernels

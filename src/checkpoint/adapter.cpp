@@ -1,0 +1,159 @@
+#include "checkpoint/adapter.h"
+
+#include <cmath>
+
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+constexpr const char* kConfigFile = "adapter_config.json";
+constexpr const char* kTensorsFile = "adapter_model.safetensors";
+
+bool is_factor(const std::string& name) {
+  return name.ends_with(kLoraDown) || name.ends_with(kLoraUp);
+}
+
+/// The module that a tensor of the trunk belongs to, without the prefix, which differs between the
+/// classes that can load one model. Empty for any other tensor.
+std::string module_of(const std::string& name) {
+  const size_t begin = name.find("layers.");
+  const size_t end = is_factor(name) ? name.size() - kLoraDown.size() : name.rfind('.');
+  return begin < end ? name.substr(begin, end - begin) : "";
+}
+
+void refuse_variants(const Json& config, const Path& path) {
+  require(config.value("peft_type", Json()) == "LORA", path.string(),
+          " is not a LoRA adapter: its peft_type is not LORA");
+  for (const char* key : {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern",
+                          "layer_replication", "alora_invocation_tokens", "target_parameters"}) {
+    const Json value = config.value(key, Json());
+    require(value.empty() || value == false, path.string(), " sets ", key,
+            ", but only plain LoRA with one rank and alpha is supported");
+  }
+  const Json start = config.value("init_lora_weights", Json());
+  require(!start.is_string() || start == "gaussian" || start == "eva" || start == "orthogonal",
+          path.string(), " sets init_lora_weights to ", start.dump(),
+          ", which changes the base model too; convert it to plain LoRA with peft first");
+}
+
+}  // namespace
+
+void Adapter::add(const std::string& name, const Tensor& values) {
+  Factors& factors = modules_[module_of(name)];
+  (name.ends_with(kLoraDown) ? factors.down : factors.up) =
+      values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+}
+
+Adapter Adapter::among(const TensorIndex& tensors, double alpha, const Path& source) {
+  Adapter adapter;
+  adapter.alpha_ = alpha;
+  for (const auto& [name, tensor] : tensors) {
+    if (is_factor(name)) {
+      adapter.add(name, tensor.read());
+    }
+  }
+  require(!adapter.modules_.empty(), source.string(), " holds no LoRA weights");
+  for (const auto& [module, factors] : adapter.modules_) {
+    const auto& [down, up] = factors;
+    require(down.defined() && up.defined(), source.string(), " lacks lora_A or lora_B of ", module);
+    require(down.dim() == 2 && up.dim() == 2 && adapter.rank() > 0 &&
+                down.size(0) == adapter.rank() && up.size(1) == adapter.rank(),
+            source.string(), ": the factors of ", module, " have the shapes ", down.sizes(),
+            " and ", up.sizes(), ", but all must be matrices of one rank");
+  }
+  return adapter;
+}
+
+Adapter Adapter::read(const Path& folder) {
+  const Path path = folder / kConfigFile;
+  const Json config = read_json_object(path);
+  refuse_variants(config, path);
+  const ConfigFields fields(config, path.string());
+
+  const Path file = folder / kTensorsFile;
+  const TensorIndex tensors = read_safetensors(file);
+  for (const auto& [name, tensor] : tensors) {
+    const bool in_trunk = !module_of(name).empty() && name.find("mtp.") == std::string::npos;
+    require(is_factor(name) && in_trunk, file.string(), " holds ", name,
+            ", but only the linear layers inside the language model's blocks take an adapter");
+  }
+  Adapter adapter = among(tensors, fields.number("lora_alpha"), file);
+  if (fields.size("r") != adapter.rank()) {
+    fields.reject("r", c10::str("the rank of its tensors, ", adapter.rank()));
+  }
+  if (fields.flag("use_rslora", false)) {
+    adapter.alpha_ *= std::sqrt(adapter.rank());
+  }
+  return adapter;
+}
+
+Adapter Adapter::of(Model& model) {
+  Adapter adapter;
+  adapter.alpha_ = model.lora().alpha;
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    if (ref.parameter->spec().of_adapter) {
+      adapter.add(ref.section().name, ref.weights().read());
+    }
+  }
+  return adapter;
+}
+
+LoraOptions Adapter::options() const {
+  LoraOptions options = {.rank = rank(), .alpha = alpha_};
+  for (const auto& [module, factors] : modules_) {
+    options.targets.push_back(module);
+  }
+  return options;
+}
+
+void Adapter::load_into(Model& model) const {
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    if (!ref.parameter->spec().of_adapter) {
+      continue;
+    }
+    const Section& section = ref.section();
+    const Factors& factors = modules_.at(module_of(section.name));
+    const Tensor& values = section.name.ends_with(kLoraDown) ? factors.down : factors.up;
+    require(values.sizes() == section.shape,
+            "the adapter was made for another model: ", section.name, " has the shape ",
+            values.sizes(), ", but needs ", at::IntArrayRef(section.shape));
+    ref.weights().write(values);
+  }
+}
+
+WeightSource Adapter::merged_with(WeightSource base) const {
+  const double scale = alpha_ / static_cast<double>(rank());
+  return [modules = modules_, scale, base = std::move(base)](const Section& section) {
+    const auto found = modules.find(module_of(section.name));
+    if (found == modules.end() || section.shape.size() != 2) {
+      return base(section);
+    }
+    const auto& [down, up] = found->second;
+    return at::addmm(base(section).to(at::kCPU, at::kFloat), up, down, /*beta=*/1, scale);
+  };
+}
+
+void Adapter::write(const Path& destination, const std::string& prefix,
+                    const std::string& base_model) const {
+  std::vector<PendingTensor> tensors;
+  for (const auto& [module, factors] : modules_) {
+    for (const auto& [suffix, values] :
+         {std::pair(kLoraDown, factors.down), std::pair(kLoraUp, factors.up)}) {
+      const std::string name = c10::str("base_model.model.", prefix, module, suffix);
+      tensors.push_back({float_header(name, values.sizes().vec(), at::kFloat),
+                         [contents = values] { return contents; }});
+    }
+  }
+  StagedFolder staged(destination);
+  write_safetensors(staged.path() / kTensorsFile, std::move(tensors));
+  write_json(staged.path() / kConfigFile, {{"peft_type", "LORA"},
+                                           {"task_type", "CAUSAL_LM"},
+                                           {"base_model_name_or_path", base_model},
+                                           {"r", rank()},
+                                           {"lora_alpha", alpha_},
+                                           {"target_modules", options().targets}});
+  staged.commit();
+}
+
+}  // namespace inphase

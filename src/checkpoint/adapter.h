@@ -1,0 +1,45 @@
+#pragma once
+
+#include "checkpoint/safetensors.h"
+#include "models/model.h"
+
+namespace inphase {
+
+/// The values of one of a model's tensors, in any floating-point dtype.
+using WeightSource = std::function<Tensor(const Section& section)>;
+
+/// A LoRA adapter's values on the host, apart from any model. Folders have the format of peft.
+class Adapter {
+ public:
+  /// Refuses the variants of LoRA that compute something else.
+  static Adapter read(const Path& folder);
+  static Adapter of(Model& model);
+
+  /// From those of these tensors that are an adapter's.
+  static Adapter among(const TensorIndex& tensors, double alpha, const Path& source);
+
+  /// What a model must be declared with to take this adapter.
+  LoraOptions options() const;
+  void load_into(Model& model) const;
+
+  /// The weights of `base` with the adapter added in, in float32.
+  WeightSource merged_with(WeightSource base) const;
+
+  /// Replaces `destination`. `prefix` starts the trunk's tensor names in `base_model`.
+  void write(const Path& destination, const std::string& prefix,
+             const std::string& base_model) const;
+
+ private:
+  struct Factors {
+    Tensor down;  // A: [rank, inputs]
+    Tensor up;    // B: [outputs, rank]
+  };
+
+  void add(const std::string& name, const Tensor& values);
+  int64_t rank() const { return modules_.begin()->second.down.size(0); }
+
+  double alpha_ = 0;
+  std::map<std::string, Factors> modules_;  // by their names from "layers." on
+};
+
+}  // namespace inphase

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "kernels/tile.cuh"
+
+namespace inphase::kernels {
+
+/// The softmax of a warpgroup's 64 queries, over 64 keys after another. A row's bits depend on
+/// nothing but its own scores, which exact mode relies on.
+template <int kWidth>
+class RunningSoftmax {
+ public:
+  using Sums = Tile[kWidth / kTile];
+
+  /// Returns the scores' weights, and rescales the output to go with them.
+  __device__ Operand update(Tile& scores, Sums& output) {
+    Floats<2> highest = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i) {
+      highest[Tile::half(i)] = fmaxf(highest[Tile::half(i)], scores[i]);
+    }
+    // The peak may lag behind by a factor that floats have ample room for, so rescaling is rare.
+    constexpr float kSlack = 4;
+    Floats<2> peak;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float candidate = __fmul_rn(warp_reduce<Max>(highest[half], 4), kScale);
+      peak[half] = candidate > peak_[half] + kSlack ? candidate : peak_[half];
+    }
+    if (__any_sync(kAllLanes, peak[0] != peak_[0] || peak[1] != peak_[1])) {
+      raise_peak(peak, output);
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i) {
+      scores[i] = exp2_fast(fmaf(scores[i], kScale, -peak_[Tile::half(i)]));
+      total_[Tile::half(i)] += scores[i];
+    }
+    return to_operand(scores);
+  }
+
+  /// Returns what each of the thread's two rows of the output must be multiplied by. Unless
+  /// `log_sums` is null, it gets the logarithm of the softmax's denominator for the first `rows`.
+  __device__ Floats<2> finish(float* log_sums, int rows) const {
+    Floats<2> factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = warp_reduce(total_[half], 4);
+      const int row = Tile::row_of_half(half);
+      factors[half] = total == 0 ? 0.0F : __fdividef(1.0F, total);
+      if (log_sums != nullptr && lane_id() % 4 == 0 && row < rows) {
+        log_sums[row] = (peak_[half] + __log2f(total)) * (1.0F / kLog2E);
+      }
+    }
+    return factors;
+  }
+
+ private:
+  static_assert(kWidth == 64 || kWidth == 128 || kWidth == 256);
+  static constexpr float kRootOfWidth = kWidth == 64 ? 8 : kWidth == 256 ? 16 : 11.313708499F;
+  static constexpr float kScale = kLog2E / kRootOfWidth;
+
+  __device__ void raise_peak(const Floats<2>& peak, Sums& output) {
+    Floats<2> shrink;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      shrink[half] = exp2_fast(peak_[half] - peak[half]);
+      total_[half] = __fmul_rn(total_[half], shrink[half]);
+    }
+    peak_ = peak;
+#pragma unroll
+    for (Tile& tile : output) {
+      assign(tile, [&](int i) { return tile[i] * shrink[Tile::half(i)]; });
+    }
+  }
+
+  // For each of the thread's two rows.
+  Floats<2> peak_ = {-INFINITY, -INFINITY};  // in units of log2
+  Floats<2> total_ = {};                     // over this thread's columns
+};
+
+}  // namespace inphase::kernels

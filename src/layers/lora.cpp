@@ -1,0 +1,64 @@
+#include "layers/lora.h"
+
+#include <algorithm>
+
+#include "ops/gemm.h"
+
+namespace inphase {
+namespace {
+
+// Zeros pad the ranks' sum to this, so that the kernels take any rank.
+constexpr int64_t kRankMultiple = 8;
+
+bool is_target(const LoraOptions& lora, const std::string& module) {
+  const auto matches = [&](const std::string& target) { return names_module(target, module); };
+  return lora.rank > 0 && (lora.targets.empty() || std::ranges::any_of(lora.targets, matches));
+}
+
+}  // namespace
+
+std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSpec& base) {
+  const int64_t rank = context.lora.rank;
+  const int64_t inputs = base.shape.back();
+  ParameterSpec down = {.init = Init::kFanIn, .of_adapter = true};
+  ParameterSpec up = {.init = Init::kZeros, .of_adapter = true};
+  int64_t ranks = 0;
+  for (const Section& section : base.sections) {
+    const std::string module = section.name.substr(0, section.name.rfind('.'));
+    if (is_target(context.lora, module)) {
+      down.sections.push_back({c10::str(module, kLoraDown), {rank, inputs}, ranks});
+      up.sections.push_back(
+          {c10::str(module, kLoraUp), {section.shape.front(), rank}, section.first_row, ranks});
+      ranks += rank;
+    }
+  }
+  if (ranks == 0) {
+    return std::nullopt;
+  }
+  down.shape = {round_up(ranks, kRankMultiple), inputs};
+  up.shape = {base.shape.front(), down.shape.front()};
+  Parameter& first = context.parameters.add(std::move(down));
+  Parameter& second = context.parameters.add(std::move(up));
+  return Lora(first, second, context.lora.alpha / static_cast<double>(rank), context.numerics);
+}
+
+Tensor Lora::reduce(const Tensor& x) const {
+  return scaled(ops::project(x, down_->value(), {}, numerics_));
+}
+
+Tensor Lora::expand(const Tensor& low, const Tensor& base_output) const {
+  return ops::project(low, up_->value(), base_output, numerics_);
+}
+
+Tensor Lora::backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const {
+  const Tensor whole = at::zeros_like(up_->grad());
+  ops::accumulate_weight_grad(whole, d_out, low);
+  for (size_t section = 0; section < up_->spec().sections.size(); ++section) {
+    up_->section_of(up_->grad(), section).add_(up_->section_of(whole, section));
+  }
+  const Tensor d_low = scaled(ops::project_back(d_out, up_->value()));
+  ops::accumulate_weight_grad(down_->grad(), d_low, x);
+  return ops::project_back(d_low, down_->value());
+}
+
+}  // namespace inphase

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "layers/context.h"
+
+namespace inphase {
+
+/// The adapters of a fused linear layer, as two products however many there are. Their A matrices
+/// are stacked, and each B lies in the rows of its output and the columns of its A.
+class Lora {
+ public:
+  /// Nothing if no section of `base` is a target.
+  static std::optional<Lora> declare(const LayerContext& context, const ParameterSpec& base);
+
+  /// The input of the second product.
+  Tensor reduce(const Tensor& x) const;
+
+  /// `base_output` plus the adapters' part.
+  Tensor expand(const Tensor& low, const Tensor& base_output) const;
+
+  /// Adds to the gradients of A and B, and returns the adapters' part of the one for x.
+  Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const;
+
+ private:
+  Lora(Parameter& down, Parameter& up, double scale, ops::Numerics numerics)
+      : down_(&down), up_(&up), scale_(scale), numerics_(numerics) {}
+
+  Tensor scaled(const Tensor& low) const { return scale_ == 1 ? low : low * scale_; }
+
+  Parameter* down_;
+  Parameter* up_;
+  double scale_;
+  ops::Numerics numerics_;
+};
+
+}  // namespace inphase

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace inphase {
+
+inline constexpr std::string_view kLoraDown = ".lora_A.weight";
+inline constexpr std::string_view kLoraUp = ".lora_B.weight";
+
+/// Whether `target` is the name of this module, or its last parts.
+inline bool names_module(const std::string& target, const std::string& module) {
+  return module == target || module.ends_with("." + target);
+}
+
+/// A low-rank adapter adds (alpha / rank) B A to the weight of each linear layer that it targets.
+struct LoraOptions {
+  int64_t rank = 0;  // 0 is off
+  double alpha = 0;
+  std::vector<std::string> targets;  // empty means every linear layer but the head
+};
+
+}  // namespace inphase

@@ -1,0 +1,174 @@
+"""LoRA against peft: adapters go both ways, and compute and learn the same."""
+
+import json
+
+import peft
+import pytest
+import torch
+from engine_models import random_sequences, read_tensors
+from engine_oracle import (
+    assert_all_close,
+    assert_same_bits,
+    joined,
+    load_oracle,
+    relative_error,
+    reply_logprobs,
+    sequence_logprobs,
+)
+from engine_runs import Job
+from inphase import _engine
+from inphase._engine import InputError, Row, SamplingOptions
+from safetensors.torch import load_file
+from test_bfloat16_parity import assert_as_good, assert_gradients_as_good
+
+SEQUENCES = random_sequences([63, 2, 130, 9, 65])
+ROWS = [Row(sequence) for sequence in SEQUENCES]
+GRPO = {"algorithm": "grpo", "lora_rank": 3, "lora_alpha": 7.0, "lr": 0.02, "kl_loss_coef": 0.1}
+
+
+def make_adapter(folder, destination, **settings):
+    """With B away from zero, in values that bfloat16 holds."""
+    torch.manual_seed(0)
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(load_oracle(folder), peft.LoraConfig(**settings))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data = (torch.randn_like(parameter) / 8).bfloat16().float()
+    model.save_pretrained(destination)
+    return model
+
+
+def peft_results(model):
+    """The log-probabilities, and the mean loss's gradient under the engine's names."""
+    logprobs = torch.cat(sequence_logprobs(model, SEQUENCES))
+    named = {
+        name.removeprefix("base_model.model.").replace(".default", ""): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+    gradients = torch.autograd.grad(-logprobs.mean(), list(named.values()))
+    return logprobs.detach(), dict(zip(named, gradients, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3.5", {}),
+        ("qwen3.5", {"target_modules": ["v_proj", "in_proj_z", "in_proj_a"], "use_rslora": True}),
+        ("llama-biases", {"r": 8, "lora_alpha": 8}),
+        ("qwen3", {"target_modules": ["up_proj"], "layers_to_transform": [1]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_from_peft(zoo, device, tmp_path, name, settings):
+    oracle = make_adapter(zoo.folder(name), tmp_path, **settings)
+    logprobs, gradients = peft_results(oracle)
+    model = _engine.Model(zoo.folder(name), device, "float32", adapter=str(tmp_path))
+    assert relative_error(joined(zoo.load(name).logprobs(SEQUENCES)), logprobs) > 1e-3
+    assert relative_error(joined(model.logprobs(SEQUENCES)), logprobs) < 1e-5
+    for recompute in ("none", "all"):
+        assert_all_close(model.gradients(ROWS, 150, recompute), gradients, 1e-4)
+    replies = model.generate(ROWS, SamplingOptions(max_new_tokens=6))
+    sampled = joined(reply.logprobs for reply in replies)
+    assert relative_error(sampled, reply_logprobs(oracle, SEQUENCES, replies)) < 1e-5
+
+
+def test_an_adapter_in_bfloat16(zoo, device, tmp_path, kernels_only):
+    folder = zoo.folder("wide-qwen3.5")
+    oracle = make_adapter(folder, tmp_path)
+    exact, rounded = peft_results(oracle), peft_results(oracle.bfloat16())
+    model = _engine.Model(folder, device, "bfloat16", adapter=str(tmp_path))
+    assert_as_good(joined(model.logprobs(SEQUENCES)), rounded[0], exact[0])
+    assert_gradients_as_good(model.gradients(ROWS), rounded[1], exact[1])
+
+
+def test_a_run_trains_the_adapter_alone_and_peft_loads_it(zoo, device, tmp_path):
+    folder, out = zoo.folder("qwen3.5"), tmp_path / "run"
+    job = Job(folder, device, ROWS, out, **GRPO).finish()
+    assert all("lora_" in name for name in job.saved() | job.saved("optimizer"))
+    assert max(job.metric("train/train_rollout_logprob_abs_diff")) < 1e-4
+    assert job.metric("train/kl_loss")[0] == pytest.approx(0, abs=1e-9)
+    assert job.metric("train/kl_loss")[-1] > 1e-3
+
+    last = job.history[-1]
+    base = reply_logprobs(zoo.oracle("qwen3.5"), [row.tokens for row in last.rows], last.replies)
+    assert last.metrics["rollout/ref_log_probs"] == pytest.approx(base.mean().item(), rel=1e-5)
+
+    trained = joined(job.engine.model.logprobs(SEQUENCES))
+    adapted = peft.PeftModel.from_pretrained(load_oracle(folder), out / "adapter")
+    for oracle in (adapted, load_oracle(out / "model")):
+        assert relative_error(trained, torch.cat(sequence_logprobs(oracle, SEQUENCES))) < 1e-5
+
+    checkpoint = _engine.latest_checkpoint(str(out)).folder
+    _engine.export_checkpoint(checkpoint, folder, str(tmp_path / "merged"))
+    _engine.export_adapter(checkpoint, folder, str(tmp_path / "alone"), "")
+    assert_same_bits(read_tensors(tmp_path / "merged"), read_tensors(out / "model"))
+    assert_same_bits(read_tensors(tmp_path / "alone"), read_tensors(out / "adapter"))
+
+
+def test_a_step_of_sgd_moves_only_each_factor_by_its_own_gradient(zoo, device, tmp_path):
+    folder = zoo.folder("qwen3.5")
+    oracle = make_adapter(folder, tmp_path / "start")
+    options = {"adapter": str(tmp_path / "start"), "optimizer": "sgd", "lr": 0.5, "batch_size": 5}
+    job = Job(folder, device, ROWS, tmp_path / "run", steps=2, **options).finish()
+    factors = [parameter for parameter in oracle.parameters() if parameter.requires_grad]
+    for norm in job.metric("train/grad_norm"):
+        gradients = list(peft_results(oracle)[1].values())
+        assert norm == pytest.approx(torch.nn.utils.get_total_norm(gradients).item(), rel=1e-4)
+        for factor, gradient in zip(factors, gradients, strict=True):
+            factor.data -= 0.5 * gradient
+    trained = load_file(tmp_path / "run/adapter/adapter_model.safetensors")
+    assert_all_close(trained, peft.get_peft_model_state_dict(oracle), 1e-4)
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_a_resumed_run_equals_an_unbroken_one(zoo, tmp_path, random_weights):
+    def run(out, steps):
+        options = GRPO | {"dtype": "bfloat16", "random_weights": random_weights}
+        Job(zoo.folder("qwen3.5"), "cpu", ROWS, tmp_path / out, steps, **options).finish()
+        return read_tensors(tmp_path / out / "adapter") | read_tensors(tmp_path / out / "model")
+
+    run("resumed", 2)
+    assert_same_bits(run("resumed", 3), run("unbroken", 3))
+
+
+def test_exact_mode_holds_with_a_live_adapter(zoo, device, kernels_only):
+    options = GRPO | {"exact": True, "dtype": "bfloat16", "max_new_tokens": 70, "stop_tokens": []}
+    job = Job(zoo.folder("wide-qwen3.5"), device, ROWS, microbatch_tokens=500, **options).finish()
+    assert job.metric("train/kl_loss")[-1] > 1e-3
+    assert job.metric("train/train_rollout_logprob_abs_diff") == [0, 0, 0]
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens", "proj", "in_proj_qkv"])
+def test_a_target_that_names_no_linear_layer_is_refused(zoo, target):
+    with pytest.raises(InputError, match=f"LoRA cannot target '{target}'"):
+        Job(zoo.folder("llama"), "cpu", ROWS, lora_targets=["q_proj", target], **GRPO)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"use_dora": True}, "sets use_dora"),
+        ({"alpha_pattern": {"q_proj": 2}}, "sets alpha_pattern"),
+        ({"init_lora_weights": "pissa"}, "changes the base model"),
+        ({"peft_type": "IA3"}, "not a LoRA adapter"),
+        ({"r": 4}, "the rank of its tensors, 3"),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_would_compute_something_else_is_refused(zoo, tmp_path, change, cause):
+    make_adapter(zoo.folder("llama"), tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(InputError, match=cause):
+        _engine.Model(zoo.folder("llama"), "cpu", "float32", adapter=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [("qwen3", {}, "made for another model"), ("llama", {"modules_to_save": ["norm"]}, "holds")],
+)
+def test_an_adapter_that_does_not_fit_is_refused(zoo, tmp_path, name, settings, cause):
+    make_adapter(zoo.folder(name), tmp_path, **settings)
+    with pytest.raises(InputError, match=cause):
+        _engine.Model(zoo.folder("llama"), "cpu", "float32", adapter=str(tmp_path))
