@@ -15,7 +15,7 @@ INSTALLED := .venv/installed
 CPP_FILES = $(shell find src tests examples benchmarks -regex '.*\.\(cpp\|h\|cu\|cuh\)')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build configure demo test test-gpu test-packaging lint tidy format wheel clean
+.PHONY: build configure demo test test-gpu sanitize test-packaging lint tidy format wheel clean
 
 build: configure
 	"$(BIN)/cmake" --build build --parallel $(JOBS)
@@ -32,6 +32,11 @@ test-gpu: DEVICE := cuda
 test test-gpu: build
 	"$(BIN)/ctest" --test-dir build --output-on-failure
 	.venv/bin/python -m pytest --device $(DEVICE) $(PYTEST_ARGS)
+
+sanitize: build
+	for tool in memcheck racecheck synccheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=inphase \
+			.venv/bin/python tools/exercise_kernels.py || exit; done
 
 test-packaging: wheel
 	.venv/bin/python -m pytest tests/packaging/check_installs.py $(PYTEST_ARGS)

@@ -1,6 +1,12 @@
 """One suite for both devices: `pytest --device cuda` runs it on the GPU."""
 
+import sys
+
 import pytest
+
+# If these are installed, transformers runs their GPU kernels, even on the CPU. The oracle is its own
+# plain PyTorch.
+sys.modules["fla"] = sys.modules["causal_conv1d"] = None
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,7 @@
 #include "kernels/delta_rule.h"
 #include "kernels/tile_copy.cuh"
 #include "kernels/tile_mma.cuh"
+#include "kernels/tma.cuh"
 
 // What the delta rule's kernels hand each other, for one chunk of one value head.
 //
@@ -15,7 +16,8 @@ static_assert(kChunkRows == kTile);
 /// A row of a head spans two panels.
 inline constexpr int kHalves = kDeltaWidth / kTile;
 
-/// One value for each row. Rows past the segment's end have g = beta = 0.
+/// One value for each row. Past the segment's end, g, beta and the scales are 0, so those rows of
+/// the inputs may hold any finite values.
 struct alignas(16) ChunkGates {
   float log_decay[kTile];  // G, the running sum of g
   float beta[kTile];
@@ -65,6 +67,20 @@ __device__ T& of_chunk(void* scratch, const DeltaRule& op, int chunk, int head) 
   return static_cast<T*>(scratch)[int64_t{chunk} * op.value_heads + head];
 }
 
+/// For bulk copies of q and k.
+struct KeyMaps {
+  explicit KeyMaps(const DeltaRule& op)
+      : q(make_panel_map(op.q, op.rows, int64_t{op.key_heads} * kDeltaWidth)),
+        k(make_panel_map(op.k, op.rows, int64_t{op.key_heads} * kDeltaWidth)) {}
+
+  CUtensorMap q;
+  CUtensorMap k;
+};
+
+inline CUtensorMap make_value_map(const DeltaRule& op, Input values) {
+  return make_panel_map(values, op.rows, int64_t{op.value_heads} * kDeltaWidth);
+}
+
 struct QueriesAndKeys {
   Panel q[kHalves];
   Panel k[kHalves];
@@ -78,14 +94,21 @@ struct QueriesAndKeys {
       fetch_rows<kThreads>(k[half], op.k.row(first_row) + column, op.k.stride, rows);
     }
   }
+
+#ifdef INPHASE_HOPPER_CODE
+  __device__ void fetch(const KeyMaps& maps, int key_head, int first_row, const Barrier& barrier) {
+    bulk_fetch(q, maps.q, first_row, key_head * kDeltaWidth, barrier);
+    bulk_fetch(k, maps.k, first_row, key_head * kDeltaWidth, barrier);
+  }
+#endif
 };
 
 // Two steps of the forward pass, on tiles with a row for each value column.
 
 /// Starts N = T (V - key_reads K S), from `recalled`, which is K S.
-template <typename Mma>
+template <typename Mma, typename P>
 __device__ void start_written(Tile& written, const Operand& values, const Tile& recalled,
-                              const ChunkGates& gates, const Panel (&solve)[2]) {
+                              const ChunkGates& gates, const P (&solve)[2]) {
   const Operand residual = make_operand(
       [&](int i) { return fmaf(-recalled[i], at_column(gates.key_reads, i), values[i]); });
   Mma::set(written, residual, solve[0]);
@@ -102,8 +125,6 @@ __device__ inline int key_head_of(const DeltaRule& op, int value_head) {
 }
 
 void plan_chunks(const DeltaRule& op, const DeltaRuleForward& pass, cudaStream_t stream);
-void scan_forward(const DeltaRule& op, const DeltaRuleForward& pass, cudaStream_t stream);
-void scan_backward(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream);
 void chunk_gradients(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream);
 
 }  // namespace inphase::kernels

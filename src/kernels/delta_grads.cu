@@ -1,302 +1,148 @@
-// The delta rule's last kernel. With the states and their gradients known at every chunk's edges,
-// the gradients of q, k, g and beta are independent from chunk to chunk.
-//
-// A block takes one chunk of one key head after another, and sums over its value heads. Each of its
-// two warpgroups owns 64 key columns. With X = (dO N') * D and Z = -strictly_lower(dV N') * D, both
-// scaled by the norms of their rows and columns:
-//   dQ = query_reads dO S' + X K
-//   dK = (Z K - key_reads dV S') + (X' Q + Z' K + key_writes N F')
-// The first bracket is a key's gradient as a reader of the state, and the second as a writer.
-// Raising G at a row scales what the row reads up, and what it writes down, so
-//   dG = q . dQ + k . dK_reader - k . dK_writer,
-// and the last row's G also scales the whole exit state. Finally beta^2 d_beta = dV . N.
+// Feeds the delta rule's last kernel: on Hopper by bulk copies that run two items ahead.
 
-#include "kernels/delta_chunk.cuh"
+#include "kernels/delta_grads.cuh"
 
 namespace inphase::kernels {
 namespace {
 
-constexpr int kThreads = kHalves * kWarpgroup;
-constexpr int kWarps = kThreads / kWarp;
+using namespace delta_grads;
 
-/// What 64 value columns of one value head contribute.
-struct Stage {
-  Panel d_output;  // later X
-  Panel d_values;  // later Z
-  Panel written;
-  Panel state[kHalves];
-  Panel d_state[kHalves];
-  ChunkGates gates;
-};
-
-template <int kStages>
-struct Storage {
-  QueriesAndKeys inputs;
-  Stage stages[kStages];
-  float row_parts[2][kHalves][kTile];  // each warpgroup's part of two sums over key columns
-  float exit_parts[kWarps];
-};
-
-/// One value head's gradients, for this warpgroup's key columns.
-struct HeadSums {
-  Tile pairs;  // dO N' in the first warpgroup, dV N' in the second
-  Tile d_query;
-  Tile d_reader;
-  Tile d_writer;
-  float state_dot;  // this thread's part of the sum of S * F
-};
-
-struct Place {
-  int chunk;
-  int key_head;
-  int first_row;
-  int rows;
-};
-
-__device__ void fetch_stage(Stage& stage, const DeltaRule& op, const DeltaRuleBackward& pass,
-                            const Place& place, int head, int half) {
-  const int column = head * kDeltaWidth + half * kTile;
-  fetch_rows<kThreads>(stage.d_output, pass.d_output.row(place.first_row) + column,
-                       pass.d_output.stride, place.rows);
-  fetch_rows<kThreads>(stage.d_values, pass.d_v.row(place.first_row) + column, pass.d_v.stride,
-                       place.rows);
-  fetch_panel<kThreads>(stage.written,
-                        of_chunk<ChunkWritten>(op.written, op, place.chunk, head).halves[half]);
-#pragma unroll
-  for (int i = 0; i < kHalves; ++i) {
-    fetch_panel<kThreads>(stage.state[i],
-                          of_chunk<ChunkState>(op.states, op, place.chunk, head).quarters[half][i]);
-    fetch_panel<kThreads>(
-        stage.d_state[i],
-        of_chunk<ChunkState>(pass.d_states, op, place.chunk, head).quarters[half][i]);
-  }
-  fetch_struct<kThreads>(stage.gates, of_chunk<ChunkPlan>(op.plans, op, place.chunk, head).gates);
+/// Calls `copy(in shared memory, in global memory)` for what the other kernels left for an item.
+template <typename Copy>
+__device__ void for_each_scratch(Stage& stage, const DeltaRule& op, const DeltaRuleBackward& pass,
+                                 int chunk, int head, int half, Copy copy) {
+  copy(stage.written, of_chunk<ChunkWritten>(op.written, op, chunk, head).halves[half]);
+  copy(stage.state, of_chunk<ChunkState>(op.states, op, chunk, head).quarters[half]);
+  copy(stage.d_state, of_chunk<ChunkState>(pass.d_states, op, chunk, head).quarters[half]);
+  copy(stage.gates, of_chunk<ChunkPlan>(op.plans, op, chunk, head).gates);
 }
 
-template <typename Mma>
-__device__ void add_value_half(HeadSums& sums, const Stage& stage) {
-  const int group = warpgroup_id();
-  Mma::add(sums.pairs, group == 0 ? stage.d_output : stage.d_values, stage.written);
-  Mma::add(sums.d_query, stage.d_output, stage.state[group]);
-  Mma::add(sums.d_reader, stage.d_values, stage.state[group]);
-  Mma::add(sums.d_writer, Transposed{stage.written}, stage.d_state[group]);
-#pragma unroll
-  for (int pass = 0; pass < kPanelPieces / kWarpgroup; ++pass) {
-    const int offset = (pass * kWarpgroup + threadIdx.x % kWarpgroup) * 8;
-    sums.state_dot +=
-        dot(load(stage.state[group].data + offset), load(stage.d_state[group].data + offset));
-  }
-  Mma::wait(sums.pairs, sums.d_query, sums.d_reader, sums.d_writer);
-}
+struct PortableStorage {
+  Workspace workspace;
+  Stage stage;
+};
 
-/// Turns the pair products into X and Z in shared memory, and takes d_beta from Z's diagonal.
-__device__ void share_pairs(const Tile& pairs, Stage& stage, float* d_beta, int stride, int rows) {
-  const ChunkGates& gates = stage.gates;
-  const auto scaled = [&](int i) { return pairs[i] * at_column(gates.key_scale, i); };
-  if (warpgroup_id() == 0) {
-    store_operand(stage.d_output, make_operand([&](int i) {
-                    return scaled(i) * gates.query_scale[Tile::row(i)] * gates.pair_decay<0>(i);
-                  }));
-    return;
-  }
-  store_operand(stage.d_values, make_operand([&](int i) {
-                  return -scaled(i) * gates.key_scale[Tile::row(i)] * gates.pair_decay<1>(i);
-                }));
-  Floats<2> diagonal = {};
-#pragma unroll
-  for (int i = 0; i < Tile::kSize; ++i) {
-    diagonal[Tile::half(i)] += Tile::row(i) == Tile::column(i) ? pairs[i] : 0.0F;
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = Tile::row_of_half(half);
-    const float product = warp_reduce(diagonal[half], 4);
-    if (lane_id() % 4 == 0 && row < rows) {
-      d_beta[row * stride] = __fdividef(product, gates.beta[row] * gates.beta[row]);
+__global__ void __launch_bounds__(kThreads, 1)
+    portable_gradients_kernel(const __grid_constant__ DeltaRule op,
+                              const __grid_constant__ DeltaRuleBackward pass) {
+  auto& shared = shared_storage<PortableStorage>();
+  const Items items(op);
+  const auto fetch = [&](int item, int /*stage*/) {
+    const Place place = items.place(item);
+    const int head = items.head(place, item);
+    const int column = head * kDeltaWidth + item % kHalves * kTile;
+    if (items.starts_place(item)) {
+      shared.workspace.inputs.fetch<kThreads>(op, place.key_head, place.first_row, place.rows);
     }
+    fetch_rows<kThreads>(shared.stage.d_output, pass.d_output.row(place.first_row) + column,
+                         pass.d_output.stride, place.rows);
+    fetch_rows<kThreads>(shared.stage.d_values, pass.d_v.row(place.first_row) + column,
+                         pass.d_v.stride, place.rows);
+    for_each_scratch(shared.stage, op, pass, place.chunk, head, item % kHalves,
+                     [](auto& to, const auto& from) { fetch_struct<kThreads>(to, from); });
+  };
+  Gradients gradients;
+  run_pipeline<1>(items.count(), fetch, [&](int item, int /*stage*/) {
+    gradients.take<PortableMma>(item, shared.stage, shared.workspace, items, op, pass, [] {});
+  });
+}
+
+constexpr int kStages = 3;
+constexpr size_t kHopperSharedBytes =
+    sizeof(Workspace) + kStages * sizeof(Stage) + 2 * alignof(Panel);
+
+struct Maps {
+  KeyMaps keys;
+  CUtensorMap d_output;
+  CUtensorMap d_values;
+};
+
+#ifdef INPHASE_HOPPER_CODE
+
+struct HopperStorage {
+  Workspace workspace;
+  Stage stages[kStages];
+  Barrier filled[kStages];
+  Barrier inputs_filled;
+};
+static_assert(shared_bytes<HopperStorage>() == kHopperSharedBytes);
+
+__device__ void fetch_item(HopperStorage& shared, int item, const Items& items, const DeltaRule& op,
+                           const DeltaRuleBackward& pass, const Maps& maps) {
+  constexpr int kBytes = offsetof(Stage, gates) + sizeof(ChunkGates);
+  const Place place = items.place(item);
+  const int head = items.head(place, item);
+  const int column = head * kDeltaWidth + item % kHalves * kTile;
+  Stage& stage = shared.stages[item % kStages];
+  Barrier& barrier = shared.filled[item % kStages];
+  barrier.arrive_expecting(kBytes);
+  bulk_fetch(stage.d_output, maps.d_output, place.first_row, column, barrier);
+  bulk_fetch(stage.d_values, maps.d_values, place.first_row, column, barrier);
+  for_each_scratch(stage, op, pass, place.chunk, head, item % kHalves,
+                   [&](auto& to, const auto& from) { bulk_fetch(to, from, barrier); });
+  // There is room for one place's q and k, so the next ones wait in the L2 cache.
+  for (int half = 0; half < kHalves && items.starts_place(item); ++half) {
+    bulk_prefetch(maps.keys.q, place.first_row, place.key_head * kDeltaWidth + half * kTile);
+    bulk_prefetch(maps.keys.k, place.first_row, place.key_head * kDeltaWidth + half * kTile);
   }
 }
 
-__device__ void scale_rows(Tile& tile, const float* factors, float sign = 1.0F) {
-  const Floats<2> own = {sign * factors[Tile::row_of_half(0)],
-                         sign * factors[Tile::row_of_half(1)]};
-  assign(tile, [&](int i) { return tile[i] * own[Tile::half(i)]; });
+__device__ void fetch_inputs(HopperStorage& shared, const Place& place, const Maps& maps) {
+  shared.inputs_filled.arrive_expecting(sizeof(QueriesAndKeys));
+  shared.workspace.inputs.fetch(maps.keys, place.key_head, place.first_row, shared.inputs_filled);
 }
 
-__device__ void share_row_parts(float (&parts)[kHalves][kTile], const Floats<2>& own) {
-  if (lane_id() % 4 == 0) {
-    parts[warpgroup_id()][Tile::row_of_half(0)] = own[0];
-    parts[warpgroup_id()][Tile::row_of_half(1)] = own[1];
-  }
-}
+#endif
 
-/// By one warp: g at a row is part of G at that row and every later one.
-__device__ void store_d_g(const float (&d_log_decay)[kHalves][kTile], const float* exit_parts,
-                          float* d_g, int stride, int rows) {
-  const int later = kTile - 1 - 2 * lane_id();
-  const int earlier = later - 1;
-  const float at_exit = warp_reduce(lane_id() < kWarps ? exit_parts[lane_id()] : 0.0F);
-  const float own = d_log_decay[0][earlier] + d_log_decay[1][earlier];
-  const float sum = at_exit + warp_running_sum(own + d_log_decay[0][later] + d_log_decay[1][later]);
-  if (later < rows) {
-    d_g[later * stride] = sum - own;
-  }
-  if (earlier < rows) {
-    d_g[earlier * stride] = sum;
-  }
-}
-
-/// Completes a value head whose two halves have been added, and writes its gates' gradients.
-template <typename Mma, int kStages>
-__device__ void finish_head(HeadSums& sums, Storage<kStages>& shared, Stage& stage,
-                            const DeltaRule& op, const DeltaRuleBackward& pass, const Place& place,
-                            int head) {
-  const ChunkGates& gates = stage.gates;
-  const Panel& q = shared.inputs.q[warpgroup_id()];
-  const Panel& k = shared.inputs.k[warpgroup_id()];
-  const int64_t first_gate = int64_t{place.first_row} * op.value_heads + head;
-
-  __syncthreads();
-  share_pairs(sums.pairs, stage, pass.d_beta + first_gate, op.value_heads, place.rows);
-  scale_rows(sums.d_query, gates.query_reads);
-  scale_rows(sums.d_reader, gates.key_reads, -1.0F);
-  scale_rows(sums.d_writer, gates.key_writes);
-  const Operand keys = load_operand(k);
-  const Floats<2> to_exit = row_dots(sums.d_writer, keys);
-  const float exit_part = warp_reduce(gates.chunk_decay() * sums.state_dot +
-                                      (lane_id() % 4 == 0 ? to_exit[0] + to_exit[1] : 0.0F));
-  if (lane_id() == 0) {
-    shared.exit_parts[warp_id()] = exit_part;
+/// The sums fill every register, which leaves none for a warp that only fetches.
+__global__ void __launch_bounds__(kThreads, 1)
+    hopper_gradients_kernel(const __grid_constant__ DeltaRule op,
+                            const __grid_constant__ DeltaRuleBackward pass,
+                            const __grid_constant__ Maps maps) {
+#ifdef INPHASE_HOPPER_CODE
+  auto& shared = shared_storage<HopperStorage>();
+  const Items items(op);
+  if (threadIdx.x == 0) {
+    shared.inputs_filled.init(1);
+    for (Barrier& barrier : shared.filled) {
+      barrier.init(1);
+    }
   }
   publish_shared();
 
-  const Panel& x = stage.d_output;
-  const Panel& z = stage.d_values;
-  Mma::add(sums.d_query, x, k);
-  Mma::add(sums.d_reader, z, k);
-  Mma::add(sums.d_writer, Transposed{x}, q);
-  Mma::add(sums.d_writer, Transposed{z}, k);
-  Mma::wait(sums.d_query, sums.d_reader, sums.d_writer);
-
-  const Floats<2> by_query = row_dots(sums.d_query, load_operand(q));
-  const Floats<2> by_reader = row_dots(sums.d_reader, keys);
-  const Floats<2> by_writer = row_dots(sums.d_writer, keys);
-  share_row_parts(shared.row_parts[0], {by_query[0] + by_reader[0] - by_writer[0],
-                                        by_query[1] + by_reader[1] - by_writer[1]});
-  __syncthreads();
-  if (warp_id() == 0) {
-    store_d_g(shared.row_parts[0], shared.exit_parts, pass.d_g + first_gate, op.value_heads,
-              place.rows);
-  }
-}
-
-/// Overwrites a panel of q or k with its gradient. Normalising removes the part along the row.
-__device__ void replace_by_gradient(Panel& panel, const Tile& grad, bool normalized,
-                                    float (&parts)[kHalves][kTile],
-                                    float (&squares)[kHalves][kTile]) {
-  const Operand x = load_operand(panel);
-  Tile wide;
-  assign(wide, [&](int i) { return x[i]; });
-  __syncthreads();
-  share_row_parts(parts, row_dots(grad, x));
-  share_row_parts(squares, row_dots(wide, x));
-  __syncthreads();
-  Floats<2> along = {};
-#pragma unroll
-  for (int half = 0; half < 2 && normalized; ++half) {
-    const int row = Tile::row_of_half(half);
-    along[half] =
-        __fdividef(parts[0][row] + parts[1][row], squares[0][row] + squares[1][row] + 1e-6F);
-  }
-  store_operand(panel, make_operand([&](int i) { return grad[i] - x[i] * along[Tile::half(i)]; }));
-}
-
-template <int kStages>
-__device__ void store_key_head(Storage<kStages>& shared, const Tile& d_q, const Tile& d_k,
-                               const DeltaRule& op, const DeltaRuleBackward& pass,
-                               const Place& place) {
-  auto& [q, k] = shared.inputs;
-  auto& [parts, squares] = shared.row_parts;
-  replace_by_gradient(q[warpgroup_id()], d_q, op.normalize, parts, squares);
-  replace_by_gradient(k[warpgroup_id()], d_k, op.normalize, parts, squares);
-  __syncthreads();
-#pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    const int column = place.key_head * kDeltaWidth + half * kTile;
-    store_rows<kThreads>(pass.d_q.row(place.first_row) + column, pass.d_q.stride, place.rows,
-                         q[half]);
-    store_rows<kThreads>(pass.d_k.row(place.first_row) + column, pass.d_k.stride, place.rows,
-                         k[half]);
-  }
-}
-
-/// The pipeline's items are halves of value heads, and it runs on from one place to the next.
-template <typename Mma, int kStages>
-__global__ void __launch_bounds__(kThreads, 1)
-    chunk_gradients_kernel(const __grid_constant__ DeltaRule op,
-                           const __grid_constant__ DeltaRuleBackward pass) {
-  auto& shared = shared_storage<Storage<kStages>>();
-  const int heads = op.value_heads / op.key_heads;
-  const int items_per_place = heads * kHalves;
-  const int places = blocks_for(op.chunk_count * op.key_heads - blockIdx.x, gridDim.x);
-  const auto place_of = [&](int item) {
-    const int index = blockIdx.x + item / items_per_place * gridDim.x;
-    const Chunk chunk = op.chunks[index / op.key_heads];
-    return Place{index / op.key_heads, index % op.key_heads, chunk.first_row,
-                 chunk.segment_end - chunk.first_row};
-  };
-  const auto head_of = [&](const Place& place, int item) {
-    return place.key_head * heads + item / kHalves % heads;
-  };
-
-  const auto fetch = [&](int item, int stage) {
-    const Place place = place_of(item);
-    fetch_stage(shared.stages[stage], op, pass, place, head_of(place, item), item % kHalves);
-  };
-  const auto refill = [&](int item) {
-    if (item % items_per_place == 0) {
-      const Place place = place_of(item);
-      shared.inputs.template fetch<kThreads>(op, place.key_head, place.first_row, place.rows);
-      end_fetch_group();
+  Gradients gradients;
+#pragma unroll 1
+  for (int item = 1 - kStages; item < items.count(); ++item) {
+    __syncthreads();
+    if (threadIdx.x == 0 && item + kStages - 1 < items.count()) {
+      fetch_item(shared, item + kStages - 1, items, op, pass, maps);
     }
-  };
-  Tile d_q = {};
-  Tile d_k = {};
-  HeadSums sums = {};
-  const auto work = [&](int item, int stage) {
-    add_value_half<Mma>(sums, shared.stages[stage]);
-    if (item % kHalves < kHalves - 1) {
-      return;
+    if (item < 0) {
+      continue;
     }
-    const Place place = place_of(item);
-    finish_head<Mma>(sums, shared, shared.stages[stage], op, pass, place, head_of(place, item));
-    assign(d_q, [&](int i) { return d_q[i] + sums.d_query[i]; });
-    assign(d_k, [&](int i) { return d_k[i] + sums.d_reader[i] + sums.d_writer[i]; });
-    if ((item + 1) % items_per_place == 0) {
-      store_key_head(shared, d_q, d_k, op, pass, place);
-      d_q = {};
-      d_k = {};
+    if (threadIdx.x == kWarpgroup && items.starts_place(item)) {
+      fetch_inputs(shared, items.place(item), maps);
     }
-    sums = {};
-  };
-  run_pipeline<kStages>(places * items_per_place, fetch, work, refill);
-}
-
-template <typename Mma, int kStages>
-void start(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream) {
-  const int blocks = std::min(op.chunk_count * op.key_heads, multiprocessor_count());
-  launch(chunk_gradients_kernel<Mma, kStages>,
-         {dim3(blocks), kThreads, shared_bytes<Storage<kStages>>()}, stream, op, pass);
+    __syncwarp();
+    shared.filled[item % kStages].wait(item / kStages);
+    gradients.take<HopperMma>(item, shared.stages[item % kStages], shared.workspace, items, op,
+                              pass, [&] { shared.inputs_filled.wait(items.places_before(item)); });
+  }
+#endif
 }
 
 }  // namespace
 
 void chunk_gradients(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStream_t stream) {
-  if (use_hopper_kernels()) {
-    start<HopperMma, 3>(op, pass, stream);
-  } else {
-    start<PortableMma, 1>(op, pass, stream);
+  const dim3 blocks(std::min(op.chunk_count * op.key_heads, multiprocessor_count()));
+  if (!use_hopper_kernels()) {
+    launch(portable_gradients_kernel, {blocks, kThreads, shared_bytes<PortableStorage>()}, stream,
+           op, pass);
+    return;
   }
+  const Maps maps = {KeyMaps(op), make_value_map(op, pass.d_output),
+                     make_value_map(op, {pass.d_v.data, pass.d_v.stride})};
+  launch(hopper_gradients_kernel, {blocks, kThreads, kHopperSharedBytes}, stream, op, pass, maps);
 }
 
 }  // namespace inphase::kernels

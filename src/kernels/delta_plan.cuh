@@ -48,7 +48,8 @@ __device__ inline void fill_scales(const QueriesAndKeys& inputs, float scale, bo
                                    ChunkGates& gates) {
   const int row = threadIdx.x % kTile;
   const bool is_query = threadIdx.x < kTile;
-  const float unit = normalize ? inverse_norm(is_query ? inputs.q : inputs.k, row) : 1.0F;
+  const float inverse = normalize ? inverse_norm(is_query ? inputs.q : inputs.k, row) : 1.0F;
+  const float unit = gates.beta[row] != 0 ? inverse : 0.0F;
   const float log_decay = gates.log_decay[row];
   if (is_query) {
     gates.query_scale[row] = scale * unit;

@@ -17,6 +17,7 @@ inline constexpr int64_t kDeltaWrittenBytes = 2 * 8192;
 struct DeltaRule {
   Input q;  // [rows, key heads * 128]
   Input k;
+  int rows;
   int key_heads;
   int value_heads;
   float scale;

@@ -25,9 +25,13 @@ struct alignas(1024) Panel {
   __device__ const Bf16* at(int row, int column) const { return data + offset(row, column); }
 };
 
+/// A Panel or a StoredPanel, as a factor of a product.
+template <typename P>
 struct Transposed {
-  const Panel& panel;
+  const P& panel;
 };
+template <typename P>
+Transposed(const P&) -> Transposed<P>;
 
 /// In registers, as float32. Each warp has 16 rows, and each thread two of those.
 struct Tile {
@@ -55,12 +59,13 @@ struct Operand {
   }
 };
 
-/// In global memory, as 8x8 blocks in the order in which warps write them straight from registers.
+/// As 8x8 blocks, which warps write to global memory straight from registers. Copied to shared
+/// memory as it is, it serves as a factor too.
 struct alignas(16) StoredPanel {
   Bf16 data[kTile * kTile];
 
   __device__ static int offset(int row, int column) {
-    const int block = row / 16 * 16 + column / 8 * 2 + row / 8 % 2;
+    const int block = row / 8 * 8 + column / 8;
     return block * 64 + row % 8 * 8 + column % 8;
   }
   __device__ Bf16* at(int row, int column) { return data + offset(row, column); }
@@ -126,7 +131,7 @@ __device__ inline Operand load_operand(const Panel& panel) {
   return operand;
 }
 
-/// From a Panel, or a StoredPanel that was copied to shared memory as it is.
+/// From a Panel or a StoredPanel.
 template <typename Source>
 __device__ Operand load_transposed(const Source& source) {
   Operand operand;
@@ -139,7 +144,8 @@ __device__ Operand load_transposed(const Source& source) {
   return operand;
 }
 
-__device__ inline Operand load_operand(Transposed source) {
+template <typename P>
+__device__ Operand load_operand(Transposed<P> source) {
   return load_transposed(source.panel);
 }
 
@@ -155,12 +161,21 @@ __device__ void store_operand(Destination& destination, const Operand& operand) 
 
 /// Each warp writes just the 16 columns that `load_transposed` has it read.
 __device__ inline void store_transposed(Panel& panel, const Operand& operand) {
+#if __CUDA_ARCH__ >= 900
+  const int column = warp_id() % 4 * 16 + lane_id() / 8 % 2 * 8;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const int row = step * 16 + lane_id() / 16 * 8 + lane_id() % 8;
+    store_8x8s_transposed(panel.at(row, column), operand.pairs + 4 * step);
+  }
+#else
 #pragma unroll
   for (int block = 0; block < Tile::kSize / 2; ++block) {
     const int row = block / 2 * 8 + lane_id() / 4;
     const int column = warp_id() % 4 * 16 + block % 2 * 8 + lane_id() % 4 * 2;
     *reinterpret_cast<uint32_t*>(panel.at(row, column)) = transpose_8x8(operand.pairs[block]);
   }
+#endif
 }
 
 // Between registers and a float32 matrix in global memory.

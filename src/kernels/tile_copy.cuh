@@ -39,23 +39,12 @@ __device__ void fetch_rows(Panel& panel, const Bf16* first, int64_t stride, int 
   }
 }
 
-template <int kThreads>
-__device__ void fetch_panel(Panel& panel, const StoredPanel& stored) {
-#pragma unroll
-  for (int pass = 0; pass < kPanelPieces / kThreads; ++pass) {
-    const int piece = pass * kThreads + threadIdx.x;
-    const int block = piece / 8;
-    const int row = block / 16 * 16 + block % 2 * 8 + piece % 8;
-    fetch_piece(panel.at(row, block % 16 / 2 * 8), stored.data + piece * 8);
-  }
-}
-
 template <int kThreads, typename T>
 __device__ void fetch_struct(T& shared, const T& global) {
-  static_assert(alignof(T) % 16 == 0 && sizeof(T) <= 16 * kThreads);
-  if (threadIdx.x < sizeof(T) / 16) {
-    fetch_piece(reinterpret_cast<uint4*>(&shared) + threadIdx.x,
-                reinterpret_cast<const uint4*>(&global) + threadIdx.x);
+  static_assert(sizeof(T) % sizeof(uint4) == 0);
+  for (int piece = threadIdx.x; piece < sizeof(T) / sizeof(uint4); piece += kThreads) {
+    fetch_piece(reinterpret_cast<uint4*>(&shared) + piece,
+                reinterpret_cast<const uint4*>(&global) + piece);
   }
 }
 
@@ -94,10 +83,8 @@ __device__ void await_fetches() {
 
 /// Calls `fetch(i, stage)` and then `work(i, stage)` for each i below `count`, with fetches running
 /// kStages - 1 items ahead. Stages are numbered below kStages.
-/// `refill(i)` comes once the whole block is done with the items before i, and what it fetches has
-/// arrived for item i + 1.
-template <int kStages, typename Fetch, typename Work, typename Refill>
-__device__ void run_pipeline(int count, Fetch fetch, Work work, Refill refill) {
+template <int kStages, typename Fetch, typename Work>
+__device__ void run_pipeline(int count, Fetch fetch, Work work) {
   const auto start = [&](int item) {
     if (item < count) {
       fetch(item, item % kStages);
@@ -112,21 +99,14 @@ __device__ void run_pipeline(int count, Fetch fetch, Work work, Refill refill) {
   for (int item = 0; item < count; ++item) {
     if constexpr (kStages == 1) {
       __syncthreads();
-      refill(item);
       start(item);
       await_fetches();
     } else {
       await_fetches<kStages - 2>();
-      refill(item);
       start(item + kStages - 1);
     }
     work(item, item % kStages);
   }
-}
-
-template <int kStages, typename Fetch, typename Work>
-__device__ void run_pipeline(int count, Fetch fetch, Work work) {
-  run_pipeline<kStages>(count, fetch, work, [](int /*item*/) {});
 }
 
 }  // namespace inphase::kernels

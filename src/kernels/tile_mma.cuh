@@ -4,10 +4,15 @@
 
 // A warpgroup's 64x64x64 matrix products, in two forms with one interface:
 //   Mma::add(sum, a, b)   starts sum += a * b; a is an Operand, a Panel or a Transposed, and b is
-//                         a Panel or a Transposed
+//                         a Panel, a StoredPanel or a Transposed
 //   Mma::set(sum, a, b)   starts sum = a * b
 //   Mma::wait(sums...)    must come before those sums are read, or their panels written
 namespace inphase::kernels {
+
+template <typename T>
+inline constexpr bool kIsTransposed = false;
+template <typename P>
+inline constexpr bool kIsTransposed<Transposed<P>> = true;
 
 /// Synchronous mma instructions, for Ampere and later.
 struct PortableMma {
@@ -41,10 +46,13 @@ struct PortableMma {
 
  private:
   /// The 16x16 block of b at (inner, column), as two right operands.
-  __device__ static void load_right(uint32_t* right, const Panel& b, int inner, int column) {
+  template <typename P>
+  __device__ static void load_right(uint32_t* right, const P& b, int inner, int column) {
     load_8x8s<true>(right, b.at(inner + lane_id() % 16, column + lane_id() / 16 * 8));
   }
-  __device__ static void load_right(uint32_t* right, Transposed b, int inner, int column) {
+  template <typename P>
+  __device__ static void load_right(uint32_t* right, const Transposed<P>& b, int inner,
+                                    int column) {
     const int row = column + lane_id() / 16 * 8 + lane_id() % 8;
     load_8x8s<false>(right, b.panel.at(row, inner + lane_id() / 8 % 2 * 8));
   }
@@ -65,7 +73,7 @@ struct PortableMma {
 struct HopperMma {
   template <bool kAdd = true, typename B>
   __device__ static void add(Tile& sum, const Operand& a, const B& b) {
-    constexpr int kInnerIsRowOfB = std::is_same_v<B, Panel>;
+    constexpr int kInnerIsRowOfB = !kIsTransposed<B>;
 #pragma unroll
     for (const uint32_t& pair : a.pairs) {
       asm volatile("" ::"r"(pair) : "memory");
@@ -86,8 +94,8 @@ struct HopperMma {
 
   template <bool kAdd = true, typename A, typename B>
   __device__ static void add(Tile& sum, const A& a, const B& b) {
-    constexpr int kInnerIsRowOfA = std::is_same_v<A, Transposed>;
-    constexpr int kInnerIsRowOfB = std::is_same_v<B, Panel>;
+    constexpr int kInnerIsRowOfA = kIsTransposed<A>;
+    constexpr int kInnerIsRowOfB = !kIsTransposed<B>;
     begin<kAdd>(sum);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
@@ -137,7 +145,17 @@ struct HopperMma {
     const uint32_t advance = inner_is_row ? 2 * kEightRows : 2;
     return kSwizzle128 | kEightRows << 32 | (kEightRows << 16 | (start + step * advance));
   }
-  __device__ static uint64_t describe(Transposed source, bool inner_is_row, int step) {
+  /// Without a swizzle, the two strides lead to the next 8x8 block along each dimension.
+  __device__ static uint64_t describe(const StoredPanel& panel, bool inner_is_row, int step) {
+    constexpr uint32_t kBlockRight = 64 * sizeof(Bf16) / 16;
+    constexpr uint32_t kBlockDown = 8 * kBlockRight;
+    const uint32_t start = (shared_address(&panel) & 0x3ffffU) / 16;
+    const uint32_t inner = inner_is_row ? kBlockDown : kBlockRight;
+    const uint64_t outer = inner_is_row ? kBlockRight : kBlockDown;
+    return outer << 32 | (inner << 16 | (start + 2 * step * inner));
+  }
+  template <typename P>
+  __device__ static uint64_t describe(Transposed<P> source, bool inner_is_row, int step) {
     return describe(source.panel, inner_is_row, step);
   }
 };

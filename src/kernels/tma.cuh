@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-#include "kernels/tile.cuh"
+#include "kernels/tile_copy.cuh"
 
 // Hopper's bulk copies into shared memory, and the barriers that hand their results from a producer
 // thread to consumer warpgroups. Device code here compiles only where INPHASE_HOPPER_CODE is set.
@@ -50,18 +50,29 @@ class Barrier {
   uint64_t state_;
 };
 
+__device__ inline void bulk_fetch(Panel& panel, const CUtensorMap& map, int row, int column,
+                                  const Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(&panel)),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
 /// Fetches N panels side by side.
 template <int N>
 __device__ void bulk_fetch(Panel (&panels)[N], const CUtensorMap& map, int row, int column,
                            const Barrier& barrier) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(panels + i)),
-        "l"(&map), "r"(column + i * kTile), "r"(row), "r"(barrier.address())
-        : "memory");
+    bulk_fetch(panels[i], map, row, column + i * kTile, barrier);
   }
+}
+
+/// Brings a panel as far as the L2 cache.
+__device__ inline void bulk_prefetch(const CUtensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row));
 }
 
 template <typename T>
@@ -109,13 +120,30 @@ class Ring {
   Barrier emptied_[kSlots];
 };
 
-// A block of two consumer warpgroups and a producer one, which hands most of its registers over.
-
-__device__ inline void keep_few_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-}
-__device__ inline void take_many_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+/// In a block of kConsumers + 1 warpgroups, thread 0 runs `init`. Then one thread of the last
+/// warpgroup runs `produce`, and the other warpgroups run `consume`.
+template <int kConsumers, typename Init, typename Produce, typename Consume>
+__device__ void run_roles(Init init, Produce produce, Consume consume) {
+  // Three warpgroups cannot all have the most registers, so the producer hands its own over.
+  constexpr bool kHandOver = kConsumers > 1;
+  if (threadIdx.x == 0) {
+    init();
+  }
+  publish_shared();
+  // The shuffle tells the compiler that a whole warp takes the same branch.
+  if (__shfl_sync(kAllLanes, warpgroup_id(), 0) == kConsumers) {
+    if constexpr (kHandOver) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    }
+    if (threadIdx.x % kWarpgroup == 0) {
+      produce();
+    }
+  } else {
+    if constexpr (kHandOver) {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    }
+    consume();
+  }
 }
 
 /// A barrier among some of a block's threads. Number 0 is __syncthreads.

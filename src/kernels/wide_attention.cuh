@@ -42,25 +42,6 @@ inline dim3 query_blocks(const PackedAttention& op) {
 
 #ifdef INPHASE_HOPPER_CODE
 
-/// Thread 0 runs `init`. Then one thread runs `produce` and two warpgroups run `consume`.
-template <typename Init, typename Produce, typename Consume>
-__device__ void run_roles(Init init, Produce produce, Consume consume) {
-  if (threadIdx.x == 0) {
-    init();
-  }
-  publish_shared();
-  // The shuffle tells the compiler that a whole warp takes the same branch.
-  if (__shfl_sync(kAllLanes, warpgroup_id(), 0) == kConsumers) {
-    keep_few_registers();
-    if (threadIdx.x % kWarpgroup == 0) {
-      produce();
-    }
-  } else {
-    take_many_registers();
-    consume();
-  }
-}
-
 /// The left factor of every product of a warpgroup's loop. Reading both factors from shared memory
 /// would take all of its bandwidth, so as much of this one as fits is held in registers.
 class ResidentHead {

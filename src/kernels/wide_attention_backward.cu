@@ -276,7 +276,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
       sum_key_grads(shared, args, block);
     }
   };
-  run_roles(
+  run_roles<kConsumers>(
       init, [&] { fetch_for_keys(shared, args, maps, block); }, consume);
 #endif
 }
@@ -287,8 +287,9 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 #ifdef INPHASE_HOPPER_CODE
   QueryStorage& shared = shared_storage<QueryStorage>();
   const QueryBlock block(args.op);
-  run_roles([&] { shared.ring.init(); }, [&] { fetch_for_queries(shared, args, maps, block); },
-            [&] { sum_query_grads(shared, args, block); });
+  run_roles<kConsumers>([&] { shared.ring.init(); },
+                        [&] { fetch_for_queries(shared, args, maps, block); },
+                        [&] { sum_query_grads(shared, args, block); });
 #endif
 }
 

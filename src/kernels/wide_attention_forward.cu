@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     shared.key_ring.init();
     shared.value_ring.init();
   };
-  run_roles(
+  run_roles<kConsumers>(
       init, [&] { produce(shared, maps, block); }, [&] { consume(shared, op, block); });
 #endif
 }

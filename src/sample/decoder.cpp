@@ -12,7 +12,10 @@ namespace inphase {
 namespace {
 
 /// Rounds a batch up to one of a few sizes, each of which gets a graph.
-int64_t padded_rows(int64_t rows) {
+int64_t padded_rows(int64_t rows, const Model& model) {
+  if (model.numerics() == ops::Numerics::kExact) {
+    rows = std::max<int64_t>(rows, 8);  // below this, cuBLASLt's unsplit products are slow
+  }
   if (rows <= 16) {
     return static_cast<int64_t>(std::bit_ceil<uint64_t>(rows));
   }
@@ -86,7 +89,7 @@ Decoder::Decoder(const Model& model, CacheCapacity capacity)
       capacity_(capacity),
       cache_(model.cache_layout(), capacity.slots, capacity.pages, model.device()) {
   const auto integers = at::device(model.device()).dtype(at::kInt);
-  const int64_t rows = padded_rows(capacity.slots);
+  const int64_t rows = padded_rows(capacity.slots, model);
   latest_tokens_ = at::zeros({capacity.slots + 1}, integers);
   step_inputs_ = at::empty({StepInputs::size(rows, capacity.pages_per_sequence)}, integers);
   step_results_ = at::empty({2 * rows}, integers);
@@ -174,7 +177,7 @@ Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms, ops::Distributi
 
 Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
                                 const SamplingOptions& options) {
-  const int64_t rows = padded_rows(std::ssize(sequences));
+  const int64_t rows = padded_rows(std::ssize(sequences), model_);
   const int64_t width = capacity_.pages_per_sequence;
   const Tensor staging =
       at::empty({StepInputs::size(rows, width)}, at::dtype(at::kInt).pinned_memory(true));

@@ -38,6 +38,7 @@ kernels::DeltaRule DeltaRulePass::describe() const {
   return {
       .q = input(q_),
       .k = input(k_),
+      .rows = narrow_int(q_.size(0)),
       .key_heads = narrow_int(c10::multiply_integers(q_.sizes().slice(1)) / kDeltaWidth),
       .value_heads = narrow_int(value_heads_),
       .scale = options_.scale,

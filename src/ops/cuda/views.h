@@ -15,7 +15,7 @@ inline cudaStream_t stream() {
 /// Whether each row is dense and starts on a 16-byte boundary.
 inline bool has_aligned_rows(const Tensor& tensor) {
   const bool dense_rows = tensor.size(0) == 0 || tensor.select(0, 0).is_contiguous();
-  return dense_rows && tensor.stride(0) % 8 == 0 &&
+  return dense_rows && tensor.stride(0) > 0 && tensor.stride(0) % 8 == 0 &&
          reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
