@@ -14,8 +14,6 @@ struct Stage {
   QueriesAndKeys inputs;
   Panel values[kGroups];
   ChunkPlan plan;
-
-  static constexpr int kFetchedBytes = sizeof(inputs) + sizeof(values) + sizeof(plan);
 };
 
 template <typename Scan>
@@ -66,7 +64,8 @@ __device__ void produce(HopperStorage<kGroups>& shared, const DeltaRule& op, con
   for (int item = 0; item < walk.chunks(); ++item) {
     const int chunk = Scan::chunk_of(walk, item);
     Stage<kGroups>& stage = shared.stages[item % kStages];
-    const Barrier& barrier = shared.ring.start_filling(item, Stage<kGroups>::kFetchedBytes);
+    const int bytes = sizeof(stage.inputs) + sizeof(stage.values) + sizeof(stage.plan);
+    const Barrier& barrier = shared.ring.start_filling(item, bytes);
     stage.inputs.fetch(maps.keys, key_head, walk.first_row(chunk), barrier);
     bulk_fetch(stage.values, maps.values, walk.first_row(chunk), walk.first_column(), barrier);
     bulk_fetch(stage.plan, walk.scratch<ChunkPlan>(op.plans, chunk), barrier);
