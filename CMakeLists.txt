@@ -16,14 +16,15 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/dependencies.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/ops/*.cpp src/layers/*.cpp src/models/*.cpp src/checkpoint/*.cpp
-  src/train/*.cpp src/sample/*.cpp src/rl/*.cpp)
+  src/core/*.cpp src/ops/*.cpp src/ops/cpu/*.cpp src/layers/*.cpp src/models/*.cpp
+  src/checkpoint/*.cpp src/train/*.cpp src/sample/*.cpp src/rl/*.cpp)
 add_library(inphase STATIC ${engine_sources})
 target_include_directories(inphase PUBLIC src)
 target_link_libraries(inphase PUBLIC libtorch json)
 target_compile_options(inphase PUBLIC -std=c++20 -Wall -Wextra -Wno-missing-field-initializers)
 target_compile_definitions(inphase PUBLIC INPHASE_WITH_CUDA=$<BOOL:${with_cuda}>)
 target_precompile_headers(inphase PRIVATE src/core/precompiled.h)
+include(cmake/cpu_kernels.cmake)
 
 if(with_cuda)
   file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cu)

@@ -2,6 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "ops/cpu/ops.h"
+
 namespace inphase::ops {
 namespace {
 
@@ -53,12 +55,7 @@ void adamw_update(const MasterWeights& weights, const Moments& moments, const Te
   const Tensor master = weights.read();
   const Tensor mean = moments.mean.to(at::kFloat);
   const Tensor square = moments.square.to(at::kFloat);
-  const Tensor clipped = grad * step.grad_scale;
-  mean.lerp_(clipped, 1 - step.beta1);
-  square.mul_(step.beta2).addcmul_(clipped, clipped, 1 - step.beta2);
-  const Tensor spread = (square * step.square_correction).sqrt_().add_(step.eps);
-  master.add_(master, -step.lr * step.weight_decay);
-  master.addcdiv_(mean, spread, -step.lr * step.mean_correction);
+  cpu::adamw_update(master, mean, square, grad, step);
 
   weights.write(master);
   at::Generator generator = at::detail::createCPUGenerator(step.rounding_seed);

@@ -1,5 +1,6 @@
 #include "ops/attention.h"
 
+#include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
 namespace inphase::ops {
@@ -100,6 +101,9 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
                    "heads of width 64, 128 or 256, and RoPE over 16, 32, 64, 128 or 256 columns")) {
       return cuda::attention(projected, weights, shape, batch, cache);
     }
+  }
+  if (cpu::takes(projected)) {
+    return cpu::attention(projected, weights, shape, batch, cache);
   }
   return reference_attention(projected, weights, shape, batch, cache);
 }

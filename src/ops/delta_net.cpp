@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/device.h"
+#include "ops/cpu/ops.h"
 #include "ops/delta_rule.h"
 #include "ops/dispatch.h"
 #include "ops/norm.h"
@@ -47,41 +48,93 @@ DeltaRuleResult run_levels(const DeltaRuleInputs& all, const std::vector<Level>&
   return {outputs.size() == 1 ? outputs.front() : at::cat(outputs), state};
 }
 
-Tensor reference_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
-                           const DeltaNetShape& shape, const Batch& batch,
-                           const DeltaNetCache& cache) {
-  const bool cached = cache.states.defined();
+/// The columns of the input projection.
+struct Projected {
+  Tensor conv_inputs;
+  Tensor z;  // [rows, value heads, value width]
+  Tensor b;
+  Tensor a;
+};
+
+Projected split_projection(const Tensor& projected, const DeltaNetShape& shape) {
   const int64_t heads = shape.value_heads;
   const int64_t padding = projected.size(1) - shape.first_gate_column() - 2 * heads;
   const Tensors parts = projected.split_with_sizes(
       {shape.conv_columns(), shape.value_columns(), heads, heads, padding}, 1);
-  const Tensor& conv_inputs = parts[0];
-  const Tensor z = widen(parts[1]).unflatten(1, {heads, -1});
-  const Tensor b = widen(parts[2]);
-  const Tensor a = widen(parts[3]);
+  return {parts[0], parts[1].unflatten(1, {heads, -1}), widen(parts[2]), widen(parts[3])};
+}
 
+/// The rule's q, k and v, from the conv's output.
+DeltaRuleInputs split_heads(const Tensor& convolved, const DeltaNetShape& shape) {
+  const Tensors qkv = convolved.split_with_sizes(
+      {shape.key_columns(), shape.key_columns(), shape.value_columns()}, 1);
+  return {.q = qkv[0].unflatten(1, {shape.key_heads, -1}),
+          .k = qkv[1].unflatten(1, {shape.key_heads, -1}),
+          .v = qkv[2].unflatten(1, {shape.value_heads, -1})};
+}
+
+float query_scale(const DeltaNetShape& shape) {
+  return static_cast<float>(1.0 / std::sqrt(shape.key_width));
+}
+
+/// [segments * reach, columns]: the conv's inputs just before each segment.
+Tensor rows_before(const Segments& segments, int64_t reach, const Tensor& history,
+                   const Tensor& history_rows) {
+  if (!history_rows.defined()) {
+    return at::zeros({segments.count() * reach, history.size(1)}, history.options());
+  }
+  const Tensor rows = history_rows.flatten();
+  return history.index_select(0, rows.clamp_min(0)).masked_fill_((rows < 0).unsqueeze(1), 0);
+}
+
+Tensor reference_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
+                           const DeltaNetShape& shape, const Batch& batch,
+                           const DeltaNetCache& cache) {
+  const bool cached = cache.states.defined();
+  const auto [conv_inputs, z, b, a] = split_projection(projected, shape);
   const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
-  const Tensors qkv =
-      reference::causal_conv(conv_inputs, weights.conv, batch.segments, history, batch.history_rows)
-          .split_with_sizes({shape.key_columns(), shape.key_columns(), shape.value_columns()}, 1);
+  DeltaRuleInputs inputs =
+      split_heads(reference::causal_conv(conv_inputs, weights.conv, batch.segments, history,
+                                         batch.history_rows),
+                  shape);
+  inputs.g = -weights.a_log.exp() * at::softplus(a + weights.dt_bias);
+  inputs.beta = at::sigmoid(b);
+  inputs.state = cached ? cache.states.index_select(0, batch.slots) : Tensor();
 
-  const DeltaRuleInputs inputs = {
-      .q = qkv[0].unflatten(1, {shape.key_heads, -1}),
-      .k = qkv[1].unflatten(1, {shape.key_heads, -1}),
-      .v = qkv[2].unflatten(1, {heads, -1}),
-      .g = -weights.a_log.exp() * at::softplus(a + weights.dt_bias),
-      .beta = at::sigmoid(b),
-      .state = cached ? cache.states.index_select(0, batch.slots) : Tensor(),
-  };
-  const auto scale = static_cast<float>(1.0 / std::sqrt(shape.key_width));
   const DeltaRuleResult mixed =
-      run_levels(inputs, batch.levels, {.scale = scale, .final_state = cached});
+      run_levels(inputs, batch.levels, {.scale = query_scale(shape), .final_state = cached});
   if (cached) {
     store_conv_windows(conv_inputs, batch, cache.windows);
     cache.states.index_copy_(0, batch.slots.to(at::kLong), mixed.state);
   }
   const Tensor normed = reference::rms_norm(mixed.output, weights.norm, {.eps = shape.eps});
-  return (normed * at::silu(z)).flatten(1).to(projected.scalar_type());
+  return (normed * at::silu(widen(z))).flatten(1).to(projected.scalar_type());
+}
+
+/// The same steps on the CPU's kernels, all in float32.
+Tensor cpu_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
+                     const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache) {
+  const bool cached = cache.states.defined();
+  const auto [conv_inputs, z, b, a] = split_projection(projected, shape);
+  const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
+  const Tensor past =
+      rows_before(batch.segments, shape.conv_width - 1, history, batch.history_rows);
+  DeltaRuleInputs inputs =
+      split_heads(cpu::causal_conv(conv_inputs, past, weights.conv, batch.segments), shape);
+  inputs.g = -weights.a_log.exp() * cpu::softplus(a + weights.dt_bias);
+  inputs.beta = cpu::sigmoid(b);
+  inputs.state = cache.states;
+
+  const DeltaRuleOptions options = {.scale = query_scale(shape)};
+  Tensor mixed;
+  if (cached) {
+    mixed = cpu::gated_delta_rule_in_place(inputs, batch.segments, options, batch.slots);
+    store_conv_windows(conv_inputs, batch, cache.windows);
+  } else {
+    mixed = run_levels(inputs, batch.levels, options).output;
+  }
+  const Tensor normed = cpu::rms_norm(mixed, weights.norm, {.eps = shape.eps});
+  return cpu::gated(normed, z, cpu::Activation::kSilu).flatten(1).to(projected.scalar_type());
 }
 
 }  // namespace
@@ -89,11 +142,7 @@ Tensor reference_delta_net(const Tensor& projected, const DeltaNetWeights& weigh
 Tensor reference::causal_conv(const Tensor& x, const Tensor& weight, const Segments& segments,
                               const Tensor& history, const Tensor& history_rows) {
   const int64_t reach = weight.size(2) - 1;
-  Tensor past = at::zeros({segments.count() * reach, x.size(1)}, x.options());
-  if (history_rows.defined()) {
-    const Tensor rows = history_rows.flatten();
-    past = history.index_select(0, rows.clamp_min(0)).masked_fill((rows < 0).unsqueeze(1), 0);
-  }
+  const Tensor past = rows_before(segments, reach, history, history_rows);
   const Tensor extended = widen(at::cat({x, past}));
   const Tensors taps = weight.squeeze(1).t().contiguous().unbind(0);
   Tensor sum = widen(x) * taps[reach];
@@ -116,6 +165,9 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
                    "heads of width 128 and a conv of width 4")) {
       return cuda::delta_net(projected, weights, shape, batch, cache);
     }
+  }
+  if (cpu::takes(projected)) {
+    return cpu_delta_net(projected, weights, shape, batch, cache);
   }
   return reference_delta_net(projected, weights, shape, batch, cache);
 }

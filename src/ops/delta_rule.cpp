@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "kernels/chunk.h"
+#include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
 namespace inphase::ops {
@@ -106,6 +107,9 @@ DeltaRuleResult gated_delta_rule(const DeltaRuleInputs& inputs, const Segments& 
                    "heads of width 128")) {
       return cuda::gated_delta_rule(inputs, segments, options);
     }
+  }
+  if (cpu::takes(inputs.v)) {
+    return cpu::gated_delta_rule(inputs, segments, options);
   }
   return reference::gated_delta_rule(inputs, segments, options);
 }

@@ -1,6 +1,7 @@
 #include "ops/gemm.h"
 
 #include "core/error.h"
+#include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
 namespace inphase::ops {
@@ -11,6 +12,11 @@ namespace {
                     "widths that are multiples of 8");
 }
 
+/// Whether a product that needs no fixed order still runs on the CPU's kernel.
+bool prefer_cpu_kernel(const Tensor& x) {
+  return x.is_cpu() && x.scalar_type() == at::kFloat && cpu::outruns_blas();
+}
+
 }  // namespace
 
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics) {
@@ -19,6 +25,9 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
     if (use_cublas(x, weight)) {
       return cuda::project(x, weight, residual, numerics);
     }
+  }
+  if (numerics == Numerics::kExact ? cpu::takes(x) : prefer_cpu_kernel(x)) {
+    return cpu::product(x, weight.t(), residual);
   }
   require(numerics == Numerics::kFast || x.is_cpu(),
           "exact mode on a GPU needs widths that are multiples of 8, but a weight has the shape ",
@@ -33,7 +42,7 @@ Tensor project_back(const Tensor& d_out, const Tensor& weight) {
       return cuda::project_back(d_out, weight);
     }
   }
-  return at::mm(d_out, weight);
+  return prefer_cpu_kernel(d_out) ? cpu::product(d_out, weight, {}) : at::mm(d_out, weight);
 }
 
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x) {
@@ -43,6 +52,11 @@ void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tenso
       cuda::accumulate_weight_grad(grad, d_out, x);
       return;
     }
+  }
+  // BLAS would work in float32 here, whatever the dtype.
+  if (cpu::takes(x) && cpu::outruns_blas()) {
+    cpu::add_product(grad, d_out.t(), x);
+    return;
   }
   grad.addmm_(widen(d_out).t(), widen(x));
 }

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
 namespace inphase::ops {
@@ -73,6 +74,9 @@ TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distributi
       return cuda::score_tokens(logits, targets, distribution);
     }
   }
+  if (cpu::takes(logits)) {
+    return cpu::score_tokens(logits, targets, distribution);
+  }
   const Tensor scaled = scale_logits(logits, distribution);
   TokenScores scores;
   scores.cutoffs = find_cutoffs(logits, distribution);
@@ -96,6 +100,10 @@ void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
       return;
     }
   }
+  if (cpu::takes(logits)) {
+    cpu::replace_logits_by_gradient(logits, targets, distribution, scores, d_logprobs, d_entropy);
+    return;
+  }
   const float factor = distribution.inverse_temperature();
   const Tensor scaled = scale_logits(logits, distribution);
   const Tensor pull = (d_logprobs * factor).unsqueeze(1);
@@ -116,6 +124,9 @@ SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
     if (use_logit_kernels(logits)) {
       return cuda::sample_tokens(logits, uniforms, distribution);
     }
+  }
+  if (cpu::takes(logits)) {
+    return cpu::sample_tokens(logits, uniforms, distribution);
   }
   const Tensor kept =
       keep_tokens(scale_logits(logits, distribution), logits, find_cutoffs(logits, distribution));

@@ -1,5 +1,6 @@
 #include "ops/norm.h"
 
+#include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
 namespace inphase::ops {
@@ -16,6 +17,9 @@ NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) 
                    "a width of at most 8192 that is a multiple of 8")) {
       return cuda::rms_norm(x, weight, options);
     }
+  }
+  if (cpu::takes(x)) {
+    return {cpu::rms_norm(x, weight, options).to(x.scalar_type()), x};
   }
   return {reference::rms_norm(x, weight, options).to(x.scalar_type()), x};
 }
