@@ -1,30 +1,25 @@
-"""Times the gated delta rule on a GPU, and with --peer, fla's in the same run.
+"""Times the gated delta rule on a GPU, and with --peer, others' in the same run.
 
 16 key and 32 value heads of 128, packed sequences, slow decay, q and k normalised inside.
 """
 
 import argparse
 import json
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from inphase.ops import gated_delta_rule
+from peers import Rule, fla_rule, flash_qla_rule
 from triton.testing import do_bench
 
 KEY_HEADS, VALUE_HEADS, WIDTH = 16, 32, 128
+PEERS = {
+    "fla": fla_rule,
+    "fla-no-recompute": lambda: fla_rule(disable_recompute=True),
+    "flash-qla": flash_qla_rule,
+}
 
 
-def fla_rule() -> Callable[..., Any]:
-    import fla.ops.common.chunk_o
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    # fla refuses its backward on Hopper under older Tritons. Only its time is used here.
-    fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1 = True
-    return chunk_gated_delta_rule
-
-
-def measure(rule: Callable[..., Any], sequences: int, length: int) -> dict[str, float]:
+def measure(rule: Rule, sequences: int, length: int) -> dict[str, float]:
     tokens = sequences * length
     with torch.device("cuda"):
         q, k = torch.randn(2, 1, tokens, KEY_HEADS, WIDTH, dtype=torch.bfloat16)
@@ -53,9 +48,11 @@ def measure(rule: Callable[..., Any], sequences: int, length: int) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=["8x4096", "1x32768", "32x1024"])
-    parser.add_argument("--peer", action="store_true", help="needs the package fla-core")
+    parser.add_argument(
+        "--peer", action="append", default=[], choices=PEERS, help="needs fla-core or flash-qla"
+    )
     args = parser.parse_args()
-    rules = {"inphase": gated_delta_rule} | ({"fla": fla_rule()} if args.peer else {})
+    rules = {"inphase": gated_delta_rule} | {name: PEERS[name]() for name in args.peer}
     for name, rule in rules.items():
         for shape in args.shapes:
             figures = measure(rule, *map(int, shape.split("x")))

@@ -1,8 +1,7 @@
 """Times a training step of 16 x 4096 tokens on a GPU: ours, then the peer's.
 
-The peer is transformers with fla's delta rule, conv and gated norm, Liger's RMSNorm, SwiGLU, RoPE
-and plain cross-entropy, cuDNN attention, and fused AdamW on bfloat16 weights without float32
-masters. Liger's fused linear cross-entropy is slower at this vocabulary, so it is left off.
+The peer is transformers with the kernels of `peers.patch_transformers`, Liger's plain
+cross-entropy, cuDNN attention, and fused AdamW on bfloat16 weights without float32 masters.
 It needs the packages fla-core and liger-kernel.
 """
 
@@ -14,36 +13,15 @@ from typing import Any
 
 import torch
 import transformers
-from delta_rule import fla_rule
 from inphase import cli
 from inphase.bench import SHAPES
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.models.qwen3_5 import modeling_qwen3_5
+from peers import cudnn_attention, patch_transformers
 
 ROWS, LENGTH = 16, 4096
 WARMUP_STEPS, STEPS = 1, 2
 # The most that fit in 80 GB on each side, or that make it any faster.
 PEER_MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1}
 OUR_MICROBATCH_TOKENS = {"qwen3.5-0.8b": 16384, "qwen3.5-4b": 4096}
-
-
-def install_peer_kernels() -> None:
-    from fla.modules import FusedRMSNormGated
-    from fla.modules.causal_conv1d import causal_conv1d
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
-
-    rule = fla_rule()
-
-    def delta_rule(*tensors: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **_: Any) -> Any:
-        return rule(*tensors, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
-
-    def conv(x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return causal_conv1d(x.transpose(1, 2), weight, activation="silu")[0].transpose(1, 2)
-
-    modeling_qwen3_5.torch_chunk_gated_delta_rule = delta_rule
-    modeling_qwen3_5.causal_conv1d_fn = conv
-    modeling_qwen3_5.Qwen3_5RMSNormGated = FusedRMSNormGated
-    apply_liger_kernel_to_qwen3_5(fused_linear_cross_entropy=False)
 
 
 def time_peer(config: dict[str, Any], microbatch_rows: int) -> dict[str, float]:
@@ -73,7 +51,7 @@ def time_peer(config: dict[str, Any], microbatch_rows: int) -> dict[str, float]:
         torch.cuda.synchronize()
         return time.perf_counter() - started
 
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+    with cudnn_attention():
         for _ in range(WARMUP_STEPS):
             step()
         torch.cuda.reset_peak_memory_stats()
@@ -91,7 +69,7 @@ def main() -> None:
     sizes = [f"--microbatch-tokens={OUR_MICROBATCH_TOKENS[model]}", f"--steps={STEPS}"]
     cli.main(["bench", "train", "--model", model, *sizes])
     torch.cuda.empty_cache()
-    install_peer_kernels()
+    patch_transformers()
     figures = time_peer(SHAPES[model], PEER_MICROBATCH_ROWS[model])
     print(json.dumps({"work": "peer", "model": model, **figures}))
 
