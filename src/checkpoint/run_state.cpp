@@ -135,6 +135,8 @@ std::optional<Adapter> Checkpoint::adapter() const {
 
 WeightSource Checkpoint::weights(const ModelFolder& source) const {
   const std::optional<Adapter> trained = adapter();
+  const auto model = source.declare({.lora = trained ? trained->options() : LoraOptions()});
+  require_a_place_for_all(sections_of(model->parameters()));
   if (!trained) {
     return masters();
   }
@@ -148,16 +150,20 @@ WeightSource Checkpoint::masters() const {
   };
 }
 
-void Checkpoint::restore(Model& model, const std::vector<NamedTensor>& optimizer) const {
-  const std::vector<SectionRef> sections = saved_sections(model, state_);
+void Checkpoint::require_a_place_for_all(const std::vector<SectionRef>& sections) const {
   TensorIndex unclaimed = read_safetensors(folder_ / kMastersFile);
   for (const SectionRef& ref : sections) {
     unclaimed.erase(ref.section().name);
   }
   if (!unclaimed.empty()) {
     refuse(folder_.string(), " holds ", unclaimed.begin()->first,
-           ", which this model lacks; resume with the model that the run started from");
+           ", which this model lacks; use the model that the run started from");
   }
+}
+
+void Checkpoint::restore(Model& model, const std::vector<NamedTensor>& optimizer) const {
+  const std::vector<SectionRef> sections = saved_sections(model, state_);
+  require_a_place_for_all(sections);
   const Path file = folder_ / kOptimizerFile;
   const TensorIndex moments = read_safetensors(file);
   require(moments.empty() == optimizer.empty(), folder_.string(),

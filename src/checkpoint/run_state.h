@@ -45,6 +45,7 @@ class Checkpoint {
 
  private:
   WeightSource masters() const;
+  void require_a_place_for_all(const std::vector<SectionRef>& sections) const;
 
   Path folder_;
   RunState state_;

@@ -121,10 +121,14 @@ def test_equal_rewards_give_no_gradient(zoo, device, reward):
 
 
 @pytest.mark.parametrize(
-    ("rewards", "cause"), [([0.0] * 8 + [math.nan], "row 2 is nan"), ([0.0], "1 rewards for 9")]
+    ("rewards", "cause"),
+    [
+        (lambda rows: [math.nan if row == 2 else 0.0 for row in rows], "row 2 is nan"),
+        (lambda rows: [0.0], r"1 rewards for \d replies"),
+    ],
 )
 def test_unusable_rewards_are_refused(zoo, device, rewards, cause):
     job = Job(zoo.folder("llama"), device, ROWS, algorithm="grpo")
-    job.rewards = lambda indices, replies: rewards
+    job.rewards = lambda indices, replies: rewards(indices)
     with pytest.raises(InputError, match=cause):
         job.run()
