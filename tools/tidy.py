@@ -35,6 +35,10 @@ class Source:
     def is_cuda(self) -> bool:
         return self.path.suffix == ".cu"
 
+    @property
+    def sees_torch(self) -> bool:
+        return not self.is_cuda and any(flag.endswith("torch/include") for flag in self.flags)
+
 
 def clang_flags(command: list[str], is_cuda: bool) -> list[str]:
     """The flags of a GCC or nvcc command that bear on parsing, as clang takes them."""
@@ -43,7 +47,7 @@ def clang_flags(command: list[str], is_cuda: bool) -> list[str]:
     for word in words:
         if word == "-isystem":
             flags += [word, next(words)]
-        elif word.startswith(("-D", "-I", "-std=")):
+        elif word.startswith(("-D", "-I", "-std=", "-mavx", "-mfma")):
             flags.append(word)
     if is_cuda:
         toolkit = Path(command[0]).resolve().parents[1]
@@ -53,13 +57,14 @@ def clang_flags(command: list[str], is_cuda: bool) -> list[str]:
 
 
 def read_sources(build: Path) -> list[Source]:
-    sources = []
+    """Of a source that is built for several instruction sets, the last and widest."""
+    sources = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = Path(entry["file"]).resolve()
         if not path.is_relative_to(build.resolve()):
             command = shlex.split(entry["command"])
-            sources.append(Source(path, clang_flags(command, path.suffix == ".cu")))
-    return sources
+            sources[path] = Source(path, clang_flags(command, path.suffix == ".cu"))
+    return list(sources.values())
 
 
 def with_project_headers(source: Path) -> list[Path]:
@@ -93,7 +98,7 @@ def pass_marker(source: Source, setup: str) -> Path:
 def precompile(clang_tidy: Path, sources: list[Source], folder: Path) -> list[str]:
     """Returns the flags that use the precompiled header; none without clang-tidy's own clang."""
     clang = clang_tidy.with_name("clang++")
-    flags = [source.flags for source in sources if not source.is_cuda]
+    flags = [source.flags for source in sources if source.sees_torch]
     if not flags or not clang.exists():
         return []
     # A source may define more macros than the header was built with, but not fewer.
@@ -107,7 +112,7 @@ def precompile(clang_tidy: Path, sources: list[Source], folder: Path) -> list[st
 
 def check(clang_tidy: Path, source: Source, use_header: list[str], marker: Path) -> list[str]:
     """Returns the findings, and leaves the marker if there are none."""
-    flags = source.flags if source.is_cuda else source.flags + use_header
+    flags = source.flags + use_header if source.sees_torch else source.flags
     command = [str(clang_tidy), "--quiet", str(source.path), "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode == 0:
