@@ -33,10 +33,12 @@ test test-gpu: build
 	"$(BIN)/ctest" --test-dir build --output-on-failure
 	.venv/bin/python -m pytest --device $(DEVICE) $(PYTEST_ARGS)
 
+SANITIZE := compute-sanitizer --error-exitcode 1 --kernel-name kns=inphase --tool
 sanitize: build
-	for tool in memcheck racecheck synccheck; do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=inphase \
-			.venv/bin/python tools/exercise_kernels.py || exit; done
+	$(SANITIZE) memcheck .venv/bin/python tools/exercise_steps.py
+	$(SANITIZE) synccheck .venv/bin/python tools/exercise_steps.py
+	$(SANITIZE) racecheck .venv/bin/python tools/exercise_kernels.py
+	INPHASE_PORTABLE_KERNELS=1 $(SANITIZE) racecheck .venv/bin/python tools/exercise_kernels.py
 
 test-packaging: wheel
 	.venv/bin/python -m pytest tests/packaging/check_installs.py $(PYTEST_ARGS)

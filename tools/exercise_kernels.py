@@ -1,70 +1,84 @@
-"""Runs every CUDA kernel at awkward lengths, for `make sanitize` to watch.
+"""Runs every CUDA kernel on its own, forward and backward, for `make sanitize` to watch.
 
-Each model takes a short GRPO step in both numerics modes, on Hopper's kernels and on the portable
-ones. Without the caching allocator, every tensor has bounds that the sanitizer knows.
+No cuBLAS product runs here: racecheck crashes on those if they are filtered out, and otherwise
+reports races inside them. It is slow, so the longest sequence just wraps every ring of buffers.
 """
 
 import itertools
-import json
 import os
-import tempfile
-from pathlib import Path
-from typing import Any
+import sys
+from collections.abc import Callable
+from functools import partial
 
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = os.environ["INPHASE_FORBID_FALLBACK"] = "1"
+os.environ["INPHASE_FORBID_FALLBACK"] = "1"
 
-import inphase
+import torch
+from inphase._engine import testing
 
-# Each prompt's last token goes through a decode step, so these prefill 0, 1, 63, 64, 65 and 2,100.
-PROMPT_LENGTHS = [1, 2, 64, 65, 66, 2101]
-SIZES = {
-    "vocab_size": 4360,
-    "hidden_size": 96,
-    "intermediate_size": 136,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
+# Each segment's length and parent.
+TREE = [(1, -1), (63, -1), (64, -1), (65, -1), (270, -1), (3, 2), (2, 2)]
+ROWS = sum(length for length, _ in TREE)
+PREFILLED, DECODED = 60, 6
+
+
+def floats(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda")
+
+
+def activations(*shape: int) -> torch.Tensor:
+    return floats(*shape).bfloat16().requires_grad_()
+
+
+def go_back(result: torch.Tensor) -> None:
+    result.backward(torch.randn_like(result))
+
+
+def run_mixer(mixer: Callable[..., torch.Tensor], columns: int) -> None:
+    length = PREFILLED + DECODED
+    for exact in (False, True):
+        go_back(mixer(activations(ROWS, columns), TREE, exact=exact))
+        mixer(activations(length, columns).detach(), [], exact=exact, prefilled=PREFILLED)
+
+
+def delta_net() -> None:
+    heads, conv_columns = 2, 4 * 128
+    weights = [floats(conv_columns, 1, 4), floats(heads) - 4, floats(heads), floats(128)]
+    columns = conv_columns + heads * 128 + 64
+    run_mixer(lambda x, tree, **how: testing.delta_net(x, weights, 1, tree, **how), columns)
+    # With this many segments, a block of the scan takes a whole head.
+    many = [(270, -1), *[(1, -1)] * 40]
+    go_back(testing.delta_net(activations(310, columns), weights, 1, many))
+
+
+def attention(width: int) -> None:
+    layer = [floats(width), floats(width)], floats(32).abs(), (2, 1, width), True
+    run_mixer(lambda x, tree, **how: testing.attention(x, *layer, tree, **how), 6 * width)
+
+
+def row_wise() -> None:
+    for rows, width in itertools.product((1, 65), (40, 2560)):
+        go_back(testing.rms_norm(activations(rows, width), floats(width), 1e-6, 1)[0])
+        go_back(testing.swiglu(activations(rows, 2 * width)))
+    testing.project(floats(2, 96).bfloat16(), floats(136, 96).bfloat16(), None, False)
+    for dtype in (torch.float32, torch.bfloat16):
+        testing.adamw(floats(4099), [floats(4099)], torch.bfloat16, dtype, 1e-3, 0.1)
+
+
+def logits() -> None:
+    values, pulls = (20 * floats(3, 20_008)).bfloat16(), floats(3)
+    targets = torch.tensor([0, 77, 20_007], dtype=torch.int32, device="cuda")
+    for distribution in [(1.0, 1.0, 0), (0.8, 0.9, 50)]:
+        testing.sample_tokens(values, pulls.sigmoid(), *distribution)
+        for d_entropy in (None, pulls):
+            testing.score_tokens(values, targets, pulls, d_entropy, *distribution)
+
+
+PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits} | {
+    f"attention-{width}": partial(attention, width) for width in (64, 128, 256)
 }
-HYBRID = {
-    "model_type": "qwen3_5_text",
-    "num_hidden_layers": 2,
-    "full_attention_interval": 2,
-    "linear_num_key_heads": 3,
-    "linear_num_value_heads": 6,  # enough that the replies' scan takes whole heads
-}
-CONFIGS = [HYBRID] + [
-    {"model_type": "qwen3", "num_hidden_layers": 1, "head_dim": width} for width in (64, 128)
-]
-
-
-def take_step(folder: Path, config: dict[str, Any], exact: bool) -> None:
-    (folder / "config.json").write_text(json.dumps(SIZES | config))
-    rows = [
-        {"input_ids": list(range(length)), "max_new_tokens": 3 + index}
-        for index, length in enumerate(PROMPT_LENGTHS)
-    ]
-    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (step,) = inphase.train(
-        model=folder,
-        data=folder / "rows.jsonl",
-        out=folder / "run",
-        reward=lambda sample: sample.tokens[-1] % 7,
-        device="cuda",
-        random_weights=True,
-        cuda_graphs=False,
-        group_size=3,
-        exact=exact,
-        **({"top_k": 50, "top_p": 0.9, "entropy_coef": 0.1} if exact else {}),
-    )
-    assert step["train/grad_norm"] > 0
-
-
-def main() -> None:
-    for portable, exact, config in itertools.product([False, True], [False, True], CONFIGS):
-        if portable:
-            os.environ["INPHASE_PORTABLE_KERNELS"] = "1"
-        with tempfile.TemporaryDirectory() as folder:
-            take_step(Path(folder), config, exact)
-
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()
+        torch.cuda.synchronize()
+        print(f"ran {name}", flush=True)

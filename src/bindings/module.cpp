@@ -14,9 +14,9 @@ void raise(const char* type, const std::string& message) {
   py::set_error(py::module_::import("inphase._engine").attr(type), text);
 }
 
-void translate(std::exception_ptr exception) {  // NOLINT: pybind11 fixes the signature
+void translate(std::exception_ptr exception) {
   try {
-    std::rethrow_exception(exception);
+    std::rethrow_exception(std::move(exception));
   } catch (const InputError& error) {
     raise("InputError", error.what());
   } catch (const std::filesystem::filesystem_error& error) {

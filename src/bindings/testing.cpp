@@ -28,10 +28,13 @@ Tensors score_tokens(const Tensor& logits, const Tensor& targets, const Tensor& 
                      const OptionalTensor& d_entropy, float temperature, float top_p,
                      int64_t top_k) {
   const ops::Distribution distribution = {temperature, top_p, top_k};
-  const ops::TokenScores scores = ops::score_tokens(logits, targets, distribution);
   const Tensor grad = logits.clone();
-  ops::replace_logits_by_gradient(grad, targets, distribution, scores, d_logprobs,
-                                  d_entropy.value_or(Tensor()));
+  if (!d_entropy) {
+    const auto [scores, factors] = ops::replace_logits_by_slopes(grad, targets, distribution);
+    return {scores.logprobs, scores.entropy, grad * (factors * d_logprobs).unsqueeze(1)};
+  }
+  const ops::TokenScores scores = ops::score_tokens(logits, targets, distribution);
+  ops::replace_logits_by_gradient(grad, targets, distribution, scores, d_logprobs, *d_entropy);
   return {scores.logprobs, scores.entropy, grad};
 }
 

@@ -41,6 +41,7 @@ __device__ void write_moment(uint16_t& stored, float value, uint16_t noise) {
 /// Each thread takes N adjacent elements.
 template <bool kSplitMaster, typename Moment, int N>
 __global__ void adamw_kernel(AdamWTensors tensors, AdamWStep step) {
+  wait_for_earlier_kernels();
   const int64_t index = thread_id();
   if (index * N >= tensors.count) {
     return;

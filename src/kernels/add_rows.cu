@@ -11,12 +11,15 @@ constexpr int kColumns = 4;  // for each thread
 
 template <typename Sum, typename Row>
 __global__ void add_rows_kernel(RowSums op) {
+  wait_for_earlier_kernels();
   const int first = blockIdx.x;
   const int target = op.targets[first];
-  if (first > 0 && op.targets[first - 1] == target) {
+  if (target < 0 || (first > 0 && op.targets[first - 1] == target)) {
     return;
   }
-  const auto column = [&](int i) { return (blockIdx.y * kColumns + i) * kThreads + threadIdx.x; };
+  const auto column = [&](int i) -> int {
+    return (blockIdx.y * kColumns + i) * kThreads + threadIdx.x;
+  };
   Floats<kColumns> total = {};
   for (int index = first; index < op.count && op.targets[index] == target; ++index) {
     const Row* row = static_cast<const Row*>(op.rows) + op.sources[index] * op.width;

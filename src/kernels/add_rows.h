@@ -12,7 +12,7 @@ struct RowSums {
   bool float_sums;
   const void* rows;  // dense
   bool float_rows;
-  const int32_t* targets;  // sorted
+  const int32_t* targets;  // sorted; negative ones are skipped
   const int64_t* sources;
   int count;
   int width;

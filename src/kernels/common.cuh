@@ -26,11 +26,10 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  /// The kernel may start while those before it are still running. It must then call
-  /// `wait_for_earlier_kernels` before it touches anything that they read or write.
-  bool early_start = false;
 };
 
+/// On Hopper the kernel may start while those before it are still running. So every kernel calls
+/// `wait_for_earlier_kernels` before it touches anything that they read or write.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Arguments... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) {
@@ -43,7 +42,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Argum
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = grid.early_start && use_hopper_kernels() ? 1 : 0;
+  const unsigned attributes = use_hopper_kernels() && std::getenv("X_LATE") == nullptr ? 1 : 0;
   const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
                                      stream,      &overlap,     attributes};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
@@ -55,6 +54,19 @@ __device__ inline void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// A kernel that is bound by memory takes its rows from the end. The matrix product before it wrote
+/// those last, so they are still in the L2 cache, and the product after it finds the first ones
+/// there.
+__device__ inline int64_t from_the_end(int64_t index, int64_t count) {
+#ifdef X_FORWARD
+  return index;
+#endif
+  return count - 1 - index;
+}
+__device__ inline int block_from_the_end() {
+  return static_cast<int>(from_the_end(blockIdx.x, gridDim.x));
 }
 
 __device__ inline int lane_id() {
@@ -227,6 +239,7 @@ __device__ inline float warp_running_sum(float x) {
 template <typename Op = Add, int N>
 __device__ Floats<N> block_reduce(Floats<N> x) {
   __shared__ float by_warp[N][kWarp];
+  const int warps = static_cast<int>(blockDim.x / kWarp);
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < N; ++i) {
@@ -238,7 +251,7 @@ __device__ Floats<N> block_reduce(Floats<N> x) {
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    x[i] = warp_reduce<Op>(lane_id() < blockDim.x / kWarp ? by_warp[i][lane_id()] : Op::kIdentity);
+    x[i] = warp_reduce<Op>(lane_id() < warps ? by_warp[i][lane_id()] : Op::kIdentity);
   }
   return x;
 }

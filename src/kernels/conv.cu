@@ -84,12 +84,13 @@ struct Place {
 /// Neighbouring blocks take the same rows, which keeps the accesses to memory close together.
 __device__ Place locate(const CausalConv& op) {
   const int blocks_per_chunk = blocks_for(op.columns, kThreads * kColumns);
-  const int block = blockIdx.x;
+  const int block = block_from_the_end();
   const int thread = threadIdx.x;
   return {block / blocks_per_chunk, (block % blocks_per_chunk * kThreads + thread) * kColumns};
 }
 
 __global__ void __launch_bounds__(kThreads) causal_conv_forward_kernel(CausalConv op, Output y) {
+  wait_for_earlier_kernels();
   const auto [index, column] = locate(op);
   if (column >= op.columns) {
     return;
@@ -116,18 +117,11 @@ __global__ void __launch_bounds__(kThreads) causal_conv_forward_kernel(CausalCon
   }
 }
 
-/// The gradient of a history row that stands for zeros is written as zero.
-__device__ void store_history_grad(const CausalConv& op, Output d_history, int index, int column,
-                                   const Values& grad) {
-  if (op.history_rows != nullptr) {
-    store(d_history.row(index) + column, op.history_rows[index] >= 0 ? grad : Values{});
-  }
-}
-
 /// A row's gradient needs those of the kReach outputs after it, so the walk runs that far into the
 /// next chunk, and writes kReach rows behind itself.
 __global__ void __launch_bounds__(kThreads, 4)
     causal_conv_backward_kernel(CausalConv op, Input d_y, CausalConvGrads grads) {
+  wait_for_earlier_kernels();
   const auto [index, column] = locate(op);
   if (column >= op.columns) {
     return;
@@ -165,8 +159,8 @@ __global__ void __launch_bounds__(kThreads, 4)
       const Values d_x = taps.apply</*kReversed=*/true>(d_sums);
       if (row >= chunk.first_row && row < end) {
         store(grads.x.row(row) + column, d_x);
-      } else if (i < kReach && row < chunk.segment_begin) {
-        store_history_grad(op, grads.history, chunk.segment * kReach + i, column, d_x);
+      } else if (i < kReach && row < chunk.segment_begin && op.history_rows != nullptr) {
+        store(grads.history.row(chunk.segment * kReach + i) + column, d_x);
       }
     }
   }

@@ -68,6 +68,7 @@ __device__ float search(const Logits& logits, float share, float amount, Weigh w
 
 __global__ void __launch_bounds__(kThreads)
     find_cutoffs_kernel(Logits logits, int top_k, float top_p, float* cutoffs) {
+  wait_for_earlier_kernels();
   float cutoff = -INFINITY;
   if (top_k > 0) {
     cutoff = search(logits, 0, top_k, [](float /*x*/) { return 1.0F; });

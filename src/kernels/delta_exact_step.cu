@@ -214,6 +214,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 /// A block takes one value head of one segment.
 __global__ void keep_open_chunks_kernel(PrefilledSegments op, OpenChunk* chunks) {
+  wait_for_earlier_kernels();
   const int segment = blockIdx.x / op.value_heads;
   const int head = blockIdx.x % op.value_heads;
   const int end = op.boundaries[segment + 1];
@@ -245,11 +246,8 @@ __global__ void keep_open_chunks_kernel(PrefilledSegments op, OpenChunk* chunks)
 
 void exact_delta_step(const DeltaStep& op, OpenChunk* open, Output output, cudaStream_t stream) {
   launch(use_hopper_kernels() ? exact_step_kernel<HopperMma> : exact_step_kernel<PortableMma>,
-         {.blocks = dim3(op.rows * op.value_heads),
-          .threads = kThreads,
-          .shared_bytes = shared_bytes<Storage>(),
-          .early_start = true},
-         stream, op, open, output);
+         {dim3(op.rows * op.value_heads), kThreads, shared_bytes<Storage>()}, stream, op, open,
+         output);
 }
 
 void keep_open_chunks(const PrefilledSegments& op, OpenChunk* open, cudaStream_t stream) {

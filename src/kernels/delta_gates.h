@@ -16,9 +16,9 @@ struct DeltaGates {
 
 void delta_gates_forward(const DeltaGates& op, float* g, float* beta, cudaStream_t stream);
 
-/// `d_weights` is [rows, 2, heads]: each row's part of the gradients of a_log and dt_bias. The
+/// `d_weights` is [parts, 2, heads]: partial sums of the gradients of a_log and dt_bias. The
 /// padding's gradient is written as zero.
 void delta_gates_backward(const DeltaGates& op, const float* d_g, const float* d_beta,
-                          Output d_b_and_a, float* d_weights, cudaStream_t stream);
+                          Output d_b_and_a, float* d_weights, int parts, cudaStream_t stream);
 
 }  // namespace inphase::kernels

@@ -25,6 +25,7 @@ struct PortableStorage {
 __global__ void __launch_bounds__(kThreads, 1)
     portable_gradients_kernel(const __grid_constant__ DeltaRule op,
                               const __grid_constant__ DeltaRuleBackward pass) {
+  wait_for_earlier_kernels();
   auto& shared = shared_storage<PortableStorage>();
   const Items items(op);
   const auto fetch = [&](int item, int /*stage*/) {
@@ -100,6 +101,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                             const __grid_constant__ DeltaRuleBackward pass,
                             const __grid_constant__ Maps maps) {
 #ifdef INPHASE_HOPPER_CODE
+  wait_for_earlier_kernels();
   auto& shared = shared_storage<HopperStorage>();
   const Items items(op);
   if (threadIdx.x == 0) {

@@ -18,6 +18,7 @@ struct Storage {
 template <typename Mma>
 __global__ void __launch_bounds__(kThreads, 4)
     plan_chunks_kernel(DeltaRule op, DeltaRuleForward pass) {
+  wait_for_earlier_kernels();
   Storage& shared = shared_storage<Storage>();
   ChunkGates& gates = shared.gates;
   const int index = blockIdx.x / op.value_heads;

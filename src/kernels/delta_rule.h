@@ -9,10 +9,13 @@ namespace inphase::kernels {
 
 inline constexpr int kDeltaWidth = 128;
 
+inline constexpr int64_t kPanelBytes = 8192;
+
 // Bytes of scratch memory for each chunk and value head.
-inline constexpr int64_t kDeltaPlanBytes = 3 * 8192 + 7 * 256;
-inline constexpr int64_t kDeltaStateBytes = 4 * 8192;
-inline constexpr int64_t kDeltaWrittenBytes = 2 * 8192;
+inline constexpr int64_t kDeltaPlanBytes =
+    3 * kPanelBytes + int64_t{7} * kChunkRows * sizeof(float);
+inline constexpr int64_t kDeltaStateBytes = 4 * kPanelBytes;
+inline constexpr int64_t kDeltaWrittenBytes = 2 * kPanelBytes;
 
 struct DeltaRule {
   Input q;  // [rows, key heads * 128]

@@ -20,6 +20,7 @@ template <typename Scan>
 __global__ void __launch_bounds__(kWarpgroup, 1)
     portable_scan_kernel(const __grid_constant__ DeltaRule op,
                          const __grid_constant__ typename Scan::Pass pass) {
+  wait_for_earlier_kernels();
   auto& stage = shared_storage<Stage<1>>();
   const Walk walk(op, 1, 0);
   Scan scan(walk, pass);
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(kWarpgroup, 1)
     const int chunk = Scan::chunk_of(walk, item);
     const int row = walk.first_row(chunk);
     const Input values = Scan::values(pass);
-    stage.inputs.fetch<kWarpgroup>(op, key_head_of(op, walk.head), row, walk.end - row);
+    stage.inputs.template fetch<kWarpgroup>(op, key_head_of(op, walk.head), row, walk.end - row);
     fetch_struct<kWarpgroup>(stage.plan, walk.scratch<ChunkPlan>(op.plans, chunk));
     fetch_rows<kWarpgroup>(stage.values[0], values.row(row) + walk.first_column(), values.stride,
                            walk.end - row);
@@ -53,7 +54,7 @@ constexpr size_t kHopperSharedBytes = kStages * sizeof(Stage<kGroups>) + 2 * ali
 template <int kGroups>
 struct HopperStorage {
   Stage<kGroups> stages[kStages];
-  Ring<kStages, kGroups * kWarpgroup / kWarp> ring;
+  Ring<kStages, kGroups * kWarpgroup> ring;
 };
 
 template <typename Scan, int kGroups>
@@ -96,6 +97,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpgroup, 1)
                        const __grid_constant__ typename Scan::Pass pass,
                        const __grid_constant__ Maps maps) {
 #ifdef INPHASE_HOPPER_CODE
+  wait_for_earlier_kernels();
   static_assert(shared_bytes<HopperStorage<kGroups>>() == kHopperSharedBytes<kGroups>);
   auto& shared = shared_storage<HopperStorage<kGroups>>();
   run_roles<kGroups>([&] { shared.ring.init(); }, [&] { produce<Scan>(shared, op, maps); },

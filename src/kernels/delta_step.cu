@@ -188,9 +188,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void delta_step(const DeltaStep& op, PendingWrites* pending, Output output, cudaStream_t stream) {
-  launch(delta_step_kernel,
-         {.blocks = dim3(op.rows * op.value_heads), .threads = kThreads, .early_start = true},
-         stream, op, pending, output);
+  launch(delta_step_kernel, {dim3(op.rows * op.value_heads), kThreads}, stream, op, pending,
+         output);
 }
 
 }  // namespace inphase::kernels

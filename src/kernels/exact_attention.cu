@@ -97,8 +97,8 @@ template <typename Op, int kWidth, typename Mma, int kStages>
 __global__ void __launch_bounds__(kThreads, 1) exact_attention_kernel(Op op) {
   constexpr int kPanels = Head<kWidth>::kPanels;
   auto& shared = shared_storage<Storage<kWidth, kStages>>();
-  const Task task = task_of(op);
   wait_for_earlier_kernels();
+  const Task task = task_of(op);
   shared.queries.fetch(task.queries, 0, task.rows);
   end_fetch_group();
   Tile output[kPanels] = {};
@@ -169,8 +169,7 @@ void exact_attention(const CachedAttention& op, cudaStream_t stream) {
   const AttentionHeads& heads = op.heads;
   const dim3 blocks(heads.rows * heads.key_heads,
                     blocks_for(heads.query_heads / heads.key_heads, kTile));
-  start_at_width(heads.width, op, {.blocks = blocks, .threads = kThreads, .early_start = true},
-                 stream);
+  start_at_width(heads.width, op, {blocks, kThreads}, stream);
 }
 
 }  // namespace inphase::kernels

@@ -28,7 +28,8 @@ __device__ void fetch(const Bf16* row, int first, int end, Packed<8> (&pieces)[k
   }
 }
 
-/// Sums over scaled logits x, relative to the greatest so far.
+/// Sums over scaled logits x, relative to the greatest so far. Every rounding is spelled out, as
+/// exact mode needs the same bits from each kernel that uses this.
 struct RunningSums {
   float peak = -1e20F;
   float all = 0;       // of 2^(x - peak)
@@ -37,48 +38,115 @@ struct RunningSums {
 
   __device__ void raise_peak(float new_peak) {
     const float shrink = exp2_fast(peak - new_peak);
-    weighted = shrink * (weighted + (peak - new_peak) * all);
-    all *= shrink;
-    kept *= shrink;
+    weighted = __fmul_rn(shrink, fmaf(peak - new_peak, all, weighted));
+    all = __fmul_rn(all, shrink);
+    kept = __fmul_rn(kept, shrink);
     peak = new_peak;
+  }
+
+  /// Returns the terms of `kept`.
+  template <bool kFiltered>
+  __device__ Floats<8> add(const Floats<8>& logits, float scale, float cutoff) {
+    raise_peak(fmaxf(peak, __fmul_rn(greatest(logits), scale)));
+    Floats<8> terms;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float exponent = fmaf(logits[i], scale, -peak);
+      const float weight = exp2_fast(exponent);
+      terms[i] = !kFiltered || logits[i] >= cutoff ? weight : 0.0F;
+      all += weight;
+      kept += terms[i];
+      weighted = fmaf(weight, exponent, weighted);
+    }
+    return terms;
   }
 };
 
-template <bool kFiltered>
-__global__ void __launch_bounds__(kThreads) score_kernel(Logits logits, Scores scores) {
-  const Bf16* row = logits.values.row(blockIdx.x);
+/// Writes 2^(x - level) over a thread's logits, before the row's sum is known. bfloat16 has the
+/// range for that. The level starts at the target's, and rises only if the target is most unlikely.
+class Weights {
+ public:
+  __device__ Weights(Bf16* row, float target) : row_(row), level_(ceilf(target)) {}
+
+  __device__ float level() const { return level_; }
+
+  /// Columns before `end` have been written.
+  __device__ void make_room_for(float peak, int end) {
+    constexpr float kHeadroom = 40;
+    if (peak > level_ + kHeadroom) {
+      raise_level(ceilf(peak), end);
+    }
+  }
+
+  /// Levels are whole numbers, so this rounds nothing.
+  __device__ void raise_level(float level, int end) {
+    const float shrink = exp2f(level_ - level);
+#pragma unroll 1
+    for (int column = piece_column(0, 0); column < end && level != level_; column += kThreads * 8) {
+      write(column, load(row_ + column), shrink);
+    }
+    level_ = level;
+  }
+
+  __device__ void write(int column, Floats<8> weights, float factor) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      weights[i] *= factor;
+    }
+    store(row_ + column, weights);
+  }
+
+ private:
+  Bf16* row_;
+  float level_;
+};
+
+/// With kSlopes, the same pass overwrites the logits as `replace_logits_by_slopes` says.
+template <bool kFiltered, bool kSlopes>
+__global__ void __launch_bounds__(kThreads, 2)
+    score_kernel(Logits logits, Scores scores, float* slope_factors) {
+  wait_for_earlier_kernels();
+  Bf16* row = logits.values.row(blockIdx.x);
   const float scale = logits.inverse_temperature * kLog2E;
   const float cutoff = kFiltered ? logits.cutoffs[blockIdx.x] : -INFINITY;
+  const float target = row[scores.targets[blockIdx.x]];
+  __syncthreads();  // before the target is overwritten
+
   RunningSums sums;
+  Weights written(row, target * scale);
   for (int first = 0; first < logits.vocabulary; first += kSweep) {
     Packed<8> pieces[kPiecesInFlight];
     fetch(row, first, logits.vocabulary, pieces);
 #pragma unroll
-    for (const Packed<8>& piece : pieces) {
-      const Floats<8> x = piece.unpack();
-      sums.raise_peak(fmaxf(sums.peak, greatest(x) * scale));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float exponent = x[i] * scale - sums.peak;
-        const float weight = exp2_fast(exponent);
-        sums.all += weight;
-        sums.weighted += weight * exponent;
-        sums.kept += kFiltered && x[i] >= cutoff ? weight : 0.0F;
+    for (int piece = 0; piece < kPiecesInFlight; ++piece) {
+      const Floats<8> kept = sums.add<kFiltered>(pieces[piece].unpack(), scale, cutoff);
+      if (const int column = piece_column(first, piece); kSlopes && column < logits.vocabulary) {
+        written.make_room_for(sums.peak, column);
+        written.write(column, kept, exp2_fast(sums.peak - written.level()));
       }
     }
   }
+  if constexpr (kSlopes) {
+    written.raise_level(block_reduce<Max>(written.level()), logits.vocabulary);
+  }
   sums.raise_peak(block_reduce<Max>(sums.peak));
   const Floats<3> totals = block_reduce(Floats<3>{sums.all, sums.kept, sums.weighted});
-  if (threadIdx.x == 0) {
-    const float target = row[scores.targets[blockIdx.x]];
-    const float exponent = target * scale - sums.peak;
-    const float log_all = log2f(totals[0]);
-    const float log_kept =
-        kFiltered ? log2f(totals[1] + (target < cutoff ? exp2f(exponent) : 0.0F)) : log_all;
-    scores.logprobs[blockIdx.x] = (exponent - log_kept) * kLn2;
-    scores.entropy[blockIdx.x] = (log_all - totals[2] / totals[0]) * kLn2;
-    scores.log_sum_kept[blockIdx.x] = (sums.peak + log_kept) * kLn2;
-    scores.log_sum_all[blockIdx.x] = (sums.peak + log_all) * kLn2;
+  if (threadIdx.x > 0) {
+    return;
+  }
+  const float exponent = fmaf(target, scale, -sums.peak);
+  const float log_all = log2f(totals[0]);
+  const float log_kept =
+      kFiltered ? log2f(totals[1] + (target < cutoff ? exp2f(exponent) : 0.0F)) : log_all;
+  const float logprob = (exponent - log_kept) * kLn2;
+  scores.logprobs[blockIdx.x] = logprob;
+  scores.entropy[blockIdx.x] = (log_all - totals[2] / totals[0]) * kLn2;
+  scores.log_sum_kept[blockIdx.x] = (sums.peak + log_kept) * kLn2;
+  scores.log_sum_all[blockIdx.x] = (sums.peak + log_all) * kLn2;
+  if constexpr (kSlopes) {
+    const float total = exp2f(sums.peak - written.level() + log_kept);
+    row[scores.targets[blockIdx.x]] = total * expm1f(logprob);
+    slope_factors[blockIdx.x] = -logits.inverse_temperature / total;
   }
 }
 
@@ -86,6 +154,7 @@ __global__ void __launch_bounds__(kThreads) score_kernel(Logits logits, Scores s
 template <bool kEntropy>
 __global__ void __launch_bounds__(kThreads)
     gradient_kernel(Logits logits, Scores scores, const float* d_logprobs, const float* d_entropy) {
+  wait_for_earlier_kernels();
   const int sweeps = blocks_for(logits.vocabulary, kSweep);
   const int index = blockIdx.x / sweeps;
   const int first = blockIdx.x % sweeps * kSweep;
@@ -126,8 +195,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void score_tokens(const Logits& logits, const Scores& scores, cudaStream_t stream) {
-  launch(logits.cutoffs != nullptr ? score_kernel<true> : score_kernel<false>,
-         {dim3(logits.rows), kThreads}, stream, logits, scores);
+  launch(logits.cutoffs != nullptr ? score_kernel<true, false> : score_kernel<false, false>,
+         {dim3(logits.rows), kThreads}, stream, logits, scores, nullptr);
+}
+
+void replace_logits_by_slopes(const Logits& logits, const Scores& scores, float* factors,
+                              cudaStream_t stream) {
+  launch(logits.cutoffs != nullptr ? score_kernel<true, true> : score_kernel<false, true>,
+         {dim3(logits.rows), kThreads}, stream, logits, scores, factors);
 }
 
 void replace_logits_by_gradient(const Logits& logits, const Scores& scores, const float* d_logprobs,

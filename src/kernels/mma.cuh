@@ -19,7 +19,7 @@ __device__ inline void mma_16x8x16(float* c, const uint32_t* a, uint32_t b0, uin
 __device__ inline void mma_16x8x8_precise(float* c, const float* a, float2 b) {
   const auto high = [](float x) { return __float_as_uint(x) & 0xffffe000U; };
   const auto low = [&](float x) { return __float_as_uint(x - __uint_as_float(high(x))); };
-  const auto add = [&](auto part_of_a, auto part_of_b) {
+  const auto add = [c, a, b](auto part_of_a, auto part_of_b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

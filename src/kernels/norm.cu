@@ -16,28 +16,31 @@ __device__ Floats<8> load_gain(const RmsNorm& op, int column) {
 }
 
 __global__ void rms_norm_forward_kernel(RmsNorm op, Output y) {
+  const int row = block_from_the_end();
   const int column = threadIdx.x * 8;
   const bool active = column < op.width;
   const Floats<8> gain = load_gain(op, column);
   wait_for_earlier_kernels();
-  Floats<8> x = active ? load(op.x.row(blockIdx.x) + column) : Floats<8>{};
+  Floats<8> x = active ? load(op.x.row(row) + column) : Floats<8>{};
   const float scale = rsqrtf(block_reduce(dot(x, x)) / op.width + op.eps);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     x[i] = x[i] * scale * gain[i];
   }
   if (active) {
-    store(y.row(blockIdx.x) + column, x);
+    store(y.row(row) + column, x);
   }
 }
 
 __global__ void __launch_bounds__(1024)
     rms_norm_backward_kernel(RmsNorm op, Input d_y, Input d_residual, Output d_x, float* d_weight) {
+  wait_for_earlier_kernels();
   const int column = threadIdx.x * 8;
   const bool active = column < op.width;
   const Floats<8> gain = load_gain(op, column);
   Floats<8> d_gain = {};
-  for (int64_t row = blockIdx.x; row < op.rows; row += gridDim.x) {
+  for (int64_t index = blockIdx.x; index < op.rows; index += gridDim.x) {
+    const int64_t row = from_the_end(index, op.rows);
     const auto fetch = [&](Input rows) {
       return active && rows.data != nullptr ? load_packed(rows.row(row) + column) : Packed<8>{};
     };
@@ -90,7 +93,8 @@ __device__ Place locate(const GatedNorm& op, uint32_t block) {
 }
 
 __global__ void gated_norm_forward_kernel(GatedNorm op, Output y) {
-  const auto [row, column, active] = locate(op, blockIdx.x);
+  wait_for_earlier_kernels();
+  const auto [row, column, active] = locate(op, block_from_the_end());
   const Floats<8> x = gated_norm(load(op.x.row(row) + column), load(op.z.row(row) + column),
                                  load(op.weight + column % kHeadWidth), op.eps);
   if (active) {
@@ -100,11 +104,12 @@ __global__ void gated_norm_forward_kernel(GatedNorm op, Output y) {
 
 __global__ void __launch_bounds__(kThreads, 4)
     gated_norm_backward_kernel(GatedNorm op, Input d_y, Output d_x, Output d_z, float* d_weight) {
+  wait_for_earlier_kernels();
   const Floats<8> weight = load(op.weight + threadIdx.x % kHeadLanes * 8);
   Floats<8> d_gain = {};
   const uint32_t blocks = blocks_for(op.rows * op.heads, kHeadsPerBlock);
   for (uint32_t block = blockIdx.x; block < blocks; block += gridDim.x) {
-    const auto [row, column, active] = locate(op, block);
+    const auto [row, column, active] = locate(op, from_the_end(block, blocks));
     Floats<8> unit = load(op.x.row(row) + column);
     Floats<8> z = load(op.z.row(row) + column);
     Floats<8> grad = active ? load(d_y.row(row) + column) : Floats<8>{};
@@ -133,9 +138,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void rms_norm_forward(const RmsNorm& op, Output y, cudaStream_t stream) {
-  launch(rms_norm_forward_kernel,
-         {.blocks = dim3(op.rows), .threads = row_threads(op.width), .early_start = true}, stream,
-         op, y);
+  launch(rms_norm_forward_kernel, {dim3(op.rows), row_threads(op.width)}, stream, op, y);
 }
 
 void rms_norm_backward(const RmsNorm& op, Input d_y, Input d_residual, Output d_x, float* d_weight,

@@ -249,12 +249,9 @@ void paged_attention(const PagedAttention& op, Output output, cudaStream_t strea
                       : heads.width == 128 ? attend_kernel<128>
                                            : attend_kernel<256>;
   const dim3 blocks(heads.rows * heads.key_heads * blocks_per_key_head(heads), op.splits);
-  launch(attend, {.blocks = blocks, .threads = kThreads, .early_start = true}, stream, op);
-  launch(merge_kernel,
-         {.blocks = dim3(heads.rows * heads.query_heads),
-          .threads = dim3(heads.width),
-          .early_start = true},
-         stream, op, output);
+  launch(attend, {blocks, kThreads}, stream, op);
+  launch(merge_kernel, {dim3(heads.rows * heads.query_heads), dim3(heads.width)}, stream, op,
+         output);
 }
 
 }  // namespace inphase::kernels

@@ -123,6 +123,7 @@ __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCach
 __global__ void __launch_bounds__(kThreads, 4)
     rope_backward_kernel(Rope op, Input d_q, Input d_k, Input d_v, Output d_projected,
                          float* d_norms) {
+  wait_for_earlier_kernels();
   const AttentionHeads& heads = op.heads;
   const int head_count = heads.query_heads + heads.key_heads;
   Floats<8> d_query_gain = {};
@@ -167,6 +168,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 __global__ void output_gate_forward_kernel(AttentionHeads heads, Input x, Output y) {
+  wait_for_earlier_kernels();
   const Place place = locate(heads, heads.query_heads, blockIdx.x);
   if (!place.active) {
     return;
@@ -183,6 +185,7 @@ __global__ void output_gate_forward_kernel(AttentionHeads heads, Input x, Output
 
 __global__ void output_gate_backward_kernel(AttentionHeads heads, Input x, Input d_y, Output d_x,
                                             Output d_projected) {
+  wait_for_earlier_kernels();
   const Place place = locate(heads, heads.query_heads, blockIdx.x);
   if (!place.active) {
     return;
@@ -213,9 +216,8 @@ void rope_forward(const Rope& op, Output q, Output k, cudaStream_t stream) {
 
 void rope_into_cache(const Rope& op, Output q, const PagedCache& cache, cudaStream_t stream) {
   const int head_count = op.heads.query_heads + 2 * op.heads.key_heads;
-  launch(rope_forward_kernel,
-         {.blocks = block_count(op.heads, head_count), .threads = kThreads, .early_start = true},
-         stream, op, head_count, q, cache);
+  launch(rope_forward_kernel, {block_count(op.heads, head_count), kThreads}, stream, op, head_count,
+         q, cache);
 }
 
 void rope_backward(const Rope& op, Input d_q, Input d_k, Input d_v, Output d_projected,

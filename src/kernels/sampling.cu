@@ -140,11 +140,8 @@ __global__ void __launch_bounds__(kPickThreads) pick_token_kernel(Logits logits,
 
 void sample_tokens(const Logits& logits, const Draws& draws, cudaStream_t stream) {
   const dim3 tiles(logits.rows * blocks_for(logits.vocabulary, kSamplingTile));
-  launch(weigh_tiles_kernel, {.blocks = tiles, .threads = kWeighThreads, .early_start = true},
-         stream, logits, draws.tile_sums);
-  launch(pick_token_kernel,
-         {.blocks = dim3(logits.rows), .threads = kPickThreads, .early_start = true}, stream,
-         logits, draws);
+  launch(weigh_tiles_kernel, {tiles, kWeighThreads}, stream, logits, draws.tile_sums);
+  launch(pick_token_kernel, {dim3(logits.rows), kPickThreads}, stream, logits, draws);
 }
 
 }  // namespace inphase::kernels

@@ -6,9 +6,19 @@ namespace {
 
 constexpr int kThreads = 256;
 
+struct Place {
+  int64_t row;
+  int column;
+};
+
+__device__ Place locate(const SwiGlu& op) {
+  const int64_t piece = int64_t{block_from_the_end()} * kThreads + threadIdx.x;
+  const int64_t row = piece / (op.width / 8);
+  return {row, static_cast<int>(piece - row * (op.width / 8)) * 8};
+}
+
 __global__ void swiglu_forward_kernel(SwiGlu op, Output y) {
-  const int64_t row = thread_id() / (op.width / 8);
-  const int column = (thread_id() - row * (op.width / 8)) * 8;
+  const auto [row, column] = locate(op);
   wait_for_earlier_kernels();
   if (row >= op.rows) {
     return;
@@ -23,8 +33,8 @@ __global__ void swiglu_forward_kernel(SwiGlu op, Output y) {
 }
 
 __global__ void swiglu_backward_kernel(SwiGlu op, Input d_y, Output d_gate_up) {
-  const int64_t row = thread_id() / (op.width / 8);
-  const int column = (thread_id() - row * (op.width / 8)) * 8;
+  wait_for_earlier_kernels();
+  const auto [row, column] = locate(op);
   if (row >= op.rows) {
     return;
   }
@@ -49,8 +59,7 @@ dim3 blocks(const SwiGlu& op) {
 }  // namespace
 
 void swiglu_forward(const SwiGlu& op, Output y, cudaStream_t stream) {
-  launch(swiglu_forward_kernel, {.blocks = blocks(op), .threads = kThreads, .early_start = true},
-         stream, op, y);
+  launch(swiglu_forward_kernel, {blocks(op), kThreads}, stream, op, y);
 }
 
 void swiglu_backward(const SwiGlu& op, Input d_y, Output d_gate_up, cudaStream_t stream) {

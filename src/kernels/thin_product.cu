@@ -77,11 +77,8 @@ void thin_product(const ThinProduct& op, Output out, cudaStream_t stream) {
   // As few sweeps as possible, and those as even as possible.
   const int64_t pieces = blocks_for(op.inputs, kWarpWidth);
   const int64_t warps = blocks_for(pieces, blocks_for(pieces, kMaxWarps));
-  launch(thin_product_kernel,
-         {.blocks = dim3(op.outputs / kBlockOutputs),
-          .threads = dim3(warps * kWarp),
-          .early_start = true},
-         stream, op, out);
+  launch(thin_product_kernel, {dim3(op.outputs / kBlockOutputs), dim3(warps * kWarp)}, stream, op,
+         out);
 }
 
 }  // namespace inphase::kernels

@@ -84,14 +84,14 @@ __device__ void bulk_fetch(T& shared, const T& global, const Barrier& barrier) {
       : "memory");
 }
 
-/// The barriers of kSlots buffers that a producer fills in turn, for kConsumerWarps warps to read.
-template <int kSlots, int kConsumerWarps>
+/// The barriers of kSlots buffers that a producer fills in turn, for kReaders threads to read.
+template <int kSlots, int kReaders>
 class Ring {
  public:
   __device__ void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled_[slot].init(1);
-      emptied_[slot].init(kConsumerWarps);
+      emptied_[slot].init(kReaders);
     }
   }
 
@@ -108,12 +108,7 @@ class Ring {
 
   __device__ void await(int item) { filled_[slot(item)].wait(item / kSlots); }
 
-  __device__ void release(int item) {
-    __syncwarp();
-    if (lane_id() == 0) {
-      emptied_[slot(item)].arrive();
-    }
-  }
+  __device__ void release(int item) { emptied_[slot(item)].arrive(); }
 
  private:
   Barrier filled_[kSlots];

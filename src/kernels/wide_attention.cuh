@@ -11,7 +11,7 @@ namespace inphase::kernels {
 
 inline constexpr int kQuarters = kWideHead / kTile;
 inline constexpr int kConsumers = 2;
-inline constexpr int kConsumerWarps = kConsumers * kWarpgroup / kWarp;
+inline constexpr int kConsumerThreads = kConsumers * kWarpgroup;
 inline constexpr int kAttentionThreads = (kConsumers + 1) * kWarpgroup;
 
 inline constexpr float kScoreScale = 0.0625F;  // one over the root of the width

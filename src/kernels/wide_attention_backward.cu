@@ -37,6 +37,7 @@ struct Arguments {
 constexpr int kNoteWarps = 8;
 
 __global__ void note_queries_kernel(Arguments args) {
+  wait_for_earlier_kernels();
   const PackedAttention& op = args.op;
   const AttentionChunk chunk = op.query_chunks[blockIdx.x / op.query_heads];
   const int head = blockIdx.x % op.query_heads;
@@ -88,9 +89,9 @@ struct KeyStorage {
   HeadPanels d_outputs[kKeySlots];
   uint4 weights[kKeySlots][sizeof(Operand) / sizeof(uint4)][kWarpgroup];  // P', thread to thread
   QueryNotes notes[kKeySlots];
-  Ring<1, kConsumerWarps> key_ring;
-  Ring<kKeySlots, kConsumerWarps> query_ring;  // also guards the notes and the weights
-  Ring<kKeySlots, kConsumerWarps> d_output_ring;
+  Ring<1, kConsumerThreads> key_ring;
+  Ring<kKeySlots, kConsumerThreads> query_ring;  // also guards the notes and the weights
+  Ring<kKeySlots, kConsumerThreads> d_output_ring;
   Barrier weights_ready[kKeySlots];
 };
 static_assert(shared_bytes<KeyStorage>() <= kKeySharedBytes);
@@ -212,7 +213,7 @@ __device__ void sum_key_grads(KeyStorage& shared, const Arguments& args, const K
 struct QueryStorage {
   HeadPanels keys[kQuerySlots];
   StoredPanel pairs[kQuerySlots][kConsumers];
-  Ring<kQuerySlots, kConsumerWarps> ring;
+  Ring<kQuerySlots, kConsumerThreads> ring;
 };
 static_assert(shared_bytes<QueryStorage>() <= kQuerySharedBytes);
 
@@ -258,6 +259,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     key_gradients_kernel(const __grid_constant__ Arguments args,
                          const __grid_constant__ Maps maps) {
 #ifdef INPHASE_HOPPER_CODE
+  wait_for_earlier_kernels();
   KeyStorage& shared = shared_storage<KeyStorage>();
   const KeyBlock block(args);
   const auto init = [&] {
@@ -285,6 +287,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     query_gradients_kernel(const __grid_constant__ Arguments args,
                            const __grid_constant__ Maps maps) {
 #ifdef INPHASE_HOPPER_CODE
+  wait_for_earlier_kernels();
   QueryStorage& shared = shared_storage<QueryStorage>();
   const QueryBlock block(args.op);
   run_roles<kConsumers>([&] { shared.ring.init(); },

@@ -22,9 +22,9 @@ struct Storage {
   HeadPanels queries[kConsumers];
   HeadPanels keys[kSlots];
   HeadPanels values[kSlots];
-  Ring<1, kConsumerWarps> query_ring;
-  Ring<kSlots, kConsumerWarps> key_ring;
-  Ring<kSlots, kConsumerWarps> value_ring;
+  Ring<1, kConsumerThreads> query_ring;
+  Ring<kSlots, kConsumerThreads> key_ring;
+  Ring<kSlots, kConsumerThreads> value_ring;
 };
 static_assert(shared_bytes<Storage>() == kSharedBytes);
 
@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     wide_attention_forward_kernel(const __grid_constant__ PackedAttention op,
                                   const __grid_constant__ Maps maps) {
 #ifdef INPHASE_HOPPER_CODE
+  wait_for_earlier_kernels();
   Storage& shared = shared_storage<Storage>();
   const QueryBlock block(op);
   const auto init = [&] {

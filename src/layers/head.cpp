@@ -16,6 +16,24 @@ bool runs_on_kernels(const Tensor& weight) {
   return weight.is_cuda() && weight.scalar_type() == at::kBFloat16 && weight.size(0) % 8 == 0;
 }
 
+/// Overwrites the logits with the loss's gradient, but for a factor [rows, 1], which it returns.
+Tensor differentiate(const Tensor& logits, const Tensor& targets, ops::Distribution distribution,
+                     const TokenLoss& loss, int64_t first_target) {
+  if (!loss.depends_on_entropy() && std::getenv("X_UNFUSED") == nullptr) {
+    const auto [scores, factors] = ops::replace_logits_by_slopes(logits, targets, distribution);
+    const Tensor logprobs = as_leaf(scores.logprobs);
+    run_backward(loss(logprobs, scores.entropy, first_target));
+    return (factors * logprobs.grad()).unsqueeze(1);
+  }
+  const ops::TokenScores scores = ops::score_tokens(logits, targets, distribution);
+  const Tensor logprobs = as_leaf(scores.logprobs);
+  const Tensor entropy = as_leaf(scores.entropy);
+  run_backward(loss(logprobs, entropy, first_target));
+  ops::replace_logits_by_gradient(logits, targets, distribution, scores, logprobs.grad(),
+                                  entropy.grad());
+  return at::ones_like(scores.logprobs).unsqueeze(1);
+}
+
 }  // namespace
 
 Tensor Head::logits(const Tensor& hidden) const {
@@ -24,7 +42,9 @@ Tensor Head::logits(const Tensor& hidden) const {
 
 int64_t Head::piece_rows(int64_t rows) const {
   const Tensor& weight = weight_->value();
-  const int64_t logits = runs_on_kernels(weight) ? kKernelPieceLogits : kReferencePieceLogits;
+  const int64_t logits = runs_on_kernels(weight)
+                             ? kKernelPieceLogits << (std::getenv("X_PIECE") != nullptr)
+                             : kReferencePieceLogits;
   const int64_t pieces = std::max<int64_t>(ceil_div(rows * weight.size(0), logits), 1);
   return round_up(std::max<int64_t>(ceil_div(rows, pieces), 1), 64);
 }
@@ -48,27 +68,24 @@ Tensor Head::score(const Tensor& hidden, const Tensor& targets,
 }
 
 Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
-                      const TokenLoss& loss) const {
+                      const TokenLoss& loss, int64_t first_target) const {
   const int64_t step = piece_rows(hidden.size(0));
-  Tensors d_hidden;
+  Tensor d_hidden = at::empty_like(hidden);
   for (int64_t first = 0; first < hidden.size(0); first += step) {
-    const Tensor x = hidden.detach().slice(0, first, first + step);
-    const Tensor piece_targets = targets.slice(0, first, first + step);
+    const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
+    const Tensor x = own(hidden.detach());
     const Tensor piece = logits(x);
-    const ops::TokenScores scores = ops::score_tokens(piece, piece_targets, distribution);
+    const Tensor factors =
+        differentiate(piece, own(targets), distribution, loss, first_target + first);
 
-    const Tensor logprobs = as_leaf(scores.logprobs);
-    const Tensor entropy = as_leaf(scores.entropy);
-    run_backward(loss(logprobs, entropy, first));
-
-    ops::replace_logits_by_gradient(piece, piece_targets, distribution, scores, logprobs.grad(),
-                                    entropy.grad());
+    // The factors go on the narrow side of each product, at first in the result's place.
+    Tensor d_x = own(d_hidden);
     if (!weight_->is_frozen()) {
-      ops::accumulate_weight_grad(weight_->grad(), piece, x);
+      ops::accumulate_weight_grad(weight_->grad(), piece, at::mul_out(d_x, x, factors));
     }
-    d_hidden.push_back(ops::project_back(piece, weight_->value()));
+    at::mul_out(d_x, ops::project_back(piece, weight_->value()), factors);
   }
-  return d_hidden.size() == 1 ? d_hidden.front() : at::cat(d_hidden);
+  return d_hidden;
 }
 
 }  // namespace inphase

@@ -1,16 +1,22 @@
 #pragma once
 
-#include <functional>
-
 #include "layers/parameter.h"
 #include "ops/logits.h"
 #include "ops/numerics.h"
 
 namespace inphase {
 
-/// The loss of the targets [first, first + logprobs.size(0)), as a differentiable scalar.
-using TokenLoss =
-    std::function<Tensor(const Tensor& logprobs, const Tensor& entropy, int64_t first)>;
+/// A step's loss, as a sum over its targets.
+class TokenLoss {
+ public:
+  virtual ~TokenLoss() = default;
+
+  /// The loss of the targets [first, first + logprobs.size(0)), as a differentiable scalar.
+  virtual Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const = 0;
+
+  /// The entropy's gradient takes another pass over the logits, so it is there only on request.
+  virtual bool depends_on_entropy() const = 0;
+};
 
 /// The projection onto the vocabulary. Scoring and training take a bounded number of rows at a
 /// time, so the logits of a whole microbatch never exist.
@@ -26,7 +32,7 @@ class Head {
   /// Adds the loss's gradient to the weight's, and returns the one for `hidden`. Each piece's
   /// logits are computed once, and turned into their own gradient while they are at hand.
   Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
-                  const TokenLoss& loss) const;
+                  const TokenLoss& loss, int64_t first_target) const;
 
   /// The most memory that the logits of so many rows take at once.
   int64_t working_bytes(int64_t rows) const;

@@ -53,7 +53,7 @@ Tensor Model::embed(const Tensor& tokens) const {
 
 void Model::accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_hidden) const {
   if (!embedding_->is_frozen()) {
-    ops::add_rows(embedding_->grad(), tokens, d_hidden);
+    ops::add_rows(embedding_->grad(), ops::RowMap(tokens), d_hidden);
   }
 }
 

@@ -83,8 +83,8 @@ std::pair<Tensor, Tensor> visible_keys_and_values(const Tensor& k, const Tensor&
   if (!batch.key_rows.defined()) {
     return {k, v};
   }
-  return {(cached ? cache.keys : k).index_select(0, batch.key_rows),
-          (cached ? cache.values : v).index_select(0, batch.key_rows)};
+  return {(cached ? cache.keys : k).index_select(0, batch.key_rows.indices()),
+          (cached ? cache.values : v).index_select(0, batch.key_rows.indices())};
 }
 
 bool attention_has_kernels(const AttentionShape& shape, int64_t rope_pairs) {

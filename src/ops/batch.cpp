@@ -66,7 +66,7 @@ std::vector<Level> split_levels(const std::vector<Span>& spans, const Segments& 
     levels.push_back({
         .first_row = all.boundaries[begin],
         .segments = end - begin == all.count() ? all : Segments(std::move(edges), device),
-        .parents = begin == 0 ? Tensor() : upload(parents, device),
+        .parents = begin == 0 ? RowMap() : RowMap(upload(parents, device)),
     });
   }
   return levels;
@@ -83,7 +83,7 @@ void describe_keys(const Locator& locator, at::Device device, Batch& batch) {
     edges.push_back(static_cast<int32_t>(rows.size()));
   }
   batch.keys = Segments(std::move(edges), device);
-  batch.key_rows = upload(rows, device);
+  batch.key_rows = RowMap(upload(rows, device));
 }
 
 Tensor history_rows(const Locator& locator, int64_t conv_width, at::Device device) {
@@ -154,7 +154,7 @@ Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device 
   if (locator.has_past()) {
     describe_keys(locator, device, batch);
     if (conv_width > 1) {
-      batch.history_rows = history_rows(locator, conv_width, device);
+      batch.history_rows = RowMap(history_rows(locator, conv_width, device));
     }
   }
   if (locator.has_cache()) {

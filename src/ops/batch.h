@@ -3,6 +3,7 @@
 #include <span>
 
 #include "ops/numerics.h"
+#include "ops/rows.h"
 #include "ops/segments.h"
 
 namespace inphase::ops {
@@ -23,7 +24,7 @@ struct Span {
 struct Level {
   int64_t first_row = 0;
   Segments segments;  // rows count from first_row
-  Tensor parents;     // int64 [segments]: indices into the previous level; undefined for the first
+  RowMap parents;     // int64 [segments]: indices into the previous level; undefined for the first
 };
 
 /// Where the tokens of a packed batch stand in their sequences, and what each may look back on.
@@ -38,11 +39,11 @@ struct Batch {
   /// Each segment's keys: those of its past, then its own. `key_rows` (int64) finds them among the
   /// batch's rows or, with a cache, the cache's. It is undefined when no segment has a past.
   Segments keys;
-  Tensor key_rows;
+  RowMap key_rows;
 
   /// int64 [segments, conv width - 1]: the rows just before each segment, or -1 before a sequence's
   /// start. With a cache they are rows of the conv windows. Undefined when no segment has a past.
-  Tensor history_rows;
+  RowMap history_rows;
 
   // With a cache:
   Tensor slots;           // int32 [segments]

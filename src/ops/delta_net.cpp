@@ -35,7 +35,7 @@ DeltaRuleResult run_levels(const DeltaRuleInputs& all, const std::vector<Level>&
       return levels.size() == 1 ? x : x.narrow(0, level.first_row, level.segments.rows());
     };
     if (level.parents.defined()) {
-      state = state.index_select(0, level.parents);
+      state = state.index_select(0, level.parents.indices());
     }
     DeltaRuleOptions level_options = options;
     level_options.final_state |= &level != &levels.back();
@@ -95,7 +95,7 @@ Tensor reference_delta_net(const Tensor& projected, const DeltaNetWeights& weigh
   const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
   DeltaRuleInputs inputs =
       split_heads(reference::causal_conv(conv_inputs, weights.conv, batch.segments, history,
-                                         batch.history_rows),
+                                         batch.history_rows.indices()),
                   shape);
   inputs.g = -weights.a_log.exp() * at::softplus(a + weights.dt_bias);
   inputs.beta = at::sigmoid(b);
@@ -118,7 +118,7 @@ Tensor cpu_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
   const auto [conv_inputs, z, b, a] = split_projection(projected, shape);
   const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
   const Tensor past =
-      rows_before(batch.segments, shape.conv_width - 1, history, batch.history_rows);
+      rows_before(batch.segments, shape.conv_width - 1, history, batch.history_rows.indices());
   DeltaRuleInputs inputs =
       split_heads(cpu::causal_conv(conv_inputs, past, weights.conv, batch.segments), shape);
   inputs.g = -weights.a_log.exp() * cpu::softplus(a + weights.dt_bias);

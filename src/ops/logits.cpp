@@ -118,6 +118,19 @@ void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
   logits.copy_(grad);
 }
 
+Slopes replace_logits_by_slopes(const Tensor& logits, const Tensor& targets,
+                                Distribution distribution) {
+  if constexpr (kCudaBuilt) {
+    if (use_logit_kernels(logits)) {
+      return cuda::replace_logits_by_slopes(logits, targets, distribution);
+    }
+  }
+  const TokenScores scores = score_tokens(logits, targets, distribution);
+  const Tensor ones = at::ones_like(scores.logprobs);
+  replace_logits_by_gradient(logits, targets, distribution, scores, ones, {});
+  return {scores, ones};
+}
+
 SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
                             Distribution distribution) {
   if constexpr (kCudaBuilt) {

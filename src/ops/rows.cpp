@@ -4,21 +4,32 @@
 
 namespace inphase::ops {
 
-void add_rows(const Tensor& sums, const Tensor& indices, const Tensor& rows) {
+const RowMap::Sorted& RowMap::sorted() const {
+  if (!sorted_->indices.defined()) {
+    std::tie(sorted_->indices, sorted_->places) =
+        indices_.flatten().to(at::kInt).sort(/*stable=*/true, 0, /*descending=*/false);
+  }
+  return *sorted_;
+}
+
+void add_rows(const Tensor& sums, const RowMap& map, const Tensor& rows) {
   if constexpr (kCudaBuilt) {
     if (sums.is_cuda()) {
-      cuda::add_rows(sums.flatten(1), indices, rows.flatten(1));
+      cuda::add_rows(sums.flatten(1), map, rows.flatten(1));
       return;
     }
   }
-  sums.copy_(widen(sums).index_add_(0, indices, widen(rows)));
+  const Tensor indices = map.indices().flatten();
+  const Tensor real = (indices >= 0).nonzero().squeeze(1);
+  sums.copy_(
+      widen(sums).index_add_(0, indices.index_select(0, real), widen(rows.index_select(0, real))));
 }
 
-Tensor sum_rows(const Tensor& rows, const Tensor& indices, int64_t count) {
+Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count) {
   std::vector<int64_t> shape = rows.sizes().vec();
   shape.front() = count;
   Tensor sums = at::zeros(shape, rows.options());
-  add_rows(sums, indices, rows);
+  add_rows(sums, map, rows);
   return sums;
 }
 
@@ -26,7 +37,7 @@ Tensor take_rows(const Tensor& x, const Tensor& indices) {
   Tensor rows = x.detach().index_select(0, indices);
   if (needs_backward({x})) {
     record_backward("TakeRows", {x}, {rows}, [indices, count = x.size(0)](const Tensors& grads) {
-      return Tensors{sum_rows(grads[0], indices, count)};
+      return Tensors{sum_rows(grads[0], RowMap(indices), count)};
     });
   }
   return rows;

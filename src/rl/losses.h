@@ -27,11 +27,12 @@ class MetricSums {
 };
 
 /// The negative log-probability of the targets.
-class SupervisedLoss {
+class SupervisedLoss : public TokenLoss {
  public:
   SupervisedLoss(Tensor weights, MetricSums& sums) : weights_(std::move(weights)), sums_(&sums) {}
 
-  Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const;
+  Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const override;
+  bool depends_on_entropy() const override { return false; }
 
  private:
   Tensor weights_;
@@ -58,12 +59,13 @@ struct PolicyTargets {
 };
 
 /// The clipped policy-gradient loss, with an entropy bonus and a KL penalty.
-class PolicyLoss {
+class PolicyLoss : public TokenLoss {
  public:
   PolicyLoss(PolicyTargets targets, const PolicyLossOptions& options, MetricSums& sums)
       : targets_(std::move(targets)), options_(options), sums_(&sums) {}
 
-  Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const;
+  Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const override;
+  bool depends_on_entropy() const override { return options_.entropy_coef != 0; }
 
  private:
   PolicyTargets targets_;

@@ -61,10 +61,8 @@ Tensor head_gradient(const Model& model, const Microbatch& microbatch, const Ten
                      ops::Distribution distribution, const TokenLoss& loss) {
   const Tensor input = as_leaf(hidden);
   const Tensor normed = model.final_norm().forward(microbatch.select_target_rows(input)).normed;
-  const auto local_loss = [&](const Tensor& logprobs, const Tensor& entropy, int64_t first) {
-    return loss(logprobs, entropy, microbatch.first_target + first);
-  };
-  run_backward(normed, model.head().backward(normed, microbatch.targets, distribution, local_loss));
+  run_backward(normed, model.head().backward(normed, microbatch.targets, distribution, loss,
+                                             microbatch.first_target));
   return input.grad();
 }
 

@@ -30,10 +30,11 @@ Tokens context_of(const ops::Batch& batch, int64_t row) {
   const std::vector<int32_t>& starts = batch.segments.boundaries;
   const int64_t segment = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
   const int64_t length = batch.positions[row].item<int32_t>() + 1;
-  const Tensor seen = batch.key_rows.defined()
-                          ? batch.tokens.index_select(
-                                0, batch.key_rows.narrow(0, batch.keys.boundaries[segment], length))
-                          : batch.tokens.narrow(0, starts[segment], length);
+  const Tensor seen =
+      batch.key_rows.defined()
+          ? batch.tokens.index_select(
+                0, batch.key_rows.indices().narrow(0, batch.keys.boundaries[segment], length))
+          : batch.tokens.narrow(0, starts[segment], length);
   return {seen.data_ptr<int32_t>(), seen.data_ptr<int32_t>() + length};
 }
 

@@ -49,6 +49,20 @@ def test_scores_and_their_gradient(device, shape, distribution, with_entropy):
     assert float64.relative_error(grad, wide.grad) < 0.004
 
 
+@pytest.mark.parametrize("spread", [0.1, 10, 100])
+def test_the_gradient_of_each_row_however_unlikely_its_target(device, spread):
+    """Logits rise along the row, so a kernel that writes as it reads must keep rescaling."""
+    logits = (spread * torch.randn(64, 70_000, device=device)).sort().values.bfloat16()
+    targets = torch.linspace(0, 69_000, 64, device=device).int()
+    pulls = torch.full((64,), 1e-7, device=device)
+    logprobs, _, grad = testing.score_tokens(logits, targets, pulls, None, 1.0, 1.0, 0)
+    assert torch.equal(logprobs, testing.score_tokens(logits, targets, pulls, pulls, 1, 1, 0)[0])
+
+    exact = 1e-7 * (torch.nn.functional.one_hot(targets.long(), 70_000) - logits.double().softmax(1))
+    assert ((grad - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.004
+    assert (grad.double().sum(1) / 1e-7).abs().max() < 0.008
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS, ids=str)
 def test_sampling_inverts_the_cumulative_distribution(device, shape, distribution):

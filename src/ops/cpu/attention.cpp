@@ -96,7 +96,7 @@ class CausalAttention {
                      .keys = matrix(keys_),
                      .values = matrix(values_),
                      .out = view(out)};
-    job.keys.row_index = job.values.row_index = pointer<int64_t>(key_rows_);
+    job.keys.row_index = job.values.row_index = pointer<int64_t>(key_rows_.indices());
     return job;
   }
 
@@ -105,7 +105,7 @@ class CausalAttention {
   Tensor q_;
   Tensor keys_;
   Tensor values_;
-  Tensor key_rows_;
+  RowMap key_rows_;
   int64_t key_heads_;
   int64_t key_count_;
   std::vector<QueryBlock> blocks_;

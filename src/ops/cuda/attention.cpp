@@ -106,7 +106,7 @@ class PackedPass {
     if (!weights_.query_norm.defined()) {
       return {d_projected, Tensor(), Tensor()};
     }
-    const Tensor sums = d_norms.sum(0);
+    const Tensor sums = sum_parts(d_norms);
     return {d_projected, sums[0], sums[1]};
   }
 
@@ -129,7 +129,7 @@ class PackedPass {
   AttentionWeights weights_;
   AttentionShape shape_;
   Tensor positions_;
-  Tensor key_rows_;
+  RowMap key_rows_;
   CausalAttention attention_;
 };
 

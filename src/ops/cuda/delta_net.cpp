@@ -75,7 +75,8 @@ class PackedPass {
     };
     Tensor state = cached ? cache.states.index_select(0, batch.slots) : Tensor();
     for (const Level& level : levels_) {
-      const Tensor initial = level.parents.defined() ? state.index_select(0, level.parents) : state;
+      const Tensor initial =
+          level.parents.defined() ? state.index_select(0, level.parents.indices()) : state;
       state = cached || &level != &levels_.back() ? empty_state(level) : Tensor();
       rules_.emplace_back(rule_inputs(level, qkv, g, beta, initial), level.segments, options,
                           DeltaRuleResult{rows_of(level, mixed_), state});
@@ -107,13 +108,14 @@ class PackedPass {
     const Tensor d_beta = per_head();
     backward_through_rules(d_mixed, d_qkv, d_g, d_beta);
 
-    const Tensor d_gate_weights = floats({rows_, 2, shape_.value_heads});
+    const int gate_parts = partial_sums(rows_, 24);
+    const Tensor d_gate_weights = floats({gate_parts, 2, shape_.value_heads});
     kernels::delta_gates_backward(gates(), pointer(d_g), pointer(d_beta),
                                   output(gate_columns(d_projected)), pointer(d_gate_weights),
-                                  stream());
-    const Tensor d_gates = d_gate_weights.sum(0);
+                                  gate_parts, stream());
+    const Tensor d_gates = sum_parts(d_gate_weights);
     const Tensor d_conv = backward_through_conv(d_qkv, d_projected);
-    return {d_projected, d_conv, d_gates[0], d_gates[1], d_norm.sum(0)};
+    return {d_projected, d_conv, d_gates[0], d_gates[1], sum_parts(d_norm)};
   }
 
  private:
@@ -152,15 +154,16 @@ class PackedPass {
   Tensor backward_through_conv(const Tensor& d_qkv, const Tensor& d_projected) const {
     const int64_t columns = shape_.conv_columns();
     const Tensor d_weight = floats({chunks_.size(0), columns, 1, shape_.conv_width});
-    const Tensor d_history =
-        history_rows_.defined() ? empty(projected_, {history_rows_.numel(), columns}) : Tensor();
+    const Tensor d_history = history_rows_.defined()
+                                 ? empty(projected_, {history_rows_.indices().numel(), columns})
+                                 : Tensor();
     kernels::causal_conv_backward(conv(projected_), input(d_qkv),
                                   {output(d_projected), output(d_history), pointer(d_weight)},
                                   stream());
     if (d_history.defined()) {
-      add_rows(d_projected.narrow(1, 0, columns), history_rows_.flatten().clamp_min(0), d_history);
+      cuda::add_rows(d_projected.narrow(1, 0, columns), history_rows_, d_history);
     }
-    return d_weight.sum(0);
+    return sum_parts(d_weight);
   }
 
   Tensor activations(int64_t columns) const { return empty(projected_, {rows_, columns}); }
@@ -194,7 +197,7 @@ class PackedPass {
         .columns = narrow_int(shape_.conv_columns()),
         .chunks = reinterpret_cast<const kernels::Chunk*>(pointer<int32_t>(chunks_)),
         .chunk_count = narrow_int(chunks_.size(0)),
-        .history_rows = pointer<int64_t>(history_rows_),
+        .history_rows = pointer<int64_t>(history_rows_.indices()),
         .history = input(history),
     };
   }
@@ -215,7 +218,7 @@ class PackedPass {
   DeltaNetShape shape_;
   int64_t rows_;
   Tensor chunks_;
-  Tensor history_rows_;
+  RowMap history_rows_;
   std::vector<Level> levels_;
   std::vector<DeltaRulePass> rules_;
   Tensor mixed_;

@@ -39,7 +39,7 @@ NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) 
         kernels::rms_norm_backward(describe_norm(x, weight, options), input(d_normed),
                                    input(d_residual), output(d_x), pointer(d_weight), parts,
                                    stream());
-        return Tensors{d_x, d_weight.sum(0)};
+        return Tensors{d_x, sum_parts(d_weight)};
       });
   return result;
 }

@@ -31,14 +31,27 @@ Tensor find_cutoffs(const Tensor& logits, Distribution distribution) {
   return cutoffs;
 }
 
+TokenScores start_scores(const Tensor& logits, Distribution distribution) {
+  return {per_row(logits), per_row(logits), find_cutoffs(logits, distribution), per_row(logits),
+          per_row(logits)};
+}
+
 }  // namespace
 
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution) {
-  TokenScores scores = {per_row(logits), per_row(logits), find_cutoffs(logits, distribution),
-                        per_row(logits), per_row(logits)};
+  TokenScores scores = start_scores(logits, distribution);
   kernels::score_tokens(describe(logits, distribution, scores.cutoffs), describe(targets, scores),
                         stream());
   return scores;
+}
+
+Slopes replace_logits_by_slopes(const Tensor& logits, const Tensor& targets,
+                                Distribution distribution) {
+  Slopes slopes = {start_scores(logits, distribution), per_row(logits)};
+  kernels::replace_logits_by_slopes(describe(logits, distribution, slopes.scores.cutoffs),
+                                    describe(targets, slopes.scores), pointer(slopes.factors),
+                                    stream());
+  return slopes;
 }
 
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,

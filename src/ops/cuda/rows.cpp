@@ -5,10 +5,9 @@
 
 namespace inphase::ops::cuda {
 
-void add_rows(const Tensor& sums, const Tensor& indices, const Tensor& rows) {
+void add_rows(const Tensor& sums, const RowMap& map, const Tensor& rows) {
   TORCH_CHECK(sums.stride(1) == 1, "sums need dense rows");
-  const auto [targets, sources] =
-      indices.to(at::kInt).sort(/*stable=*/true, 0, /*descending=*/false);
+  const auto& [targets, sources] = map.sorted();
   const Tensor dense = rows.contiguous();
   const kernels::RowSums op = {
       .sums = sums.data_ptr(),

@@ -3,7 +3,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "core/types.h"
-#include "kernels/types.h"
+#include "kernels/sum_parts.h"
 
 // Tensors as kernels take them.
 namespace inphase::ops::cuda {
@@ -63,6 +63,14 @@ inline Tensor empty(const Tensor& like, at::IntArrayRef shape, at::ScalarType dt
 inline int partial_sums(int64_t work_items, int64_t blocks_per_multiprocessor) {
   const int64_t resident = kernels::multiprocessor_count() * blocks_per_multiprocessor;
   return narrow_int(std::clamp<int64_t>(work_items, 1, resident));
+}
+
+/// Over the first dimension. ATen's sum takes several times as long at these sizes.
+inline Tensor sum_parts(const Tensor& parts) {
+  Tensor sums = empty(parts, parts.sizes().slice(1));
+  kernels::sum_parts(pointer(parts), narrow_int(parts.size(0)), narrow_int(sums.numel()),
+                     pointer(sums), stream());
+  return sums;
 }
 
 }  // namespace inphase::ops::cuda
