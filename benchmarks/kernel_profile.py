@@ -1,6 +1,8 @@
 """Runs an `inphase` command, or a script, and lists its GPU kernels by total time.
 
 python benchmarks/kernel_profile.py bench train --steps 1
+
+A kernel may start early and wait for the one before it. That wait is not counted.
 """
 
 import re
@@ -19,10 +21,14 @@ with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         main(sys.argv[1:])
 
 times: dict[str, list[float]] = {}
-for event in profiler.profiler.kineto_results.events():
+events = profiler.profiler.kineto_results.events()
+reached = 0
+for event in sorted(events, key=lambda event: event.start_ns()):
     if event.device_type() == DeviceType.CUDA:
         name = re.sub(r"void |inphase::kernels::|at::native::|\(anon[^)]*\)::", "", event.name())
-        times.setdefault(name[:70], []).append(event.duration_ns() / 1000)
+        start = max(event.start_ns(), reached)
+        reached = max(event.start_ns() + event.duration_ns(), reached)
+        times.setdefault(name[:70], []).append((reached - start) / 1000)
 total = sum(map(sum, times.values()))
 print(f"{total / 1000:.1f} ms in kernels\n share   calls   mean us")
 for name, calls in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:

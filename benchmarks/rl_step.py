@@ -100,7 +100,7 @@ def time_trl(config: dict[str, Any], folder: str) -> dict[str, float]:
 
 
 def main() -> None:
-    cli.main(["bench", "rl", "--model", MODEL, "--steps=2"])
+    cli.main(["bench", "rl", "--model", MODEL, "--steps=1"])
     torch.cuda.empty_cache()
     patch_transformers()
     with tempfile.TemporaryDirectory() as folder:

@@ -19,9 +19,8 @@ from peers import cudnn_attention, patch_transformers
 
 ROWS, LENGTH = 16, 4096
 WARMUP_STEPS, STEPS = 1, 2
-# The most that fit in 80 GB on each side, or that make it any faster.
-PEER_MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1}
-OUR_MICROBATCH_TOKENS = {"qwen3.5-0.8b": 16384, "qwen3.5-4b": 4096}
+# Both sides take the same microbatches.
+MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1}
 
 
 def time_peer(config: dict[str, Any], microbatch_rows: int) -> dict[str, float]:
@@ -66,11 +65,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=SHAPES)
     model = parser.parse_args().model
-    sizes = [f"--microbatch-tokens={OUR_MICROBATCH_TOKENS[model]}", f"--steps={STEPS}"]
+    sizes = [f"--microbatch-tokens={MICROBATCH_ROWS[model] * LENGTH}", f"--steps={STEPS}"]
     cli.main(["bench", "train", "--model", model, *sizes])
     torch.cuda.empty_cache()
     patch_transformers()
-    figures = time_peer(SHAPES[model], PEER_MICROBATCH_ROWS[model])
+    figures = time_peer(SHAPES[model], MICROBATCH_ROWS[model])
     print(json.dumps({"work": "peer", "model": model, **figures}))
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-# If these are installed, transformers runs their GPU kernels, even on the CPU. The oracle is its own
-# plain PyTorch.
+# If these are installed, transformers runs their GPU kernels, even on the CPU. The oracle is its
+# own plain PyTorch.
 sys.modules["fla"] = sys.modules["causal_conv1d"] = None
 
 

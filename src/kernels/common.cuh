@@ -42,7 +42,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Argum
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = use_hopper_kernels() && std::getenv("X_LATE") == nullptr ? 1 : 0;
+  const unsigned attributes = use_hopper_kernels() ? 1 : 0;
   const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
                                      stream,      &overlap,     attributes};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
@@ -60,9 +60,6 @@ __device__ inline void wait_for_earlier_kernels() {
 /// those last, so they are still in the L2 cache, and the product after it finds the first ones
 /// there.
 __device__ inline int64_t from_the_end(int64_t index, int64_t count) {
-#ifdef X_FORWARD
-  return index;
-#endif
   return count - 1 - index;
 }
 __device__ inline int block_from_the_end() {

@@ -19,7 +19,7 @@ bool runs_on_kernels(const Tensor& weight) {
 /// Overwrites the logits with the loss's gradient, but for a factor [rows, 1], which it returns.
 Tensor differentiate(const Tensor& logits, const Tensor& targets, ops::Distribution distribution,
                      const TokenLoss& loss, int64_t first_target) {
-  if (!loss.depends_on_entropy() && std::getenv("X_UNFUSED") == nullptr) {
+  if (!loss.depends_on_entropy()) {
     const auto [scores, factors] = ops::replace_logits_by_slopes(logits, targets, distribution);
     const Tensor logprobs = as_leaf(scores.logprobs);
     run_backward(loss(logprobs, scores.entropy, first_target));
@@ -43,7 +43,7 @@ Tensor Head::logits(const Tensor& hidden) const {
 int64_t Head::piece_rows(int64_t rows) const {
   const Tensor& weight = weight_->value();
   const int64_t logits = runs_on_kernels(weight)
-                             ? kKernelPieceLogits << (std::getenv("X_PIECE") != nullptr)
+                             ? kKernelPieceLogits
                              : kReferencePieceLogits;
   const int64_t pieces = std::max<int64_t>(ceil_div(rows * weight.size(0), logits), 1);
   return round_up(std::max<int64_t>(ceil_div(rows, pieces), 1), 64);

@@ -58,7 +58,8 @@ def test_the_gradient_of_each_row_however_unlikely_its_target(device, spread):
     logprobs, _, grad = testing.score_tokens(logits, targets, pulls, None, 1.0, 1.0, 0)
     assert torch.equal(logprobs, testing.score_tokens(logits, targets, pulls, pulls, 1, 1, 0)[0])
 
-    exact = 1e-7 * (torch.nn.functional.one_hot(targets.long(), 70_000) - logits.double().softmax(1))
+    chosen = torch.nn.functional.one_hot(targets.long(), 70_000)
+    exact = 1e-7 * (chosen - logits.double().softmax(1))
     assert ((grad - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.004
     assert (grad.double().sum(1) / 1e-7).abs().max() < 0.008
 
