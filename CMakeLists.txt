@@ -16,8 +16,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/dependencies.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/ops/*.cpp src/ops/cpu/*.cpp src/layers/*.cpp src/models/*.cpp
-  src/checkpoint/*.cpp src/train/*.cpp src/sample/*.cpp src/rl/*.cpp)
+  src/core/*.cpp src/ops/*.cpp src/ops/cpu/*.cpp src/parallel/*.cpp src/layers/*.cpp
+  src/models/*.cpp src/checkpoint/*.cpp src/train/*.cpp src/sample/*.cpp src/rl/*.cpp)
 add_library(inphase STATIC ${engine_sources})
 target_include_directories(inphase PUBLIC src)
 target_link_libraries(inphase PUBLIC libtorch json)

@@ -11,11 +11,63 @@ class InputError(ValueError):
 class OutOfMemory(RuntimeError):
     """The device ran out of memory. The message names the options that use less."""
 
+class RanksLost(RuntimeError):
+    """Another rank has died or stalled. The message names the collective."""
+
 class Interrupted(Exception):
     """A `should_stop` callback ended a call before it had a result."""
 
 def check_device(device: str) -> None:
     """Raise InputError unless this build and machine can use `device` ("cpu" or "cuda")."""
+
+class Layout:
+    def __init__(
+        self,
+        *,
+        dp: int = 1,
+        tp: int = 1,
+        cp: int = 1,
+        pp: int = 1,
+        sp: bool = False,
+        fsdp: bool = False,
+        overlap_grad_reduce: bool = False,
+    ) -> None: ...
+    def groups_of(self, rank: int) -> dict[str, list[int]]:
+        """By name, the members of each group of several ranks that `rank` is in."""
+
+class Mesh:
+    """One rank's place in a layout. Without arguments, a single device."""
+
+    def __init__(
+        self,
+        layout: Layout = ...,
+        rank: int = ...,
+        process_groups: dict[str, str] = ...,  # c10d's name for each of `layout.groups_of(rank)`
+    ) -> None: ...
+    def together(self, task: Callable[[], object]) -> None:
+        """If any rank's task raises, all ranks raise InputError or Interrupted."""
+
+def check_layout(folder: str, layout: Layout, exact: bool) -> None:
+    """Raise InputError unless the layout fits the model's config."""
+
+class LayoutPlan:
+    """For the rank where each is greatest."""
+
+    state_bytes: int  # weights, masters, gradients and moments
+    peak_bytes: int  # with all activations kept
+    least_peak_bytes: int  # with every block recomputed
+    sent_bytes: dict[str, int]  # in one step, by purpose
+
+def plan_layout(
+    folder: str,
+    layout: Layout,
+    dtype: str,
+    moment_dtype: str,
+    lora_rank: int,
+    reference: bool,
+    microbatch_rows: int,  # on each rank of CP
+    microbatches: int,  # on each rank of DP
+) -> LayoutPlan: ...
 
 class ModelInfo:
     model_type: str
@@ -168,14 +220,23 @@ class Run:
         row_count: int,  # an epoch is ceil(row_count / batch_size) steps; its last may be short
         notes: str,  # JSON that every checkpoint carries for the edge
         model_name: str = "",  # by which an exported adapter names its base
+        mesh: Mesh = ...,
     ) -> None: ...
     def run(self, hooks: Hooks) -> bool:
         """Train to the last step, save and export: True. Or save on a stop request: False."""
+
+class StoredTensors:
+    """Whole tensors, however many ranks wrote their pieces."""
+
+    def names(self) -> list[str]: ...
+    def read(self, name: str) -> torch.Tensor: ...
 
 class CheckpointInfo:
     folder: str
     step: int
     notes: str
+    def masters(self) -> StoredTensors: ...
+    def moments(self) -> StoredTensors: ...
 
 def read_checkpoint(folder: str) -> CheckpointInfo: ...
 def latest_checkpoint(out: str) -> CheckpointInfo | None: ...

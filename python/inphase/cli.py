@@ -10,10 +10,19 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from inphase import commands
-from inphase._engine import InputError, OutOfMemory
+from inphase._engine import InputError, OutOfMemory, RanksLost
 from inphase.messages import say, suggestion
-from inphase.options import EvalOptions, ExportOptions, GenerateOptions, TrainOptions
+from inphase.options import (
+    EvalOptions,
+    ExportOptions,
+    GenerateOptions,
+    PlanOptions,
+    TrainOptions,
+    VerifyOptions,
+)
+from inphase.planning import plan
 from inphase.schema import REQUIRED, Option, flag, options_of, parse_values
+from inphase.verification import Mismatch, verify
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,10 @@ COMMANDS = {
         commands.export,
         {"run": {"metavar": "RUN|CHECKPOINT", "help": "Of a run, the latest checkpoint is taken."}},
     ),
+    "verify": Command(
+        "Check that a parallel layout trains as one device does.", VerifyOptions, verify
+    ),
+    "plan": Command("Predict memory and traffic for the layouts that fit.", PlanOptions, plan),
 }
 
 
@@ -52,8 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python must not flush to it again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (InputError, OutOfMemory, OSError) as error:
-        say(f"inphase: error: {error}")
+    except (InputError, OutOfMemory, RanksLost, Mismatch, OSError) as error:
+        say(f"inphase: error: {error}", on_any_rank=True)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

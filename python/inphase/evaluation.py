@@ -35,10 +35,15 @@ class Evaluation:
                 path, records, encoder, options.max_new_tokens, reward.check_label
             )
 
-    def measure(self, model: _engine.Model, stop: StopRequest) -> dict[str, float]:
+    def measure(
+        self, model: _engine.Model, stop: StopRequest, scores: bool = True
+    ) -> dict[str, float]:
+        """All ranks of a run must call this, but just one need score the replies."""
         if self._reward is None:
             return {"loss": model.loss(self.data.rows, self._microbatch_tokens)}
         replies = model.generate(self.data.rows, self._sampling, stop.is_set)
+        if not scores:
+            return {}
         rewards = []
         for example, reply in zip(self.data.examples, replies, strict=True):
             rewards.append(self._reward.score(example, reply))

@@ -1,14 +1,21 @@
 """Wording that messages share, and the channel for remarks that are not errors."""
 
 import difflib
+import os
 import reprlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
-def say(text: str) -> None:
+def is_first_rank() -> bool:
+    """Under torchrun, only one rank writes files and talks to the user."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str, *, on_any_rank: bool = False) -> None:
     """Tell the user something. Standard output is kept for results."""
-    print(text, file=sys.stderr, flush=True)
+    if on_any_rank or is_first_rank():
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one piece, among other ranks'
 
 
 def brief(value: object) -> str:
@@ -37,3 +44,11 @@ def first_line(error: BaseException) -> str:
     """A library's exception as part of a one-line message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,11 @@ def _best_device() -> str:
     except InputError:
         return "cpu"
     return "cuda"
+
+
+def _needs_replicas(layout: Mapping[str, Any]) -> bool:
+    is_for_replicas = layout["fsdp"] or layout["overlap_grad_reduce"]
+    return bool(layout["cp"] == 1 and (is_for_replicas or layout["tp"] * layout["pp"] == 1))
 
 
 def _by_algorithm(grpo: object, sft: object) -> Derived:
@@ -199,8 +204,36 @@ class OptimizerOptions:
 
 
 @dataclass(frozen=True)
+class LayoutOptions:
+    """Parallel layout."""
+
+    tp: int = option("Split each layer's heads and columns over N ranks.", 1, at_least=1)
+    sp: bool = option("With `--tp`, split the residual stream's rows between layers too.", False)
+    cp: int = option("Split each microbatch's tokens over N ranks.", 1, at_least=1)
+    pp: int = option("Split the layers into N pipeline stages.", 1, at_least=1)
+    fsdp: bool = option(
+        "Share out weights and gradients among replicas, as the optimizer's state always is.", False
+    )
+    overlap_grad_reduce: bool = option(
+        "Sum the replicas' gradients during the last microbatch's backward pass.", False
+    )
+    collective_timeout: float = option(
+        "Seconds that a rank waits for the others before it gives up.",
+        1800.0,
+        at_least=1,
+        at_most=10**6,
+    )
+
+
+@dataclass(frozen=True)
 class TrainOptions(
-    OptimizerOptions, LoraOptions, GrpoOptions, SamplingOptions, TextOptions, ModelOptions
+    LayoutOptions,
+    OptimizerOptions,
+    LoraOptions,
+    GrpoOptions,
+    SamplingOptions,
+    TextOptions,
+    ModelOptions,
 ):
     """The run."""
 
@@ -286,3 +319,45 @@ class ExportOptions:
         kind="path",
         metavar="DIR|HUB_ID",
     )
+
+
+@dataclass(frozen=True)
+class VerifyOptions(LayoutOptions):
+    """Verification."""
+
+    model: str = option("A Hugging Face folder or hub id.", kind="path", metavar="DIR|HUB_ID")
+    dp: int = option(
+        "Ranks that each take a share of the batch.",
+        Derived(
+            "2 if the layout would otherwise have nothing to check, else 1",
+            lambda o: 2 if _needs_replicas(o) else 1,
+        ),
+        at_least=1,
+    )
+    shrink: bool = option(
+        "Keep the model's heads and kinds of layer, but make it small, with random weights.", True
+    )
+    lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
+    device: str = option("Where to compute, always in float32.", "cpu", choices=("cpu", "cuda"))
+    tolerance: float = option("The greatest relative error that passes.", 1e-4, above=0)
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Planning."""
+
+    model: str = option(
+        "A Hugging Face folder or hub id. Only its config is read.",
+        kind="path",
+        metavar="DIR|HUB_ID",
+    )
+    gpus: int = option("How many GPUs the job has.", at_least=1, at_most=2**16)
+    gpu_gib: float = option("The memory of each.", 79.0, above=0, at_most=2**20)
+    gpus_per_node: int = option("`--tp` is kept within one node.", 8, at_least=1)
+    step_tokens: int = option("Tokens in one step, over all ranks.", 2**19, at_least=1)
+    max_length: int = option("Tokens in the longest sequence.", 4096, at_least=1)
+    microbatch_tokens: int = option("As in `inphase train`.", 8192, at_least=1)
+    dtype: str = option("Of the weights and the moments.", "bfloat16", choices=DTYPES)
+    lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
+    kl: bool = option("Keep a reference model for the KL term.", False)
+    top: int = option("How many layouts to list; 0 is all.", 12, at_least=0)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from inphase.messages import say
+from inphase.messages import is_first_rank, say
 
 _SECONDS_BETWEEN_LINES = 5.0
 _STEPS_AVERAGED = 20
@@ -25,7 +25,7 @@ class Progress:
         self._last_line_at = -math.inf
         # Messages quote paths and replies, whose brackets and colons are not markup.
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-        self._is_live = sys.stderr.isatty() and console.is_interactive
+        self._is_live = is_first_rank() and sys.stderr.isatty() and console.is_interactive
         self._bar = Bar(
             BarColumn(bar_width=16),
             TextColumn("{task.description}", markup=False),

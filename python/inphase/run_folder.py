@@ -73,8 +73,9 @@ def claim_folder(folder: Path) -> Iterator[None]:
 class MetricsLog:
     """metrics.jsonl: one object for each step that the weights have been through."""
 
-    def __init__(self, folder: Path, last_step: int) -> None:
+    def __init__(self, folder: Path, last_step: int, writes: bool = True) -> None:
         """Steps after `last_step` were never saved and will be run again, so they are cut."""
+        self._writes = writes
         self._path = folder / "metrics.jsonl"
         self.steps: list[Metrics] = []
         if self._path.exists():
@@ -83,6 +84,8 @@ class MetricsLog:
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         self.steps.append({"step": step, **json_safe(metrics)})
+        if not self._writes:
+            return
         with open(self._path, "a", encoding="utf-8") as file:
             print(json.dumps(self.steps[-1]), file=file, flush=True)
             # The step's checkpoint comes next, and must not reach the disk before this line.
@@ -106,6 +109,8 @@ class MetricsLog:
                 raise InputError(f"{self._path}:{number}: not a step's metrics; remove the line")
 
     def _rewrite(self) -> None:
+        if not self._writes:
+            return
         draft = self._path.with_name(".metrics.jsonl.partial")
         with open(draft, "w", encoding="utf-8") as file:
             file.writelines(json.dumps(entry) + "\n" for entry in self.steps)

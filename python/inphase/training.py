@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from inphase.encoder import Encoder
 from inphase.evaluation import Evaluation
 from inphase.files import read_records
 from inphase.hooks import Hooks
-from inphase.messages import count, say
+from inphase.layouts import Layout
+from inphase.messages import count, is_first_rank, say
 from inphase.notes import Notes
 from inphase.options import GrpoOptions, TrainOptions
 from inphase.progress import Progress
+from inphase.ranks import join, rank_count
 from inphase.recipe import train_options
 from inphase.rewards import Reward
 from inphase.run_folder import Metrics, MetricsLog, check_folder, claim_folder
@@ -39,13 +42,12 @@ class Job:
     """Making one checks all of its input, and writes nothing."""
 
     def __init__(self, options: TrainOptions) -> None:
-        if os.environ.get("WORLD_SIZE", "1") != "1":
-            raise InputError("this version trains on one device; start it without torchrun")
         _engine.check_device(options.device)
         self._options = options
         self._out = Path(options.out)
         check_folder(self._out)
         self._source = ModelSource(options.model, options.random_weights)
+        self._layout = Layout.checked(options, rank_count(), self._source.folder, options.exact)
         self._sampling = sampling_options(options, self._source, options.group_size)
         encoder = Encoder(self._source, options)
         reward = None if options.reward is None else Reward(options.reward, self._source)
@@ -63,16 +65,24 @@ class Job:
 
     def run(self) -> list[Metrics]:
         stop = StopRequest()
-        with claim_folder(self._out):
-            run = self._open_run()
-            log = MetricsLog(self._out, run.step)
+        mesh = join(self._layout, self._options.device, self._options.collective_timeout)
+        with ExitStack() as held:
+
+            def claim() -> None:
+                if is_first_rank():
+                    held.enter_context(claim_folder(self._out))
+
+            mesh.together(claim)
+            run = self._open_run(mesh)
+            log = MetricsLog(self._out, run.step, writes=is_first_rank())
             with stop.listening():
-                finished = self._loop(run, log, stop)
+                finished = self._loop(run, mesh, log, stop)
             if not finished:
                 saved = f"step {run.step} is saved, and the same command resumes from it"
                 say(f"stopped: {saved if run.step else 'no step was finished'}")
                 stop.pass_on()
-            self._notes.add_template_to(self._out / "model")
+            if is_first_rank():
+                self._notes.add_template_to(self._out / "model")
         if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
             say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
         say(f"the trained model is in {self._out / 'model'}")
@@ -90,7 +100,7 @@ class Job:
         check_label = self._reward.check_label
         return prompt_set(options.data, records, encoder, options.max_new_tokens, check_label)
 
-    def _open_run(self) -> _engine.Run:
+    def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options
         checkpoint = _engine.latest_checkpoint(options.out)
         changes = [] if checkpoint is None else self._check_resume(checkpoint)
@@ -105,12 +115,15 @@ class Job:
             rows,
             notes,
             self._source.name,
+            mesh,
         )
         say(
             f"{options.algorithm} on {count(rows, 'row')} for {count(self._steps, 'step')}: "
             f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "
             f"parameters, {options.dtype} on {options.device}"
         )
+        if rank_count() > 1:
+            say(f"{rank_count()} ranks: DP {self._layout.dp} with {self._layout.flags}")
         if unused := self._unused_options():
             say(f"without effect in this run: {', '.join(map(flag, unused))}")
         if run.step:
@@ -139,13 +152,16 @@ class Job:
         names = [n for n in options_of(GrpoOptions) if getattr(options, n) != getattr(defaults, n)]
         return [*names, "reward"] if options.reward and self._evaluation is None else names
 
-    def _loop(self, run: _engine.Run, log: MetricsLog, stop: StopRequest) -> bool:
+    def _loop(
+        self, run: _engine.Run, mesh: _engine.Mesh, log: MetricsLog, stop: StopRequest
+    ) -> bool:
         with Progress(run.step, self._steps) as progress:
             hooks = Hooks(
                 model=run.model,
                 data=self._data,
                 reward=self._reward,
                 evaluation=self._evaluation,
+                group_size=self._options.group_size,
                 eval_every=self._options.eval_every,
                 steps=self._steps,
                 log=log,
@@ -153,7 +169,7 @@ class Job:
                 stop=stop,
             )
             try:
-                hooks.before_run(run.step)
+                mesh.together(lambda: hooks.before_run(run.step))
                 return run.run(hooks)
             except (_engine.Interrupted, KeyboardInterrupt):
                 return False

@@ -18,11 +18,13 @@ inline ops::Numerics numerics_of(bool exact) {
 /// Engine calls run without the GIL: autograd insists on it, and other Python threads go on.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_parallel(py::module_& module);
 void bind_model(py::module_& module);
 void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_testing(py::module_& module);
 void bind_mixer_testing(py::module_& testing);
+void bind_faults(py::module_& testing);
 
 /// Lets Python run its signal handlers, then asks `callback`, which may be None. It may be called
 /// without the GIL, for as long as `callback` lives.

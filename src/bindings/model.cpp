@@ -1,6 +1,7 @@
 #include "bindings/bindings.h"
 #include "core/device.h"
 #include "core/error.h"
+#include "rl/replicas.h"
 #include "rl/run.h"
 
 namespace inphase::bindings {
@@ -44,7 +45,8 @@ std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector
   }
   const Model& model = *policy.model;
   const Tensor all =
-      score(model, pack(model, examples, microbatch_tokens), {temperature, top_p, top_k}).cpu();
+      score_everywhere(model, pack(model, examples, microbatch_tokens), {temperature, top_p, top_k})
+          .cpu();
   std::vector<std::vector<float>> result;
   const float* next = all.const_data_ptr<float>();
   for (const Example& example : examples) {
@@ -55,7 +57,7 @@ std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector
 
 double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbatch_tokens) {
   const Model& model = *policy.model;
-  const Tensor all = score(model, pack(model, as_examples(rows), microbatch_tokens), {});
+  const Tensor all = score_everywhere(model, pack(model, as_examples(rows), microbatch_tokens), {});
   return -all.mean(at::kDouble).item<double>();
 }
 
@@ -75,7 +77,7 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
   std::map<std::string, Tensor> result;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     if (!ref.parameter->is_frozen()) {
-      result[ref.section().name] = ref.part_of(ref.parameter->grad());
+      result[ref.section().name] = ref.section().place().of(ref.parameter->grad());
     }
   }
   for (Parameter& parameter : model.parameters()) {
@@ -86,7 +88,7 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
 
 std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
                             const SamplingOptions& options, py::handle should_stop) {
-  return policy.sampler.generate(as_prompts(prompts), options, stop_check(should_stop));
+  return generate_everywhere(policy, as_prompts(prompts), options, stop_check(should_stop));
 }
 
 std::map<std::string, int64_t> sampler_stats(const Policy& policy) {
@@ -119,10 +121,16 @@ void bind_requests(py::module_& module) {
       .def(py::init([](int64_t max_new_tokens, int64_t group_size, float temperature, float top_p,
                        int64_t top_k, Tokens stop_tokens, uint64_t seed, int64_t max_sequences,
                        int64_t prefill_tokens, int64_t cache_bytes, bool graphs) {
-             return SamplingOptions{
-                 max_new_tokens,         group_size,  {temperature, top_p, top_k},
-                 std::move(stop_tokens), seed,        max_sequences,
-                 prefill_tokens,         cache_bytes, graphs};
+             return SamplingOptions{max_new_tokens,
+                                    group_size,
+                                    {temperature, top_p, top_k},
+                                    std::move(stop_tokens),
+                                    seed,
+                                    /*first_prompt=*/0,
+                                    max_sequences,
+                                    prefill_tokens,
+                                    cache_bytes,
+                                    graphs};
            }),
            py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens, "group_size"_a = 1,
            "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "stop_tokens"_a = Tokens(),

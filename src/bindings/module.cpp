@@ -2,7 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "core/device.h"
-#include "core/error.h"
+#include "parallel/mesh.h"
 
 namespace inphase::bindings {
 namespace {
@@ -22,6 +22,8 @@ void translate(std::exception_ptr exception) {
   } catch (const std::filesystem::filesystem_error& error) {
     raise("InputError",
           c10::str("cannot use ", error.path1().string(), ": ", error.code().message()));
+  } catch (const RanksLost& error) {
+    raise("RanksLost", error.what());
   } catch (const Interrupted& error) {
     raise("Interrupted", error.what());
   } catch (const c10::OutOfMemoryError& error) {
@@ -56,10 +58,12 @@ std::function<bool()> stop_check(py::handle callback) {
 PYBIND11_MODULE(_engine, module) {
   add_exception(module, "InputError", PyExc_ValueError);
   add_exception(module, "OutOfMemory", PyExc_RuntimeError);
+  add_exception(module, "RanksLost", PyExc_RuntimeError);
   add_exception(module, "Interrupted", PyExc_Exception);
   py::register_local_exception_translator(translate);
 
   module.def("check_device", [](const std::string& name) { parse_device(name); });
+  bind_parallel(module);
   bind_model(module);
   bind_run(module);
   bind_ops(module);

@@ -70,7 +70,7 @@ PolicyLossOptions read_policy_loss(const OptionReader& read) {
   };
 }
 
-LoadOptions read_load_options(const OptionReader& read) {
+LoadOptions read_load_options(const OptionReader& read, Mesh mesh) {
   return {
       .device = parse_device(read.get<std::string>("device")),
       .dtype = parse_dtype(read.get<std::string>("dtype")),
@@ -80,20 +80,21 @@ LoadOptions read_load_options(const OptionReader& read) {
                .targets = read.get<std::vector<std::string>>("lora_targets")},
       .lora_seed = read.get<uint64_t>("seed"),
       .adapter = read.get<std::optional<std::string>>("adapter").value_or(""),
+      .mesh = std::move(mesh),
   };
 }
 
 std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string& out,
                               py::handle options, const SamplingOptions& sampling, int64_t steps,
                               int64_t row_count, const std::string& notes,
-                              const std::string& model_name) {
+                              const std::string& model_name, const Mesh& mesh) {
   using Algorithm = RunOptions::Algorithm;
   const OptionReader read(options);
   RunOptions run = {
       .model_folder = model_folder,
       .model_name = model_name,
       .out = out,
-      .load = read_load_options(read),
+      .load = read_load_options(read, mesh),
       .random_weights = read.get<bool>("random_weights"),
       .seed = read.get<uint64_t>("seed"),
       .algorithm = read.choose<Algorithm>("algorithm",
@@ -126,7 +127,15 @@ template <typename Result>
 auto method(py::handle object, const char* name) {
   return [object, name](const auto&... arguments) {
     const py::gil_scoped_acquire gil;
-    return object.attr(name)(arguments...).template cast<Result>();
+    try {
+      return object.attr(name)(arguments...).template cast<Result>();
+    } catch (const py::error_already_set& error) {
+      // Other ranks must learn that this is a stop, and no failure.
+      if (error.matches(py::module_::import("inphase._engine").attr("Interrupted"))) {
+        throw Interrupted();
+      }
+      throw;
+    }
   };
 }
 
@@ -169,7 +178,7 @@ void export_adapter(const std::string& path, const std::string& model_folder,
 void bind_run(py::module_& module) {
   py::class_<Run>(module, "Run")
       .def(py::init(&make_run), "model_folder"_a, "out"_a, "options"_a, "sampling"_a, "steps"_a,
-           "row_count"_a, "notes"_a, "model_name"_a = "")
+           "row_count"_a, "notes"_a, "model_name"_a = "", "mesh"_a = Mesh())
       .def_property_readonly("step", &Run::step)
       .def_property_readonly("model", &Run::policy, py::return_value_policy::reference_internal)
       .def("run", run_with_hooks, "hooks"_a);
@@ -178,7 +187,13 @@ void bind_run(py::module_& module) {
       .def_property_readonly("folder",
                              [](const Checkpoint& self) { return self.folder().string(); })
       .def_property_readonly("step", [](const Checkpoint& self) { return self.state().step; })
-      .def_property_readonly("notes", [](const Checkpoint& self) { return self.state().notes; });
+      .def_property_readonly("notes", [](const Checkpoint& self) { return self.state().notes; })
+      .def("masters", &Checkpoint::masters)
+      .def("moments", &Checkpoint::moments);
+  py::class_<StoredPieces>(module, "StoredTensors")
+      .def("names", &StoredPieces::names)
+      .def("read", py::overload_cast<const std::string&>(&StoredPieces::read, py::const_),
+           "name"_a);
   module.def(
       "read_checkpoint", [](const std::string& folder) { return Checkpoint(folder); }, "folder"_a);
   module.def(

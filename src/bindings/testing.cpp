@@ -78,6 +78,7 @@ void bind_testing(py::module_& module) {
   testing.def("project", project, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
   bind_mixer_testing(testing);
+  bind_faults(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("sample_tokens", sample_tokens, WithoutGil());
   testing.def("adamw", adamw, WithoutGil());

@@ -45,12 +45,14 @@ void Adapter::add(const std::string& name, const Tensor& values) {
       values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
 }
 
-Adapter Adapter::among(const TensorIndex& tensors, double alpha, const Path& source) {
+Adapter Adapter::among(const std::vector<std::string>& names,
+                       const std::function<Tensor(const std::string&)>& read, double alpha,
+                       const Path& source) {
   Adapter adapter;
   adapter.alpha_ = alpha;
-  for (const auto& [name, tensor] : tensors) {
+  for (const std::string& name : names) {
     if (is_factor(name)) {
-      adapter.add(name, tensor.read());
+      adapter.add(name, read(name));
     }
   }
   require(!adapter.modules_.empty(), source.string(), " holds no LoRA weights");
@@ -73,12 +75,16 @@ Adapter Adapter::read(const Path& folder) {
 
   const Path file = folder / kTensorsFile;
   const TensorIndex tensors = read_safetensors(file);
+  std::vector<std::string> names;
   for (const auto& [name, tensor] : tensors) {
+    names.push_back(name);
     const bool in_trunk = !module_of(name).empty() && name.find("mtp.") == std::string::npos;
     require(is_factor(name) && in_trunk, file.string(), " holds ", name,
             ", but only the linear layers inside the language model's blocks take an adapter");
   }
-  Adapter adapter = among(tensors, fields.number("lora_alpha"), file);
+  Adapter adapter = among(
+      names, [&](const std::string& name) { return tensors.at(name).read(); },
+      fields.number("lora_alpha"), file);
   if (fields.size("r") != adapter.rank()) {
     fields.reject("r", c10::str("the rank of its tensors, ", adapter.rank()));
   }
@@ -93,7 +99,7 @@ Adapter Adapter::of(Model& model) {
   adapter.alpha_ = model.lora().alpha;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     if (ref.parameter->spec().of_adapter) {
-      adapter.add(ref.section().name, ref.weights().read());
+      adapter.add(ref.section().name, ref.read());
     }
   }
   return adapter;
@@ -118,7 +124,7 @@ void Adapter::load_into(Model& model) const {
     require(values.sizes() == section.shape,
             "the adapter was made for another model: ", section.name, " has the shape ",
             values.sizes(), ", but needs ", at::IntArrayRef(section.shape));
-    ref.weights().write(values);
+    ref.load(values);
   }
 }
 

@@ -16,7 +16,9 @@ class Adapter {
   static Adapter of(Model& model);
 
   /// From those of these tensors that are an adapter's.
-  static Adapter among(const TensorIndex& tensors, double alpha, const Path& source);
+  static Adapter among(const std::vector<std::string>& names,
+                       const std::function<Tensor(const std::string&)>& read, double alpha,
+                       const Path& source);
 
   /// What a model must be declared with to take this adapter.
   LoraOptions options() const;

@@ -106,9 +106,7 @@ WeightSource weights_of(Model& model, const ModelFolder& source) {
   for (const SectionRef& ref : sections_of(model.parameters())) {
     refs.emplace(ref.section().name, ref);
   }
-  WeightSource live = [refs](const Section& section) {
-    return refs.at(section.name).weights().read();
-  };
+  WeightSource live = [refs](const Section& section) { return refs.at(section.name).read(); };
   if (model.lora().rank == 0) {
     return live;
   }

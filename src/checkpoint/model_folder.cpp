@@ -105,8 +105,11 @@ WeightSource ModelFolder::stored_weights() const {
 }
 
 std::unique_ptr<Model> ModelFolder::declare(const LoadOptions& options) const {
+  if (options.mesh.pp.size() > 1) {
+    declare({.lora = options.lora});  // one stage cannot tell whether each LoRA target exists
+  }
   return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype),
-                                 options.numerics, options.lora);
+                                 options.numerics, options.lora, options.mesh);
 }
 
 std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
@@ -116,25 +119,34 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
     options.lora = adapter->options();
   }
   auto model = declare(options);
-  check_tied_copies();
-  for (Parameter& parameter : model->parameters()) {
-    parameter.allocate(options.trainable);
-  }
-  if (adapter) {
-    adapter->load_into(*model);
-  } else {
-    initialize_randomly(*model, options.lora_seed, Part::kAdapter);
-  }
+  options.mesh.together([&] {
+    if (options.mesh.world.is_first()) {
+      check_tied_copies();
+    }
+    for (Parameter& parameter : model->parameters()) {
+      parameter.allocate(options.trainable);
+    }
+    if (adapter) {
+      adapter->load_into(*model);
+    } else {
+      initialize_randomly(*model, options.lora_seed, Part::kAdapter);
+    }
+    load_base(*model);
+  });
+  model->parameters().publish();
+  return model;
+}
+
+void ModelFolder::load_base(Model& model) const {
   if (random_seed_) {
-    initialize_randomly(*model, *random_seed_, Part::kBase);
-    return model;
+    initialize_randomly(model, *random_seed_, Part::kBase);
+    return;
   }
-  for (const SectionRef& ref : sections_of(model->parameters())) {
+  for (const SectionRef& ref : sections_of(model.parameters())) {
     if (!ref.parameter->spec().of_adapter) {
-      ref.weights().write(stored(ref.section()).read());
+      ref.load([&](const Box& box) { return stored(ref.section()).read(box); });
     }
   }
-  return model;
 }
 
 }  // namespace inphase

@@ -20,6 +20,8 @@ struct LoadOptions {
   LoraOptions lora;
   uint64_t lora_seed = 0;
   Path adapter;
+
+  Mesh mesh;
 };
 
 /// A Hugging Face model folder whose config and tensor headers have been read and agree.
@@ -46,6 +48,7 @@ class ModelFolder {
 
  private:
   const StoredTensor& stored(const Section& section) const;
+  void load_base(Model& model) const;
   void check_tensors() const;
   void check_tied_copies() const;
 

@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <iomanip>
+#include <set>
 
 #include "core/error.h"
 
@@ -13,8 +14,8 @@ namespace fs = std::filesystem;
 constexpr int64_t kFormatVersion = 1;
 constexpr const char* kCheckpointsFolder = "checkpoints";
 constexpr const char* kStateFile = "state.json";
-constexpr const char* kMastersFile = "weights.safetensors";
-constexpr const char* kOptimizerFile = "optimizer.safetensors";
+constexpr const char* kMastersStem = "weights";
+constexpr const char* kMomentsStem = "optimizer";
 constexpr std::string_view kStepPrefix = "step-";
 
 /// The checkpoints of a run, by step.
@@ -57,6 +58,7 @@ RunState read_state(const Path& path) {
       .updates = count("updates"),
       .epoch = count("epoch"),
       .rows_done = count("rows_done"),
+      .ranks = count("ranks"),
       .random_weights = fields.value("random_weights", Json()) == true,
       .lora_alpha = alpha.get<double>(),
       .notes = notes.get<std::string>(),
@@ -69,18 +71,28 @@ void write_state(const Path& path, const RunState& state) {
                     {"updates", state.updates},
                     {"epoch", state.epoch},
                     {"rows_done", state.rows_done},
+                    {"ranks", state.ranks},
                     {"random_weights", state.random_weights},
                     {"lora_alpha", state.lora_alpha},
                     {"notes", state.notes}});
 }
 
 /// Frozen weights are left in the model's own folder, unless it has none.
-std::vector<SectionRef> saved_sections(Model& model, const RunState& state) {
-  std::vector<SectionRef> sections = sections_of(model.parameters());
-  std::erase_if(sections, [&](const SectionRef& ref) {
-    return ref.parameter->is_frozen() && !state.random_weights;
-  });
-  return sections;
+std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
+  std::vector<SavedTensor> masters;
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    if (!ref.parameter->is_frozen() || state.random_weights) {
+      masters.push_back({ref.section().name, ref, ref.parameter->owned()});
+    }
+  }
+  return masters;
+}
+
+void remove_all_but_last(const Path& out, int64_t keep) {
+  auto all = list_checkpoints(out);
+  while (keep > 0 && std::ssize(all) > keep) {
+    remove_folder(all.extract(all.begin()).mapped());
+  }
 }
 
 }  // namespace
@@ -89,32 +101,35 @@ Checkpoint::Checkpoint(Path folder)
     : folder_(std::move(folder)), state_(read_state(folder_ / kStateFile)) {}
 
 void Checkpoint::save(const Path& out, const RunState& state, Model& model,
-                      const std::vector<NamedTensor>& optimizer, int64_t keep) {
-  std::vector<PendingTensor> masters;
-  for (const SectionRef& ref : saved_sections(model, state)) {
-    masters.push_back({float_header(ref.section().name, ref.section().shape, at::kFloat),
-                       [ref] { return ref.weights().read(); }});
-  }
-  std::vector<PendingTensor> moments;
-  moments.reserve(optimizer.size());
-  for (const NamedTensor& named : optimizer) {
-    moments.push_back(
-        {float_header(named.name, named.tensor.sizes().vec(), named.tensor.scalar_type()),
-         [&named] { return named.tensor; }});
-  }
-
-  remove_leftovers(out / kCheckpointsFolder);
-  StagedFolder staged(out / kCheckpointsFolder /
-                      c10::str(kStepPrefix, std::setw(6), std::setfill('0'), state.step));
-  write_safetensors(staged.path() / kMastersFile, std::move(masters));
-  write_safetensors(staged.path() / kOptimizerFile, std::move(moments));
-  write_state(staged.path() / kStateFile, state);
-  staged.commit();
-
-  auto all = list_checkpoints(out);
-  while (keep > 0 && std::ssize(all) > keep) {
-    remove_folder(all.extract(all.begin()).mapped());
-  }
+                      const std::vector<SavedTensor>& optimizer, int64_t keep) {
+  const Mesh& mesh = model.mesh();
+  const RankGroup& world = mesh.world;
+  std::optional<StagedFolder> staged;  // the first rank's
+  mesh.together([&] {
+    if (world.is_first()) {
+      remove_leftovers(out / kCheckpointsFolder);
+      staged.emplace(out / kCheckpointsFolder /
+                     c10::str(kStepPrefix, std::setw(6), std::setfill('0'), state.step));
+    }
+  });
+  const Json name = world.share(staged ? staged->path().filename().string() : "").front();
+  const Path folder = out / kCheckpointsFolder / name.get<std::string>();
+  mesh.together([&] {
+    const auto file = [&](const char* stem) {
+      return piece_file(folder, stem, world.rank(), world.size());
+    };
+    write_pieces(file(kMastersStem), saved_masters(model, state), /*as_masters=*/true);
+    write_pieces(file(kMomentsStem), optimizer, /*as_masters=*/false);
+  });
+  mesh.together([&] {
+    if (staged) {
+      RunState written = state;
+      written.ranks = world.size();
+      write_state(folder / kStateFile, written);
+      staged->commit();
+      remove_all_but_last(out, keep);
+    }
+  });
 }
 
 std::optional<Checkpoint> Checkpoint::latest(const Path& out) {
@@ -125,56 +140,59 @@ std::optional<Checkpoint> Checkpoint::latest(const Path& out) {
   return Checkpoint(all.rbegin()->second);
 }
 
+StoredPieces Checkpoint::masters() const {
+  return {folder_, kMastersStem, state_.ranks};
+}
+
+StoredPieces Checkpoint::moments() const {
+  return {folder_, kMomentsStem, state_.ranks};
+}
+
 std::optional<Adapter> Checkpoint::adapter() const {
   if (state_.lora_alpha == 0) {
     return std::nullopt;
   }
-  const Path file = folder_ / kMastersFile;
-  return Adapter::among(read_safetensors(file), state_.lora_alpha, file);
+  const StoredPieces saved = masters();
+  return Adapter::among(
+      saved.names(), [&](const std::string& name) { return saved.read(name); }, state_.lora_alpha,
+      folder_);
 }
 
 WeightSource Checkpoint::weights(const ModelFolder& source) const {
   const std::optional<Adapter> trained = adapter();
-  const auto model = source.declare({.lora = trained ? trained->options() : LoraOptions()});
-  require_a_place_for_all(sections_of(model->parameters()));
-  if (!trained) {
-    return masters();
-  }
-  return trained->merged_with(state_.random_weights ? masters() : source.stored_weights());
-}
-
-WeightSource Checkpoint::masters() const {
-  const Path file = folder_ / kMastersFile;
-  return [file, index = read_safetensors(file)](const Section& section) {
-    return find_tensor(index, section.name, section.shape, file).read();
+  StoredPieces pieces = masters();
+  require_a_place_for_all(pieces,
+                          *source.declare({.lora = trained ? trained->options() : LoraOptions()}));
+  WeightSource saved = [pieces = std::move(pieces)](const Section& section) {
+    return pieces.read(section.name, section.shape, Box::all_of(section.shape));
   };
+  if (!trained) {
+    return saved;
+  }
+  return trained->merged_with(state_.random_weights ? saved : source.stored_weights());
 }
 
-void Checkpoint::require_a_place_for_all(const std::vector<SectionRef>& sections) const {
-  TensorIndex unclaimed = read_safetensors(folder_ / kMastersFile);
-  for (const SectionRef& ref : sections) {
-    unclaimed.erase(ref.section().name);
+void Checkpoint::require_a_place_for_all(const StoredPieces& masters, Model& whole_model) const {
+  std::set<std::string> places;
+  for (const SectionRef& ref : sections_of(whole_model.parameters())) {
+    places.insert(ref.section().name);
   }
-  if (!unclaimed.empty()) {
-    refuse(folder_.string(), " holds ", unclaimed.begin()->first,
-           ", which this model lacks; use the model that the run started from");
+  for (const std::string& name : masters.names()) {
+    require(places.contains(name), folder_.string(), " holds ", name,
+            ", which this model lacks; use the model that the run started from");
   }
 }
 
-void Checkpoint::restore(Model& model, const std::vector<NamedTensor>& optimizer) const {
-  const std::vector<SectionRef> sections = saved_sections(model, state_);
-  require_a_place_for_all(sections);
-  const Path file = folder_ / kOptimizerFile;
-  const TensorIndex moments = read_safetensors(file);
-  require(moments.empty() == optimizer.empty(), folder_.string(),
+void Checkpoint::restore(const ModelFolder& source, Model& model,
+                         const std::vector<SavedTensor>& optimizer) const {
+  const StoredPieces saved = masters();
+  require_a_place_for_all(saved, *source.declare({.lora = model.lora()}));
+  const StoredPieces saved_moments = moments();
+  const bool trains = !std::ranges::all_of(model.parameters(), &Parameter::is_frozen);
+  require(!trains || saved_moments.empty() == optimizer.empty(), folder_.string(),
           " was saved with another optimizer; resume with the same one");
-  for (const auto& [name, tensor] : optimizer) {
-    tensor.copy_(find_tensor(moments, name, tensor.sizes().vec(), file).read());
-  }
-  const WeightSource saved = masters();
-  for (const SectionRef& ref : sections) {
-    ref.weights().write(saved(ref.section()));
-  }
+  saved_moments.fill(optimizer);
+  saved.fill(saved_masters(model, state_));
 }
 
 }  // namespace inphase

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "checkpoint/export.h"
+#include "checkpoint/pieces.h"
 
 namespace inphase {
 
@@ -12,15 +13,10 @@ struct RunState {
   int64_t updates = 0;  // optimizer updates applied; a skipped one does not count
   int64_t epoch = 0;
   int64_t rows_done = 0;  // in this epoch
+  int64_t ranks = 1;      // that wrote the checkpoint
   bool random_weights = false;
   double lora_alpha = 0;  // 0 without an adapter
   std::string notes;      // kept for the caller, and never read here
-};
-
-/// A tensor of the optimizer's, under its name in a checkpoint.
-struct NamedTensor {
-  std::string name;
-  Tensor tensor;
 };
 
 /// One saved step: state.json, and tensors in the published names and shapes. See
@@ -30,8 +26,9 @@ class Checkpoint {
   explicit Checkpoint(Path folder);
 
   /// Writes `out`/checkpoints/step-N atomically, then removes all but the last `keep` (0: none).
+  /// All ranks call it, and write to one file system.
   static void save(const Path& out, const RunState& state, Model& model,
-                   const std::vector<NamedTensor>& optimizer, int64_t keep);
+                   const std::vector<SavedTensor>& optimizer, int64_t keep);
   static std::optional<Checkpoint> latest(const Path& out);
 
   const Path& folder() const { return folder_; }
@@ -41,11 +38,16 @@ class Checkpoint {
   WeightSource weights(const ModelFolder& source) const;
   std::optional<Adapter> adapter() const;
 
-  void restore(Model& model, const std::vector<NamedTensor>& optimizer) const;
+  StoredPieces masters() const;
+  StoredPieces moments() const;
+
+  /// Into this rank's part of a model from `source`, under any layout. `Parameter::publish` must
+  /// follow.
+  void restore(const ModelFolder& source, Model& model,
+               const std::vector<SavedTensor>& optimizer) const;
 
  private:
-  WeightSource masters() const;
-  void require_a_place_for_all(const std::vector<SectionRef>& sections) const;
+  void require_a_place_for_all(const StoredPieces& masters, Model& whole_model) const;
 
   Path folder_;
   RunState state_;

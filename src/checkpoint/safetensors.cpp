@@ -105,6 +105,15 @@ Tensor StoredTensor::read() const {
   return read_bytes().view(float_dtype()).view(shape);
 }
 
+Tensor StoredTensor::read(const Box& box) const {
+  const Box rows = {box.rows, Box::all_of(shape).columns};
+  const Tensor data = at::empty(rows.shape_in(shape), float_dtype());
+  const int64_t row_bytes = bytes / shape.front();
+  File::open(file).read(offset + box.rows.begin * row_bytes, data.data_ptr(),
+                        box.rows.size * row_bytes);
+  return box.within(rows).of(data);
+}
+
 TensorIndex read_safetensors(const Path& file) {
   const File input = File::open(file);
   const int64_t file_bytes = input.size();

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/files.h"
-#include "core/types.h"
+#include "parallel/split.h"
 
 namespace inphase {
 
@@ -28,6 +28,7 @@ struct StoredTensor : TensorHeader {
   /// Refuses any dtype but the floating-point ones of 16 bits or more.
   at::ScalarType float_dtype() const;
   Tensor read() const;
+  Tensor read(const Box& box) const;
   Tensor read_bytes() const;
 };
 

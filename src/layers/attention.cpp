@@ -3,21 +3,55 @@
 #include "core/device.h"
 
 namespace inphase {
+namespace {
+
+/// With fewer key heads than ranks, neighbouring ranks hold copies of one.
+int64_t key_head_copies(const LayerContext& context, const ops::AttentionShape& whole) {
+  const int64_t ranks = context.mesh.tp.size();
+  return ranks % whole.key_heads == 0 ? ranks / whole.key_heads : 1;
+}
+
+ops::AttentionShape own_shape(const LayerContext& context, ops::AttentionShape shape) {
+  shape.query_heads = context.share_of(shape.query_heads, "attention heads");
+  shape.key_heads =
+      context.share_of(shape.key_heads * key_head_copies(context, shape), "key and value heads");
+  return shape;
+}
+
+Linear declare_input(const LayerContext& context, const std::string& name,
+                     const AttentionOptions& options) {
+  const ops::AttentionShape& whole = options.shape;
+  const RankGroup& tp = context.mesh.tp;
+  const int64_t copies = key_head_copies(context, whole);
+  const int64_t own_columns = whole.key_columns() * copies / tp.size();
+  const Split keys = {.ranges = {{tp.rank() / copies * own_columns, own_columns}},
+                      .copies = copies,
+                      .summed = true};
+  return Linear::into_branch(
+      context,
+      {{name + ".q_proj", whole.query_columns(), Split::of_rows(tp, {whole.query_columns()})},
+       {name + ".k_proj", whole.key_columns(), keys},
+       {name + ".v_proj", whole.key_columns(), keys}},
+      {.bias = options.input_bias});
+}
+
+}  // namespace
 
 Attention::Attention(const LayerContext& context, const std::string& name,
                      const AttentionOptions& options)
-    : shape_(options.shape),
-      input_(context, context.hidden_width,
-             {{name + ".q_proj", shape_.query_columns()},
-              {name + ".k_proj", shape_.key_columns()},
-              {name + ".v_proj", shape_.key_columns()}},
-             {.bias = options.input_bias}),
-      output_(context, shape_.query_heads * shape_.width,
-              {{name + ".o_proj", context.hidden_width}}, {.bias = options.output_bias}),
+    : shape_(own_shape(context, options.shape)),
+      exchange_(context.mesh.cp, shape_, context.parameters.options().device()),
+      input_(declare_input(context, name, options)),
+      output_(Linear::out_of_branch(context, name + ".o_proj",
+                                    options.shape.query_heads * shape_.width, options.output_bias)),
       rope_frequencies_(upload(options.rope_frequencies, context.parameters.options().device())) {
   if (options.query_key_norm) {
-    query_norm_ = &add_norm_weight(context.parameters, name + ".q_norm", shape_.width, shape_.norm);
-    key_norm_ = &add_norm_weight(context.parameters, name + ".k_norm", shape_.width, shape_.norm);
+    const auto add_norm = [&](const char* suffix) {
+      return &add_norm_weight(context.parameters, name + suffix, shape_.width, shape_.norm,
+                              Split::summed_copy());
+    };
+    query_norm_ = add_norm(".q_norm");
+    key_norm_ = add_norm(".k_norm");
   }
   const CacheLayout::Entry heads = {{shape_.key_heads, shape_.width},
                                     context.parameters.options().dtype().toScalarType()};
@@ -32,12 +66,28 @@ Tensor Attention::forward(const Tensor& x, const Tensor& residual, const ops::Ba
     weights.query_norm = query_norm_->tracked();
     weights.key_norm = key_norm_->tracked();
   }
+  const Tensor projected = input_.forward(x);
+  if (batch.shard) {
+    const Tensor mixed = ops::attention(exchange_.to_heads(projected), weights, exchange_.shape(),
+                                        batch.shard->whole, {});
+    return output_.forward(exchange_.to_rows(mixed), residual);
+  }
   ops::AttentionCache stored;
   if (cache != nullptr) {
     stored = {cache->per_token(keys_), cache->per_token(values_)};
   }
-  const Tensor mixed = ops::attention(input_.forward(x), weights, shape_, batch, stored);
+  const Tensor mixed = ops::attention(projected, weights, shape_, batch, stored);
   return output_.forward(mixed, residual);
+}
+
+BranchCosts Attention::costs() const {
+  const ops::AttentionShape& shape = exchange_.shape();
+  const int64_t ranks = exchange_.ranks();
+  const int64_t projected = ranks * (shape.query_columns() + 2 * shape.key_columns());
+  const int64_t mixed = ranks * shape.query_heads * shape.width;
+  // Besides the projection: the rotated queries and keys, and the output before and after its gate.
+  return {.kept_values = projected + ranks * shape.key_columns() + mixed * (shape.gated ? 3 : 2),
+          .exchanged_values = ranks > 1 ? projected + mixed : 0};
 }
 
 bool Attention::has_decode_kernels() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/block.h"
+#include "layers/head_exchange.h"
 #include "layers/linear.h"
 #include "ops/attention.h"
 
@@ -22,9 +23,11 @@ class Attention : public Branch {
   Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
                  const Cache* cache) const override;
   bool has_decode_kernels() const override;
+  BranchCosts costs() const override;
 
  private:
-  ops::AttentionShape shape_;
+  ops::AttentionShape shape_;  // of this rank of TP
+  HeadExchange exchange_;
   Linear input_;
   Linear output_;
   Parameter* query_norm_ = nullptr;

@@ -14,6 +14,14 @@ struct LayerContext {
   int64_t hidden_width;
   ops::Numerics numerics;
   const LoraOptions& lora;
+  const Mesh& mesh;
+
+  /// A rank's share of `count` things that TP splits, which the message calls `what`.
+  int64_t share_of(int64_t count, const char* what) const {
+    require(count % mesh.tp.size() == 0, "--tp ", mesh.tp.size(), " does not divide the model's ",
+            count, " ", what);
+    return count / mesh.tp.size();
+  }
 };
 
 }  // namespace inphase

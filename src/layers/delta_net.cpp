@@ -1,6 +1,8 @@
 #include "layers/delta_net.h"
 
+#include "kernels/chunk.h"
 #include "kernels/delta_recent.h"
+#include "layers/state_relay.h"
 
 namespace inphase {
 namespace {
@@ -15,30 +17,53 @@ int64_t recent_floats(const LayerContext& context) {
   return context.parameters.options().device().is_cuda() ? bytes / sizeof(float) : 0;
 }
 
+ops::DeltaNetShape own_shape(const LayerContext& context, ops::DeltaNetShape shape) {
+  shape.key_heads = context.share_of(shape.key_heads, "Gated DeltaNet key heads");
+  shape.value_heads = context.share_of(shape.value_heads, "Gated DeltaNet value heads");
+  return shape;
+}
+
+/// q, k and v are each split by heads.
+Split conv_split(const RankGroup& tp, const ops::DeltaNetShape& whole) {
+  return Split::of_rows(tp, {whole.key_columns(), whole.key_columns(), whole.value_columns()});
+}
+
+Linear declare_input(const LayerContext& context, const std::string& name,
+                     const ops::DeltaNetShape& whole) {
+  const RankGroup& tp = context.mesh.tp;
+  const Split heads = Split::of_rows(tp, {whole.value_heads});
+  return Linear::into_branch(
+      context,
+      {{name + ".in_proj_qkv", whole.conv_columns(), conv_split(tp, whole)},
+       {name + ".in_proj_z", whole.value_columns(), Split::of_rows(tp, {whole.value_columns()})},
+       {name + ".in_proj_b", whole.value_heads, heads},
+       {name + ".in_proj_a", whole.value_heads, heads}},
+      {.width_multiple = kProjectionMultiple});
+}
+
 }  // namespace
 
 DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
                    const ops::DeltaNetShape& shape)
-    : shape_(shape),
-      input_(context, context.hidden_width,
-             {{name + ".in_proj_qkv", shape.conv_columns()},
-              {name + ".in_proj_z", shape.value_columns()},
-              {name + ".in_proj_b", shape.value_heads},
-              {name + ".in_proj_a", shape.value_heads}},
-             {.width_multiple = kProjectionMultiple}),
-      output_(context, shape.value_columns(), {{name + ".out_proj", context.hidden_width}}, {}),
-      conv_(&context.parameters.add(name + ".conv1d.weight",
-                                    {shape.conv_columns(), 1, shape.conv_width}, Init::kFanIn)),
-      a_log_(&context.parameters.add(name + ".A_log", {shape.value_heads}, Init::kLogDecayRate)),
-      dt_bias_(
-          &context.parameters.add(name + ".dt_bias", {shape.value_heads}, Init::kTimeStepBias)),
-      norm_(&add_norm_weight(context.parameters, name + ".norm", shape.value_width, {})),
-      windows_(context.cache.add_per_slot({{shape.conv_width, shape.conv_columns()},
-                                           context.parameters.options().dtype().toScalarType()})),
-      states_(context.cache.add_per_slot(
-          {{shape.value_heads, shape.value_width, shape.key_width}, at::kFloat})),
-      recent_(
-          context.cache.add_per_slot({{shape.value_heads, recent_floats(context)}, at::kFloat})) {
+    : shape_(own_shape(context, shape)),
+      cp_(context.mesh.cp.named("cp_delta_net")),
+      input_(declare_input(context, name, shape)),
+      output_(Linear::out_of_branch(context, name + ".out_proj", shape.value_columns(), false)) {
+  require(cp_.size() == 1 || shape.conv_width <= ops::kLeastShardRows + 1,
+          "--cp needs a conv of width ", ops::kLeastShardRows + 1, " or less");
+  Parameters& parameters = context.parameters;
+  const Split heads = Split::of_rows(context.mesh.tp, {shape.value_heads});
+  conv_ = &parameters.add(name + ".conv1d.weight", {shape.conv_columns(), 1, shape.conv_width},
+                          Init::kFanIn, conv_split(context.mesh.tp, shape));
+  a_log_ = &parameters.add(name + ".A_log", {shape.value_heads}, Init::kLogDecayRate, heads);
+  dt_bias_ = &parameters.add(name + ".dt_bias", {shape.value_heads}, Init::kTimeStepBias, heads);
+  norm_ = &add_norm_weight(parameters, name + ".norm", shape.value_width, {}, Split::summed_copy());
+
+  windows_ = context.cache.add_per_slot(
+      {{shape_.conv_width, shape_.conv_columns()}, parameters.options().dtype().toScalarType()});
+  states_ = context.cache.add_per_slot(
+      {{shape_.value_heads, shape_.value_width, shape_.key_width}, at::kFloat});
+  recent_ = context.cache.add_per_slot({{shape_.value_heads, recent_floats(context)}, at::kFloat});
   context.cache.conv_width = shape.conv_width;
 }
 
@@ -46,12 +71,30 @@ Tensor DeltaNet::forward(const Tensor& x, const Tensor& residual, const ops::Bat
                          const Cache* cache) const {
   const ops::DeltaNetWeights weights = {conv_->tracked(), a_log_->tracked(), dt_bias_->tracked(),
                                         norm_->tracked()};
+  const Tensor projected = input_.forward(x);
+  if (batch.shard) {
+    return output_.forward(delta_net_of_shard(cp_, projected, weights, shape_, batch), residual);
+  }
   ops::DeltaNetCache stored;
   if (cache != nullptr) {
     stored = {cache->per_slot(windows_), cache->per_slot(states_), cache->per_slot(recent_)};
   }
-  const Tensor mixed = ops::delta_net(input_.forward(x), weights, shape_, batch, stored);
+  const Tensor mixed = ops::delta_net(projected, weights, shape_, batch, stored);
   return output_.forward(mixed, residual);
+}
+
+BranchCosts DeltaNet::costs() const {
+  using kernels::kChunkRows;
+  const int64_t state = shape_.value_heads * shape_.key_width * shape_.value_width;
+  // For each chunk the kernels keep its entry state, what it writes, and three square matrices.
+  const int64_t scratch =
+      state / kChunkRows + shape_.value_columns() + 3 * kChunkRows * shape_.value_heads;
+  const int64_t summary =
+      shape_.value_heads * shape_.key_width * (shape_.key_width + shape_.value_width);
+  return {.kept_values = input_.output_width() + shape_.conv_columns() + 2 * shape_.value_columns(),
+          .kept_bytes = 2 * scratch,
+          .halo_values = (shape_.conv_width - 1) * shape_.conv_columns(),
+          .state_bytes = 4 * summary};
 }
 
 }  // namespace inphase

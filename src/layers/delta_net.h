@@ -14,9 +14,11 @@ class DeltaNet : public Branch {
   Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
                  const Cache* cache) const override;
   bool has_decode_kernels() const override { return shape_.has_kernels(); }
+  BranchCosts costs() const override;
 
  private:
-  ops::DeltaNetShape shape_;
+  ops::DeltaNetShape shape_;  // of this rank of TP
+  RankGroup cp_;
   Linear input_;
   Linear output_;
   Parameter* conv_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/parameter.h"
+#include "layers/token_table.h"
 #include "ops/logits.h"
 #include "ops/numerics.h"
 
@@ -22,25 +22,37 @@ class TokenLoss {
 /// time, so the logits of a whole microbatch never exist.
 class Head {
  public:
-  Head(Parameter& weight, ops::Numerics numerics) : weight_(&weight), numerics_(numerics) {}
+  Head(TokenTable table, ops::Numerics numerics) : table_(table), numerics_(numerics) {}
 
+  Parameter& weight() const { return table_.weight(); }
+
+  /// Of the whole vocabulary.
   Tensor logits(const Tensor& hidden) const;
 
   /// Float32 [rows]: the log-probability of each row's target.
   Tensor score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution) const;
 
-  /// Adds the loss's gradient to the weight's, and returns the one for `hidden`. Each piece's
+  /// Adds the loss's gradient to the weight's, and returns this rank's part of the one for
+  /// `hidden`. Each piece's
   /// logits are computed once, and turned into their own gradient while they are at hand.
   Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
                   const TokenLoss& loss, int64_t first_target) const;
 
   /// The most memory that the logits of so many rows take at once.
   int64_t working_bytes(int64_t rows) const;
+  /// The same for any head that runs on a GPU's kernels.
+  static int64_t kernel_bytes(int64_t rows, int64_t vocabulary);
 
  private:
+  bool runs_on_kernels() const;
   int64_t piece_rows(int64_t rows) const;
+  Tensor own_logits(const Tensor& hidden) const;
 
-  Parameter* weight_;
+  /// Overwrites the logits with the loss's gradient, but for a factor [rows, 1], which it returns.
+  Tensor differentiate(const Tensor& logits, const Tensor& targets, ops::Distribution distribution,
+                       const TokenLoss& loss, int64_t first_target) const;
+
+  TokenTable table_;
   ops::Numerics numerics_;
 };
 

@@ -11,18 +11,35 @@ Linear::Linear(const LayerContext& context, int64_t input_width, const std::vect
   ParameterSpec weight;
   ParameterSpec bias = {.init = Init::kZeros};
   int64_t width = 0;
-  for (const Output& output : outputs) {
-    weight.sections.push_back({output.name + ".weight", {output.width, input_width}, width});
-    bias.sections.push_back({output.name + ".bias", {output.width}, width});
-    width += output.width;
+  for (const auto& [name, whole_width, split] : outputs) {
+    weight.sections.push_back({name + ".weight", {whole_width, input_width}, width, 0, split});
+    bias.sections.push_back(
+        {name + ".bias", {whole_width}, width, 0, split.by_columns ? Split::summed_copy() : split});
+    width += weight.sections.back().place().rows.size;
   }
   bias.shape = {round_up(width, options.width_multiple)};
-  weight.shape = {bias.shape.front(), input_width};
+  weight.shape = {bias.shape.front(), weight.sections.front().place().columns.size};
   weight_ = &context.parameters.add(std::move(weight));
   if (options.bias) {
-    bias_ = &context.parameters.add(std::move(bias));
+    Parameter& declared = context.parameters.add(std::move(bias));
+    // Of the parts of a sum, only the first takes the bias.
+    if (!outputs.front().split.by_columns || context.mesh.tp.is_first()) {
+      bias_ = &declared;
+    }
   }
   lora_ = Lora::declare(context, weight_->spec());
+}
+
+Linear Linear::into_branch(const LayerContext& context, const std::vector<Output>& outputs,
+                           Options options) {
+  return {context, context.hidden_width, outputs, options};
+}
+
+Linear Linear::out_of_branch(const LayerContext& context, const std::string& name,
+                             int64_t input_width, bool bias) {
+  const Output output = {name, context.hidden_width,
+                         Split::of_columns(context.mesh.tp, input_width)};
+  return {context, input_width, {output}, {.bias = bias}};
 }
 
 Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {

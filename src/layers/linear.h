@@ -10,19 +10,31 @@ class Linear {
   struct Output {
     std::string name;  // without ".weight"
     int64_t width;
+    Split split;
   };
   struct Options {
     bool bias = false;
     int64_t width_multiple = 1;  // columns of zeros pad the output to this
   };
 
-  Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
-         Options options);
+  /// From the residual stream into a branch. TP splits its outputs.
+  static Linear into_branch(const LayerContext& context, const std::vector<Output>& outputs,
+                            Options options);
+
+  /// And back. TP splits its `input_width` inputs, so each rank's result is a part of a sum.
+  static Linear out_of_branch(const LayerContext& context, const std::string& name,
+                              int64_t input_width, bool bias);
+
+  int64_t input_width() const { return weight_->spec().shape.back(); }
+  int64_t output_width() const { return weight_->spec().shape.front(); }
 
   /// `residual`, if defined, is added inside the product.
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
  private:
+  Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
+         Options options);
+
   Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const;
 
   ops::Numerics numerics_;

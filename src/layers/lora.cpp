@@ -26,9 +26,19 @@ std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSp
   for (const Section& section : base.sections) {
     const std::string module = section.name.substr(0, section.name.rfind('.'));
     if (is_target(context.lora, module)) {
-      down.sections.push_back({c10::str(module, kLoraDown), {rank, inputs}, ranks});
-      up.sections.push_back(
-          {c10::str(module, kLoraUp), {section.shape.front(), rank}, section.first_row, ranks});
+      // One factor is split like the weight, and the other gets a part of its gradient on each
+      // rank.
+      const bool by_columns = section.split.by_columns;
+      down.sections.push_back({c10::str(module, kLoraDown),
+                               {rank, section.shape.back()},
+                               ranks,
+                               0,
+                               by_columns ? section.split : Split::summed_copy()});
+      up.sections.push_back({c10::str(module, kLoraUp),
+                             {section.shape.front(), rank},
+                             section.first_row,
+                             ranks,
+                             by_columns ? Split::summed_copy() : section.split});
       ranks += rank;
     }
   }
@@ -53,8 +63,8 @@ Tensor Lora::expand(const Tensor& low, const Tensor& base_output) const {
 Tensor Lora::backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const {
   const Tensor whole = at::zeros_like(up_->grad());
   ops::accumulate_weight_grad(whole, d_out, low);
-  for (size_t section = 0; section < up_->spec().sections.size(); ++section) {
-    up_->section_of(up_->grad(), section).add_(up_->section_of(whole, section));
+  for (const Section& section : up_->spec().sections) {
+    section.place().of(up_->grad()).add_(section.place().of(whole));
   }
   const Tensor d_low = scaled(ops::project_back(d_out, up_->value()));
   ops::accumulate_weight_grad(down_->grad(), d_low, x);

@@ -10,9 +10,13 @@ namespace inphase {
 class Mlp : public Branch {
  public:
   Mlp(const LayerContext& context, const std::string& name, int64_t width, bool bias)
-      : gate_up_(context, context.hidden_width,
-                 {{name + ".gate_proj", width}, {name + ".up_proj", width}}, {.bias = bias}),
-        down_(context, width, {{name + ".down_proj", context.hidden_width}}, {.bias = bias}) {}
+      : width_(context.share_of(width, "columns of its feed-forward network")),
+        gate_up_(Linear::into_branch(
+            context,
+            {{name + ".gate_proj", width, Split::of_rows(context.mesh.tp, {width})},
+             {name + ".up_proj", width, Split::of_rows(context.mesh.tp, {width})}},
+            {.bias = bias})),
+        down_(Linear::out_of_branch(context, name + ".down_proj", width, bias)) {}
 
   Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& /*batch*/,
                  const Cache* /*cache*/) const override {
@@ -20,8 +24,10 @@ class Mlp : public Branch {
   }
 
   bool has_decode_kernels() const override { return true; }
+  BranchCosts costs() const override { return {.kept_values = 3 * width_}; }
 
  private:
+  int64_t width_;
   Linear gate_up_;
   Linear down_;
 };

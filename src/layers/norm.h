@@ -1,21 +1,24 @@
 #pragma once
 
-#include "layers/parameter.h"
+#include "layers/context.h"
 #include "ops/norm.h"
 
 namespace inphase {
 
 /// Declares the weight of a norm that starts as the identity.
 inline Parameter& add_norm_weight(Parameters& parameters, const std::string& name, int64_t width,
-                                  ops::NormOptions options) {
+                                  ops::NormOptions options, Split split) {
   return parameters.add(name + ".weight", {width},
-                        options.weight_offset == 0 ? Init::kOnes : Init::kZeros);
+                        options.weight_offset == 0 ? Init::kOnes : Init::kZeros, std::move(split));
 }
 
+/// A norm of the residual stream.
 class RmsNorm {
  public:
-  RmsNorm(Parameters& parameters, const std::string& name, int64_t width, ops::NormOptions options)
-      : weight_(&add_norm_weight(parameters, name, width, options)), options_(options) {}
+  RmsNorm(const LayerContext& context, const std::string& name, ops::NormOptions options)
+      : weight_(&add_norm_weight(context.parameters, name, context.hidden_width, options,
+                                 {.summed = context.mesh.layout.sp})),
+        options_(options) {}
 
   ops::NormResult forward(const Tensor& x) const {
     return ops::rms_norm(x, weight_->tracked(), options_);

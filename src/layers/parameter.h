@@ -1,41 +1,24 @@
 #pragma once
 
 #include <deque>
-#include <string>
 
+#include "layers/parameter_spec.h"
 #include "ops/adamw.h"
+#include "parallel/mesh.h"
 
 namespace inphase {
 
-/// One tensor of a checkpoint, and where it lies in its parameter.
-struct Section {
-  std::string name;
-  std::vector<int64_t> shape;
-  int64_t first_row = 0;
-  int64_t first_column = 0;
-};
-
-/// How a model without pretrained weights starts.
-enum class Init { kNormal, kZeros, kOnes, kFanIn, kLogDecayRate, kTimeStepBias };
-
-/// All that loading, export, checkpoints and the optimizer know about a parameter.
-struct ParameterSpec {
-  std::vector<int64_t> shape;
-  std::vector<Section> sections;  // whatever lies outside them is zero, and stays zero
-  Init init = Init::kNormal;
-  bool of_adapter = false;
-
-  /// Matrices are held in the model's dtype. Everything else is small, and stays in float32.
-  bool is_matrix() const { return shape.size() == 2; }
-};
-
 /// Weights are not autograd leaves, which would round their gradients to the weights' dtype.
 /// Each backward adds into the float32 `grad()` instead.
+///
+/// A replica owns some of a matrix's rows: only it has their masters, and only it updates them.
 class Parameter {
  public:
-  Parameter(ParameterSpec spec, at::TensorOptions model_options, bool frozen);
+  Parameter(ParameterSpec spec, at::TensorOptions model_options, bool frozen, const Mesh& mesh);
 
   const ParameterSpec& spec() const { return spec_; }
+  const Mesh& mesh() const { return *mesh_; }
+  at::TensorOptions options() const { return options_; }
 
   /// A frozen parameter gets no gradient.
   bool is_frozen() const { return frozen_; }
@@ -43,47 +26,91 @@ class Parameter {
   /// Makes room for the values, all zero. Only a trainable parameter has float32 precision.
   void allocate(bool trainable);
 
-  /// In place of `allocate`: reads the memory of another model's parameter.
-  void share(const Parameter& other) { weights_ = other.weights_; }
+  /// In place of `allocate`: the present values of another model's parameter. Those of a frozen one
+  /// are not copied.
+  void take_values(const Parameter& other);
 
-  const Tensor& value() const { return weights_.value; }
-  const ops::MasterWeights& weights() const { return weights_; }
+  /// Under FSDP, there only for the life of a Gathered.
+  const Tensor& value() const { return value_; }
 
   /// The value of a float32 parameter, as an op's input whose gradient lands in `grad()`.
   Tensor tracked();
 
-  /// Starts at zero, and takes memory only until `release_grad`.
+  /// This rank's part of the gradient. It starts at zero, and takes memory only until it is reduced
+  /// or released.
   const Tensor& grad();
-  void release_grad() { grad_ = Tensor(); }
 
-  /// One section's part of any tensor that is shaped like the value.
-  Tensor section_of(const Tensor& whole, size_t section) const;
-  ops::MasterWeights section_weights(size_t section) const;
+  bool is_sharded() const { return spec_.is_matrix() && mesh_->replicas.size() > 1; }
+
+  /// All replicas own equally many, so the last ones' may lie past the end.
+  Range owned_rows() const { return owned_rows_; }
+  std::vector<int64_t> owned_shape() const;
+  const ops::MasterWeights& owned() const { return owned_; }
+
+  /// After the owned rows have changed, brings them to the other replicas, if they keep a copy.
+  void publish() const;
+
+  /// Gives up `grad()`, as [replicas, elements that each owns].
+  Tensor take_grad_by_owner();
+
+  /// The gradient of the owned rows. It is `grad()` itself unless the parameter is sharded.
+  const Tensor& owned_grad();
+  void release_grad();
 
  private:
+  friend class Gathered;
+
+  bool is_gathered_on_demand() const { return is_sharded() && mesh_->layout.fsdp; }
+  std::vector<int64_t> padded_shape() const;
+  void set_padded_value(const Tensor& padded);
+
   ParameterSpec spec_;
   at::TensorOptions options_;
   bool frozen_;
-  ops::MasterWeights weights_;
+  const Mesh* mesh_;
+  Range owned_rows_;
+  ops::MasterWeights owned_;
+  Tensor padded_value_;  // the owned rows of all replicas
+  Tensor value_;
+  Tensor padded_grad_;
   Tensor grad_;
+  Tensor owned_grad_;
 };
 
-/// A model's parameters, in the order of their declaration and at fixed addresses.
+/// Parameters that are used together, and so are gathered and reduced together.
+using Unit = std::vector<Parameter*>;
+
+/// Under FSDP, keeps a unit's values whole. All replicas must make it at the same point.
+class Gathered {
+ public:
+  explicit Gathered(const Unit& unit);
+  Gathered(const Gathered&) = delete;
+  Gathered& operator=(const Gathered&) = delete;
+  ~Gathered();
+
+ private:
+  Unit gathered_;
+};
+
+/// A rank's parameters, in the order of their declaration and at fixed addresses.
 class Parameters {
  public:
   /// With `frozen_base`, only an adapter's parameters learn.
-  Parameters(at::TensorOptions options, bool frozen_base)
-      : options_(options), frozen_base_(frozen_base) {}
+  Parameters(at::TensorOptions options, bool frozen_base, const Mesh& mesh)
+      : options_(options), frozen_base_(frozen_base), mesh_(mesh) {}
 
-  Parameter& add(ParameterSpec spec) {
-    const bool frozen = frozen_base_ && !spec.of_adapter;
-    return all_.emplace_back(std::move(spec), options_, frozen);
-  }
-  Parameter& add(std::string name, const std::vector<int64_t>& shape, Init init) {
-    return add({.shape = shape, .sections = {{std::move(name), shape}}, .init = init});
-  }
+  Parameter& add(ParameterSpec spec);
+  Parameter& add(std::string name, const std::vector<int64_t>& shape, Init init, Split split);
+
+  /// Those that were added since the last call.
+  Unit close_unit() { return std::exchange(open_unit_, {}); }
+  Unit all();
+  void publish() const;
 
   at::TensorOptions options() const { return options_; }
+  const Mesh& mesh() const { return mesh_; }
+
+  /// Of the whole tensors, however they are split.
   int64_t element_count() const;
 
   auto begin() { return all_.begin(); }
@@ -92,19 +119,9 @@ class Parameters {
  private:
   at::TensorOptions options_;
   bool frozen_base_;
+  const Mesh& mesh_;
   std::deque<Parameter> all_;
+  Unit open_unit_;
 };
-
-/// A section of a parameter, which is the unit that checkpoints store.
-struct SectionRef {
-  Parameter* parameter;
-  size_t index;
-
-  const Section& section() const { return parameter->spec().sections[index]; }
-  ops::MasterWeights weights() const { return parameter->section_weights(index); }
-  Tensor part_of(const Tensor& whole) const { return parameter->section_of(whole, index); }
-};
-
-std::vector<SectionRef> sections_of(Parameters& parameters);
 
 }  // namespace inphase

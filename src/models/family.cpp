@@ -60,16 +60,24 @@ Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
   }
   const int64_t mlp_width = config.text.size("intermediate_size");
   Trunk trunk = {.final_norm = options.norm};
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
+  const RankGroup& pp = context.mesh.pp;
+  require(pp.size() <= config.layers, "--pp ", pp.size(), " is more than the model's ",
+          config.layers, " layers");
+  // The last stage also has the head, so earlier ones get any layers that are left over.
+  const auto first_layer = [&](int64_t stage) {
+    return ceil_div(config.layers * stage, pp.size());
+  };
+  for (int64_t layer = first_layer(pp.rank()); layer < first_layer(pp.rank() + 1); ++layer) {
     const std::string name = c10::str(prefix, "layers.", layer);
     const auto norm = [&](const char* suffix) {
-      return RmsNorm(context.parameters, name + suffix, config.hidden_width, options.norm);
+      return RmsNorm(context, name + suffix, options.norm);
     };
     const RmsNorm mixer_norm = norm(".input_layernorm");
-    trunk.blocks.emplace_back(mixer_norm, mixer(layer, name));
+    trunk.blocks.emplace_back(context, mixer_norm, mixer(layer, name));
     const RmsNorm mlp_norm = norm(".post_attention_layernorm");
     trunk.blocks.emplace_back(
-        mlp_norm, std::make_unique<Mlp>(context, name + ".mlp", mlp_width, options.mlp_bias));
+        context, mlp_norm,
+        std::make_unique<Mlp>(context, name + ".mlp", mlp_width, options.mlp_bias));
   }
   return trunk;
 }

@@ -8,7 +8,7 @@
 
 namespace inphase {
 
-/// What a family makes of a config: everything between the embedding and the head.
+/// What a family makes of a config: this stage's blocks between the embedding and the head.
 struct Trunk {
   std::vector<Block> blocks;
   ops::NormOptions final_norm;

@@ -46,7 +46,7 @@ void initialize_randomly(Model& model, uint64_t seed, Part part) {
     const Tensor values =
         at::empty(ref.section().shape, at::device(model.device()).dtype(at::kFloat));
     draw(values, ref.parameter->spec().init, deviation, generator);
-    ref.weights().write(values);
+    ref.load(values);
   }
 }
 

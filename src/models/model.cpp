@@ -4,35 +4,49 @@
 
 #include "core/error.h"
 #include "kernels/chunk.h"
-#include "ops/rows.h"
 
 namespace inphase {
-namespace {
-
-Parameter& add_token_table(Parameters& parameters, std::string name, const ModelConfig& config) {
-  return parameters.add(std::move(name), {config.vocab_size, config.hidden_width}, Init::kNormal);
-}
-
-}  // namespace
 
 Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-             ops::Numerics numerics, LoraOptions lora)
+             ops::Numerics numerics, LoraOptions lora, Mesh mesh)
     : config_(std::move(config)),
       numerics_(numerics),
       lora_(std::move(lora)),
-      parameters_(options, /*frozen_base=*/lora_.rank > 0),
-      embedding_(&add_token_table(parameters_, prefix + kEmbeddingName, config_)),
-      trunk_(find_family(config_.model_type, config_.text.source())(
-          config_, {parameters_, cache_layout_, config_.hidden_width, numerics, lora_}, prefix)),
-      final_norm_(parameters_, prefix + "norm", config_.hidden_width, trunk_.final_norm),
-      head_(config_.tied_head ? *embedding_ : add_token_table(parameters_, kHeadName, config_),
-            numerics) {
-  require(numerics == ops::Numerics::kFast || device().is_cpu() ||
-              (has_decode_kernels() && ops::norm_has_kernels(config_.hidden_width)),
-          "exact mode on a GPU needs bfloat16 and a model that runs wholly on our kernels: "
-          "attention heads of width 64, 128 or 256, Gated DeltaNet heads of width 128, and a "
-          "hidden width of at most 8192");
-  check_lora_targets();
+      mesh_(std::move(mesh)),
+      parameters_(options, /*frozen_base=*/lora_.rank > 0, mesh_) {
+  const LayerContext context = {parameters_, cache_layout_, config_.hidden_width,
+                                numerics,    lora_,         mesh_};
+  const RankGroup& pp = mesh_.pp;
+  if (pp.is_first() || (pp.is_last() && config_.tied_head)) {
+    embedding_ = std::make_unique<TokenTable>(context, prefix + kEmbeddingName, config_.vocab_size,
+                                              config_.tied_head && pp.size() > 1);
+    parameters_.close_unit();
+  }
+  Trunk trunk = find_family(config_.model_type, config_.text.source())(config_, context, prefix);
+  blocks_ = std::move(trunk.blocks);
+  if (pp.is_last()) {
+    final_norm_ = std::make_unique<RmsNorm>(context, prefix + "norm", trunk.final_norm);
+    head_ = std::make_unique<Head>(
+        config_.tied_head ? *embedding_ : TokenTable(context, kHeadName, config_.vocab_size, false),
+        numerics);
+  }
+  check_numerics();
+  if (pp.size() == 1) {
+    check_lora_targets();
+  }
+}
+
+void Model::check_numerics() const {
+  if (numerics_ == ops::Numerics::kFast) {
+    return;
+  }
+  require(mesh_.tp.size() == 1 && mesh_.cp.size() == 1,
+          "--exact does not go with --tp or --cp, whose sums depend on how a batch is split");
+  require(
+      device().is_cpu() || (has_decode_kernels() && ops::norm_has_kernels(config_.hidden_width)),
+      "exact mode on a GPU needs bfloat16 and a model that runs wholly on our kernels: "
+      "attention heads of width 64, 128 or 256, Gated DeltaNet heads of width 128, and a "
+      "hidden width of at most 8192");
 }
 
 void Model::check_lora_targets() {
@@ -47,23 +61,31 @@ void Model::check_lora_targets() {
   }
 }
 
-Tensor Model::embed(const Tensor& tokens) const {
-  return embedding_->value().index_select(0, tokens);
+Tensor Model::stage_input(const ops::Batch& batch) const {
+  if (mesh_.pp.is_first()) {
+    return embedding_->embed(batch.tokens);
+  }
+  Tensor hidden =
+      at::empty({stream_rows(mesh_, batch.tokens.size(0)), config_.hidden_width}, options());
+  mesh_.pp.receive(hidden, mesh_.pp.rank() - 1);
+  return hidden;
 }
 
-void Model::accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_hidden) const {
-  if (!embedding_->is_frozen()) {
-    ops::add_rows(embedding_->grad(), ops::RowMap(tokens), d_hidden);
-  }
+Tensor Model::head_input(const Tensor& hidden, const ops::Batch& batch) const {
+  return enter_branch(mesh_, final_norm_->forward(hidden).normed, batch.tokens.size(0));
 }
 
 Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {
   const at::NoGradGuard no_grad;
-  Tensor hidden = embed(batch.tokens);
-  for (const Block& block : trunk_.blocks) {
+  Tensor hidden = stage_input(batch);
+  for (const Block& block : blocks_) {
     hidden = block.forward(hidden, batch, cache);
   }
-  return final_norm_.forward(hidden).normed;
+  if (mesh_.pp.is_last()) {
+    return head_input(hidden, batch);
+  }
+  mesh_.pp.start_sending(hidden, mesh_.pp.rank() + 1)();
+  return {};
 }
 
 ops::Batch Model::make_batch(const std::vector<ops::Span>& spans) const {
@@ -76,7 +98,7 @@ int64_t Model::span_alignment() const {
 
 bool Model::has_decode_kernels() const {
   return device().is_cuda() && parameters_.options().dtype() == at::kBFloat16 &&
-         std::ranges::all_of(trunk_.blocks, &Block::has_decode_kernels);
+         std::ranges::all_of(blocks_, &Block::has_decode_kernels);
 }
 
 void Model::check_tokens(const Tokens& tokens, const char* owner, size_t index) const {

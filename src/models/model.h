@@ -1,35 +1,42 @@
 #pragma once
 
 #include "layers/head.h"
+#include "layers/sections.h"
 #include "models/family.h"
 
 namespace inphase {
 
-/// The one model that training, scoring, prefill and decode all run. Constructing it declares the
-/// parameters; `load_model` gives them memory and values.
+/// One rank's part of the one model that training, scoring, prefill and decode all run.
+/// Constructing it declares the parameters; `ModelFolder::load` gives them memory and values.
 class Model {
  public:
-  /// `prefix` starts the trunk's tensor names, as in "model.".
+  /// `prefix` starts the trunk's tensor names, as in "model.". Refuses a mesh that does not fit.
   Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-        ops::Numerics numerics, LoraOptions lora = {});
+        ops::Numerics numerics, LoraOptions lora = {}, Mesh mesh = {});
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
   const ModelConfig& config() const { return config_; }
+  const Mesh& mesh() const { return mesh_; }
   at::Device device() const { return parameters_.options().device(); }
+  at::TensorOptions options() const { return parameters_.options(); }
   ops::Numerics numerics() const { return numerics_; }
   const LoraOptions& lora() const { return lora_; }
   Parameters& parameters() { return parameters_; }
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
-  const std::vector<Block>& blocks() const { return trunk_.blocks; }
-  const RmsNorm& final_norm() const { return final_norm_; }
-  const Head& head() const { return head_; }
+  const std::vector<Block>& blocks() const { return blocks_; }
+  const TokenTable& embedding() const { return *embedding_; }  // on the first stage
+  const Head& head() const { return *head_; }                  // on the last
 
-  Tensor embed(const Tensor& tokens) const;
-  void accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_hidden) const;
+  /// The first block's input: the embedding, or what the stage before sends.
+  Tensor stage_input(const ops::Batch& batch) const;
 
-  /// The head's input for every row of the batch, without gradients.
+  /// From the last block's output to the head's input for every row.
+  Tensor head_input(const Tensor& hidden, const ops::Batch& batch) const;
+
+  /// The head's input, without gradients. Stages before the last pass their rows on instead, and
+  /// return nothing.
   Tensor forward(const ops::Batch& batch, const Cache* cache) const;
 
   ops::Batch make_batch(const std::vector<ops::Span>& spans) const;
@@ -44,17 +51,19 @@ class Model {
   void check_tokens(const Tokens& tokens, const char* owner, size_t index) const;
 
  private:
+  void check_numerics() const;
   void check_lora_targets();
 
   ModelConfig config_;
   ops::Numerics numerics_;
   LoraOptions lora_;
+  Mesh mesh_;
   Parameters parameters_;
   CacheLayout cache_layout_;
-  Parameter* embedding_;
-  Trunk trunk_;
-  RmsNorm final_norm_;
-  Head head_;
+  std::unique_ptr<TokenTable> embedding_;
+  std::vector<Block> blocks_;
+  std::unique_ptr<RmsNorm> final_norm_;
+  std::unique_ptr<Head> head_;
 };
 
 inline constexpr const char* kEmbeddingName = "embed_tokens.weight";

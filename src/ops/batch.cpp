@@ -163,4 +163,31 @@ Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device 
   return batch;
 }
 
+Batch take_shard(const Batch& whole, int64_t first_row, int64_t rows, int64_t conv_width) {
+  const at::Device device = whole.tokens.device();
+  const std::vector<int32_t>& boundaries = whole.segments.boundaries;
+  const auto inner_begin = std::ranges::upper_bound(boundaries, first_row);
+  const auto inner_end = std::ranges::lower_bound(boundaries, first_row + rows);
+  std::vector<int32_t> edges = {0};
+  for (const int32_t boundary : std::span(inner_begin, inner_end)) {
+    edges.push_back(static_cast<int32_t>(boundary - first_row));
+  }
+  const Segments last_segment({0, static_cast<int32_t>(rows - edges.back())}, device);
+  edges.push_back(static_cast<int32_t>(rows));
+
+  Batch batch = {.numerics = whole.numerics, .tokens = whole.tokens.narrow(0, first_row, rows)};
+  batch.segments = Segments(std::move(edges), device);
+  const int64_t past = first_row - *std::prev(inner_begin);
+  batch.shard =
+      std::make_shared<Shard>(Shard{whole, past > 0, *inner_end > first_row + rows, last_segment});
+  if (const int64_t reach = conv_width - 1; reach > 0) {
+    std::vector<int64_t> history(batch.segments.count() * reach, -1);
+    for (int64_t row = std::max<int64_t>(reach - past, 0); row < reach; ++row) {
+      history[row] = row;
+    }
+    batch.history_rows = RowMap(upload(history, device).view({-1, reach}));
+  }
+  return batch;
+}
+
 }  // namespace inphase::ops

@@ -27,6 +27,8 @@ struct Level {
   RowMap parents;     // int64 [segments]: indices into the previous level; undefined for the first
 };
 
+struct Shard;
+
 /// Where the tokens of a packed batch stand in their sequences, and what each may look back on.
 /// Training, scoring, prefill and decode differ only in this.
 struct Batch {
@@ -56,8 +58,25 @@ struct Batch {
   /// on the host, so the step can be replayed as a graph. A position of -1 marks a padding row.
   Tensor page_table;
 
+  /// Set if these are one rank's rows of a batch that CP splits. Besides it, only the tokens and
+  /// segments are set then, and `history_rows`, which count in the rows just before the first.
+  std::shared_ptr<const Shard> shard;
+
   bool is_decode_step() const { return page_table.defined(); }
 };
+
+inline constexpr int64_t kLeastShardRows = 8;
+
+struct Shard {
+  Batch whole;
+  bool has_past;  // the first segment began in an earlier shard
+  bool goes_on;   // the last one ends in a later shard
+  Segments last_segment;
+};
+
+/// The rows [first_row, first_row + rows) of a batch that has neither parents nor a cache. They
+/// must be no fewer than kLeastShardRows, which is the furthest that a conv may then look back.
+Batch take_shard(const Batch& whole, int64_t first_row, int64_t rows, int64_t conv_width);
 
 /// Spans must come in order of depth: those without a parent first. `conv_width` is 0 for a model
 /// without convolutions.

@@ -1,7 +1,5 @@
 #include "ops/delta_net.h"
 
-#include <cmath>
-
 #include "core/device.h"
 #include "ops/cpu/ops.h"
 #include "ops/delta_rule.h"
@@ -48,22 +46,6 @@ DeltaRuleResult run_levels(const DeltaRuleInputs& all, const std::vector<Level>&
   return {outputs.size() == 1 ? outputs.front() : at::cat(outputs), state};
 }
 
-/// The columns of the input projection.
-struct Projected {
-  Tensor conv_inputs;
-  Tensor z;  // [rows, value heads, value width]
-  Tensor b;
-  Tensor a;
-};
-
-Projected split_projection(const Tensor& projected, const DeltaNetShape& shape) {
-  const int64_t heads = shape.value_heads;
-  const int64_t padding = projected.size(1) - shape.first_gate_column() - 2 * heads;
-  const Tensors parts = projected.split_with_sizes(
-      {shape.conv_columns(), shape.value_columns(), heads, heads, padding}, 1);
-  return {parts[0], parts[1].unflatten(1, {heads, -1}), widen(parts[2]), widen(parts[3])};
-}
-
 /// The rule's q, k and v, from the conv's output.
 DeltaRuleInputs split_heads(const Tensor& convolved, const DeltaNetShape& shape) {
   const Tensors qkv = convolved.split_with_sizes(
@@ -71,10 +53,6 @@ DeltaRuleInputs split_heads(const Tensor& convolved, const DeltaNetShape& shape)
   return {.q = qkv[0].unflatten(1, {shape.key_heads, -1}),
           .k = qkv[1].unflatten(1, {shape.key_heads, -1}),
           .v = qkv[2].unflatten(1, {shape.value_heads, -1})};
-}
-
-float query_scale(const DeltaNetShape& shape) {
-  return static_cast<float>(1.0 / std::sqrt(shape.key_width));
 }
 
 /// [segments * reach, columns]: the conv's inputs just before each segment.
@@ -87,57 +65,74 @@ Tensor rows_before(const Segments& segments, int64_t reach, const Tensor& histor
   return history.index_select(0, rows.clamp_min(0)).masked_fill_((rows < 0).unsqueeze(1), 0);
 }
 
-Tensor reference_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
-                           const DeltaNetShape& shape, const Batch& batch,
-                           const DeltaNetCache& cache) {
-  const bool cached = cache.states.defined();
-  const auto [conv_inputs, z, b, a] = split_projection(projected, shape);
-  const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
-  DeltaRuleInputs inputs =
-      split_heads(reference::causal_conv(conv_inputs, weights.conv, batch.segments, history,
-                                         batch.history_rows.indices()),
-                  shape);
-  inputs.g = -weights.a_log.exp() * at::softplus(a + weights.dt_bias);
-  inputs.beta = at::sigmoid(b);
-  inputs.state = cached ? cache.states.index_select(0, batch.slots) : Tensor();
-
-  const DeltaRuleResult mixed =
-      run_levels(inputs, batch.levels, {.scale = query_scale(shape), .final_state = cached});
-  if (cached) {
-    store_conv_windows(conv_inputs, batch, cache.windows);
-    cache.states.index_copy_(0, batch.slots.to(at::kLong), mixed.state);
-  }
-  const Tensor normed = reference::rms_norm(mixed.output, weights.norm, {.eps = shape.eps});
-  return (normed * at::silu(widen(z))).flatten(1).to(projected.scalar_type());
+Tensor conv_inputs_of(const Tensor& projected, const DeltaNetShape& shape) {
+  return projected.narrow(1, 0, shape.conv_columns());
 }
 
-/// The same steps on the CPU's kernels, all in float32.
-Tensor cpu_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
-                     const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache) {
+/// On the CPU's kernels, or else the references.
+Tensor composed_delta_net(const Tensor& projected, const DeltaNetWeights& weights,
+                          const DeltaNetShape& shape, const Batch& batch,
+                          const DeltaNetCache& cache) {
   const bool cached = cache.states.defined();
-  const auto [conv_inputs, z, b, a] = split_projection(projected, shape);
+  const Tensor conv_inputs = conv_inputs_of(projected, shape);
   const Tensor history = cached ? cache.windows.flatten(0, 1) : conv_inputs;
-  const Tensor past =
-      rows_before(batch.segments, shape.conv_width - 1, history, batch.history_rows.indices());
-  DeltaRuleInputs inputs =
-      split_heads(cpu::causal_conv(conv_inputs, past, weights.conv, batch.segments), shape);
-  inputs.g = -weights.a_log.exp() * cpu::softplus(a + weights.dt_bias);
-  inputs.beta = cpu::sigmoid(b);
-  inputs.state = cache.states;
-
-  const DeltaRuleOptions options = {.scale = query_scale(shape)};
-  Tensor mixed;
-  if (cached) {
-    mixed = cpu::gated_delta_rule_in_place(inputs, batch.segments, options, batch.slots);
-    store_conv_windows(conv_inputs, batch, cache.windows);
-  } else {
-    mixed = run_levels(inputs, batch.levels, options).output;
+  DeltaRuleInputs inputs = delta_net_inputs(projected, history, weights, shape, batch);
+  const DeltaRuleOptions options = {.scale = shape.query_scale(), .final_state = cached};
+  if (!cached) {
+    return delta_net_output(run_levels(inputs, batch.levels, options).output, projected, weights,
+                            shape);
   }
-  const Tensor normed = cpu::rms_norm(mixed, weights.norm, {.eps = shape.eps});
-  return cpu::gated(normed, z, cpu::Activation::kSilu).flatten(1).to(projected.scalar_type());
+  store_conv_windows(conv_inputs, batch, cache.windows);
+  Tensor mixed;
+  if (cpu::takes(projected)) {
+    inputs.state = cache.states;
+    mixed = cpu::gated_delta_rule_in_place(inputs, batch.segments, options, batch.slots);
+  } else {
+    inputs.state = cache.states.index_select(0, batch.slots);
+    const DeltaRuleResult result = run_levels(inputs, batch.levels, options);
+    cache.states.index_copy_(0, batch.slots.to(at::kLong), result.state);
+    mixed = result.output;
+  }
+  return delta_net_output(mixed, projected, weights, shape);
 }
 
 }  // namespace
+
+DeltaRuleInputs delta_net_inputs(const Tensor& projected, const Tensor& history,
+                                 const DeltaNetWeights& weights, const DeltaNetShape& shape,
+                                 const Batch& batch) {
+  if (batch.shard) {
+    use_kernel("Gated DeltaNet's conv and norm", projected, false, "a run without --cp");
+  }
+  const Tensor x = conv_inputs_of(projected, shape);
+  const Tensor& history_rows = batch.history_rows.indices();
+  const Tensors b_and_a =
+      widen(projected.narrow(1, shape.first_gate_column(), 2 * shape.value_heads)).chunk(2, 1);
+  const Tensor time_step = b_and_a[1] + weights.dt_bias;
+  const bool on_kernels = cpu::takes(projected);
+  DeltaRuleInputs inputs = split_heads(
+      on_kernels ? cpu::causal_conv(
+                       x, rows_before(batch.segments, shape.conv_width - 1, history, history_rows),
+                       weights.conv, batch.segments)
+                 : reference::causal_conv(x, weights.conv, batch.segments, history, history_rows),
+      shape);
+  inputs.g =
+      -weights.a_log.exp() * (on_kernels ? cpu::softplus(time_step) : at::softplus(time_step));
+  inputs.beta = on_kernels ? cpu::sigmoid(b_and_a[0]) : at::sigmoid(b_and_a[0]);
+  return inputs;
+}
+
+Tensor delta_net_output(const Tensor& mixed, const Tensor& projected,
+                        const DeltaNetWeights& weights, const DeltaNetShape& shape) {
+  const Tensor z = projected.narrow(1, shape.conv_columns(), shape.value_columns())
+                       .unflatten(1, {shape.value_heads, -1});
+  const NormOptions norm = {.eps = shape.eps};
+  const Tensor gated =
+      cpu::takes(projected)
+          ? cpu::gated(cpu::rms_norm(mixed, weights.norm, norm), z, cpu::Activation::kSilu)
+          : reference::rms_norm(mixed, weights.norm, norm) * at::silu(widen(z));
+  return gated.flatten(1).to(projected.scalar_type());
+}
 
 Tensor reference::causal_conv(const Tensor& x, const Tensor& weight, const Segments& segments,
                               const Tensor& history, const Tensor& history_rows) {
@@ -166,10 +161,7 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
       return cuda::delta_net(projected, weights, shape, batch, cache);
     }
   }
-  if (cpu::takes(projected)) {
-    return cpu_delta_net(projected, weights, shape, batch, cache);
-  }
-  return reference_delta_net(projected, weights, shape, batch, cache);
+  return composed_delta_net(projected, weights, shape, batch, cache);
 }
 
 }  // namespace inphase::ops

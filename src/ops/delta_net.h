@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cmath>
+
 #include "ops/batch.h"
+#include "ops/delta_rule.h"
 
 namespace inphase::ops {
 
@@ -18,6 +21,7 @@ struct DeltaNetShape {
   int64_t value_columns() const { return value_heads * value_width; }
   int64_t conv_columns() const { return 2 * key_columns() + value_columns(); }
   int64_t first_gate_column() const { return conv_columns() + value_columns(); }
+  float query_scale() const { return static_cast<float>(1.0 / std::sqrt(key_width)); }
 
   bool has_kernels() const { return key_width == 128 && value_width == 128 && conv_width == 4; }
 };
@@ -42,6 +46,14 @@ struct DeltaNetCache {
 /// columns of one gradient. Returns [rows, value columns], and updates the cache.
 Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
                  const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache);
+
+/// The steps of `delta_net` before and after the rule, for a caller that brings the state itself.
+/// `batch.history_rows` are rows of `history`. A GPU has no kernels for these on their own.
+DeltaRuleInputs delta_net_inputs(const Tensor& projected, const Tensor& history,
+                                 const DeltaNetWeights& weights, const DeltaNetShape& shape,
+                                 const Batch& batch);
+Tensor delta_net_output(const Tensor& mixed, const Tensor& projected,
+                        const DeltaNetWeights& weights, const DeltaNetShape& shape);
 
 /// Stores the last conv inputs of each segment in its slot's window.
 void store_conv_windows(const Tensor& conv_inputs, const Batch& batch, const Tensor& windows);

@@ -109,7 +109,8 @@ void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
   const Tensor pull = (d_logprobs * factor).unsqueeze(1);
   const Tensor kept = keep_tokens(scaled, logits, scores.cutoffs, targets);
   const Tensor grad = (kept - scores.log_sum_kept.unsqueeze(1)).exp_().mul_(-pull);
-  grad.scatter_add_(1, as_column_index(targets), pull.to(grad.scalar_type()));
+  const Tensor columns = as_column_index(targets);
+  grad.scatter_add_(1, columns.clamp_min(0), (pull * (columns >= 0)).to(grad.scalar_type()));
   if (d_entropy.defined()) {
     const Tensor all_logprobs = scaled - scores.log_sum_all.unsqueeze(1);
     grad.sub_(all_logprobs.exp() * (all_logprobs + scores.entropy.unsqueeze(1)) *

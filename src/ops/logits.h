@@ -35,7 +35,8 @@ struct TokenScores {
 /// `targets` is int32 [rows].
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
 
-/// Overwrites the logits with their gradient. `d_entropy` may be undefined.
+/// Overwrites the logits with their gradient. `d_entropy` may be undefined. Without a filter, the
+/// logits may be a part of those that were scored, and a target outside that part is -1.
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
                                 Distribution distribution, const TokenScores& scores,
                                 const Tensor& d_logprobs, const Tensor& d_entropy);

@@ -45,10 +45,17 @@ Tensor MetricSums::add(const std::string& name, const Tensor& values, const Tens
   return sum;
 }
 
-Metrics MetricSums::read() const {
-  Metrics metrics;
+Metrics MetricSums::read(const Mesh& mesh) const {
+  Metrics own;
   for (const auto& [name, sum] : sums_) {
-    metrics[name] = sum.item<double>();
+    // All ranks of TP compute the same loss.
+    own[name] = mesh.tp.is_first() ? sum.item<double>() : 0;
+  }
+  Metrics metrics;
+  for (const Json& message : mesh.world.share(own)) {
+    for (const auto& [name, value] : message.items()) {
+      metrics[name] += value.get<double>();
+    }
   }
   return metrics;
 }

@@ -20,7 +20,8 @@ class MetricSums {
  public:
   /// Returns the weighted sum, with its gradient.
   Tensor add(const std::string& name, const Tensor& values, const Tensor& weights);
-  Metrics read() const;
+  /// Over all ranks, of which each must call this.
+  Metrics read(const Mesh& mesh = {}) const;
 
  private:
   std::map<std::string, Tensor> sums_;

@@ -5,7 +5,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
-#include "rl/collect.h"
+#include "rl/replicas.h"
 
 namespace inphase {
 namespace {
@@ -54,6 +54,24 @@ double count_tokens(const std::vector<Example>& examples) {
   return static_cast<double>(count);
 }
 
+/// The most memory that any rank has used, and the most bytes that any has sent for each purpose.
+Metrics greatest_use(const Mesh& mesh, at::Device device) {
+  Metrics own;
+  if (device.is_cuda()) {
+    own["perf/peak_memory_gib"] = std::ldexp(memory_use(device).peak, -30);
+  }
+  for (const auto& [purpose, bytes] : *mesh.traffic) {
+    own["perf/sent_bytes/" + purpose] = static_cast<double>(bytes);
+  }
+  Metrics greatest;
+  for (const Json& message : mesh.world.share(own)) {
+    for (const auto& [name, value] : message.items()) {
+      greatest[name] = std::max(greatest[name], value.get<double>());
+    }
+  }
+  return greatest;
+}
+
 /// The hooks as a rollout of these rows sees them.
 Judge judge_of(const Hooks& hooks, const std::vector<int64_t>& indices) {
   const auto checked_rewards = [&](std::vector<int64_t> rows, const std::vector<Reply>& replies) {
@@ -81,13 +99,7 @@ std::unique_ptr<Model> make_reference(const Policy& policy, LoadOptions options)
     if (source.spec().of_adapter) {
       continue;
     }
-    Parameter& parameter = *next++;
-    if (source.is_frozen()) {
-      parameter.share(source);
-    } else {
-      parameter.allocate(/*trainable=*/false);
-      parameter.value().copy_(source.value());
-    }
+    (next++)->take_values(source);
   }
   return reference;
 }
@@ -120,27 +132,40 @@ Run::Run(RunOptions options)
   if (options_.algorithm == RunOptions::Algorithm::kGrpo && options_.policy_loss.kl_coef > 0) {
     reference_ = make_reference(policy_, options_.load);
   }
-  if (const auto checkpoint =
-          options_.out.empty() ? std::nullopt : Checkpoint::latest(options_.out)) {
-    checkpoint->restore(*policy_.model, optimizer_.state());
-    state_ = checkpoint->state();
-    saved_step_ = state_.step;
-    optimizer_.set_updates(state_.updates);
+  if (!options_.out.empty()) {
+    resume();
   }
   state_.random_weights = options_.random_weights;
   state_.lora_alpha = policy_.model->lora().rank > 0 ? policy_.model->lora().alpha : 0;
   state_.notes = options_.notes;
 }
 
+void Run::resume() {
+  mesh().together([&] {
+    if (const std::optional<Checkpoint> checkpoint = Checkpoint::latest(options_.out)) {
+      checkpoint->restore(policy_.folder, *policy_.model, optimizer_.state());
+      state_ = checkpoint->state();
+    }
+  });
+  require(!mesh().world.any(state_.step != mesh().world.least(state_.step)),
+          "the ranks see different checkpoints in ", options_.out.string(),
+          ", which must be on a file system that they all share");
+  if (state_.step > 0) {
+    policy_.model->parameters().publish();
+  }
+  saved_step_ = state_.step;
+  optimizer_.set_updates(state_.updates);
+}
+
 bool Run::run(const Hooks& hooks) {
   try {
     while (state_.step < options_.steps) {
-      if (hooks.should_stop && hooks.should_stop()) {
+      if (mesh().world.any(hooks.should_stop && hooks.should_stop())) {
         throw Interrupted();
       }
       const Metrics metrics = take_step(hooks);
       if (hooks.after_step) {
-        hooks.after_step(state_.step, metrics);
+        mesh().together([&] { hooks.after_step(state_.step, metrics); });
       }
       if (options_.save_every > 0 && state_.step % options_.save_every == 0) {
         save();
@@ -149,28 +174,35 @@ bool Run::run(const Hooks& hooks) {
   } catch (const Interrupted&) {
     save();
     return false;
+  } catch (const SharedFailure&) {
+    save();
+    throw;
   } catch (...) {
     optimizer_.discard_gradients();
-    if (!mid_update_) {
+    // Other ranks know nothing of this failure, and cannot join a save.
+    if (!mid_update_ && mesh().world.size() == 1) {
       save();
     }
     throw;
   }
   save();
-  if (!options_.out.empty()) {
+  if (!options_.out.empty() && mesh().world.is_first()) {
     export_results();
   }
   return true;
 }
 
-void Run::export_results() {
-  Model& model = *policy_.model;
-  remove_leftovers(options_.out);
-  if (model.lora().rank > 0) {
-    Adapter::of(model).write(options_.out / "adapter", policy_.folder.prefix(),
-                             options_.model_name);
+void Run::export_results() const {
+  // The checkpoint has the whole model under any layout, and gives it one tensor at a time.
+  const std::optional<Checkpoint> checkpoint = Checkpoint::latest(options_.out);
+  if (!checkpoint) {
+    refuse("the last checkpoint has gone from ", options_.out.string());
   }
-  export_model(policy_.folder, weights_of(model, policy_.folder), options_.out / "model",
+  remove_leftovers(options_.out);
+  if (const std::optional<Adapter> adapter = checkpoint->adapter()) {
+    adapter->write(options_.out / "adapter", policy_.folder.prefix(), options_.model_name);
+  }
+  export_model(policy_.folder, checkpoint->weights(policy_.folder), options_.out / "model",
                {.replace = true});
 }
 
@@ -185,6 +217,7 @@ void Run::save() {
 Metrics Run::take_step(const Hooks& hooks) {
   const at::Device device = policy_.model->device();
   Stopwatch watch(device);
+  mesh().traffic->clear();
   RunState next = state_;
   const std::vector<int64_t> indices = order_.take(options_.batch_size, next);
   const std::vector<Row> rows = hooks.rows(indices);
@@ -199,9 +232,7 @@ Metrics Run::take_step(const Hooks& hooks) {
   mid_update_ = false;
 
   metrics["perf/step_time"] = watch.lap();
-  if (device.is_cuda()) {
-    metrics["perf/peak_memory_gib"] = std::ldexp(memory_use(device).peak, -30);
-  }
+  metrics.merge(greatest_use(mesh(), device));
   return metrics;
 }
 
@@ -213,7 +244,7 @@ Metrics Run::optimize(const std::vector<Microbatch>& microbatches, ops::Distribu
   mid_update_ = true;
   const UpdateReport report = optimizer_.update(lr);
 
-  Metrics metrics = sums.read();
+  Metrics metrics = sums.read(mesh());
   metrics.try_emplace("train/loss", 0);
   metrics["train/grad_norm"] = report.grad_norm;
   metrics["train/skipped"] = report.applied ? 0 : 1;
@@ -270,16 +301,15 @@ Metrics Run::policy_step(const std::vector<Row>& rows, const std::vector<int64_t
   SamplingOptions sampling = options_.sampling;
   sampling.seed = RandomKey(options_.seed).with("rollout").with(state_.step).bits();
   Rollout rollout = {.prompts = as_prompts(rows)};
-  // Sampling on a CPU leaves no core free for rewards.
-  const auto collect = policy_.model->device().is_cuda() ? collect_overlapped : collect_in_turn;
   const double rollout_seconds =
-      collect(policy_.sampler, sampling, judge_of(hooks, indices), rollout);
+      collect_everywhere(policy_, sampling, judge_of(hooks, indices), rollout);
   rollout.advantages =
       group_advantages(rollout.rewards, sampling.group_size, options_.std_normalization);
   Metrics metrics = rollout.metrics();
   metrics["perf/rollout_time"] = rollout_seconds;
-  metrics["perf/tokens_per_gpu_per_sec"] =
-      static_cast<double>(rollout.reply_tokens()) / rollout_seconds;
+  metrics["perf/tokens_per_gpu_per_sec"] = static_cast<double>(rollout.reply_tokens()) /
+                                           rollout_seconds /
+                                           static_cast<double>(mesh().world.size());
   metrics["perf/reward_time"] = watch.lap() - rollout_seconds;
 
   policy_.sampler.make_room_for_training();

@@ -64,7 +64,8 @@ struct Hooks {
   std::function<bool()> should_stop;
 };
 
-/// The training loop. It resumes from the latest checkpoint under `out`, if there is one.
+/// The training loop. It resumes from the latest checkpoint under `out`, if there is one. Under
+/// several ranks, each runs it with the same options and hooks that give the same rows.
 class Run {
  public:
   explicit Run(RunOptions options);
@@ -91,7 +92,9 @@ class Run {
   Metrics optimize(const std::vector<Microbatch>& microbatches, ops::Distribution distribution,
                    const TokenLoss& loss, const MetricSums& sums);
   void save();
-  void export_results();
+  void resume();
+  void export_results() const;
+  const Mesh& mesh() const { return policy_.model->mesh(); }
 
   RunOptions options_;
   Policy policy_;

@@ -165,14 +165,21 @@ void Decoder::fork(const std::vector<Group>& groups) {
 
 Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms, ops::Distribution distribution) {
   batch.tokens = latest_tokens_.index_select(0, batch.slots);
-  const Tensor logits = model_.head().logits(model_.forward(batch, &cache_));
-  auto [tokens, logprobs] = ops::sample_tokens(logits, uniforms, distribution);
-  if (model_.numerics() == ops::Numerics::kExact) {
-    logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // as the trainer will
+  const int64_t rows = batch.tokens.size(0);
+  Tensor results = step_results_.narrow(0, 0, 2 * rows).view({2, rows});
+  if (const Tensor hidden = model_.forward(batch, &cache_); hidden.defined()) {
+    const Tensor logits = model_.head().logits(hidden);
+    auto [tokens, logprobs] = ops::sample_tokens(logits, uniforms, distribution);
+    if (model_.numerics() == ops::Numerics::kExact) {
+      logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // as the trainer will
+    }
+    at::stack_out(results, {tokens, logprobs.view(at::kInt)});
+  } else {
+    results.zero_();
   }
-  latest_tokens_.index_copy_(0, batch.slots.to(at::kLong), tokens);
-  Tensor results = step_results_.narrow(0, 0, 2 * tokens.size(0)).view({2, -1});
-  return at::stack_out(results, {tokens, logprobs.view(at::kInt)});
+  model_.mesh().pp.all_reduce(results);  // from the last stage to all
+  latest_tokens_.index_copy_(0, batch.slots.to(at::kLong), results[0]);
+  return results;
 }
 
 Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
@@ -192,7 +199,8 @@ Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
             .page_table = inputs.page_table},
            inputs.uniforms, options.distribution);
   };
-  if (!options.graphs) {
+  // Not every transport can be captured.
+  if (!options.graphs || model_.mesh().tp.size() > 1 || model_.mesh().pp.size() > 1) {
     work();
   } else if constexpr (kCudaBuilt) {
     if (!graphs_ || graphs_distribution_ != options.distribution) {

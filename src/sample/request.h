@@ -21,6 +21,7 @@ struct SamplingOptions {
   ops::Distribution distribution;
   Tokens stop_tokens;
   uint64_t seed = 0;
+  int64_t first_prompt = 0;  // the prompts' place among all ranks', which their draws depend on
 
   // These change speed and memory, and not the replies beyond rounding.
   int64_t max_sequences = 256;    // decoded at once

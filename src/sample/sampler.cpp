@@ -38,10 +38,12 @@ CacheCapacity Sampler::prepare_decoder(const std::vector<Prompt>& prompts,
   const int64_t budget = options.cache_bytes > 0
                              ? options.cache_bytes
                              : (available_bytes(model_.device()) + held_bytes()) / 5 * 4;
-  const CacheCapacity capacity = plan_capacity(model_.cache_layout(), prompts, options, budget);
+  CacheCapacity capacity = plan_capacity(model_.cache_layout(), prompts, options, budget);
+  // The ranks of a replica each run the same schedule.
+  capacity.slots = model_.mesh().least_in_replica(capacity.slots);
+  capacity.pages = model_.mesh().least_in_replica(capacity.pages);
   if (!decoder_ || !decoder_->capacity().covers(capacity) || held_bytes() > budget) {
-    decoder_.reset();
-    release_cached_memory(model_.device());
+    release();
     decoder_ = std::make_unique<Decoder>(model_, capacity);
   }
   return capacity;
@@ -65,7 +67,7 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
   const size_t steps_ahead = model_.device().is_cuda() ? 1 : 0;
   std::deque<Step> in_flight;
   while (!scheduler.finished()) {
-    if (should_stop && should_stop()) {
+    if (model_.mesh().least_in_replica(should_stop && should_stop() ? 0 : 1) == 0) {
       throw Interrupted();
     }
     if (const std::vector<Group> admitted = scheduler.admit(); !admitted.empty()) {
@@ -95,9 +97,13 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
 
 void Sampler::make_room_for_training() {
   if (held_bytes() > available_bytes(model_.device()) / 4) {
-    decoder_.reset();
-    release_cached_memory(model_.device());
+    release();
   }
+}
+
+void Sampler::release() {
+  decoder_.reset();
+  release_cached_memory(model_.device());
 }
 
 }  // namespace inphase

@@ -36,6 +36,9 @@ class Sampler {
   /// Gives the cache's memory back, unless it is so small a part that training will not miss it.
   void make_room_for_training();
 
+  /// Gives it back in any case. Graphs hold the weights' addresses, so this must precede a move.
+  void release();
+
  private:
   CacheCapacity prepare_decoder(const std::vector<Prompt>& prompts, const SamplingOptions& options);
   int64_t held_bytes() const;

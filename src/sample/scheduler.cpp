@@ -19,7 +19,9 @@ Scheduler::Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& 
   for (const Prompt& prompt : prompts) {
     Group& group = waiting_.emplace_back();
     for (int64_t member = 0; member < options.group_size; ++member) {
-      const RandomKey random = RandomKey(options.seed).with(sequences_.size());
+      const RandomKey random =
+          RandomKey(options.seed)
+              .with(options.first_prompt * options.group_size + sequences_.size());
       sequences_.push_back({&prompt, options.reply_limit(prompt), random});
       group.push_back(&sequences_.back());
     }

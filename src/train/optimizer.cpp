@@ -7,7 +7,8 @@
 
 namespace inphase {
 
-Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options) : options_(options) {
+Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
+    : options_(options), mesh_(parameters.mesh()), device_(parameters.options().device()) {
   for (Parameter& parameter : parameters) {
     if (parameter.is_frozen()) {
       continue;
@@ -15,21 +16,30 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options) : 
     Entry entry = {&parameter};
     if (options.kind == OptimizerOptions::Kind::kAdamW) {
       const auto dtype = parameter.spec().is_matrix() ? options.moment_dtype : at::kFloat;
-      entry.moments = {at::zeros_like(parameter.value(), dtype),
-                       at::zeros_like(parameter.value(), dtype)};
+      entry.moments = {at::zeros_like(parameter.owned().value, dtype),
+                       at::zeros_like(parameter.owned().value, dtype)};
     }
     entries_.push_back(std::move(entry));
   }
 }
 
 double Optimizer::gradient_norm() {
-  Tensors grads;
-  for (const Entry& entry : entries_) {
-    grads.push_back(entry.parameter->grad());
-  }
   // The CPU's float32 norm adds in sequence, and loses digits on a large tensor.
-  const auto dtype = grads.front().is_cpu() ? at::kDouble : at::kFloat;
-  return at::stack(at::_foreach_norm(grads, 2, dtype)).to(at::kDouble).norm().item<double>();
+  const auto dtype = device_.is_cpu() ? at::kDouble : at::kFloat;
+  Tensors grads = {at::zeros({1}, at::device(device_).dtype(at::kFloat))};
+  for (const Entry& entry : entries_) {
+    for (size_t index = 0; index < entry.parameter->spec().sections.size(); ++index) {
+      const SectionRef ref = {entry.parameter, index};
+      for (const OwnedPiece& piece :
+           ref.is_first_holder() ? ref.pieces() : std::vector<OwnedPiece>()) {
+        grads.push_back(piece.in_owned.of(entry.parameter->owned_grad()).contiguous());
+      }
+    }
+  }
+  const Tensor squares =
+      at::stack(at::_foreach_norm(grads, 2, dtype)).to(at::kDouble).square().sum().unsqueeze(0);
+  mesh_.world.all_reduce(squares);
+  return std::sqrt(squares.item<double>());
 }
 
 void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
@@ -37,9 +47,9 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
   const Section& section = parameter.spec().sections.front();
   const double weight_decay = section.shape.size() > 1 ? options_.weight_decay : 0;
   if (options_.kind == OptimizerOptions::Kind::kSgd) {
-    const Tensor master = parameter.weights().read();
-    master.add_(master, -lr * weight_decay).add_(parameter.grad(), -lr * grad_scale);
-    parameter.weights().write(master);
+    const Tensor master = parameter.owned().read();
+    master.add_(master, -lr * weight_decay).add_(parameter.owned_grad(), -lr * grad_scale);
+    parameter.owned().write(master);
     return;
   }
   // The corrections use the betas as the update rounds them.
@@ -59,7 +69,7 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
       .grad_scale = static_cast<float>(grad_scale),
       .rounding_seed = RandomKey(options_.seed).with(section.name).with(updates_).bits(),
   };
-  ops::adamw_update(parameter.weights(), entry.moments, parameter.grad(), step);
+  ops::adamw_update(parameter.owned(), entry.moments, parameter.owned_grad(), step);
 }
 
 UpdateReport Optimizer::update(double lr) {
@@ -71,6 +81,7 @@ UpdateReport Optimizer::update(double lr) {
         options_.clip_grad > 0 ? std::min(1.0, options_.clip_grad / (norm + 1e-6)) : 1.0;
     for (const Entry& entry : entries_) {
       apply(entry, lr, scale);
+      entry.parameter->publish();
     }
   }
   discard_gradients();
@@ -83,13 +94,13 @@ void Optimizer::discard_gradients() {
   }
 }
 
-std::vector<NamedTensor> Optimizer::state() const {
-  std::vector<NamedTensor> state;
+std::vector<SavedTensor> Optimizer::state() const {
+  std::vector<SavedTensor> state;
   for (const auto& [parameter, moments] : entries_) {
     const std::vector<Section>& sections = parameter->spec().sections;
     for (size_t i = 0; i < sections.size() && moments.mean.defined(); ++i) {
-      state.push_back({sections[i].name + ".exp_avg", parameter->section_of(moments.mean, i)});
-      state.push_back({sections[i].name + ".exp_avg_sq", parameter->section_of(moments.square, i)});
+      state.push_back({sections[i].name + ".exp_avg", {parameter, i}, {moments.mean}});
+      state.push_back({sections[i].name + ".exp_avg_sq", {parameter, i}, {moments.square}});
     }
   }
   return state;

@@ -23,6 +23,7 @@ struct UpdateReport {
   bool applied;      // false if the gradient was not finite; then nothing changed
 };
 
+/// Each rank keeps the state of the rows that it owns, and updates those.
 class Optimizer {
  public:
   Optimizer(Parameters& parameters, const OptimizerOptions& options);
@@ -33,8 +34,8 @@ class Optimizer {
   /// Releases the gradients without using them.
   void discard_gradients();
 
-  /// Views of the moments, for a checkpoint to read or fill.
-  std::vector<NamedTensor> state() const;
+  /// The moments, for a checkpoint to read or fill.
+  std::vector<SavedTensor> state() const;
 
   int64_t updates() const { return updates_; }
   void set_updates(int64_t updates) { updates_ = updates; }
@@ -49,6 +50,8 @@ class Optimizer {
   void apply(const Entry& entry, double lr, double grad_scale) const;
 
   OptimizerOptions options_;
+  const Mesh& mesh_;
+  at::Device device_;
   std::vector<Entry> entries_;
   int64_t updates_ = 0;
 };

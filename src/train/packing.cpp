@@ -13,16 +13,21 @@ struct Piece {
   const Example* example;
   std::span<const int32_t> prefix;
   std::span<const int32_t> own;
+  int64_t first_target;
 };
 
-Piece cut(const Example& example, int64_t alignment) {
+using Pieces = std::span<const Piece>;
+
+Piece cut(const Model& model, const Example& example, int64_t first_target) {
   size_t inputs = example.tokens.size() - 1;
   while (!example.is_target(inputs)) {
     --inputs;
   }
-  const size_t shared = std::min<size_t>(example.shared_tokens, inputs - 1) / alignment * alignment;
+  const int64_t wanted = model.mesh().cp.size() == 1 ? example.shared_tokens : 0;
+  const int64_t alignment = model.span_alignment();
+  const size_t shared = std::min<size_t>(wanted, inputs - 1) / alignment * alignment;
   const std::span<const int32_t> tokens(example.tokens.data(), inputs);
-  return {&example, tokens.first(shared), tokens.subspan(shared)};
+  return {&example, tokens.first(shared), tokens.subspan(shared), first_target};
 }
 
 bool share_prefix(const Piece& a, const Piece& b) {
@@ -35,7 +40,7 @@ struct Layout {
   std::vector<size_t> own_span;
 };
 
-Layout lay_out(const std::vector<Piece>& pieces) {
+Layout lay_out(Pieces pieces) {
   Layout layout = {.own_span = std::vector<size_t>(pieces.size())};
   std::vector<std::pair<size_t, int64_t>> children;  // each a piece and its parent
   for (size_t i = 0; i < pieces.size(); ++i) {
@@ -59,11 +64,36 @@ Layout lay_out(const std::vector<Piece>& pieces) {
   return layout;
 }
 
-Microbatch make_microbatch(const Model& model, const std::vector<Piece>& pieces,
-                           int64_t first_target) {
-  const Layout layout = lay_out(pieces);
-  Microbatch microbatch = {.batch = model.make_batch(layout.spans), .first_target = first_target};
-  const std::vector<int32_t>& starts = microbatch.batch.segments.boundaries;
+/// Adds a sequence without targets, if CP's ranks would otherwise get unequal or too few rows.
+/// The span points into the result.
+Tokens pad(const Model& model, std::vector<ops::Span>& spans) {
+  int64_t rows = 0;
+  for (const ops::Span& span : spans) {
+    rows += std::ssize(span.tokens);
+  }
+  const int64_t ranks = model.mesh().cp.size();
+  const int64_t padded =
+      std::max(round_up(rows, ranks), ranks > 1 ? ranks * ops::kLeastShardRows : 1);
+  Tokens padding(padded - rows, 0);
+  if (!padding.empty()) {
+    spans.push_back({.tokens = padding});
+  }
+  return padding;
+}
+
+Microbatch make_microbatch(const Model& model, Pieces pieces, int64_t step_targets) {
+  Layout layout = lay_out(pieces);
+  const Tokens padding = pad(model, layout.spans);
+  const ops::Batch whole = model.make_batch(layout.spans);
+  const std::vector<int32_t>& starts = whole.segments.boundaries;
+  const RankGroup& cp = model.mesh().cp;
+  const Range own_rows = {starts.back() / cp.size() * cp.rank(), starts.back() / cp.size()};
+  Microbatch microbatch = {.batch = cp.size() == 1
+                                        ? whole
+                                        : ops::take_shard(whole, own_rows.begin, own_rows.size,
+                                                          model.cache_layout().conv_width),
+                           .first_target = pieces.empty() ? 0 : pieces.front().first_target,
+                           .step_targets = step_targets};
 
   Tokens targets;
   std::vector<int64_t> rows;
@@ -73,18 +103,63 @@ Microbatch make_microbatch(const Model& model, const std::vector<Piece>& pieces,
     const int64_t parent = layout.spans[own].parent;
     const int64_t inherited = parent < 0 ? 0 : std::ssize(pieces[i].prefix);
     for (int64_t input = 0; input + 1 < std::ssize(example.tokens); ++input) {
-      if (example.is_target(input + 1)) {
+      if (!example.is_target(input + 1)) {
+        continue;
+      }
+      const int64_t row =
+          input < inherited ? starts[parent] + input : starts[own] + input - inherited;
+      if (row < own_rows.begin) {
+        ++microbatch.first_target;
+      } else if (row < own_rows.end()) {
         targets.push_back(example.tokens[input + 1]);
-        rows.push_back(input < inherited ? starts[parent] + input
-                                         : starts[own] + input - inherited);
+        rows.push_back(row - own_rows.begin);
       }
     }
   }
   microbatch.targets = upload(targets, model.device());
-  if (microbatch.batch.levels.size() > 1 || std::ssize(rows) != starts.back()) {
+  if (whole.levels.size() > 1 || std::ssize(rows) != own_rows.size) {
     microbatch.target_rows = upload(rows, model.device());
   }
   return microbatch;
+}
+
+/// The rows that a piece adds after those before it.
+int64_t added_rows(Pieces pieces, size_t index) {
+  const bool shares = index > 0 && share_prefix(pieces[index - 1], pieces[index]);
+  return std::ssize(pieces[index].own) + (shares ? 0 : std::ssize(pieces[index].prefix));
+}
+
+/// Cuts the pieces into `count` runs with about equally many rows.
+std::vector<Pieces> deal(Pieces pieces, int64_t count) {
+  int64_t total = 0;
+  for (size_t index = 0; index < pieces.size(); ++index) {
+    total += added_rows(pieces, index);
+  }
+  std::vector<Pieces> runs;
+  size_t end = 0;
+  for (int64_t run = 1, rows = 0; run <= count; ++run) {
+    const size_t begin = end;
+    while (end < pieces.size() && (rows + added_rows(pieces, end) / 2) * count < total * run) {
+      rows += added_rows(pieces, end++);
+    }
+    runs.push_back(pieces.subspan(begin, end - begin));
+  }
+  return runs;
+}
+
+/// Cuts the pieces into runs of at most `max_rows` rows, or of one piece.
+std::vector<Pieces> fill(Pieces pieces, int64_t max_rows) {
+  std::vector<Pieces> runs;
+  while (!pieces.empty()) {
+    size_t end = 1;
+    int64_t rows = added_rows(pieces, 0);
+    while (end < pieces.size() && rows + added_rows(pieces, end) <= max_rows) {
+      rows += added_rows(pieces, end++);
+    }
+    runs.push_back(pieces.first(end));
+    pieces = pieces.subspan(end);
+  }
+  return runs;
 }
 
 }  // namespace
@@ -100,40 +175,36 @@ int64_t Example::target_count() const {
 std::vector<Microbatch> pack(const Model& model, std::span<const Example> examples,
                              int64_t max_rows) {
   require(max_rows > 0, "microbatch_tokens must be positive, but is ", max_rows);
-  std::vector<Microbatch> microbatches;
   std::vector<Piece> pieces;
-  int64_t rows = 0;
   int64_t targets = 0;
-  const auto flush = [&] {
-    if (!pieces.empty()) {
-      microbatches.push_back(make_microbatch(model, pieces, targets));
-      targets += microbatches.back().targets.size(0);
-    }
-    pieces.clear();
-    rows = 0;
-  };
-
   for (size_t index = 0; index < examples.size(); ++index) {
     const Example& example = examples[index];
     model.check_tokens(example.tokens, "sequence", index);
     require(example.loss_mask.empty() || example.loss_mask.size() == example.tokens.size(),
             "sequence ", index, " has ", example.tokens.size(), " tokens but a loss mask of ",
             example.loss_mask.size());
-    if (example.target_count() == 0) {
-      continue;
+    if (const int64_t count = example.target_count(); count > 0) {
+      pieces.push_back(cut(model, example, targets));
+      targets += count;
     }
-    const Piece piece = cut(example, model.span_alignment());
-    const auto new_rows = [&] {
-      const bool shares = !pieces.empty() && share_prefix(pieces.back(), piece);
-      return std::ssize(piece.own) + (shares ? 0 : std::ssize(piece.prefix));
-    };
-    if (rows + new_rows() > max_rows) {
-      flush();
-    }
-    rows += new_rows();
-    pieces.push_back(piece);
   }
-  flush();
+
+  const Mesh& mesh = model.mesh();
+  max_rows *= mesh.cp.size();
+  const std::vector<Pieces> shares = deal(pieces, mesh.dp.size());
+  std::vector<Pieces> runs = fill(shares[mesh.dp.rank()], max_rows);
+  // Replicas meet in their last microbatch, and under FSDP in every one.
+  size_t count = std::max<size_t>(runs.size(), targets > 0 ? 1 : 0);
+  for (const Pieces share : mesh.layout.fsdp ? shares : std::vector<Pieces>()) {
+    count = std::max(count, fill(share, max_rows).size());
+  }
+  runs.resize(count);
+
+  std::vector<Microbatch> microbatches;
+  microbatches.reserve(count);
+  for (const Pieces run : runs) {
+    microbatches.push_back(make_microbatch(model, run, targets));
+  }
   return microbatches;
 }
 

@@ -26,7 +26,8 @@ struct Example {
 struct Microbatch {
   ops::Batch batch;
   int64_t first_target = 0;
-  Tensor targets;      // int32: the tokens to predict
+  int64_t step_targets = 0;  // of all microbatches on all ranks
+  Tensor targets;            // int32: the tokens to predict
   Tensor target_rows;  // int64: the rows that predict them; undefined if that is every row in order
 
   Tensor select_target_rows(const Tensor& hidden) const {
@@ -36,6 +37,10 @@ struct Microbatch {
 
 /// Packs examples, in order, into microbatches of at most `max_rows` rows. A longer example gets
 /// one to itself. Tokens from an example's last target on are never inputs, and take no row.
+///
+/// Every rank passes all examples of a step, and gets its own share: of the examples under DP, and
+/// of each microbatch's rows under CP. Ranks that must keep in step get empty microbatches for
+/// that.
 std::vector<Microbatch> pack(const Model& model, std::span<const Example> examples,
                              int64_t max_rows);
 

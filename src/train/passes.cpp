@@ -1,54 +1,10 @@
 #include "train/passes.h"
 
 #include "core/autograd.h"
-#include "core/device.h"
-#include "core/error.h"
+#include "train/reduction.h"
 
 namespace inphase {
 namespace {
-
-/// Decides, block by block, whether there is room to keep the activations.
-class ActivationBudget {
- public:
-  ActivationBudget(at::Device device, Recompute recompute)
-      : device_(device), recompute_(recompute) {
-    if (device.is_cuda()) {
-      // A margin is left for the gaps between the allocator's blocks.
-      const int64_t total = available_bytes(device) + memory_use(device).current;
-      capacity_ = total - total / 24;
-    }
-  }
-
-  /// `reserved` is what the rest of the pass needs, whatever is kept.
-  void start_pass(int64_t reserved) {
-    reserved_ = reserved;
-    largest_block_ = 0;
-    room_before_ = room();
-  }
-
-  bool keep_next_block() {
-    if (recompute_ != Recompute::kWhenMemoryIsShort) {
-      return recompute_ == Recompute::kNone;
-    }
-    const int64_t now = room();
-    largest_block_ = std::max(largest_block_, room_before_ - now);
-    room_before_ = now;
-    // The block itself, and later one recomputed block with its gradients.
-    return now > reserved_ + 3 * largest_block_;
-  }
-
- private:
-  int64_t room() const {
-    return device_.is_cuda() ? capacity_ - memory_use(device_).current : available_bytes(device_);
-  }
-
-  at::Device device_;
-  Recompute recompute_;
-  int64_t capacity_ = 0;
-  int64_t reserved_ = 0;
-  int64_t largest_block_ = 0;
-  int64_t room_before_ = 0;
-};
 
 /// A block's input as a leaf, and its output if the graph between them was kept.
 struct Visit {
@@ -56,69 +12,149 @@ struct Visit {
   Tensor output;
 };
 
-/// From the last block's output to the loss, and back to that output's gradient.
-Tensor head_gradient(const Model& model, const Microbatch& microbatch, const Tensor& hidden,
-                     ops::Distribution distribution, const TokenLoss& loss) {
-  const Tensor input = as_leaf(hidden);
-  const Tensor normed = model.final_norm().forward(microbatch.select_target_rows(input)).normed;
-  run_backward(normed, model.head().backward(normed, microbatch.targets, distribution, loss,
-                                             microbatch.first_target));
-  return input.grad();
-}
-
-/// Returns the number of blocks that were recomputed.
-int64_t forward_and_backward(const Model& model, const Microbatch& microbatch,
-                             ops::Distribution distribution, const TokenLoss& loss,
-                             ActivationBudget& budget) {
-  const ops::Batch& batch = microbatch.batch;
-  const std::vector<Block>& blocks = model.blocks();
-  Tensor hidden = model.embed(batch.tokens);
-  const auto block_inputs = static_cast<int64_t>(hidden.nbytes() * (blocks.size() + 4));
-  budget.start_pass(model.head().working_bytes(microbatch.targets.size(0)) + block_inputs);
-
+/// A microbatch between its forward and its backward pass.
+struct InFlight {
+  const Microbatch* microbatch;
   std::vector<Visit> visits;
-  for (const Block& block : blocks) {
-    const bool keep = budget.keep_next_block();
-    const Tensor input = as_leaf(hidden);
-    const at::AutoGradMode grad_mode(keep);
-    hidden = block.forward(input, batch, nullptr);
-    visits.push_back({input, keep ? hidden : Tensor()});
+  Tensor output;
+  Pending sending;
+};
+
+/// One pipeline stage's forward and backward passes over a step. Both take microbatches in order.
+class Stage {
+ public:
+  Stage(Model& model, ops::Distribution distribution, const TokenLoss& loss, Recompute recompute)
+      : model_(model),
+        pp_(model.mesh().pp),
+        distribution_(distribution),
+        loss_(loss),
+        budget_(model, recompute),
+        reduction_(model) {}
+
+  /// The most microbatches that are ever in flight.
+  int64_t depth() const { return pp_.size() - pp_.rank(); }
+  int64_t recomputed_blocks() const { return recomputed_; }
+
+  void forward(const Microbatch& microbatch) {
+    Tensor hidden = model_.stage_input(microbatch.batch);
+    const auto block_inputs = static_cast<int64_t>(hidden.nbytes() * (model_.blocks().size() + 4));
+    const int64_t logits =
+        pp_.is_last() ? model_.head().working_bytes(microbatch.targets.size(0)) : 0;
+    budget_.start_pass(logits + block_inputs * (depth() - std::ssize(in_flight_)));
+
+    InFlight& pass = in_flight_.emplace_back(InFlight{&microbatch});
+    for (const Block& block : model_.blocks()) {
+      const bool keep = budget_.keep_next_block();
+      const Tensor input = as_leaf(hidden);
+      const at::AutoGradMode grad_mode(keep);
+      hidden = block.forward(input, microbatch.batch, nullptr);
+      pass.visits.push_back({input, keep ? hidden : Tensor()});
+    }
+    pass.output = hidden.detach();
+    if (!pp_.is_last()) {
+      pass.sending = pp_.start_sending(pass.output, pp_.rank() + 1);
+    }
   }
 
-  Tensor grad = head_gradient(model, microbatch, hidden, distribution, loss);
-  int64_t recomputed = 0;
-  for (; !visits.empty(); visits.pop_back()) {
-    Visit& visit = visits.back();
-    if (!visit.output.defined()) {
-      visit.output = blocks[visits.size() - 1].forward(visit.input, batch, nullptr);
-      ++recomputed;
+  void backward(bool is_last) {
+    InFlight pass = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    const ops::Batch& batch = pass.microbatch->batch;
+    Tensor grad = pp_.is_last() ? head_gradient(pass, is_last) : receive_gradient(pass);
+    for (; !pass.visits.empty(); pass.visits.pop_back()) {
+      const Block& block = model_.blocks()[pass.visits.size() - 1];
+      grad = block_gradient(block, pass.visits.back(), batch, grad);
+      reduction_.report_ready(block.unit(), is_last);
     }
-    run_backward(visit.output, grad);
-    grad = visit.input.grad();
+    if (pp_.is_first()) {
+      model_.embedding().accumulate_embedding_grad(batch.tokens, grad);
+      reduction_.report_ready({&model_.embedding().weight()}, is_last);
+    } else {
+      finish_sending();
+      sending_back_ = model_.mesh().pp_back.start_sending(grad, pp_.rank() - 1);
+    }
   }
-  model.accumulate_embedding_grad(batch.tokens, grad);
-  return recomputed;
-}
+
+  void finish() {
+    finish_sending();
+    reduction_.finish();
+  }
+
+ private:
+  /// From the last block's output to the loss, and back to that output's gradient.
+  Tensor head_gradient(const InFlight& pass, bool is_last) {
+    const Microbatch& microbatch = *pass.microbatch;
+    const Unit unit = {&model_.head().weight()};
+    const Gathered weights(unit);
+    const Tensor input = as_leaf(pass.output);
+    const Tensor x = microbatch.select_target_rows(model_.head_input(input, microbatch.batch));
+    run_backward(x, model_.head().backward(x, microbatch.targets, distribution_, loss_,
+                                           microbatch.first_target));
+    const bool embedding_adds_more = model_.config().tied_head && pp_.is_first();
+    reduction_.report_ready(unit, is_last && !embedding_adds_more);
+    return input.grad();
+  }
+
+  Tensor receive_gradient(const InFlight& pass) const {
+    Tensor grad = at::empty_like(pass.output, at::MemoryFormat::Contiguous);
+    model_.mesh().pp_back.receive(grad, pp_.rank() + 1);
+    pass.sending();
+    return grad;
+  }
+
+  Tensor block_gradient(const Block& block, Visit& visit, const ops::Batch& batch,
+                        const Tensor& d_output) {
+    const Gathered weights(block.unit());
+    if (!visit.output.defined()) {
+      visit.output = block.forward(visit.input, batch, nullptr);
+      ++recomputed_;
+    }
+    run_backward(visit.output, d_output);
+    return visit.input.grad();
+  }
+
+  void finish_sending() {
+    if (sending_back_) {
+      std::exchange(sending_back_, {})();
+    }
+  }
+
+  Model& model_;
+  const RankGroup& pp_;
+  ops::Distribution distribution_;
+  const TokenLoss& loss_;
+  ActivationBudget budget_;
+  GradientReduction reduction_;
+  std::deque<InFlight> in_flight_;
+  Pending sending_back_;
+  int64_t recomputed_ = 0;
+};
 
 }  // namespace
 
 Tensor score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution) {
   distribution.validate();
-  Tensors logprobs = {at::empty({0}, at::device(model.device()).dtype(at::kFloat))};
+  const int64_t count = microbatches.empty() ? 0 : microbatches.front().step_targets;
+  Tensor logprobs = at::zeros({count}, model.options().dtype(at::kFloat));
   for (const Microbatch& microbatch : microbatches) {
-    const Tensor hidden = microbatch.select_target_rows(model.forward(microbatch.batch, nullptr));
-    logprobs.push_back(model.head().score(hidden, microbatch.targets, distribution));
+    const Tensor hidden = model.forward(microbatch.batch, nullptr);
+    if (hidden.defined()) {
+      const Gathered weights({&model.head().weight()});
+      logprobs.narrow(0, microbatch.first_target, microbatch.targets.size(0))
+          .copy_(model.head().score(microbatch.select_target_rows(hidden), microbatch.targets,
+                                    distribution));
+    }
   }
-  return at::cat(logprobs);
+  return logprobs;
 }
 
-Recompute parse_recompute(const std::string& name) {
-  if (name == "auto") {
-    return Recompute::kWhenMemoryIsShort;
-  }
-  require(name == "all" || name == "none", "unknown recompute '", name, "'; use auto, all or none");
-  return name == "all" ? Recompute::kAll : Recompute::kNone;
+Tensor score_everywhere(const Model& model, const std::vector<Microbatch>& microbatches,
+                        ops::Distribution distribution) {
+  Tensor logprobs = score(model, microbatches, distribution);
+  model.mesh().replicas.all_reduce(logprobs);
+  model.mesh().pp.all_reduce(logprobs);
+  return logprobs;
 }
 
 double accumulate_gradients(Model& model, const std::vector<Microbatch>& microbatches,
@@ -128,16 +164,21 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
   // The gradients take their memory first, so that the budget sees what is left.
   for (Parameter& parameter : model.parameters()) {
     if (!parameter.is_frozen()) {
-      parameter.grad();
+      model.mesh().layout.fsdp ? parameter.owned_grad() : parameter.grad();
     }
   }
-  ActivationBudget budget(model.device(), recompute);
-  int64_t recomputed = 0;
-  for (const Microbatch& microbatch : microbatches) {
-    recomputed += forward_and_backward(model, microbatch, distribution, loss, budget);
+  // One forward and one backward pass take turns, once the pipeline is full.
+  Stage stage(model, distribution, loss, recompute);
+  const int64_t count = std::ssize(microbatches);
+  for (int64_t started = 0, finished = 0; finished < count; ++finished) {
+    for (; started < std::min(finished + stage.depth(), count); ++started) {
+      stage.forward(microbatches[started]);
+    }
+    stage.backward(/*is_last=*/finished == count - 1);
   }
-  const size_t visits = std::max<size_t>(microbatches.size() * model.blocks().size(), 1);
-  return static_cast<double>(recomputed) / static_cast<double>(visits);
+  stage.finish();
+  const int64_t visits = std::max<int64_t>(count * std::ssize(model.blocks()), 1);
+  return static_cast<double>(stage.recomputed_blocks()) / static_cast<double>(visits);
 }
 
 }  // namespace inphase

@@ -1,22 +1,21 @@
 #pragma once
 
+#include "train/activation_budget.h"
 #include "train/packing.h"
 
 namespace inphase {
 
-/// Float32 [targets]: the log-probability of every target, on the model's device.
+/// Float32 [the step's targets], on the model's device: the log-probabilities of those that this
+/// rank's loss will see, and zeros for the others.
 Tensor score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution);
 
-/// Which blocks drop their activations and compute them again in the backward pass. The gradient is
-/// the same either way.
-enum class Recompute { kNone, kAll, kWhenMemoryIsShort };
+/// The same with every target's, on every rank.
+Tensor score_everywhere(const Model& model, const std::vector<Microbatch>& microbatches,
+                        ops::Distribution distribution);
 
-/// "none", "all" or "auto".
-Recompute parse_recompute(const std::string& name);
-
-/// Adds the gradient of the loss to every parameter's. The loss sees step-wide target numbers.
-/// Returns the share of blocks that were recomputed.
+/// Leaves the gradient of the loss, over all ranks' microbatches, in each parameter's `owned_grad`.
+/// The loss sees step-wide target numbers. Returns the share of blocks that were recomputed.
 double accumulate_gradients(Model& model, const std::vector<Microbatch>& microbatches,
                             ops::Distribution distribution, const TokenLoss& loss,
                             Recompute recompute);

@@ -1,7 +1,5 @@
 #include "ops/delta_net.h"
 
-#include <cmath>
-
 #include "core/autograd.h"
 #include "kernels/conv.h"
 #include "kernels/delta_gates.h"
@@ -69,7 +67,7 @@ class PackedPass {
 
     mixed_ = activations(shape_.value_columns());
     const DeltaRulePass::Options options = {
-        .rule = {.scale = static_cast<float>(1 / std::sqrt(shape_.key_width))},
+        .rule = {.scale = shape_.query_scale()},
         .keep_for_backward = keep_for_backward,
         .leave_chunk_open = cached && batch.numerics == Numerics::kExact,
     };

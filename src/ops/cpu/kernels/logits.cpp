@@ -188,8 +188,9 @@ void ScoreTokensBackward::run(Tasks& tasks) const {
       return multiply_add(logits, splat(factor), splat(-log_sum));
     };
     // The target is always kept, so the loop's cutoff may miss its share.
-    const float missed =
-        row[target] < cutoff ? exponential(logprobs(splat(row[target]), log_sum_kept))[0] : 0;
+    const float missed = target >= 0 && row[target] < cutoff
+                             ? exponential(logprobs(splat(row[target]), log_sum_kept))[0]
+                             : 0;
 
     for_columns(0, forward.logits.vocabulary, [&](Columns at) {
       const Vec logits = at.read(row);
@@ -200,7 +201,9 @@ void ScoreTokensBackward::run(Tasks& tasks) const {
       }
       at.write(row, grad);
     });
-    row[target] += pull * (1 - missed);
+    if (target >= 0) {
+      row[target] += pull * (1 - missed);
+    }
   }
 }
 

@@ -1,0 +1,83 @@
+"""This process's place among the ranks that torchrun started."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from inphase import _engine
+from inphase._engine import InputError, RanksLost
+from inphase.layouts import Layout
+from inphase.messages import first_line
+
+_meshes: dict[tuple[Layout, str, float], _engine.Mesh] = {}  # a script may train many times
+
+
+def rank_count() -> int:
+    return _variable("WORLD_SIZE", 1, at_least=1)
+
+
+def join(layout: Layout, device: str, timeout: float) -> _engine.Mesh:
+    """Meets the other ranks, which must all call this."""
+    if rank_count() == 1:
+        return _engine.Mesh()
+    key = layout, device, timeout
+    if key not in _meshes:
+        try:
+            _meshes[key] = _make_mesh(layout, _backend(device), timedelta(seconds=timeout))
+        except ValueError as error:
+            raise InputError(
+                f"WORLD_SIZE is set, but not by torchrun ({first_line(error)})"
+            ) from None
+        except RuntimeError as error:
+            raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
+    return _meshes[key]
+
+
+def _variable(name: str, default: int, at_least: int = 0) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal() or int(text) < at_least:
+        raise InputError(
+            f"the environment variable {name} must be {at_least} or more, not {text!r}"
+        )
+    return int(text)
+
+
+def _backend(device: str) -> str:
+    """Also picks this rank's GPU. NCCL refuses ranks that share one."""
+    if device == "cpu":
+        return "gloo"
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(_variable("LOCAL_RANK", 0) % gpus)
+    return "gloo" if _variable("LOCAL_WORLD_SIZE", 1) > gpus else "cpu:gloo,cuda:nccl"
+
+
+def _start_world(backend: str, timeout: timedelta) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+    attempt = dist.PrefixStore(f"attempt-{_variable('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    _meshes.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _make_mesh(layout: Layout, backend: str, timeout: timedelta) -> _engine.Mesh:
+    if not dist.is_initialized():
+        _start_world(backend, timeout)
+    engine_layout = layout.for_engine()
+    own_groups = {}
+    # Every rank takes part in making every group, in one order.
+    for rank in range(dist.get_world_size()):
+        for name, members in engine_layout.groups_of(rank).items():
+            if members[0] == rank:
+                group = dist.new_group(members, timeout, backend)
+                if dist.get_rank() in members:
+                    own_groups[name] = group.group_name
+    return _engine.Mesh(engine_layout, dist.get_rank(), own_groups)

@@ -1,0 +1,64 @@
+#include "bindings/bindings.h"
+#include "core/device.h"
+#include "train/plan.h"
+
+namespace inphase::bindings {
+namespace {
+
+using namespace pybind11::literals;
+
+Mesh make_mesh(const ParallelLayout& layout, int64_t rank,
+               const std::map<std::string, std::string>& process_groups) {
+  Mesh::Transports transports;
+  for (const auto& [name, process_group] : process_groups) {
+    transports[name] = c10d_transport(process_group);
+  }
+  return {layout, rank, transports};
+}
+
+ModelFolder config_only(const std::string& folder) {
+  return ModelFolder(folder, /*random_seed=*/0);
+}
+
+void check_layout(const std::string& folder, const ParallelLayout& layout, bool exact) {
+  // A stage may lack a kind of layer, so the split of heads is checked on the whole model too.
+  ParallelLayout one_stage = layout;
+  one_stage.pp = 1;
+  const ModelFolder model = config_only(folder);
+  for (const ParallelLayout& each : {layout, one_stage}) {
+    model.declare({.numerics = numerics_of(exact), .mesh = {each, 0}});
+  }
+}
+
+LayoutPlan plan(const std::string& folder, const ParallelLayout& layout, const std::string& dtype,
+                const std::string& moment_dtype, int64_t lora_rank, bool reference,
+                int64_t microbatch_rows, int64_t microbatches) {
+  return plan_layout(config_only(folder), layout,
+                     {parse_dtype(dtype), parse_dtype(moment_dtype), lora_rank, reference,
+                      microbatch_rows, microbatches});
+}
+
+}  // namespace
+
+void bind_parallel(py::module_& module) {
+  py::class_<ParallelLayout>(module, "Layout")
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, bool, bool>(), py::kw_only(),
+           "dp"_a = 1, "tp"_a = 1, "cp"_a = 1, "pp"_a = 1, "sp"_a = false, "fsdp"_a = false,
+           "overlap_grad_reduce"_a = false)
+      .def("groups_of", &ParallelLayout::groups_of, "rank"_a);
+  py::class_<Mesh>(module, "Mesh")
+      .def(py::init<>())
+      .def(py::init(&make_mesh), "layout"_a, "rank"_a, "process_groups"_a)
+      .def("together", &Mesh::together, "task"_a, WithoutGil());
+  module.def("check_layout", check_layout, "folder"_a, "layout"_a, "exact"_a);
+
+  py::class_<LayoutPlan>(module, "LayoutPlan")
+      .def_readonly("state_bytes", &LayoutPlan::state_bytes)
+      .def_readonly("peak_bytes", &LayoutPlan::peak_bytes)
+      .def_readonly("least_peak_bytes", &LayoutPlan::least_peak_bytes)
+      .def_readonly("sent_bytes", &LayoutPlan::sent_bytes);
+  module.def("plan_layout", plan, "folder"_a, "layout"_a, "dtype"_a, "moment_dtype"_a,
+             "lora_rank"_a, "reference"_a, "microbatch_rows"_a, "microbatches"_a);
+}
+
+}  // namespace inphase::bindings

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "checkpoint/safetensors.h"
+#include "layers/sections.h"
+
+// Tensors that each rank stores its own pieces of, in a file of its own. A piece says where it lies
+// in the whole tensor, so any other layout can read it.
+namespace inphase {
+
+/// A tensor of a checkpoint, as this rank holds it.
+struct SavedTensor {
+  std::string name;
+  SectionRef ref;
+  ops::MasterWeights owned;  // shaped like the parameter's owned rows
+};
+
+/// The file of one of `ranks` ranks.
+Path piece_file(const Path& folder, const std::string& stem, int64_t rank, int64_t ranks);
+
+/// Writes the pieces that this rank is the first holder of. Masters become float32.
+void write_pieces(const Path& file, const std::vector<SavedTensor>& tensors, bool as_masters);
+
+/// The headers of all ranks' files.
+class StoredPieces {
+ public:
+  StoredPieces(const Path& folder, const std::string& stem, int64_t ranks);
+
+  bool empty() const { return tensors_.empty(); }
+  std::vector<std::string> names() const;
+
+  /// Refuses a tensor that is missing or has another shape, and pieces that do not cover the box.
+  Tensor read(const std::string& name, const std::vector<int64_t>& shape, const Box& box) const;
+  Tensor read(const std::string& name) const;
+
+  void fill(const std::vector<SavedTensor>& tensors) const;
+
+ private:
+  struct Whole {
+    std::vector<int64_t> shape;
+    std::vector<std::pair<Box, StoredTensor>> pieces;
+  };
+
+  const Whole& find(const std::string& name) const;
+
+  Path source_;
+  std::map<std::string, Whole> tensors_;
+};
+
+}  // namespace inphase

@@ -1,0 +1,64 @@
+#include "layers/sections.h"
+
+namespace inphase {
+
+std::vector<OwnedPiece> SectionRef::pieces() const {
+  const Split& split = section().split;
+  Box place = section().place();
+  Box whole = Box::all_of(section().shape);
+  if (split.by_columns) {
+    whole.columns = split.ranges.front();
+  }
+  const bool all_rows = split.by_columns || split.ranges.empty();
+
+  const Range owned = parameter->owned_rows();
+  std::vector<OwnedPiece> pieces;
+  for (const Range& run : all_rows ? std::vector{whole.rows} : split.ranges) {
+    place.rows.size = run.size;
+    if (const Range rows = place.rows.meet(owned); rows.size > 0) {
+      pieces.push_back({{{run.begin + rows.begin - place.rows.begin, rows.size}, whole.columns},
+                        {{rows.begin - owned.begin, rows.size}, place.columns}});
+    }
+    place.rows.begin += run.size;
+  }
+  return pieces;
+}
+
+bool SectionRef::is_first_holder() const {
+  const Mesh& mesh = parameter->mesh();
+  return mesh.tp.rank() % section().split.holders(mesh.tp) == 0 &&
+         (parameter->is_sharded() || mesh.replicas.is_first()) &&
+         (!parameter->spec().on_both_ends || mesh.pp.is_first());
+}
+
+void SectionRef::load(const BoxSource& source) const {
+  for (const OwnedPiece& piece : pieces()) {
+    part_of(parameter->owned(), piece.in_owned).write(source(piece.in_whole));
+  }
+}
+
+void SectionRef::load(const Tensor& whole) const {
+  load([&](const Box& box) { return box.of(whole); });
+}
+
+Tensor SectionRef::read() const {
+  require(parameter->mesh().world.size() == 1,
+          "this model is spread over several ranks; export its checkpoint instead");
+  return part_of(parameter->owned(), section().place()).read();
+}
+
+std::vector<SectionRef> sections_of(Parameters& parameters) {
+  std::vector<SectionRef> sections;
+  for (Parameter& parameter : parameters) {
+    for (size_t index = 0; index < parameter.spec().sections.size(); ++index) {
+      sections.push_back({&parameter, index});
+    }
+  }
+  return sections;
+}
+
+ops::MasterWeights part_of(const ops::MasterWeights& weights, const Box& box) {
+  return {box.of(weights.value), weights.low_bits.defined() ? box.of(weights.low_bits) : Tensor()};
+}
+
+}  // namespace inphase

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "layers/parameter.h"
+
+namespace inphase {
+
+/// Rows of a section that this rank owns.
+struct OwnedPiece {
+  Box in_whole;  // in the checkpoint's tensor
+  Box in_owned;  // in any tensor that is shaped like the parameter's owned rows
+};
+
+/// Reads a block of a checkpoint's tensor, in any floating-point dtype.
+using BoxSource = std::function<Tensor(const Box& box)>;
+
+/// A section of a parameter, which is the unit that checkpoints store.
+struct SectionRef {
+  Parameter* parameter;
+  size_t index;
+
+  const Section& section() const { return parameter->spec().sections[index]; }
+  std::vector<OwnedPiece> pieces() const;
+
+  /// Over all ranks, the pieces for which this holds cover the tensor exactly once.
+  bool is_first_holder() const;
+
+  /// Sets the owned masters. `Parameter::publish` must follow.
+  void load(const BoxSource& source) const;
+  void load(const Tensor& whole) const;
+
+  /// The float32 masters, on a mesh of one.
+  Tensor read() const;
+};
+
+std::vector<SectionRef> sections_of(Parameters& parameters);
+
+ops::MasterWeights part_of(const ops::MasterWeights& weights, const Box& box);
+
+}  // namespace inphase

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "layers/token_table.h"
+#include "ops/logits.h"
+
+namespace inphase {
+
+/// The logits of this rank's tokens of a table, under TP. Scoring them takes three numbers a row
+/// from each rank. Only top-k and top-p, whose cutoffs need all logits, gather those.
+class SplitLogits {
+ public:
+  SplitLogits(const TokenTable& table, Tensor own, ops::Distribution distribution);
+
+  /// [rows, vocabulary] on every rank.
+  static Tensor gather(const TokenTable& table, const Tensor& own);
+
+  ops::TokenScores score(const Tensor& targets) const;
+
+  /// As `ops::replace_logits_by_gradient`.
+  void replace_by_gradient(const Tensor& targets, const ops::TokenScores& scores,
+                           const Tensor& d_logprobs, const Tensor& d_entropy) const;
+
+ private:
+  const TokenTable& table_;
+  Tensor own_;
+  Tensor whole_;  // undefined if the scores are combined instead
+  ops::Distribution distribution_;
+};
+
+}  // namespace inphase

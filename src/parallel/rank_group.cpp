@@ -1,0 +1,131 @@
+#include "parallel/rank_group.h"
+
+namespace inphase {
+namespace {
+
+int64_t bytes_of(const Tensor& tensor) {
+  return static_cast<int64_t>(tensor.nbytes());
+}
+
+Tensor with_rows(const Tensor& like, int64_t rows) {
+  std::vector<int64_t> shape = like.sizes().vec();
+  shape.front() = rows;
+  return at::empty(shape, like.options());
+}
+
+Tensor dense(const Tensor& tensor) {
+  return tensor.detach().contiguous();
+}
+
+template <typename Step>
+auto naming_failures(const std::string& what, const Step& step) {
+  try {
+    return step();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string_view detail = error.what();
+    throw RanksLost(c10::str(what, " failed; another rank has died or stalled. ",
+                             detail.substr(0, detail.find('\n'))));
+  }
+}
+
+}  // namespace
+
+RankGroup::RankGroup(std::string name, int64_t rank, int64_t size,
+                     std::shared_ptr<Transport> transport, std::shared_ptr<Traffic> traffic)
+    : name_(std::move(name)),
+      rank_(rank),
+      size_(size),
+      transport_(std::move(transport)),
+      traffic_(std::move(traffic)) {}
+
+RankGroup RankGroup::named(std::string name) const {
+  return {std::move(name), rank_, size_, transport_, traffic_};
+}
+
+Pending RankGroup::start(const char* operation, const std::function<Pending()>& begin) const {
+  const std::string what = c10::str(operation, " in the group '", name_, "'");
+  return [what, wait = naming_failures(what, begin)] { naming_failures(what, wait); };
+}
+
+void RankGroup::count(int64_t bytes) const {
+  (*traffic_)[name_] += bytes;
+}
+
+void RankGroup::all_reduce(const Tensor& values) const {
+  if (size_ > 1) {
+    count(2 * bytes_of(values) * (size_ - 1) / size_);
+    start("an all-reduce", [&] { return transport_->all_reduce(values.detach()); })();
+  }
+}
+
+void RankGroup::all_gather_into(const Tensor& all, const Tensor& own) const {
+  count(bytes_of(own) * (size_ - 1));
+  start("an all-gather", [&] { return transport_->all_gather(all, dense(own)); })();
+}
+
+Tensor RankGroup::all_gather(const Tensor& own) const {
+  if (size_ == 1) {
+    return own.detach();
+  }
+  Tensor all = with_rows(own, own.size(0) * size_);
+  all_gather_into(all, own);
+  return all;
+}
+
+Pending RankGroup::start_reduce_scatter(const Tensor& own, const Tensor& all) const {
+  count(bytes_of(own) * (size_ - 1));
+  return start("a reduce-scatter", [&] { return transport_->reduce_scatter(own, dense(all)); });
+}
+
+Tensor RankGroup::reduce_scatter(const Tensor& all) const {
+  Tensor own = with_rows(all, all.size(0) / size_);
+  start_reduce_scatter(own, all)();
+  return own;
+}
+
+Tensor RankGroup::all_to_all(const Tensor& sent) const {
+  Tensor received = with_rows(sent, sent.size(0));
+  count(bytes_of(sent) * (size_ - 1) / size_);
+  start("an all-to-all", [&] { return transport_->all_to_all(received, dense(sent)); })();
+  return received;
+}
+
+Pending RankGroup::start_sending(const Tensor& values, int64_t peer) const {
+  count(bytes_of(values));
+  return start("a send", [&] { return transport_->send(dense(values), peer); });
+}
+
+void RankGroup::receive(const Tensor& values, int64_t peer) const {
+  start("a receive", [&] { return transport_->receive(values, peer); })();
+}
+
+Tensor RankGroup::gather_on_host(const Tensor& own) const {
+  Tensor all = with_rows(own, own.size(0) * size_);
+  start("an all-gather of messages", [&] { return transport_->all_gather(all, own); })();
+  return all;
+}
+
+int64_t RankGroup::least(int64_t value) const {
+  return size_ == 1 ? value : gather_on_host(at::tensor({value})).min().item<int64_t>();
+}
+
+std::vector<Json> RankGroup::share(const Json& message) const {
+  if (size_ == 1) {
+    return std::vector<Json>(1, message);
+  }
+  // Unlike JSON's text, CBOR keeps every bit of a number, NaN too. It ends by itself.
+  std::vector<uint8_t> bytes = Json::to_cbor(message);
+  const int64_t longest = -least(-std::ssize(bytes));
+  bytes.resize(longest);
+  const Tensor all = gather_on_host(at::tensor(at::ArrayRef(bytes)));
+  std::vector<Json> messages;
+  for (int64_t rank = 0; rank < size_; ++rank) {
+    const uint8_t* first = all.const_data_ptr<uint8_t>() + rank * longest;
+    messages.push_back(Json::from_cbor(first, first + longest, /*strict=*/false));
+  }
+  return messages;
+}
+
+}  // namespace inphase

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+
+#include "core/files.h"
+#include "parallel/transport.h"
+
+namespace inphase {
+
+/// Another rank has died, or did not come in time. The message names the operation.
+class RanksLost : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The bytes that this rank has sent, by purpose, as a ring of ranks would send them.
+using Traffic = std::map<std::string, int64_t>;
+
+/// Ranks that work together. All of them must make the same calls in the same order. A group of one
+/// needs no transport. Nothing here records a gradient.
+class RankGroup {
+ public:
+  RankGroup() = default;
+  RankGroup(std::string name, int64_t rank, int64_t size, std::shared_ptr<Transport> transport,
+            std::shared_ptr<Traffic> traffic);
+
+  int64_t rank() const { return rank_; }
+  int64_t size() const { return size_; }
+  bool is_first() const { return rank_ == 0; }
+  bool is_last() const { return rank_ == size_ - 1; }
+
+  /// The same ranks, with their bytes counted under another name.
+  RankGroup named(std::string name) const;
+
+  // Sums are in place. Parts are equal, and lie along the first dimension in order of rank.
+  void all_reduce(const Tensor& values) const;
+  void all_gather_into(const Tensor& all, const Tensor& own) const;
+  Tensor all_gather(const Tensor& own) const;
+  [[nodiscard]] Pending start_reduce_scatter(const Tensor& own, const Tensor& all) const;
+  Tensor reduce_scatter(const Tensor& all) const;
+  Tensor all_to_all(const Tensor& sent) const;
+  [[nodiscard]] Pending start_sending(const Tensor& values, int64_t peer) const;
+  void receive(const Tensor& values, int64_t peer) const;
+
+  // Between the hosts, without waiting for a device. These are not counted as traffic.
+  int64_t least(int64_t value) const;
+  bool any(bool value) const { return least(value ? 0 : 1) == 0; }
+  /// Every rank's message, in order of rank.
+  std::vector<Json> share(const Json& message) const;
+
+ private:
+  Pending start(const char* operation, const std::function<Pending()>& begin) const;
+  void count(int64_t bytes) const;
+  Tensor gather_on_host(const Tensor& own) const;
+
+  std::string name_;
+  int64_t rank_ = 0;
+  int64_t size_ = 1;
+  std::shared_ptr<Transport> transport_;
+  std::shared_ptr<Traffic> traffic_;
+};
+
+}  // namespace inphase

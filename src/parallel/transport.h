@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "core/types.h"
+
+namespace inphase {
+
+/// Waits for an operation that has been started.
+using Pending = std::function<void()>;
+
+/// What moves dense tensors between the ranks of one group. Parts lie along the first dimension.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual Pending all_reduce(const Tensor& values) = 0;
+  virtual Pending all_gather(const Tensor& all, const Tensor& own) = 0;
+  virtual Pending reduce_scatter(const Tensor& own, const Tensor& all) = 0;
+  virtual Pending all_to_all(const Tensor& received, const Tensor& sent) = 0;
+  virtual Pending send(const Tensor& values, int64_t peer) = 0;
+  virtual Pending receive(const Tensor& values, int64_t peer) = 0;
+};
+
+/// The c10d process group that is registered under this name.
+std::shared_ptr<Transport> c10d_transport(const std::string& group_name);
+
+}  // namespace inphase

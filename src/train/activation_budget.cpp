@@ -1,0 +1,46 @@
+#include "train/activation_budget.h"
+
+#include "core/device.h"
+
+namespace inphase {
+
+Recompute parse_recompute(const std::string& name) {
+  if (name == "auto") {
+    return Recompute::kWhenMemoryIsShort;
+  }
+  require(name == "all" || name == "none", "unknown recompute '", name, "'; use auto, all or none");
+  return name == "all" ? Recompute::kAll : Recompute::kNone;
+}
+
+ActivationBudget::ActivationBudget(const Model& model, Recompute recompute)
+    : mesh_(model.mesh()), device_(model.device()), recompute_(recompute) {
+  if (device_.is_cuda()) {
+    // A margin is left for the gaps between the allocator's blocks.
+    const int64_t total = available_bytes(device_) + memory_use(device_).current;
+    capacity_ = total - total / 24;
+  }
+}
+
+void ActivationBudget::start_pass(int64_t reserved) {
+  reserved_ = reserved;
+  largest_block_ = 0;
+  room_before_ = room();
+}
+
+bool ActivationBudget::keep_next_block() {
+  if (recompute_ != Recompute::kWhenMemoryIsShort) {
+    return recompute_ == Recompute::kNone;
+  }
+  const int64_t now = room();
+  largest_block_ = std::max(largest_block_, room_before_ - now);
+  room_before_ = now;
+  // The block itself, and later one recomputed block with its gradients.
+  const bool is_short = now <= reserved_ + 3 * largest_block_;
+  return !mesh_.cp.any(mesh_.tp.any(is_short));
+}
+
+int64_t ActivationBudget::room() const {
+  return device_.is_cuda() ? capacity_ - memory_use(device_).current : available_bytes(device_);
+}
+
+}  // namespace inphase

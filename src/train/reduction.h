@@ -1,0 +1,36 @@
+#pragma once
+
+#include <set>
+
+#include "models/model.h"
+
+namespace inphase {
+
+/// Adds up the ranks' parts of one step's gradient, into each parameter's `owned_grad`.
+class GradientReduction {
+ public:
+  explicit GradientReduction(Model& model) : model_(model), mesh_(model.mesh()) {}
+
+  /// A microbatch has added all that it will to these gradients.
+  void report_ready(const Unit& unit, bool last_microbatch);
+
+  void finish();
+
+ private:
+  void start_bucket(const Unit& unit);
+  void finish_bucket();
+  void sum_small_parameters();
+  void sum_copies_over_tp();
+  void sum_both_ends();
+
+  Model& model_;
+  const Mesh& mesh_;
+  std::set<const Parameter*> started_;
+
+  // The bucket that is on its way.
+  Unit bucket_;
+  Tensor bucket_sums_;
+  Pending bucket_pending_;
+};
+
+}  // namespace inphase
