@@ -11,6 +11,7 @@ sys.modules["fla"] = sys.modules["causal_conv1d"] = None
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.addoption("--all-layouts", action="store_true", help="not just a covering subset")
 
 
 def pytest_configure(config):

@@ -1,0 +1,108 @@
+import functools
+import random
+
+import peft
+import pytest
+import torch
+from edge_support import write_rows
+from engine_models import CONFIGS, random_tensors, write_folder
+from engine_oracle import load_oracle
+from parallel_ranks import parity_reward, train
+
+# No layout divides this evenly.
+VOCABULARY = 101
+HYBRID = CONFIGS["qwen3.5"] | {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "vocab_size": VOCABULARY,
+}
+MODELS = {
+    "hybrid": HYBRID,
+    "hybrid-untied": HYBRID | {"tie_word_embeddings": False, "num_key_value_heads": 1},
+    "llama-biases": CONFIGS["llama-biases"] | {"vocab_size": VOCABULARY},
+}
+LENGTHS = [37, 51, 40, 2, 150, 9, 3, 64, 65, 5, 90, 4, 8, 8, 2, 2, 130, 21, 33, 7, 70]
+
+
+class Jobs:
+    """Jobs by name, such as "hybrid grpo lora", and their runs on one device."""
+
+    def __init__(self, root, device):
+        self.root = root
+        self.device = device
+        for name in ("model", "adapter", "alone"):
+            setattr(self, name, functools.cache(getattr(self, name)))
+        rng = random.Random(0)
+        rows = []
+        for length in LENGTHS:
+            first_target = rng.choice([0, length // 2, length - 1])
+            mask = [int(place >= first_target) for place in range(length)]
+            rows.append({"input_ids": rng.choices(range(VOCABULARY), k=length), "loss_mask": mask})
+        self.data = write_rows(root / "rows.jsonl", rows)
+        self.held_out = write_rows(root / "held_out.jsonl", rows[:5])
+
+    def model(self, name):
+        return write_folder(self.root / name, MODELS[name], random_tensors(MODELS[name]))
+
+    def adapter(self, name):
+        """With B away from zero."""
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear")
+        model = peft.get_peft_model(load_oracle(self.model(name)), settings)
+        for key, parameter in model.named_parameters():
+            if "lora_" in key:
+                parameter.data = torch.randn_like(parameter) / 8
+        model.save_pretrained(self.root / f"{name}-adapter")
+        return self.root / f"{name}-adapter"
+
+    def options(self, job):
+        model, *words = job.split()
+        options = {
+            "model": self.model(model),
+            "data": self.data,
+            "eval_data": self.held_out,
+            "algorithm": "sft",
+            "device": self.device,
+            "dtype": "float32",
+            "steps": 3,
+            "batch_size": 7,
+            "microbatch_tokens": 60,
+            "shuffle": False,
+            "save_every": 1,
+            "keep_checkpoints": 0,
+            "lr": 3e-3,
+            "adam_beta1": 0,
+            "adam_eps": 1e-2,  # so that a gradient that is all rounding noise takes no full step
+            "clip_grad": 0.5,
+        }
+        if "lora" in words:
+            options["adapter"] = self.adapter(model)
+        if "grpo" in words:
+            options |= {
+                "algorithm": "grpo",
+                "reward": parity_reward,
+                "group_size": 3,
+                "max_new_tokens": 12,
+                "stop_token_ids": list(range(0, VOCABULARY, 9)),
+                "temperature": 0.9,
+                "kl_loss_coef": 0.3,
+                "kl_loss_type": "k3",
+                "entropy_coef": 0.05,
+                "updates_per_step": 2,
+                "microbatch_tokens": 200,
+            }
+        if "filtered" in words:
+            options |= {"top_k": 20, "top_p": 0.9}
+        if "recompute" in words:
+            options["recompute"] = "all"
+        return options
+
+    def alone(self, job):
+        out = self.root / f"alone {job}"
+        train(1, self.options(job) | {"out": out})
+        return out
+
+
+@pytest.fixture(scope="session")
+def jobs(tmp_path_factory, device):
+    return Jobs(tmp_path_factory.mktemp("jobs"), device)

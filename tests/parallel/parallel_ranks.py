@@ -1,0 +1,105 @@
+"""Starts real ranks quickly, as forks of one process that has imported inphase."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+import inphase
+import torch
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["inphase", __name__])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def parity_reward(sample):
+    return sum(sample.tokens[-sample.response_length :]) % 7 / 2
+
+
+def own_rank():
+    return int(os.environ["RANK"])
+
+
+def failing_reward(sample):
+    if own_rank() > 0 and os.path.exists(sample.metadata["flag"]):
+        raise ValueError("no grader")
+    return parity_reward(sample)
+
+
+def stalling_reward(sample):
+    if own_rank() == 1:
+        time.sleep(600)
+    return parity_reward(sample)
+
+
+def dying_reward(sample):
+    if own_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return parity_reward(sample)
+
+
+@dataclass
+class Failure:
+    kind: str
+    message: str
+
+
+def run_rank(environment, options, prepare, report):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        if prepare:
+            prepare()
+        report.send(inphase.train(**options))
+    except BaseException as error:
+        report.send(Failure(type(error).__name__, str(error)))
+
+
+class Ranks:
+    """`inphase.train(**options)` on each of some ranks."""
+
+    def __init__(self, count, options, prepare=None):
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        self.processes, self.reports = [], []
+        for rank in range(count):
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            reader, writer = FORKS.Pipe(duplex=False)
+            arguments = environment, {"collective_timeout": 120} | options, prepare, writer
+            self.processes.append(FORKS.Process(target=run_rank, args=arguments))
+            self.processes[-1].start()
+            self.reports.append(reader)
+            writer.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+    def outcome(self, rank, timeout=180):
+        assert wait([self.reports[rank]], timeout), f"rank {rank} hangs"
+        return self.reports[rank].recv()
+
+    def outcomes(self):
+        return [self.outcome(rank) for rank in range(len(self.processes))]
+
+
+def train(count, options, prepare=None):
+    """The first rank's metrics."""
+    with Ranks(count, options, prepare) as ranks:
+        outcomes = ranks.outcomes()
+    assert [each for each in outcomes if isinstance(each, Failure)] == []
+    return outcomes[0]

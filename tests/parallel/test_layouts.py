@@ -1,0 +1,136 @@
+"""Every layout gives one device's gradients, weights and metrics, on real processes.
+
+tests/engine checks one device against transformers.
+"""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from edge_support import write_rows
+from engine_models import EMBEDDING, random_tensors, read_tensors, write_folder
+from parallel_checks import TOLERANCE, assert_same_training, errors_of, parse_layout, read_whole
+from parallel_ranks import Ranks, train
+
+AXES = ["dp2", "dp2+overlap", "dp2+fsdp", "tp2", "tp2+sp", "cp2", "pp2"]
+PAIRS = [f"{a}+{b}" for a, b in itertools.combinations(AXES, 2) if a[:2] != b[:2]]
+LARGER = ["dp3", "tp4", "tp4+sp", "cp3", "cp5+fsdp", "pp3", "tp2+sp+cp2+pp2"]
+EVERYTHING = "dp2+fsdp+overlap+tp2+sp+cp2+pp2"
+COVERING = [
+    *((layout, job) for layout in AXES for job in ("hybrid", "hybrid grpo lora")),
+    *((layout, "hybrid") for layout in LARGER),
+    ("tp2+sp+cp2+pp2", "hybrid grpo lora recompute"),
+    ("dp2+fsdp+pp2", "hybrid grpo recompute"),
+    ("dp2+overlap+pp2", "hybrid"),
+    ("dp2+overlap+cp2", "hybrid-untied grpo"),
+    ("dp2+fsdp+tp2+sp", "hybrid-untied lora"),
+    ("tp2", "hybrid grpo filtered"),
+    ("dp2+tp4", "llama-biases"),
+    ("tp2+sp+pp2", "llama-biases grpo lora"),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "layout" not in metafunc.fixturenames or "job" not in metafunc.fixturenames:
+        return
+    cases = COVERING
+    if metafunc.config.getoption("--all-layouts"):
+        jobs = ["hybrid", "hybrid lora", "hybrid-untied grpo recompute", "hybrid grpo lora"]
+        cases = [*cases, *itertools.product([*AXES, *PAIRS, *LARGER, EVERYTHING], jobs)]
+    metafunc.parametrize(("layout", "job"), list(dict.fromkeys(cases)))
+
+
+def test_three_steps_match_one_device(jobs, layout, job, tmp_path):
+    ranks, flags = parse_layout(layout)
+    train(ranks, jobs.options(job) | flags | {"out": tmp_path})
+    assert_same_training(tmp_path, jobs.alone(job), steps=(1, 2, 3))
+    for folder in ("model", "adapter") if "lora" in job else ("model",):
+        exported, expected = (read_tensors(out / folder) for out in (tmp_path, jobs.alone(job)))
+        assert max(errors_of(exported, expected).values()) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("layout", "lengths"),
+    [
+        ("dp2+fsdp", [9, 9, 3, 3]),  # the ranks get different numbers of microbatches
+        ("dp3+overlap", [5]),  # two ranks get nothing
+        ("cp3", [2]),  # two ranks get only padding
+        ("cp2", [38, 52, 41]),
+        ("cp4", [301]),  # two ranks lie wholly inside a sequence
+        ("cp3", [10, 15]),  # a sequence starts one row before a rank's first
+        ("pp3", [30]),  # fewer microbatches than stages
+        ("tp4+sp", [2]),  # fewer rows than ranks
+    ],
+    ids=str,
+)
+def test_awkward_batches(jobs, layout, lengths, tmp_path):
+    rows = [{"input_ids": [(7 * n + length) % 101 for n in range(length)]} for length in lengths]
+    options = jobs.options("hybrid") | {
+        "data": write_rows(tmp_path / "rows.jsonl", rows),
+        "steps": 2,
+        "microbatch_tokens": 8 if "dp" in layout else 1000,
+    }
+    ranks, flags = parse_layout(layout)
+    train(1, options | {"out": tmp_path / "alone"})
+    train(ranks, options | flags | {"out": tmp_path / "spread"})
+    assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))
+
+
+def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):
+    train(4, jobs.options("hybrid") | {"out": tmp_path / "run", "tp": 2, "lr": 0, "steps": 1})
+    exported, start = read_tensors(tmp_path / "run/model"), read_tensors(jobs.root / "hybrid")
+    assert [name for name, x in start.items() if not torch.equal(x, exported[name])] == []
+
+
+@pytest.mark.parametrize("layout", ["dp2+fsdp", "tp2+sp", "cp2", "pp2"])
+def test_bfloat16_is_within_twice_the_error_of_one_device(jobs, layout, tmp_path):
+    options = jobs.options("hybrid") | {"dtype": "bfloat16", "moment_dtype": "float32", "steps": 1}
+    ranks, flags = parse_layout(layout)
+    train(1, options | {"out": tmp_path / "alone"})
+    train(ranks, options | flags | {"out": tmp_path / "spread"})
+
+    def gradient(out):
+        moments = sorted(read_whole(out, 1, "optimizer").items())
+        return torch.cat([x.flatten() for name, x in moments if name.endswith(".exp_avg")])
+
+    exact = gradient(jobs.alone("hybrid"))
+    alone, spread = ((gradient(tmp_path / name) - exact).norm() for name in ("alone", "spread"))
+    assert spread <= 2 * alone
+
+
+def test_exact_mode_holds_under_dp_and_pp(jobs, device, tmp_path):
+    if device != "cpu":
+        pytest.skip("these heads are too narrow for a GPU's exact mode")
+    options = {"out": tmp_path, "exact": True, "pp": 2, "fsdp": True, "updates_per_step": 1}
+    steps = train(4, jobs.options("hybrid grpo") | options)
+    assert [step["train/train_rollout_logprob_abs_diff"] for step in steps] == [0, 0, 0]
+
+
+def test_an_adapter_on_one_stage_only(jobs, tmp_path):
+    options = jobs.options("hybrid") | {"lora_rank": 2, "lora_targets": ["layers.2.mlp.up_proj"]}
+    train(1, options | {"out": tmp_path / "alone"})
+    for steps in (2, 3):
+        train(2, options | {"out": tmp_path / "spread", "pp": 2, "steps": steps, "eval_every": 3})
+    for stem in ("weights", "optimizer"):
+        actual, expected = (read_whole(tmp_path / name, 3, stem) for name in ("spread", "alone"))
+        assert max(errors_of(actual, expected).values()) <= TOLERANCE
+
+
+def test_all_ranks_skip_a_step_that_is_not_finite_on_one(jobs, tmp_path):
+    config = json.loads(Path(jobs.model("hybrid-untied"), "config.json").read_text())
+    tensors = random_tensors(config)
+    tensors[EMBEDDING][100] = torch.nan
+    rows = [{"input_ids": ids} for ids in ([1, 2, 3], [4, 100, 5], [1, 2, 3], [4, 6, 5])]
+    options = jobs.options("hybrid") | {
+        "model": write_folder(tmp_path / "model", config, tensors),
+        "data": write_rows(tmp_path / "rows.jsonl", rows),
+        "eval_data": None,
+        "batch_size": 2,
+        "steps": 2,
+        "pp": 2,
+    }
+    with Ranks(4, options | {"out": tmp_path / "run"}) as ranks:
+        for steps in ranks.outcomes():
+            assert [step["train/skipped"] for step in steps] == [1, 0]
