@@ -43,9 +43,10 @@ def plan(given: Mapping[str, Any]) -> None:
     if not fitting:
         best = min(candidates, key=lambda each: each.plan.least_peak_bytes)
         raise InputError(
-            f"no layout fits {count(options.gpus, 'GPU')} of {options.gpu_gib:g} GiB. The smallest, "
-            f"with {best.layout.flags}, needs {best.plan.least_peak_bytes / _GIB:.1f} GiB; use more "
-            "GPUs, --lora-rank or a lower --microbatch-tokens"
+            f"no layout fits {count(options.gpus, 'GPU')} of {options.gpu_gib:g} GiB. "
+            f"The smallest, with {best.layout.flags}, needs "
+            f"{best.plan.least_peak_bytes / _GIB:.1f} GiB; use more GPUs, --lora-rank or a lower "
+            "--microbatch-tokens"
         )
 
     def cost(each: Candidate) -> tuple[bool, bool, int]:
@@ -68,9 +69,16 @@ def _candidates(folder: Path, options: PlanOptions) -> Iterator[Candidate]:
         for fsdp in (False, True) if dp * cp > 1 else (False,):
             layout = Layout(dp, tp, cp, pp, sp=tp > 1, fsdp=fsdp)
             if not layout.fault(folder):
-                dtypes = options.dtype, options.dtype
-                step = options.lora_rank, options.kl, rows, microbatches
-                predicted = _engine.plan_layout(str(folder), layout.for_engine(), *dtypes, *step)
+                predicted = _engine.plan_layout(
+                    str(folder),
+                    layout.for_engine(),
+                    dtype=options.dtype,
+                    moment_dtype=options.dtype,
+                    lora_rank=options.lora_rank,
+                    reference=options.kl,
+                    microbatch_rows=rows,
+                    microbatches=microbatches,
+                )
                 yield Candidate(layout, microbatches, predicted)
 
 

@@ -6,6 +6,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from inphase import _engine
 from inphase._engine import InputError, RanksLost
@@ -55,9 +57,9 @@ def _backend(device: str) -> str:
 
 
 def _start_world(backend: str, timeout: timedelta) -> None:
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store, rank, size = next(rendezvous("env://", timeout=timeout))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-    attempt = dist.PrefixStore(f"attempt-{_variable('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    attempt = PrefixStore(f"attempt-{_variable('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
 

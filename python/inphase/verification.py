@@ -1,5 +1,6 @@
 """`inphase verify`: trains two steps under a layout and on one device, and compares the runs."""
 
+import itertools
 import json
 import math
 import os
@@ -26,6 +27,7 @@ from inphase.shrinking import shrink
 from inphase.source import ModelSource
 
 _STEPS = 2
+_ROWS = 80  # of a microbatch on one rank: more than a chunk of the delta rule
 _MISMATCHES_NAMED = 5
 # Without momentum, AdamW's first moment is the step's gradient. With a large epsilon, a gradient
 # that is mere rounding noise takes no full step.
@@ -35,7 +37,7 @@ _RECIPE = {
     "steps": _STEPS,
     "shuffle": False,
     "save_every": 1,
-    "microbatch_tokens": 128,
+    "microbatch_tokens": _ROWS,
     "lr": 1e-2,
     "adam_beta1": 0,
     "adam_eps": 1e-2,
@@ -78,30 +80,37 @@ def verify(given: Mapping[str, Any]) -> None:
         _report(list(_compare(spread, alone, still)), options.tolerance)
 
 
+def _lengths(options: VerifyOptions, rng: random.Random) -> list[int]:
+    """Of one step's sequences. A sequence's last token takes no row."""
+    across_all_ranks = [_ROWS * options.cp + 1]
+    one_for_each_rank = [_ROWS + 1] * options.cp
+    starting_just_before_an_edge = [_ROWS, _ROWS * (options.cp - 1) + 2]
+    others = [
+        rng.randint(2, rng.choice([20, _ROWS])) for _ in range(3 * options.dp + 2 * options.pp)
+    ]
+    return across_all_ranks + one_for_each_rank + starting_just_before_an_edge + others
+
+
 def _write_job(folder: Path, source: ModelSource, options: VerifyOptions) -> dict[str, Any]:
     model = source.name
     if options.shrink:
         config = shrink(read_json_object(source.folder / "config.json"), options.tp, options.pp)
         (folder / "config.json").write_text(json.dumps(config))
         model = str(folder)
-    vocabulary = range(
-        _engine.inspect_model(str(folder if options.shrink else source.folder), True).vocab_size
-    )
+    info = _engine.inspect_model(model, random_weights=True) if options.shrink else source.info
 
-    # Unequal lengths, so that sequences cross every kind of edge, and some tokens are no targets.
     rng = random.Random(0)
-    batch_size = 3 * options.dp + 2 * options.pp + 1
+    steps = [_lengths(options, rng) for _ in range(_STEPS)]
     with open(folder / "rows.jsonl", "w") as file:
-        for _ in range(_STEPS * batch_size):
-            length = rng.choice([rng.randint(2, 20), rng.randint(21, 100 * options.cp)])
+        for length in itertools.chain(*steps):
             mask = [int(place >= length // 4) for place in range(length)]
-            row = {"input_ids": rng.choices(vocabulary, k=length), "loss_mask": mask}
+            row = {"input_ids": rng.choices(range(info.vocab_size), k=length), "loss_mask": mask}
             print(json.dumps(row), file=file)
     return _RECIPE | {
         "model": model,
         "data": str(folder / "rows.jsonl"),
         "random_weights": options.shrink,
-        "batch_size": batch_size,
+        "batch_size": len(steps[0]),
         "device": options.device,
         "lora_rank": options.lora_rank,
     }
@@ -188,7 +197,5 @@ def _report(differences: list[Difference], tolerance: float) -> None:
     wrong.sort(key=lambda each: (each.step, each.kind != "gradient", -each.error))
     for each in wrong[:_MISMATCHES_NAMED]:
         what = f"{each.kind} of {each.name}" if each.name else each.kind
-        print(
-            f"step {each.step}, {what}: off by {each.error:.1e}, with {each.ratio:.4f} times the norm"
-        )
+        print(f"step {each.step}, {what}: off by {each.error:.1e}, {each.ratio:.4f} times the norm")
     raise Mismatch(f"the layout differs from one device in {count(len(wrong), 'comparison')}")

@@ -101,5 +101,5 @@ def train(count, options, prepare=None):
     """The first rank's metrics."""
     with Ranks(count, options, prepare) as ranks:
         outcomes = ranks.outcomes()
-    assert [each for each in outcomes if isinstance(each, Failure)] == []
+    assert not any(isinstance(each, Failure) for each in outcomes), outcomes
     return outcomes[0]

@@ -1,0 +1,114 @@
+"""Jobs as users start them: under torchrun, on two hosts, and with layouts that cannot be."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from edge_support import read_metrics, run_python
+from inphase import InputError, cli, train
+from inphase.layouts import Layout
+from inphase.options import LayoutOptions
+from inphase.schema import with_defaults
+from parallel_checks import assert_same_training
+
+TORCHRUN = ["-m", "torch.distributed.run"]
+
+CRASH_ONCE = """
+import os, signal
+
+calls = 0
+
+def reward(sample):
+    global calls
+    calls += 1
+    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], calls) == ("1", "0", 12):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sum(sample.tokens[-sample.response_length :]) % 7 / 2
+"""
+
+# Two hosts on one cable, in namespaces that end with this script.
+TWO_HOSTS = """
+set -e
+ip link set lo up
+unshare --net sleep 300 & second=$!
+trap 'kill $second' EXIT
+until [ "$(readlink /proc/$second/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
+ip link add cable type veth peer name cable netns $second
+ip address add 10.0.0.1/24 dev cable; ip link set cable up
+nsenter --net --target $second sh -c '
+  ip address add 10.0.0.2/24 dev cable; ip link set cable up; ip link set lo up'
+export GLOO_SOCKET_IFNAME=cable
+python=$1; shift
+launch="-m torch.distributed.run --nnodes=2 --nproc-per-node=2 --master-addr=10.0.0.1"
+nsenter --net --target $second "$python" $launch --node-rank=1 "$@" & other=$!
+"$python" $launch --node-rank=0 "$@"
+wait $other
+"""
+
+
+def write_recipe(folder, options):
+    (folder / "recipe.yaml").write_text(json.dumps(options, default=str))
+    return folder / "recipe.yaml"
+
+
+def test_torchrun_restarts_a_crashed_job_and_it_resumes(jobs, tmp_path):
+    (tmp_path / "grade.py").write_text(CRASH_ONCE)
+    options = jobs.options("hybrid grpo") | {"reward": "grade.py:reward", "out": tmp_path / "run"}
+    launch = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    recipe = write_recipe(tmp_path, options)
+    result = run_python(*launch, "-m", "inphase", "train", recipe, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("resuming after step 1") == 1
+    assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
+
+
+def test_a_job_spans_two_hosts(jobs, tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    probe = [*isolated, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("cannot make network namespaces here")
+    options = jobs.options("hybrid") | {"out": tmp_path / "run", "tp": 2, "pp": 2}
+    job = ["-m", "inphase", "train", write_recipe(tmp_path, options)]
+    result = subprocess.run(
+        [*isolated, "bash", "-c", TWO_HOSTS, "two-hosts", sys.executable, *job],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert result.returncode == 0, result.stderr
+    assert len(read_metrics(tmp_path / "run")) == 3
+    assert_same_training(tmp_path / "run", jobs.alone("hybrid"), steps=(1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "exact", "message"),
+    [
+        (8, {"tp": 8}, False, "--tp 8 does not divide .* 4 Gated DeltaNet key heads.*: --tp 4;"),
+        (6, {"tp": 4}, False, "needs a multiple of 4 ranks. The nearest on 6 ranks: --tp 2;"),
+        (4, {"pp": 4}, False, "--pp 4 is more than the model's 3 layers.*: --pp 2;"),
+        (2, {"sp": True}, False, "--sp needs --tp above 1.*: no layout flags;"),
+        (2, {"tp": 2}, True, "--exact does not go with --tp or --cp.*no layout flags; --pp 2$"),
+        (1, {"cp": 2}, False, "torchrun --nproc-per-node 2"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_the_nearest(jobs, ranks, flags, exact, message):
+    with pytest.raises(InputError, match=message):
+        Layout.checked(with_defaults(LayoutOptions, flags), ranks, jobs.model("hybrid"), exact)
+
+
+def test_a_refused_layout_writes_nothing(jobs, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(InputError, match="--tp 3 does not divide"):
+        train(**jobs.options("hybrid"), out=tmp_path / "run", tp=3)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_world_size_without_torchrun_gets_one_line(jobs, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    recipe = write_recipe(tmp_path, jobs.options("hybrid") | {"out": tmp_path / "run"})
+    assert cli.main(["train", str(recipe)]) == 2
+    assert "WORLD_SIZE is set, but not by torchrun" in capsys.readouterr().err

@@ -1,0 +1,74 @@
+"""What `inphase plan` predicts, against the ranks' own counters and an H100's peaks."""
+
+import time
+
+import pytest
+from edge_support import write_rows
+from engine_models import write_folder
+from inphase import _engine, cli
+from inphase.bench import SHAPES
+from inphase.layouts import Layout
+from parallel_checks import parse_layout
+from parallel_ranks import train
+
+PREFIX = "perf/sent_bytes/"
+
+
+def count_bytes(jobs, layout, rows, microbatches, folder):
+    """Each microbatch is one sequence, with `rows` rows on each rank of CP."""
+    ranks, flags = parse_layout(layout)
+    cp = flags.get("cp", 1)
+    dp = ranks // (flags.get("tp", 1) * cp * flags.get("pp", 1))
+    data = [{"input_ids": [n % 101 for n in range(rows * cp + 1)]}] * (dp * microbatches)
+    options = {
+        "data": write_rows(folder / f"{rows}.jsonl", data),
+        "out": folder / f"run-{rows}",
+        "batch_size": len(data),
+        "microbatch_tokens": rows,
+        "recompute": "none",
+        "steps": 1,
+    }
+    (step,) = train(ranks, jobs.options("hybrid") | flags | options)
+    counted = {name.removeprefix(PREFIX): x for name, x in step.items() if name.startswith(PREFIX)}
+    return counted, Layout(dp, **flags)
+
+
+def test_the_delta_nets_traffic_does_not_grow_with_the_length(jobs, tmp_path):
+    short, long = (count_bytes(jobs, "cp2", rows, 1, tmp_path)[0] for rows in (24, 240))
+    assert long["cp_delta_net"] == short["cp_delta_net"] > 0
+    assert long["cp_attention"] == 10 * short["cp_attention"]
+
+
+@pytest.mark.parametrize("layout", ["dp2", "dp2+fsdp", "tp4", "cp3+fsdp+pp2", "tp2+sp+cp2+pp3"])
+def test_predicted_bytes_are_the_counted_ones(jobs, layout, tmp_path):
+    counted, parsed = count_bytes(jobs, layout, 41, 3, tmp_path)
+    plan = _engine.plan_layout(
+        jobs.model("hybrid"), parsed.for_engine(), "float32", "float32", 0, False, 41, 3
+    )
+    assert plan.sent_bytes == pytest.approx(counted, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "measured_gib"), [("qwen3.5-0.8b", 16384, 38.88), ("qwen3.5-4b", 4096, 68.56)]
+)
+def test_predicted_memory_is_near_an_h100s(shape, rows, measured_gib, tmp_path):
+    """The peaks are those of benchmarks/training_step.py."""
+    folder = write_folder(tmp_path / "model", SHAPES[shape])
+    plan = _engine.plan_layout(folder, _engine.Layout(), "bfloat16", "bfloat16", 0, False, rows, 4)
+    assert plan.peak_bytes / 2**30 == pytest.approx(measured_gib, rel=0.1)
+
+
+def test_a_large_model_on_many_gpus(tmp_path, capsys):
+    sizes = {"num_hidden_layers": 60, "hidden_size": 16384, "intermediate_size": 131072}
+    folder = write_folder(tmp_path / "model", SHAPES["qwen3.5-4b"] | sizes)
+    assert _engine.inspect_model(folder, True).parameter_count > 397e9
+    started = time.monotonic()
+    assert cli.main(["plan", "--model", folder, "--gpus=1024", "--step-tokens=8000000"]) == 0
+    assert time.monotonic() - started < 30
+    header, *rows = capsys.readouterr().out.splitlines()
+    assert header.startswith("layout")
+    assert rows
+    assert all(float(row.split()[-3]) < 79 for row in rows)
+
+    assert cli.main(["plan", "--model", folder, "--gpus=8"]) == 2
+    assert "no layout fits 8 GPUs" in capsys.readouterr().err

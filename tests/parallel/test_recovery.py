@@ -1,0 +1,142 @@
+"""Resuming under other layouts, and what follows a stop, a failure or a crash."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from edge_support import read_metrics, write_rows
+from engine_models import read_tensors
+from inphase import _engine
+from parallel_checks import assert_same_training, parse_layout, read_whole
+from parallel_ranks import Ranks, dying_reward, failing_reward, stalling_reward, train
+
+
+def saved_step(out):
+    checkpoint = _engine.latest_checkpoint(str(out))
+    return checkpoint.step if checkpoint else 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("job", ["hybrid", "hybrid grpo lora"])
+def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
+    options = jobs.options(job) | {"eval_data": None}
+    train(1, options | {"out": tmp_path / "alone"})
+    train(8, options | {"out": tmp_path / "saved", "tp": 2, "pp": 2, "fsdp": True, "steps": 1})
+    for layout in ("dp1", "dp3", "tp4+sp", "cp2+pp3"):
+        out = shutil.copytree(tmp_path / "saved", tmp_path / layout)
+        ranks, flags = parse_layout(layout)
+        train(ranks, options | flags | {"out": out})
+        assert_same_training(out, tmp_path / "alone", steps=(2, 3))
+
+
+def test_each_rank_writes_about_its_share(jobs, tmp_path):
+    train(4, jobs.options("hybrid") | {"out": tmp_path, "tp": 2, "keep_checkpoints": 2})
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-000002", "step-000003"]
+    sizes = [file.stat().st_size for file in tmp_path.glob("checkpoints/*3/weights-*")]
+    assert len(sizes) == 4
+    assert max(sizes) < 0.35 * sum(sizes)
+
+
+def test_a_missing_file_of_pieces_is_named_by_all_ranks(jobs, tmp_path):
+    options = jobs.options("hybrid") | {"out": tmp_path}
+    train(2, options | {"steps": 1})
+    (tmp_path / "checkpoints/step-000001/weights-00001.safetensors").unlink()
+    with Ranks(2, options) as ranks:
+        for failure in ranks.outcomes():
+            assert failure.kind == "InputError"
+            assert "weights-00001.safetensors" in failure.message
+
+
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(jobs, device, tmp_path):
+    if device != "cpu":
+        pytest.skip("only a CPU repeats its bits without --exact")
+    # Saving takes much of each step, so many kills land in a save.
+    options = jobs.options("hybrid") | {"tp": 2, "steps": 40, "batch_size": 2, "eval_data": None}
+    options["keep_checkpoints"] = 2
+    train(4, options | {"out": tmp_path / "unbroken"})
+    out, rng = tmp_path / "killed", random.Random(0)
+    for attempt in range(6):
+        reached = saved_step(out)
+        with Ranks(4, options | {"out": out}):
+            wait_until(lambda step=reached: any(out.glob(f"checkpoints/step-{step + 1:06}")))
+            if attempt % 2 == 0:
+                wait_until(lambda: any(out.glob("checkpoints/.inphase-partial-new*")))
+            time.sleep(rng.uniform(0, 0.1) if attempt % 2 else 0)
+        assert reached < saved_step(out) < 40
+    train(4, options | {"out": out})
+    actual, expected = (read_tensors(tmp_path / name / "model") for name in ("killed", "unbroken"))
+    assert [name for name, x in expected.items() if not torch.equal(x, actual[name])] == []
+    assert [entry["step"] for entry in read_metrics(out)] == list(range(1, 41))
+
+
+def leave_little_room_on_the_last_rank():
+    if os.environ["RANK"] == "1":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def test_a_save_that_one_rank_has_no_room_for_leaves_the_last_checkpoint(jobs, tmp_path):
+    options = jobs.options("hybrid") | {"out": tmp_path / "run", "eval_data": None}
+    train(2, options | {"steps": 1})
+    with Ranks(2, options | {"keep_checkpoints": 1}, leave_little_room_on_the_last_rank) as ranks:
+        for failure in ranks.outcomes():
+            assert "on rank 1: cannot write" in failure.message
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-000001"]
+
+    train(2, options)
+    train(1, options | {"out": tmp_path / "alone"})
+    assert_same_training(tmp_path / "run", tmp_path / "alone", steps=(2, 3))
+
+
+def test_a_reward_that_fails_on_one_rank_stops_all_with_its_message(jobs, tmp_path):
+    flag = tmp_path / "flag"
+    rows = [{"input_ids": [n, n + 1], "metadata": {"flag": str(flag)}} for n in range(8)]
+    options = jobs.options("hybrid grpo") | {
+        "data": write_rows(tmp_path / "rows.jsonl", rows),
+        "eval_data": None,
+        "out": tmp_path / "run",
+        "reward": failing_reward,
+        "batch_size": 4,
+        "steps": 10_000,
+        "save_every": 0,
+        "tp": 2,
+    }
+    with Ranks(4, options) as ranks:
+        wait_until((tmp_path / "run/metrics.jsonl").exists)
+        flag.touch()
+        for failure in ranks.outcomes():
+            assert failure.kind == "InputError"
+            assert "on rank 2" in failure.message
+            assert "no grader" in failure.message
+    assert saved_step(tmp_path / "run") == len(read_metrics(tmp_path / "run")) > 0
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_a_signal_to_any_rank_saves_the_run(jobs, rank, tmp_path):
+    options = {"out": tmp_path, "steps": 10_000, "save_every": 0, "pp": 2, "fsdp": True}
+    with Ranks(4, jobs.options("hybrid grpo") | options) as ranks:
+        wait_until((tmp_path / "metrics.jsonl").exists)
+        os.kill(ranks.processes[rank].pid, signal.SIGINT)
+        assert [failure.kind for failure in ranks.outcomes()] == ["KeyboardInterrupt"] * 4
+    assert saved_step(tmp_path) == len(read_metrics(tmp_path))
+    assert read_whole(tmp_path, saved_step(tmp_path), "weights")
+
+
+@pytest.mark.parametrize("reward", [dying_reward, stalling_reward])
+def test_the_others_give_up_on_a_lost_rank_and_name_the_collective(jobs, reward, tmp_path):
+    options = {"out": tmp_path, "reward": reward, "eval_data": None, "collective_timeout": 8}
+    with Ranks(3, jobs.options("hybrid grpo") | options) as ranks:
+        for rank in (0, 2):
+            failure = ranks.outcome(rank, timeout=40)
+            assert failure.kind == "RanksLost"
+            assert "all-gather of messages in the group 'world'" in failure.message
