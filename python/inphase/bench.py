@@ -16,7 +16,7 @@ import torch
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.options import TrainOptions
-from inphase.schema import with_defaults
+from inphase.schema import flag, parse_values, with_defaults
 from inphase.source import ModelSource
 
 Figures = dict[str, float]
@@ -43,12 +43,13 @@ SHAPES = {
 
 WARMUP_STEPS = 2
 _GROUP_SIZE = 8
+_LARGEST = 2**24
 _DECODE_STEPS = 128
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
+    if not text.isdecimal() or not 0 < int(text) <= _LARGEST:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 to {_LARGEST}, not {text!r}")
     return int(text)
 
 
@@ -121,9 +122,10 @@ class _Bench:
 
     def options(self, **values: Any) -> TrainOptions:
         names = ("device", "microbatch_tokens", "lora_rank", "exact")
-        given = {name: getattr(self._args, name) for name in names}
+        flags = {name: value for name in names if (value := getattr(self._args, name))}
+        given = parse_values(TrainOptions, flags, spell=flag)
         fixed = {"model": self._folder, "data": "", "out": "", "reward": "", "random_weights": True}
-        return with_defaults(TrainOptions, fixed | values | {k: v for k, v in given.items() if v})
+        return with_defaults(TrainOptions, fixed | values | given)
 
     def train(self) -> Figures:
         rows, length = self._args.batch_size or 16, self._args.length or 4096
@@ -136,6 +138,8 @@ class _Bench:
         args = self._args
         prompts, longest = args.batch_size or 32, args.length or 1024
         shortest = args.shortest or max(longest // 16, 1)
+        if shortest > longest:
+            raise InputError(f"--shortest {shortest} is above --length {longest}")
         gap = (longest - shortest) / max(prompts - 1, 1)
         rows = [self._row(args.prompt_length, round(shortest + n * gap)) for n in range(prompts)]
         kl_loss_coef = 0.01 if args.kl else 0.0

@@ -46,6 +46,7 @@ def prompt_set(
 ) -> Dataset:
     """Rows to be answered. `check_label` is given by rewards that need every row's label."""
     max_length = _max_length(encoder)
+    short_rooms: list[int] = []
 
     def example(record: Record) -> Example:
         prompt = encoder.prompt(record)
@@ -56,8 +57,10 @@ def prompt_set(
             except InputError as error:
                 raise record.error(encoder.options.label_key, str(error)) from None
         room = max(max_length - len(prompt.tokens), 0)
-        limit = min(fields.max_new_tokens(record) or max_new_tokens, room)
-        row = Row(prompt.tokens, max_new_tokens=limit)
+        wanted = fields.max_new_tokens(record) or max_new_tokens
+        if 0 < room < wanted:
+            short_rooms.append(room)
+        row = Row(prompt.tokens, max_new_tokens=min(wanted, room))
         length = len(prompt.tokens)
         return Example(
             record.place, row, length, prompt.given, prompt.label, fields.metadata(record)
@@ -65,7 +68,13 @@ def prompt_set(
 
     too_long = f"no room for a reply within --max-length {max_length}"
     known = _known_fields(encoder) | {"max_new_tokens", "metadata"}
-    return _collect(name, _noting_unused(name, records, known), example, max_length - 1, too_long)
+    data = _collect(name, _noting_unused(name, records, known), example, max_length - 1, too_long)
+    if short_rooms:
+        say(
+            f"{name}: --max-length {max_length} shortens the reply limit of "
+            f"{count(len(short_rooms), 'row')}, to as little as {count(min(short_rooms), 'token')}"
+        )
+    return data
 
 
 def target_set(name: str, records: Iterable[Record], encoder: Encoder) -> Dataset:

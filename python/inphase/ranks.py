@@ -1,6 +1,7 @@
 """This process's place among the ranks that torchrun started."""
 
 import atexit
+import itertools
 import os
 from datetime import timedelta
 
@@ -81,5 +82,23 @@ def _make_mesh(layout: Layout, backend: str, timeout: timedelta) -> _engine.Mesh
             if members[0] == rank:
                 group = dist.new_group(members, timeout, backend)
                 if dist.get_rank() in members:
-                    own_groups[name] = group.group_name
-    return _engine.Mesh(engine_layout, dist.get_rank(), own_groups)
+                    own_groups[name] = group
+    for name, group in sorted(own_groups.items()):
+        _connect(group, "cuda" if "nccl" in backend else "cpu", is_pipeline=name.startswith("pp"))
+    names = {name: str(group.group_name) for name, group in own_groups.items()}
+    return _engine.Mesh(engine_layout, dist.get_rank(), names)
+
+
+def _connect(group: dist.ProcessGroup, device: str, is_pipeline: bool) -> None:
+    """NCCL connects on first use, which blocks, and takes memory that a step would not expect."""
+    token = torch.zeros(1, device=device)
+    dist.all_reduce(token, group=group)
+    last = group.size() - 1
+    pairs = sorted({*itertools.pairwise(range(last + 1)), (0, last)}) if is_pipeline else []
+    for pair in pairs:
+        for sender, receiver in (pair, pair[::-1]):
+            if group.rank() == sender:
+                dist.send(token, group=group, group_dst=receiver)
+            elif group.rank() == receiver:
+                dist.recv(token, group=group, group_src=sender)
+    token.item()

@@ -106,6 +106,8 @@ def _model_folder(name: str) -> Path:
             f"{name} is a run, not a model; use {folder / 'model'} once the run has finished, "
             "or make a model of its checkpoint with `inphase export`"
         )
+    if (folder.parent.parent / MARKER).exists() and folder.parent.name == "checkpoints":
+        raise InputError(f"{name} is a checkpoint; make a model of it with `inphase export`")
     return folder
 
 

@@ -103,6 +103,11 @@ class Job:
     def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options
         checkpoint = _engine.latest_checkpoint(options.out)
+        if checkpoint is None and (self._out / "model").exists():
+            raise InputError(
+                f"{self._out} holds a trained model but no checkpoint to resume from, "
+                "and a new run would replace that model; use a new --out"
+            )
         changes = [] if checkpoint is None else self._check_resume(checkpoint)
         rows = len(self._data.examples)
         folder, notes = str(self._source.folder), self._notes.to_json()

@@ -38,7 +38,7 @@ _RECIPE = {
     "shuffle": False,
     "save_every": 1,
     "microbatch_tokens": _ROWS,
-    "lr": 1e-2,
+    "lr": 1e-3,
     "adam_beta1": 0,
     "adam_eps": 1e-2,
     "clip_grad": 0,

@@ -28,6 +28,18 @@ Path hidden_sibling(const Path& folder, const char* purpose) {
          c10::str(kHiddenPrefix, purpose, "-", ::getpid(), "-", folder.filename().string());
 }
 
+/// Gives `to` whatever `from` holds under a name that `to` lacks.
+void carry_over(const Path& from, const Path& to) {
+  if (!fs::is_directory(from)) {
+    return;
+  }
+  for (const auto& entry : fs::directory_iterator(from)) {
+    if (const Path place = to / entry.path().filename(); !fs::exists(place)) {
+      fs::copy(entry.path(), place, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
+    }
+  }
+}
+
 }  // namespace
 
 Json parse_json_object(std::string_view text, const std::string& source) {
@@ -137,6 +149,7 @@ void StagedFolder::commit() {
   for (const auto& entry : fs::directory_iterator(staging_)) {
     File::open(entry.path()).sync();
   }
+  carry_over(destination_, staging_);
   File::open(staging_).sync();
   remove_folder(destination_);
   fs::rename(staging_, destination_);

@@ -49,7 +49,8 @@ class StagedFolder {
 
   const Path& path() const { return staging_; }
 
-  /// Moves the folder to its destination, replacing whatever is there.
+  /// Moves the folder to its destination. Of a folder that is there, it keeps the files that it has
+  /// none of its own for, since a user put them there.
   void commit();
 
  private:

@@ -34,9 +34,11 @@ Tensor Head::logits(const Tensor& hidden) const {
   return SplitLogits::gather(table_, own_logits(hidden));
 }
 
-int64_t Head::piece_rows(int64_t rows) const {
-  return rows_of_piece(rows, table_.vocabulary(),
-                       runs_on_kernels() ? kKernelPieceLogits : kReferencePieceLogits);
+int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
+  const int64_t logits = runs_on_kernels() ? kKernelPieceLogits : kReferencePieceLogits;
+  // Gathering split logits for a filter makes several copies of them.
+  const int64_t copies = distribution.is_filtered() && weight().mesh().tp.size() > 1 ? 4 : 1;
+  return rows_of_piece(rows, table_.vocabulary(), logits / copies);
 }
 
 int64_t Head::kernel_bytes(int64_t rows, int64_t vocabulary) {
@@ -50,7 +52,7 @@ int64_t Head::working_bytes(int64_t rows) const {
 
 Tensor Head::score(const Tensor& hidden, const Tensor& targets,
                    ops::Distribution distribution) const {
-  const int64_t step = piece_rows(hidden.size(0));
+  const int64_t step = piece_rows(hidden.size(0), distribution);
   Tensor logprobs = at::empty({hidden.size(0)}, hidden.options().dtype(at::kFloat));
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
@@ -80,7 +82,7 @@ Tensor Head::differentiate(const Tensor& logits, const Tensor& targets,
 
 Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
                       const TokenLoss& loss, int64_t first_target) const {
-  const int64_t step = piece_rows(hidden.size(0));
+  const int64_t step = piece_rows(hidden.size(0), distribution);
   Tensor d_hidden = at::empty_like(hidden);
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };

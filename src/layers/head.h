@@ -45,7 +45,7 @@ class Head {
 
  private:
   bool runs_on_kernels() const;
-  int64_t piece_rows(int64_t rows) const;
+  int64_t piece_rows(int64_t rows, ops::Distribution distribution = {}) const;
   Tensor own_logits(const Tensor& hidden) const;
 
   /// Overwrites the logits with the loss's gradient, but for a factor [rows, 1], which it returns.

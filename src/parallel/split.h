@@ -60,7 +60,12 @@ struct Split {
     Split split;
     int64_t first = 0;
     for (const int64_t run : runs) {
-      split.ranges.push_back({first + tp.rank() * (run / tp.size()), run / tp.size()});
+      const Range share = {first + tp.rank() * (run / tp.size()), run / tp.size()};
+      if (!split.ranges.empty() && split.ranges.back().end() == share.begin) {
+        split.ranges.back().size += share.size;
+      } else {
+        split.ranges.push_back(share);
+      }
       first += run;
     }
     return split;

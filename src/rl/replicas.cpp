@@ -89,6 +89,8 @@ double collect_everywhere(Policy& policy, SamplingOptions options, const Judge& 
     seconds = collect(policy, options, own_judge, share);
   } catch (const Interrupted&) {
     failure = failure ? failure : std::current_exception();
+  } catch (const InputError&) {
+    failure = std::current_exception();
   }
   if (mesh.layout.fsdp) {
     policy.sampler.release();

@@ -26,6 +26,22 @@ void validate(const Model& model, const std::vector<Prompt>& prompts,
   }
 }
 
+/// The ranks of a replica each run the same schedule, so they all take the least, or all refuse.
+CacheCapacity agree_on_capacity(const Model& model, const std::vector<Prompt>& prompts,
+                                const SamplingOptions& options, int64_t budget) {
+  CacheCapacity capacity;
+  std::string refusal = "the longest sequence does not fit in another rank's sampling cache";
+  try {
+    capacity = plan_capacity(model.cache_layout(), prompts, options, budget);
+  } catch (const InputError& error) {
+    refusal = error.what();
+  }
+  capacity.slots = model.mesh().least_in_replica(capacity.slots);
+  capacity.pages = model.mesh().least_in_replica(capacity.pages);
+  require(capacity.slots > 0, refusal);
+  return capacity;
+}
+
 }  // namespace
 
 int64_t Sampler::held_bytes() const {
@@ -38,10 +54,7 @@ CacheCapacity Sampler::prepare_decoder(const std::vector<Prompt>& prompts,
   const int64_t budget = options.cache_bytes > 0
                              ? options.cache_bytes
                              : (available_bytes(model_.device()) + held_bytes()) / 5 * 4;
-  CacheCapacity capacity = plan_capacity(model_.cache_layout(), prompts, options, budget);
-  // The ranks of a replica each run the same schedule.
-  capacity.slots = model_.mesh().least_in_replica(capacity.slots);
-  capacity.pages = model_.mesh().least_in_replica(capacity.pages);
+  const CacheCapacity capacity = agree_on_capacity(model_, prompts, options, budget);
   if (!decoder_ || !decoder_->capacity().covers(capacity) || held_bytes() > budget) {
     release();
     decoder_ = std::make_unique<Decoder>(model_, capacity);

@@ -29,18 +29,21 @@ class Stage {
         distribution_(distribution),
         loss_(loss),
         budget_(model, recompute),
-        reduction_(model) {}
+        reduction_(model),
+        transient_bytes_(GradientReduction::transient_bytes(model)) {}
 
   /// The most microbatches that are ever in flight.
   int64_t depth() const { return pp_.size() - pp_.rank(); }
   int64_t recomputed_blocks() const { return recomputed_; }
 
   void forward(const Microbatch& microbatch) {
+    reduction_.finish_bucket();
     Tensor hidden = model_.stage_input(microbatch.batch);
     const auto block_inputs = static_cast<int64_t>(hidden.nbytes() * (model_.blocks().size() + 4));
     const int64_t logits =
         pp_.is_last() ? model_.head().working_bytes(microbatch.targets.size(0)) : 0;
-    budget_.start_pass(logits + block_inputs * (depth() - std::ssize(in_flight_)));
+    budget_.start_pass(logits + transient_bytes_ +
+                       block_inputs * (depth() - std::ssize(in_flight_)));
 
     InFlight& pass = in_flight_.emplace_back(InFlight{&microbatch});
     for (const Block& block : model_.blocks()) {
@@ -125,6 +128,7 @@ class Stage {
   const TokenLoss& loss_;
   ActivationBudget budget_;
   GradientReduction reduction_;
+  int64_t transient_bytes_;
   std::deque<InFlight> in_flight_;
   Pending sending_back_;
   int64_t recomputed_ = 0;

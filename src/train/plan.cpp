@@ -1,5 +1,7 @@
 #include "train/plan.h"
 
+#include "train/reduction.h"
+
 namespace inphase {
 namespace {
 
@@ -42,7 +44,7 @@ class StagePlan {
         mesh_.pp.is_last() ? Head::kernel_bytes(step_.microbatch_rows, model_.config().vocab_size) /
                                  mesh_.tp.size()
                            : 0;
-    const int64_t fixed = plan.state_bytes + transient_bytes() + inputs;
+    const int64_t fixed = plan.state_bytes + GradientReduction::transient_bytes(model_) + inputs;
     plan.peak_bytes = fixed + in_flight * kept + std::max(logits, largest_block);
     plan.least_peak_bytes = std::min(fixed + std::max(logits, 2 * largest_block), plan.peak_bytes);
     return plan;
@@ -73,18 +75,6 @@ class StagePlan {
         is_matrix ? static_cast<int64_t>(at::elementSize(step_.moment_dtype)) : kFloatBytes;
     const int64_t copies = step_.reference && step_.lora_rank == 0 ? 2 : 1;
     return held * (copies * value + kFloatBytes) + owned * (kFloatBytes - value + 2 * moment);
-  }
-
-  /// Under FSDP: the largest parameter, whole, with its gradient.
-  int64_t transient_bytes() const {
-    int64_t largest = 0;
-    for (const Parameter& parameter : model_.parameters()) {
-      if (mesh_.layout.fsdp && parameter.is_sharded()) {
-        const int64_t each = value_bytes_ + (parameter.is_frozen() ? 0 : kFloatBytes);
-        largest = std::max(largest, whole_elements(parameter) * each);
-      }
-    }
-    return largest;
   }
 
   void add_parameter_traffic(const Parameter& parameter, Traffic& sent) const {

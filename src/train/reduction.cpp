@@ -20,6 +20,29 @@ void all_reduce_together(const RankGroup& group, const Tensors& tensors) {
 
 }  // namespace
 
+int64_t GradientReduction::transient_bytes(Model& model) {
+  const auto bytes_of = [](const Parameter& parameter, int64_t gradient_copies) -> int64_t {
+    const auto value = static_cast<int64_t>(parameter.options().dtype().itemsize());
+    const int64_t each = value + (parameter.is_frozen() ? 0 : gradient_copies * 4);
+    const bool is_whole_at_times = parameter.is_sharded() && parameter.mesh().layout.fsdp;
+    return is_whole_at_times ? c10::multiply_integers(parameter.spec().shape) * each : 0;
+  };
+  int64_t largest_alone = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    largest_alone = std::max(largest_alone, bytes_of(parameter, 1));
+  }
+  int64_t largest_block = 0;
+  for (const Block& block : model.blocks()) {
+    int64_t bytes = 0;
+    for (const Parameter* parameter : block.unit()) {
+      bytes += bytes_of(*parameter, 2);  // a bucket of several is a copy
+    }
+    largest_block = std::max(largest_block, bytes);
+  }
+  // A block is at work while the bucket before it, which may be a token table, is on its way.
+  return largest_block + std::max(largest_alone, largest_block);
+}
+
 void GradientReduction::report_ready(const Unit& unit, bool last_microbatch) {
   if (mesh_.layout.fsdp || (mesh_.layout.overlap_grad_reduce && last_microbatch)) {
     start_bucket(unit);

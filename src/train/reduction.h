@@ -14,11 +14,16 @@ class GradientReduction {
   /// A microbatch has added all that it will to these gradients.
   void report_ready(const Unit& unit, bool last_microbatch);
 
+  /// Waits for the bucket that is on its way, and so frees its gradients.
+  void finish_bucket();
+
   void finish();
+
+  /// The most memory that FSDP takes for one unit, on top of what it always holds.
+  static int64_t transient_bytes(Model& model);
 
  private:
   void start_bucket(const Unit& unit);
-  void finish_bucket();
   void sum_small_parameters();
   void sum_copies_over_tp();
   void sum_both_ends();

@@ -45,7 +45,7 @@ def test_help(command, capsys):
     ("words", "message"),
     [
         (["--batchsize", "2"], "unknown option --batchsize; did you mean --batch-size?"),
-        (["--tp", "2"], "unknown option --tp"),
+        (["--tp", "2"], "--tp 2 needs 2 ranks"),
         (["--lr"], "expected one argument"),
         (["--lr", "fast"], "--lr must be a number, got 'fast'"),
         (["missing.yaml"], "cannot read missing.yaml: No such file"),

@@ -142,6 +142,35 @@ def test_another_job_is_refused_and_the_run_untouched(job, make_model, tmp_path)
         assert snapshot(job["out"]) == before
 
 
+def test_a_trained_model_whose_checkpoints_are_gone_is_not_replaced(job):
+    inphase.train(**job, algorithm="sft")
+    shutil.rmtree(job["out"] / "checkpoints")
+    before = snapshot(job["out"])
+    with pytest.raises(inphase.InputError, match="no checkpoint to resume from"):
+        inphase.train(**job, algorithm="sft")
+    assert snapshot(job["out"]) == before
+
+
+def test_files_added_to_the_results_outlive_further_training(job):
+    options = job | {"algorithm": "sft", "lora_rank": 2}
+    inphase.train(**options)
+    notes = [job["out"] / name for name in ("model/README.md", "adapter/scores/gsm8k.txt")]
+    for note in notes:
+        note.parent.mkdir(exist_ok=True)
+        note.write_text("mine")
+    weights = (job["out"] / "model/model.safetensors").read_bytes()
+    inphase.train(**options | {"steps": 3})
+    assert [note.read_text() for note in notes] == ["mine", "mine"]
+    assert (job["out"] / "model/model.safetensors").read_bytes() != weights
+
+
+def test_a_reply_limit_that_max_length_shortens_is_reported(job, capsys):
+    options = {"apply_chat_template": False, "max_length": 6, "reward": "exact"}
+    steps = inphase.train(**job | options)
+    assert "shortens the reply limit of 10 rows, to as little as 2" in capsys.readouterr().err
+    assert max(step["rollout/response_len/max"] for step in steps) == 2
+
+
 def test_two_runs_cannot_share_a_folder(job):
     with claim_folder(job["out"]), pytest.raises(InputError, match="another run is writing"):
         inphase.train(**job, algorithm="sft")

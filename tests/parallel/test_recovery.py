@@ -121,6 +121,15 @@ def test_a_reward_that_fails_on_one_rank_stops_all_with_its_message(jobs, tmp_pa
     assert saved_step(tmp_path / "run") == len(read_metrics(tmp_path / "run")) > 0
 
 
+def test_a_cache_that_is_too_small_on_one_stage_stops_all_ranks(jobs, tmp_path):
+    """Only the first stage has an attention layer, and so pages."""
+    options = {"out": tmp_path, "pp": 2, "cache_gib": 2e-5, "eval_data": None}
+    with Ranks(4, jobs.options("hybrid grpo") | options) as ranks:
+        for failure in ranks.outcomes():
+            assert failure.kind == "InputError"
+            assert "on rank 0: the longest sequence needs" in failure.message
+
+
 @pytest.mark.parametrize("rank", [0, 3])
 def test_a_signal_to_any_rank_saves_the_run(jobs, rank, tmp_path):
     options = {"out": tmp_path, "steps": 10_000, "save_every": 0, "pp": 2, "fsdp": True}
