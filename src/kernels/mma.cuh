@@ -14,17 +14,21 @@ __device__ inline void mma_16x8x16(float* c, const uint32_t* a, uint32_t b0, uin
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+__device__ inline void mma_16x8x8_tf32(float* c, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 /// c [16 x 8] += a [16 x 8] * b' [8 x 8] in nearly float32 precision, from three TF32 products. a
 /// is laid out like c, and b holds two adjacent values of the row lane / 4.
 __device__ inline void mma_16x8x8_precise(float* c, const float* a, float2 b) {
   const auto high = [](float x) { return __float_as_uint(x) & 0xffffe000U; };
   const auto low = [&](float x) { return __float_as_uint(x - __uint_as_float(high(x))); };
-  const auto add = [c, a, b](auto part_of_a, auto part_of_b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(part_of_a(a[0])), "r"(part_of_a(a[2])), "r"(part_of_a(a[1])), "r"(part_of_a(a[3])),
-          "r"(part_of_b(b.x)), "r"(part_of_b(b.y)));
+  const auto add = [&](auto part_of_a, auto part_of_b) {
+    mma_16x8x8_tf32(c, {part_of_a(a[0]), part_of_a(a[2]), part_of_a(a[1]), part_of_a(a[3])},
+                    {part_of_b(b.x), part_of_b(b.y)});
   };
   add(low, high);
   add(high, low);

@@ -41,8 +41,11 @@ __device__ void fetch_rows(Panel& panel, const Bf16* first, int64_t stride, int 
 
 template <int kThreads, typename T>
 __device__ void fetch_struct(T& shared, const T& global) {
-  static_assert(sizeof(T) % sizeof(uint4) == 0);
-  for (int piece = threadIdx.x; piece < sizeof(T) / sizeof(uint4); piece += kThreads) {
+  constexpr size_t kPieceBytes = sizeof(uint4);
+  constexpr size_t kBytes = sizeof(T);
+  static_assert(kBytes % kPieceBytes == 0);
+  for (int piece = threadIdx.x; static_cast<size_t>(piece) < kBytes / kPieceBytes;
+       piece += kThreads) {
     fetch_piece(reinterpret_cast<uint4*>(&shared) + piece,
                 reinterpret_cast<const uint4*>(&global) + piece);
   }

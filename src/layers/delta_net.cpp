@@ -88,7 +88,7 @@ BranchCosts DeltaNet::costs() const {
   const int64_t state = shape_.value_heads * shape_.key_width * shape_.value_width;
   // For each chunk the kernels keep its entry state, what it writes, and three square matrices.
   const int64_t scratch =
-      state / kChunkRows + shape_.value_columns() + 3 * kChunkRows * shape_.value_heads;
+      state / kChunkRows + shape_.value_columns() + shape_.value_heads * 3 * kChunkRows;
   const int64_t summary =
       shape_.value_heads * shape_.key_width * (shape_.key_width + shape_.value_width);
   return {.kept_values = input_.output_width() + shape_.conv_columns() + 2 * shape_.value_columns(),

@@ -11,7 +11,7 @@ namespace {
 /// The conv's inputs just before this rank's rows. The first rank gets rows that it never reads.
 Tensor pass_halo(const RankGroup& cp, const Tensor& projected, const ops::DeltaNetShape& shape) {
   const int64_t reach = shape.conv_width - 1;
-  const Tensor last_rows =
+  Tensor last_rows =
       projected.narrow(0, projected.size(0) - reach, reach).narrow(1, 0, shape.conv_columns());
   if (reach == 0) {
     return last_rows;

@@ -34,6 +34,7 @@ CacheCapacity agree_on_capacity(const Model& model, const std::vector<Prompt>& p
   try {
     capacity = plan_capacity(model.cache_layout(), prompts, options, budget);
   } catch (const InputError& error) {
+    capacity = {};  // GCC may have built part of the result in place
     refusal = error.what();
   }
   capacity.slots = model.mesh().least_in_replica(capacity.slots);
