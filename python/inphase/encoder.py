@@ -10,9 +10,9 @@ from inphase import fields
 from inphase._engine import InputError
 from inphase.files import Record, read_text
 from inphase.messages import brief, suggestion
-from inphase.options import TextOptions
 from inphase.source import ModelSource
 from inphase.template import ChatTemplate, Message
+from inphase.text_options import TextOptions
 from inphase.tokenizer import Tokenizer
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.schema import Derived, option
+from inphase.text_options import TextOptions
 
 DTYPES = ("float32", "bfloat16")
 _REWARD_HELP = "`math`, `exact`, or a Python function that takes a sample and returns a number."
@@ -68,29 +69,6 @@ class ModelOptions:
     )
     microbatch_tokens: int = option(
         "Tokens packed into one forward pass. Lower it to use less memory.", 8192, at_least=1
-    )
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    """Rows and chat."""
-
-    prompt_key: str = option("The field that holds a row's prompt.", "prompt", metavar="FIELD")
-    label_key: str = option("The field that holds a row's answer.", "label", metavar="FIELD")
-    system_prompt: str | None = option("A system turn for every chat that has none.", None)
-    apply_chat_template: bool = option(
-        "Make a string prompt the user's turn of a chat, if there is a template.", True
-    )
-    chat_template: str | None = option(
-        "A Jinja template to use instead of the model's.", None, **_FILE
-    )
-    chat_template_kwargs: dict[str, Any] | None = option(
-        'Variables for the template, such as `{"enable_thinking": false}`.', None
-    )
-    max_length: int | None = option(
-        "Most tokens in a prompt and its reply together. Longer rows are counted and left out.",
-        Derived("the model's context", lambda _: None),
-        at_least=2,
     )
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 from inphase.encoder import Encoder
-from inphase.options import TextOptions
 from inphase.schema import parse_values, with_defaults
 from inphase.source import ModelSource
+from inphase.text_options import TextOptions
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ROOT = Path(__file__).parents[2]

@@ -1,0 +1,31 @@
+"""The options that say how rows are read and turned into tokens."""
+
+# ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
+
+from dataclasses import dataclass
+from typing import Any
+
+from inphase.schema import Derived, option
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """Rows and chat."""
+
+    prompt_key: str = option("The field that holds a row's prompt.", "prompt", metavar="FIELD")
+    label_key: str = option("The field that holds a row's answer.", "label", metavar="FIELD")
+    system_prompt: str | None = option("A system turn for every chat that has none.", None)
+    apply_chat_template: bool = option(
+        "Make a string prompt the user's turn of a chat, if there is a template.", True
+    )
+    chat_template: str | None = option(
+        "A Jinja template to use instead of the model's.", None, kind="path", metavar="FILE"
+    )
+    chat_template_kwargs: dict[str, Any] | None = option(
+        'Variables for the template, such as `{"enable_thinking": false}`.', None
+    )
+    max_length: int | None = option(
+        "Most tokens in a prompt and its reply together. Longer rows are counted and left out.",
+        Derived("the model's context", lambda _: None),
+        at_least=2,
+    )
