@@ -37,8 +37,12 @@ def patch_transformers() -> None:
     rule = fla_rule(use_qk_l2norm_in_kernel=True)
     from fla.modules import FusedRMSNormGated
     from fla.modules.causal_conv1d import causal_conv1d
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
+    from liger_kernel.transformers import (
+        apply_liger_kernel_to_qwen3_5,
+        apply_liger_kernel_to_qwen3_5_moe,
+    )
     from transformers.models.qwen3_5 import modeling_qwen3_5
+    from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
     def delta_rule(*tensors: torch.Tensor, **options: Any) -> Any:
         names = ("g", "beta", "initial_state", "output_final_state")
@@ -47,11 +51,15 @@ def patch_transformers() -> None:
     def conv(x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return causal_conv1d(x.transpose(1, 2), weight, activation="silu")[0].transpose(1, 2)
 
-    modeling_qwen3_5.torch_chunk_gated_delta_rule = delta_rule
-    modeling_qwen3_5.causal_conv1d_fn = conv
+    for module in (modeling_qwen3_5, modeling_qwen3_5_moe):
+        module.torch_chunk_gated_delta_rule = delta_rule
+        module.causal_conv1d_fn = conv
     modeling_qwen3_5.Qwen3_5RMSNormGated = FusedRMSNormGated
+    modeling_qwen3_5_moe.Qwen3_5MoeRMSNormGated = FusedRMSNormGated
     # The fused linear cross-entropy is slower at this vocabulary.
     apply_liger_kernel_to_qwen3_5(fused_linear_cross_entropy=False)
+    # Liger's SwiGLU would replace transformers' experts, which are what is compared.
+    apply_liger_kernel_to_qwen3_5_moe(fused_linear_cross_entropy=False, swiglu=False)
 
 
 def cudnn_attention() -> AbstractContextManager[None]:

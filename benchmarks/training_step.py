@@ -2,7 +2,7 @@
 
 The peer is transformers with the kernels of `peers.patch_transformers`, Liger's plain
 cross-entropy, cuDNN attention, and fused AdamW on bfloat16 weights without float32 masters.
-It needs the packages fla-core and liger-kernel.
+Experts run on its grouped GEMM. It needs the packages fla-core and liger-kernel.
 """
 
 import argparse
@@ -20,15 +20,16 @@ from peers import cudnn_attention, patch_transformers
 ROWS, LENGTH = 16, 4096
 WARMUP_STEPS, STEPS = 1, 2
 # Both sides take the same microbatches.
-MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1}
+MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1, "qwen3.5-35b-4-layers": 4}
 
 
 def time_peer(config: dict[str, Any], microbatch_rows: int) -> dict[str, float]:
     from liger_kernel.transformers import LigerCrossEntropyLoss
 
+    experts = {"experts_implementation": "grouped_mm"} if "num_experts" in config else {}
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16, **experts
         ).train()
         tokens = torch.randint(config["vocab_size"], (ROWS, LENGTH + 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)

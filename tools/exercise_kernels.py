@@ -73,9 +73,29 @@ def logits() -> None:
             testing.score_tokens(values, targets, pulls, d_entropy, *distribution)
 
 
-PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits} | {
+def experts() -> None:
+    x, weight, d_sums = (
+        floats(*shape).bfloat16() for shape in ((90, 328), (3 * 264, 328), (90, 264))
+    )
+    testing.expert_products(x, torch.randint(4, (90, 6), device="cuda"), 3, weight, d_sums)
+    go_back(testing.scaled_swiglu(activations(5, 80), floats(5), 1.0))
+    go_back(testing.sinkhorn(floats(70, 4, 4).requires_grad_(), 20, 1e-6))
+
+
+def sparse_attention() -> None:
+    picks = torch.randint(-1, 50, (3, 270), device="cuda")
+    tables = activations(20, 320), activations(30, 320)
+    q, sinks = activations(3, 72, 320), floats(72)
+    go_back(testing.sparse_attention(q, *tables, picks, sinks, 256, 0.1)[0])
+    rows = torch.arange(150, dtype=torch.int32, device="cuda")
+    index = activations(6, 64, 128), floats(6, 64), activations(150, 128)
+    testing.pick_keys(*index, rows, [0] * 5 + [140], [1, 9, 130, 139, 140, 10], 8)
+
+
+PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits, "experts": experts} | {
     f"attention-{width}": partial(attention, width) for width in (64, 128, 256)
 }
+PARTS["sparse-attention"] = sparse_attention
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -31,6 +31,7 @@ class Layout:
         sp: bool = False,
         fsdp: bool = False,
         overlap_grad_reduce: bool = False,
+        ep: int = 1,
     ) -> None: ...
     def groups_of(self, rank: int) -> dict[str, list[int]]:
         """By name, the members of each group of several ranks that `rank` is in."""
@@ -75,6 +76,8 @@ class ModelInfo:
     max_positions: int
     eos_ids: list[int]  # from config.json and generation_config.json
     parameter_count: int
+    experts: int  # routed ones in a layer; 0 in a dense model
+    has_indexers: bool
 
 def inspect_model(folder: str, random_weights: bool = False) -> ModelInfo:
     """Check config.json against the tensor headers, without reading any weight."""
@@ -93,6 +96,7 @@ class Reply:
     tokens: list[int]  # the stop token, if any, is the last
     logprobs: list[float]  # under the distribution that was sampled
     truncated: bool  # it ran into its length limit
+    routes: list[int]  # if kept: [tokens but the last, layers, experts per token], flat
 
 class SamplingOptions:
     def __init__(
@@ -109,6 +113,17 @@ class SamplingOptions:
         prefill_tokens: int = 8192,  # a prefill batch's size
         cache_bytes: int = 0,  # 0 takes what is needed, up to most of the free memory
         graphs: bool = True,
+        keep_routes: bool = False,
+    ) -> None: ...
+
+class Tuning:
+    def __init__(
+        self,
+        *,
+        quantization: str = "none",
+        int4_group_size: int = 128,
+        balance_loss_coef: float = 0.0,
+        indexer_loss_coef: float = 0.0,
     ) -> None: ...
 
 class Model:
@@ -120,6 +135,7 @@ class Model:
         random_seed: int | None = None,
         exact: bool = False,
         adapter: str = "",
+        tuning: Tuning = ...,
     ) -> None:
         """Load a Hugging Face folder. With `random_seed`, only its config.json is needed."""
     def logprobs(
@@ -191,6 +207,13 @@ class TrainOptions(Protocol):
     entropy_coef: float
     std_normalization: bool
     share_prompts: bool
+    optimizer_on_host: bool
+    routing_replay: bool
+    balance_loss_coef: float
+    selection_bias_rate: float
+    indexer_loss_coef: float
+    quantization: str  # "none", "fp8", "mxfp8", "int4" or "int4-experts"
+    int4_group_size: int
 
 class Hooks(Protocol):
     """What the loop asks of the edge. An exception ends the run after saving its last step."""

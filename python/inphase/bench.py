@@ -39,6 +39,17 @@ _SIZES = (
 SHAPES = {
     "qwen3.5-0.8b": _QWEN3_5 | dict(zip(_SIZES, (24, 1024, 3584, 8, 2, 16), strict=True)),
     "qwen3.5-4b": _QWEN3_5 | dict(zip(_SIZES, (32, 2560, 9216, 16, 4, 32), strict=True)),
+    # One period of Qwen3.5-35B-A3B, so that it trains on one card.
+    "qwen3.5-35b-4-layers": _QWEN3_5
+    | dict(zip(_SIZES, (4, 2048, 512, 16, 2, 32), strict=True))
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "tie_word_embeddings": False,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
 }
 
 WARMUP_STEPS = 2
@@ -67,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shortest", type=_positive, help="For rl: of a reply. Default: a sixteenth of --length.")
     add("--lora-rank", type=_positive, help="For train and rl. Default: train the whole model.")
     add("--exact", action="store_true", help="As in `inphase train`.")
+    add("--quantization", help="For train and rl: as in `inphase train`.")
     add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
     add("--steps", type=_positive, default=5, help="Timed steps of train and rl. Default: 5.")
@@ -121,7 +133,7 @@ class _Bench:
         self._vocabulary = range(_engine.inspect_model(folder, random_weights=True).vocab_size)
 
     def options(self, **values: Any) -> TrainOptions:
-        names = ("device", "microbatch_tokens", "lora_rank", "exact")
+        names = ("device", "microbatch_tokens", "lora_rank", "exact", "quantization")
         flags = {name: value for name in names if (value := getattr(self._args, name))}
         given = parse_values(TrainOptions, flags, spell=flag)
         fixed = {"model": self._folder, "data": "", "out": "", "reward": "", "random_weights": True}

@@ -12,6 +12,7 @@ from inphase.messages import count
 from inphase.options import LayoutOptions
 
 _SUGGESTIONS = 3
+_CHOSEN_AXES = ("tp", "cp", "pp", "ep")
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,23 @@ class Layout:
     sp: bool = False
     fsdp: bool = False
     overlap_grad_reduce: bool = False
+    ep: int = 1
 
     @classmethod
     def checked(cls, options: LayoutOptions, ranks: int, model: Path, exact: bool = False) -> Self:
         """Ranks that the options leave over go to DP. A refusal names the nearest that work."""
         tp, cp, pp = options.tp, options.cp, options.pp
-        dp, left_over = divmod(ranks, tp * cp * pp)
-        layout = cls(dp, tp, cp, pp, options.sp, options.fsdp, options.overlap_grad_reduce)
-        if ranks == 1 and left_over:
+        dp = ranks // (tp * cp * pp)
+        switches = options.sp, options.fsdp, options.overlap_grad_reduce
+        layout = cls(dp, tp, cp, pp, *switches, ep=options.ep)
+        least = tp * math.lcm(cp, options.ep) * pp
+        if ranks == 1 and least > 1:
             raise InputError(
-                f"{layout.flags} needs {tp * cp * pp} ranks; start it with "
-                f"`torchrun --nproc-per-node {tp * cp * pp} -m inphase train ...`"
+                f"{layout.flags} needs {least} ranks; start it with "
+                f"`torchrun --nproc-per-node {least} -m inphase train ...`"
             )
-        if left_over:
-            fault = f"{layout.flags} needs a multiple of {tp * cp * pp} ranks"
+        if ranks % least:
+            fault = f"{layout.flags} needs a multiple of {least} ranks"
         else:
             fault = layout.fault(model, exact)
         if not fault:
@@ -49,7 +53,7 @@ class Layout:
 
     @property
     def flags(self) -> str:
-        sizes = {"tp": self.tp, "cp": self.cp, "pp": self.pp}
+        sizes = {axis: getattr(self, axis) for axis in _CHOSEN_AXES}
         switches = {
             "sp": self.sp,
             "fsdp": self.fsdp,
@@ -74,23 +78,24 @@ class Layout:
 
     def _others(self, ranks: int) -> list[Self]:
         def distance(other: Self) -> float:
-            pairs = (other.tp, self.tp), (other.cp, self.cp), (other.pp, self.pp)
-            return sum(abs(math.log(theirs / ours)) for theirs, ours in pairs)
+            ratios = (getattr(other, axis) / getattr(self, axis) for axis in _CHOSEN_AXES)
+            return sum(abs(math.log(ratio)) for ratio in ratios)
 
         others = [
-            replace(self, dp=dp, tp=tp, cp=cp, pp=pp, sp=self.sp and tp > 1)
+            replace(self, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep, sp=self.sp and tp > 1)
             for dp, tp, cp, pp in factorings(ranks)
+            for ep in (divisors(dp * cp) if self.ep > 1 else [1])
         ]
         return sorted(others, key=distance)
 
 
 def factorings(ranks: int) -> Iterator[tuple[int, int, int, int]]:
     """Every dp, tp, cp and pp whose product is `ranks`."""
-    for tp in _divisors(ranks):
-        for cp in _divisors(ranks // tp):
-            for pp in _divisors(ranks // tp // cp):
+    for tp in divisors(ranks):
+        for cp in divisors(ranks // tp):
+            for pp in divisors(ranks // tp // cp):
                 yield ranks // (tp * cp * pp), tp, cp, pp
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -24,6 +24,7 @@ _FIXED = (
     "lora_alpha",
     "lora_targets",
     "adapter",
+    "indexer_loss_coef",
     "optimizer",
     "moment_dtype",
     "seed",

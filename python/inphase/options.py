@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.schema import Derived, option
 from inphase.text_options import TextOptions
+from inphase.tuning_options import QuantizationOptions, SparsityOptions
 
 DTYPES = ("float32", "bfloat16")
 _REWARD_HELP = "`math`, `exact`, or a Python function that takes a sample and returns a number."
@@ -143,7 +145,7 @@ class LoraOptions:
     )
     lora_targets: tuple[str, ...] = option(
         "The linear layers to adapt, such as `q_proj,in_proj_qkv` or `layers.3.mlp.up_proj`.",
-        Derived("all but the head", lambda _: ()),
+        Derived("all but the head, routers and routed experts", lambda _: ()),
         metavar="NAME,NAME",
     )
 
@@ -169,6 +171,9 @@ class OptimizerOptions:
     moment_dtype: str = option(
         "Precision of AdamW's moments.", Derived("as --dtype", lambda o: o["dtype"]), choices=DTYPES
     )
+    optimizer_on_host: bool = option(
+        "Keep AdamW's moments in the host's memory instead of the GPU's.", False
+    )
     loss_mean: str = option(
         "Give every token of a step the same weight, or every sequence.",
         _by_algorithm("sequence", "token"),
@@ -189,6 +194,9 @@ class LayoutOptions:
     sp: bool = option("With `--tp`, split the residual stream's rows between layers too.", False)
     cp: int = option("Split each microbatch's tokens over N ranks.", 1, at_least=1)
     pp: int = option("Split the layers into N pipeline stages.", 1, at_least=1)
+    ep: int = option(
+        "Share out the experts over N of the ranks that `--tp` and `--pp` leave.", 1, at_least=1
+    )
     fsdp: bool = option(
         "Share out weights and gradients among replicas, as the optimizer's state always is.", False
     )
@@ -206,6 +214,8 @@ class LayoutOptions:
 @dataclass(frozen=True)
 class TrainOptions(
     LayoutOptions,
+    QuantizationOptions,
+    SparsityOptions,
     OptimizerOptions,
     LoraOptions,
     GrpoOptions,
@@ -251,6 +261,8 @@ class TrainOptions(
             raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise InputError("--lora-alpha and --lora-targets need --lora-rank")
+        if self.routing_replay and self.algorithm != "grpo":
+            raise InputError("--routing-replay needs --algorithm grpo, since only that samples")
         if self.min_lr > self.lr:
             raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}")
 
@@ -307,8 +319,8 @@ class VerifyOptions(LayoutOptions):
     dp: int = option(
         "Ranks that each take a share of the batch.",
         Derived(
-            "2 if the layout would otherwise have nothing to check, else 1",
-            lambda o: 2 if _needs_replicas(o) else 1,
+            "as many as --ep needs, and 2 if there would otherwise be nothing to check",
+            lambda o: max(o["ep"] // math.gcd(o["ep"], o["cp"]), 2 if _needs_replicas(o) else 1),
         ),
         at_least=1,
     )

@@ -1,5 +1,6 @@
 """`inphase plan`: the layouts that fit some GPUs, from a model's config alone."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.layouts import Layout, factorings
+from inphase.layouts import Layout, divisors, factorings
 from inphase.messages import count, say, table
 from inphase.options import PlanOptions
 from inphase.schema import with_defaults
@@ -37,7 +38,7 @@ class Candidate:
 def plan(given: Mapping[str, Any]) -> None:
     options = with_defaults(PlanOptions, given)
     source = ModelSource(options.model, random_weights=True)
-    candidates = list(_candidates(source.folder, options))
+    candidates = list(_candidates(source.folder, source.info.experts, options))
     room = options.gpu_gib * _GIB * _USABLE_SHARE
     fitting = [each for each in candidates if each.plan.least_peak_bytes <= room]
     if not fitting:
@@ -58,7 +59,7 @@ def plan(given: Mapping[str, Any]) -> None:
     print(table(rows))
 
 
-def _candidates(folder: Path, options: PlanOptions) -> Iterator[Candidate]:
+def _candidates(folder: Path, experts: int, options: PlanOptions) -> Iterator[Candidate]:
     for dp, tp, cp, pp in factorings(options.gpus):
         # CP is only worth its traffic while a sequence is longer than a microbatch.
         is_too_split = cp > 1 and options.max_length / (cp // 2) <= options.microbatch_tokens
@@ -66,8 +67,10 @@ def _candidates(folder: Path, options: PlanOptions) -> Iterator[Candidate]:
             continue
         rows = max(options.microbatch_tokens, math.ceil(options.max_length / cp))
         microbatches = math.ceil(options.step_tokens / (dp * cp * rows))
-        for fsdp in (False, True) if dp * cp > 1 else (False,):
-            layout = Layout(dp, tp, cp, pp, sp=tp > 1, fsdp=fsdp)
+        sharding = (False, True) if dp * cp > 1 else (False,)
+        expert_ranks = divisors(math.gcd(dp * cp, experts // tp or 1))
+        for fsdp, ep in itertools.product(sharding, expert_ranks):
+            layout = Layout(dp, tp, cp, pp, sp=tp > 1, fsdp=fsdp, ep=ep)
             if not layout.fault(folder):
                 predicted = _engine.plan_layout(
                     str(folder),

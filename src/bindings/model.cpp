@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "rl/replicas.h"
 #include "rl/run.h"
+#include "train/side_losses.h"
 
 namespace inphase::bindings {
 namespace {
@@ -15,23 +16,35 @@ struct ModelInfo {
   int64_t max_positions;
   Tokens eos_ids;
   int64_t parameter_count;
+  int64_t experts;
+  bool has_indexers;
 };
 
 ModelInfo inspect_model(const std::string& path, bool random_weights) {
   const ModelFolder folder(path, random_weights ? std::optional<uint64_t>(0) : std::nullopt);
   const ModelConfig& config = folder.config();
-  return {config.model_type, config.vocab_size, config.max_positions, config.eos_ids,
-          folder.declare()->parameters().element_count()};
+  const auto model = folder.declare();
+  const auto of_indexer = [](const SectionRef& ref) {
+    return ref.section().name.find(".indexer.") != std::string::npos;
+  };
+  return {config.model_type,
+          config.vocab_size,
+          config.max_positions,
+          config.eos_ids,
+          model->parameters().element_count(),
+          model->routing().experts,
+          std::ranges::any_of(sections_of(model->parameters()), of_indexer)};
 }
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
                              const std::string& dtype, std::optional<uint64_t> random_seed,
-                             bool exact, const std::string& adapter) {
+                             bool exact, const std::string& adapter, const Tuning& tuning) {
   const LoadOptions options = {.device = parse_device(device),
                                .dtype = parse_dtype(dtype),
                                .trainable = false,
                                .numerics = numerics_of(exact),
-                               .adapter = adapter};
+                               .adapter = adapter,
+                               .tuning = tuning};
   return std::make_unique<Policy>(ModelFolder(folder, random_seed), options);
 }
 
@@ -69,7 +82,8 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
   for (Example& example : examples) {
     example.shared_tokens = shared_tokens;
   }
-  const std::vector<Microbatch> microbatches = pack(model, examples, microbatch_tokens);
+  std::vector<Microbatch> microbatches = pack(model, examples, microbatch_tokens);
+  const SideLosses side_losses(model, microbatches);
   MetricSums sums;
   const SupervisedLoss loss(upload(loss_weights(examples, LossMean::kToken), model.device()), sums);
   accumulate_gradients(model, microbatches, {}, loss, parse_recompute(recompute));
@@ -77,7 +91,8 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
   std::map<std::string, Tensor> result;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     if (!ref.parameter->is_frozen()) {
-      result[ref.section().name] = ref.section().place().of(ref.parameter->grad());
+      result[ref.section().name] =
+          ref.read({ref.parameter->grad()}, Box::all_of(ref.section().shape));
     }
   }
   for (Parameter& parameter : model.parameters()) {
@@ -114,13 +129,14 @@ void bind_requests(py::module_& module) {
   py::class_<Reply>(module, "Reply")
       .def_readonly("tokens", &Reply::tokens)
       .def_readonly("logprobs", &Reply::logprobs)
-      .def_readonly("truncated", &Reply::truncated);
+      .def_readonly("truncated", &Reply::truncated)
+      .def_readonly("routes", &Reply::routes);
 
   const SamplingOptions defaults;
   py::class_<SamplingOptions>(module, "SamplingOptions")
       .def(py::init([](int64_t max_new_tokens, int64_t group_size, float temperature, float top_p,
                        int64_t top_k, Tokens stop_tokens, uint64_t seed, int64_t max_sequences,
-                       int64_t prefill_tokens, int64_t cache_bytes, bool graphs) {
+                       int64_t prefill_tokens, int64_t cache_bytes, bool graphs, bool keep_routes) {
              return SamplingOptions{max_new_tokens,
                                     group_size,
                                     {temperature, top_p, top_k},
@@ -130,12 +146,25 @@ void bind_requests(py::module_& module) {
                                     max_sequences,
                                     prefill_tokens,
                                     cache_bytes,
-                                    graphs};
+                                    graphs,
+                                    keep_routes};
            }),
            py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens, "group_size"_a = 1,
            "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "stop_tokens"_a = Tokens(),
            "seed"_a = 0, "max_sequences"_a = defaults.max_sequences,
-           "prefill_tokens"_a = defaults.prefill_tokens, "cache_bytes"_a = 0, "graphs"_a = true);
+           "prefill_tokens"_a = defaults.prefill_tokens, "cache_bytes"_a = 0, "graphs"_a = true,
+           "keep_routes"_a = false);
+
+  py::class_<Tuning>(module, "Tuning")
+      .def(py::init([](const std::string& quantization, int64_t int4_group_size,
+                       double balance_loss_coef, double indexer_loss_coef) {
+             Tuning tuning = {.balance_loss_coef = balance_loss_coef,
+                              .indexer_loss_coef = indexer_loss_coef};
+             tuning.set_quantisation(quantization, int4_group_size);
+             return tuning;
+           }),
+           py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = 128,
+           "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0);
 }
 
 }  // namespace
@@ -148,19 +177,21 @@ void bind_model(py::module_& module) {
       .def_readonly("vocab_size", &ModelInfo::vocab_size)
       .def_readonly("max_positions", &ModelInfo::max_positions)
       .def_readonly("eos_ids", &ModelInfo::eos_ids)
-      .def_readonly("parameter_count", &ModelInfo::parameter_count);
+      .def_readonly("parameter_count", &ModelInfo::parameter_count)
+      .def_readonly("experts", &ModelInfo::experts)
+      .def_readonly("has_indexers", &ModelInfo::has_indexers);
   module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
 
   const int64_t microbatch_tokens = RunOptions().microbatch_tokens;
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
                        const std::string& dtype, std::optional<uint64_t> random_seed, bool exact,
-                       const std::string& adapter) {
+                       const std::string& adapter, const Tuning& tuning) {
              const py::gil_scoped_release no_gil;
-             return load(folder, device, dtype, random_seed, exact, adapter);
+             return load(folder, device, dtype, random_seed, exact, adapter, tuning);
            }),
            "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false,
-           "adapter"_a = "")
+           "adapter"_a = "", "tuning"_a = Tuning())
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
            "top_k"_a = 0, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())

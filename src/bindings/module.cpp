@@ -29,8 +29,8 @@ void translate(std::exception_ptr exception) {
   } catch (const c10::OutOfMemoryError& error) {
     const std::string_view detail = error.what_without_backtrace();
     raise("OutOfMemory",
-          c10::str("the GPU ran out of memory; lower --microbatch-tokens, use --recompute all, or ",
-                   "keep --dtype and --moment-dtype at bfloat16. ",
+          c10::str("the GPU ran out of memory; lower --microbatch-tokens, use --recompute all or ",
+                   "--optimizer-on-host, or keep --dtype and --moment-dtype at bfloat16. ",
                    detail.substr(0, detail.find(" Including"))));
   } catch (const c10::Error& error) {
     py::set_error(PyExc_RuntimeError, error.what_without_backtrace());

@@ -42,9 +42,9 @@ LayoutPlan plan(const std::string& folder, const ParallelLayout& layout, const s
 
 void bind_parallel(py::module_& module) {
   py::class_<ParallelLayout>(module, "Layout")
-      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, bool, bool>(), py::kw_only(),
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, bool, bool, int64_t>(), py::kw_only(),
            "dp"_a = 1, "tp"_a = 1, "cp"_a = 1, "pp"_a = 1, "sp"_a = false, "fsdp"_a = false,
-           "overlap_grad_reduce"_a = false)
+           "overlap_grad_reduce"_a = false, "ep"_a = 1)
       .def("groups_of", &ParallelLayout::groups_of, "rank"_a);
   py::class_<Mesh>(module, "Mesh")
       .def(py::init<>())

@@ -41,6 +41,7 @@ OptimizerOptions read_optimizer(const OptionReader& read) {
       .clip_grad = read.get<double>("clip_grad"),
       .moment_dtype = parse_dtype(read.get<std::string>("moment_dtype")),
       .seed = read.get<uint64_t>("seed"),
+      .on_host = read.get<bool>("optimizer_on_host"),
   };
 }
 
@@ -70,6 +71,15 @@ PolicyLossOptions read_policy_loss(const OptionReader& read) {
   };
 }
 
+Tuning read_tuning(const OptionReader& read) {
+  Tuning tuning = {.balance_loss_coef = read.get<double>("balance_loss_coef"),
+                   .selection_bias_rate = read.get<double>("selection_bias_rate"),
+                   .indexer_loss_coef = read.get<double>("indexer_loss_coef")};
+  tuning.set_quantisation(read.get<std::string>("quantization"),
+                          read.get<int64_t>("int4_group_size"));
+  return tuning;
+}
+
 LoadOptions read_load_options(const OptionReader& read, Mesh mesh) {
   return {
       .device = parse_device(read.get<std::string>("device")),
@@ -81,6 +91,7 @@ LoadOptions read_load_options(const OptionReader& read, Mesh mesh) {
       .lora_seed = read.get<uint64_t>("seed"),
       .adapter = read.get<std::optional<std::string>>("adapter").value_or(""),
       .mesh = std::move(mesh),
+      .tuning = read_tuning(read),
   };
 }
 
@@ -113,6 +124,7 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
       .policy_loss = read_policy_loss(read),
       .std_normalization = read.get<bool>("std_normalization"),
       .share_prompts = read.get<bool>("share_prompts"),
+      .routing_replay = read.get<bool>("routing_replay"),
       .updates_per_step = read.get<int64_t>("updates_per_step"),
       .save_every = read.get<int64_t>("save_every"),
       .keep_checkpoints = read.get<int64_t>("keep_checkpoints"),
@@ -158,8 +170,7 @@ ModelFolder starting_model(const Checkpoint& checkpoint, const std::string& fold
 void export_checkpoint(const std::string& path, const std::string& model_folder,
                        const std::string& folder, const std::string& dtype) {
   const Checkpoint checkpoint(path);
-  const ModelFolder source = starting_model(checkpoint, model_folder);
-  export_model(source, checkpoint.weights(source), folder, {.dtype = dtype});
+  checkpoint.export_to(folder, starting_model(checkpoint, model_folder), {.dtype = dtype});
 }
 
 void export_adapter(const std::string& path, const std::string& model_folder,

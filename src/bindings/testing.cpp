@@ -8,6 +8,7 @@
 #include "ops/logits.h"
 #include "ops/norm.h"
 #include "ops/swiglu.h"
+#include "parallel/transport.h"
 
 namespace inphase::bindings {
 namespace {
@@ -70,6 +71,19 @@ Tensors adamw(const Tensor& start, const Tensors& grads, at::ScalarType dtype,
   return {weights.read(), weights.value, moments.mean, moments.square};
 }
 
+/// Each collective of a c10d group of one rank, which a RankGroup would skip.
+Tensors run_collectives(const std::string& group, const Tensor& values) {
+  const std::shared_ptr<Transport> transport = c10d_transport(group);
+  Tensors results = {values.clone()};
+  const auto next = [&] { return results.emplace_back(at::zeros_like(values)); };
+  transport->all_reduce(results.front())();
+  transport->all_gather(next(), values)();
+  transport->reduce_scatter(next(), values)();
+  transport->all_to_all(next(), values, {})();
+  transport->all_to_all(next(), values, {{values.size(0)}, {values.size(0)}})();
+  return results;
+}
+
 }  // namespace
 
 void bind_testing(py::module_& module) {
@@ -78,9 +92,11 @@ void bind_testing(py::module_& module) {
   testing.def("project", project, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
   bind_mixer_testing(testing);
+  bind_sparse_testing(testing);
   bind_faults(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("sample_tokens", sample_tokens, WithoutGil());
+  testing.def("run_collectives", run_collectives, WithoutGil());
   testing.def("adamw", adamw, WithoutGil());
 }
 

@@ -130,14 +130,17 @@ void Adapter::load_into(Model& model) const {
 
 WeightSource Adapter::merged_with(WeightSource base) const {
   const double scale = alpha_ / static_cast<double>(rank());
-  return [modules = modules_, scale, base = std::move(base)](const Section& section) {
-    const auto found = modules.find(module_of(section.name));
-    if (found == modules.end() || section.shape.size() != 2) {
-      return base(section);
-    }
-    const auto& [down, up] = found->second;
-    return at::addmm(base(section).to(at::kCPU, at::kFloat), up, down, /*beta=*/1, scale);
-  };
+  return
+      [modules = modules_, scale, base = std::move(base)](const Section& section, const Box& box) {
+        const auto found = modules.find(module_of(section.name));
+        if (found == modules.end() || !section.name.ends_with(".weight")) {
+          return base(section, box);
+        }
+        const auto& [down, up] = found->second;
+        return at::addmm(base(section, box).to(at::kCPU, at::kFloat),
+                         up.narrow(0, box.rows.begin, box.rows.size),
+                         down.narrow(1, box.columns.begin, box.columns.size), /*beta=*/1, scale);
+      };
 }
 
 void Adapter::write(const Path& destination, const std::string& prefix,
@@ -147,7 +150,7 @@ void Adapter::write(const Path& destination, const std::string& prefix,
     for (const auto& [suffix, values] :
          {std::pair(kLoraDown, factors.down), std::pair(kLoraUp, factors.up)}) {
       const std::string name = c10::str("base_model.model.", prefix, module, suffix);
-      tensors.push_back({float_header(name, values.sizes().vec(), at::kFloat),
+      tensors.push_back({make_header(name, values.sizes().vec(), at::kFloat),
                          [contents = values] { return contents; }});
     }
   }

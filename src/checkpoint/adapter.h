@@ -5,8 +5,8 @@
 
 namespace inphase {
 
-/// The values of one of a model's tensors, in any floating-point dtype.
-using WeightSource = std::function<Tensor(const Section& section)>;
+/// A block of one of a model's tensors, in any dtype.
+using WeightSource = std::function<Tensor(const Section& section, const Box& box)>;
 
 /// A LoRA adapter's values on the host, apart from any model. Folders have the format of peft.
 class Adapter {

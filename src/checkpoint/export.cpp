@@ -2,24 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
+#include "checkpoint/export_plan.h"
+#include "checkpoint/int4_export.h"
 #include "core/error.h"
 
 namespace inphase {
 namespace {
 
 namespace fs = std::filesystem;
-
-using Shards = std::map<std::string, std::vector<PendingTensor>>;
-
-at::ScalarType parse_stored_dtype(const std::string& name) {
-  if (name == "float16") {
-    return at::kHalf;
-  }
-  require(name == "float32" || name == "bfloat16", "cannot export as '", name,
-          "'; use float32, bfloat16 or float16");
-  return name == "float32" ? at::kFloat : at::kBFloat16;
-}
 
 /// Configs, tokenizers, templates and licences; not weights in any format, which would be stale.
 bool is_companion(const fs::directory_entry& entry) {
@@ -40,51 +32,46 @@ void copy_companions(const Path& from, const Path& to) {
   }
 }
 
-void declare_dtype(const Path& config_path, const std::string& dtype) {
-  Json config = read_json_object(config_path);
-  const auto declare = [&](Json& fields) {
-    fields["dtype"] = dtype;
-    if (fields.contains("torch_dtype")) {
-      fields["torch_dtype"] = dtype;
+/// The modules with a matrix of plain values, as transformers names them.
+std::vector<std::string> plain_modules(const ModelFolder& source, const Shards& shards) {
+  const auto respell = find_family(source.config().model_type, "").respell;
+  std::set<std::string> modules = {"lm_head"};
+  for (const auto& [file, tensors] : shards) {
+    for (const auto& [header, contents] : tensors) {
+      const std::string name = respell != nullptr ? respell(header.name) : header.name;
+      if (header.shape.size() == 2 && name.ends_with(".weight")) {
+        modules.insert(name.substr(0, name.rfind('.')));
+      }
     }
-  };
-  declare(config);
-  if (config.value("text_config", Json()).is_object()) {
-    declare(config["text_config"]);
   }
-  write_json(config_path, config);
+  return {modules.begin(), modules.end()};
 }
 
-Shards plan_shards(const ModelFolder& source, const WeightSource& weights,
-                   const std::string& dtype) {
-  std::map<std::string, Section> sections;
-  const auto model = source.declare();
-  for (const SectionRef& ref : sections_of(model->parameters())) {
-    sections[ref.section().name] = ref.section();
-  }
-  const auto trained = [&](const std::string& name, const Section& section, at::ScalarType type) {
-    return PendingTensor{float_header(name, section.shape, type),
-                         [&weights, section, type] { return weights(section).to(type); }};
+/// Rewrites the config where the weights are now stored otherwise.
+void update_config(const Path& path, const ModelFolder& source, const Shards& shards,
+                   const ExportOptions& options) {
+  const Json before = read_json_object(path);
+  Json config = before;
+  const auto update = [&](Json& fields) {
+    fields.erase("quantization_config");
+    fields.erase("expert_dtype");
+    if (!options.dtype.empty()) {
+      fields["dtype"] = options.dtype;
+      if (fields.contains("torch_dtype")) {
+        fields["torch_dtype"] = options.dtype;
+      }
+    }
   };
-
-  Shards shards;
-  if (source.tensors().empty()) {
-    const auto type = parse_stored_dtype(dtype.empty() ? source.config().published_dtype : dtype);
-    for (const auto& [name, section] : sections) {
-      shards[kWeightsFile].push_back(trained(name, section, type));
-    }
+  update(config);
+  if (config.value("text_config", Json()).is_object()) {
+    update(config["text_config"]);
   }
-  for (const auto& [name, stored] : source.tensors()) {
-    auto& shard = shards[stored.file.filename().string()];
-    const auto section = sections.find(source.model_name(name));
-    if (section == sections.end()) {
-      shard.push_back({stored, [tensor = &stored] { return tensor->read_bytes(); }});
-    } else {
-      const auto type = dtype.empty() ? stored.float_dtype() : parse_stored_dtype(dtype);
-      shard.push_back(trained(name, section->second, type));
-    }
+  if (options.int4) {
+    config["quantization_config"] = int4_config(plain_modules(source, shards), *options.int4);
   }
-  return shards;
+  if (config != before) {
+    write_json(path, config);
+  }
 }
 
 void write_index(const Path& path, const Shards& shards) {
@@ -106,12 +93,14 @@ WeightSource weights_of(Model& model, const ModelFolder& source) {
   for (const SectionRef& ref : sections_of(model.parameters())) {
     refs.emplace(ref.section().name, ref);
   }
-  WeightSource live = [refs](const Section& section) { return refs.at(section.name).read(); };
+  WeightSource live = [refs](const Section& section, const Box& box) {
+    return refs.at(section.name).read(box);
+  };
   if (model.lora().rank == 0) {
     return live;
   }
   // A frozen weight may have been rounded on loading, so the file's is the better one.
-  return Adapter::of(model).merged_with(source.tensors().empty() ? live : source.stored_weights());
+  return Adapter::of(model).merged_with(source.weights().empty() ? live : source.stored_weights());
 }
 
 void require_vacant(const Path& destination) {
@@ -124,13 +113,11 @@ void export_model(const ModelFolder& source, const WeightSource& weights, const 
   if (!options.replace) {
     require_vacant(destination);
   }
-  const Shards shards = plan_shards(source, weights, options.dtype);
+  const Shards shards = plan_shards(source, weights, options);
 
   StagedFolder staged(destination);
   copy_companions(source.path(), staged.path());
-  if (!options.dtype.empty()) {
-    declare_dtype(staged.path() / "config.json", options.dtype);
-  }
+  update_config(staged.path() / "config.json", source, shards, options);
   for (const auto& [file, tensors] : shards) {
     write_safetensors(staged.path() / file, tensors);
   }

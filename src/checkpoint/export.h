@@ -7,16 +7,24 @@ namespace inphase {
 /// The float32 masters of a live model that was loaded from `source`, with any adapter merged in.
 WeightSource weights_of(Model& model, const ModelFolder& source);
 
+/// How a run rounded its weights to INT4.
+struct Int4Training {
+  Tuning tuning;
+  at::ScalarType dtype;  // that they had before
+};
+
 struct ExportOptions {
   std::string dtype;     // of the model's tensors; empty keeps each one's published dtype
   bool replace = false;  // otherwise the destination must be absent or empty
+  std::optional<Int4Training> int4;
 };
 
 /// Refuses a destination that is neither absent nor empty.
 void require_vacant(const Path& destination);
 
 /// Writes a Hugging Face folder like `source`, with the same files, names, shapes and dtypes, and
-/// new values for the model's tensors. Every other tensor and small file is copied.
+/// new values for the model's tensors. Every other tensor and small file is copied. What was stored
+/// quantised becomes bfloat16, and what was trained as INT4 becomes compressed-tensors' INT4.
 void export_model(const ModelFolder& source, const WeightSource& weights, const Path& destination,
                   const ExportOptions& options = {});
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/expert_names.h"
 #include "core/error.h"
 #include "models/initialize.h"
 
@@ -42,34 +43,101 @@ TensorIndex read_tensors(const Path& folder) {
 }
 
 /// The config does not tell: a text-only copy of a multimodal model may keep the longer prefix.
-std::string find_prefix(const TensorIndex& tensors, const ModelConfig& config) {
+std::string find_prefix(const std::map<std::string, std::string>& names,
+                        const ModelConfig& config) {
   for (const char* prefix : {"model.language_model.", "model.", "language_model.model.", ""}) {
-    if (tensors.contains(c10::str(prefix, "layers.0.input_layernorm.weight"))) {
+    if (names.contains(c10::str(prefix, "layers.0.input_layernorm.weight"))) {
       return prefix;
     }
   }
   return config.nested ? "model.language_model." : "model.";
 }
 
+bool has_shape(const StoredWeight& weight, const std::vector<int64_t>& shape, int64_t stacked) {
+  return weight.shape == shape ||
+         (stacked > 0 && weight.shape == std::vector{stacked, shape[0] / stacked, shape[1]});
+}
+
+void check_ids(const Tensor& ids, const Section& section, int64_t limit) {
+  require(((ids >= 0) & (ids < limit)).all().item<bool>(), section.name,
+          " holds a number that is not one of the model's ", limit, " experts");
+}
+
 }  // namespace
 
 ModelFolder::ModelFolder(Path path, std::optional<uint64_t> random_seed)
     : path_(std::move(path)), random_seed_(random_seed), config_(ModelConfig::read(path_)) {
+  check_quantisation(config_.quantisation);
   if (!random_seed_) {
-    tensors_ = read_tensors(path_);
+    weights_ = index_weights(read_tensors(path_), config_.quantisation);
   }
-  prefix_ = find_prefix(tensors_, config_);
+  index_names();
+  prefix_ = find_prefix(stored_names_, config_);
   check_tensors();
 }
 
-std::string ModelFolder::model_name(const std::string& stored_name) const {
-  return config_.tied_head && stored_name == kHeadName ? prefix_ + kEmbeddingName : stored_name;
+void ModelFolder::index_names() {
+  const auto respell = find_family(config_.model_type, config_.text.source()).respell;
+  for (const auto& [name, weight] : weights_) {
+    const auto [entry, is_new] =
+        stored_names_.emplace(respell != nullptr ? respell(name) : name, name);
+    require(is_new, path_.string(), " holds one tensor twice, as ", entry->second, " and as ",
+            name);
+  }
 }
 
-const StoredTensor& ModelFolder::stored(const Section& section) const {
-  const bool only_as_head = !tensors_.contains(section.name) && tensors_.contains(kHeadName) &&
-                            model_name(kHeadName) == section.name;
-  return find_tensor(tensors_, only_as_head ? kHeadName : section.name, section.shape, path_);
+const StoredWeight* ModelFolder::find(const std::string& model_name) const {
+  const auto found = stored_names_.find(model_name);
+  return found == stored_names_.end() ? nullptr : &weights_.at(found->second);
+}
+
+const StoredWeight* ModelFolder::tied_copy() const {
+  return config_.tied_head && find(prefix_ + kEmbeddingName) != nullptr ? find(kHeadName) : nullptr;
+}
+
+std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
+  std::vector<std::string> names = {section.name};
+  if (find(section.name) == nullptr) {
+    const std::vector<std::string> modules = expert_modules(section);
+    if (config_.tied_head && section.name == prefix_ + kEmbeddingName &&
+        find(kHeadName) != nullptr) {
+      names = {kHeadName};
+    } else if (!modules.empty() && find(modules.front() + ".weight") != nullptr) {
+      names.clear();
+      for (const std::string& module : modules) {
+        names.push_back(module + ".weight");
+      }
+    }
+  }
+  std::vector<int64_t> shape = section.shape;
+  shape.front() /= std::ssize(names);
+  std::vector<StoredPart> parts;
+  for (const std::string& name : names) {
+    const StoredWeight* weight = find(name);
+    if (weight == nullptr) {
+      refuse(path_.string(), " lacks the tensor ", name,
+             ", which the model's config.json calls for");
+    }
+    require(has_shape(*weight, shape, names.size() == 1 ? section.stacked : 0),
+            weight->values.file.string(), ": ", weight->name, " has the shape ",
+            at::IntArrayRef(weight->shape), ", but the model's config.json calls for ",
+            at::IntArrayRef(shape));
+    parts.push_back({weight, {std::ssize(parts) * shape.front(), shape.front()}});
+  }
+  return parts;
+}
+
+Tensor ModelFolder::read(const Section& section, const Box& box) const {
+  Tensors pieces;
+  for (const auto& [weight, rows] : parts_of(section)) {
+    if (const Range wanted = rows.meet(box.rows); wanted.size > 0) {
+      const Box whole_rows = {wanted, Box::all_of(section.shape).columns};
+      const Tensor values = weight->read({wanted.begin - rows.begin, wanted.size}, rows.size)
+                                .view(whole_rows.shape_in(section.shape));
+      pieces.push_back(box.meet(whole_rows).within(whole_rows).of(values));
+    }
+  }
+  return pieces.size() == 1 ? pieces.front() : at::cat(pieces);
 }
 
 void ModelFolder::check_tensors() const {
@@ -77,31 +145,42 @@ void ModelFolder::check_tensors() const {
   if (random_seed_) {
     return;
   }
-  std::set<std::string> used;
+  std::set<const StoredWeight*> used;
   for (const SectionRef& ref : sections_of(model->parameters())) {
-    used.insert(stored(ref.section()).name);
+    for (const StoredPart& part : parts_of(ref.section())) {
+      part.weight->check_dtype(ref.parameter->spec().id_limit > 0);
+      used.insert(part.weight);
+    }
   }
   // Other tensors pass through, but an unused one inside a layer means the config is another
-  // model's.
-  for (const auto& [name, tensor] : tensors_) {
-    const bool in_layer = name.starts_with(prefix_ + "layers.") && !name.ends_with(".inv_freq");
-    require(!in_layer || used.contains(name), tensor.file.string(), " holds ", name,
+  // model's. DeepSeek numbers its layers for predicting further tokens after the real ones.
+  const int64_t extra_layers = config_.text.count("num_nextn_predict_layers", 0);
+  const std::string layers = prefix_ + "layers.";
+  for (const auto& [name, stored_name] : stored_names_) {
+    if (!name.starts_with(layers) || name.ends_with(".inv_freq")) {
+      continue;
+    }
+    const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
+    const StoredWeight& weight = weights_.at(stored_name);
+    require(used.contains(&weight) ||
+                (layer >= config_.layers && layer - config_.layers < extra_layers),
+            weight.values.file.string(), " holds ", stored_name,
             ", for which the model in config.json has no place");
   }
 }
 
 void ModelFolder::check_tied_copies() const {
-  const std::string embedding = prefix_ + kEmbeddingName;
-  if (config_.tied_head && tensors_.contains(kHeadName) && tensors_.contains(embedding)) {
-    const Tensor table = tensors_.at(embedding).read();
-    require(table.equal(tensors_.at(kHeadName).read().to(table.scalar_type())), path_.string(),
+  if (const StoredWeight* head = tied_copy()) {
+    const std::string embedding = prefix_ + kEmbeddingName;
+    const Tensor table = find(embedding)->values.read();
+    require(table.equal(head->values.read().to(table.scalar_type())), path_.string(),
             ": config.json ties the head to the embedding, but ", kHeadName, " differs from ",
             embedding, "; set tie_word_embeddings to false to use both");
   }
 }
 
 WeightSource ModelFolder::stored_weights() const {
-  return [this](const Section& section) { return stored(section).read(); };
+  return [this](const Section& section, const Box& box) { return read(section, box); };
 }
 
 std::unique_ptr<Model> ModelFolder::declare(const LoadOptions& options) const {
@@ -109,7 +188,7 @@ std::unique_ptr<Model> ModelFolder::declare(const LoadOptions& options) const {
     declare({.lora = options.lora});  // one stage cannot tell whether each LoRA target exists
   }
   return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype),
-                                 options.numerics, options.lora, options.mesh);
+                                 options.numerics, options.lora, options.mesh, options.tuning);
 }
 
 std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
@@ -143,8 +222,12 @@ void ModelFolder::load_base(Model& model) const {
     return;
   }
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (!ref.parameter->spec().of_adapter) {
-      ref.load([&](const Box& box) { return stored(ref.section()).read(box); });
+    const ParameterSpec& spec = ref.parameter->spec();
+    if (!spec.of_adapter) {
+      ref.load([&](const Box& box) { return read(ref.section(), box); });
+    }
+    if (spec.id_limit > 0) {
+      check_ids(ref.parameter->value(), ref.section(), spec.id_limit);
     }
   }
 }

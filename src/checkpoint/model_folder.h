@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "checkpoint/adapter.h"
+#include "checkpoint/stored_weight.h"
 
 namespace inphase {
 
@@ -22,6 +23,13 @@ struct LoadOptions {
   Path adapter;
 
   Mesh mesh;
+  Tuning tuning;
+};
+
+/// A stored tensor, and the rows of a section that it holds.
+struct StoredPart {
+  const StoredWeight* weight;
+  Range rows;
 };
 
 /// A Hugging Face model folder whose config and tensor headers have been read and agree.
@@ -32,8 +40,8 @@ class ModelFolder {
 
   const Path& path() const { return path_; }
   const ModelConfig& config() const { return config_; }
-  const TensorIndex& tensors() const { return tensors_; }
-  const std::string& prefix() const { return prefix_; }  // of the trunk's tensor names
+  const WeightIndex& weights() const { return weights_; }  // by their names in the files
+  const std::string& prefix() const { return prefix_; }    // of the trunk's tensor names
 
   /// The values in the files, for as long as this object lives.
   WeightSource stored_weights() const;
@@ -42,12 +50,16 @@ class ModelFolder {
   std::unique_ptr<Model> declare(const LoadOptions& options = {}) const;
   std::unique_ptr<Model> load(LoadOptions options = {}) const;
 
-  /// The model's name for a stored tensor. It differs only for a tied head, which files may hold
-  /// under the embedding's name, its own, or both.
-  std::string model_name(const std::string& stored_name) const;
+  /// Where a section's rows are stored, in order. Refuses a missing tensor or another shape.
+  std::vector<StoredPart> parts_of(const Section& section) const;
+
+  /// The head that a file may hold beside the embedding to which it is tied, or null.
+  const StoredWeight* tied_copy() const;
 
  private:
-  const StoredTensor& stored(const Section& section) const;
+  const StoredWeight* find(const std::string& model_name) const;
+  Tensor read(const Section& section, const Box& box) const;
+  void index_names();
   void load_base(Model& model) const;
   void check_tensors() const;
   void check_tied_copies() const;
@@ -55,7 +67,8 @@ class ModelFolder {
   Path path_;
   std::optional<uint64_t> random_seed_;
   ModelConfig config_;
-  TensorIndex tensors_;
+  WeightIndex weights_;
+  std::map<std::string, std::string> stored_names_;  // by the model's
   std::string prefix_;
 };
 

@@ -46,7 +46,7 @@ void write_pieces(const Path& file, const std::vector<SavedTensor>& tensors, boo
       const ops::MasterWeights part = part_of(tensor.owned, piece.in_owned);
       const at::ScalarType dtype = as_masters ? at::kFloat : part.value.scalar_type();
       pending.push_back(
-          {float_header(piece_name(tensor.name, piece.in_whole), part.value.sizes().vec(), dtype),
+          {make_header(piece_name(tensor.name, piece.in_whole), part.value.sizes().vec(), dtype),
            [part, as_masters] { return as_masters ? part.read() : part.value; }});
     }
   }

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <set>
 
+#include "core/device.h"
 #include "core/error.h"
 
 namespace inphase {
@@ -38,6 +39,17 @@ std::map<int64_t, Path> list_checkpoints(const Path& out) {
   return found;
 }
 
+std::optional<Int4Training> read_int4(const ConfigFields& state) {
+  if (!state.has("int4")) {
+    return std::nullopt;
+  }
+  const ConfigFields fields = state.object("int4");
+  Int4Training training = {.dtype = parse_dtype(fields.text("dtype"))};
+  training.tuning.set_quantisation(fields.flag("only_experts", false) ? "int4-experts" : "int4",
+                                   fields.size("group_size"));
+  return training;
+}
+
 RunState read_state(const Path& path) {
   const Json fields = read_json_object(path);
   const auto count = [&](const char* key) {
@@ -61,27 +73,34 @@ RunState read_state(const Path& path) {
       .ranks = count("ranks"),
       .random_weights = fields.value("random_weights", Json()) == true,
       .lora_alpha = alpha.get<double>(),
+      .int4 = read_int4({fields, path.string()}),
       .notes = notes.get<std::string>(),
   };
 }
 
 void write_state(const Path& path, const RunState& state) {
-  write_json(path, {{"format_version", kFormatVersion},
-                    {"step", state.step},
-                    {"updates", state.updates},
-                    {"epoch", state.epoch},
-                    {"rows_done", state.rows_done},
-                    {"ranks", state.ranks},
-                    {"random_weights", state.random_weights},
-                    {"lora_alpha", state.lora_alpha},
-                    {"notes", state.notes}});
+  Json fields = {{"format_version", kFormatVersion},
+                 {"step", state.step},
+                 {"updates", state.updates},
+                 {"epoch", state.epoch},
+                 {"rows_done", state.rows_done},
+                 {"ranks", state.ranks},
+                 {"random_weights", state.random_weights},
+                 {"lora_alpha", state.lora_alpha},
+                 {"notes", state.notes}};
+  if (state.int4) {
+    fields["int4"] = {{"group_size", state.int4->tuning.quantisation.int4_group},
+                      {"only_experts", state.int4->tuning.quantise_only_experts},
+                      {"dtype", state.int4->dtype == at::kFloat ? "float32" : "bfloat16"}};
+  }
+  write_json(path, fields);
 }
 
-/// Frozen weights are left in the model's own folder, unless it has none.
+/// The weights under an adapter are left in the model's own folder, unless it has none.
 std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   std::vector<SavedTensor> masters;
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (!ref.parameter->is_frozen() || state.random_weights) {
+    if (model.lora().rank == 0 || ref.parameter->spec().of_adapter || state.random_weights) {
       masters.push_back({ref.section().name, ref, ref.parameter->owned()});
     }
   }
@@ -163,13 +182,19 @@ WeightSource Checkpoint::weights(const ModelFolder& source) const {
   StoredPieces pieces = masters();
   require_a_place_for_all(pieces,
                           *source.declare({.lora = trained ? trained->options() : LoraOptions()}));
-  WeightSource saved = [pieces = std::move(pieces)](const Section& section) {
-    return pieces.read(section.name, section.shape, Box::all_of(section.shape));
+  WeightSource saved = [pieces = std::move(pieces)](const Section& section, const Box& box) {
+    return pieces.read(section.name, section.shape, box);
   };
   if (!trained) {
     return saved;
   }
   return trained->merged_with(state_.random_weights ? saved : source.stored_weights());
+}
+
+void Checkpoint::export_to(const Path& destination, const ModelFolder& source,
+                           ExportOptions options) const {
+  options.int4 = state_.int4;
+  export_model(source, weights(source), destination, options);
 }
 
 void Checkpoint::require_a_place_for_all(const StoredPieces& masters, Model& whole_model) const {

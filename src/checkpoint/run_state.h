@@ -16,7 +16,8 @@ struct RunState {
   int64_t ranks = 1;      // that wrote the checkpoint
   bool random_weights = false;
   double lora_alpha = 0;  // 0 without an adapter
-  std::string notes;      // kept for the caller, and never read here
+  std::optional<Int4Training> int4;
+  std::string notes;  // kept for the caller, and never read here
 };
 
 /// One saved step: state.json, and tensors in the published names and shapes. See
@@ -37,6 +38,9 @@ class Checkpoint {
   /// The trained weights, with any adapter merged in. `source` is where the run started.
   WeightSource weights(const ModelFolder& source) const;
   std::optional<Adapter> adapter() const;
+
+  /// Those weights as a model folder, in INT4 if they were trained so.
+  void export_to(const Path& destination, const ModelFolder& source, ExportOptions options) const;
 
   StoredPieces masters() const;
   StoredPieces moments() const;

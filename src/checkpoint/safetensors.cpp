@@ -11,12 +11,19 @@ namespace {
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = uint64_t{100} << 20;
 
-constexpr std::array<std::pair<std::string_view, at::ScalarType>, 4> kFloatTypes = {{
+// Tensors of other types are only ever copied.
+constexpr auto kTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({
     {"F64", at::kDouble},
     {"F32", at::kFloat},
     {"F16", at::kHalf},
     {"BF16", at::kBFloat16},
-}};
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
+    {"I64", at::kLong},
+    {"I32", at::kInt},
+    {"I8", at::kChar},
+    {"U8", at::kByte},
+});
 
 bool is_list_of_sizes(const Json& value) {
   return value.is_array() && std::all_of(value.begin(), value.end(), [](const Json& item) {
@@ -24,9 +31,8 @@ bool is_list_of_sizes(const Json& value) {
          });
 }
 
-/// Whether a float tensor's bytes are what its shape needs. Other types are only ever copied.
 bool bytes_match_shape(const TensorHeader& header) {
-  for (const auto& [name, dtype] : kFloatTypes) {
+  for (const auto& [name, dtype] : kTypes) {
     if (name == header.dtype) {
       auto bytes = static_cast<double>(at::elementSize(dtype));
       for (const int64_t size : header.shape) {
@@ -80,19 +86,30 @@ int64_t element_bytes(const TensorHeader& header) {
 
 }  // namespace
 
-TensorHeader float_header(std::string name, std::vector<int64_t> shape, at::ScalarType dtype) {
-  const auto* type = std::ranges::find(kFloatTypes, dtype, [](const auto& t) { return t.second; });
-  TORCH_CHECK(type != kFloatTypes.end(), dtype, " cannot be stored");
+TensorHeader make_header(std::string name, std::vector<int64_t> shape, at::ScalarType dtype) {
+  const auto* type = std::ranges::find(kTypes, dtype, [](const auto& t) { return t.second; });
+  TORCH_CHECK(type != kTypes.end(), dtype, " cannot be stored");
   const int64_t bytes =
       c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(dtype));
   return {std::move(name), std::string(type->first), std::move(shape), bytes};
 }
 
+at::ScalarType StoredTensor::scalar_type() const {
+  const auto* type = std::ranges::find(kTypes, dtype, [](const auto& t) { return t.first; });
+  return type == kTypes.end() ? at::ScalarType::Undefined : type->second;
+}
+
 at::ScalarType StoredTensor::float_dtype() const {
-  const auto* type = std::ranges::find(kFloatTypes, dtype, [](const auto& t) { return t.first; });
-  require(type != kFloatTypes.end(), file.string(), ": ", name, " has the dtype ", dtype,
-          ", but weights must be F32, F16 or BF16");
-  return type->second;
+  const at::ScalarType type = scalar_type();
+  require(at::isFloatingType(type) && !at::isFloat8Type(type), file.string(), ": ", name,
+          " has the dtype ", dtype, ", but weights must be F32, F16 or BF16, or come with scales");
+  return type;
+}
+
+Tensor StoredTensor::read_rows(Range rows, int64_t row_bytes) const {
+  Tensor data = at::empty({rows.size, row_bytes}, at::kByte);
+  File::open(file).read(offset + rows.begin * row_bytes, data.data_ptr(), data.numel());
+  return data.view(scalar_type());
 }
 
 Tensor StoredTensor::read_bytes() const {
@@ -107,10 +124,8 @@ Tensor StoredTensor::read() const {
 
 Tensor StoredTensor::read(const Box& box) const {
   const Box rows = {box.rows, Box::all_of(shape).columns};
-  const Tensor data = at::empty(rows.shape_in(shape), float_dtype());
-  const int64_t row_bytes = bytes / shape.front();
-  File::open(file).read(offset + box.rows.begin * row_bytes, data.data_ptr(),
-                        box.rows.size * row_bytes);
+  std::ignore = float_dtype();
+  const Tensor data = read_rows(box.rows, bytes / shape.front()).view(rows.shape_in(shape));
   return box.within(rows).of(data);
 }
 
@@ -162,19 +177,6 @@ void write_safetensors(const Path& file, std::vector<PendingTensor> tensors) {
                 " does not have the size in its header");
     output.append(data.const_data_ptr(), header.bytes);
   }
-}
-
-const StoredTensor& find_tensor(const TensorIndex& index, const std::string& name,
-                                const std::vector<int64_t>& shape, const Path& source) {
-  const auto found = index.find(name);
-  require(found != index.end(), source.string(), " lacks the tensor ", name,
-          ", which the model's config.json calls for");
-  const StoredTensor& tensor = found->second;
-  require(tensor.shape == shape, tensor.file.string(), ": ", name, " has the shape ",
-          at::IntArrayRef(tensor.shape), ", but the model's config.json calls for ",
-          at::IntArrayRef(shape));
-  std::ignore = tensor.float_dtype();
-  return tensor;
 }
 
 }  // namespace inphase

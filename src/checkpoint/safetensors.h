@@ -17,19 +17,24 @@ struct TensorHeader {
   int64_t bytes = 0;
 };
 
-/// The header of a float32, float16 or bfloat16 tensor.
-TensorHeader float_header(std::string name, std::vector<int64_t> shape, at::ScalarType dtype);
+TensorHeader make_header(std::string name, std::vector<int64_t> shape, at::ScalarType dtype);
 
 /// A tensor in a file. Nothing is read until it is asked for.
 struct StoredTensor : TensorHeader {
   Path file;
   int64_t offset = 0;
 
+  /// Undefined for a dtype that is only ever copied.
+  at::ScalarType scalar_type() const;
+
   /// Refuses any dtype but the floating-point ones of 16 bits or more.
   at::ScalarType float_dtype() const;
   Tensor read() const;
   Tensor read(const Box& box) const;
   Tensor read_bytes() const;
+
+  /// As a matrix with rows of this length, in any dtype that has a scalar type.
+  Tensor read_rows(Range rows, int64_t row_bytes) const;
 };
 
 using TensorIndex = std::map<std::string, StoredTensor>;
@@ -44,9 +49,5 @@ struct PendingTensor {
 };
 
 void write_safetensors(const Path& file, std::vector<PendingTensor> tensors);
-
-/// The tensor `name`, which must have this shape. `source` names where it was looked for.
-const StoredTensor& find_tensor(const TensorIndex& index, const std::string& name,
-                                const std::vector<int64_t>& shape, const Path& source);
 
 }  // namespace inphase

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include "kernels/barrier.cuh"
 #include "kernels/tile_copy.cuh"
 
 // Hopper's bulk copies into shared memory, and the barriers that hand their results from a producer
@@ -16,39 +17,6 @@ namespace inphase::kernels {
 CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns);
 
 #ifdef INPHASE_HOPPER_CODE
-
-/// Completes a phase once it has had its arrivals, and the bytes that they announced.
-class Barrier {
- public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
-                 : "memory");
-  }
-
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-  }
-
-  /// Phases count from 0.
-  __device__ void wait(int phase) {
-    asm volatile(
-        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
-        "@!done bra AGAIN; }" ::"r"(address()),
-        "r"(phase & 1)
-        : "memory");
-  }
-
-  __device__ uint32_t address() const { return shared_address(&state_); }
-
- private:
-  uint64_t state_;
-};
 
 __device__ inline void bulk_fetch(Panel& panel, const CUtensorMap& map, int row, int column,
                                   const Barrier& barrier) {

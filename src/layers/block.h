@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "layers/context.h"
+#include "layers/hyper_connection.h"
 #include "layers/norm.h"
 #include "ops/batch.h"
 #include "parallel/collectives.h"
@@ -15,9 +16,13 @@ struct BranchCosts {
   int64_t kept_bytes = 0;   // the same for what has a dtype of its own
 
   // Under CP, in the forward pass:
-  int64_t exchanged_values = 0;  // for each row, all to all
-  int64_t halo_values = 0;       // for each microbatch, to every other rank
-  int64_t state_bytes = 0;       // the same
+  int64_t exchanged_values = 0;         // for each row, all to all
+  int64_t halo_values = 0;              // for each microbatch, to every other rank
+  int64_t state_bytes = 0;              // the same
+  int64_t gathered_values = 0;          // for each row, to every other rank
+  int64_t gathered_forward_values = 0;  // the same, for what gets no gradient
+
+  int64_t expert_bytes = 0;  // under EP: for each row, there and back, if routing is even
 };
 
 /// A branch off the residual stream: a sequence mixer or a feed-forward network.
@@ -33,6 +38,9 @@ class Branch {
   /// Whether it can run a batch for which `is_decode_step()` holds, in bfloat16 on a GPU.
   virtual bool has_decode_kernels() const = 0;
 
+  /// Whether a row's result has the same bits in any batch, with exact numerics.
+  virtual bool can_be_exact() const { return true; }
+
   virtual BranchCosts costs() const = 0;
 };
 
@@ -40,33 +48,45 @@ class Branch {
 class Block {
  public:
   /// Its unit is all parameters that were declared since the last one.
-  Block(const LayerContext& context, RmsNorm norm, std::unique_ptr<Branch> branch)
+  Block(const LayerContext& context, RmsNorm norm, std::unique_ptr<Branch> branch,
+        std::optional<HyperConnection> connection = {})
       : mesh_(&context.mesh),
         unit_(context.parameters.close_unit()),
         norm_(norm),
-        branch_(std::move(branch)) {}
+        branch_(std::move(branch)),
+        connection_(connection) {}
 
   const Unit& unit() const { return unit_; }
   const Branch& branch() const { return *branch_; }
 
-  /// hidden is this rank's rows of the residual stream.
+  /// hidden is this rank's rows of the residual stream, or of several side by side.
   Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache) const {
     const Gathered weights(unit_);
+    if (connection_) {
+      return connection_->forward(hidden, [&](const Tensor& x) {
+        return run_branch(norm_.forward(x).normed, batch, cache);
+      });
+    }
     const auto [normed, residual] = norm_.forward(hidden);
     if (mesh_->tp.size() == 1) {
       return branch_->forward(normed, residual, batch, cache);
     }
-    const Tensor x = enter_branch(*mesh_, normed, batch.tokens.size(0));
-    return residual + leave_branch(*mesh_, branch_->forward(x, {}, batch, cache));
+    return residual + run_branch(normed, batch, cache);
   }
 
   bool has_decode_kernels() const { return branch_->has_decode_kernels(); }
 
  private:
+  Tensor run_branch(const Tensor& normed, const ops::Batch& batch, const Cache* cache) const {
+    const Tensor x = enter_branch(*mesh_, normed, batch.tokens.size(0));
+    return leave_branch(*mesh_, branch_->forward(x, {}, batch, cache));
+  }
+
   const Mesh* mesh_;
   Unit unit_;
   RmsNorm norm_;
   std::unique_ptr<Branch> branch_;
+  std::optional<HyperConnection> connection_;
 };
 
 }  // namespace inphase

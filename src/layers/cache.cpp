@@ -8,35 +8,36 @@ namespace {
 
 using kernels::kPageTokens;
 
-int64_t total_bytes(const std::vector<CacheLayout::Entry>& entries) {
+/// Of a page, for kPageTokens, or of a slot, for 1.
+int64_t total_bytes(const std::vector<CacheLayout::Entry>& entries, int64_t tokens) {
   int64_t bytes = 0;
   for (const auto& entry : entries) {
-    bytes +=
-        c10::multiply_integers(entry.shape) * static_cast<int64_t>(at::elementSize(entry.dtype));
+    bytes += tokens / entry.tokens_per_row * c10::multiply_integers(entry.shape) *
+             static_cast<int64_t>(at::elementSize(entry.dtype));
   }
   return bytes;
 }
 
-Tensors allocate(const std::vector<CacheLayout::Entry>& entries, int64_t rows, at::Device device) {
+Tensors allocate(const std::vector<CacheLayout::Entry>& entries, int64_t tokens,
+                 at::Device device) {
   Tensors tensors;
   for (const auto& entry : entries) {
     std::vector<int64_t> shape = entry.shape;
-    shape.insert(shape.begin(), rows);
+    shape.insert(shape.begin(), tokens / entry.tokens_per_row);
     tensors.push_back(at::empty(shape, at::device(device).dtype(entry.dtype)));
   }
   return tensors;
 }
 
-/// Copies blocks of `block_rows` rows within each tensor.
-void copy_blocks(const Tensors& tensors, int64_t block_rows, const Copies& copies,
-                 at::Device device) {
+/// Copies within tensors that each consist of `count` blocks of rows.
+void copy_blocks(const Tensors& tensors, int64_t count, const Copies& copies, at::Device device) {
   if (copies.from.empty()) {
     return;
   }
   const Tensor from = upload(copies.from, device);
   const Tensor to = upload(copies.to, device);
   for (const Tensor& tensor : tensors) {
-    const Tensor blocks = tensor.unflatten(0, {tensor.size(0) / block_rows, block_rows});
+    const Tensor blocks = tensor.unflatten(0, {count, tensor.size(0) / count});
     blocks.index_copy_(0, to, blocks.index_select(0, from));
   }
 }
@@ -54,15 +55,17 @@ size_t CacheLayout::add_per_slot(Entry entry) {
 }
 
 int64_t CacheLayout::page_bytes() const {
-  return total_bytes(per_token) * kPageTokens;
+  return total_bytes(per_token, kPageTokens);
 }
 
 int64_t CacheLayout::slot_bytes() const {
-  return total_bytes(per_slot);
+  return total_bytes(per_slot, 1);
 }
 
 Cache::Cache(const CacheLayout& layout, int64_t slots, int64_t pages, at::Device device)
     : device_(device),
+      slots_(slots),
+      pages_(pages),
       per_token_(allocate(layout.per_token, pages * kPageTokens, device)),
       per_slot_(allocate(layout.per_slot, slots, device)) {}
 
@@ -74,11 +77,11 @@ void Cache::clear_slots(const std::vector<int64_t>& slots) {
 }
 
 void Cache::copy_slots(const Copies& copies) {
-  copy_blocks(per_slot_, 1, copies, device_);
+  copy_blocks(per_slot_, slots_, copies, device_);
 }
 
 void Cache::copy_pages(const Copies& copies) {
-  copy_blocks(per_token_, kPageTokens, copies, device_);
+  copy_blocks(per_token_, pages_, copies, device_);
 }
 
 }  // namespace inphase

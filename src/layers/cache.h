@@ -10,6 +10,7 @@ struct CacheLayout {
   struct Entry {
     std::vector<int64_t> shape;
     at::ScalarType dtype;
+    int64_t tokens_per_row = 1;  // of a tensor that grows with a sequence; it divides a page's
   };
 
   /// Both return the tensor's index in the Cache.
@@ -44,6 +45,8 @@ class Cache {
 
  private:
   at::Device device_;
+  int64_t slots_;
+  int64_t pages_;
   Tensors per_token_;
   Tensors per_slot_;
 };

@@ -3,6 +3,7 @@
 #include "layers/cache.h"
 #include "layers/lora_options.h"
 #include "layers/parameter.h"
+#include "layers/tuning.h"
 #include "ops/numerics.h"
 
 namespace inphase {
@@ -15,6 +16,13 @@ struct LayerContext {
   ops::Numerics numerics;
   const LoraOptions& lora;
   const Mesh& mesh;
+  const Tuning& tuning;
+
+  at::ScalarType dtype() const { return parameters.options().dtype().toScalarType(); }
+  at::Device device() const { return parameters.options().device(); }
+
+  /// Declares the weight of a linear layer, or of experts, in the run's quantisation.
+  Parameter& add_quantised(ParameterSpec spec) const;
 
   /// A rank's share of `count` things that TP splits, which the message calls `what`.
   int64_t share_of(int64_t count, const char* what) const {

@@ -41,13 +41,42 @@ Linear declare_input(const LayerContext& context, const std::string& name,
       {.width_multiple = kProjectionMultiple});
 }
 
+/// From rows that hold, for each key head, one run of each of these sizes: this rank's first runs,
+/// then its second ones, and so on.
+Split by_kind(const RankGroup& tp, int64_t key_heads, const std::vector<int64_t>& runs) {
+  const int64_t own_heads = key_heads / tp.size();
+  Split split;
+  int64_t offset = 0;
+  for (const int64_t run : runs) {
+    for (int64_t head = tp.rank() * own_heads; head < (tp.rank() + 1) * own_heads; ++head) {
+      split.ranges.push_back({head * c10::sum_integers(runs) + offset, run});
+    }
+    offset += run;
+  }
+  return split;
+}
+
+Linear declare_interleaved_input(const LayerContext& context, const std::string& name,
+                                 const ops::DeltaNetShape& whole) {
+  const RankGroup& tp = context.mesh.tp;
+  const int64_t heads = whole.value_heads / whole.key_heads;
+  const int64_t values = heads * whole.value_width;
+  return Linear::into_branch(
+      context,
+      {{name + ".in_proj_qkvz", whole.first_gate_column(),
+        by_kind(tp, whole.key_heads, {whole.key_width, whole.key_width, values, values})},
+       {name + ".in_proj_ba", 2 * whole.value_heads, by_kind(tp, whole.key_heads, {heads, heads})}},
+      {.width_multiple = kProjectionMultiple});
+}
+
 }  // namespace
 
 DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
-                   const ops::DeltaNetShape& shape)
+                   const ops::DeltaNetShape& shape, Stored stored)
     : shape_(own_shape(context, shape)),
       cp_(context.mesh.cp.named("cp_delta_net")),
-      input_(declare_input(context, name, shape)),
+      input_(stored == Stored::kByKind ? declare_input(context, name, shape)
+                                       : declare_interleaved_input(context, name, shape)),
       output_(Linear::out_of_branch(context, name + ".out_proj", shape.value_columns(), false)) {
   require(cp_.size() == 1 || shape.conv_width <= ops::kLeastShardRows + 1,
           "--cp needs a conv of width ", ops::kLeastShardRows + 1, " or less");

@@ -9,7 +9,11 @@ namespace inphase {
 /// Gated DeltaNet: linear attention with a fixed-size state.
 class DeltaNet : public Branch {
  public:
-  DeltaNet(const LayerContext& context, const std::string& name, const ops::DeltaNetShape& shape);
+  /// How a checkpoint orders the rows of the input projection.
+  enum class Stored { kByKind, kByKeyHead };
+
+  DeltaNet(const LayerContext& context, const std::string& name, const ops::DeltaNetShape& shape,
+           Stored stored = Stored::kByKind);
 
   Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
                  const Cache* cache) const override;

@@ -1,14 +1,13 @@
 #include "layers/linear.h"
 
 #include "core/autograd.h"
-#include "ops/gemm.h"
 
 namespace inphase {
 
 Linear::Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
                Options options)
     : numerics_(context.numerics) {
-  ParameterSpec weight;
+  ParameterSpec weight = {.fixed = options.fixed};
   ParameterSpec bias = {.init = Init::kZeros};
   int64_t width = 0;
   for (const auto& [name, whole_width, split] : outputs) {
@@ -19,7 +18,8 @@ Linear::Linear(const LayerContext& context, int64_t input_width, const std::vect
   }
   bias.shape = {round_up(width, options.width_multiple)};
   weight.shape = {bias.shape.front(), weight.sections.front().place().columns.size};
-  weight_ = &context.parameters.add(std::move(weight));
+  weight_ = options.sensitive ? &context.parameters.add(std::move(weight))
+                              : &context.add_quantised(std::move(weight));
   if (options.bias) {
     Parameter& declared = context.parameters.add(std::move(bias));
     // Of the parts of a sum, only the first takes the bias.
@@ -43,31 +43,27 @@ Linear Linear::out_of_branch(const LayerContext& context, const std::string& nam
 }
 
 Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
-  Tensor out = ops::project(x, weight_->value(), residual, numerics_);
+  const bool learns = at::GradMode::is_enabled() && !weight_->is_frozen();
+  auto [out, input] = ops::project(x, weight_->quantised(), residual, numerics_, learns);
   Tensor low;
   if (lora_) {
     low = lora_->reduce(x);
     out = lora_->expand(low, out);
   }
   if (at::GradMode::is_enabled()) {
-    record_backward("Linear", {x, residual}, {out},
-                    [this, x, low, added = residual.defined()](const Tensors& grads) {
-                      const Tensor d_out = grads[0].contiguous();
-                      return Tensors{backward(x, low, d_out), added ? d_out : Tensor()};
-                    });
+    const auto backward = [this, learns, input, low, lora_input = lora_ ? x : Tensor(),
+                           added = residual.defined()](const Tensors& grads) {
+      const Tensor d_out = grads[0].contiguous();
+      const Tensor d_x = ops::project_back(d_out, weight_->quantised(), input,
+                                           learns ? weight_->grad() : Tensor());
+      if (lora_) {
+        d_x.add_(lora_->backward(lora_input, low, d_out));
+      }
+      return Tensors{d_x, added ? d_out : Tensor()};
+    };
+    record_backward("Linear", {x, residual}, {out}, backward);
   }
   return bias_ == nullptr ? out : (out + bias_->tracked()).to(out.scalar_type());
-}
-
-Tensor Linear::backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const {
-  if (!weight_->is_frozen()) {
-    ops::accumulate_weight_grad(weight_->grad(), d_out, x);
-  }
-  Tensor d_x = ops::project_back(d_out, weight_->value());
-  if (lora_) {
-    d_x.add_(lora_->backward(x, low, d_out));
-  }
-  return d_x;
 }
 
 }  // namespace inphase

@@ -15,7 +15,12 @@ class Linear {
   struct Options {
     bool bias = false;
     int64_t width_multiple = 1;  // columns of zeros pad the output to this
+    bool sensitive = false;      // it is never quantised
+    bool fixed = false;          // only an adapter on it learns
   };
+
+  Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
+         Options options);
 
   /// From the residual stream into a branch. TP splits its outputs.
   static Linear into_branch(const LayerContext& context, const std::vector<Output>& outputs,
@@ -32,11 +37,6 @@ class Linear {
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
  private:
-  Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
-         Options options);
-
-  Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const;
-
   ops::Numerics numerics_;
   Parameter* weight_;
   Parameter* bias_ = nullptr;

@@ -71,4 +71,13 @@ Tensor Lora::backward(const Tensor& x, const Tensor& low, const Tensor& d_out) c
   return ops::project_back(d_low, down_->value());
 }
 
+Tensor Lora::merged_with(const Tensor& base) const {
+  return at::addmm(base, up_->value(), down_->value(), /*beta=*/1, scale_);
+}
+
+void Lora::backward_from_merged(const Tensor& d_merged) const {
+  up_->grad().addmm_(d_merged, widen(down_->value()).t(), /*beta=*/1, scale_);
+  down_->grad().addmm_(widen(up_->value()).t(), d_merged, /*beta=*/1, scale_);
+}
+
 }  // namespace inphase

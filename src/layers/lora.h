@@ -22,6 +22,10 @@ class Lora {
   /// Adds to the gradients of A and B, and returns the adapters' part of the one for x.
   Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const;
 
+  // For a layer that uses its weight in pieces, and so needs the adapters added into it.
+  Tensor merged_with(const Tensor& base) const;
+  void backward_from_merged(const Tensor& d_merged) const;
+
  private:
   Lora(Parameter& down, Parameter& up, double scale, ops::Numerics numerics)
       : down_(&down), up_(&up), scale_(scale), numerics_(numerics) {}

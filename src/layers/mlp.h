@@ -9,8 +9,10 @@ namespace inphase {
 /// The SwiGLU feed-forward network.
 class Mlp : public Branch {
  public:
-  Mlp(const LayerContext& context, const std::string& name, int64_t width, bool bias)
-      : width_(context.share_of(width, "columns of its feed-forward network")),
+  Mlp(const LayerContext& context, const std::string& name, int64_t width, bool bias,
+      float limit = ops::kNoLimit)
+      : limit_(limit),
+        width_(context.share_of(width, "columns of its feed-forward network")),
         gate_up_(Linear::into_branch(
             context,
             {{name + ".gate_proj", width, Split::of_rows(context.mesh.tp, {width})},
@@ -20,13 +22,22 @@ class Mlp : public Branch {
 
   Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& /*batch*/,
                  const Cache* /*cache*/) const override {
-    return down_.forward(ops::swiglu(gate_up_.forward(x)), residual);
+    return scaled(x, {}, residual);
+  }
+
+  /// With each row of the result times its float32 factor, if those are defined.
+  Tensor scaled(const Tensor& x, const Tensor& factors, const Tensor& residual) const {
+    const Tensor gate_up = gate_up_.forward(x);
+    const bool plain = !factors.defined() && limit_ == ops::kNoLimit;
+    return down_.forward(
+        plain ? ops::swiglu(gate_up) : ops::scaled_swiglu(gate_up, factors, limit_), residual);
   }
 
   bool has_decode_kernels() const override { return true; }
   BranchCosts costs() const override { return {.kept_values = 3 * width_}; }
 
  private:
+  float limit_;
   int64_t width_;
   Linear gate_up_;
   Linear down_;

@@ -12,9 +12,19 @@ inline Parameter& add_norm_weight(Parameters& parameters, const std::string& nam
                         options.weight_offset == 0 ? Init::kOnes : Init::kZeros, std::move(split));
 }
 
-/// A norm of the residual stream.
 class RmsNorm {
  public:
+  /// Inside a branch, on every rank of TP.
+  RmsNorm(const LayerContext& context, const std::string& name, int64_t width,
+          ops::NormOptions options, bool fixed = false)
+      : options_(options) {
+    ParameterSpec spec = ParameterSpec::of(
+        {.name = name + ".weight", .shape = {width}, .split = Split::summed_copy()}, Init::kOnes);
+    spec.fixed = fixed;
+    weight_ = &context.parameters.add(std::move(spec));
+  }
+
+  /// Of the residual stream.
   RmsNorm(const LayerContext& context, const std::string& name, ops::NormOptions options)
       : weight_(&add_norm_weight(context.parameters, name, context.hidden_width, options,
                                  {.summed = context.mesh.layout.sp})),

@@ -16,11 +16,12 @@ Parameter::Parameter(ParameterSpec spec, at::TensorOptions model_options, bool f
       options_(spec_.is_matrix() ? model_options : model_options.dtype(at::kFloat)),
       frozen_(frozen),
       mesh_(&mesh),
-      owned_rows_{0, spec_.shape.front()} {
+      owned_rows_{0, spec_.shape.front()},
+      value_{spec_.quantisation} {
   if (is_sharded()) {
-    const RankGroup& replicas = mesh.replicas;
-    const int64_t rows = round_up(ceil_div(owned_rows_.size, replicas.size()), kOwnedRowsMultiple);
-    owned_rows_ = {replicas.rank() * rows, rows};
+    const int64_t rows =
+        round_up(ceil_div(owned_rows_.size, replicas().size()), kOwnedRowsMultiple);
+    owned_rows_ = {replicas().rank() * rows, rows};
   }
 }
 
@@ -32,13 +33,14 @@ std::vector<int64_t> Parameter::owned_shape() const {
 
 std::vector<int64_t> Parameter::padded_shape() const {
   std::vector<int64_t> shape = owned_shape();
-  shape.front() *= is_sharded() ? mesh_->replicas.size() : 1;
+  shape.front() *= is_sharded() ? replicas().size() : 1;
   return shape;
 }
 
 void Parameter::set_padded_value(const Tensor& padded) {
   padded_value_ = padded;
-  value_ = padded.defined() ? padded.narrow(0, 0, spec_.shape.front()) : Tensor();
+  value_ = {spec_.quantisation,
+            padded.defined() ? padded.narrow(0, 0, spec_.shape.front()) : Tensor()};
 }
 
 void Parameter::allocate(bool trainable) {
@@ -48,15 +50,16 @@ void Parameter::allocate(bool trainable) {
     set_padded_value(at::zeros(padded_shape(), options_));
     owned_.value = padded_value_.narrow(0, owned_rows_.begin, owned_rows_.size);
   }
-  if (trainable && !frozen_ && options_.dtype() == at::kBFloat16) {
+  if (trainable && (!frozen_ || spec_.fixed) && options_.dtype() == at::kBFloat16) {
     owned_.low_bits = at::zeros(owned_shape(), options_.dtype(at::kShort));
   }
 }
 
 void Parameter::take_values(const Parameter& other) {
-  if (other.frozen_) {
+  if (other.frozen_ && spec_.is_matrix()) {
     owned_ = other.owned_;
-    set_padded_value(other.padded_value_);
+    padded_value_ = other.padded_value_;
+    value_ = other.value_;
     return;
   }
   allocate(/*trainable=*/false);
@@ -64,10 +67,14 @@ void Parameter::take_values(const Parameter& other) {
   publish();
 }
 
-void Parameter::publish() const {
-  if (is_sharded() && !is_gathered_on_demand()) {
-    mesh_->replicas.named("weights").all_gather_into(padded_value_, owned_.value);
+void Parameter::publish() {
+  if (is_gathered_on_demand()) {
+    return;
   }
+  if (is_sharded()) {
+    replicas().named("weights").all_gather_into(padded_value_, owned_.value);
+  }
+  value_.refresh();
 }
 
 Tensor Parameter::tracked() {
@@ -93,7 +100,7 @@ const Tensor& Parameter::grad() {
 Tensor Parameter::take_grad_by_owner() {
   grad();
   grad_ = Tensor();
-  return std::exchange(padded_grad_, {}).view({mesh_->replicas.size(), -1});
+  return std::exchange(padded_grad_, {}).view({replicas().size(), -1});
 }
 
 const Tensor& Parameter::owned_grad() {
@@ -112,9 +119,10 @@ void Parameter::release_grad() {
 
 Gathered::Gathered(const Unit& unit) {
   for (Parameter* parameter : unit) {
-    if (!parameter->value_.defined()) {
-      const RankGroup replicas = parameter->mesh_->replicas.named("weights");
+    if (!parameter->value().defined()) {
+      const RankGroup replicas = parameter->replicas().named("weights");
       parameter->set_padded_value(replicas.all_gather(parameter->owned_.value));
+      parameter->value_.refresh();
       gathered_.push_back(parameter);
     }
   }
@@ -123,20 +131,21 @@ Gathered::Gathered(const Unit& unit) {
 Gathered::~Gathered() {
   for (Parameter* parameter : gathered_) {
     parameter->padded_value_.reset();
-    parameter->value_.reset();
+    parameter->value_.exact.reset();
+    parameter->value_.rounded = {};
   }
 }
 
 Parameter& Parameters::add(ParameterSpec spec) {
-  const bool frozen = frozen_base_ && !spec.of_adapter;
+  const bool frozen = spec.fixed || (frozen_base_ && !spec.of_adapter);
   open_unit_.push_back(&all_.emplace_back(std::move(spec), options_, frozen, mesh_));
   return all_.back();
 }
 
 Parameter& Parameters::add(std::string name, const std::vector<int64_t>& shape, Init init,
                            Split split) {
-  const Section section = {.name = std::move(name), .shape = shape, .split = std::move(split)};
-  return add({.shape = section.place().shape_in(shape), .sections = {section}, .init = init});
+  return add(ParameterSpec::of({.name = std::move(name), .shape = shape, .split = std::move(split)},
+                               init));
 }
 
 Unit Parameters::all() {
@@ -147,8 +156,8 @@ Unit Parameters::all() {
   return unit;
 }
 
-void Parameters::publish() const {
-  for (const Parameter& parameter : all_) {
+void Parameters::publish() {
+  for (Parameter& parameter : all_) {
     parameter.publish();
   }
 }
@@ -157,7 +166,7 @@ int64_t Parameters::element_count() const {
   int64_t count = 0;
   for (const Parameter& parameter : all_) {
     for (const Section& section : parameter.spec().sections) {
-      count += c10::multiply_integers(section.shape);
+      count += parameter.spec().steers_router ? 0 : c10::multiply_integers(section.shape);
     }
   }
   return count;

@@ -20,18 +20,26 @@ class Parameter {
   const Mesh& mesh() const { return *mesh_; }
   at::TensorOptions options() const { return options_; }
 
+  /// The ranks that have this part of the model.
+  const RankGroup& replicas() const {
+    return spec_.of_experts ? mesh_->expert_replicas : mesh_->replicas;
+  }
+
   /// A frozen parameter gets no gradient.
   bool is_frozen() const { return frozen_; }
 
   /// Makes room for the values, all zero. Only a trainable parameter has float32 precision.
   void allocate(bool trainable);
 
-  /// In place of `allocate`: the present values of another model's parameter. Those of a frozen one
-  /// are not copied.
+  /// In place of `allocate`: the present values of another model's parameter. Those of a frozen
+  /// matrix are not copied.
   void take_values(const Parameter& other);
 
   /// Under FSDP, there only for the life of a Gathered.
-  const Tensor& value() const { return value_; }
+  const Tensor& value() const { return value_.exact; }
+
+  /// The same with its rounded copy, which is as of the last `publish`.
+  const ops::QuantisedWeight& quantised() const { return value_; }
 
   /// The value of a float32 parameter, as an op's input whose gradient lands in `grad()`.
   Tensor tracked();
@@ -40,7 +48,7 @@ class Parameter {
   /// or released.
   const Tensor& grad();
 
-  bool is_sharded() const { return spec_.is_matrix() && mesh_->replicas.size() > 1; }
+  bool is_sharded() const { return spec_.is_matrix() && replicas().size() > 1; }
 
   /// All replicas own equally many, so the last ones' may lie past the end.
   Range owned_rows() const { return owned_rows_; }
@@ -48,7 +56,7 @@ class Parameter {
   const ops::MasterWeights& owned() const { return owned_; }
 
   /// After the owned rows have changed, brings them to the other replicas, if they keep a copy.
-  void publish() const;
+  void publish();
 
   /// Gives up `grad()`, as [replicas, elements that each owns].
   Tensor take_grad_by_owner();
@@ -71,7 +79,7 @@ class Parameter {
   Range owned_rows_;
   ops::MasterWeights owned_;
   Tensor padded_value_;  // the owned rows of all replicas
-  Tensor value_;
+  ops::QuantisedWeight value_;
   Tensor padded_grad_;
   Tensor grad_;
   Tensor owned_grad_;
@@ -105,12 +113,12 @@ class Parameters {
   /// Those that were added since the last call.
   Unit close_unit() { return std::exchange(open_unit_, {}); }
   Unit all();
-  void publish() const;
+  void publish();
 
   at::TensorOptions options() const { return options_; }
   const Mesh& mesh() const { return mesh_; }
 
-  /// Of the whole tensors, however they are split.
+  /// Of the whole tensors, however they are split. Tables that steer routers do not count.
   int64_t element_count() const;
 
   auto begin() { return all_.begin(); }

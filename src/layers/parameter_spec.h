@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "ops/quantised.h"
 #include "parallel/split.h"
 
 namespace inphase {
@@ -14,6 +15,10 @@ struct Section {
   int64_t first_column = 0;
   Split split;
 
+  /// If not 0, the rows are so many matrices, which a file may also hold as [stacked, rows,
+  /// columns].
+  int64_t stacked = 0;
+
   /// In the parameter.
   Box place() const {
     const Box whole = Box::all_of(shape);
@@ -23,19 +28,30 @@ struct Section {
 };
 
 /// How a model without pretrained weights starts.
-enum class Init { kNormal, kZeros, kOnes, kFanIn, kLogDecayRate, kTimeStepBias };
+enum class Init { kNormal, kZeros, kOnes, kFanIn, kLogDecayRate, kTimeStepBias, kExpertIds };
 
 /// All that loading, export, checkpoints, gradient sums and the optimizer know about a parameter.
 struct ParameterSpec {
+  /// Of just this section.
+  static ParameterSpec of(const Section& section, Init init) {
+    return {.shape = section.place().shape_in(section.shape), .sections = {section}, .init = init};
+  }
+
   std::vector<int64_t> shape;     // on one rank of TP
   std::vector<Section> sections;  // whatever lies outside them is zero, and stays zero
   Init init = Init::kNormal;
   bool of_adapter = false;
-  bool on_both_ends = false;  // the first and the last stage of a pipeline each hold it
+  bool on_both_ends = false;   // the first and the last stage of a pipeline each hold it
+  bool of_experts = false;     // the ranks of EP hold different rows
+  bool fixed = false;          // no gradient ever changes it
+  bool steers_router = false;  // a selection bias or a table of experts; both are fixed
+  bool stays_float = false;    // it counts as no matrix, whatever its shape
+  int64_t id_limit = 0;        // if not 0, it holds whole numbers below this
+  ops::Quantisation quantisation;
 
   /// Matrices are held in the model's dtype, and replicas share out their rows. Everything else is
   /// small, stays in float32, and is updated by every replica.
-  bool is_matrix() const { return shape.size() == 2; }
+  bool is_matrix() const { return shape.size() == 2 && !stays_float; }
 };
 
 }  // namespace inphase

@@ -27,7 +27,7 @@ std::vector<OwnedPiece> SectionRef::pieces() const {
 bool SectionRef::is_first_holder() const {
   const Mesh& mesh = parameter->mesh();
   return mesh.tp.rank() % section().split.holders(mesh.tp) == 0 &&
-         (parameter->is_sharded() || mesh.replicas.is_first()) &&
+         (parameter->is_sharded() || parameter->replicas().is_first()) &&
          (!parameter->spec().on_both_ends || mesh.pp.is_first());
 }
 
@@ -41,10 +41,17 @@ void SectionRef::load(const Tensor& whole) const {
   load([&](const Box& box) { return box.of(whole); });
 }
 
-Tensor SectionRef::read() const {
+Tensor SectionRef::read(const ops::MasterWeights& owned, const Box& box) const {
   require(parameter->mesh().world.size() == 1,
           "this model is spread over several ranks; export its checkpoint instead");
-  return part_of(parameter->owned(), section().place()).read();
+  Tensor values = at::empty(box.shape_in(section().shape), owned.value.options().dtype(at::kFloat));
+  for (const OwnedPiece& piece : pieces()) {
+    if (const Box common = piece.in_whole.meet(box); common.area() > 0) {
+      const ops::MasterWeights held = part_of(owned, piece.in_owned);
+      common.within(box).of(values).copy_(part_of(held, common.within(piece.in_whole)).read());
+    }
+  }
+  return values;
 }
 
 std::vector<SectionRef> sections_of(Parameters& parameters) {

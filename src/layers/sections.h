@@ -29,7 +29,11 @@ struct SectionRef {
   void load(const Tensor& whole) const;
 
   /// The float32 masters, on a mesh of one.
-  Tensor read() const;
+  Tensor read(const Box& box) const { return read(parameter->owned(), box); }
+  Tensor read() const { return read(Box::all_of(section().shape)); }
+
+  /// The same from any tensor that is shaped like the parameter.
+  Tensor read(const ops::MasterWeights& owned, const Box& box) const;
 };
 
 std::vector<SectionRef> sections_of(Parameters& parameters);

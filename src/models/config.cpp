@@ -54,6 +54,14 @@ bool ConfigFields::has(const std::string& key) const {
   return values_.contains(key) && !values_[key].is_null();
 }
 
+std::vector<std::string> ConfigFields::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : values_.items()) {
+    keys.push_back(key);
+  }
+  return keys;
+}
+
 void ConfigFields::reject(const std::string& key, const std::string& expected) const {
   require(has(key), source_, " lacks '", key, "', which must be ", expected);
   refuse(source_, ": '", key, "' must be ", expected, ", but is ",
@@ -68,6 +76,31 @@ int64_t ConfigFields::size(const std::string& key, std::optional<int64_t> fallba
     reject(key, "a whole number from 1 to 16777216");
   }
   return values_[key].get<int64_t>();
+}
+
+int64_t ConfigFields::count(const std::string& key, int64_t fallback) const {
+  if (has(key) && !is_whole(values_[key], 0)) {
+    reject(key, "a whole number from 0 to 16777216");
+  }
+  return has(key) ? values_[key].get<int64_t>() : fallback;
+}
+
+std::vector<int64_t> ConfigFields::counts(const std::string& key) const {
+  if (!has(key)) {
+    return {};
+  }
+  const Json& list = values_[key];
+  const auto is_count = [](const Json& value) { return is_whole(value, 0); };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_count)) {
+    reject(key, "a list of whole numbers");
+  }
+  return list.get<std::vector<int64_t>>();
+}
+
+void ConfigFields::expect(const std::string& key, const Json& supported) const {
+  if (has(key) && values_[key] != supported) {
+    reject(key, supported.dump() + ", the only supported value");
+  }
 }
 
 double ConfigFields::number(const std::string& key, std::optional<double> fallback) const {
@@ -134,8 +167,6 @@ ModelConfig ModelConfig::read(const Path& folder) {
   const ConfigFields top(read_json_object(path), path.string());
   const bool nested = top.has("text_config");
   const ConfigFields text = nested ? top.object("text_config") : top;
-  require(!top.has("quantization_config"), path.string(),
-          " describes a quantised checkpoint, which cannot be loaded; use the unquantised one");
   // Another family's config lacks the keys below, which is not what is wrong with it.
   std::ignore = find_family(top.text("model_type"), path.string());
   ModelConfig config = {
@@ -149,6 +180,7 @@ ModelConfig ModelConfig::read(const Path& folder) {
       .tied_head = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false)),
       .published_dtype = inphase::published_dtype(top, text),
       .eos_ids = read_eos_ids(folder, {text, top}),
+      .quantisation = (top.has("quantization_config") ? top : text).object("quantization_config"),
   };
   if (config.layers > kMaxLayers) {
     text.reject("num_hidden_layers", c10::str("at most ", kMaxLayers));

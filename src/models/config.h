@@ -17,9 +17,14 @@ class ConfigFields {
 
   const std::string& source() const { return source_; }
   bool has(const std::string& key) const;
+  std::vector<std::string> keys() const;
 
   /// A positive whole number.
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;
+  /// The same, or 0.
+  int64_t count(const std::string& key, int64_t fallback) const;
+  /// A list of such; empty if absent.
+  std::vector<int64_t> counts(const std::string& key) const;
   /// A positive number.
   double number(const std::string& key, std::optional<double> fallback = {}) const;
   bool flag(const std::string& key, bool fallback) const;
@@ -29,6 +34,9 @@ class ConfigFields {
   Tokens token_ids(const std::string& key) const;
   /// Empty if absent.
   ConfigFields object(const std::string& key) const;
+
+  /// Refuses any value but the one that is supported.
+  void expect(const std::string& key, const Json& supported) const;
 
   [[noreturn]] void reject(const std::string& key, const std::string& expected) const;
 
@@ -51,6 +59,7 @@ struct ModelConfig {
   bool tied_head;
   std::string published_dtype;
   Tokens eos_ids;
+  ConfigFields quantisation;  // of the stored weights; empty if they are not quantised
 };
 
 }  // namespace inphase

@@ -3,27 +3,35 @@
 #include <array>
 
 #include "core/error.h"
-#include "layers/mlp.h"
 #include "models/rope.h"
 
 namespace inphase {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, TrunkBuilder>, 5> kFamilies = {{
-    {"llama", build_llama},
-    {"qwen2", build_qwen2},
-    {"qwen3", build_qwen3},
-    {"qwen3_5", build_qwen3_5},
-    {"qwen3_5_text", build_qwen3_5},
-}};
+constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Family>>({
+    {"llama", {build_llama}},
+    {"qwen2", {build_qwen2}},
+    {"qwen3", {build_qwen3}},
+    {"qwen3_moe", {build_qwen3_moe}},
+    {"qwen3_next", {build_qwen3_next}},
+    {"qwen3_5", {build_qwen3_5}},
+    {"qwen3_5_text", {build_qwen3_5}},
+    {"qwen3_5_moe", {build_qwen3_5_moe}},
+    {"qwen3_5_moe_text", {build_qwen3_5_moe}},
+    {"deepseek_v32", {build_deepseek_v32}},
+    {"deepseek_v4", {build_deepseek_v4, respell_deepseek_v4}},
+});
+
+// Routes are kept in 16 bits.
+constexpr int64_t kMaxExperts = 16384;
 
 }  // namespace
 
-TrunkBuilder find_family(const std::string& model_type, const std::string& source) {
+Family find_family(const std::string& model_type, const std::string& source) {
   std::string known;
-  for (const auto& [type, builder] : kFamilies) {
+  for (const auto& [type, family] : kFamilies) {
     if (type == model_type) {
-      return builder;
+      return family;
     }
     known += c10::str(known.empty() ? "" : ", ", type);
   }
@@ -52,22 +60,80 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
   };
 }
 
-Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
-                    const std::string& prefix, DecoderOptions options, const MixerBuilder& mixer) {
-  const std::string activation = config.text.text("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") {
-    config.text.reject("hidden_act", "silu, the only supported activation");
+MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_key) {
+  const std::string key =
+      !text.has(count_key) && text.has("num_local_experts") ? "num_local_experts" : count_key;
+  const RouterOptions router = {.experts = text.size(key),
+                                .per_token = text.size("num_experts_per_tok")};
+  if (router.experts > kMaxExperts) {
+    text.reject(key, c10::str("at most ", kMaxExperts));
   }
-  const int64_t mlp_width = config.text.size("intermediate_size");
-  Trunk trunk = {.final_norm = options.norm};
-  const RankGroup& pp = context.mesh.pp;
+  if (router.per_token > router.experts) {
+    text.reject("num_experts_per_tok", c10::str("at most ", key, ", ", router.experts));
+  }
+  text.expect("router_jitter_noise", 0);
+  return {.router = router, .width = text.size("moe_intermediate_size")};
+}
+
+std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config) {
+  const std::vector<int64_t> dense = config.text.counts("mlp_only_layers");
+  const int64_t step = config.text.size("decoder_sparse_step", 1);
+  std::vector<bool> sparse(config.layers);
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    sparse[layer] = (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0;
+  }
+  return sparse;
+}
+
+std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::string& key,
+                                      const std::vector<std::string>& known) {
+  const ConfigFields& text = config.text;
+  std::vector<int64_t> places;
+  for (const std::string& type : text.texts(key)) {
+    places.push_back(std::ranges::find(known, type) - known.begin());
+    require(places.back() < std::ssize(known), text.source(), ": '", key, "' holds '", type,
+            "'; use ", c10::Join(" or ", known));
+  }
+  require(std::ssize(places) == config.layers, text.source(), ": '", key, "' has ", places.size(),
+          " entries, but num_hidden_layers is ", config.layers);
+  return places;
+}
+
+Range own_layers(const ModelConfig& config, const Mesh& mesh) {
+  const RankGroup& pp = mesh.pp;
   require(pp.size() <= config.layers, "--pp ", pp.size(), " is more than the model's ",
           config.layers, " layers");
   // The last stage also has the head, so earlier ones get any layers that are left over.
   const auto first_layer = [&](int64_t stage) {
     return ceil_div(config.layers * stage, pp.size());
   };
-  for (int64_t layer = first_layer(pp.rank()); layer < first_layer(pp.rank() + 1); ++layer) {
+  return {first_layer(pp.rank()), first_layer(pp.rank() + 1) - first_layer(pp.rank())};
+}
+
+void require_silu(const ModelConfig& config) {
+  const std::string activation = config.text.text("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") {
+    config.text.reject("hidden_act", "silu, the only supported activation");
+  }
+}
+
+Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
+                    const std::string& prefix, const DecoderOptions& options,
+                    const MixerBuilder& mixer) {
+  require_silu(config);
+  const auto feed_forward = [&](int64_t layer, const std::string& name) -> std::unique_ptr<Branch> {
+    if (!options.sparse.empty() && options.sparse[layer]) {
+      return std::make_unique<Mixture>(context, name, layer, options.mixture);
+    }
+    return std::make_unique<Mlp>(context, name, config.text.size("intermediate_size"),
+                                 options.mlp_bias);
+  };
+  Trunk trunk = {.final_norm = options.norm};
+  if (std::ranges::count(options.sparse, true) > 0) {
+    trunk.routing = options.mixture.router;
+  }
+  const Range layers = own_layers(config, context.mesh);
+  for (int64_t layer = layers.begin; layer < layers.end(); ++layer) {
     const std::string name = c10::str(prefix, "layers.", layer);
     const auto norm = [&](const char* suffix) {
       return RmsNorm(context, name + suffix, options.norm);
@@ -75,9 +141,7 @@ Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
     const RmsNorm mixer_norm = norm(".input_layernorm");
     trunk.blocks.emplace_back(context, mixer_norm, mixer(layer, name));
     const RmsNorm mlp_norm = norm(".post_attention_layernorm");
-    trunk.blocks.emplace_back(
-        context, mlp_norm,
-        std::make_unique<Mlp>(context, name + ".mlp", mlp_width, options.mlp_bias));
+    trunk.blocks.emplace_back(context, mlp_norm, feed_forward(layer, name + ".mlp"));
   }
   return trunk;
 }

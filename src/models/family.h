@@ -4,6 +4,7 @@
 
 #include "layers/attention.h"
 #include "layers/block.h"
+#include "layers/mixture.h"
 #include "models/config.h"
 
 namespace inphase {
@@ -12,23 +13,34 @@ namespace inphase {
 struct Trunk {
   std::vector<Block> blocks;
   ops::NormOptions final_norm;
+
+  // Of the whole model, whatever this stage has:
+  StreamOptions residual;
+  RouterOptions routing;  // with no experts in a dense model
+  bool has_indexers = false;
 };
 
 /// `prefix` starts the name of every tensor of the trunk.
 using TrunkBuilder = Trunk (*)(const ModelConfig& config, const LayerContext& context,
                                const std::string& prefix);
 
-/// Refuses an unknown type, and lists the known ones. `source` names the config in the message.
-TrunkBuilder find_family(const std::string& model_type, const std::string& source);
+struct Family {
+  TrunkBuilder build;
 
-Trunk build_llama(const ModelConfig& config, const LayerContext& context,
-                  const std::string& prefix);
-Trunk build_qwen2(const ModelConfig& config, const LayerContext& context,
-                  const std::string& prefix);
-Trunk build_qwen3(const ModelConfig& config, const LayerContext& context,
-                  const std::string& prefix);
-Trunk build_qwen3_5(const ModelConfig& config, const LayerContext& context,
-                    const std::string& prefix);
+  /// From any published spelling of a tensor's name to that of transformers' modules, which is
+  /// ours. Null if there is just that one.
+  std::string (*respell)(const std::string& name) = nullptr;
+};
+
+/// Refuses an unknown type, and lists the known ones. `source` names the config in the message.
+Family find_family(const std::string& model_type, const std::string& source);
+
+using FamilyBuilder = std::remove_pointer_t<TrunkBuilder>;
+FamilyBuilder build_llama, build_qwen2, build_qwen3, build_qwen3_moe;
+FamilyBuilder build_qwen3_5, build_qwen3_5_moe, build_qwen3_next;
+FamilyBuilder build_deepseek_v32, build_deepseek_v4;
+
+std::string respell_deepseek_v4(const std::string& name);
 
 // Parts that families share.
 
@@ -41,16 +53,34 @@ struct AttentionDefaults {
 AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm,
                                 AttentionDefaults defaults);
 
+/// The sizes of the experts and their number. Scoring and sharing are the family's to add.
+MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_key);
+
+/// For each layer, whether Qwen's configs give it experts.
+std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config);
+
+/// For each layer, the place among `known` of its entry in the list `key`.
+std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::string& key,
+                                      const std::vector<std::string>& known);
+
+/// The layers of this stage of a pipeline.
+Range own_layers(const ModelConfig& config, const Mesh& mesh);
+
+void require_silu(const ModelConfig& config);
+
 struct DecoderOptions {
   ops::NormOptions norm;
   bool mlp_bias = false;
+  MixtureOptions mixture;
+  std::vector<bool> sparse;  // for each layer, whether it has the mixture; empty for none
 };
 
 /// Makes the sequence mixer of one layer, whose tensor names start with `name`.
 using MixerBuilder = std::function<std::unique_ptr<Branch>(int64_t layer, const std::string& name)>;
 
-/// Layers of a sequence mixer and a SwiGLU network, under the usual Hugging Face names.
+/// Layers of a sequence mixer and a SwiGLU network or experts, under the usual Hugging Face names.
 Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
-                    const std::string& prefix, DecoderOptions options, const MixerBuilder& mixer);
+                    const std::string& prefix, const DecoderOptions& options,
+                    const MixerBuilder& mixer);
 
 }  // namespace inphase

@@ -7,8 +7,9 @@
 namespace inphase {
 namespace {
 
-void draw(const Tensor& values, Init init, double deviation, const at::Generator& generator) {
-  switch (init) {
+void draw(const Tensor& values, const ParameterSpec& spec, double deviation,
+          const at::Generator& generator) {
+  switch (spec.init) {
     case Init::kNormal:
       values.normal_(0, deviation, generator);
       break;
@@ -30,6 +31,13 @@ void draw(const Tensor& values, Init init, double deviation, const at::Generator
     case Init::kTimeStepBias:
       values.uniform_(std::log(1e-3), std::log(1e-1), generator).exp_().expm1_().log_();
       break;
+    // Each row is a run of neighbours, so that its experts differ.
+    case Init::kExpertIds: {
+      const Tensor firsts =
+          at::randint(spec.id_limit, {values.size(0), 1}, generator, values.options());
+      values.copy_((firsts + at::arange(values.size(1), values.options())) % spec.id_limit);
+      break;
+    }
   }
 }
 
@@ -45,7 +53,7 @@ void initialize_randomly(Model& model, uint64_t seed, Part part) {
     generator.set_current_seed(RandomKey(seed).with(ref.section().name).bits());
     const Tensor values =
         at::empty(ref.section().shape, at::device(model.device()).dtype(at::kFloat));
-    draw(values, ref.parameter->spec().init, deviation, generator);
+    draw(values, ref.parameter->spec(), deviation, generator);
     ref.load(values);
   }
 }

@@ -1,4 +1,5 @@
-// Llama, and Qwen2 and Qwen3, which differ from it only in biases and the norms of q and k.
+// Llama, and Qwen2 and Qwen3, which differ from it only in biases, the norms of q and k, and
+// experts.
 
 #include <algorithm>
 
@@ -21,13 +22,20 @@ void refuse_sliding_windows(const ConfigFields& text) {
 }
 
 Trunk build(const ModelConfig& config, const LayerContext& context, const std::string& prefix,
-            const AttentionOptions& attention, bool mlp_bias) {
+            const AttentionOptions& attention, DecoderOptions options = {}) {
   refuse_sliding_windows(config.text);
-  return build_decoder(config, context, prefix, {.norm = read_norm(config), .mlp_bias = mlp_bias},
-                       [&](int64_t /*layer*/, const std::string& name) {
-                         return std::make_unique<Attention>(context, name + ".self_attn",
-                                                            attention);
-                       });
+  options.norm = read_norm(config);
+  return build_decoder(
+      config, context, prefix, options, [&](int64_t /*layer*/, const std::string& name) {
+        return std::make_unique<Attention>(context, name + ".self_attn", attention);
+      });
+}
+
+AttentionOptions read_qwen3_attention(const ModelConfig& config, AttentionDefaults defaults) {
+  AttentionOptions attention = read_attention(config, read_norm(config), defaults);
+  attention.query_key_norm = true;
+  attention.input_bias = attention.output_bias = config.text.flag("attention_bias", false);
+  return attention;
 }
 
 }  // namespace
@@ -36,22 +44,28 @@ Trunk build_llama(const ModelConfig& config, const LayerContext& context,
                   const std::string& prefix) {
   AttentionOptions attention = read_attention(config, read_norm(config), {});
   attention.input_bias = attention.output_bias = config.text.flag("attention_bias", false);
-  return build(config, context, prefix, attention, config.text.flag("mlp_bias", false));
+  return build(config, context, prefix, attention,
+               {.mlp_bias = config.text.flag("mlp_bias", false)});
 }
 
 Trunk build_qwen2(const ModelConfig& config, const LayerContext& context,
                   const std::string& prefix) {
   AttentionOptions attention = read_attention(config, read_norm(config), {});
   attention.input_bias = true;
-  return build(config, context, prefix, attention, /*mlp_bias=*/false);
+  return build(config, context, prefix, attention);
 }
 
 Trunk build_qwen3(const ModelConfig& config, const LayerContext& context,
                   const std::string& prefix) {
-  AttentionOptions attention = read_attention(config, read_norm(config), {.head_width = 128});
-  attention.query_key_norm = true;
-  attention.input_bias = attention.output_bias = config.text.flag("attention_bias", false);
-  return build(config, context, prefix, attention, /*mlp_bias=*/false);
+  return build(config, context, prefix, read_qwen3_attention(config, {.head_width = 128}));
+}
+
+Trunk build_qwen3_moe(const ModelConfig& config, const LayerContext& context,
+                      const std::string& prefix) {
+  MixtureOptions mixture = read_mixture(config.text, "num_experts");
+  mixture.router.normalise = config.text.flag("norm_topk_prob", false);
+  return build(config, context, prefix, read_qwen3_attention(config, {}),
+               {.mixture = mixture, .sparse = read_qwen_sparse_layers(config)});
 }
 
 }  // namespace inphase

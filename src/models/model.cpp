@@ -8,23 +8,31 @@
 namespace inphase {
 
 Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-             ops::Numerics numerics, LoraOptions lora, Mesh mesh)
+             ops::Numerics numerics, LoraOptions lora, Mesh mesh, Tuning tuning)
     : config_(std::move(config)),
       numerics_(numerics),
       lora_(std::move(lora)),
       mesh_(std::move(mesh)),
+      tuning_(tuning),
       parameters_(options, /*frozen_base=*/lora_.rank > 0, mesh_) {
-  const LayerContext context = {parameters_, cache_layout_, config_.hidden_width,
-                                numerics,    lora_,         mesh_};
+  const LayerContext context = {parameters_, cache_layout_, config_.hidden_width, numerics, lora_,
+                                mesh_,       tuning_};
   const RankGroup& pp = mesh_.pp;
   if (pp.is_first() || (pp.is_last() && config_.tied_head)) {
     embedding_ = std::make_unique<TokenTable>(context, prefix + kEmbeddingName, config_.vocab_size,
                                               config_.tied_head && pp.size() > 1);
     parameters_.close_unit();
   }
-  Trunk trunk = find_family(config_.model_type, config_.text.source())(config_, context, prefix);
+  Trunk trunk =
+      find_family(config_.model_type, config_.text.source()).build(config_, context, prefix);
+  check_tuning(trunk);
   blocks_ = std::move(trunk.blocks);
+  routing_ = trunk.routing;
+  streams_ = trunk.residual.streams;
   if (pp.is_last()) {
+    if (streams_ > 1) {
+      collapse_.emplace(context, prefix + "hc_head", trunk.residual);
+    }
     final_norm_ = std::make_unique<RmsNorm>(context, prefix + "norm", trunk.final_norm);
     head_ = std::make_unique<Head>(
         config_.tied_head ? *embedding_ : TokenTable(context, kHeadName, config_.vocab_size, false),
@@ -40,6 +48,8 @@ void Model::check_numerics() const {
   if (numerics_ == ops::Numerics::kFast) {
     return;
   }
+  require(std::ranges::all_of(blocks_, &Branch::can_be_exact, &Block::branch),
+          "--exact does not go with DeepSeek's sparse attention");
   require(mesh_.tp.size() == 1 && mesh_.cp.size() == 1,
           "--exact does not go with --tp or --cp, whose sums depend on how a batch is split");
   require(
@@ -47,6 +57,36 @@ void Model::check_numerics() const {
       "exact mode on a GPU needs bfloat16 and a model that runs wholly on our kernels: "
       "attention heads of width 64, 128 or 256, Gated DeltaNet heads of width 128, and a "
       "hidden width of at most 8192");
+}
+
+void Model::check_tuning(const Trunk& trunk) const {
+  const auto needs = [&](bool is_set, const char* option, bool has, const char* what) {
+    require(!is_set || has, option, " needs a model with ", what, ", which this ",
+            config_.model_type, " is not");
+  };
+  const bool has_experts = trunk.routing.experts > 0;
+  needs(mesh_.ep.size() > 1, "--ep", has_experts, "experts");
+  needs(tuning_.balance_loss_coef > 0, "--balance-loss-coef", has_experts, "experts");
+  needs(tuning_.quantise_only_experts, "--quantization int4-experts", has_experts, "experts");
+  needs(tuning_.selection_bias_rate > 0, "--selection-bias-rate", trunk.routing.selection_bias,
+        "a selection bias in its routers");
+  needs(tuning_.indexer_loss_coef > 0, "--indexer-loss-coef", trunk.has_indexers, "indexers");
+  if (lora_.rank > 0) {
+    require(tuning_.selection_bias_rate == 0,
+            "--selection-bias-rate does not go with LoRA, whose adapter has no place for a bias");
+    require(tuning_.quantisation.format != ops::Quantisation::Format::kInt4,
+            "INT4 does not go with LoRA, since the merged weights would no longer be INT4");
+  }
+}
+
+std::vector<const Mixture*> Model::mixtures() const {
+  std::vector<const Mixture*> found;
+  for (const Block& block : blocks_) {
+    if (const auto* mixture = dynamic_cast<const Mixture*>(&block.branch())) {
+      found.push_back(mixture);
+    }
+  }
+  return found;
 }
 
 void Model::check_lora_targets() {
@@ -57,22 +97,30 @@ void Model::check_lora_targets() {
     };
     require(std::ranges::any_of(sections, is_adapted), "LoRA cannot target '", target,
             "': no linear layer of this model has that name. Targets are such as q_proj, ",
-            "down_proj or in_proj_qkv; the embedding and the head take no adapter");
+            "down_proj or in_proj_qkv; the embedding, the head, routers and routed experts take no "
+            "adapter");
   }
 }
 
 Tensor Model::stage_input(const ops::Batch& batch) const {
   if (mesh_.pp.is_first()) {
-    return embedding_->embed(batch.tokens);
+    const Tensor embedded = embedding_->embed(batch.tokens);
+    return streams_ == 1 ? embedded : embedded.repeat({1, streams_});
   }
   Tensor hidden =
-      at::empty({stream_rows(mesh_, batch.tokens.size(0)), config_.hidden_width}, options());
+      at::empty({stream_rows(mesh_, batch.tokens.size(0)), residual_width()}, options());
   mesh_.pp.receive(hidden, mesh_.pp.rank() - 1);
   return hidden;
 }
 
+void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const {
+  embedding_->accumulate_embedding_grad(
+      batch.tokens, streams_ == 1 ? d_input : d_input.unflatten(1, {streams_, -1}).sum(1));
+}
+
 Tensor Model::head_input(const Tensor& hidden, const ops::Batch& batch) const {
-  return enter_branch(mesh_, final_norm_->forward(hidden).normed, batch.tokens.size(0));
+  const Tensor stream = collapse_ ? collapse_->forward(hidden) : hidden;
+  return enter_branch(mesh_, final_norm_->forward(stream).normed, batch.tokens.size(0));
 }
 
 Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {

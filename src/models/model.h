@@ -12,7 +12,7 @@ class Model {
  public:
   /// `prefix` starts the trunk's tensor names, as in "model.". Refuses a mesh that does not fit.
   Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-        ops::Numerics numerics, LoraOptions lora = {}, Mesh mesh = {});
+        ops::Numerics numerics, LoraOptions lora = {}, Mesh mesh = {}, Tuning tuning = {});
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -22,6 +22,7 @@ class Model {
   at::TensorOptions options() const { return parameters_.options(); }
   ops::Numerics numerics() const { return numerics_; }
   const LoraOptions& lora() const { return lora_; }
+  const Tuning& tuning() const { return tuning_; }
   Parameters& parameters() { return parameters_; }
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
@@ -29,8 +30,19 @@ class Model {
   const TokenTable& embedding() const { return *embedding_; }  // on the first stage
   const Head& head() const { return *head_; }                  // on the last
 
+  /// Of the whole model. It has no experts if that is dense.
+  const RouterOptions& routing() const { return routing_; }
+  /// Those among this stage's branches.
+  std::vector<const Mixture*> mixtures() const;
+
+  /// Of all the streams that pass from block to block.
+  int64_t residual_width() const { return streams_ * config_.hidden_width; }
+
   /// The first block's input: the embedding, or what the stage before sends.
   Tensor stage_input(const ops::Batch& batch) const;
+
+  /// On the first stage, from the gradient of that.
+  void accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const;
 
   /// From the last block's output to the head's input for every row.
   Tensor head_input(const Tensor& hidden, const ops::Batch& batch) const;
@@ -52,16 +64,21 @@ class Model {
 
  private:
   void check_numerics() const;
+  void check_tuning(const Trunk& trunk) const;
   void check_lora_targets();
 
   ModelConfig config_;
   ops::Numerics numerics_;
   LoraOptions lora_;
   Mesh mesh_;
+  Tuning tuning_;
   Parameters parameters_;
   CacheLayout cache_layout_;
   std::unique_ptr<TokenTable> embedding_;
   std::vector<Block> blocks_;
+  RouterOptions routing_;
+  int64_t streams_;
+  std::optional<HyperHead> collapse_;
   std::unique_ptr<RmsNorm> final_norm_;
   std::unique_ptr<Head> head_;
 };

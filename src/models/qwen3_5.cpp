@@ -1,4 +1,4 @@
-// Qwen3.5 dense: Gated DeltaNet layers, with gated attention in every few.
+// Qwen3.5 and Qwen3-Next: Gated DeltaNet layers, with gated attention in every few.
 
 #include "core/error.h"
 #include "layers/delta_net.h"
@@ -18,13 +18,10 @@ std::vector<bool> read_layer_kinds(const ModelConfig& config) {
     }
     return full;
   }
-  for (const std::string& type : text.texts("layer_types")) {
-    require(type == "full_attention" || type == "linear_attention", text.source(),
-            ": 'layer_types' holds '", type, "'; use full_attention or linear_attention");
-    full.push_back(type == "full_attention");
+  for (const int64_t type :
+       read_layer_types(config, "layer_types", {"full_attention", "linear_attention"})) {
+    full.push_back(type == 0);
   }
-  require(std::ssize(full) == config.layers, text.source(), ": 'layer_types' has ", full.size(),
-          " entries, but num_hidden_layers is ", config.layers);
   return full;
 }
 
@@ -44,10 +41,16 @@ ops::DeltaNetShape read_delta_net(const ConfigFields& text, float eps) {
   return shape;
 }
 
-}  // namespace
+DecoderOptions with_experts(const ModelConfig& config) {
+  MixtureOptions mixture = read_mixture(config.text, "num_experts");
+  mixture.router.normalise = config.text.flag("norm_topk_prob", true);
+  mixture.shared_width = config.text.size("shared_expert_intermediate_size");
+  mixture.gated_shared = true;
+  return {.mixture = mixture, .sparse = read_qwen_sparse_layers(config)};
+}
 
-Trunk build_qwen3_5(const ModelConfig& config, const LayerContext& context,
-                    const std::string& prefix) {
+Trunk build(const ModelConfig& config, const LayerContext& context, const std::string& prefix,
+            DecoderOptions options, DeltaNet::Stored stored) {
   // Every norm but the one inside Gated DeltaNet scales by 1 + weight.
   const ops::NormOptions norm = {
       .eps = static_cast<float>(config.text.number("rms_norm_eps", 1e-6)), .weight_offset = 1.0F};
@@ -65,9 +68,32 @@ Trunk build_qwen3_5(const ModelConfig& config, const LayerContext& context,
     if (full[layer]) {
       return std::make_unique<Attention>(context, name + ".self_attn", attention);
     }
-    return std::make_unique<DeltaNet>(context, name + ".linear_attn", delta_net);
+    return std::make_unique<DeltaNet>(context, name + ".linear_attn", delta_net, stored);
   };
-  return build_decoder(config, context, prefix, {.norm = norm}, mixer);
+  options.norm = norm;
+  return build_decoder(config, context, prefix, options, mixer);
+}
+
+}  // namespace
+
+Trunk build_qwen3_5(const ModelConfig& config, const LayerContext& context,
+                    const std::string& prefix) {
+  return build(config, context, prefix, {}, DeltaNet::Stored::kByKind);
+}
+
+Trunk build_qwen3_5_moe(const ModelConfig& config, const LayerContext& context,
+                        const std::string& prefix) {
+  config.text.expect("attn_output_gate", true);
+  config.text.expect("norm_topk_prob", true);
+  config.text.expect("mlp_only_layers", Json::array());
+  config.text.expect("decoder_sparse_step", 1);
+  return build(config, context, prefix, with_experts(config), DeltaNet::Stored::kByKind);
+}
+
+Trunk build_qwen3_next(const ModelConfig& config, const LayerContext& context,
+                       const std::string& prefix) {
+  config.text.expect("use_sliding_window", false);
+  return build(config, context, prefix, with_experts(config), DeltaNet::Stored::kByKeyHead);
 }
 
 }  // namespace inphase

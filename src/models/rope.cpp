@@ -51,9 +51,7 @@ void apply_yarn(const ConfigFields& fields, double trained_positions, double pos
     rope.frequencies[pair] = stretch(rope.frequencies[pair], factor, share);
   }
 
-  const auto gain = [&](double weight) {
-    return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
-  };
+  const auto gain = [&](double weight) { return yarn_gain(factor, weight); };
   const double magnitude =
       fields.has("mscale") && fields.has("mscale_all_dim")
           ? gain(fields.number("mscale")) / gain(fields.number("mscale_all_dim"))
@@ -61,23 +59,37 @@ void apply_yarn(const ConfigFields& fields, double trained_positions, double pos
   rope.magnitude = static_cast<float>(fields.number("attention_factor", magnitude));
 }
 
+/// A number that may stand among the scaling's fields, or further out.
+double rope_number(const ModelConfig& config, const ConfigFields& fields, const char* key,
+                   double fallback) {
+  const ConfigFields& text = config.text;
+  return fields.number(key, text.object("rope_parameters").number(key, text.number(key, fallback)));
+}
+
 }  // namespace
+
+double yarn_gain(double factor, double weight) {
+  return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
+}
+
+ConfigFields rope_fields(const ModelConfig& config) {
+  return config.text.object(config.text.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
 
 Rope read_rope(const ModelConfig& config, int64_t head_width, double default_share) {
   const ConfigFields& text = config.text;
-  const ConfigFields fields =
-      text.object(text.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  const auto number = [&](const char* key, double fallback) {
-    return fields.number(key,
-                         text.object("rope_parameters").number(key, text.number(key, fallback)));
-  };
-  const double theta = number("rope_theta", 10000);
-  const double share = number("partial_rotary_factor", default_share);
+  const ConfigFields fields = rope_fields(config);
+  const double theta = rope_number(config, fields, "rope_theta", 10000);
+  const double share = rope_number(config, fields, "partial_rotary_factor", default_share);
   const auto columns = static_cast<int64_t>(static_cast<double>(head_width) * std::min(share, 2.0));
   require(columns >= 2 && columns <= head_width && columns % 2 == 0, text.source(),
           ": RoPE must turn an even number of a head's ", head_width, " columns, but ",
           "partial_rotary_factor ", share, " gives ", columns);
+  return make_rope(config, fields, theta, columns);
+}
 
+Rope make_rope(const ModelConfig& config, const ConfigFields& fields, double theta,
+               int64_t columns) {
   Rope rope;
   for (int64_t column = 0; column < columns; column += 2) {
     const float exponent = static_cast<float>(column) / static_cast<float>(columns);
@@ -85,7 +97,8 @@ Rope read_rope(const ModelConfig& config, int64_t head_width, double default_sha
   }
 
   const auto positions = static_cast<double>(config.max_positions);
-  const double trained_positions = number("original_max_position_embeddings", positions);
+  const double trained_positions =
+      rope_number(config, fields, "original_max_position_embeddings", positions);
   const std::string kind = fields.text("rope_type", fields.text("type", "default"));
   if (kind == "linear") {
     for (float& frequency : rope.frequencies) {

@@ -26,6 +26,8 @@ void adamw_update(const MasterWeights& weights, const Moments& moments, const Te
                   const kernels::AdamWStep& step);
 
 namespace cuda {
+/// For moments: in the host's memory, which the kernel then reads and writes over the bus.
+Tensor zeros_on_host(at::IntArrayRef shape, at::ScalarType dtype);
 void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
                   const kernels::AdamWStep& step);
 }  // namespace cuda

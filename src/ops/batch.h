@@ -27,6 +27,19 @@ struct Level {
   RowMap parents;     // int64 [segments]: indices into the previous level; undefined for the first
 };
 
+/// How a pass steers and watches the routers of a mixture of experts. Any may be undefined.
+struct Routing {
+  Tensor given;   // int32 [rows, layers, experts per token]: replayed; -1 leaves the choice free
+  Tensor chosen;  // the same shape: each router writes its own
+
+  /// Float64 [layers, 2, experts]: each router adds how often it chose each expert, and their
+  /// probabilities, over the tokens that `Batch::row_counts` stands for.
+  Tensor load;
+
+  /// Float32 [layers, experts]: the balance loss's gradient for each token's probabilities.
+  Tensor balance_slopes;
+};
+
 struct Shard;
 
 /// Where the tokens of a packed batch stand in their sequences, and what each may look back on.
@@ -61,6 +74,13 @@ struct Batch {
   /// Set if these are one rank's rows of a batch that CP splits. Besides it, only the tokens and
   /// segments are set then, and `history_rows`, which count in the rows just before the first.
   std::shared_ptr<const Shard> shard;
+
+  Routing routing;
+
+  // For losses that are means over a step's inputs, rather than over its targets:
+  Tensor row_counts;      // float32 [rows]: how many sequences share each row; 0 for padding
+  int64_t step_rows = 0;  // the sum of those on all ranks
+  Tensor index_loss;      // float32 [1]: each indexer's backward pass adds its loss
 
   bool is_decode_step() const { return page_table.defined(); }
 };

@@ -9,6 +9,11 @@
 namespace inphase::ops {
 namespace {
 
+[[maybe_unused]] bool use_delta_net_kernels(const Tensor& projected, const DeltaNetShape& shape) {
+  return use_kernel("Gated DeltaNet", projected, shape.has_kernels(),
+                    "heads of width 128 and a conv of width 4");
+}
+
 /// For each row, the row `distance` tokens earlier, counting in the batch's rows followed by each
 /// segment's `history_length` rows of history.
 Tensor earlier_rows(const Segments& segments, int64_t distance, int64_t history_length) {
@@ -101,8 +106,14 @@ Tensor composed_delta_net(const Tensor& projected, const DeltaNetWeights& weight
 DeltaRuleInputs delta_net_inputs(const Tensor& projected, const Tensor& history,
                                  const DeltaNetWeights& weights, const DeltaNetShape& shape,
                                  const Batch& batch) {
-  if (batch.shard) {
-    use_kernel("Gated DeltaNet's conv and norm", projected, false, "a run without --cp");
+  if constexpr (kCudaBuilt) {
+    if (use_delta_net_kernels(projected, shape)) {
+      const Tensors made = cuda::conv_and_gates(projected, history, weights, shape, batch);
+      DeltaRuleInputs inputs = split_heads(made[0], shape);
+      inputs.g = made[1];
+      inputs.beta = made[2];
+      return inputs;
+    }
   }
   const Tensor x = conv_inputs_of(projected, shape);
   const Tensor& history_rows = batch.history_rows.indices();
@@ -124,6 +135,11 @@ DeltaRuleInputs delta_net_inputs(const Tensor& projected, const Tensor& history,
 
 Tensor delta_net_output(const Tensor& mixed, const Tensor& projected,
                         const DeltaNetWeights& weights, const DeltaNetShape& shape) {
+  if constexpr (kCudaBuilt) {
+    if (use_delta_net_kernels(projected, shape)) {
+      return cuda::gated_norm(mixed.flatten(1), projected, weights, shape);
+    }
+  }
   const Tensor z = projected.narrow(1, shape.conv_columns(), shape.value_columns())
                        .unflatten(1, {shape.value_heads, -1});
   const NormOptions norm = {.eps = shape.eps};
@@ -156,8 +172,7 @@ void store_conv_windows(const Tensor& conv_inputs, const Batch& batch, const Ten
 Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
                  const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache) {
   if constexpr (kCudaBuilt) {
-    if (use_kernel("Gated DeltaNet", projected, shape.has_kernels(),
-                   "heads of width 128 and a conv of width 4")) {
+    if (use_delta_net_kernels(projected, shape)) {
       return cuda::delta_net(projected, weights, shape, batch, cache);
     }
   }

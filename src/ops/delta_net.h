@@ -48,7 +48,7 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
                  const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache);
 
 /// The steps of `delta_net` before and after the rule, for a caller that brings the state itself.
-/// `batch.history_rows` are rows of `history`. A GPU has no kernels for these on their own.
+/// `batch.history_rows` are rows of `history`.
 DeltaRuleInputs delta_net_inputs(const Tensor& projected, const Tensor& history,
                                  const DeltaNetWeights& weights, const DeltaNetShape& shape,
                                  const Batch& batch);
@@ -70,6 +70,13 @@ Tensor causal_conv(const Tensor& x, const Tensor& weight, const Segments& segmen
 namespace cuda {
 Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
                  const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache);
+
+/// The conv's output, g and beta.
+Tensors conv_and_gates(const Tensor& projected, const Tensor& history,
+                       const DeltaNetWeights& weights, const DeltaNetShape& shape,
+                       const Batch& batch);
+Tensor gated_norm(const Tensor& mixed, const Tensor& projected, const DeltaNetWeights& weights,
+                  const DeltaNetShape& shape);
 }  // namespace cuda
 
 }  // namespace inphase::ops

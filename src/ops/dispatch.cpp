@@ -8,18 +8,15 @@
 #include "core/error.h"
 
 namespace inphase::ops {
-namespace {
 
 void say_once(const std::string& message) {
   static std::mutex mutex;
   static std::set<std::string> said;
   const std::scoped_lock lock(mutex);
   if (said.insert(message).second) {
-    std::cerr << "inphase: " << message << "; using the slower ATen reference\n";
+    std::cerr << "inphase: " << message << "\n";
   }
 }
-
-}  // namespace
 
 bool use_kernel(const char* op, const Tensor& input, bool shape_fits, const char* requirement) {
   if (!input.is_cuda()) {
@@ -33,7 +30,7 @@ bool use_kernel(const char* op, const Tensor& input, bool shape_fits, const char
                                          : std::string("the CUDA kernels need bfloat16");
   require(std::getenv("INPHASE_FORBID_FALLBACK") == nullptr, message,
           ", and INPHASE_FORBID_FALLBACK is set");
-  say_once(message);
+  say_once(message + "; using the slower ATen reference");
   return false;
 }
 

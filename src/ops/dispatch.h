@@ -4,6 +4,9 @@
 
 namespace inphase::ops {
 
+/// Tells the user how something is computed, the first time that it is.
+void say_once(const std::string& message);
+
 /// Whether an op runs its CUDA kernel on `input`. Kernels take bfloat16, in the shapes that
 /// `requirement` describes and `shape_fits` tests. When a GPU op must use its ATen reference
 /// instead, this says so once, or refuses if INPHASE_FORBID_FALLBACK is set.

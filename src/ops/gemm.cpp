@@ -35,6 +35,17 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
   return residual.defined() ? at::addmm(residual, x, weight.t()) : at::mm(x, weight.t());
 }
 
+Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics) {
+  const at::NoGradGuard no_grad;
+  if constexpr (kCudaBuilt) {
+    if (use_cublas(x, weight)) {
+      return cuda::project_wide(x, weight, numerics);
+    }
+  }
+  return x.is_cpu() ? project(widen(x), widen(weight), {}, numerics)
+                    : at::mm(widen(x), widen(weight).t());
+}
+
 Tensor project_back(const Tensor& d_out, const Tensor& weight) {
   const at::NoGradGuard no_grad;
   if constexpr (kCudaBuilt) {
@@ -59,6 +70,22 @@ void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tenso
     return;
   }
   grad.addmm_(widen(d_out).t(), widen(x));
+}
+
+Tensor project_groups(const Tensor& x, const Tensor& weights) {
+  const at::NoGradGuard no_grad;
+  Tensor out = at::empty({x.size(0), x.size(1), weights.size(1)}, x.options());
+  Tensor by_group = out.transpose(0, 1);
+  at::bmm_out(by_group, x.transpose(0, 1), weights.transpose(1, 2));
+  return out;
+}
+
+void accumulate_group_grads(const Tensor& grad, const Tensor& d_out, const Tensor& x) {
+  const at::NoGradGuard no_grad;
+  const Tensor left = d_out.permute({1, 2, 0});
+  const Tensor right = x.transpose(0, 1);
+  const bool widens_itself = x.is_cuda() && x.scalar_type() == at::kBFloat16;
+  grad.add_(widens_itself ? at::bmm(left, right, at::kFloat) : at::bmm(widen(left), widen(right)));
 }
 
 }  // namespace inphase::ops

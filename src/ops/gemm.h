@@ -3,11 +3,14 @@
 #include "core/types.h"
 #include "ops/numerics.h"
 
-// The three matrix products of a linear layer. None records a gradient.
+// The matrix products of a linear layer. None records a gradient.
 namespace inphase::ops {
 
 /// x [rows, in] times weight [out, in] transposed, plus `residual` [rows, out] if it is defined.
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
+
+/// The same in float32, whatever the dtype.
+Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics);
 
 /// The gradient of `project` for x.
 Tensor project_back(const Tensor& d_out, const Tensor& weight);
@@ -15,7 +18,13 @@ Tensor project_back(const Tensor& d_out, const Tensor& weight);
 /// Adds the gradient of `project` for the weight to the float32 `grad`, without rounding it first.
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
 
+/// x [rows, groups, in] times weights [groups, out, in], as one strided batched product that writes
+/// [rows, groups, out] densely. Either may be a strided view.
+Tensor project_groups(const Tensor& x, const Tensor& weights);
+void accumulate_group_grads(const Tensor& grad, const Tensor& d_out, const Tensor& x);
+
 namespace cuda {
+Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics);
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
 Tensor project_back(const Tensor& d_out, const Tensor& weight);
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);

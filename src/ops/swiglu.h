@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "core/types.h"
 
 namespace inphase::ops {
@@ -7,8 +9,15 @@ namespace inphase::ops {
 /// SiLU(gate) * up, from [rows, 2 * width] with the gate first.
 Tensor swiglu(const Tensor& gate_up);
 
+inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
+/// The same with the gate cut off at `limit` and `up` at both signs of it, and times the float32
+/// `factors` [rows] if those are defined.
+Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
+
 namespace cuda {
 Tensor swiglu(const Tensor& gate_up);
+Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
 }  // namespace cuda
 
 }  // namespace inphase::ops

@@ -27,10 +27,10 @@ class C10dTransport : public Transport {
     return pending(group_->_reduce_scatter_base(both[0], both[1]), both);
   }
 
-  Pending all_to_all(const Tensor& received, const Tensor& sent) override {
+  Pending all_to_all(const Tensor& received, const Tensor& sent, const Trade& rows) override {
     Tensors both = {received, sent};
-    std::vector<int64_t> equal_parts;
-    return pending(group_->alltoall_base(both[0], both[1], equal_parts, equal_parts), both);
+    Trade sizes = rows;
+    return pending(group_->alltoall_base(both[0], both[1], sizes.received, sizes.sent), both);
   }
 
   Pending send(const Tensor& values, int64_t peer) override {

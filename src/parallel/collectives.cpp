@@ -43,6 +43,19 @@ Tensor exchange_rows(const RankGroup& group, const Tensor& sent) {
                        [group](const Tensor& grad) { return group.all_to_all(grad); });
 }
 
+Tensors trade_rows(const RankGroup& group, const Tensors& sent, const Trade& rows) {
+  Tensors received;
+  for (const Tensor& tensor : sent) {
+    received.push_back(group.all_to_all(tensor, rows));
+  }
+  if (at::GradMode::is_enabled()) {
+    record_backward("TradeRows", sent, received, [group, rows](const Tensors& grads) {
+      return trade_rows(group, grads, rows.reversed());
+    });
+  }
+  return received;
+}
+
 int64_t stream_rows(const Mesh& mesh, int64_t rows) {
   return mesh.layout.sp ? ceil_div(rows, mesh.tp.size()) : rows;
 }

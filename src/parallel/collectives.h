@@ -9,6 +9,9 @@ namespace inphase {
 Tensor gather_rows(const RankGroup& group, const Tensor& own);
 Tensor exchange_rows(const RankGroup& group, const Tensor& sent);
 
+/// Trades the rows of several tensors alike. The backward pass needs a gradient for each.
+Tensors trade_rows(const RankGroup& group, const Tensors& sent, const Trade& rows);
+
 /// How many rows of the residual stream a rank holds. Under SP, zeros pad the last ranks' rows.
 int64_t stream_rows(const Mesh& mesh, int64_t rows);
 

@@ -1,7 +1,5 @@
 #include "parallel/mesh.h"
 
-#include <array>
-
 namespace inphase {
 namespace {
 
@@ -14,17 +12,26 @@ struct Axis {
   int64_t place_of(int64_t rank) const { return rank / stride % size; }
 };
 
-std::array<Axis, 7> axes_of(const ParallelLayout& layout) {
+std::vector<Axis> axes_of(const ParallelLayout& layout) {
+  const int64_t replicas = layout.dp * layout.cp;
   const int64_t stage_ranks = layout.ranks() / layout.pp;
-  return {{
+  std::vector<Axis> axes = {
       {"world", &Mesh::world, layout.ranks(), 1},
       {"tp", &Mesh::tp, layout.tp, 1},
       {"cp", &Mesh::cp, layout.cp, layout.tp},
       {"dp", &Mesh::dp, layout.dp, layout.tp * layout.cp},
-      {"replicas", &Mesh::replicas, layout.dp * layout.cp, layout.tp},
+      {"replicas", &Mesh::replicas, replicas, layout.tp},
       {"pp", &Mesh::pp, layout.pp, stage_ranks},
       {"pp_back", &Mesh::pp_back, layout.pp, stage_ranks},
-  }};
+  };
+  require(replicas % layout.ep == 0, "--ep ", layout.ep, " does not divide the ", replicas,
+          " ranks that are left after --tp and --pp");
+  if (layout.ep > 1) {
+    axes.push_back({"ep", &Mesh::ep, layout.ep, layout.tp});
+    axes.push_back(
+        {"expert_replicas", &Mesh::expert_replicas, replicas / layout.ep, layout.tp * layout.ep});
+  }
+  return axes;
 }
 
 }  // namespace
@@ -45,6 +52,9 @@ Mesh::Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transpo
     const auto found = transports.find(axis.name);
     this->*axis.group = RankGroup(axis.name, axis.place_of(rank), axis.size,
                                   found == transports.end() ? nullptr : found->second, traffic);
+  }
+  if (layout.ep == 1) {
+    expert_replicas = replicas;
   }
 }
 

@@ -14,6 +14,7 @@ struct ParallelLayout {
   bool sp = false;    // between branches, the ranks of tp hold different rows
   bool fsdp = false;  // replicas share out the weights too, and not just the optimizer's state
   bool overlap_grad_reduce = false;
+  int64_t ep = 1;  // so many neighbours among the ranks of cp and dp hold different experts
 
   int64_t ranks() const { return dp * tp * cp * pp; }
 
@@ -50,6 +51,8 @@ struct Mesh {
   RankGroup cp;
   RankGroup dp;
   RankGroup replicas;  // dp and cp: the ranks with the same part of the model
+  RankGroup ep;
+  RankGroup expert_replicas;  // the replicas that also hold the same experts
   RankGroup pp;
   RankGroup
       pp_back;  // gradients have their own line, so that opposing sends never queue on each other

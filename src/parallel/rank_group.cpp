@@ -88,7 +88,14 @@ Tensor RankGroup::reduce_scatter(const Tensor& all) const {
 Tensor RankGroup::all_to_all(const Tensor& sent) const {
   Tensor received = with_rows(sent, sent.size(0));
   count(bytes_of(sent) * (size_ - 1) / size_);
-  start("an all-to-all", [&] { return transport_->all_to_all(received, dense(sent)); })();
+  start("an all-to-all", [&] { return transport_->all_to_all(received, dense(sent), {}); })();
+  return received;
+}
+
+Tensor RankGroup::all_to_all(const Tensor& sent, const Trade& rows) const {
+  Tensor received = with_rows(sent, c10::sum_integers(rows.received));
+  count(bytes_of(sent.slice(0, rows.sent[rank_])));  // all but as many as it keeps
+  start("an all-to-all", [&] { return transport_->all_to_all(received, dense(sent), rows); })();
   return received;
 }
 
@@ -109,6 +116,15 @@ Tensor RankGroup::gather_on_host(const Tensor& own) const {
 
 int64_t RankGroup::least(int64_t value) const {
   return size_ == 1 ? value : gather_on_host(at::tensor({value})).min().item<int64_t>();
+}
+
+Trade RankGroup::agree_on_trade(std::vector<int64_t> sent) const {
+  const Tensor all = gather_on_host(at::tensor(at::ArrayRef(sent)));
+  Trade trade = {.sent = std::move(sent)};
+  for (int64_t rank = 0; rank < size_; ++rank) {
+    trade.received.push_back(all.const_data_ptr<int64_t>()[rank * size_ + rank_]);
+  }
+  return trade;
 }
 
 std::vector<Json> RankGroup::share(const Json& message) const {

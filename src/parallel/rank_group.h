@@ -39,12 +39,15 @@ class RankGroup {
   [[nodiscard]] Pending start_reduce_scatter(const Tensor& own, const Tensor& all) const;
   Tensor reduce_scatter(const Tensor& all) const;
   Tensor all_to_all(const Tensor& sent) const;
+  Tensor all_to_all(const Tensor& sent, const Trade& rows) const;
   [[nodiscard]] Pending start_sending(const Tensor& values, int64_t peer) const;
   void receive(const Tensor& values, int64_t peer) const;
 
   // Between the hosts, without waiting for a device. These are not counted as traffic.
   int64_t least(int64_t value) const;
   bool any(bool value) const { return least(value ? 0 : 1) == 0; }
+  /// From the rows that this rank will send to each.
+  Trade agree_on_trade(std::vector<int64_t> sent) const;
   /// Every rank's message, in order of rank.
   std::vector<Json> share(const Json& message) const;
 

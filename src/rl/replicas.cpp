@@ -1,6 +1,6 @@
 #include "rl/replicas.h"
 
-#include <cstring>
+#include <algorithm>
 
 namespace inphase {
 namespace {
@@ -15,7 +15,7 @@ template <typename T>
 std::vector<T> from_bytes(const Json& message) {
   const std::vector<uint8_t>& bytes = message.get_binary();
   std::vector<T> values(bytes.size() / sizeof(T));
-  std::memcpy(values.data(), bytes.data(), bytes.size());
+  std::ranges::copy(bytes, reinterpret_cast<uint8_t*>(values.data()));
   return values;
 }
 
@@ -23,16 +23,16 @@ Json to_message(const Rollout& share) {
   Json message = Json::array();
   for (size_t index = 0; index < share.replies.size(); ++index) {
     const Reply& reply = share.replies[index];
-    message.push_back(
-        {to_bytes(reply.tokens), to_bytes(reply.logprobs), reply.truncated, share.rewards[index]});
+    message.push_back({to_bytes(reply.tokens), to_bytes(reply.logprobs), reply.truncated,
+                       share.rewards[index], to_bytes(reply.routes)});
   }
   return message;
 }
 
 void append(const Json& message, Rollout& rollout) {
   for (const Json& entry : message) {
-    rollout.replies.push_back(
-        {from_bytes<int32_t>(entry[0]), from_bytes<float>(entry[1]), entry[2].get<bool>()});
+    rollout.replies.push_back({from_bytes<int32_t>(entry[0]), from_bytes<float>(entry[1]),
+                               entry[2].get<bool>(), from_bytes<int16_t>(entry[4])});
     rollout.rewards.push_back(entry[3].get<double>());
   }
 }
@@ -84,13 +84,16 @@ double collect_everywhere(Policy& policy, SamplingOptions options, const Judge& 
   }
 
   double seconds = 0;
-  try {
+  {
     const Gathered weights(policy.model->parameters().all());
-    seconds = collect(policy, options, own_judge, share);
-  } catch (const Interrupted&) {
-    failure = failure ? failure : std::current_exception();
-  } catch (const InputError&) {
-    failure = std::current_exception();
+    try {
+      seconds = collect(policy, options, own_judge, share);
+    } catch (const Interrupted&) {
+      failure = failure ? failure : std::current_exception();
+    } catch (const InputError&) {
+      failure = std::current_exception();
+    }
+    serve_other_samplers(*policy.model);
   }
   if (mesh.layout.fsdp) {
     policy.sampler.release();

@@ -29,7 +29,8 @@ std::vector<Example> Rollout::examples(int64_t first, int64_t last, bool share_p
     const Tokens& reply = replies[index].tokens;
     Example example = {.tokens = prompt,
                        .loss_mask = std::vector<uint8_t>(prompt.size(), 0),
-                       .shared_tokens = share_prompts ? std::ssize(prompt) : 0};
+                       .shared_tokens = share_prompts ? std::ssize(prompt) : 0,
+                       .routes = replies[index].routes};
     example.tokens.insert(example.tokens.end(), reply.begin(), reply.end());
     example.loss_mask.resize(example.tokens.size(), 1);
     result.push_back(std::move(example));

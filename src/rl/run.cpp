@@ -6,6 +6,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "rl/replicas.h"
+#include "train/side_losses.h"
 
 namespace inphase {
 namespace {
@@ -104,6 +105,14 @@ std::unique_ptr<Model> make_reference(const Policy& policy, LoadOptions options)
   return reference;
 }
 
+/// For a model that routes freely.
+std::vector<Microbatch> without_replay(std::vector<Microbatch> microbatches) {
+  for (Microbatch& microbatch : microbatches) {
+    microbatch.batch.routing = {};
+  }
+  return microbatches;
+}
+
 }  // namespace
 
 std::vector<Example> as_examples(const std::vector<Row>& rows) {
@@ -137,6 +146,10 @@ Run::Run(RunOptions options)
   }
   state_.random_weights = options_.random_weights;
   state_.lora_alpha = policy_.model->lora().rank > 0 ? policy_.model->lora().alpha : 0;
+  state_.int4.reset();
+  if (options_.load.tuning.quantisation.format == ops::Quantisation::Format::kInt4) {
+    state_.int4 = {options_.load.tuning, options_.load.dtype};
+  }
   state_.notes = options_.notes;
 }
 
@@ -202,8 +215,7 @@ void Run::export_results() const {
   if (const std::optional<Adapter> adapter = checkpoint->adapter()) {
     adapter->write(options_.out / "adapter", policy_.folder.prefix(), options_.model_name);
   }
-  export_model(policy_.folder, checkpoint->weights(policy_.folder), options_.out / "model",
-               {.replace = true});
+  checkpoint->export_to(options_.out / "model", policy_.folder, {.replace = true});
 }
 
 void Run::save() {
@@ -236,15 +248,20 @@ Metrics Run::take_step(const Hooks& hooks) {
   return metrics;
 }
 
-Metrics Run::optimize(const std::vector<Microbatch>& microbatches, ops::Distribution distribution,
+Metrics Run::optimize(std::vector<Microbatch> microbatches, ops::Distribution distribution,
                       const TokenLoss& loss, const MetricSums& sums) {
+  const SideLosses side_losses(*policy_.model, microbatches);
   const double recomputed =
       accumulate_gradients(*policy_.model, microbatches, distribution, loss, options_.recompute);
   const double lr = options_.schedule.rate(state_.step, options_.steps);
   mid_update_ = true;
   const UpdateReport report = optimizer_.update(lr);
+  if (report.applied) {
+    side_losses.update_selection_biases();
+  }
 
   Metrics metrics = sums.read(mesh());
+  metrics.merge(side_losses.report());
   metrics.try_emplace("train/loss", 0);
   metrics["train/grad_norm"] = report.grad_norm;
   metrics["train/skipped"] = report.applied ? 0 : 1;
@@ -288,7 +305,8 @@ std::vector<Run::Update> Run::prepare_updates(const Rollout& rollout) {
       update.targets.old_logprobs = score(model, update.microbatches, distribution);
     }
     if (reference_) {
-      update.targets.reference_logprobs = score(*reference_, update.microbatches, distribution);
+      update.targets.reference_logprobs =
+          score(*reference_, without_replay(update.microbatches), distribution);
     }
     updates.push_back(std::move(update));
   }
@@ -300,6 +318,7 @@ Metrics Run::policy_step(const std::vector<Row>& rows, const std::vector<int64_t
   Stopwatch watch(policy_.model->device());
   SamplingOptions sampling = options_.sampling;
   sampling.seed = RandomKey(options_.seed).with("rollout").with(state_.step).bits();
+  sampling.keep_routes = options_.routing_replay;
   Rollout rollout = {.prompts = as_prompts(rows)};
   const double rollout_seconds =
       collect_everywhere(policy_, sampling, judge_of(hooks, indices), rollout);

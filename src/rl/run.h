@@ -34,6 +34,7 @@ struct RunOptions {
   PolicyLossOptions policy_loss;
   bool std_normalization = true;
   bool share_prompts = true;
+  bool routing_replay = false;
   int64_t updates_per_step = 1;
 
   int64_t save_every = 0;        // 0: only at the end and on a stop
@@ -89,7 +90,7 @@ class Run {
   Metrics policy_step(const std::vector<Row>& rows, const std::vector<int64_t>& indices,
                       const Hooks& hooks);
   std::vector<Update> prepare_updates(const Rollout& rollout);
-  Metrics optimize(const std::vector<Microbatch>& microbatches, ops::Distribution distribution,
+  Metrics optimize(std::vector<Microbatch> microbatches, ops::Distribution distribution,
                    const TokenLoss& loss, const MetricSums& sums);
   void save();
   void resume();

@@ -72,7 +72,41 @@ ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int
           .pages = sequence.pages};
 }
 
+/// For `rows` rows of a model with experts.
+Tensor empty_routes(const Model& model, int64_t rows, at::Device device) {
+  return at::empty({rows, model.config().layers, model.routing().per_token},
+                   at::device(device).dtype(at::kInt));
+}
+
+void append_routes(const Tensor& routes, Reply& reply) {
+  const int32_t* first = routes.const_data_ptr<int32_t>();
+  reply.routes.insert(reply.routes.end(), first, first + routes.numel());
+}
+
+/// The model's forward pass, which leaves the routes of all stages in `batch.routing.chosen`.
+Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache) {
+  model.mesh().ep.any(true);
+  const Tensor& routes = batch.routing.chosen;
+  if (routes.defined()) {
+    routes.zero_();
+  }
+  Tensor hidden = model.forward(batch, &cache);
+  if (routes.defined()) {
+    model.mesh().pp.all_reduce(routes);
+  }
+  return hidden;
+}
+
 }  // namespace
+
+void serve_other_samplers(const Model& model) {
+  const at::NoGradGuard no_grad;
+  while (model.mesh().ep.any(false)) {
+    for (const Mixture* mixture : model.mixtures()) {
+      mixture->serve_other_ranks();
+    }
+  }
+}
 
 void Step::report_to(Scheduler& scheduler) const {
   if (done) {
@@ -80,6 +114,9 @@ void Step::report_to(Scheduler& scheduler) const {
   }
   const auto values = results.accessor<int32_t, 2>();
   for (int64_t row = 0; row < std::ssize(sequences); ++row) {
+    if (routes.defined() && !sequences[row]->finished) {
+      append_routes(routes[row], sequences[row]->reply);
+    }
     scheduler.record(*sequences[row], values[0][row], std::bit_cast<float>(values[1][row]));
   }
 }
@@ -93,9 +130,48 @@ Decoder::Decoder(const Model& model, CacheCapacity capacity)
   latest_tokens_ = at::zeros({capacity.slots + 1}, integers);
   step_inputs_ = at::empty({StepInputs::size(rows, capacity.pages_per_sequence)}, integers);
   step_results_ = at::empty({2 * rows}, integers);
+  step_routes_ = empty_routes(model, rows, model.device());
 }
 
-int64_t Decoder::prefill(const std::vector<Group>& groups, int64_t max_rows) {
+void Decoder::run_prefill(const std::vector<Piece>& pieces, bool keep_routes) {
+  std::vector<ops::Span> spans;
+  spans.reserve(pieces.size());
+  for (const Piece& piece : pieces) {
+    spans.push_back(piece.span);
+  }
+  ops::Batch batch = model_.make_batch(spans);
+  if (!keep_routes) {
+    run_model(model_, batch, cache_);
+    return;
+  }
+  const auto rows_of = [&](const Tensor& all, int64_t piece) {
+    return all.narrow(0, batch.segments.boundaries[piece], batch.segments.length(piece));
+  };
+
+  // A sequence that was preempted keeps the routes that it was sampled with.
+  const Tensor given = empty_routes(model_, batch.segments.rows(), at::kCPU).fill_(-1);
+  for (int64_t index = 0; index < std::ssize(pieces); ++index) {
+    const std::vector<int16_t>& known = pieces[index].group->front()->reply.routes;
+    const int64_t first = pieces[index].span.cached_tokens * given.stride(0);
+    if (const Tensor own = rows_of(given, index); first < std::ssize(known)) {
+      std::copy_n(known.begin() + first, own.numel(), own.data_ptr<int32_t>());
+    }
+  }
+  batch.routing.given = upload(given, model_.device());
+  batch.routing.chosen = at::empty_like(batch.routing.given);
+  run_model(model_, batch, cache_);
+
+  const Tensor chosen = batch.routing.chosen.cpu();
+  for (int64_t index = 0; index < std::ssize(pieces); ++index) {
+    for (Sequence* member : *pieces[index].group) {
+      if (std::ssize(member->reply.routes) == pieces[index].span.cached_tokens * given.stride(0)) {
+        append_routes(rows_of(chosen, index), member->reply);
+      }
+    }
+  }
+}
+
+int64_t Decoder::prefill(const std::vector<Group>& groups, const SamplingOptions& options) {
   std::vector<Tokens> histories;
   std::vector<int64_t> leader_slots;
   std::vector<int64_t> slots;
@@ -116,13 +192,13 @@ int64_t Decoder::prefill(const std::vector<Group>& groups, int64_t max_rows) {
                              upload(last_tokens, model_.device()));
 
   const int64_t alignment = model_.span_alignment();
-  max_rows = round_up(max_rows, alignment);
-  std::vector<ops::Span> spans;
+  const int64_t max_rows = round_up(options.prefill_tokens, alignment);
+  std::vector<Piece> pieces;
   int64_t room = max_rows;
   int64_t computed = 0;
   const auto run_spans = [&] {
-    if (!spans.empty()) {
-      model_.forward(model_.make_batch(std::exchange(spans, {})), &cache_);
+    if (!pieces.empty()) {
+      run_prefill(std::exchange(pieces, {}), options.keep_routes);
     }
     room = max_rows;
   };
@@ -130,7 +206,8 @@ int64_t Decoder::prefill(const std::vector<Group>& groups, int64_t max_rows) {
     const std::span<const int32_t> history = histories[index];
     for (int64_t position = 0; position < std::ssize(history);) {
       const int64_t rows = std::min(std::ssize(history) - position, room);
-      spans.push_back(span_of(*groups[index].front(), history.subspan(position, rows), position));
+      pieces.push_back({&groups[index], span_of(*groups[index].front(),
+                                                history.subspan(position, rows), position)});
       position += rows;
       computed += rows;
       room -= round_up(rows, alignment);
@@ -163,11 +240,15 @@ void Decoder::fork(const std::vector<Group>& groups) {
   cache_.copy_pages(pages);
 }
 
-Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms, ops::Distribution distribution) {
+Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms, const SamplingOptions& options) {
+  const ops::Distribution distribution = options.distribution;
   batch.tokens = latest_tokens_.index_select(0, batch.slots);
   const int64_t rows = batch.tokens.size(0);
   Tensor results = step_results_.narrow(0, 0, 2 * rows).view({2, rows});
-  if (const Tensor hidden = model_.forward(batch, &cache_); hidden.defined()) {
+  if (options.keep_routes) {
+    batch.routing.chosen = step_routes_.narrow(0, 0, rows);
+  }
+  if (const Tensor hidden = run_model(model_, batch, cache_); hidden.defined()) {
     const Tensor logits = model_.head().logits(hidden);
     auto [tokens, logprobs] = ops::sample_tokens(logits, uniforms, distribution);
     if (model_.numerics() == ops::Numerics::kExact) {
@@ -197,15 +278,17 @@ Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
             .positions = inputs.positions,
             .slots = inputs.slots,
             .page_table = inputs.page_table},
-           inputs.uniforms, options.distribution);
+           inputs.uniforms, options);
   };
   // Not every transport can be captured.
-  if (!options.graphs || model_.mesh().tp.size() > 1 || model_.mesh().pp.size() > 1) {
+  const Mesh& mesh = model_.mesh();
+  if (!options.graphs || mesh.tp.size() * mesh.pp.size() * mesh.ep.size() > 1) {
     work();
   } else if constexpr (kCudaBuilt) {
-    if (!graphs_ || graphs_distribution_ != options.distribution) {
+    const std::pair built_in(options.distribution, options.keep_routes);
+    if (!graphs_ || graphs_options_ != built_in) {
       graphs_ = ops::cuda::make_graphs();
-      graphs_distribution_ = options.distribution;
+      graphs_options_ = built_in;
     }
     graphs_->run(rows, work);
   }
@@ -213,7 +296,7 @@ Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
 }
 
 Tensor Decoder::step_as_prefill(const std::vector<Sequence*>& sequences,
-                                ops::Distribution distribution) {
+                                const SamplingOptions& options) {
   const int32_t placeholder = 0;  // `sample` takes the real tokens from the device
   std::vector<ops::Span> spans;
   std::vector<float> uniforms;
@@ -221,17 +304,21 @@ Tensor Decoder::step_as_prefill(const std::vector<Sequence*>& sequences,
     spans.push_back(span_of(*sequence, {&placeholder, 1}, sequence->position()));
     uniforms.push_back(next_uniform(*sequence));
   }
-  return sample(model_.make_batch(spans), upload(uniforms, model_.device()), distribution);
+  return sample(model_.make_batch(spans), upload(uniforms, model_.device()), options);
 }
 
 Step Decoder::launch(std::vector<Sequence*> sequences, const SamplingOptions& options) {
-  const Tensor results = model_.has_decode_kernels()
-                             ? step_on_kernels(sequences, options)
-                             : step_as_prefill(sequences, options.distribution);
+  const Tensor results = model_.has_decode_kernels() ? step_on_kernels(sequences, options)
+                                                     : step_as_prefill(sequences, options);
   const at::Device device = model_.device();
   Step step = {std::move(sequences),
                at::empty(results.sizes(), at::dtype(at::kInt).pinned_memory(device.is_cuda()))};
   step.results.copy_(results, /*non_blocking=*/true);
+  if (options.keep_routes) {
+    const Tensor routes = step_routes_.narrow(0, 0, results.size(1));
+    step.routes = at::empty(routes.sizes(), at::dtype(at::kInt).pinned_memory(device.is_cuda()));
+    step.routes.copy_(routes, /*non_blocking=*/true);
+  }
   if (device.is_cuda()) {
     step.done.emplace(device.type());
     step.done->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));

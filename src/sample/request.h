@@ -13,6 +13,10 @@ struct Reply {
   Tokens tokens;                // the stop token, if any, is the last
   std::vector<float> logprobs;  // under the distribution that was sampled
   bool truncated = false;       // it ran into its length limit
+
+  /// On request, [tokens, layers, experts per token]: the experts that each token of the prompt and
+  /// the reply went to, but for the last.
+  std::vector<int16_t> routes;
 };
 
 struct SamplingOptions {
@@ -28,6 +32,8 @@ struct SamplingOptions {
   int64_t prefill_tokens = 8192;  // in one forward pass
   int64_t cache_bytes = 0;        // 0 takes what is needed, up to most of the free memory
   bool graphs = true;
+
+  bool keep_routes = false;
 
   int64_t reply_limit(const Prompt& prompt) const {
     return prompt.max_new_tokens > 0 ? prompt.max_new_tokens : max_new_tokens;

@@ -12,6 +12,8 @@ constexpr int64_t kMaxNewTokens = int64_t{1} << 24;
 void validate(const Model& model, const std::vector<Prompt>& prompts,
               const SamplingOptions& options) {
   options.distribution.validate();
+  require(!options.keep_routes || model.routing().experts > 0,
+          "--routing-replay needs a model with experts");
   for (const auto& [name, value] : {std::pair("group_size", options.group_size),
                                     std::pair("max_sequences", options.max_sequences),
                                     std::pair("prefill_tokens", options.prefill_tokens)}) {
@@ -85,7 +87,7 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
       throw Interrupted();
     }
     if (const std::vector<Group> admitted = scheduler.admit(); !admitted.empty()) {
-      stats_.prefill_tokens += decoder_->prefill(admitted, options.prefill_tokens);
+      stats_.prefill_tokens += decoder_->prefill(admitted, options);
     }
     std::vector<Sequence*> sequences = scheduler.plan_step();
     const bool launching = !sequences.empty();

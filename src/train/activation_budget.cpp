@@ -36,7 +36,8 @@ bool ActivationBudget::keep_next_block() {
   room_before_ = now;
   // The block itself, and later one recomputed block with its gradients.
   const bool is_short = now <= reserved_ + 3 * largest_block_;
-  return !mesh_.cp.any(mesh_.tp.any(is_short));
+  // Groups of EP and of CP need not nest, so under EP all replicas agree.
+  return !(mesh_.ep.size() > 1 ? mesh_.replicas : mesh_.cp).any(mesh_.tp.any(is_short));
 }
 
 int64_t ActivationBudget::room() const {

@@ -6,6 +6,22 @@
 #include "core/random.h"
 
 namespace inphase {
+namespace {
+
+Tensor make_moment(const Parameter& parameter, const OptimizerOptions& options) {
+  const Tensor& owned = parameter.owned().value;
+  if (!parameter.spec().is_matrix()) {
+    return at::zeros_like(owned, at::kFloat);
+  }
+  if constexpr (kCudaBuilt) {
+    if (options.on_host && owned.is_cuda()) {
+      return ops::cuda::zeros_on_host(owned.sizes(), options.moment_dtype);
+    }
+  }
+  return at::zeros_like(owned, options.moment_dtype);
+}
+
+}  // namespace
 
 Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
     : options_(options), mesh_(parameters.mesh()), device_(parameters.options().device()) {
@@ -15,9 +31,7 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
     }
     Entry entry = {&parameter};
     if (options.kind == OptimizerOptions::Kind::kAdamW) {
-      const auto dtype = parameter.spec().is_matrix() ? options.moment_dtype : at::kFloat;
-      entry.moments = {at::zeros_like(parameter.owned().value, dtype),
-                       at::zeros_like(parameter.owned().value, dtype)};
+      entry.moments = {make_moment(parameter, options), make_moment(parameter, options)};
     }
     entries_.push_back(std::move(entry));
   }

@@ -16,6 +16,7 @@ struct OptimizerOptions {
   double clip_grad = 0;     // the greatest norm of the whole gradient; 0 is off
   at::ScalarType moment_dtype = at::kFloat;
   uint64_t seed = 0;
+  bool on_host = false;  // where a GPU's moments live
 };
 
 struct UpdateReport {

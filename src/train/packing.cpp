@@ -14,6 +14,8 @@ struct Piece {
   std::span<const int32_t> prefix;
   std::span<const int32_t> own;
   int64_t first_target;
+
+  int64_t inputs() const { return std::ssize(prefix) + std::ssize(own); }
 };
 
 using Pieces = std::span<const Piece>;
@@ -81,6 +83,42 @@ Tokens pad(const Model& model, std::vector<ops::Span>& spans) {
   return padding;
 }
 
+/// The row of a piece's input, given where the spans start.
+int64_t row_of(const Layout& layout, const std::vector<int32_t>& starts, Pieces pieces,
+               size_t piece, int64_t input) {
+  const size_t own = layout.own_span[piece];
+  const int64_t parent = layout.spans[own].parent;
+  const int64_t inherited = parent < 0 ? 0 : std::ssize(pieces[piece].prefix);
+  return input < inherited ? starts[parent] + input : starts[own] + input - inherited;
+}
+
+/// Sets what routers and indexers need to know of the rows `own_rows`, if they need anything.
+void describe_rows(const Model& model, Pieces pieces, const Layout& layout,
+                   const std::vector<int32_t>& starts, Range own_rows, ops::Batch& batch) {
+  const bool replays = !pieces.empty() && !pieces.front().example->routes.empty();
+  if (!replays && !model.tuning().needs_row_counts()) {
+    return;
+  }
+  const int64_t layers = model.config().layers;
+  const int64_t width = replays ? layers * model.routing().per_token : 0;
+  std::vector<float> counts(own_rows.size);
+  std::vector<int32_t> routes(own_rows.size * width, -1);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    for (int64_t input = 0; input < pieces[i].inputs(); ++input) {
+      const int64_t row = row_of(layout, starts, pieces, i, input) - own_rows.begin;
+      if (row >= 0 && row < own_rows.size) {
+        ++counts[row];
+        std::ranges::copy(pieces[i].example->routes.subspan(input * width, width),
+                          routes.begin() + row * width);
+      }
+    }
+  }
+  batch.row_counts = upload(counts, model.device());
+  if (replays) {
+    batch.routing.given = upload(routes, model.device()).view({own_rows.size, layers, -1});
+  }
+}
+
 Microbatch make_microbatch(const Model& model, Pieces pieces, int64_t step_targets) {
   Layout layout = lay_out(pieces);
   const Tokens padding = pad(model, layout.spans);
@@ -94,20 +132,17 @@ Microbatch make_microbatch(const Model& model, Pieces pieces, int64_t step_targe
                                                           model.cache_layout().conv_width),
                            .first_target = pieces.empty() ? 0 : pieces.front().first_target,
                            .step_targets = step_targets};
+  describe_rows(model, pieces, layout, starts, own_rows, microbatch.batch);
 
   Tokens targets;
   std::vector<int64_t> rows;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Example& example = *pieces[i].example;
-    const size_t own = layout.own_span[i];
-    const int64_t parent = layout.spans[own].parent;
-    const int64_t inherited = parent < 0 ? 0 : std::ssize(pieces[i].prefix);
     for (int64_t input = 0; input + 1 < std::ssize(example.tokens); ++input) {
       if (!example.is_target(input + 1)) {
         continue;
       }
-      const int64_t row =
-          input < inherited ? starts[parent] + input : starts[own] + input - inherited;
+      const int64_t row = row_of(layout, starts, pieces, i, input);
       if (row < own_rows.begin) {
         ++microbatch.first_target;
       } else if (row < own_rows.end()) {
@@ -177,6 +212,7 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
   require(max_rows > 0, "microbatch_tokens must be positive, but is ", max_rows);
   std::vector<Piece> pieces;
   int64_t targets = 0;
+  int64_t inputs = 0;
   for (size_t index = 0; index < examples.size(); ++index) {
     const Example& example = examples[index];
     model.check_tokens(example.tokens, "sequence", index);
@@ -186,6 +222,7 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
     if (const int64_t count = example.target_count(); count > 0) {
       pieces.push_back(cut(model, example, targets));
       targets += count;
+      inputs += pieces.back().inputs();
     }
   }
 
@@ -193,9 +230,10 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
   max_rows *= mesh.cp.size();
   const std::vector<Pieces> shares = deal(pieces, mesh.dp.size());
   std::vector<Pieces> runs = fill(shares[mesh.dp.rank()], max_rows);
-  // Replicas meet in their last microbatch, and under FSDP in every one.
+  // Replicas meet in their last microbatch, and under FSDP or EP in every one.
   size_t count = std::max<size_t>(runs.size(), targets > 0 ? 1 : 0);
-  for (const Pieces share : mesh.layout.fsdp ? shares : std::vector<Pieces>()) {
+  const bool in_step = mesh.layout.fsdp || mesh.ep.size() > 1;
+  for (const Pieces share : in_step ? shares : std::vector<Pieces>()) {
     count = std::max(count, fill(share, max_rows).size());
   }
   runs.resize(count);
@@ -204,6 +242,7 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
   microbatches.reserve(count);
   for (const Pieces run : runs) {
     microbatches.push_back(make_microbatch(model, run, targets));
+    microbatches.back().batch.step_rows = inputs;
   }
   return microbatches;
 }

@@ -15,6 +15,9 @@ struct Example {
   /// Neighbouring examples that agree on their first `shared_tokens` tokens compute them once.
   int64_t shared_tokens = 0;
 
+  /// The experts to replay for each token but the last, as `Reply::routes` has them; or empty.
+  std::span<const int16_t> routes;
+
   bool is_target(size_t index) const {
     return index > 0 && (loss_mask.empty() || loss_mask[index] != 0);
   }

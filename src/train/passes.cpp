@@ -70,7 +70,7 @@ class Stage {
       reduction_.report_ready(block.unit(), is_last);
     }
     if (pp_.is_first()) {
-      model_.embedding().accumulate_embedding_grad(batch.tokens, grad);
+      model_.accumulate_embedding_grad(batch, grad);
       reduction_.report_ready({&model_.embedding().weight()}, is_last);
     } else {
       finish_sending();

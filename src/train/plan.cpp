@@ -16,7 +16,8 @@ class StagePlan {
         step_(step),
         value_bytes_(static_cast<int64_t>(at::elementSize(step.dtype))),
         row_bytes_(model.config().hidden_width * value_bytes_),
-        stream_bytes_(stream_rows(mesh_, step.microbatch_rows) * row_bytes_) {}
+        stream_bytes_(stream_rows(mesh_, step.microbatch_rows) * row_bytes_),
+        streams_(model.residual_width() / model.config().hidden_width) {}
 
   LayoutPlan make() const {
     LayoutPlan plan;
@@ -34,12 +35,13 @@ class StagePlan {
     for (const Block& block : model_.blocks()) {
       const BranchCosts costs = block.branch().costs();
       const int64_t bytes = step_.microbatch_rows *
-                            (row_bytes_ + costs.kept_values * value_bytes_ + costs.kept_bytes);
+                                (row_bytes_ + costs.kept_values * value_bytes_ + costs.kept_bytes) +
+                            hyper_connection_bytes();
       kept += bytes;
       largest_block = std::max(largest_block, bytes);
     }
     const int64_t in_flight = std::min(mesh_.pp.size() - mesh_.pp.rank(), step_.microbatches);
-    const int64_t inputs = in_flight * stream_bytes_ * (std::ssize(model_.blocks()) + 2);
+    const int64_t inputs = in_flight * streams_ * stream_bytes_ * (std::ssize(model_.blocks()) + 2);
     const int64_t logits =
         mesh_.pp.is_last() ? Head::kernel_bytes(step_.microbatch_rows, model_.config().vocab_size) /
                                  mesh_.tp.size()
@@ -55,12 +57,17 @@ class StagePlan {
     return 2 * bytes * (group.size() - 1) / group.size();
   }
 
+  /// It keeps the streams in float32, and the branch's input and output.
+  int64_t hyper_connection_bytes() const {
+    return streams_ == 1 ? 0 : stream_bytes_ * (streams_ * kFloatBytes / value_bytes_ + 2);
+  }
+
   static int64_t owned_elements(const Parameter& parameter) {
     return c10::multiply_integers(parameter.owned_shape());
   }
 
-  int64_t whole_elements(const Parameter& parameter) const {
-    return owned_elements(parameter) * (parameter.is_sharded() ? mesh_.replicas.size() : 1);
+  static int64_t whole_elements(const Parameter& parameter) {
+    return owned_elements(parameter) * (parameter.is_sharded() ? parameter.replicas().size() : 1);
   }
 
   int64_t state_bytes(const Parameter& parameter) const {
@@ -84,7 +91,7 @@ class StagePlan {
       sent["gradient_copies"] += trained * owned * kFloatBytes;
     }
     if (!parameter.is_sharded()) {
-      sent["gradients"] += trained * all_reduce_bytes(mesh_.replicas, owned * kFloatBytes);
+      sent["gradients"] += trained * all_reduce_bytes(parameter.replicas(), owned * kFloatBytes);
       return;
     }
     int64_t gathers = trained;
@@ -96,7 +103,7 @@ class StagePlan {
       gathers = step_.microbatches * (table_uses > 0 ? table_uses : 2);
       reductions *= step_.microbatches * std::max<int64_t>(table_uses, 1);
     }
-    const int64_t others = mesh_.replicas.size() - 1;
+    const int64_t others = parameter.replicas().size() - 1;
     sent["weights"] += gathers * others * owned * value_bytes_;
     sent["gradients"] += reductions * others * owned * kFloatBytes;
   }
@@ -126,14 +133,17 @@ class StagePlan {
     Traffic each = {
         {"tp", crossing * (2 * std::ssize(model_.blocks()) + ends)},
         {"tp_logits", mesh_.pp.is_last() ? other_tp * rows * 3 * kFloatBytes : 0},
-        {"pp", mesh_.pp.is_last() ? 0 : stream_bytes_},
-        {"pp_back", mesh_.pp.is_first() ? 0 : stream_bytes_},
+        {"pp", mesh_.pp.is_last() ? 0 : streams_ * stream_bytes_},
+        {"pp_back", mesh_.pp.is_first() ? 0 : streams_ * stream_bytes_},
     };
     for (const Block& block : model_.blocks()) {
       const BranchCosts costs = block.branch().costs();
       each["cp_attention"] +=
           2 * rows * costs.exchanged_values * value_bytes_ * other_cp / mesh_.cp.size();
       each["cp_delta_net"] += 2 * other_cp * (costs.halo_values * value_bytes_ + costs.state_bytes);
+      each["cp_keys"] += other_cp * rows * value_bytes_ *
+                         (2 * costs.gathered_values + costs.gathered_forward_values);
+      each["ep"] += 2 * rows * costs.expert_bytes;
     }
     for (const auto& [purpose, bytes] : each) {
       sent[purpose] += bytes * step_.microbatches;
@@ -146,6 +156,7 @@ class StagePlan {
   int64_t value_bytes_;
   int64_t row_bytes_;
   int64_t stream_bytes_;  // of one microbatch's residual stream
+  int64_t streams_;
 };
 
 }  // namespace

@@ -50,8 +50,18 @@ void GradientReduction::report_ready(const Unit& unit, bool last_microbatch) {
 }
 
 void GradientReduction::start_bucket(const Unit& unit) {
-  Unit bucket = trained(unit);
-  std::erase_if(bucket, [](const Parameter* parameter) { return !parameter->is_sharded(); });
+  Unit dense;
+  Unit experts;
+  for (Parameter* parameter : trained(unit)) {
+    if (parameter->is_sharded()) {
+      (parameter->spec().of_experts ? experts : dense).push_back(parameter);
+    }
+  }
+  start_bucket_among(mesh_.replicas, std::move(dense));
+  start_bucket_among(mesh_.expert_replicas, std::move(experts));
+}
+
+void GradientReduction::start_bucket_among(const RankGroup& replicas, Unit bucket) {
   if (bucket.empty()) {
     return;
   }
@@ -65,7 +75,7 @@ void GradientReduction::start_bucket(const Unit& unit) {
   bucket_ = std::move(bucket);
   bucket_sums_ = at::empty({by_owner.size(1)}, by_owner.options());
   bucket_pending_ =
-      mesh_.replicas.named("gradients").start_reduce_scatter(bucket_sums_, by_owner.flatten());
+      replicas.named("gradients").start_reduce_scatter(bucket_sums_, by_owner.flatten());
 }
 
 void GradientReduction::finish_bucket() {
@@ -104,7 +114,7 @@ void GradientReduction::finish() {
 void GradientReduction::sum_small_parameters() {
   Tensors grads;
   for (Parameter* parameter : trained(model_.parameters().all())) {
-    if (!parameter->is_sharded()) {
+    if (!parameter->spec().is_matrix()) {
       grads.push_back(parameter->grad());
     }
   }

@@ -24,6 +24,7 @@ class GradientReduction {
 
  private:
   void start_bucket(const Unit& unit);
+  void start_bucket_among(const RankGroup& replicas, Unit bucket);
   void sum_small_parameters();
   void sum_copies_over_tp();
   void sum_both_ends();

@@ -12,6 +12,7 @@ VOCABULARY = 96
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 INDEX = "model.safetensors.index.json"
+STEERING = ("tid2eid", "e_score_correction_bias")
 LONG_PREFIX = "model.language_model."
 
 
@@ -101,7 +102,69 @@ WIDE = {
     "wide-qwen2-12-to-1": (QWEN2 | WIDTHS)
     | {"head_dim": 64, "num_attention_heads": 12, "num_key_value_heads": 1},
 }
-CONFIGS = NARROW | WIDE
+
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 24}
+QWEN3_5_MOE = without(QWEN3_5, "intermediate_size") | SHARED_EXPERT
+QWEN3_5_MOE["model_type"] = "qwen3_5_moe_text"
+DEEPSEEK = without(LLAMA, "intermediate_size", "num_key_value_heads") | {
+    "tie_word_embeddings": False,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "index_n_heads": 24,  # with few, scores tie at zero
+    "index_head_dim": 16,
+    "index_topk": 10,
+    "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128},
+}
+DEEPSEEK_V32 = DEEPSEEK | {
+    "model_type": "deepseek_v32",
+    "num_key_value_heads": 4,
+    "intermediate_size": 48,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "rope_scaling": DEEPSEEK["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+DEEPSEEK_V4 = DEEPSEEK | {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128, 0],
+    "compress_rope_theta": 2000,
+    "num_hash_layers": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "sliding_window": 12,
+    "o_groups": 2,
+    "o_lora_rank": 8,
+    "hc_sinkhorn_iters": 5,
+    "swiglu_limit": 1.5,  # low enough to cut
+}
+SPARSE = {
+    "qwen3-moe": QWEN3 | EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
+    "qwen3-next": without(QWEN3_5, "layer_types", "rope_parameters")
+    | SHARED_EXPERT
+    | {"model_type": "qwen3_next", "full_attention_interval": 2, "partial_rotary_factor": 0.25},
+    "qwen3.5-moe": QWEN3_5_MOE,
+    "deepseek-v3.2": DEEPSEEK_V32,
+    "deepseek-v4": DEEPSEEK_V4,
+}
+WIDE_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "qk_rope_head_dim": 64}
+WIDE_SPARSE = {
+    "wide-qwen3.5-moe": without(WIDE["wide-qwen3.5-equal-heads"], "intermediate_size")
+    | SHARED_EXPERT
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32},
+    "wide-deepseek-v3.2": DEEPSEEK_V32 | WIDE_INDEXER | {"kv_lora_rank": 512, "vocab_size": 264},
+    "wide-deepseek-v4": DEEPSEEK_V4 | WIDE_INDEXER | {"head_dim": 512, "vocab_size": 264},
+}
+CONFIGS = NARROW | WIDE | SPARSE | WIDE_SPARSE
 
 
 def draw(name, shape, config, generator):
@@ -109,8 +172,13 @@ def draw(name, shape, config, generator):
     noise = torch.randn(shape, generator=generator)
     if name.endswith("A_log"):
         values = noise / 2 - 4  # a memory of about a hundred tokens, so that leaks show
+    elif name.endswith("tid2eid"):
+        order = torch.rand(shape[0], config["n_routed_experts"], generator=generator).argsort()
+        return order[:, : shape[1]].contiguous()
     elif name.endswith("norm.weight"):
-        adds_one = config["model_type"] == "qwen3_5_text" and "linear_attn" not in name
+        adds_one = (
+            config["model_type"].startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        )
         values = noise / 4 + (0 if adds_one else 1)
     elif len(shape) == 1:
         values = noise / 4
@@ -126,9 +194,10 @@ def random_tensors(config, seed=0):
             transformers.AutoConfig.for_model(**fields)
         )
     generator = torch.Generator().manual_seed(seed)
+    steering = [(name, x) for name, x in model.named_buffers() if name.endswith(STEERING)]
     return {
-        name: draw(name, parameter.shape, config, generator)
-        for name, parameter in model.named_parameters()
+        name: draw(name, tensor.shape, config, generator)
+        for name, tensor in [*model.named_parameters(), *steering]
     }
 
 

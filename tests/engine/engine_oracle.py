@@ -1,5 +1,7 @@
 """What transformers computes on the CPU, and how far the engine is from it."""
 
+import re
+
 import torch
 import transformers
 
@@ -9,7 +11,14 @@ def load_oracle(folder, dtype=torch.float32):
         folder, dtype=dtype, output_loading_info=True
     )
     assert not report["missing_keys"]
-    return model
+    # V4 keeps its norms in float32, whose results its own bfloat16 layers then refuse.
+    return model.to(dtype) if model.config.model_type == "deepseek_v4" else model
+
+
+def linear_layers(oracle):
+    """A pattern for peft, which would take a list of names to mean the routed experts too."""
+    plain = [name for name, module in oracle.named_modules() if type(module) is torch.nn.Linear]
+    return "|".join(re.escape(name) for name in plain if name != "lm_head")
 
 
 def next_token_logits(oracle, sequences):
@@ -56,9 +65,18 @@ def mean_loss_and_gradients(oracle, sequences, masks=None):
     logprobs = torch.cat(sequence_logprobs(oracle, sequences))
     targets = logprobs if masks is None else logprobs[joined(mask[1:] for mask in masks) > 0]
     loss = -targets.mean()
+    return logprobs.detach(), loss.item(), gradients_of(loss, oracle)
+
+
+def gradients_of(loss, oracle):
+    """Of all weights but the indexers'. Experts are stacked into one matrix, as ours are."""
     names, parameters = zip(*oracle.named_parameters(), strict=True)
-    gradients = dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
-    return logprobs.detach(), loss.item(), gradients
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return {
+        name: gradient.flatten(0, 1) if ".experts." in name else gradient
+        for name, gradient in zip(names, gradients, strict=True)
+        if ".indexer." not in name
+    }
 
 
 def joined(lists):
@@ -67,7 +85,8 @@ def joined(lists):
 
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
-    return ((actual.cpu().double() - expected.double()).norm() / expected.double().norm()).item()
+    gap = (actual.cpu().double() - expected.double()).norm()
+    return 0.0 if gap == 0 else (gap / expected.double().norm()).item()
 
 
 def assert_all_close(actual, expected, tolerance):

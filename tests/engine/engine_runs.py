@@ -42,6 +42,13 @@ OPTIONS = {
     "kl_loss_type": "k3",
     "entropy_coef": 0.0,
     "std_normalization": True,
+    "optimizer_on_host": False,
+    "routing_replay": False,
+    "balance_loss_coef": 0.0,
+    "selection_bias_rate": 0.0,
+    "indexer_loss_coef": 0.0,
+    "quantization": "none",
+    "int4_group_size": 8,
 }
 SAMPLING = {
     "max_new_tokens": 8,

@@ -4,14 +4,14 @@ import functools
 
 import pytest
 import torch
-from engine_models import NARROW, random_sequences
+from engine_models import NARROW, SPARSE, random_sequences
 from engine_oracle import assert_all_close, joined, mean_loss_and_gradients
 from inphase._engine import Row
 
 TOLERANCE = 1e-4
-SEQUENCES = random_sequences([63, 1, 200, 2, 64, 3, 65, 66])
+SEQUENCES = random_sequences([63, 1, 270, 2, 64, 3, 65, 66])
 ROWS = [Row(sequence) for sequence in SEQUENCES]
-ONE_OF_EACH_MIXER = ["llama-biases", "qwen3.5"]
+ONE_OF_EACH_MIXER = ["llama-biases", "qwen3.5", "deepseek-v3.2", "deepseek-v4"]
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def expected(zoo):
     return functools.cache(lambda name: mean_loss_and_gradients(zoo.oracle(name), SEQUENCES))
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", NARROW | SPARSE)
 def test_logprobs_and_loss_match_transformers(zoo, expected, name):
     logprobs, loss, _ = expected(name)
     model = zoo.load(name)
@@ -29,7 +29,7 @@ def test_logprobs_and_loss_match_transformers(zoo, expected, name):
     assert model.loss(ROWS) == pytest.approx(loss, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", NARROW | SPARSE)
 def test_every_gradient_matches_transformers(zoo, expected, name):
     assert_all_close(zoo.load(name).gradients(ROWS), expected(name)[2], TOLERANCE)
 

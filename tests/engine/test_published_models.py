@@ -10,10 +10,9 @@ import transformers
 from engine_models import read_tensors, write_folder
 from engine_oracle import assert_same_bits, joined, load_oracle, sequence_logprobs
 from huggingface_hub import snapshot_download
-from inphase._engine import InputError, Model, Row, SamplingOptions, inspect_model
+from inphase._engine import Model, Row, SamplingOptions, inspect_model
 from tokenizers import Tokenizer
 
-SUPPORTED = {"llama", "qwen2", "qwen3", "qwen3_5"}
 TEXTS = [
     "The capital of France is Paris, and the capital of Japan is Tokyo.",
     "def fibonacci(n):\n    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)\n" * 3,
@@ -21,15 +20,11 @@ TEXTS = [
 ]
 
 
-def test_each_config_is_counted_like_transformers_or_refused(published, tmp_path):
+def test_each_config_is_counted_like_transformers(published, tmp_path):
     counted = 0
     for path in sorted((published / "configs").glob("*.json")):
         fields = json.loads(path.read_text())
         folder = write_folder(tmp_path / path.stem, fields)
-        if fields["model_type"] not in SUPPORTED:
-            with pytest.raises(InputError, match=r"is not supported|quantised"):
-                inspect_model(folder, random_weights=True)
-            continue
         config = transformers.AutoConfig.from_pretrained(folder)
         with torch.device("meta"):
             oracle = transformers.AutoModelForCausalLM.from_config(config.get_text_config())

@@ -5,8 +5,8 @@ import peft
 import pytest
 import torch
 from edge_support import write_rows
-from engine_models import CONFIGS, random_tensors, write_folder
-from engine_oracle import load_oracle
+from engine_models import CONFIGS, SPARSE, WIDE_SPARSE, random_tensors, write_folder
+from engine_oracle import linear_layers, load_oracle
 from parallel_ranks import parity_reward, train
 
 # No layout divides this evenly.
@@ -20,6 +20,10 @@ MODELS = {
     "hybrid": HYBRID,
     "hybrid-untied": HYBRID | {"tie_word_embeddings": False, "num_key_value_heads": 1},
     "llama-biases": CONFIGS["llama-biases"] | {"vocab_size": VOCABULARY},
+    **{name: config | {"vocab_size": VOCABULARY} for name, config in SPARSE.items()},
+    # These still fit the kernels when TP halves them.
+    "wide": CONFIGS["wide-qwen3.5-equal-heads"] | {"intermediate_size": 144, "vocab_size": 272},
+    **{name: config | {"vocab_size": 272} for name, config in WIDE_SPARSE.items()},
 }
 LENGTHS = [37, 51, 40, 2, 150, 9, 3, 64, 65, 5, 90, 4, 8, 8, 2, 2, 130, 21, 33, 7, 70]
 
@@ -47,8 +51,9 @@ class Jobs:
     def adapter(self, name):
         """With B away from zero."""
         torch.manual_seed(0)
-        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear")
-        model = peft.get_peft_model(load_oracle(self.model(name)), settings)
+        oracle = load_oracle(self.model(name))
+        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules=linear_layers(oracle))
+        model = peft.get_peft_model(oracle, settings)
         for key, parameter in model.named_parameters():
             if "lora_" in key:
                 parameter.data = torch.randn_like(parameter) / 8
@@ -91,6 +96,13 @@ class Jobs:
                 "updates_per_step": 2,
                 "microbatch_tokens": 200,
             }
+        if "aux" in words:
+            options["balance_loss_coef"] = 0.5
+            if model.startswith("deepseek"):
+                options["indexer_loss_coef"] = 0.5
+                options["selection_bias_rate"] = 0 if "lora" in words else 0.01
+        if "replay" in words:
+            options["routing_replay"] = True
         if "filtered" in words:
             options |= {"top_k": 20, "top_p": 0.9}
         if "recompute" in words:

@@ -54,6 +54,7 @@ class Failure:
 
 
 def run_rank(environment, options, prepare, report):
+    os.environ.pop("INPHASE_FORBID_FALLBACK", None)  # the fork server may have started under it
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:
@@ -70,6 +71,7 @@ class Ranks:
     def __init__(self, count, options, prepare=None):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        shared |= {name: value for name, value in os.environ.items() if name.startswith("INPHASE_")}
         self.processes, self.reports = [], []
         for rank in range(count):
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}

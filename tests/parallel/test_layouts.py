@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from edge_support import write_rows
-from engine_models import EMBEDDING, random_tensors, read_tensors, write_folder
+from engine_models import EMBEDDING, SPARSE, random_tensors, read_tensors, write_folder
 from parallel_checks import TOLERANCE, assert_same_training, errors_of, parse_layout, read_whole
 from parallel_ranks import Ranks, train
 
@@ -29,7 +29,16 @@ COVERING = [
     ("tp2", "hybrid grpo filtered"),
     ("dp2+tp4", "llama-biases"),
     ("tp2+sp+pp2", "llama-biases grpo lora"),
+    ("dp2+ep2", "qwen3-moe grpo replay aux"),
+    ("dp2+overlap+cp2+ep2", "qwen3-next aux"),
+    ("dp2+tp2+sp+ep2", "qwen3-next grpo lora"),
+    ("dp2+fsdp+pp2+ep2", "qwen3.5-moe grpo replay recompute"),
+    ("tp2+cp2", "deepseek-v3.2 aux lora"),
+    ("dp3+fsdp+pp2", "deepseek-v3.2 grpo aux"),
+    ("tp2+sp+cp2+pp2+ep2", "deepseek-v4 grpo aux replay"),
+    ("cp3+fsdp", "deepseek-v4 aux"),
 ]
+EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep2", "dp2+tp2+sp+cp2+ep4"]
 
 
 def pytest_generate_tests(metafunc):
@@ -39,6 +48,8 @@ def pytest_generate_tests(metafunc):
     if metafunc.config.getoption("--all-layouts"):
         jobs = ["hybrid", "hybrid lora", "hybrid-untied grpo recompute", "hybrid grpo lora"]
         cases = [*cases, *itertools.product([*AXES, *PAIRS, *LARGER, EVERYTHING], jobs)]
+        jobs = [f"{name} {words}" for name in SPARSE for words in ("aux", "grpo lora replay")]
+        cases += itertools.product([*AXES, *EXPERT_LAYOUTS], jobs)
     metafunc.parametrize(("layout", "job"), list(dict.fromkeys(cases)))
 
 
@@ -78,15 +89,44 @@ def test_awkward_batches(jobs, layout, lengths, tmp_path):
     assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))
 
 
+@pytest.mark.parametrize(
+    ("layout", "job"),
+    [
+        ("dp4+ep4", "qwen3-moe"),  # three ranks have no rows, and some get no token
+        ("dp4+ep4", "qwen3-moe grpo"),  # or no prompt
+        ("cp3", "deepseek-v4 aux"),  # no block is complete
+    ],
+)
+def test_one_short_row_with_experts(jobs, layout, job, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6]}])
+    options = jobs.options(job) | {"data": data, "steps": 2}
+    ranks, flags = parse_layout(layout)
+    train(1, options | {"out": tmp_path / "alone"})
+    train(ranks, options | flags | {"out": tmp_path / "spread"})
+    assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))
+
+
 def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):
     train(4, jobs.options("hybrid") | {"out": tmp_path / "run", "tp": 2, "lr": 0, "steps": 1})
     exported, start = read_tensors(tmp_path / "run/model"), read_tensors(jobs.root / "hybrid")
     assert [name for name, x in start.items() if not torch.equal(x, exported[name])] == []
 
 
-@pytest.mark.parametrize("layout", ["dp2+fsdp", "tp2+sp", "cp2", "pp2"])
-def test_bfloat16_is_within_twice_the_error_of_one_device(jobs, layout, tmp_path):
-    options = jobs.options("hybrid") | {"dtype": "bfloat16", "moment_dtype": "float32", "steps": 1}
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [
+        *((layout, "wide") for layout in ("dp2+fsdp", "tp2", "tp2+sp", "cp2", "pp2")),
+        ("dp2+ep2", "wide-qwen3.5-moe"),
+        ("tp2", "wide-deepseek-v3.2"),
+        ("cp2+ep2", "wide-deepseek-v4"),
+    ],
+)
+def test_bfloat16_is_within_twice_the_error_of_one_device(
+    jobs, layout, model, tmp_path, monkeypatch
+):
+    exact_run = jobs.alone(model)
+    monkeypatch.setenv("INPHASE_FORBID_FALLBACK", "1")
+    options = jobs.options(model) | {"dtype": "bfloat16", "moment_dtype": "float32", "steps": 1}
     ranks, flags = parse_layout(layout)
     train(1, options | {"out": tmp_path / "alone"})
     train(ranks, options | flags | {"out": tmp_path / "spread"})
@@ -95,8 +135,9 @@ def test_bfloat16_is_within_twice_the_error_of_one_device(jobs, layout, tmp_path
         moments = sorted(read_whole(out, 1, "optimizer").items())
         return torch.cat([x.flatten() for name, x in moments if name.endswith(".exp_avg")])
 
-    exact = gradient(jobs.alone("hybrid"))
+    exact = gradient(exact_run)
     alone, spread = ((gradient(tmp_path / name) - exact).norm() for name in ("alone", "spread"))
+    print(f"{layout}: {spread / alone:.2f} times the error of one device")
     assert spread <= 2 * alone
 
 

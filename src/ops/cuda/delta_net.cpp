@@ -1,10 +1,8 @@
 #include "ops/delta_net.h"
 
 #include "core/autograd.h"
-#include "kernels/conv.h"
-#include "kernels/delta_gates.h"
 #include "kernels/delta_step.h"
-#include "kernels/norm.h"
+#include "ops/cuda/delta_net_steps.h"
 #include "ops/cuda/delta_rule.h"
 #include "ops/cuda/views.h"
 #include "ops/rows.h"
@@ -46,26 +44,17 @@ Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
 /// The layer over a packed batch, with what its backward pass needs.
 class PackedPass {
  public:
-  PackedPass(Tensor projected, DeltaNetWeights weights, const DeltaNetShape& shape,
+  PackedPass(const Tensor& projected, const DeltaNetWeights& weights, const DeltaNetShape& shape,
              const Batch& batch)
-      : projected_(std::move(projected)),
-        weights_(std::move(weights)),
-        shape_(shape),
-        rows_(projected_.size(0)),
-        chunks_(batch.segments.chunks),
-        history_rows_(batch.history_rows),
-        levels_(batch.levels) {}
+      : steps_(projected, weights, shape, batch), shape_(shape), levels_(batch.levels) {}
 
   Tensor forward(const Batch& batch, const DeltaNetCache& cache, bool keep_for_backward) {
     const bool cached = cache.states.defined();
-    const Tensor qkv = activations(shape_.conv_columns());
-    const Tensor history = cached ? cache.windows.flatten(0, 1) : projected_;
-    kernels::causal_conv_forward(conv(history), output(qkv), stream());
-    const Tensor g = per_head();
-    const Tensor beta = per_head();
-    kernels::delta_gates_forward(gates(), pointer(g), pointer(beta), stream());
+    const Tensor& projected = steps_.projected();
+    const Tensor qkv = steps_.convolve(cached ? cache.windows.flatten(0, 1) : projected);
+    const auto [g, beta] = steps_.gates();
 
-    mixed_ = activations(shape_.value_columns());
+    mixed_ = steps_.activations(shape_.value_columns());
     const DeltaRulePass::Options options = {
         .rule = {.scale = shape_.query_scale()},
         .keep_for_backward = keep_for_backward,
@@ -80,40 +69,30 @@ class PackedPass {
                           DeltaRuleResult{rows_of(level, mixed_), state});
     }
     if (cached) {
-      store_conv_windows(projected_.narrow(1, 0, shape_.conv_columns()), batch, cache.windows);
+      store_conv_windows(projected.narrow(1, 0, shape_.conv_columns()), batch, cache.windows);
       cache.states.index_copy_(0, batch.slots.to(at::kLong), state);
     }
     if (options.leave_chunk_open) {
       keep_open_chunks(rule_inputs(levels_.front(), qkv, g, beta, state), batch, cache);
     }
-
-    Tensor result = activations(shape_.value_columns());
-    kernels::gated_norm_forward(norm(), output(result), stream());
-    return result;
+    return steps_.normalise(mixed_);
   }
 
   /// The gradients of the projection, the conv, a_log, dt_bias and the norm.
   Tensors backward(const Tensor& d_result) const {
-    const Tensor d_projected = activations(projected_.size(1));
-    const Tensor d_mixed = activations(shape_.value_columns());
-    const int parts = partial_sums(rows_, 4);
-    const Tensor d_norm = floats({parts, shape_.value_width});
-    kernels::gated_norm_backward(norm(), input(d_result), output(d_mixed),
-                                 output(z_columns(d_projected)), pointer(d_norm), parts, stream());
+    const Tensor& projected = steps_.projected();
+    const Tensor d_projected = steps_.activations(projected.size(1));
+    const Tensor d_mixed = steps_.activations(shape_.value_columns());
+    const Tensor d_norm = steps_.normalise_back(mixed_, d_result, d_mixed, d_projected);
 
-    const Tensor d_qkv = activations(shape_.conv_columns());
-    const Tensor d_g = per_head();
-    const Tensor d_beta = per_head();
+    const Tensor d_qkv = steps_.activations(shape_.conv_columns());
+    const Tensor d_g = steps_.per_head();
+    const Tensor d_beta = steps_.per_head();
     backward_through_rules(d_mixed, d_qkv, d_g, d_beta);
 
-    const int gate_parts = partial_sums(rows_, 24);
-    const Tensor d_gate_weights = floats({gate_parts, 2, shape_.value_heads});
-    kernels::delta_gates_backward(gates(), pointer(d_g), pointer(d_beta),
-                                  output(gate_columns(d_projected)), pointer(d_gate_weights),
-                                  gate_parts, stream());
-    const Tensor d_gates = sum_parts(d_gate_weights);
-    const Tensor d_conv = backward_through_conv(d_qkv, d_projected);
-    return {d_projected, d_conv, d_gates[0], d_gates[1], sum_parts(d_norm)};
+    const Tensor d_gates = steps_.gates_back(d_g, d_beta, d_projected);
+    const Tensor d_conv = steps_.convolve_back(projected, d_qkv, d_projected, d_projected);
+    return {d_projected, d_conv, d_gates[0], d_gates[1], d_norm};
   }
 
  private:
@@ -149,32 +128,10 @@ class PackedPass {
     }
   }
 
-  Tensor backward_through_conv(const Tensor& d_qkv, const Tensor& d_projected) const {
-    const int64_t columns = shape_.conv_columns();
-    const Tensor d_weight = floats({chunks_.size(0), columns, 1, shape_.conv_width});
-    const Tensor d_history = history_rows_.defined()
-                                 ? empty(projected_, {history_rows_.indices().numel(), columns})
-                                 : Tensor();
-    kernels::causal_conv_backward(conv(projected_), input(d_qkv),
-                                  {output(d_projected), output(d_history), pointer(d_weight)},
-                                  stream());
-    if (d_history.defined()) {
-      cuda::add_rows(d_projected.narrow(1, 0, columns), history_rows_, d_history);
-    }
-    return sum_parts(d_weight);
-  }
-
-  Tensor activations(int64_t columns) const { return empty(projected_, {rows_, columns}); }
-  Tensor floats(at::IntArrayRef shape) const { return empty(projected_, shape, at::kFloat); }
-  Tensor per_head() const { return floats({rows_, shape_.value_heads}); }
   Tensor empty_state(const Level& level) const {
-    return DeltaRulePass::empty_state(projected_, level.segments, shape_.value_heads);
+    return DeltaRulePass::empty_state(mixed_, level.segments, shape_.value_heads);
   }
 
-  Tensor z_columns(const Tensor& all) const {
-    return all.narrow(1, shape_.conv_columns(), shape_.value_columns());
-  }
-  Tensor gate_columns(const Tensor& all) const { return all.slice(1, shape_.first_gate_column()); }
   static Tensor rows_of(const Level& level, const Tensor& all) {
     return all.narrow(0, level.first_row, level.segments.rows());
   }
@@ -188,35 +145,8 @@ class PackedPass {
     return {parts[0], parts[1], parts[2], rows_of(level, g), rows_of(level, beta), state};
   }
 
-  kernels::CausalConv conv(const Tensor& history) const {
-    return {
-        .x = input(projected_),
-        .weight = pointer(weights_.conv),
-        .columns = narrow_int(shape_.conv_columns()),
-        .chunks = reinterpret_cast<const kernels::Chunk*>(pointer<int32_t>(chunks_)),
-        .chunk_count = narrow_int(chunks_.size(0)),
-        .history_rows = pointer<int64_t>(history_rows_.indices()),
-        .history = input(history),
-    };
-  }
-
-  kernels::DeltaGates gates() const {
-    const Tensor b_and_a = gate_columns(projected_);
-    return {input(b_and_a), pointer(weights_.a_log),        pointer(weights_.dt_bias),
-            rows_,          narrow_int(shape_.value_heads), narrow_int(b_and_a.size(1))};
-  }
-
-  kernels::GatedNorm norm() const {
-    return {input(mixed_), input(z_columns(projected_)),   pointer(weights_.norm),
-            rows_,         narrow_int(shape_.value_heads), shape_.eps};
-  }
-
-  Tensor projected_;
-  DeltaNetWeights weights_;
+  DeltaNetSteps steps_;
   DeltaNetShape shape_;
-  int64_t rows_;
-  Tensor chunks_;
-  RowMap history_rows_;
   std::vector<Level> levels_;
   std::vector<DeltaRulePass> rules_;
   Tensor mixed_;
@@ -231,7 +161,7 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
   }
   const Tensors sources = {projected, weights.conv, weights.a_log, weights.dt_bias, weights.norm};
   const bool differentiable = needs_backward(sources);
-  PackedPass pass(projected.detach(), weights, shape, batch);
+  PackedPass pass(projected, weights, shape, batch);
   Tensor result = pass.forward(batch, cache, differentiable);
   if (differentiable) {
     record_backward("DeltaNet", sources, {result}, [pass = std::move(pass)](const Tensors& grads) {

@@ -1,9 +1,10 @@
 // RMSNorm, SwiGLU and AdamW on their kernels.
 
 #include "core/autograd.h"
+#include "core/error.h"
 #include "kernels/adamw.h"
 #include "kernels/norm.h"
-#include "kernels/swiglu.h"
+#include "kernels/scaled_swiglu.h"
 #include "ops/adamw.h"
 #include "ops/cuda/views.h"
 #include "ops/norm.h"
@@ -57,6 +58,36 @@ Tensor swiglu(const Tensor& gate_up) {
     });
   }
   return result;
+}
+
+Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit) {
+  const auto describe = [=] {
+    return kernels::ScaledSwiGlu{describe_swiglu(gate_up), pointer(factors), limit};
+  };
+  Tensor result = empty(gate_up, {gate_up.size(0), gate_up.size(1) / 2});
+  kernels::scaled_swiglu_forward(describe(), output(result), stream());
+  if (needs_backward({gate_up, factors})) {
+    record_backward("ScaledSwiGlu", {gate_up, factors}, {result}, [=](const Tensors& grads) {
+      const Tensor d_result = with_aligned_rows(grads[0]);
+      const Tensor d_gate_up = empty(gate_up, gate_up.sizes());
+      const Tensor d_factors = factors.defined() ? at::empty_like(factors) : Tensor();
+      kernels::scaled_swiglu_backward(describe(), input(d_result), output(d_gate_up),
+                                      pointer(d_factors), stream());
+      return Tensors{d_gate_up, d_factors};
+    });
+  }
+  return result;
+}
+
+Tensor zeros_on_host(at::IntArrayRef shape, at::ScalarType dtype) {
+  // Torch's allocator of pinned memory would round each size up to a power of two.
+  const size_t bytes = c10::multiply_integers(shape) * at::elementSize(dtype);
+  void* memory = nullptr;
+  require(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped) == cudaSuccess,
+          "the host has too little memory that can be pinned for --optimizer-on-host");
+  return at::from_blob(
+             memory, shape, [](void* freed) { cudaFreeHost(freed); }, dtype)
+      .zero_();
 }
 
 void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,

@@ -7,6 +7,7 @@
 #include <ATen/cuda/Exceptions.h>
 
 #include "kernels/thin_product.h"
+#include "ops/cuda/fp8.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -18,7 +19,10 @@ constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
 cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix) {
   TORCH_CHECK(has_aligned_rows(matrix), "a matrix product was given unaligned rows");
   cublasLtMatrixLayoutOpaque_t layout;
-  const cudaDataType type = matrix.scalar_type() == at::kFloat ? CUDA_R_32F : CUDA_R_16BF;
+  cudaDataType type = matrix.scalar_type() == at::kFloat ? CUDA_R_32F : CUDA_R_16BF;
+  if (matrix.scalar_type() == at::kFloat8_e4m3fn) {
+    type = CUDA_R_8F_E4M3;
+  }
   TORCH_CUDABLAS_CHECK(
       cublasLtMatrixLayoutInit(&layout, type, matrix.size(1), matrix.size(0), matrix.stride(0)));
   return layout;
@@ -27,6 +31,8 @@ cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix) {
 struct Factor {
   const Tensor& matrix;
   cublasOperation_t operation;
+  const float* scales = nullptr;  // of an FP8 matrix
+  cublasLtMatmulMatrixScale_t scaling = CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
 };
 
 /// out = left * right + addend, where the addend may be undefined or `out` itself.
@@ -40,6 +46,12 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, right.operation);
   set(CUBLASLT_MATMUL_DESC_TRANSB, left.operation);
+  if (left.scales != nullptr) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, right.scales);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, right.scaling);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, left.scales);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, left.scaling);
+  }
 
   cublasLtMatmulPreferenceOpaque_t preference;
   TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&preference));
@@ -96,6 +108,20 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
     multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual, numerics);
   }
   return out;
+}
+
+Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics) {
+  Tensor out = empty(x, {x.size(0), weight.size(0)}, at::kFloat);
+  multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, {}, numerics);
+  return out;
+}
+
+void multiply_fp8(const Tensor& out, const Rounded& left, const Rounded& right, Fp8Blocks blocks,
+                  const Tensor& addend) {
+  const auto scaling = blocks == Fp8Blocks::kSquares ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                                                     : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+  multiply(out, {left.values, CUBLAS_OP_N, pointer(left.scales)},
+           {right.values, CUBLAS_OP_T, pointer(right.scales), scaling}, addend);
 }
 
 Tensor project_back(const Tensor& d_out, const Tensor& weight) {

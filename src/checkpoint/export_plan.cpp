@@ -1,0 +1,151 @@
+#include "checkpoint/export_plan.h"
+
+#include <set>
+
+#include "checkpoint/expert_names.h"
+#include "checkpoint/int4_export.h"
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+at::ScalarType parse_stored_dtype(const std::string& name) {
+  if (name == "float16") {
+    return at::kHalf;
+  }
+  require(name == "float32" || name == "bfloat16", "cannot export as '", name,
+          "'; use float32, bfloat16 or float16");
+  return name == "float32" ? at::kFloat : at::kBFloat16;
+}
+
+/// Where and how some rows of a section are written.
+struct Target {
+  std::string file;
+  std::string name;
+  std::vector<int64_t> shape;
+  at::ScalarType dtype;
+  Range rows;
+};
+
+std::string file_of(const StoredWeight& weight) {
+  return weight.values.file.filename().string();
+}
+
+at::ScalarType plain_dtype(const StoredWeight& weight) {
+  return weight.is_quantised() ? at::kBFloat16 : weight.values.scalar_type();
+}
+
+class Planner {
+ public:
+  Planner(const ModelFolder& source, const WeightSource& weights, const ExportOptions& options)
+      : source_(source), weights_(weights), options_(options) {}
+
+  void add(const Section& section, const ParameterSpec& spec) {
+    const bool is_int4 = spec.quantisation.format == ops::Quantisation::Format::kInt4;
+    const std::vector<Target> targets = source_.weights().empty()
+                                            ? std::vector{fresh_target(section, spec)}
+                                            : stored_targets(section);
+    for (Target target : targets) {
+      if (!options_.dtype.empty() && spec.id_limit == 0) {
+        target.dtype = parse_stored_dtype(options_.dtype);
+      }
+      if (is_int4 && options_.int4) {
+        add_int4(section, target, *options_.int4);
+        continue;
+      }
+      shards_[target.file].push_back({make_header(target.name, target.shape, target.dtype),
+                                      [read = reader(section, target.rows), dtype = target.dtype] {
+                                        return read().to(dtype);
+                                      }});
+    }
+  }
+
+  /// With the tensors that are not the model's.
+  Shards finish() {
+    for (const auto& [name, weight] : source_.weights()) {
+      if (!used_.contains(&weight)) {
+        shards_[file_of(weight)].push_back(passed_through(weight));
+      }
+    }
+    return std::move(shards_);
+  }
+
+ private:
+  static PendingTensor passed_through(const StoredWeight& weight) {
+    if (!weight.is_quantised()) {
+      return {weight.values, [&weight] { return weight.values.read_bytes(); }};
+    }
+    return {make_header(weight.name, weight.shape, at::kBFloat16), [&weight] {
+              return weight.read({0, weight.matrix_rows()}, weight.matrix_rows()).to(at::kBFloat16);
+            }};
+  }
+
+  Target fresh_target(const Section& section, const ParameterSpec& spec) const {
+    Target target = {kWeightsFile, section.name, section.shape, at::kLong, {0, section.shape[0]}};
+    if (spec.id_limit == 0) {
+      const bool is_wide = spec.stays_float;
+      target.dtype =
+          is_wide ? at::kFloat
+                  : parse_stored_dtype(options_.dtype.empty() ? source_.config().published_dtype
+                                                              : options_.dtype);
+    }
+    if (spec.of_experts) {
+      target.shape = {section.stacked, section.shape[0] / section.stacked, section.shape[1]};
+    }
+    return target;
+  }
+
+  std::vector<Target> stored_targets(const Section& section) {
+    std::vector<StoredPart> parts = source_.parts_of(section);
+    if (section.name == source_.prefix() + kEmbeddingName && source_.tied_copy() != nullptr) {
+      parts.push_back({source_.tied_copy(), parts.front().rows});
+    }
+    std::vector<Target> targets;
+    for (const auto& [weight, rows] : parts) {
+      used_.insert(weight);
+      targets.push_back(
+          {file_of(*weight), weight->name, weight->shape, plain_dtype(*weight), rows});
+    }
+    return targets;
+  }
+
+  std::function<Tensor()> reader(const Section& section, Range rows) const {
+    const Box box = {rows, Box::all_of(section.shape).columns};
+    return [&weights = weights_, section, box] { return weights(section, box); };
+  }
+
+  /// The format knows only linear layers, so experts that were stored together come apart.
+  void add_int4(const Section& section, const Target& target, const Int4Training& training) {
+    const std::vector<std::string> modules =
+        target.name.ends_with(".weight")
+            ? std::vector{target.name.substr(0, target.name.rfind('.'))}
+            : expert_modules(section);
+    Range rows = {target.rows.begin, target.rows.size / std::ssize(modules)};
+    for (const std::string& module : modules) {
+      const Box box = {rows, {0, section.shape[1]}};
+      std::ranges::move(int4_tensors(module, box, reader(section, rows), training),
+                        std::back_inserter(shards_[target.file]));
+      rows.begin += rows.size;
+    }
+  }
+
+  const ModelFolder& source_;
+  const WeightSource& weights_;
+  const ExportOptions& options_;
+  std::set<const StoredWeight*> used_;
+  Shards shards_;
+};
+
+}  // namespace
+
+Shards plan_shards(const ModelFolder& source, const WeightSource& weights,
+                   const ExportOptions& options) {
+  const auto model = source.declare({.tuning = options.int4 ? options.int4->tuning : Tuning()});
+  Planner planner(source, weights, options);
+  for (const SectionRef& ref : sections_of(model->parameters())) {
+    planner.add(ref.section(), ref.parameter->spec());
+  }
+  return planner.finish();
+}
+
+}  // namespace inphase

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "checkpoint/export.h"
+
+// The `pack-quantized` format of compressed-tensors.
+namespace inphase {
+
+/// The tensors of the linear layer `module`, which has the shape of `box` and the masters that
+/// `read` gives.
+std::vector<PendingTensor> int4_tensors(const std::string& module, const Box& box,
+                                        const std::function<Tensor()>& read,
+                                        const Int4Training& training);
+
+/// The `quantization_config` of a folder in which the modules `plain` are not quantised.
+Json int4_config(const std::vector<std::string>& plain, const Int4Training& training);
+
+}  // namespace inphase

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "kernels/types.h"
+
+// A copy is one token on its way to one expert. Widths are multiples of 8.
+namespace inphase::kernels {
+
+/// One linear layer of each expert, and the copies that it serves.
+struct ExpertLayer {
+  const int32_t* starts;  // [experts + 1]: copies are sorted by expert
+  int experts;
+  int copies;  // no fewer than the last of `starts`
+  int inputs;
+  int outputs;
+};
+
+/// A matrix with a row for each copy: row `sources[i]` of `rows`, or row i if that is null.
+struct CopyRows {
+  Input rows;
+  const int32_t* sources;
+};
+
+/// `weight` is [experts * outputs, inputs].
+void project_by_expert(const ExpertLayer& layer, CopyRows x, Input weight, Output y,
+                       cudaStream_t stream);
+void project_back_by_expert(const ExpertLayer& layer, CopyRows d_y, Input weight, Output d_x,
+                            cudaStream_t stream);
+void accumulate_expert_grads(const ExpertLayer& layer, CopyRows d_y, CopyRows x, float* grad,
+                             cudaStream_t stream);
+
+/// Adds up each token's copies in order, in float32.
+struct CopySums {
+  Input copies;
+  const int32_t* places;  // [rows, per_row]: rows of `copies`, or -1
+  Input addend;           // may be null
+  int64_t rows;
+  int per_row;
+  int width;
+};
+
+void sum_copies(const CopySums& op, Output sums, cudaStream_t stream);
+
+}  // namespace inphase::kernels

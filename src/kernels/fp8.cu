@@ -1,0 +1,177 @@
+#include <cuda_fp8.h>
+
+#include "kernels/common.cuh"
+#include "kernels/fp8.h"
+
+// A block takes 128x128 values, and each of its threads 8x8.
+namespace inphase::kernels {
+namespace {
+
+constexpr int kSide = kFp8Block / 8;
+constexpr int kThreads = kSide * kSide;
+
+struct Scale {
+  /// 448 is 1.75 * 2^8, so a greater mantissa than that carries into the exponent.
+  __device__ static Scale of(float peak) {
+    return {max(static_cast<int>((__float_as_uint(peak) + 0x1fffffU) >> 23) - 8, 1)};
+  }
+
+  __device__ float value() const { return __int_as_float(exponent << 23); }
+  __device__ float inverse() const { return __int_as_float((254 - exponent) << 23); }
+
+  int exponent;
+};
+
+template <typename Value>
+__device__ uint2 round_eight(Value value, Scale scale) {
+  const auto pair = [&](int i) -> uint32_t {
+    const float2 scaled = {value(i) * scale.inverse(), value(i + 1) * scale.inverse()};
+    return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
+  };
+  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+struct Square {
+  Packed<8> rows[8];
+
+  __device__ float at(int row, int column) const {
+    const uint32_t pair = rows[row].pairs[column / 2];
+    return column % 2 == 0 ? low_of(pair) : high_of(pair);
+  }
+
+  __device__ float row_peak(int row) const {
+    float peak = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      peak = fmaxf(peak, fabsf(at(row, i)));
+    }
+    return peak;
+  }
+
+  __device__ float column_peak(int column) const {
+    float peak = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      peak = fmaxf(peak, fabsf(at(i, column)));
+    }
+    return peak;
+  }
+};
+
+/// Where a thread's square lies in its block, and the block in the matrix.
+struct Place {
+  int down = static_cast<int>(threadIdx.x) / kSide;
+  int across = static_cast<int>(threadIdx.x) % kSide;
+  int row_block = static_cast<int>(from_the_end(blockIdx.y, gridDim.y));
+  int column_block = static_cast<int>(blockIdx.x);
+};
+
+__device__ void store_scale(const Fp8Rows& out, bool square, int row, int block, Scale scale) {
+  if (!square || row % kFp8Block == 0) {
+    out.scales[(square ? row / kFp8Block : row) * out.row_step + block * out.block_step] =
+        scale.value();
+  }
+}
+
+template <bool kSquare>
+__device__ void store_plain(const Fp8Rows& out, const Square& x, float block_peak) {
+  const Place place;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int row = place.row_block * kFp8Block + place.down * 8 + i;
+    const Scale scale = Scale::of(kSquare ? block_peak : warp_reduce<Max>(x.row_peak(i), kSide));
+    if (row < out.rows) {
+      uint8_t* values = out.values + row * out.stride + place.column_block * kFp8Block;
+      reinterpret_cast<uint2*>(values)[place.across] =
+          round_eight([&](int column) { return x.at(i, column); }, scale);
+      if (place.across == 0) {
+        store_scale(out, kSquare, row, place.column_block, scale);
+      }
+    }
+  }
+}
+
+template <bool kSquare>
+__device__ void store_transposed(const Fp8Rows& out, const Square& x, float block_peak) {
+  __shared__ alignas(16) float peaks[kSide + 1][kFp8Block];
+  __shared__ uint2 staged[kFp8Block][kSide];
+  const Place place;
+  if constexpr (!kSquare) {
+    Floats<8> own;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      own[i] = x.column_peak(i);
+    }
+    store(peaks[place.down] + place.across * 8, own);
+    __syncthreads();
+  }
+  if (threadIdx.x < kFp8Block) {
+    float peak = block_peak;
+    for (int down = 0; down < kSide && !kSquare; ++down) {
+      peak = fmaxf(peak, peaks[down][threadIdx.x]);
+    }
+    peaks[kSide][threadIdx.x] = peak;
+    const int row = place.column_block * kFp8Block + static_cast<int>(threadIdx.x);
+    if (row < out.rows) {
+      store_scale(out, kSquare, row, place.row_block, Scale::of(peak));
+    }
+  }
+  __syncthreads();
+
+  // Permuting each row's pieces spreads both the writes and the reads over the banks.
+  const Floats<8> column_peaks = load(peaks[kSide] + place.across * 8);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    staged[place.across * 8 + i][place.down ^ place.across] =
+        round_eight([&](int row) { return x.at(row, i); }, Scale::of(column_peaks[i]));
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int row = place.column_block * kFp8Block + place.down * 8 + i;
+    if (row < out.rows) {
+      uint8_t* values = out.values + row * out.stride + place.row_block * kFp8Block;
+      reinterpret_cast<uint2*>(values)[place.across] =
+          staged[place.down * 8 + i][place.across ^ place.down];
+    }
+  }
+}
+
+template <bool kSquare>
+__global__ void __launch_bounds__(kThreads) round_kernel(Fp8Rounding op) {
+  const Place place;
+  const int column = place.column_block * kFp8Block + place.across * 8;
+  wait_for_earlier_kernels();
+  Square x = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int row = place.row_block * kFp8Block + place.down * 8 + i;
+    if (row < op.rows && column < op.columns) {
+      x.rows[i] = load_packed(op.x.row(row) + column);
+    }
+  }
+  float block_peak = 0;
+  if constexpr (kSquare) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      block_peak = fmaxf(block_peak, x.row_peak(i));
+    }
+    block_peak = block_reduce<Max>(block_peak);
+  }
+  if (op.plain.values != nullptr) {
+    store_plain<kSquare>(op.plain, x, block_peak);
+  }
+  if (op.transposed.values != nullptr) {
+    store_transposed<kSquare>(op.transposed, x, block_peak);
+  }
+}
+
+}  // namespace
+
+void round_to_fp8(const Fp8Rounding& op, cudaStream_t stream) {
+  const dim3 blocks(blocks_for(op.columns, kFp8Block), blocks_for(op.rows, kFp8Block));
+  launch(op.square_blocks ? round_kernel<true> : round_kernel<false>, {blocks, kThreads}, stream,
+         op);
+}
+
+}  // namespace inphase::kernels

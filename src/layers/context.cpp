@@ -1,0 +1,26 @@
+#include "layers/context.h"
+
+namespace inphase {
+
+Parameter& LayerContext::add_quantised(ParameterSpec spec) const {
+  using Format = ops::Quantisation::Format;
+  if (spec.of_experts || !tuning.quantise_only_experts) {
+    spec.quantisation = tuning.quantisation;
+  }
+  ops::Quantisation& quantisation = spec.quantisation;
+  const int64_t outputs = spec.shape.front();
+  const int64_t inputs = spec.shape.back();
+  if (quantisation.format == Format::kInt4) {
+    require(inputs % quantisation.int4_group == 0, "--int4-group-size ", quantisation.int4_group,
+            " does not divide the ", inputs, " inputs that a rank has of ",
+            spec.sections.front().name);
+  }
+  if (quantisation.format == Format::kFp8) {
+    quantisation.emulated = spec.of_experts || numerics == ops::Numerics::kExact ||
+                            outputs % 8 != 0 || inputs % 8 != 0 ||
+                            !ops::has_fp8_cores(parameters.options());
+  }
+  return parameters.add(std::move(spec));
+}
+
+}  // namespace inphase

@@ -1,0 +1,149 @@
+#include "layers/experts.h"
+
+#include "core/autograd.h"
+#include "ops/swiglu.h"
+#include "parallel/collectives.h"
+
+namespace inphase {
+namespace {
+
+int64_t share_of_experts(const Mesh& mesh, int64_t experts) {
+  const int64_t ranks = mesh.tp.size() * mesh.ep.size();
+  require(experts % ranks == 0, "--tp ", mesh.tp.size(), " times --ep ", mesh.ep.size(),
+          " does not divide the model's ", experts, " experts");
+  return experts / ranks;
+}
+
+Parameter* declare(const LayerContext& context, const std::string& name, int64_t experts,
+                   int64_t outputs, int64_t inputs) {
+  const Mesh& mesh = context.mesh;
+  const int64_t own_rows = share_of_experts(mesh, experts) * outputs;
+  const Range own = {(mesh.ep.rank() * mesh.tp.size() + mesh.tp.rank()) * own_rows, own_rows};
+  const Section section = {.name = name,
+                           .shape = {experts * outputs, inputs},
+                           .split = {.ranges = {own}},
+                           .stacked = experts};
+  ParameterSpec spec = ParameterSpec::of(section, Init::kNormal);
+  spec.of_experts = true;
+  return &context.add_quantised(std::move(spec));
+}
+
+ops::CopyRows rounded(const Parameter& weight, const ops::CopyRows& x) {
+  return {weight.spec().quantisation.round_activation(x.rows, 1), x.by_token};
+}
+
+/// Adds to the weight's gradient, whose factors are never rounded, and returns each copy's for x.
+Tensor backward(const ops::TokenCopies& copies, Parameter& weight, const ops::CopyRows& x,
+                const ops::CopyRows& d_out) {
+  if (!weight.is_frozen()) {
+    ops::accumulate_expert_grads(copies, weight.grad(), d_out, x);
+  }
+  return ops::project_back_by_expert(copies, rounded(weight, d_out),
+                                     weight.quantised().for_backward());
+}
+
+/// Each copy's row of x, differentiably.
+Tensor copy_out(const ops::TokenCopies& copies, const Tensor& x) {
+  Tensor rows = x.detach().index_select(0, copies.sources);
+  if (at::GradMode::is_enabled()) {
+    record_backward("CopyOut", {x}, {rows}, [copies](const Tensors& grads) {
+      return Tensors{ops::sum_copies(copies, grads[0], {})};
+    });
+  }
+  return rows;
+}
+
+/// `ops::sum_copies`, differentiably.
+Tensor collect(const ops::TokenCopies& copies, const Tensor& rows, const Tensor& addend) {
+  Tensor sums = ops::sum_copies(copies, rows, addend);
+  if (at::GradMode::is_enabled()) {
+    record_backward("CollectCopies", {rows, addend}, {sums}, [copies](const Tensors& grads) {
+      return Tensors{grads[0].index_select(0, copies.sources), grads[0]};
+    });
+  }
+  return sums;
+}
+
+}  // namespace
+
+Experts::Experts(const LayerContext& context, const std::string& name, ExpertShape shape)
+    : mesh_(context.mesh),
+      numerics_(context.numerics),
+      limit_(shape.limit),
+      own_experts_(share_of_experts(mesh_, shape.experts)),
+      gate_up_(declare(context, name + ".gate_up_proj", shape.experts, 2 * shape.width,
+                       context.hidden_width)),
+      down_(declare(context, name + ".down_proj", shape.experts, context.hidden_width,
+                    shape.width)) {}
+
+bool Experts::has_kernels() const {
+  return gate_up_->spec().shape.back() % 8 == 0 && down_->spec().shape.back() % 8 == 0;
+}
+
+Tensor Experts::project_up(const ops::TokenCopies& copies, const Tensor& x) const {
+  const ops::CopyRows input = {x, /*by_token=*/true};
+  Tensor out = ops::project_by_expert(copies, rounded(*gate_up_, input),
+                                      gate_up_->quantised().rounded.values, numerics_);
+  if (at::GradMode::is_enabled()) {
+    record_backward("ExpertsUp", {x}, {out}, [this, copies, input](const Tensors& grads) {
+      const Tensor d_copies = backward(copies, *gate_up_, input, {grads[0].contiguous()});
+      return Tensors{ops::sum_copies(copies, d_copies, {})};
+    });
+  }
+  return out;
+}
+
+Tensor Experts::project_down(const ops::TokenCopies& copies, const Tensor& x,
+                             const Tensor& addend) const {
+  const Tensor outputs = ops::project_by_expert(copies, rounded(*down_, {x}),
+                                                down_->quantised().rounded.values, numerics_);
+  Tensor sums = ops::sum_copies(copies, outputs, addend);
+  if (at::GradMode::is_enabled()) {
+    record_backward("ExpertsDown", {x, addend}, {sums}, [this, copies, x](const Tensors& grads) {
+      const Tensor d_sums = grads[0].contiguous();
+      return Tensors{backward(copies, *down_, {x}, {d_sums, /*by_token=*/true}), d_sums};
+    });
+  }
+  return sums;
+}
+
+Tensor Experts::run_own(const Tensor& x, const Routes& routes, const Tensor& addend) const {
+  ops::TokenCopies copies(routes.choices, own_experts_);
+  if (at::GradMode::is_enabled() && mesh_.tp.size() > 1) {
+    copies.keep_own();  // or the backward pass would keep room for all ranks' copies
+  }
+  // Weighing a copy before the second product spares keeping that one's wide result.
+  const Tensor factors = routes.weights.flatten().index_select(0, copies.order);
+  return project_down(copies, ops::scaled_swiglu(project_up(copies, x), factors, limit_), addend);
+}
+
+Tensor Experts::run_across_ranks(const Tensor& x, const Tensor& ranks, const Routes& routes,
+                                 const Tensor& addend) const {
+  const RankGroup& ep = mesh_.ep;
+  ops::TokenCopies copies(ranks, ep.size());
+  const Trade trade = ep.agree_on_trade(copies.keep_own());
+  const Tensor labels = at::stack({routes.choices.to(at::kFloat), routes.weights}, 2).flatten(0, 1);
+
+  const Tensors received =
+      trade_rows(ep, {copy_out(copies, x), labels.index_select(0, copies.order)}, trade);
+  const Tensors label = received[1].split(1, 1);
+  const Tensor outputs = run_own(received[0], {label[0].to(at::kLong), label[1]}, {});
+  return collect(copies, trade_rows(ep, {outputs}, trade.reversed()).front(), addend);
+}
+
+Tensor Experts::forward(const Tensor& x, const Routes& routes, const Tensor& addend) const {
+  const RankGroup& tp = mesh_.tp;
+  if (tp.size() * mesh_.ep.size() == 1) {
+    return run_own(x, routes, addend);
+  }
+  const Tensor holders = at::div(routes.choices, own_experts_, "floor");
+  const Tensor foreign = holders % tp.size() != tp.rank();
+  const Tensor choices = routes.choices % own_experts_;
+  if (mesh_.ep.size() == 1) {
+    return run_own(x, {choices.masked_fill(foreign, own_experts_), routes.weights}, addend);
+  }
+  const Tensor ranks = at::div(holders, tp.size(), "floor").masked_fill(foreign, mesh_.ep.size());
+  return run_across_ranks(x, ranks, {choices, routes.weights}, addend);
+}
+
+}  // namespace inphase

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "layers/router.h"
+#include "ops/experts.h"
+
+namespace inphase {
+
+struct ExpertShape {
+  int64_t experts;
+  int64_t width;
+  float limit;  // as in `ops::scaled_swiglu`
+};
+
+/// A layer's routed SwiGLU networks. Each rank of TP and EP holds some of them whole. The ranks of
+/// TP all have every token, so each takes just the copies for itself and for its group of EP.
+class Experts {
+ public:
+  Experts(const LayerContext& context, const std::string& name, ExpertShape shape);
+
+  /// This rank's part of the weighted sum of each row's experts, plus `addend` if that is defined.
+  /// All ranks of EP must call it together, with or without rows.
+  Tensor forward(const Tensor& x, const Routes& routes, const Tensor& addend) const;
+
+  bool has_kernels() const;
+
+ private:
+  /// `routes` count among this rank's experts.
+  Tensor run_own(const Tensor& x, const Routes& routes, const Tensor& addend) const;
+  Tensor run_across_ranks(const Tensor& x, const Tensor& ranks, const Routes& routes,
+                          const Tensor& addend) const;
+
+  Tensor project_up(const ops::TokenCopies& copies, const Tensor& x) const;
+  Tensor project_down(const ops::TokenCopies& copies, const Tensor& x, const Tensor& addend) const;
+
+  const Mesh& mesh_;
+  ops::Numerics numerics_;
+  float limit_;
+  int64_t own_experts_;
+  Parameter* gate_up_;
+  Parameter* down_;
+};
+
+}  // namespace inphase

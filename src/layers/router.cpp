@@ -1,0 +1,148 @@
+#include "layers/router.h"
+
+#include "core/autograd.h"
+#include "ops/gemm.h"
+
+namespace inphase {
+namespace {
+
+using Scoring = RouterOptions::Scoring;
+
+/// The places of the `count` greatest along the last dimension.
+Tensor best(const Tensor& values, int64_t count) {
+  return values.argsort(/*stable=*/true, -1, /*descending=*/true).narrow(-1, 0, count);
+}
+
+Tensor normalised(const Tensor& values) {
+  return values / (values.sum(1, /*keepdim=*/true) + 1e-20);
+}
+
+Parameter* add_steering(const LayerContext& context, const Section& section, Init init,
+                        int64_t id_limit = 0) {
+  ParameterSpec spec = ParameterSpec::of(section, init);
+  spec.fixed = spec.steers_router = spec.stays_float = true;
+  spec.id_limit = id_limit;
+  return &context.parameters.add(std::move(spec));
+}
+
+}  // namespace
+
+Router::Router(const LayerContext& context, const std::string& name, int64_t layer,
+               const RouterOptions& options)
+    : options_(options),
+      layer_(layer),
+      numerics_(context.numerics),
+      weight_(&context.parameters.add(name + ".weight", {options.experts, context.hidden_width},
+                                      Init::kNormal, Split::summed_copy())) {
+  if (options.hashed_vocabulary > 0) {
+    table_ =
+        add_steering(context, {name + ".tid2eid", {options.hashed_vocabulary, options.per_token}},
+                     Init::kExpertIds, options.experts);
+  } else if (options.selection_bias) {
+    bias_ =
+        add_steering(context, {name + ".e_score_correction_bias", {options.experts}}, Init::kZeros);
+  }
+}
+
+Tensor Router::logits(const Tensor& x) const {
+  Tensor logits = ops::project_wide(x, weight_->value(), numerics_);
+  if (at::GradMode::is_enabled()) {
+    record_backward("Router", {x}, {logits}, [this, x](const Tensors& grads) {
+      const Tensor d_logits = grads[0].to(x.scalar_type()).contiguous();
+      if (!weight_->is_frozen()) {
+        ops::accumulate_weight_grad(weight_->grad(), d_logits, x);
+      }
+      return Tensors{ops::project_back(d_logits, weight_->value())};
+    });
+  }
+  return logits;
+}
+
+Tensor Router::score(const Tensor& logits) const {
+  if (options_.scoring == Scoring::kSoftmax) {
+    return logits.softmax(1);
+  }
+  if (options_.scoring == Scoring::kSigmoid) {
+    return logits.sigmoid();
+  }
+  // At zero the root's slope is infinite, which would make a NaN even of no gradient.
+  return at::softplus(logits).clamp_min(1e-36).sqrt();
+}
+
+Tensor Router::choose(const Tensor& scores, const ops::Batch& batch) const {
+  if (table_ != nullptr) {
+    return table_->value().index_select(0, batch.tokens).to(at::kLong);
+  }
+  Tensor merit = bias_ == nullptr ? scores.detach() : scores.detach() + bias_->value();
+  if (options_.kept_groups < options_.groups) {
+    const Tensor by_group = merit.unflatten(1, {options_.groups, -1});
+    const Tensor group_merit = std::get<0>(by_group.topk(2)).sum(2);
+    const Tensor dropped = at::ones_like(group_merit, at::kBool)
+                               .scatter_(1, best(group_merit, options_.kept_groups), false);
+    merit = by_group.masked_fill(dropped.unsqueeze(2), -INFINITY).flatten(1);
+  }
+  Tensor choices = best(merit, options_.per_token);
+  if (!batch.routing.given.defined()) {
+    return choices;
+  }
+  const Tensor given = batch.routing.given.select(1, layer_);
+  return at::where(given >= 0, given, choices);
+}
+
+Tensor Router::weigh(const Tensor& logits, const Tensor& scores, const Tensor& choices) const {
+  Tensor weights;
+  if (!options_.normalise) {
+    weights = scores.gather(1, choices);
+  } else if (options_.scoring == Scoring::kSoftmax) {
+    weights = logits.gather(1, choices).softmax(1);  // unlike a sum, it is the same in any batch
+  } else {
+    weights = normalised(scores.gather(1, choices));
+  }
+  return options_.scale == 1 ? weights : weights * options_.scale;
+}
+
+void Router::add_load(const Tensor& scores, const Tensor& choices, const ops::Batch& batch) const {
+  const Tensor chosen = at::zeros_like(scores).scatter_(1, choices, 1);
+  const Tensor by_row = at::stack({chosen, normalised(scores)}, 1);
+  batch.routing.load[layer_].add_(
+      (by_row * batch.row_counts.view({-1, 1, 1})).sum(0, /*keepdim=*/false, at::kDouble));
+}
+
+Tensor Router::attach_balance_loss(const Tensor& weights, const Tensor& scores,
+                                   const ops::Batch& batch) const {
+  const Tensor slopes = batch.routing.balance_slopes[layer_] / weight_->mesh().tp.size();
+  Tensor alias = weights.detach();
+  record_backward("BalanceLoss", {weights, normalised(scores)}, {alias},
+                  [slopes, counts = batch.row_counts](const Tensors& grads) {
+                    return Tensors{grads[0], at::outer(counts, slopes)};
+                  });
+  return alias;
+}
+
+Routes Router::forward(const Tensor& x, const ops::Batch& batch) const {
+  const Tensor all = logits(x);
+  const Tensor scores = score(all);
+  Routes routes = {.choices = choose(scores, batch)};
+  routes.weights = weigh(all, scores, routes.choices);
+
+  const ops::Routing& routing = batch.routing;
+  if (routing.chosen.defined()) {
+    routing.chosen.select(1, layer_).copy_(routes.choices);
+  }
+  if (table_ == nullptr && routing.load.defined()) {
+    add_load(scores, routes.choices, batch);
+  }
+  if (table_ == nullptr && routing.balance_slopes.defined() && at::GradMode::is_enabled()) {
+    routes.weights = attach_balance_loss(routes.weights, scores, batch);
+  }
+  return routes;
+}
+
+void Router::update_bias(const Tensor& load, double rate) const {
+  if (bias_ != nullptr) {
+    const Tensor counts = load[layer_][0];
+    bias_->value().add_((counts.sum() - counts * options_.experts).sign().to(at::kFloat), rate);
+  }
+}
+
+}  // namespace inphase

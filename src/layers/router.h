@@ -1,0 +1,62 @@
+#pragma once
+
+#include "layers/context.h"
+#include "ops/batch.h"
+
+namespace inphase {
+
+struct RouterOptions {
+  enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+  int64_t experts = 0;
+  int64_t per_token = 0;
+  Scoring scoring = Scoring::kSoftmax;
+  bool normalise = true;  // a token's weights add up to `scale`
+  double scale = 1;
+
+  bool selection_bias = false;  // added to the scores for the choice, but not for the weights
+
+  /// A token's experts all lie in the groups whose two best scores are the greatest.
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+
+  /// If not 0, a table with so many rows gives each token id its experts.
+  int64_t hashed_vocabulary = 0;
+};
+
+/// Each [rows, experts per token].
+struct Routes {
+  Tensor choices;  // int64
+  Tensor weights;  // float32
+};
+
+/// Chooses each token's experts, in float32. Ties go to the lower number, and no token is dropped.
+class Router {
+ public:
+  Router(const LayerContext& context, const std::string& name, int64_t layer,
+         const RouterOptions& options);
+
+  Routes forward(const Tensor& x, const ops::Batch& batch) const;
+
+  /// Favours the experts that were chosen less than the mean. `load` is a whole step's, as
+  /// `ops::Routing` describes it.
+  void update_bias(const Tensor& load, double rate) const;
+
+ private:
+  Tensor logits(const Tensor& x) const;
+  Tensor score(const Tensor& logits) const;
+  Tensor choose(const Tensor& scores, const ops::Batch& batch) const;
+  Tensor weigh(const Tensor& logits, const Tensor& scores, const Tensor& choices) const;
+  void add_load(const Tensor& scores, const Tensor& choices, const ops::Batch& batch) const;
+  Tensor attach_balance_loss(const Tensor& weights, const Tensor& scores,
+                             const ops::Batch& batch) const;
+
+  RouterOptions options_;
+  int64_t layer_;
+  ops::Numerics numerics_;
+  Parameter* weight_;
+  Parameter* bias_ = nullptr;
+  Parameter* table_ = nullptr;
+};
+
+}  // namespace inphase

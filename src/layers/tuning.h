@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ops/quantised.h"
+
+namespace inphase {
+
+/// What a run adds to the published model, apart from an adapter.
+struct Tuning {
+  ops::Quantisation quantisation;  // of the linear layers inside blocks
+  bool quantise_only_experts = false;
+
+  double balance_loss_coef = 0;
+  double selection_bias_rate = 0;
+  double indexer_loss_coef = 0;  // without it, indexers do not learn
+
+  /// "none", "int4", "int4-experts", "fp8" or "mxfp8".
+  void set_quantisation(const std::string& name, int64_t int4_group);
+
+  bool needs_expert_load() const { return balance_loss_coef > 0 || selection_bias_rate > 0; }
+  bool needs_row_counts() const { return needs_expert_load() || indexer_loss_coef > 0; }
+};
+
+}  // namespace inphase

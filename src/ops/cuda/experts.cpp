@@ -1,0 +1,57 @@
+#include "ops/experts.h"
+
+#include "kernels/experts.h"
+#include "ops/cuda/views.h"
+
+namespace inphase::ops::cuda {
+namespace {
+
+kernels::ExpertLayer layer_of(const TokenCopies& copies, const Tensor& weight) {
+  return {.starts = pointer<int32_t>(copies.starts),
+          .experts = narrow_int(copies.experts()),
+          .copies = narrow_int(copies.count()),
+          .inputs = narrow_int(weight.size(1)),
+          .outputs = narrow_int(weight.size(0) / copies.experts())};
+}
+
+kernels::CopyRows rows_of(const TokenCopies& copies, const CopyRows& x) {
+  return {input(x.rows), x.by_token ? pointer<int32_t>(copies.sources) : nullptr};
+}
+
+}  // namespace
+
+Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight) {
+  const kernels::ExpertLayer layer = layer_of(copies, weight);
+  Tensor out = empty(x.rows, {layer.copies, layer.outputs});
+  kernels::project_by_expert(layer, rows_of(copies, x), input(weight), output(out), stream());
+  return out;
+}
+
+Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
+                              const Tensor& weight) {
+  const kernels::ExpertLayer layer = layer_of(copies, weight);
+  Tensor d_x = empty(d_out.rows, {layer.copies, layer.inputs});
+  kernels::project_back_by_expert(layer, rows_of(copies, d_out), input(weight), output(d_x),
+                                  stream());
+  return d_x;
+}
+
+void accumulate_expert_grads(const TokenCopies& copies, const Tensor& grad, const CopyRows& d_out,
+                             const CopyRows& x) {
+  kernels::accumulate_expert_grads(layer_of(copies, grad), rows_of(copies, d_out),
+                                   rows_of(copies, x), pointer(grad), stream());
+}
+
+Tensor sum_copies(const TokenCopies& copies, const Tensor& rows, const Tensor& addend) {
+  Tensor sums = empty(rows, {copies.places.size(0), rows.size(1)});
+  const kernels::CopySums op = {.copies = input(rows),
+                                .places = pointer<int32_t>(copies.places),
+                                .addend = input(addend),
+                                .rows = sums.size(0),
+                                .per_row = narrow_int(copies.places.size(1)),
+                                .width = narrow_int(sums.size(1))};
+  kernels::sum_copies(op, output(sums), stream());
+  return sums;
+}
+
+}  // namespace inphase::ops::cuda

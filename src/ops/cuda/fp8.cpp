@@ -1,0 +1,101 @@
+// Hopper multiplies FP8 only along rows, so the backward products take transposed copies.
+
+#include "ops/cuda/fp8.h"
+
+#include "kernels/fp8.h"
+#include "ops/cuda/views.h"
+
+namespace inphase::ops::cuda {
+namespace {
+
+using kernels::kFp8Block;
+
+// cuBLASLt wants this many rows at a time, and this many scales of squares along a row.
+constexpr int64_t kMultiple = 4;
+
+Rounded allocate(const Tensor& like, int64_t rows, int64_t columns, Fp8Blocks blocks) {
+  rows = round_up(rows, kMultiple);
+  const int64_t across = ceil_div(columns, kFp8Block);
+  const Tensor scales =
+      blocks == Fp8Blocks::kRuns
+          ? empty(like, {across, rows}, at::kFloat)
+          : empty(like, {ceil_div(rows, kFp8Block), round_up(across, kMultiple)}, at::kFloat);
+  return {empty(like, {rows, across * kFp8Block}, at::kFloat8_e4m3fn), scales};
+}
+
+Rounded room_for(const Tensor& x, Fp8Blocks blocks) {
+  return allocate(x, x.size(0), x.size(1), blocks);
+}
+
+Rounded room_for_transposed(const Tensor& x, Fp8Blocks blocks) {
+  return allocate(x, x.size(1), x.size(0), blocks);
+}
+
+kernels::Fp8Rows describe(const Rounded& matrix, Fp8Blocks blocks) {
+  if (!matrix.values.defined()) {
+    return {};
+  }
+  const bool runs = blocks == Fp8Blocks::kRuns;
+  return {
+      .values = static_cast<uint8_t*>(matrix.values.data_ptr()),
+      .stride = matrix.values.stride(0),
+      .rows = narrow_int(matrix.values.size(0)),
+      .scales = pointer(matrix.scales),
+      .row_step = runs ? 1 : matrix.scales.stride(0),
+      .block_step = runs ? matrix.scales.stride(0) : 1,
+  };
+}
+
+void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain,
+                const Rounded& transposed) {
+  kernels::round_to_fp8(
+      {input(x), narrow_int(x.size(0)), narrow_int(x.size(1)), blocks == Fp8Blocks::kSquares,
+       describe(plain, blocks), describe(transposed, blocks)},
+      stream());
+}
+
+/// The first `rows` rows of the product with a weight.
+Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const Tensor& residual) {
+  const Tensor padded = empty(x.values, {x.values.size(0), weight.values.size(0)}, at::kBFloat16);
+  const bool adds_inside = padded.size(0) == rows;
+  multiply_fp8(padded, x, weight, Fp8Blocks::kSquares, adds_inside ? residual : Tensor());
+  Tensor out = padded.resize_({rows, padded.size(1)});
+  return residual.defined() && !adds_inside ? out.add_(residual) : out;
+}
+
+}  // namespace
+
+bool has_fp8_cores() {
+  return kernels::use_hopper_kernels();
+}
+
+void refresh(QuantisedWeight& weight) {
+  if (!weight.rounded.values.defined()) {
+    weight.rounded = room_for(weight.exact, Fp8Blocks::kSquares);
+  }
+  round_into(weight.exact, Fp8Blocks::kSquares, weight.rounded, {});
+}
+
+Projection project(const Tensor& x, const QuantisedWeight& weight, const Tensor& residual,
+                   bool keep_input) {
+  const Rounded plain = room_for(x, Fp8Blocks::kRuns);
+  const Rounded transposed = keep_input ? room_for_transposed(x, Fp8Blocks::kRuns) : Rounded();
+  round_into(x, Fp8Blocks::kRuns, plain, transposed);
+  return {times_weight(plain, x.size(0), weight.rounded, residual), transposed};
+}
+
+Tensor project_back(const Tensor& d_out, const QuantisedWeight& weight, const Rounded& input,
+                    const Tensor& grad) {
+  const Rounded plain = room_for(d_out, Fp8Blocks::kRuns);
+  const Rounded transposed =
+      grad.defined() ? room_for_transposed(d_out, Fp8Blocks::kRuns) : Rounded();
+  round_into(d_out, Fp8Blocks::kRuns, plain, transposed);
+  if (grad.defined()) {
+    multiply_fp8(grad, transposed, input, Fp8Blocks::kRuns, grad);
+  }
+  const Rounded transposed_weight = room_for_transposed(weight.exact, Fp8Blocks::kSquares);
+  round_into(weight.exact, Fp8Blocks::kSquares, {}, transposed_weight);
+  return times_weight(plain, d_out.size(0), transposed_weight, {});
+}
+
+}  // namespace inphase::ops::cuda

@@ -1,0 +1,65 @@
+#include "train/side_losses.h"
+
+namespace inphase {
+
+SideLosses::SideLosses(const Model& model, std::vector<Microbatch>& microbatches)
+    : model_(model), step_rows_(microbatches.empty() ? 1 : microbatches.front().batch.step_rows) {
+  const Tuning& tuning = model.tuning();
+  if (tuning.needs_expert_load()) {
+    count_load(microbatches);
+  }
+  Tensor slopes;
+  if (tuning.balance_loss_coef > 0) {
+    slopes = (relative_load() * tuning.balance_loss_coef / step_rows_).to(at::kFloat);
+  }
+  if (tuning.indexer_loss_coef > 0) {
+    index_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
+  }
+  for (Microbatch& microbatch : microbatches) {
+    microbatch.batch.routing.balance_slopes = slopes;
+    microbatch.batch.index_loss = index_loss_;
+  }
+}
+
+void SideLosses::count_load(const std::vector<Microbatch>& microbatches) {
+  load_ = at::zeros({model_.config().layers, 2, model_.routing().experts},
+                    model_.options().dtype(at::kDouble));
+  for (const Microbatch& microbatch : microbatches) {
+    ops::Batch batch = microbatch.batch;
+    batch.routing.load = load_;
+    model_.forward(batch, nullptr);
+  }
+  model_.mesh().replicas.all_reduce(load_);
+  model_.mesh().pp.all_reduce(load_);
+}
+
+Tensor SideLosses::relative_load() const {
+  const RouterOptions& routing = model_.routing();
+  return load_.select(1, 0) * routing.experts / (step_rows_ * routing.per_token);
+}
+
+std::map<std::string, double> SideLosses::report() const {
+  std::map<std::string, double> metrics;
+  if (load_.defined()) {
+    const Tensor relative = relative_load();
+    metrics["train/balance_loss"] =
+        ((relative * load_.select(1, 1)).sum() / step_rows_).item<double>();
+    metrics["train/expert_load_max"] = relative.max().item<double>();
+  }
+  if (index_loss_.defined()) {
+    const Tensor sum = index_loss_.clone();
+    model_.mesh().world.all_reduce(sum);
+    metrics["train/indexer_loss"] = sum.item<double>();
+  }
+  return metrics;
+}
+
+void SideLosses::update_selection_biases() const {
+  if (const double rate = model_.tuning().selection_bias_rate; rate > 0) {
+    for (const Mixture* mixture : model_.mixtures()) {
+      mixture->router().update_bias(load_, rate);
+    }
+  }
+}
+
+}  // namespace inphase

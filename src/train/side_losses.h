@@ -1,0 +1,33 @@
+#pragma once
+
+#include "train/packing.h"
+
+namespace inphase {
+
+/// The losses that layers add to a step: the routers' balance, and the indexers'. Both are means
+/// over all of the step's inputs and sums over the layers, so no layout changes them.
+class SideLosses {
+ public:
+  /// Prepares the microbatches for them. Counting the experts' load takes a forward pass.
+  SideLosses(const Model& model, std::vector<Microbatch>& microbatches);
+
+  /// After the backward passes, on all ranks: the losses without their coefficients, by the names
+  /// of their metrics.
+  std::map<std::string, double> report() const;
+
+  /// After an update, if the run asks for it.
+  void update_selection_biases() const;
+
+ private:
+  void count_load(const std::vector<Microbatch>& microbatches);
+
+  /// [layers, experts]: how often each was chosen, over the mean of that.
+  Tensor relative_load() const;
+
+  const Model& model_;
+  int64_t step_rows_;
+  Tensor load_;  // of all ranks and layers
+  Tensor index_loss_;
+};
+
+}  // namespace inphase

@@ -1,0 +1,70 @@
+"""The ways in which published checkpoints store what transformers' modules hold."""
+
+import re
+
+import torch
+
+# From transformers' names to DeepSeek-V4's own, in order.
+NATIVE_V4 = [
+    (r"^model\.", ""),
+    (r"^embed_tokens", "embed"),
+    (r"^lm_head", "head"),
+    (r"^hc_head\.hc_", "hc_head_"),
+    (r"(attn|ffn)_hc\.", r"hc_\1_"),
+    (r"input_layernorm", "attn_norm"),
+    (r"post_attention_layernorm", "ffn_norm"),
+    (r"compressor\.indexer\.(scorer\.)?(q_b_proj|weights_proj)", r"indexer.\2"),
+    (r"compressor\.indexer", "indexer.compressor"),
+    (r"compressor\.kv_norm", "compressor.norm"),
+    (r"compressor\.gate_proj", "compressor.wgate"),
+    (r"position_bias", "ape"),
+    (r"sinks", "attn_sink"),
+    (r"q_a_norm", "q_norm"),
+    (r"\.(q_a|q_b|kv|o_a|o_b)_proj", r".w\1"),
+    (r"e_score_correction_bias", "bias"),
+    (r"gate_proj", "w1"),
+    (r"down_proj", "w2"),
+    (r"up_proj", "w3"),
+    (r"self_attn", "attn"),
+    (r"\.mlp\.", ".ffn."),
+]
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def with_experts_apart(tensors):
+    apart = {}
+    for name, tensor in tensors.items():
+        prefix, _, kind = name.rpartition(".")
+        if not prefix.endswith(".experts"):
+            apart[name] = tensor
+            continue
+        kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for expert, matrix in enumerate(tensor):
+            for part, rows in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                apart[f"{prefix}.{expert}.{part}.weight"] = rows.clone()
+    return apart
+
+
+def with_native_v4_names(tensors):
+    native = {}
+    for name, tensor in with_experts_apart(tensors).items():
+        for pattern, replacement in NATIVE_V4:
+            name = re.sub(pattern, replacement, name)
+        native[name] = tensor
+    return native
+
+
+def random_fp8(shape, block, generator):
+    """Codes, scales that are powers of two, and the values that they mean."""
+    codes = (torch.randn(shape, generator=generator) * 64).to(torch.float8_e4m3fn)
+    blocks = [-(-size // edge) for size, edge in zip(shape, block, strict=True)]
+    scales = 2.0 ** torch.randint(-10, -7, blocks, generator=generator)
+    spread = torch.kron(scales, torch.ones(block))[: shape[0], : shape[1]]
+    return codes, scales, codes.float() * spread
+
+
+def random_fp4(shape, generator):
+    codes = torch.randint(16, shape, generator=generator)
+    scales = 2.0 ** torch.randint(-5, -2, (shape[0], shape[1] // 32), generator=generator)
+    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int8)
+    return packed, scales, FP4_VALUES[codes] * scales.repeat_interleave(32, 1)

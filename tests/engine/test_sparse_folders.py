@@ -1,0 +1,178 @@
+"""Experts, DeepSeek's names and quantised weights, as they are published."""
+
+import json
+
+import pytest
+import torch
+from engine_models import (
+    CONFIGS,
+    SPARSE,
+    random_sequences,
+    random_tensors,
+    read_tensors,
+    write_folder,
+)
+from engine_oracle import assert_same_bits, joined, load_oracle, sequence_logprobs
+from engine_runs import Job
+from engine_spellings import random_fp4, random_fp8, with_experts_apart, with_native_v4_names
+from inphase._engine import InputError, Model, Row, inspect_model
+
+SEQUENCES = random_sequences([140, 9])
+V4 = CONFIGS["deepseek-v4"]
+
+
+def logprobs(folder, device):
+    return joined(Model(str(folder), device, "float32").logprobs(SEQUENCES))
+
+
+@torch.no_grad()
+def assert_transformers_agrees(folder, actual):
+    expected = torch.cat(sequence_logprobs(load_oracle(folder), SEQUENCES))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+
+
+def published(name):
+    tensors = random_tensors(CONFIGS[name])
+    return with_native_v4_names(tensors) if name == "deepseek-v4" else with_experts_apart(tensors)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("apart", [False, True])
+def test_experts_load_fused_or_apart_and_export_as_they_came(zoo, device, name, apart, tmp_path):
+    tensors = published(name) if apart else random_tensors(CONFIGS[name])
+    folder = write_folder(tmp_path / "source", CONFIGS[name], tensors, shards=2)
+    assert torch.equal(logprobs(folder, device), logprobs(zoo.folder(name), device))
+    Model(folder, device, "float32").export(str(tmp_path / "export"))
+    assert_same_bits(read_tensors(tmp_path / "export"), tensors)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_what_transformers_saves_loads(zoo, device, name, tmp_path):
+    zoo.oracle(name).save_pretrained(tmp_path)
+    torch.testing.assert_close(logprobs(tmp_path, device), logprobs(zoo.folder(name), device))
+
+
+@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_transformers_loads_a_trained_export(device, name, random_weights, tmp_path):
+    config = CONFIGS[name] | {"initializer_range": 0.2}
+    folder = write_folder(tmp_path / "source", config, None if random_weights else published(name))
+    rows = [Row(sequence) for sequence in SEQUENCES]
+    job = Job(folder, device, rows, tmp_path / "run", steps=1, random_weights=random_weights)
+    trained = joined(job.finish().engine.model.logprobs(SEQUENCES))
+    assert_transformers_agrees(tmp_path / "run/model", trained)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "in_groups"),
+    [("wo_a.weight", True), ("linear_o_group_proj", False), ("linear_o_group_proj.weight", True)],
+)
+def test_the_grouped_projection_loads_in_either_shape(zoo, device, suffix, in_groups, tmp_path):
+    tensors = published("deepseek-v4")
+    for name in [name for name in tensors if name.endswith("wo_a.weight")]:
+        weight = tensors.pop(name)
+        stored = weight.unflatten(0, (V4["o_groups"], -1)) if in_groups else weight
+        tensors[name.replace("wo_a.weight", suffix)] = stored
+    folder = write_folder(tmp_path / "source", V4, tensors)
+    assert torch.equal(logprobs(folder, device), logprobs(zoo.folder("deepseek-v4"), device))
+    Model(folder, device, "float32").export(str(tmp_path / "export"))
+    assert_same_bits(read_tensors(tmp_path / "export"), tensors)
+
+
+def quantised(name, block):
+    """A config, its tensors as published, and the same as plain values."""
+    config = CONFIGS[name] | {"moe_intermediate_size": 32}
+    generator = torch.Generator().manual_seed(1)
+    is_v4 = name == "deepseek-v4"
+    plain = (with_native_v4_names if is_v4 else with_experts_apart)(random_tensors(config))
+    if name == "deepseek-v3.2":
+        config["num_nextn_predict_layers"] = 1
+        plain["model.layers.2.self_attn.o_proj.weight"] = torch.ones(32, 32)
+    stored = dict(plain)
+    for key, tensor in list(plain.items()):
+        if tensor.dim() != 2 or not key.endswith(
+            ("_proj.weight", "1.weight", "2.weight", "_b.weight")
+        ):
+            continue
+        if is_v4 and ".experts." in key:
+            stored[key], scales, plain[key] = random_fp4(tensor.shape, generator)
+        else:
+            stored[key], scales, plain[key] = random_fp8(tensor.shape, block, generator)
+        if is_v4:
+            stored[key.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
+        else:
+            stored[key + "_scale_inv"] = scales
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": list(block)}
+    return config, {"quantization_config": settings}, stored, plain
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3.2", "deepseek-v4"])
+def test_quantised_weights_load_and_export_as_bfloat16(device, name, tmp_path):
+    config, settings, stored, plain = quantised(name, block=(12, 20))  # so edge blocks are partial
+    folder = write_folder(tmp_path / "quantised", config | settings, stored, shards=3)
+    expected = logprobs(write_folder(tmp_path / "plain", config, plain), device)
+    assert torch.equal(logprobs(folder, device), expected)
+
+    export = tmp_path / "export"
+    Model(folder, device, "float32").export(str(export))
+    assert json.loads((export / "config.json").read_text()) == config
+    rounded = {key: x if stored[key] is x else x.bfloat16() for key, x in plain.items()}
+    assert_same_bits(read_tensors(export), rounded)
+    assert_transformers_agrees(export, expected)
+
+
+@pytest.mark.parametrize("fault", ["missing", "shape"])
+def test_bad_scales_are_refused(fault, tmp_path):
+    config, settings, stored, _ = quantised("qwen3-moe", block=(16, 16))
+    key = "model.layers.1.mlp.experts.5.down_proj.weight"
+    scales = stored.pop(key + "_scale_inv")
+    if fault == "shape":
+        stored[key + "_scale_inv"] = scales[:1].clone()
+    with pytest.raises(InputError, match=rf"{key}.*(come with scales|blocks of 16x16)"):
+        inspect_model(write_folder(tmp_path / "model", config | settings, stored))
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    tensors = published("qwen3-moe")
+    del tensors["model.layers.1.mlp.experts.6.up_proj.weight"]
+    with pytest.raises(InputError, match=r"lacks the tensor .*experts\.6\.up_proj"):
+        inspect_model(write_folder(tmp_path / "model", CONFIGS["qwen3-moe"], tensors))
+
+
+def test_a_table_that_names_no_expert_is_refused(device, tmp_path):
+    tensors = published("deepseek-v4")
+    tensors["layers.0.ffn.gate.tid2eid"][5, 1] = 8
+    with pytest.raises(InputError, match="tid2eid holds a number that is not one of"):
+        Model(write_folder(tmp_path / "model", V4, tensors), device, "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3-moe", "num_experts_per_tok", 9),
+        ("qwen3-moe", "mlp_only_layers", "all"),
+        ("qwen3-next", "use_sliding_window", True),
+        ("qwen3.5-moe", "attn_output_gate", False),
+        ("deepseek-v3.2", "scoring_func", "softmax"),
+        ("deepseek-v3.2", "topk_method", "greedy"),
+        ("deepseek-v3.2", "moe_layer_freq", 2),
+        ("deepseek-v3.2", "n_group", 3),
+        ("deepseek-v3.2", "topk_group", 1),
+        ("deepseek-v3.2", "q_lora_rank", None),
+        ("deepseek-v3.2", "attention_bias", True),
+        ("deepseek-v3.2", "index_head_dim", 4),
+        ("deepseek-v4", "compress_ratios", [0, 8, 128]),
+        ("deepseek-v4", "compress_ratios", [0]),
+        ("deepseek-v4", "num_key_value_heads", 2),
+        ("deepseek-v4", "o_groups", 3),
+        ("deepseek-v4", "qk_rope_head_dim", 18),
+        ("deepseek-v4", "n_shared_experts", 2),
+        ("deepseek-v4", "router_jitter_noise", 0.1),
+        ("deepseek-v4", "hidden_act", "gelu"),
+    ],
+    ids=str,
+)
+def test_an_unsupported_value_is_refused_by_name(name, key, value, tmp_path):
+    folder = write_folder(tmp_path / "model", CONFIGS[name] | {key: value})
+    with pytest.raises(InputError, match=f"'{key}'"):
+        inspect_model(folder, random_weights=True)

@@ -1,0 +1,34 @@
+"""What only a GPU can show: NCCL behind our transport, and moments in the host's memory."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from inphase._engine import testing
+from parallel_checks import read_whole
+from parallel_ranks import train
+
+
+def test_each_collective_runs_on_the_device_s_backend_at_one_rank(device):
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        values = torch.randn(6, 8, device=device).bfloat16()
+        results = testing.run_collectives(dist.group.WORLD.group_name, values)
+        assert [torch.equal(result, values) for result in results] == [True] * 5
+    finally:
+        dist.destroy_process_group()
+
+
+def test_moments_on_the_host_give_the_same_bits_and_resume(jobs, device, tmp_path):
+    if device == "cpu":
+        pytest.skip("a CPU's moments are on the host anyway")
+    options = jobs.options("wide") | {"dtype": "bfloat16", "exact": True, "adam_beta1": 0.9}
+    on_card = train(1, options | {"out": tmp_path / "card"})
+    for steps in (2, 3):
+        on_host = train(
+            1, options | {"out": tmp_path / "host", "optimizer_on_host": True, "steps": steps}
+        )
+    for stem in ("weights", "optimizer"):
+        actual, expected = (read_whole(tmp_path / name, 3, stem) for name in ("host", "card"))
+        assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+    assert on_host[-1]["perf/peak_memory_gib"] < on_card[-1]["perf/peak_memory_gib"]
