@@ -105,7 +105,8 @@ Tensor StoredWeight::read(Range rows, int64_t row_count) const {
       scales.read_bytes().view(scales.scalar_type()).view({-1, scales.shape.back()});
   const Tensor factors =
       by_block.index_select(0, blocks).to(at::kFloat).repeat_interleave(block_columns, 1);
-  return decode(stored, encoding).mul_(factors.narrow(1, 0, shape.back()));
+  const Tensor products = decode(stored, encoding).mul_(factors.narrow(1, 0, shape.back()));
+  return encoding == Encoding::kInt4 ? products.to(scales.scalar_type()) : products;
 }
 
 void check_quantisation(const ConfigFields& quantisation) {

@@ -16,8 +16,8 @@ struct StoredWeight {
   /// Refuses a tensor that does not hold numbers of the kind: whole ones, or any.
   void check_dtype(bool holds_ids) const;
 
-  /// Seen as a matrix of `row_count` rows, which for a quantised one must be its own. The result is
-  /// float32 unless the file has plain values.
+  /// Seen as a matrix of `row_count` rows, which for a quantised one must be its own. FP8 and FP4
+  /// become float32, and INT4 takes the dtype of its scales.
   Tensor read(Range rows, int64_t row_count) const;
 
   /// The product of all sizes but the last.

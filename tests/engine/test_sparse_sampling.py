@@ -44,10 +44,10 @@ def oracle_routes(oracle, tokens):
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v4"])
 def test_routes_are_kept_through_chunks_and_preemption(zoo, name):
     model = zoo.load(name)
-    rows = [Row(prompt) for prompt in random_sequences([60, 62, 58])]
-    settings = {"max_new_tokens": 80, "group_size": 2, "prefill_tokens": 53, "keep_routes": True}
+    rows = [Row(prompt) for prompt in random_sequences([60, 62])]
+    settings = {"max_new_tokens": 155, "group_size": 2, "prefill_tokens": 53, "keep_routes": True}
     model.generate(rows, SamplingOptions(**settings))
-    room = int(model.sampler_stats()["cache_bytes"] - 7 * page_bytes(model))
+    room = int(model.sampler_stats()["cache_bytes"] - 2 * page_bytes(model))
     replies = model.generate(rows, SamplingOptions(**settings, cache_bytes=room))
     assert model.sampler_stats()["preemptions"] > 0
     for index, reply in enumerate(replies):

@@ -19,9 +19,8 @@ def test_each_collective_runs_on_the_device_s_backend_at_one_rank(device):
         dist.destroy_process_group()
 
 
-def test_moments_on_the_host_give_the_same_bits_and_resume(jobs, device, tmp_path):
-    if device == "cpu":
-        pytest.skip("a CPU's moments are on the host anyway")
+@pytest.mark.gpu
+def test_moments_on_the_host_give_the_same_bits_and_resume(jobs, tmp_path):
     options = jobs.options("wide") | {"dtype": "bfloat16", "exact": True, "adam_beta1": 0.9}
     on_card = train(1, options | {"out": tmp_path / "card"})
     for steps in (2, 3):

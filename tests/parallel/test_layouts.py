@@ -90,16 +90,16 @@ def test_awkward_batches(jobs, layout, lengths, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "job"),
+    ("layout", "name"),
     [
         ("dp4+ep4", "qwen3-moe"),  # three ranks have no rows, and some get no token
         ("dp4+ep4", "qwen3-moe grpo"),  # or no prompt
         ("cp3", "deepseek-v4 aux"),  # no block is complete
     ],
 )
-def test_one_short_row_with_experts(jobs, layout, job, tmp_path):
+def test_one_short_row_with_experts(jobs, layout, name, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6]}])
-    options = jobs.options(job) | {"data": data, "steps": 2}
+    options = jobs.options(name) | {"data": data, "steps": 2}
     ranks, flags = parse_layout(layout)
     train(1, options | {"out": tmp_path / "alone"})
     train(ranks, options | flags | {"out": tmp_path / "spread"})
