@@ -3,6 +3,10 @@
 The names in `__all__` are the public interface. The other modules may change in any release.
 """
 
+from inphase import startup
+
+startup.exit_on_ctrl_c()
+
 import torch  # noqa: F401  (loads the shared libraries that the engine links against)
 
 from inphase import ops

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from inphase import commands
+from inphase import commands, startup
 from inphase._engine import InputError, OutOfMemory, RanksLost
 from inphase.messages import say, suggestion
 from inphase.options import (
@@ -17,10 +17,10 @@ from inphase.options import (
     ExportOptions,
     GenerateOptions,
     PlanOptions,
-    TrainOptions,
     VerifyOptions,
 )
 from inphase.planning import plan
+from inphase.recipe import TrainCommandOptions
 from inphase.schema import REQUIRED, Option, flag, options_of, parse_values
 from inphase.verification import Mismatch, verify
 
@@ -36,7 +36,7 @@ class Command:
 COMMANDS = {
     "train": Command(
         "Train a model, or resume a run.",
-        TrainOptions,
+        TrainCommandOptions,
         commands.train,
         {"recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}},
     ),
@@ -59,6 +59,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
+        startup.raise_on_ctrl_c()
         _dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()
     except BrokenPipeError:

@@ -36,6 +36,7 @@ def evaluate(given: Mapping[str, Any]) -> None:
     encoder = Encoder(source, options)
     evaluation = Evaluation(options.data, encoder, reward, options, options.temperature)
     model = source.load(options)
+    say(evaluation.data.recognised)
     results = evaluation.measure(model, StopRequest())
     print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
 
@@ -45,11 +46,14 @@ def generate(given: Mapping[str, Any]) -> None:
     source = ModelSource(options.model, options.random_weights)
     records: Iterable[Record] = [Record("--prompt", {options.prompt_key: options.prompt})]
     if options.data is not None:
-        records = read_records(options.data)
+        records = read_records(options.data, options.prompt_key, held_out=True)
     encoder = Encoder(source, options)
     data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
     sampling = sampling_options(options, source)
-    replies = source.load(options).generate(data.rows, sampling)
+    model = source.load(options)
+    if options.data is not None:
+        say(data.recognised)
+    replies = model.generate(data.rows, sampling)
     for example, reply in zip(data.examples, replies, strict=True):
         response = response_text(source.tokenizer, reply)
         result = {

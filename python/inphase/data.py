@@ -1,17 +1,26 @@
-"""Data sets: every row checked and encoded before any long work, and none dropped silently."""
+"""Data sets: every row checked before any long work, and none dropped silently."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import marshal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from inphase import fields
 from inphase._engine import InputError, Row
+from inphase.content import Content, label_field
 from inphase.encoder import Encoder
 from inphase.files import Record
-from inphase.messages import count, say
+from inphase.forms import VERL
+from inphase.ledger import Ledger
+from inphase.lengths import length_bounds
+from inphase.messages import Tally, count, say
 from inphase.template import Message
+
+MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
+_NOTHING_TO_LEARN = "no token to learn"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +38,9 @@ class Example:
 @dataclass(frozen=True)
 class Dataset:
     name: str
-    examples: list[Example]
+    examples: Sequence[Example]
     fingerprint: str  # of the kept rows' values, whatever the file's encoding and spacing
+    recognised: str = ""  # a line for the user on the rows' forms
 
     @property
     def rows(self) -> list[Row]:
@@ -43,102 +53,215 @@ def prompt_set(
     encoder: Encoder,
     max_new_tokens: int,
     check_label: Callable[[str], None] | None = None,
+    on_demand: bool = False,
 ) -> Dataset:
-    """Rows to be answered. `check_label` is given by rewards that need every row's label."""
-    max_length = _max_length(encoder)
-    short_rooms: list[int] = []
+    """Rows to be answered. `check_label` is given by rewards that need every row's label.
 
-    def example(record: Record) -> Example:
-        prompt = encoder.prompt(record)
-        if check_label is not None:
-            text = encoder.label_text(record, prompt.label)
-            try:
-                check_label(text)
-            except InputError as error:
-                raise record.error(encoder.options.label_key, str(error)) from None
-        room = max(max_length - len(prompt.tokens), 0)
-        wanted = fields.max_new_tokens(record) or max_new_tokens
-        if 0 < room < wanted:
-            short_rooms.append(room)
-        row = Row(prompt.tokens, max_new_tokens=min(wanted, room))
-        length = len(prompt.tokens)
-        return Example(
-            record.place, row, length, prompt.given, prompt.label, fields.metadata(record)
-        )
-
-    too_long = f"no room for a reply within --max-length {max_length}"
-    known = _known_fields(encoder) | {"max_new_tokens", "metadata"}
-    data = _collect(name, _noting_unused(name, records, known), example, max_length - 1, too_long)
-    if short_rooms:
-        say(
-            f"{name}: --max-length {max_length} shortens the reply limit of "
-            f"{count(len(short_rooms), 'row')}, to as little as {count(min(short_rooms), 'token')}"
-        )
-    return data
+    With `on_demand`, the rows of a large set are encoded only when they are asked for.
+    """
+    return _Prompts(name, encoder, max_new_tokens, check_label).collect(records, on_demand)
 
 
-def target_set(name: str, records: Iterable[Record], encoder: Encoder) -> Dataset:
+def target_set(
+    name: str, records: Iterable[Record], encoder: Encoder, on_demand: bool = False
+) -> Dataset:
     """Rows to be imitated."""
-    max_length = _max_length(encoder)
+    return _Targets(name, encoder).collect(records, on_demand)
 
-    def example(record: Record) -> Example:
-        tokens, mask = encoder.targets(record)
+
+class _Task(ABC):
+    """What is done with a set's rows, which decides how each is read and encoded."""
+
+    def __init__(self, name: str, encoder: Encoder, longest: int, too_long: str) -> None:
+        self._name = name
+        self._encoder = encoder
+        self._longest = longest
+        self._too_long = too_long
+        self._remarks = Tally()
+        self._is_deferred = False
+
+    def collect(self, records: Iterable[Record], on_demand: bool) -> Dataset:
+        rest = iter(records)
+        first = list(itertools.islice(rest, MOST_ENCODED_AT_ONCE + 1 if on_demand else 0))
+        self._is_deferred = len(first) > MOST_ENCODED_AT_ONCE
+        contents = map(self._read, itertools.chain(first, rest))
+        ledger = Ledger(self._name, self._longest, self._too_long)
+        examples = (self._defer if self._is_deferred else self._encode_all)(contents, ledger)
+        ledger.close()
+        self._report(len(examples))
+        return Dataset(self._name, examples, ledger.fingerprint, ledger.recognised())
+
+    def _encode_all(self, contents: Iterable[Content], ledger: Ledger) -> Sequence[Example]:
+        examples = []
+        for content in contents:
+            self._check_label(content)
+            example = self._example(content)
+            if ledger.admit(content, example.length):
+                self._note(content, example.length)
+                examples.append(example)
+        return examples
+
+    def _defer(self, contents: Iterable[Content], ledger: Ledger) -> Sequence[Example]:
+        def measure(content: Content) -> int:
+            self._check_label(content)
+            return self._example(content).length
+
+        deferred = _Deferred(self._late_example)
+        for content, bound in length_bounds(contents, self._encoder, self._longest, measure):
+            if ledger.admit(content, bound):
+                self._note(content, bound)
+                deferred.append(content.stored)
+        return deferred
+
+    def _late_example(self, record: Record) -> Example:
+        content = self._read(record)
+        example = self._example(content)
+        if example.length > self._longest:
+            raise InputError(
+                f"{record.place}: the row has {self._too_long}, as its {example.length} tokens "
+                "are more than its size in bytes let expect; raise --max-length"
+            )
+        try:
+            self._check_label(content)
+        except InputError as error:
+            # Mending the row would change the data, and the run could not resume.
+            say(f"{error}; its replies all score 0, so it teaches nothing")
+        return example
+
+    def _note(self, content: Content, length: int) -> None:
+        """Of a row that is kept. In a deferred set, `length` is an upper bound."""
+        for part in self._encoder.ignored_parts(content):
+            remark = f'the model is not shown "{part}", for want of a chat template that writes it,'
+            self._remarks.add(remark, content.record.place)
+
+    def _report(self, kept: int) -> None:
+        self._remarks.say(self._name)
+
+    @abstractmethod
+    def _read(self, record: Record) -> Content:
+        """Makes all the checks that are quick."""
+
+    @abstractmethod
+    def _check_label(self, content: Content) -> None:
+        """Makes the reward's own check, which may be slow."""
+
+    @abstractmethod
+    def _example(self, content: Content) -> Example: ...
+
+
+class _Prompts(_Task):
+    def __init__(
+        self,
+        name: str,
+        encoder: Encoder,
+        max_new_tokens: int,
+        check_label: Callable[[str], None] | None,
+    ) -> None:
+        self._max_length = _max_length(encoder)
+        too_long = f"no room for a reply within --max-length {self._max_length}"
+        super().__init__(name, encoder, self._max_length - 1, too_long)
+        self._reader = encoder.prompt_reader
+        self._max_new_tokens = max_new_tokens
+        self._reward_check = check_label
+        self._short_rooms: list[int] = []
+
+    def _read(self, record: Record) -> Content:
+        content = self._reader.read(record)
+        if self._reward_check is not None:
+            self._reader.label_text(content)
+        if "metadata" in content.record.fields:
+            fields.metadata(content.record)
+        return content
+
+    def _check_label(self, content: Content) -> None:
+        if self._reward_check is not None:
+            text = self._reader.label_text(content)
+            try:
+                self._reward_check(text)
+            except InputError as error:
+                raise content.record.error(label_field(content), str(error)) from None
+
+    def _example(self, content: Content) -> Example:
+        record = content.record
+        prompt = self._encoder.encode_prompt(content)
+        length = len(prompt.tokens)
+        room = max(self._max_length - length, 0)
+        row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
+        is_verl = content.form.name == VERL and "metadata" not in record.fields
+        metadata = fields.verl_metadata(record) if is_verl else fields.metadata(record)
+        return Example(record.place, row, length, prompt.given, prompt.label, metadata)
+
+    def _note(self, content: Content, length: int) -> None:
+        super()._note(content, length)
+        if self._max_length - length < self._reply_limit(content):
+            self._short_rooms.append(self._max_length - length)
+
+    def _report(self, kept: int) -> None:
+        super()._report(kept)
+        if not self._short_rooms:
+            return
+        rows, least = count(len(self._short_rooms), "row"), count(min(self._short_rooms), "token")
+        effect = f"shortens the reply limit of {rows}, to as little as {least}"
+        if self._is_deferred:
+            effect = f"may shorten the reply limit of up to {rows}"
+        say(f"{self._name}: --max-length {self._max_length} {effect}")
+
+    def _reply_limit(self, content: Content) -> int:
+        return fields.max_new_tokens(content.record) or self._max_new_tokens
+
+
+class _Targets(_Task):
+    def __init__(self, name: str, encoder: Encoder) -> None:
+        max_length = _max_length(encoder)
+        super().__init__(name, encoder, max_length, f"more tokens than --max-length {max_length}")
+
+    def _read(self, record: Record) -> Content:
+        return self._encoder.target_reader.read(record)
+
+    def _check_label(self, content: Content) -> None:
+        """There is no reward."""
+
+    def _example(self, content: Content) -> Example:
+        tokens, mask = self._encoder.encode_targets(content)
         # Nothing comes before the first token to predict it from.
-        return Example(record.place, Row(tokens, [0, *mask[1:]]), len(tokens))
+        return Example(content.record.place, Row(tokens, [0, *mask[1:]]), len(tokens))
 
-    too_long = f"more tokens than --max-length {max_length}"
-    known = _known_fields(encoder) | {"loss_mask", "metadata"}
-    data = _collect(name, _noting_unused(name, records, known), example, max_length, too_long)
-    idle = [example for example in data.examples if not any(example.row.loss_mask)]
-    if len(idle) == len(data.examples):
-        raise InputError(f'{name}: no row has a token to learn; check "loss_mask"')
-    if idle:
-        say(f"{name}: no token to learn in {count(len(idle), 'row')}, first at {idle[0].place}")
-    return data
+    def _note(self, content: Content, length: int) -> None:
+        super()._note(content, length)
+        if self._encoder.learns_nothing(content):
+            self._remarks.add(_NOTHING_TO_LEARN, content.record.place)
 
-
-def _collect(
-    name: str,
-    records: Iterable[Record],
-    encode: Callable[[Record], Example],
-    longest: int,
-    too_long: str,
-) -> Dataset:
-    kept, left_out = [], []
-    digest = hashlib.sha256()
-    for record in records:
-        example = encode(record)
-        if example.length > longest:
-            left_out.append((example.place, example.length))
-        else:
-            kept.append(example)
-            digest.update(json.dumps(record.fields, sort_keys=True).encode())
-    if left_out and not kept:
-        shortest = min(length for _, length in left_out)
-        raise InputError(f"{name}: every row has {too_long}; the shortest has {shortest} tokens")
-    if not kept:
-        raise InputError(f"{name} has no rows")
-    if left_out:
-        place, length = left_out[0]
-        say(
-            f"{name}: left out {len(left_out):,} of {count(len(kept) + len(left_out), 'row')} "
-            f"with {too_long}, first {place} ({length} tokens)"
-        )
-    return Dataset(name, kept, digest.hexdigest())
+    def _report(self, kept: int) -> None:
+        is_useless = self._remarks.rows[_NOTHING_TO_LEARN] == kept
+        if is_useless:
+            del self._remarks.rows[_NOTHING_TO_LEARN]
+        super()._report(kept)
+        if is_useless:
+            raise InputError(f'{self._name}: no row has a token to learn; check "loss_mask"')
 
 
-def _known_fields(encoder: Encoder) -> set[str]:
-    return {"input_ids", "messages", "tools", encoder.options.prompt_key, encoder.options.label_key}
+class _Deferred(Sequence[Example]):
+    """Holds rows packed to about their size in the file, and encodes each when it is asked for."""
 
+    def __init__(self, encode: Callable[[Record], Example]) -> None:
+        self._packed: list[bytes] = []
 
-def _noting_unused(name: str, records: Iterable[Record], known: set[str]) -> Iterator[Record]:
-    """A misspelt optional field, such as `loss_masks`, would otherwise pass unnoticed."""
-    unused: set[str] = set()
-    for record in records:
-        unused |= record.fields.keys() - known
-        yield record
-    if unused:
-        say(f"{name}: fields that are not used: {', '.join(sorted(unused)[:12])}")
+        @lru_cache(maxsize=4096)  # a step asks for its rows again, for their rewards
+        def example(index: int) -> Example:
+            return encode(Record(*marshal.loads(self._packed[index])))
+
+        self._example = example
+
+    def append(self, record: Record) -> None:
+        self._packed.append(marshal.dumps((record.place, record.fields)))
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._example(each) for each in range(len(self))[index]]
+        return self._example(index)
 
 
 def _max_length(encoder: Encoder) -> int:

@@ -1,15 +1,14 @@
 """Turns a data row into token ids: a prompt to answer, or a sequence to imitate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from inphase import fields
 from inphase._engine import InputError
+from inphase.content import Content, ContentReader
 from inphase.files import Record, read_text
-from inphase.messages import brief, suggestion
 from inphase.source import ModelSource
 from inphase.template import ChatTemplate, Message
 from inphase.text_options import TextOptions
@@ -28,60 +27,97 @@ class Encoder:
         self.source = source
         self.options = options
         self.own_template = read_text(options.chat_template) if options.chat_template else None
+        self.prompt_reader = ContentReader(options, source.info.vocab_size, imitates=False)
+        self.target_reader = ContentReader(options, source.info.vocab_size, imitates=True)
+        self._uses_template = False
 
     def prompt(self, record: Record) -> Prompt:
-        label = record.fields.get(self.options.label_key)
-        field = self._main_field(record)
-        if field == "input_ids":
-            tokens = fields.token_ids(record, self.source.info.vocab_size)
-            tokenizer = self.source.tokenizer
-            return Prompt(tokens, tokenizer.decode(tokens) if tokenizer else "", label)
-        given = self._text_or_chat(record, field)
-        if isinstance(given, list) and given[-1]["role"] == "assistant" and len(given) > 1:
-            *given, answer = given
-            label = answer["content"] if label is None else label
-        tools = fields.tools(record)
-        with _blaming(record, field):
-            if isinstance(given, str) and not self._wraps_strings():
-                tokens = self._tokenizer.encode(given, add_special_tokens=True)
-            else:
-                text = self._template.render(self._chat(given), tools, add_generation_prompt=True)
-                tokens = self._tokenizer.encode(text)
-            return Prompt(self._checked(tokens), given, label)
+        return self.encode_prompt(self.prompt_reader.read(record))
 
     def targets(self, record: Record) -> tuple[list[int], list[int]]:
         """A whole sequence, and which of its tokens to learn."""
-        field = self._main_field(record)
-        if field == "input_ids":
-            tokens = fields.token_ids(record, self.source.info.vocab_size)
-            return tokens, fields.loss_mask(record, len(tokens))
-        given = self._text_or_chat(record, field)
-        tools = fields.tools(record)
-        if isinstance(given, list) and (field == "messages" or given[-1]["role"] == "assistant"):
-            chat = self._chat(given)
-            turns = [i for i, message in enumerate(chat) if message["role"] == "assistant"]
-            if not turns:
-                raise record.error(field, "has no assistant turn to learn from")
-        else:
-            answer = self.label_text(record, record.fields.get(self.options.label_key))
-            with _blaming(record, field):
-                if isinstance(given, str) and not self._wraps_strings():
-                    return self._plain_targets(given, answer)
-            chat = [*self._chat(given), {"role": "assistant", "content": answer}]
-            turns = [len(chat) - 1]
-        with _blaming(record, field):
-            text, spans = self._template.render_with_spans(chat, tools, turns)
+        return self.encode_targets(self.target_reader.read(record))
+
+    def encode_prompt(self, content: Content) -> Prompt:
+        if content.ids is not None:
+            tokenizer = self.source.tokenizer
+            text = tokenizer.decode(content.ids) if tokenizer else ""
+            return Prompt(content.ids, text, content.label)
+        with _blaming(content):
+            (text,) = self._texts(content)
+            tokens = self._tokenizer.encode(text, add_special_tokens=self._is_plain(content))
+            return Prompt(self._checked(tokens), content.given, content.label)
+
+    def encode_targets(self, content: Content) -> tuple[list[int], list[int]]:
+        if content.ids is not None and content.mask is not None:
+            return content.ids, content.mask
+        with _blaming(content):
+            if self._is_plain(content):
+                return self._plain_targets(*self._texts(content))
+            chat = self._chat(content)
+            turns = self._learnt_turns(content, chat)
+            text, spans = self._template.render_with_spans(chat, content.tools, turns)
             tokens, mask = self._tokenizer.encode_marking(text, spans)
             return self._checked(tokens), mask
 
-    def label_text(self, record: Record, label: object) -> str:
-        key = self.options.label_key
-        if label is None and key not in record.fields:
-            raise _missing(record, key, "--label-key")
-        text = fields.label_text(label)
-        if text is None or not text.strip():
-            raise record.error(key, f"must be some text or a number, got {brief(label)}")
-        return text
+    def lengths(self, contents: Sequence[Content]) -> list[int]:
+        """How many tokens each row of text has: faster than encoding them one by one."""
+        texts = []
+        for content in contents:
+            with _blaming(content):
+                texts.append(self._texts(content))
+        counts = iter(self._tokenizer.count([text for each in texts for text in each]))
+        return [
+            sum(next(counts) for _ in each) + self._tokens_around(content)
+            for content, each in zip(contents, texts, strict=True)
+        ]
+
+    def learns_nothing(self, content: Content) -> bool:
+        if content.mask is not None:
+            return not any(content.mask[1:])
+        if isinstance(content.answer, str):
+            return False
+        return not self._learnt_turns(content, self._chat(content))
+
+    def ignored_parts(self, content: Content) -> list[str]:
+        """Which of the row's tools, tool calls and reasoning the model will never see."""
+        if isinstance(content.given, str) and not content.tools:
+            return []
+        if self._is_plain(content):
+            return ["tools"]
+        parts = {key for message in self._chat(content) for key in message if message[key]}
+        return sorted(self._template.ignored & (parts | {"tools"} if content.tools else parts))
+
+    def repeats(self, content: Content) -> int:
+        """How many times the row's text is written out."""
+        return 1 if self._is_plain(content) else self._template.repeats
+
+    def unstopped_ending(self) -> int | None:
+        """The id with which the template in use ends a reply, if the model does not stop there."""
+        if not self._uses_template:
+            return None
+        try:
+            ids = self._tokenizer.encode(self._template.turn_ending)
+        except InputError:  # a template for prompts alone need not take a reply
+            return None
+        return ids[0] if len(ids) == 1 and ids[0] not in self.source.stop_tokens else None
+
+    def _is_plain(self, content: Content) -> bool:
+        is_text = isinstance(content.given, str) and not isinstance(content.answer, list)
+        return is_text and not self._wraps_strings()
+
+    def _texts(self, content: Content) -> list[str]:
+        """What is tokenized, piece by piece."""
+        if self._is_plain(content):
+            return [part for part in (content.given, content.answer) if isinstance(part, str)]
+        asks = not content.imitates
+        return [self._template.render(self._chat(content), content.tools, asks)]
+
+    def _tokens_around(self, content: Content) -> int:
+        if not self._is_plain(content):
+            return 0
+        ending = self.source.stop_tokens[:1] if content.imitates else []
+        return self._tokenizer.special_tokens_added + len(ending)
 
     def _plain_targets(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
         # Encoded apart, so that the prompt's ids are the ones it has when it is asked later.
@@ -89,29 +125,22 @@ class Encoder:
         learnt = self._checked(self._tokenizer.encode(answer)) + self.source.stop_tokens[:1]
         return given + learnt, [0] * len(given) + [1] * len(learnt)
 
-    def _main_field(self, record: Record) -> str:
-        candidates = ["input_ids", self.options.prompt_key, "messages"]
-        for field in candidates:
-            if record.fields.get(field) is not None:
-                return field
-        for field in candidates:
-            if field in record.fields:
-                raise record.error(field, "is null")
-        raise _missing(record, self.options.prompt_key, "--prompt-key")
-
-    def _text_or_chat(self, record: Record, field: str) -> str | list[Message]:
-        value = record.fields[field]
-        if field == "messages" or isinstance(value, list):
-            return fields.messages(record, field)
-        if not isinstance(value, str) or not value.strip():
-            raise record.error(field, f"must be some text or a message list, got {brief(value)}")
-        return value
-
-    def _chat(self, given: str | list[Message]) -> list[Message]:
-        chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    def _chat(self, content: Content) -> list[Message]:
+        chat = _as_chat(content.given, "user") + _as_chat(content.answer or [], "assistant")
         if self.options.system_prompt is None or chat[0]["role"] == "system":
             return chat
         return [{"role": "system", "content": self.options.system_prompt}, *chat]
+
+    def _learnt_turns(self, content: Content, chat: list[Message]) -> list[int]:
+        answer = _as_chat(content.answer or chat, "assistant")
+        return [i for i in range(len(chat) - len(answer), len(chat)) if self._is_learnt(chat[i])]
+
+    def _is_learnt(self, message: Message) -> bool:
+        if message["role"] != "assistant" or message.get("weight") == 0:
+            return False
+        # Where the template cannot write a call, its turn would teach the model to say nothing.
+        is_only_a_call = "tool_calls" in message and not message["content"].strip()
+        return not (is_only_a_call and "tool_calls" in self._template.ignored)
 
     def _wraps_strings(self) -> bool:
         wraps = self.options.apply_chat_template and self._template_source is not None
@@ -145,6 +174,7 @@ class Encoder:
             raise InputError(
                 f"{self.source.name} has no chat template; give one by --chat-template"
             )
+        self._uses_template = True
         return ChatTemplate(
             self._template_source,
             self.options.chat_template or self.source.name,
@@ -153,19 +183,18 @@ class Encoder:
         )
 
 
+def unencodable(content: Content, error: InputError) -> InputError:
+    """Adds the row's place to the error of code that knows nothing of rows."""
+    return content.record.error(content.form.prompt_field, f"cannot be encoded: {error}")
+
+
 @contextmanager
-def _blaming(record: Record, field: str) -> Iterator[None]:
-    """Add the row's place to the errors of code that knows nothing of rows."""
+def _blaming(content: Content) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise record.error(field, f"cannot be encoded: {error}") from None
+        raise unencodable(content, error) from None
 
 
-def _missing(record: Record, key: str, flag: str) -> InputError:
-    present = [f'"{name}"' for name in record.fields]
-    return record.error(
-        key,
-        f"is missing (the row has {', '.join(present[:12]) or 'no fields'}); "
-        f"{flag} names another field{suggestion(repr(key), present)}",
-    )
+def _as_chat(part: str | list[Message], role: str) -> list[Message]:
+    return [{"role": role, "content": part}] if isinstance(part, str) else part

@@ -1,12 +1,11 @@
 """Scores a model on held-out rows, during a run or on its own."""
 
-from pathlib import Path
 from statistics import fmean
 
 from inphase import _engine
 from inphase.data import prompt_set, target_set
 from inphase.encoder import Encoder
-from inphase.files import read_records
+from inphase.files import Location, read_records
 from inphase.options import EvalOptions, TrainOptions
 from inphase.rewards import Reward
 from inphase.sampling import sampling_options
@@ -27,7 +26,7 @@ class Evaluation:
         self._reward = reward
         self._microbatch_tokens = options.microbatch_tokens
         self._sampling = sampling_options(options, encoder.source, temperature=temperature)
-        records = read_records(path)
+        records = read_records(path, options.prompt_key, held_out=True)
         if reward is None:
             self.data = target_set(path, records, encoder)
         else:
@@ -56,5 +55,5 @@ class Evaluation:
 
     def as_metrics(self, results: dict[str, float], prefix: str = "eval") -> dict[str, float]:
         """slime's names: the set's own for its reward, with a suffix for the rest."""
-        name = f"{prefix}/{Path(self.data.name).stem}"
+        name = f"{prefix}/{Location.parse(self.data.name).title}"
         return {name if key == "reward" else f"{name}-{key}": x for key, x in results.items()}

@@ -4,6 +4,7 @@ import difflib
 import os
 import reprlib
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 
@@ -16,6 +17,22 @@ def say(text: str, *, on_any_rank: bool = False) -> None:
     """Tell the user something. Standard output is kept for results."""
     if on_any_rank or is_first_rank():
         print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one piece, among other ranks'
+
+
+class Tally:
+    """Counts the rows that each remark applies to, so that it is made once."""
+
+    def __init__(self) -> None:
+        self.rows: Counter[str] = Counter()
+        self._first_at: dict[str, str] = {}
+
+    def add(self, remark: str, place: str) -> None:
+        self.rows[remark] += 1
+        self._first_at.setdefault(remark, place)
+
+    def say(self, name: str) -> None:
+        for remark, rows in self.rows.items():
+            say(f"{name}: {remark} in {count(rows, 'row')}, first at {self._first_at[remark]}")
 
 
 def brief(value: object) -> str:

@@ -3,32 +3,54 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from inphase._engine import InputError
-from inphase.files import read_text
+from inphase.files import Location, read_text
+from inphase.limits import MAX_NESTING, MAX_RECIPE_LENGTH, TOO_DEEP
 from inphase.messages import suggestion
 from inphase.options import TrainOptions
-from inphase.schema import Option, options_of, with_defaults
+from inphase.schema import Option, option, options_of, with_defaults
 
 _OPTION_KEY = re.compile(r"^[\w-]+[ \xa0]*:[ \xa0]*", re.MULTILINE)
 
 
-def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainOptions:
+@dataclass(frozen=True)
+class _DryRunOptions:
+    """Checking."""
+
+    dry_run: bool = option(
+        "Show a rendered row with its trained tokens marked, the rows' lengths and the memory "
+        "needed, and stop. It loads no weights, writes nothing, and needs no `--out`.",
+        False,
+    )
+
+
+@dataclass(frozen=True)
+class TrainCommandOptions(TrainOptions, _DryRunOptions):
+    """A run's options, and those of the command that no run remembers."""
+
+
+def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainCommandOptions:
     """A recipe's options, overridden by parsed flags or keywords."""
     values = {} if recipe is None else read_recipe(recipe)
     # Both say how long to train, so giving either overrides both.
     if "steps" in given or "epochs" in given:
         values.pop("steps", None)
         values.pop("epochs", None)
-    return with_defaults(TrainOptions, {**values, **given})
+    values |= given
+    if values.get("dry_run"):
+        values.setdefault("out", "")
+    return with_defaults(TrainCommandOptions, values)
 
 
 def read_recipe(path: str) -> dict[str, Any]:
+    text = read_text(path, MAX_RECIPE_LENGTH)
     # YAML takes a no-break space, as in text copied from a web page, for part of a word.
-    text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), read_text(path))
+    text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
     try:
         return _read_options(path, yaml.SafeLoader(text))
     except yaml.MarkedYAMLError as error:
@@ -37,14 +59,15 @@ def read_recipe(path: str) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
-        raise InputError(f"{path}: the YAML is nested too deeply") from None
+        raise InputError(f"{path}: the YAML is {TOO_DEEP}") from None
 
 
 def _read_options(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}: a recipe is made of lines of the form `option: value`")
-    known = options_of(TrainOptions)
+    _check_expansion(path, root)
+    known = options_of(TrainCommandOptions)
     lines: dict[str, int] = {}
     values: dict[str, Any] = {}
     for key, node in root.value:
@@ -65,10 +88,34 @@ def _read_options(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
     return values
 
 
-def _beside_recipe(option: Option, value: Any, folder: str) -> Any:
+def _check_expansion(path: str, root: yaml.Node) -> None:
+    """With aliases, a few lines can stand for billions of values, or for themselves."""
+    level = [root]
+    length = 0
+    for _ in range(MAX_NESTING + 1):
+        below: list[yaml.Node] = []
+        for node in level:
+            if isinstance(node, yaml.MappingNode):
+                below += [each for pair in node.value for each in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                below += node.value
+            length += len(node.value)
+            if length > MAX_RECIPE_LENGTH:
+                raise InputError(
+                    f"{path}: with its aliases written out, the recipe is longer than the limit "
+                    f"of {MAX_RECIPE_LENGTH:,} characters"
+                )
+        level = below
+    if level:
+        raise InputError(f"{path}: the YAML is {TOO_DEEP}")
+
+
+def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
     """Inputs are looked for beside the recipe first. A run is written where the user is."""
-    if option.kind not in ("path", "reward") or option.name == "out":
+    if declared.kind not in ("path", "reward") or declared.name == "out":
         return value
-    file = value.rpartition(":")[0] if option.kind == "reward" else value
+    file = value.rpartition(":")[0] if declared.kind == "reward" else value
     found = file and os.path.exists(os.path.join(folder, file))
+    if declared.name in ("data", "eval_data"):
+        found = found or Location.parse(value).is_under(folder)
     return os.path.join(folder, value) if found else value

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from inphase._engine import InputError
+from inphase.limits import MAX_NESTING, is_too_deep
 from inphase.messages import brief, suggestion
 
 T = TypeVar("T")
@@ -228,8 +229,10 @@ def _names(option: Option, value: object) -> tuple[str, ...]:
 def _mapping(option: Option, value: object) -> dict[str, Any]:
     try:
         mapping = json.loads(value if isinstance(value, str) else json.dumps(value))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         mapping = None
+    if is_too_deep(mapping):
+        raise _Needs(f"nested at most {MAX_NESTING} levels deep")
     if not isinstance(mapping, dict):
         raise _Needs("a JSON object")
     return mapping

@@ -1,19 +1,15 @@
 """Chat templates: rendered in Jinja's sandbox to the text that transformers gives."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
 
 from inphase._engine import InputError
 from inphase.messages import first_line
+from inphase.sandbox import SandboxedTemplate
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -28,12 +24,14 @@ class ChatTemplate:
         self, source: str, origin: str, variables: Mapping[str, Any], added_tokens: Iterable[str]
     ) -> None:
         try:
-            self._template = _environment().from_string(source)
+            self._template = SandboxedTemplate(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"the chat template of {origin} is not valid at its line {error.lineno}: "
                 f"{error.message}"
             ) from None
+        except (RecursionError, SyntaxError):  # Python limits the nesting of the compiled code
+            raise InputError(f"the chat template of {origin} is nested too deeply") from None
         self._variables = variables
         tokens = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
         self._end_of_turn = re.compile(rf"(\s*({'|'.join(map(re.escape, tokens))}))?")
@@ -62,6 +60,43 @@ class ChatTemplate:
         """
         text = self.render(messages, tools)
         return text, [self._span(text, messages, tools, turn) for turn in turns]
+
+    @cached_property
+    def turn_ending(self) -> str:
+        """The special token that closes an assistant's turn, if one does."""
+        text = self.render([_turn("user", _QUESTION), _turn("assistant", _REPLY)])
+        found = self._end_of_turn.match(text.partition(_REPLY)[2])
+        return (found and found[2]) or ""
+
+    @cached_property
+    def repeats(self) -> int:
+        """How many times the template writes a message's text. Nearly all write it once."""
+        chat = [_turn("user", _QUESTION), _turn("assistant", _REPLY)]
+        text = self._try(chat) or self._try(chat[:1])
+        return max(1, text.count(_QUESTION), text.count(_REPLY))
+
+    @cached_property
+    def ignored(self) -> frozenset[str]:
+        """Which of `tools`, `tool_calls` and `reasoning_content` the template never writes."""
+        question = _turn("user", _QUESTION)
+        schema = {"type": "object", "properties": {}}
+        function = {"name": _REPLY, "description": "A tool.", "parameters": schema}
+        call = {"type": "function", "function": {"name": _REPLY, "arguments": {}}}
+        texts = {
+            "tools": self._try([question], [{"type": "function", "function": function}]),
+            "tool_calls": self._try([question, _turn("assistant", "", tool_calls=[call])]),
+            "reasoning_content": self._try(
+                [question, _turn("assistant", "Yes.", reasoning_content=_REPLY)]
+            ),
+        }
+        return frozenset(part for part, text in texts.items() if text and _REPLY not in text)
+
+    def _try(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """A template may refuse a chat that is made up to learn about it, yet take the user's."""
+        try:
+            return self.render(messages, tools)
+        except InputError:
+            return ""
 
     def _span(
         self, text: str, messages: Sequence[Message], tools: Tools, turn: int
@@ -97,33 +132,5 @@ class ChatTemplate:
         return header, generation_prompt
 
 
-def _turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Lets through the `{% generation %}` blocks with which some templates mark replies."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _environment() -> jinja2.Environment:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: object, ensure_ascii: bool = False, **style: Any) -> str:
-        # Jinja's own filter sorts keys and escapes for HTML.
-        return json.dumps(value, ensure_ascii=ensure_ascii, **style)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = datetime.now().strftime
-    return environment
+def _turn(role: str, content: str, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}

@@ -12,8 +12,15 @@ from inphase.schema import Derived, option
 class TextOptions:
     """Rows and chat."""
 
-    prompt_key: str = option("The field that holds a row's prompt.", "prompt", metavar="FIELD")
-    label_key: str = option("The field that holds a row's answer.", "label", metavar="FIELD")
+    prompt_key: str = option(
+        "The field that holds a row's prompt; `a.b` is `b` within `a`. "
+        "Left as it is, the other usual names are recognised too.",
+        "prompt",
+        metavar="FIELD",
+    )
+    label_key: str = option(
+        "The field that holds a row's answer, likewise.", "label", metavar="FIELD"
+    )
     system_prompt: str | None = option("A system turn for every chat that has none.", None)
     apply_chat_template: bool = option(
         "Make a string prompt the user's turn of a chat, if there is a template.", True

@@ -42,6 +42,11 @@ class Tokenizer:
         return [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
 
     @property
+    def special_tokens_added(self) -> int:
+        """How many ids `add_special_tokens` adds to a text."""
+        return int(self._tokenizer.num_special_tokens_to_add(False))
+
+    @property
     def eos_id(self) -> int | None:
         eos = self.named_tokens.get("eos_token")
         return None if eos is None else self._tokenizer.token_to_id(eos)
@@ -71,16 +76,20 @@ class Tokenizer:
             marks.append(int(bool(remaining) and end > remaining[-1][0]))
         return list(encoding.ids), marks
 
+    def count(self, texts: list[str]) -> list[int]:
+        """How many ids each text has, without special tokens. It uses every core."""
+        try:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"the tokenizer failed ({first_line(error)})") from None
+        return [len(encoding) for encoding in encodings]
+
     def decode(self, ids: Sequence[int]) -> str:
         """Embeddings are padded beyond the vocabulary; an id from there decodes to nothing."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(text[error.start])
-            raise InputError(f"the text holds {half}, which is half of a character") from None
+        utf8_size(text)
         try:
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:
@@ -89,3 +98,12 @@ class Tokenizer:
     def _read(self, name: str) -> dict[str, Any]:
         path = self._folder / name
         return read_json_object(path) if path.exists() else {}
+
+
+def utf8_size(text: str) -> int:
+    """The text's bytes. It refuses the lone surrogates that JSON's escapes can spell."""
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise InputError(f"the text holds {half}, which is half of a character") from None

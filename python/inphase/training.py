@@ -9,6 +9,7 @@ from typing import Any
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.data import Dataset, prompt_set, target_set
+from inphase.dry_run import DryRun
 from inphase.encoder import Encoder
 from inphase.evaluation import Evaluation
 from inphase.files import read_records
@@ -19,7 +20,7 @@ from inphase.notes import Notes
 from inphase.options import GrpoOptions, TrainOptions
 from inphase.progress import Progress
 from inphase.ranks import join, rank_count
-from inphase.recipe import train_options
+from inphase.recipe import TrainCommandOptions, train_options
 from inphase.rewards import Reward
 from inphase.run_folder import Metrics, MetricsLog, check_folder, claim_folder
 from inphase.sampling import sampling_options
@@ -32,24 +33,31 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[
     """Train as `inphase train` does, with its flags as keywords. `reward` may be a function.
 
     Returns the metrics of every step. Bad input raises InputError. On Ctrl-C the run is saved
-    and KeyboardInterrupt is raised; the same call then resumes it.
+    and KeyboardInterrupt is raised; the same call then resumes it. A dry run has no steps.
     """
     path = None if recipe is None else os.fspath(recipe)
-    return Job(train_options(path, parse_values(TrainOptions, options))).run()
+    return Job(train_options(path, parse_values(TrainCommandOptions, options))).run()
 
 
 class Job:
     """Making one checks all of its input, and writes nothing."""
 
     def __init__(self, options: TrainOptions) -> None:
-        _engine.check_device(options.device)
         self._options = options
+        self._is_dry = isinstance(options, TrainCommandOptions) and options.dry_run
         self._out = Path(options.out)
-        check_folder(self._out)
-        self._source = ModelSource(options.model, options.random_weights)
-        self._layout = Layout.checked(options, rank_count(), self._source.folder, options.exact)
+        ranks = rank_count()
+        if not self._is_dry:
+            _engine.check_device(options.device)
+        elif ranks == 1:  # a dry run plans for the GPUs and the ranks of another machine
+            ranks = options.tp * options.cp * options.pp
+        if options.out:
+            check_folder(self._out)
+        lacks_weights = self._is_dry and not any(Path(options.model).glob("*.safetensors"))
+        self._source = ModelSource(options.model, options.random_weights or lacks_weights)
+        self._layout = Layout.checked(options, ranks, self._source.folder, options.exact)
         self._sampling = sampling_options(options, self._source, options.group_size)
-        encoder = Encoder(self._source, options)
+        self._encoder = encoder = Encoder(self._source, options)
         reward = None if options.reward is None else Reward(options.reward, self._source)
         self._reward = reward if options.algorithm == "grpo" else None
         self._data = self._read_data(encoder)
@@ -60,10 +68,16 @@ class Job:
             )
         steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
         self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
-        self._source.fetch_weights()
-        self._notes = Notes.of_run(options, encoder, self._data)
+        if not self._is_dry:
+            self._source.fetch_weights()
+            self._notes = Notes.of_run(options, encoder, self._data)
 
     def run(self) -> list[Metrics]:
+        if self._is_dry:
+            self._introduce()
+            if is_first_rank():
+                print(DryRun(self._options, self._source, self._layout, self._data).report())
+            return []
         stop = StopRequest()
         mesh = join(self._layout, self._options.device, self._options.collective_timeout)
         with ExitStack() as held:
@@ -94,11 +108,13 @@ class Job:
 
     def _read_data(self, encoder: Encoder) -> Dataset:
         options = self._options
-        records = read_records(options.data)
+        records = read_records(options.data, options.prompt_key)
         if self._reward is None:
-            return target_set(options.data, records, encoder)
+            return target_set(options.data, records, encoder, on_demand=True)
         check_label = self._reward.check_label
-        return prompt_set(options.data, records, encoder, options.max_new_tokens, check_label)
+        return prompt_set(
+            options.data, records, encoder, options.max_new_tokens, check_label, on_demand=True
+        )
 
     def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options
@@ -122,18 +138,32 @@ class Job:
             self._source.name,
             mesh,
         )
+        self._introduce()
+        if run.step:
+            say("; ".join([f"resuming after step {run.step}", *changes]))
+        return run
+
+    def _introduce(self) -> None:
+        options, layout = self._options, self._layout
+        say(self._data.recognised)
+        if self._evaluation is not None:
+            say(self._evaluation.data.recognised)
+        ending = self._encoder.unstopped_ending()
+        if ending is not None and ending not in options.stop_token_ids:
+            say(
+                f"the chat template ends a reply with the token {ending}, at which this model "
+                f"does not stop; to sample from it, pass --stop-token-ids {ending}"
+            )
+        rows = len(self._data.examples)
         say(
             f"{options.algorithm} on {count(rows, 'row')} for {count(self._steps, 'step')}: "
             f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "
             f"parameters, {options.dtype} on {options.device}"
         )
-        if rank_count() > 1:
-            say(f"{rank_count()} ranks: DP {self._layout.dp} with {self._layout.flags}")
+        if (ranks := layout.dp * layout.tp * layout.cp * layout.pp) > 1:
+            say(f"{ranks} ranks: DP {layout.dp} with {layout.flags}")
         if unused := self._unused_options():
             say(f"without effect in this run: {', '.join(map(flag, unused))}")
-        if run.step:
-            say("; ".join([f"resuming after step {run.step}", *changes]))
-        return run
 
     def _check_resume(self, checkpoint: _engine.CheckpointInfo) -> list[str]:
         """Refuse what cannot carry on from the checkpoint, and return the other changes."""

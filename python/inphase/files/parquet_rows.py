@@ -1,0 +1,76 @@
+"""The rows of a Parquet file, as the values that JSON would give."""
+
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from inphase._engine import InputError
+from inphase.files.record import Record
+from inphase.limits import MAX_ROW_LENGTH, ROW_TOO_LONG
+from inphase.messages import first_line
+
+# Arrow cannot read more than 2 GiB of a nested column at once. This many of the longest rows fit.
+_BATCH_ROWS = 2**31 // MAX_ROW_LENGTH - 1
+
+
+def parquet_records(name: str, file: io.IOBase) -> Iterator[Record]:
+    number = 0
+    try:
+        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        names = table.schema_arrow.names
+        if repeated := [each for each in names if names.count(each) > 1]:
+            raise InputError(f'{name}: two columns are named "{repeated[0]}"')
+        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+            _check_lengths(name, batch, number)
+            for values in zip(*map(_column_values, batch.columns), strict=True):
+                number += 1
+                yield Record(f"{name} (row {number})", dict(zip(names, values, strict=True)))
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        where = f" after row {number}" if number else ""
+        raise InputError(f"cannot read {name} as Parquet{where} ({first_line(error)})") from None
+
+
+def _check_lengths(name: str, batch: pa.RecordBatch, rows_before: int) -> None:
+    if batch.get_total_buffer_size() > MAX_ROW_LENGTH:
+        for index in range(len(batch)):
+            if batch.slice(index, 1).nbytes > MAX_ROW_LENGTH:
+                raise InputError(f"{name} (row {rows_before + index + 1}): {ROW_TOO_LONG}")
+
+
+def _column_values(column: pa.Array) -> list[Any]:
+    if pa.types.is_float32(column.type):
+        # By way of its shortest spelling, or a label of 0.1 would be 0.10000000149.
+        column = column.cast(pa.string()).cast(pa.float64())
+    values: list[Any] = column.to_pylist(maps_as_pydicts="strict")
+    return values if _is_plain(column.type) else [_plain(value) for value in values]
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return _is_plain(kind.value_type)
+    return kind in (pa.string(), pa.large_string()) or bool(pa.types.is_integer(kind))
+
+
+def _plain(value: Any, in_list: bool = False) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        # Parquet gives each message, tool and call the keys of all the others, as nulls.
+        kept = (pair for pair in value.items() if pair[1] is not None or not in_list)
+        return {str(key): _plain(item, in_list) for key, item in kept}
+    if isinstance(value, list):
+        return [_plain(item, in_list=True) for item in value]
+    if isinstance(value, float):
+        return None if math.isnan(value) else value
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return value
+    return str(value)  # a date or a decimal

@@ -1,0 +1,156 @@
+"""The rows of a CSV or TSV file. Every cell is text, and an empty one is null."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from inphase._engine import InputError
+from inphase.field_names import KNOWN, folded, names_a_prompt
+from inphase.files.json_text import without_repeats
+from inphase.files.nested_text import unwrapped
+from inphase.files.record import Record
+from inphase.limits import MAX_ROW_LENGTH, ROW_TOO_LONG
+from inphase.messages import Tally, brief, count, say
+
+_SEPARATORS = ",\t;|"
+_HEADER_WITHIN_LINES = 50
+_LONGEST_HEADER = 2**16
+_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+
+
+@dataclass(frozen=True)
+class _Header:
+    index: int  # among the lines
+    separator: str
+    names: list[str]
+    is_padded: bool  # written as `prompt, label`
+
+    def rank(self, prompt_key: str) -> tuple[int, int, int]:
+        """A title may well be "Questions" or "Prompt", but the header knows more names."""
+        known = KNOWN.union([folded(prompt_key)]).intersection(map(folded, self.names))
+        score = len(known) + 1 if names_a_prompt(self.names, prompt_key) else 0
+        return score, -self.index, len(self.names)
+
+
+def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
+    lines = _lines(name, chunks)
+    top = _top_lines(lines)
+    separators = "\t" + _SEPARATORS if ".tsv" in name.lower() else _SEPARATORS
+    candidates = [
+        _header(index, line, separator)
+        for index, line in enumerate(top)
+        for separator in separators
+        if line.strip() and len(line) <= _LONGEST_HEADER
+    ]
+    if not candidates:
+        if any(map(str.strip, top)):
+            raise InputError(f"{name} is neither JSON nor a table with a header")
+        return
+    header = max(candidates, key=lambda each: each.rank(prompt_key))
+    if title := [line.strip() for line in top[: header.index] if line.strip(f"{separators} \n")]:
+        say(
+            f"{name}: passed over {count(len(title), 'line')} above the header on line "
+            f"{header.index + 1}, first {brief(title[0])}"
+        )
+    body = itertools.chain(top[header.index + 1 :], lines)
+    yield from _records(name, header, _cell_rows(name, header, body))
+
+
+def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
+    # Not splitlines(): it also splits at characters that cells may hold, such as U+2028.
+    rest = ""
+    number = 1
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split("\n")
+        yield from (line + "\n" for line in whole)
+        number += len(whole)
+        if len(rest) > MAX_ROW_LENGTH:
+            raise InputError(f"{name}:{number}: {ROW_TOO_LONG}")
+    if rest := rest.removesuffix("\x1a"):  # how DOS ends a file
+        yield rest
+
+
+def _top_lines(lines: Iterator[str]) -> list[str]:
+    """Those among which the header is looked for."""
+    top = []
+    for line in lines:
+        top.append(line)
+        if len(top) == _HEADER_WITHIN_LINES or len(line) > _LONGEST_HEADER:
+            break
+    return top
+
+
+def _header(index: int, line: str, separator: str) -> _Header:
+    (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    is_padded = line.count(f"{separator} ") == len(cells) - 1 > 0
+    return _Header(index, separator, [cell.strip() for cell in cells], is_padded)
+
+
+def _cell_rows(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
+    """The place and the cells of each row, which may run over several lines."""
+    line = header.index + 2
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        length = 0
+        for text in lines:
+            length = len(text) + (length if taken else 0)
+            if length > MAX_ROW_LENGTH:
+                raise InputError(f"{name}:{line}: {ROW_TOO_LONG}")
+            taken.append(text)
+            yield text
+
+    reader = csv.reader(
+        feed(), delimiter=header.separator, skipinitialspace=header.is_padded, strict=True
+    )
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # Many programs write TSV without any quoting, so a quote there can be plain text.
+            cells = taken[0].removesuffix("\n").split("\t")
+            if header.separator != "\t" or len(taken) > 1 or len(cells) != len(header.names):
+                raise InputError(
+                    f"{name}:{line}: a quoted cell does not end properly ({error}); "
+                    "a quote inside one must be written twice"
+                ) from None
+        yield f"{name}:{line}", cells
+        line += len(taken)
+        taken.clear()
+
+
+def _records(name: str, header: _Header, rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
+    names = [each or f"column {number}" for number, each in enumerate(header.names, start=1)]
+    oddities = Tally()
+    for place, cells in rows:
+        if not any(map(str.strip, cells)):
+            continue
+        if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
+            oddities.add("passed over a repeat of the header", place)
+            continue
+        if any(map(str.strip, cells[len(names) :])):
+            raise InputError(
+                f"{place}: the row has {len(cells)} cells, but the header on line "
+                f"{header.index + 1} has {len(names)}; "
+                f"a cell that holds {header.separator!r} must be in quotes"
+            )
+        if len(cells) < len(names):
+            oddities.add("took the missing last cells as empty", place)
+            cells += [""] * (len(names) - len(cells))
+        try:
+            fields = without_repeats(list(zip(names, map(_value, cells), strict=False)))
+        except ValueError as error:
+            raise InputError(f"{place}: {error}") from None
+        yield Record(place, fields)
+    oddities.say(name)
+
+
+def _value(cell: str) -> Any:
+    """Only here can a chat be told from a prompt's text; other nested fields are known by name."""
+    return unwrapped(cell) if _CHAT_START.match(cell) else cell or None

@@ -1,0 +1,132 @@
+"""Recognises, from the names of a row's fields, which of them hold the prompt and the label."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from inphase import fields
+from inphase._engine import InputError
+from inphase.field_names import CHATS, FULL_ANSWERS, KNOWN, PROMPTS, SHORT_ANSWERS, folded
+from inphase.files import Record
+from inphase.messages import suggestion
+from inphase.text_options import TextOptions
+
+ALPACA, SHAREGPT, TOKEN_IDS, VERL = "Alpaca", "ShareGPT", "token ids", "verl"
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    name: str
+    prompt_field: str
+    label_field: str | None
+    spellings: dict[str, str]  # the row's own name for each field, by the usual one
+
+    def unused(self, imitates: bool, has_label: bool) -> set[str]:
+        """The fields that nothing reads."""
+        used = {self.prompt_field, "tools", "metadata"}
+        used.add("loss_mask" if imitates else "max_new_tokens")
+        if has_label and self.label_field:
+            used.add(self.label_field)
+        if self.name == ALPACA:
+            used |= {"input", "system", "history"}
+        elif self.name == SHAREGPT:
+            used.add("system")
+        elif self.name == VERL and "metadata" not in self.spellings:
+            used |= {"extra_info", "data_source"}
+        if imitates and self.name != TOKEN_IDS:
+            used.remove("loss_mask")
+        used |= {name.partition(".")[0] for name in used}
+        return {own for usual, own in self.spellings.items() if usual not in used}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What holds for all rows with the same fields."""
+
+    forms: list[Form]  # of these, a row has the first whose prompt is not null
+    renamed: dict[str, str]  # the usual name of each field that has another
+    paths: list[str]  # into nested fields
+
+
+class Recogniser:
+    """`imitates` is for SFT, which prefers a whole solution to the final answer alone."""
+
+    def __init__(self, options: TextOptions, imitates: bool) -> None:
+        self._options = options
+        self._imitates = imitates
+        # A flag that names a field leaves no choice.
+        prompts = PROMPTS if options.prompt_key == "prompt" else (options.prompt_key, "messages")
+        answers = FULL_ANSWERS + SHORT_ANSWERS if imitates else SHORT_ANSWERS + FULL_ANSWERS
+        self._prompts = ("input_ids", *prompts)
+        self._labels = ("label", *answers) if options.label_key == "label" else (options.label_key,)
+        self._readings: dict[tuple[str, ...], _Reading] = {}
+
+    def recognise(self, record: Record) -> tuple[Form, Record]:
+        """The row's form, and the row with its fields under their usual names."""
+        names = tuple(record.fields)
+        if (reading := self._readings.get(names)) is None:
+            reading = self._readings[names] = self._reading(record)
+        if reading.renamed or reading.paths:
+            values: dict[str, Any] = {
+                reading.renamed.get(name, name): value for name, value in record.fields.items()
+            }
+            values |= {path: fields.nested(values, path) for path in reading.paths}
+            record = Record(record.place, values)
+        for form in reading.forms:
+            if record.fields[form.prompt_field] is not None:
+                return form, record
+        if reading.forms:
+            raise record.error(reading.forms[0].prompt_field, "is null")
+        raise missing(record, self._options.prompt_key, "--prompt-key")
+
+    def _reading(self, record: Record) -> _Reading:
+        spellings = self._spellings(record)
+        wanted = (*self._prompts, *self._labels)
+        paths = [n for n in wanted if n not in spellings and n.partition(".")[0] in spellings]
+        present = {*spellings, *paths}
+        label = next((name for name in self._labels if name in present), None)
+        prompts = [name for name in self._prompts if name in present]
+        if self._imitates and label is None:
+            # Some chat sets repeat the first question as "prompt", which has no answer of its own.
+            prompts.sort(key=lambda name: name not in ("input_ids", *CHATS))
+        forms = [Form(self._name(name, label), name, label, spellings) for name in prompts]
+        renamed = {own: usual for usual, own in spellings.items() if own != usual}
+        return _Reading(forms, renamed, paths)
+
+    def _spellings(self, record: Record) -> dict[str, str]:
+        keys = (self._options.prompt_key, self._options.label_key)
+        usual_names = {folded(name): name for name in (*KNOWN, *keys)}
+        spellings: dict[str, str] = {}
+        for own in record.fields:
+            usual = usual_names.get(folded(own), own)
+            if usual in record.fields:
+                usual = own
+            if usual in spellings:
+                raise record.error(
+                    own,
+                    f'and "{spellings[usual]}" could both be "{usual}"; rename or remove one',
+                )
+            spellings[usual] = own
+        return spellings
+
+    def _name(self, prompt: str, label: str | None) -> str:
+        is_chosen = prompt == self._options.prompt_key
+        if prompt == "input_ids":
+            return TOKEN_IDS
+        if label == "reward_model.ground_truth":
+            return VERL
+        if prompt == "messages":
+            return "OpenAI messages"
+        if prompt in CHATS and not is_chosen:
+            return SHAREGPT
+        if prompt == "instruction" and not is_chosen:
+            return ALPACA
+        return f"{prompt}/{label}" if label else "prompts"
+
+
+def missing(record: Record, key: str, flag: str) -> InputError:
+    present = [f'"{name}"' for name in record.fields]
+    return record.error(
+        key,
+        f"is missing (the row has {', '.join(present[:12]) or 'no fields'}); "
+        f"{flag} names another field{suggestion(repr(key), present)}",
+    )

@@ -1,0 +1,83 @@
+"""The account of a data set's rows: which were kept, in what form, and what was left out."""
+
+import hashlib
+import json
+from collections import Counter
+
+from inphase._engine import InputError
+from inphase.content import Content
+from inphase.forms import ALPACA, TOKEN_IDS, Form
+from inphase.messages import count, say
+
+# Checkpoints hold fingerprints, so this spelling of a row must never change.
+_CANONICAL = json.JSONEncoder(sort_keys=True, check_circular=False, default=repr)
+
+
+class Ledger:
+    def __init__(self, name: str, longest: int, too_long: str) -> None:
+        self._name = name
+        self._longest = longest
+        self._too_long = too_long
+        self._digest = hashlib.sha256()
+        self._forms: Counter[tuple[Form, bool, bool]] = Counter()
+        self._left_out: list[tuple[str, int]] = []
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()
+
+    def admit(self, content: Content, length: int) -> bool:
+        """Whether the row is kept."""
+        if length > self._longest:
+            self._left_out.append((content.record.place, length))
+            return False
+        self._forms[content.form, content.imitates, content.label_is_a_turn] += 1
+        self._digest.update(_CANONICAL.encode(content.stored.fields).encode())
+        return True
+
+    def close(self) -> None:
+        """Refuse a set that has nothing left, and report what was left out of any other."""
+        name, kept, left_out = self._name, self._forms.total(), self._left_out
+        if left_out and not kept:
+            shortest = min(length for _, length in left_out)
+            raise InputError(
+                f"{name}: every row has {self._too_long}; the shortest has {shortest} tokens"
+            )
+        if not kept:
+            raise InputError(f"{name} has no rows")
+        # A misspelt optional field, such as `loss_masks`, would otherwise pass unnoticed.
+        unused: set[str] = set()
+        for form, imitates, label_is_a_turn in self._forms:
+            unused |= form.unused(imitates, has_label=not label_is_a_turn)
+        if unused:
+            say(f"{name}: fields that are not used: {', '.join(sorted(unused)[:12])}")
+        if left_out:
+            place, length = left_out[0]
+            say(
+                f"{name}: left out {len(left_out):,} of {count(kept + len(left_out), 'row')} "
+                f"with {self._too_long}, first {place} ({length} tokens)"
+            )
+
+    def recognised(self) -> str:
+        descriptions: Counter[str] = Counter()
+        for key, rows in self._forms.items():
+            descriptions[_describe(*key)] += rows
+        parts = [f"{count(rows, 'row')} of {form}" for form, rows in descriptions.most_common()]
+        return f"{self._name}: {'; '.join(parts)}"
+
+
+def _describe(form: Form, imitates: bool, label_is_a_turn: bool) -> str:
+    def quoted(field: str) -> str:
+        return f'"{form.spellings.get(field, field)}"'
+
+    prompt = quoted(form.prompt_field)
+    if form.name == ALPACA and "input" in form.spellings:
+        prompt += f" and {quoted('input')}"
+    if imitates and form.name == TOKEN_IDS:
+        return form.name
+    if imitates and label_is_a_turn:
+        return f"{form.name} (learning the assistant's turns in {prompt})"
+    if label_is_a_turn:
+        return f"{form.name} (prompt from {prompt}, label from its last turn)"
+    label = f"label from {quoted(form.label_field)}" if form.label_field else "no label"
+    return f"{form.name} (prompt from {prompt}, {label})"

@@ -1,0 +1,81 @@
+"""Finds which rows of a large set fit a length, while tokenizing as few of them as it can."""
+
+import itertools
+import json
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from inphase._engine import InputError
+from inphase.content import Content
+from inphase.encoder import Encoder, unencodable
+from inphase.template import Message
+from inphase.tokenizer import utf8_size
+
+_BATCH_ROWS = 256
+_SLACK_TOKENS = 32  # for what a template adds to only some texts, such as a think block
+_TOOL_GROWTH = 4  # templates write tools and calls as indented JSON, or as XML
+
+
+def length_bounds(
+    contents: Iterable[Content], encoder: Encoder, limit: int, measure: Callable[[Content], int]
+) -> Iterator[tuple[Content, int]]:
+    """Each row with a length that it does not exceed. One above `limit` is its true length.
+
+    A token stands for at least one byte, and a template adds the same to all chats with the same
+    sequence of roles. So a row has at most as many tokens as its texts have bytes, plus the tokens
+    of any other row of that shape. The first of each shape goes through `measure`, which encodes it
+    in full, and so finds the chats that a template refuses.
+    """
+    shortest: dict[Hashable, int] = {}
+    repeats: dict[Hashable, int] = {}
+    rows = iter(contents)
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        bounds = []
+        doubtful: dict[int, Hashable] = {}
+        for index, content in enumerate(batch):
+            if content.ids is not None:
+                bounds.append(len(content.ids))
+                continue
+            shape, size = _outline(content)
+            if shape not in shortest:
+                shortest[shape], repeats[shape] = measure(content), encoder.repeats(content)
+            bounds.append(size * repeats[shape] + shortest[shape] + _SLACK_TOKENS)
+            if bounds[-1] > limit:
+                doubtful[index] = shape
+        if doubtful:
+            lengths = encoder.lengths([batch[index] for index in doubtful])
+            for (index, shape), length in zip(doubtful.items(), lengths, strict=True):
+                bounds[index] = length
+                shortest[shape] = min(shortest[shape], length)
+        yield from zip(batch, bounds, strict=True)
+
+
+def _outline(content: Content) -> tuple[Hashable, int]:
+    """The row's shape, and the bytes of its texts."""
+    try:
+        given_shape, size = _part_outline(content.given)
+        answer_shape, answer_size = _part_outline(content.answer or "")
+        if content.tools:
+            size += _json_size(content.tools)
+    except InputError as error:
+        raise unencodable(content, error) from None
+    return (given_shape, answer_shape, bool(content.tools)), size + answer_size
+
+
+def _part_outline(part: str | list[Message]) -> tuple[Hashable, int]:
+    if isinstance(part, str):
+        return None, utf8_size(part)
+    shape: list[Hashable] = []
+    size = 0
+    for message in part:
+        shape.append(message["role"])
+        size += utf8_size(message["content"])
+        if len(message) > 2:
+            for key, value in message.items():
+                if key not in ("role", "content"):
+                    shape.append((key, len(value) if isinstance(value, list) else None))
+                    size += utf8_size(value) if isinstance(value, str) else _json_size(value)
+    return tuple(shape), size
+
+
+def _json_size(value: object) -> int:
+    return _TOOL_GROWTH * utf8_size(json.dumps(value, ensure_ascii=False, default=repr))
