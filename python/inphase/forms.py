@@ -125,8 +125,9 @@ class Recogniser:
 
 def missing(record: Record, key: str, flag: str) -> InputError:
     present = [f'"{name}"' for name in record.fields]
+    nearest = suggestion(f'"{key}"', present)
     return record.error(
         key,
         f"is missing (the row has {', '.join(present[:12]) or 'no fields'}); "
-        f"{flag} names another field{suggestion(repr(key), present)}",
+        f"{flag} names another field{nearest}",
     )

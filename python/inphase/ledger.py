@@ -2,15 +2,44 @@
 
 import hashlib
 import json
+import uuid
 from collections import Counter
+from typing import Any
 
 from inphase._engine import InputError
 from inphase.content import Content
 from inphase.forms import ALPACA, TOKEN_IDS, Form
 from inphase.messages import count, say
 
-# Checkpoints hold fingerprints, so this spelling of a row must never change.
-_CANONICAL = json.JSONEncoder(sort_keys=True, check_circular=False, default=repr)
+
+class _Fingerprint:
+    """The SHA-256 of each row's `json.dumps(fields, sort_keys=True)`, one after the other.
+
+    Checkpoints hold it, so it must never change.
+    """
+
+    _BATCH_ROWS = 256
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self._waiting: list[object] = []
+        self._divider = uuid.uuid4().hex
+
+    def add(self, fields: dict[str, Any]) -> None:
+        self._waiting += (fields, self._divider)
+        if len(self._waiting) == 2 * self._BATCH_ROWS:
+            self._flush()
+
+    def value(self) -> str:
+        if self._waiting:
+            self._flush()
+        return self._digest.hexdigest()
+
+    def _flush(self) -> None:
+        # One list takes half the time of its rows one by one. The dividers mark what it adds.
+        text = json.dumps(self._waiting, sort_keys=True, check_circular=False, default=repr)
+        self._digest.update(f"{text[1:-1]}, ".replace(f', "{self._divider}", ', "").encode())
+        self._waiting.clear()
 
 
 class Ledger:
@@ -18,13 +47,13 @@ class Ledger:
         self._name = name
         self._longest = longest
         self._too_long = too_long
-        self._digest = hashlib.sha256()
+        self._fingerprint = _Fingerprint()
         self._forms: Counter[tuple[Form, bool, bool]] = Counter()
         self._left_out: list[tuple[str, int]] = []
 
     @property
     def fingerprint(self) -> str:
-        return self._digest.hexdigest()
+        return self._fingerprint.value()
 
     def admit(self, content: Content, length: int) -> bool:
         """Whether the row is kept."""
@@ -32,7 +61,7 @@ class Ledger:
             self._left_out.append((content.record.place, length))
             return False
         self._forms[content.form, content.imitates, content.label_is_a_turn] += 1
-        self._digest.update(_CANONICAL.encode(content.stored.fields).encode())
+        self._fingerprint.add(content.stored.fields)
         return True
 
     def close(self) -> None:

@@ -43,6 +43,13 @@ def _unwrapped(name: str, whole: Record) -> Iterator[Record]:
         yield Record(f"{name} (row {number})", row)
 
 
+def _is_too_deep(text: str, value: object) -> bool:
+    """Each level takes a bracket, which spares most rows the walk."""
+    if "[" not in text and text.rfind("{") == 0:
+        return False
+    return text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value)
+
+
 class _Scanner:
     """Walks a window of the text, which holds the current row whole."""
 
@@ -71,11 +78,30 @@ class _Scanner:
                     place += f" (row {rows})"
                 previous_line = self._line
                 yield Record(place, self._object(place))
+                for record in self._following_lines():
+                    rows += 1
+                    previous_line = self._line
+                    yield record
         if array_line:
             raise InputError(
                 f"{self._name}:{self._line}: the array that opens on line {array_line} "
                 "is never closed; the file may be cut short"
             )
+
+    def _following_lines(self) -> Iterator[Record]:
+        """A quick way through JSON Lines. It leaves whatever is unusual to the thorough one."""
+        text, at = self._text, self._at
+        while text.startswith("\n{", at):
+            line = text[at + 1 : text.find("\n", at + 1) + 1]
+            try:
+                value, length = DECODER.raw_decode(line)
+            except (ValueError, RecursionError):
+                return
+            if length > MAX_ROW_LENGTH or _is_too_deep(line, value):
+                return
+            self._at = at = at + 1 + length
+            self._line += 1
+            yield Record(f"{self._name}:{self._line}", value)
 
     def _next_sign(self) -> str:
         while True:
@@ -95,8 +121,7 @@ class _Scanner:
             raise InputError(f"{place}: {ROW_TOO_LONG}")
         if not isinstance(value, dict):
             raise InputError(f"{place}: expected a JSON object, got {brief(value)}")
-        # Each level takes a bracket, which spares most rows the walk.
-        if text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value):
+        if _is_too_deep(text, value):
             raise InputError(f"{place}: the JSON is {TOO_DEEP}")
         self._line += text.count("\n")
         self._at = end
