@@ -12,7 +12,7 @@ from inphase.data import prompt_set
 from inphase.encoder import Encoder
 from inphase.evaluation import Evaluation
 from inphase.files import Record, read_records
-from inphase.messages import say
+from inphase.messages import say, show
 from inphase.notes import Notes
 from inphase.options import EvalOptions, ExportOptions, GenerateOptions
 from inphase.recipe import train_options
@@ -63,7 +63,7 @@ def generate(given: Mapping[str, Any]) -> None:
             "tokens": reply.tokens,
             "truncated": reply.truncated,
         }
-        print(response if options.data is None else json.dumps(result))
+        show(response if options.data is None else json.dumps(result))
 
 
 def export(given: Mapping[str, Any], run: str) -> None:

@@ -11,6 +11,8 @@ from inphase.messages import brief
 from inphase.template import Message, Tools
 from inphase.text_options import TextOptions
 
+_USUAL_LABELS = {"instruction": "output", "question": "answer", "problem": "answer"}
+
 
 @dataclass(slots=True)
 class Content:
@@ -58,7 +60,9 @@ class ContentReader:
         if text is not None and text.strip():
             return text
         if content.label is None and content.form.label_field is None:
-            raise missing(content.stored, self._label_key, "--label-key")
+            key = self._label_key
+            usual = _USUAL_LABELS.get(content.form.prompt_field, key) if key == "label" else key
+            raise missing(content.stored, usual, "--label-key")
         if content.label_is_a_turn:
             raise content.record.error(
                 content.form.prompt_field, "ends in an assistant turn with no text to be the label"

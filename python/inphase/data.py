@@ -2,6 +2,7 @@
 
 import itertools
 import marshal
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,11 @@ from inphase.template import Message
 
 MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
 _NOTHING_TO_LEARN = "no token to learn"
+# 12.0, 1.2E+03, 12,5, 1.234,5, 1 234, 12- and (12). Each may also mean just what it says.
+_FORMATTED_NUMBER = re.compile(
+    r"-?\d+(\.0+|(\.\d+)?[eE][+-]\d+|(\.\d{3})*,(\d\d?|\d{4,})|([\xa0\u202f]\d{3})+(,\d+)?)"
+    r"|[\d.]+-|\([\d.]+\)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,9 +136,12 @@ class _Task(ABC):
 
     def _note(self, content: Content, length: int) -> None:
         """Of a row that is kept. In a deferred set, `length` is an upper bound."""
+        place = content.record.place
         for part in self._encoder.ignored_parts(content):
-            remark = f'the model is not shown "{part}", for want of a chat template that writes it,'
-            self._remarks.add(remark, content.record.place)
+            self._remarks.add(f'the chat template, if any, leaves out the "{part}"', place)
+        if isinstance(content.label, str) and _FORMATTED_NUMBER.fullmatch(content.label):
+            remark = "a label looks like a number that a spreadsheet formatted, and is kept as text"
+            self._remarks.add(remark, place)
 
     def _report(self, kept: int) -> None:
         self._remarks.say(self._name)

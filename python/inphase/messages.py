@@ -19,6 +19,12 @@ def say(text: str, *, on_any_rank: bool = False) -> None:
         print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one piece, among other ranks'
 
 
+def show(text: str) -> None:
+    """Print a result, with escapes for the characters that the locale lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 class Tally:
     """Counts the rows that each remark applies to, so that it is made once."""
 

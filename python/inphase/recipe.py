@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from inphase._engine import InputError
-from inphase.files import Location, read_text
+from inphase.files import read_text
+from inphase.files.locations import under
 from inphase.limits import MAX_NESTING, MAX_RECIPE_LENGTH, TOO_DEEP
 from inphase.messages import suggestion
 from inphase.options import TrainOptions
@@ -116,6 +117,6 @@ def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
         return value
     file = value.rpartition(":")[0] if declared.kind == "reward" else value
     found = file and os.path.exists(os.path.join(folder, file))
-    if declared.name in ("data", "eval_data"):
-        found = found or Location.parse(value).is_under(folder)
+    if not found and declared.name in ("data", "eval_data"):
+        return under(folder, value) or value
     return os.path.join(folder, value) if found else value

@@ -15,7 +15,7 @@ from inphase.evaluation import Evaluation
 from inphase.files import read_records
 from inphase.hooks import Hooks
 from inphase.layouts import Layout
-from inphase.messages import count, is_first_rank, say
+from inphase.messages import count, is_first_rank, say, show
 from inphase.notes import Notes
 from inphase.options import GrpoOptions, TrainOptions
 from inphase.progress import Progress
@@ -76,7 +76,7 @@ class Job:
         if self._is_dry:
             self._introduce()
             if is_first_rank():
-                print(DryRun(self._options, self._source, self._layout, self._data).report())
+                show(DryRun(self._options, self._source, self._layout, self._data).report())
             return []
         stop = StopRequest()
         mesh = join(self._layout, self._options.device, self._options.collective_timeout)

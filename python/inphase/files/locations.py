@@ -51,12 +51,6 @@ class Location:
             stem = re.split(r"[*?\[]", stem)[0].rstrip("-_.")
         return stem or "data"
 
-    def is_under(self, folder: str) -> bool:
-        """Whether the path, taken from that folder, leads to anything."""
-        if os.path.exists(os.path.join(folder, self.path)):
-            return True
-        return any(glob.iglob(self.path, root_dir=folder or None, recursive=True))
-
     def files(self, held_out: bool) -> dict[str, str]:
         """The path of each file by its name. Of a folder, those of one split."""
         # "" stands for files that are named for no split.
@@ -76,6 +70,16 @@ class Location:
         else:
             paths = [self.path]  # opening it tells what is wrong
         return {path: path for path in paths}
+
+
+def under(folder: str, text: str) -> str | None:
+    """How to spell `text` taken from that folder, if it leads to anything there."""
+    path = Location.parse(text).path
+    if os.path.exists(os.path.join(folder, path)):
+        return os.path.join(folder, text)
+    if any(glob.iglob(os.path.join(glob.escape(folder), path), recursive=True)):
+        return os.path.join(glob.escape(folder), text)
+    return None
 
 
 def _listing(folder: str) -> list[str]:
@@ -109,7 +113,7 @@ def _chosen(folder: str, names: list[str], splits: Sequence[str]) -> list[str]:
     if split and len(subsets) > 1:
         raise InputError(
             f"{folder} has a {split} split in each of {_some(subsets, 'folder')}; "
-            f"choose one, as in {os.path.join(folder, subsets[-1])}, or give a glob"
+            f"choose one, as in {os.path.join(folder, subsets[0])}, or give a glob"
         )
     others = sorted(set(visible) - set(chosen), key=lambda name: (not data_suffix(name), name))
     say(f"{folder}: reading {_some(chosen)}" + (f", but not {_some(others)}" if others else ""))

@@ -18,6 +18,7 @@ from inphase.messages import Tally, brief, count, say
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 2**16
+_TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -140,6 +141,8 @@ def _records(name: str, header: _Header, rows: Iterator[tuple[str, list[str]]]) 
                 f"{header.index + 1} has {len(names)}; "
                 f"a cell that holds {header.separator!r} must be in quotes"
             )
+        if cells[0].strip(" :").lower() in _TOTALS:
+            oddities.add("kept what looks like a spreadsheet's total", place)
         if len(cells) < len(names):
             oddities.add("took the missing last cells as empty", place)
             cells += [""] * (len(names) - len(cells))
