@@ -63,7 +63,7 @@ def generate(given: Mapping[str, Any]) -> None:
             "tokens": reply.tokens,
             "truncated": reply.truncated,
         }
-        show(response if options.data is None else json.dumps(result))
+        show(response if options.data is None else json.dumps(result, default=repr))
 
 
 def export(given: Mapping[str, Any], run: str) -> None:

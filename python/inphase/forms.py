@@ -94,7 +94,8 @@ class Recogniser:
 
     def _spellings(self, record: Record) -> dict[str, str]:
         keys = (self._options.prompt_key, self._options.label_key)
-        usual_names = {folded(name): name for name in (*KNOWN, *keys)}
+        roots = (key.partition(".")[0] for key in keys)
+        usual_names = {folded(name): name for name in (*KNOWN, *roots, *keys)}
         spellings: dict[str, str] = {}
         for own in record.fields:
             usual = usual_names.get(folded(own), own)

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from inphase.data import prompt_set, target_set
 from inphase.encoder import Encoder
+from inphase.files import read_records
 from inphase.schema import parse_values, with_defaults
 from inphase.source import ModelSource
 from inphase.text_options import TextOptions
@@ -94,6 +96,26 @@ def published_template(name):
 def make_encoder(folder, **options):
     text_options = with_defaults(TextOptions, parse_values(TextOptions, options))
     return Encoder(ModelSource(str(folder), random_weights=True), text_options)
+
+
+def targets(path, model, **options):
+    return target_set(str(path), read_records(str(path)), make_encoder(model, **options))
+
+
+def prompts(path, model, **options):
+    return prompt_set(str(path), read_records(str(path)), make_encoder(model, **options), 16)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def call(**arguments):
+    return {"type": "function", "function": {"name": "add", "arguments": arguments}}
 
 
 def write_rows(path, rows):

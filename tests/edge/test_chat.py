@@ -1,15 +1,22 @@
 import itertools
 import json
+import re
 
+import inphase
 import pytest
 from edge_support import (
     END_OF_TEXT,
     END_OF_TURN,
     VOCAB_SIZE,
+    assistant,
     byte_tokenizer,
+    call,
     make_encoder,
     published_template,
+    targets,
+    user,
     write_model_files,
+    write_rows,
 )
 from inphase import InputError
 from inphase.files import Record
@@ -19,18 +26,6 @@ QWEN_THINKING = ["qwen3_5_think", "qwen3_5_nothink", "qwen3"]
 WITH_TOOLS = [*QWEN_THINKING, "qwen2_5"]
 TEMPLATES = [*WITH_TOOLS, "llama3", "llama3_1", "smollm2", "qwen3_training"]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Σ <a & b>"}}]
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
-
-
-def call(**arguments):
-    return {"type": "function", "function": {"name": "add", "arguments": arguments}}
 
 
 @pytest.fixture
@@ -112,6 +107,96 @@ def test_a_reply_with_only_a_closing_think_tag_gets_one_block(learn, template):
     assert text.endswith("assistant\n<think>\na\n</think>\n\nb<|im_end|>\n")
     assert (text.count("<think>"), text.count("</think>")) == (1, 1)
     assert trained[0].endswith("a\n</think>\n\nb<|im_end|>")
+
+
+@pytest.mark.parametrize("template", ["llama3_1", "llama3_2"])
+def test_llama_trains_its_calls_and_none_of_their_results(learn, template):
+    results = [{"role": "tool", "content": content} for content in ("R1", "R2")]
+    calling = assistant("", tool_calls=[call(a=1)])
+    text, trained = learn(template, [user("Q"), calling, *results, assistant("Done")], TOOLS)
+    assert text.count("<|start_header_id|>ipython") == 2
+    assert trained == ['{"name": "add", "parameters": {"a": 1}}<|eot_id|>', "Done<|eot_id|>"]
+
+
+@pytest.mark.parametrize("template", QWEN_THINKING)
+def test_reasoning_between_tool_calls_is_trained(learn, template):
+    calling = assistant("", reasoning_content="first", tool_calls=[call(a=1)])
+    result = {"role": "tool", "content": "R"}
+    chat = [user("Q"), calling, result, assistant("A", reasoning_content="then")]
+    opening = "" if template == "qwen3_5_think" else "<think>\n"
+    first, second = learn(template, chat, TOOLS)[1]
+    assert first.startswith(f"{opening}first\n</think>\n\n<tool_call>")
+    assert second == f"{opening}then\n</think>\n\nA<|im_end|>"
+
+
+def test_what_a_template_leaves_out_is_reported_and_no_empty_turn_is_learnt(
+    learn, tmp_path, capsys
+):
+    calling = assistant("", tool_calls=[call(a=1)])
+    result = {"role": "tool", "content": "R"}
+    chat = [user("Q"), calling, result, assistant("A", reasoning_content="so")]
+    assert learn("llama3", chat, TOOLS)[1] == ["A<|eot_id|>"]
+    path = write_rows(tmp_path / "rows", [{"messages": chat, "tools": TOOLS}])
+    targets(path, tmp_path / "model")
+    said = capsys.readouterr().err
+    for part in ("tools", "tool_calls", "reasoning_content"):
+        assert f'leaves out the "{part}" in 1 row, first at {path}:1' in said
+    targets(path, write_model_files(tmp_path / "qwen", published_template("qwen3")))
+    assert not capsys.readouterr().err
+
+
+def test_a_turn_of_weight_zero_is_not_trained(learn):
+    chat = [user("Q"), assistant("wrong", weight=0), user("No."), assistant("right", weight=1)]
+    assert learn("qwen2_5", chat)[1] == ["right<|im_end|>"]
+
+
+@pytest.mark.parametrize("template", [*WITH_TOOLS, "llama3_1"])
+def test_public_tool_chats_are_masked_as_transformers_renders_them(public_sets, template, tmp_path):
+    """The trained runs are what lies between the opening and the ending of each assistant turn."""
+    path = public_sets / "sharegpt_toolcall.json"
+    folder = write_model_files(tmp_path / "model", published_template(template))
+    oracle = PreTrainedTokenizerFast.from_pretrained(folder)
+    opening, ending = ("assistant\n", "<|im_end|>")
+    if template == "llama3_1":
+        opening, ending = "assistant<|end_header_id|>\n\n", "<|eot_id|>"
+    roles = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+    def message(turn):
+        if turn["from"] != "function_call":
+            return {"role": roles[turn["from"]], "content": turn["value"]}
+        return assistant(
+            "", tool_calls=[{"type": "function", "function": json.loads(turn["value"])}]
+        )
+
+    def without_thinking(text):
+        return re.sub(r"^(<think>\n)?\n</think>\n\n", "", text)
+
+    for row, given in zip(targets(path, folder).rows, json.loads(path.read_text()), strict=True):
+        chat = [message(turn) for turn in given["conversations"]]
+        tools = [{"type": "function", "function": tool} for tool in json.loads(given["tools"])]
+        text = oracle.apply_chat_template(chat, tools=tools, tokenize=False)
+        assert row.tokens == oracle.encode(text, add_special_tokens=False)
+        turns = [part.partition(ending)[0] + ending for part in text.split(opening)[1:]]
+        runs = itertools.groupby(zip(row.tokens, row.loss_mask, strict=True), lambda pair: pair[1])
+        trained = [oracle.decode([token for token, _ in run]) for on, run in runs if on]
+        assert list(map(without_thinking, trained)) == list(map(without_thinking, turns))
+
+
+def test_a_template_file_serves_a_model_that_has_none(make_model, job, tmp_path, capsys):
+    (tmp_path / "t.jinja").write_text(published_template("llama3"))
+    chat = [user("Q"), assistant("A")]
+    job |= {"model": make_model(template=None), "chat_template": tmp_path / "t.jinja"}
+    job |= {"data": write_rows(tmp_path / "chats", [{"messages": chat}]), "algorithm": "sft"}
+    inphase.train(**job)
+    end = byte_tokenizer().token_to_id("<|eot_id|>")
+    assert (
+        f"does not stop; to sample from it, pass --stop-token-ids {end}" in capsys.readouterr().err
+    )
+    (row,) = targets(job["data"], job["model"], chat_template=job["chat_template"]).rows
+    trained = PreTrainedTokenizerFast.from_pretrained(job["out"] / "model")
+    assert row.tokens == trained.apply_chat_template(chat)["input_ids"]
+    learnt = [token for token, on in zip(row.tokens, row.loss_mask, strict=True) if on]
+    assert trained.decode(learnt) == "A<|eot_id|>"
 
 
 def test_openai_spellings_equal_the_plain_ones(tmp_path):

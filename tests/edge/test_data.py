@@ -1,20 +1,17 @@
 import json
 
 import pytest
-from edge_support import make_encoder, published_template, write_model_files, write_rows
+from edge_support import (
+    make_encoder,
+    prompts,
+    published_template,
+    targets,
+    write_model_files,
+    write_rows,
+)
 from inphase import InputError
-from inphase.data import prompt_set, target_set
-from inphase.files import read_records
 
 CLEAN = '{"prompt": "é\u2028?", "label": "1"}\n{"prompt": "b", "label": 2}\n'
-
-
-def targets(path, model, **options):
-    return target_set(str(path), read_records(str(path)), make_encoder(model, **options))
-
-
-def prompts(path, model, **options):
-    return prompt_set(str(path), read_records(str(path)), make_encoder(model, **options), 16)
 
 
 @pytest.mark.parametrize(

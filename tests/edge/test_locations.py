@@ -59,6 +59,8 @@ def test_a_folder_is_read_in_order_and_what_is_not_read_is_named(capsys):
     assert prompts("set") == ["more/x.jsonl", "part-2.json", "part-10.jsonl"]
     assert "but not 2 files (dataset_info.json, notes.txt)" in capsys.readouterr().err
     assert prompts("set/**/*.jsonl") == ["more/x.jsonl", "part-10.jsonl"]
+    Path("set/more/loop").symlink_to("..")
+    assert len(prompts("set")) == 3
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,13 @@ def _listing(folder: str) -> list[str]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
     names = []
-    for parent, _, files in os.walk(folder, onerror=refuse, followlinks=True):
+    seen = set()
+    for parent, children, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if os.path.realpath(parent) in seen:  # by way of a link
+            children.clear()
+            continue
+        seen.add(os.path.realpath(parent))
+        children.sort()
         names += [os.path.relpath(os.path.join(parent, file), folder) for file in files]
     return names
 

@@ -31,7 +31,14 @@ def parquet_records(name: str, file: io.IOBase) -> Iterator[Record]:
                 yield Record(f"{name} (row {number})", dict(zip(names, values, strict=True)))
     except InputError:
         raise
-    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        KeyError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         where = f" after row {number}" if number else ""
         raise InputError(f"cannot read {name} as Parquet{where} ({first_line(error)})") from None
 
