@@ -54,8 +54,9 @@ def _column_values(column: pa.Array) -> list[Any]:
     if pa.types.is_float32(column.type):
         # By way of its shortest spelling, or a label of 0.1 would be 0.10000000149.
         column = column.cast(pa.string()).cast(pa.float64())
-    values: list[Any] = column.to_pylist(maps_as_pydicts="strict")
-    return values if _is_plain(column.type) else [_plain(value) for value in values]
+    if _is_plain(column.type):
+        return list(column.to_pylist())
+    return [_plain(value) for value in column.to_pylist(maps_as_pydicts="strict")]
 
 
 def _is_plain(kind: pa.DataType) -> bool:

@@ -18,7 +18,7 @@ from inphase.messages import Tally, brief, count, say
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 2**16
-_TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
+_TOTAL = re.compile(r"((sub|grand )?totals?|sum) ?:?", re.IGNORECASE)
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -132,16 +132,17 @@ def _records(name: str, header: _Header, rows: Iterator[tuple[str, list[str]]]) 
     for place, cells in rows:
         if not any(map(str.strip, cells)):
             continue
-        if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
+        first = cells[0].lstrip("\ufeff").strip()
+        if first == header.names[0] and [cell.strip() for cell in cells[1:]] == header.names[1:]:
             oddities.add("passed over a repeat of the header", place)
             continue
-        if any(map(str.strip, cells[len(names) :])):
+        if len(cells) > len(names) and any(map(str.strip, cells[len(names) :])):
             raise InputError(
                 f"{place}: the row has {len(cells)} cells, but the header on line "
                 f"{header.index + 1} has {len(names)}; "
                 f"a cell that holds {header.separator!r} must be in quotes"
             )
-        if cells[0].strip(" :").lower() in _TOTALS:
+        if _TOTAL.fullmatch(first):
             oddities.add("kept what looks like a spreadsheet's total", place)
         if len(cells) < len(names):
             oddities.add("took the missing last cells as empty", place)
