@@ -1,20 +1,17 @@
 import json
 
 import pytest
-from edge_support import make_encoder, published_template, write_model_files, write_rows
+from edge_support import (
+    make_encoder,
+    prompts,
+    published_template,
+    targets,
+    write_model_files,
+    write_rows,
+)
 from inphase import InputError
-from inphase.data import prompt_set, target_set
-from inphase.files import read_records
 
 CLEAN = '{"prompt": "é\u2028?", "label": "1"}\n{"prompt": "b", "label": 2}\n'
-
-
-def targets(path, model, **options):
-    return target_set(str(path), read_records(str(path)), make_encoder(model, **options))
-
-
-def prompts(path, model, **options):
-    return prompt_set(str(path), read_records(str(path)), make_encoder(model, **options), 16)
 
 
 @pytest.mark.parametrize(
@@ -42,20 +39,26 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, model_dir, tmp_path):
     [
         (b'{"prompt": "a", "label": "b"', "not valid JSON"),
         (b'{"prompt": "caf\xe9", "label": "b"}', "not valid UTF-8"),
-        (b'[{"prompt": "a"}]', "must be JSON Lines"),
+        (b'{"prompt": "a", "label": "b"\n{"prompt": "c"}', "the row is not closed"),
+        (b"[", "is never closed"),
         (b"// exported today", "found '// exported today'"),
         (b'"a"', "expected a JSON object"),
         (b'{"a":' * 100_000, "nested too deeply"),
         (b'{"prompt": "a", "prompt": "b"}', '"prompt" is given twice'),
-        (b'{"question": "a"}', '"prompt" is missing (the row has "question"); --prompt-key'),
-        (b'{"Prompt": "a"}', 'did you mean "Prompt"?'),
+        (b'{"text": "a"}', '"prompt" is missing (the row has "text"); --prompt-key'),
+        (b'{"promt": "a"}', 'did you mean "promt"?'),
+        (b'{"Prompt": "a", "PROMPT": "b"}', '"PROMPT" and "Prompt" could both be "prompt"'),
+        (b'{"conversations": [{"from": "function_call", "value": "f()"}]}', "a function call in"),
+        (b'{"instruction": "a", "output": "b", "history": [["c"]]}', '"history" must be pairs'),
+        (b'{"instruction": "a", "input": [1], "output": "b"}', '"input" must be some text'),
+        (b'{"prompt": "a", "reward_model": {}}', '"reward_model.ground_truth" must be some text'),
         (b'{"prompt": null}', '"prompt" is null'),
         (b'{"prompt": " ", "label": 1}', '"prompt" must be some text'),
         (b'{"prompt": "\\ud83d", "label": 1}', "half of a character"),
         (b'{"prompt": "a"}', '"label" is missing'),
         (b'{"prompt": "a", "label": NaN}', '"label" must be some text or a number'),
-        (b'{"messages": [{"role": "human", "content": "a"}]}', 'message 1 needs a "role"'),
-        (b'{"messages": [{"role": "user", "content": 1}]}', 'needs text as its "content"'),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', 'message 1 needs a "role"'),
+        (b'{"messages": [{"role": "user", "content": {}}]}', 'needs text as its "content"'),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
         (b'{"prompt": "a", "label": 1, "tools": "add"}', '"tools" must be a list'),
         (b'{"input_ids": []}', '"input_ids" must be a list'),
@@ -77,7 +80,7 @@ def test_a_bad_row_is_named_by_file_line_and_field(line, message, model_dir, tmp
     ("content", "message"),
     [
         (b"\n", "has no rows"),
-        (b"PAR1\0", "is a Parquet file"),
+        (b"PAR1\0", "cannot read .*rows as Parquet"),
         (b'{"input_ids": [1, 2], "loss_mask": [1, 0]}', "no row has a token to learn"),
     ],
 )
