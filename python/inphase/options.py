@@ -225,7 +225,7 @@ class TrainOptions(
 ):
     """The run."""
 
-    data: str = option("Training rows, as JSON Lines.", **_FILE)
+    data: str = option("Training rows: a file, glob, folder or hub id.", **_FILE)
     out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
     algorithm: str = option("How to train.", "grpo", choices=("grpo", "sft"))
     reward: str | Callable[..., object] | None = option(_REWARD_HELP, None, **_REWARD)
@@ -271,7 +271,7 @@ class TrainOptions(
 class EvalOptions(SamplingOptions, TextOptions, ModelOptions):
     """Evaluation."""
 
-    data: str = option("Rows to score, as JSON Lines.", **_FILE)
+    data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)
     reward: str | Callable[..., object] | None = option(
         f"{_REWARD_HELP} Without one, the loss on the rows is reported.", None, **_REWARD
     )
@@ -284,7 +284,7 @@ class GenerateOptions(SamplingOptions, TextOptions, ModelOptions):
 
     prompt: str | None = option("One prompt, whose reply is printed as text.", None)
     data: str | None = option(
-        "Prompts as JSON Lines, whose replies are printed as JSON Lines.", None, **_FILE
+        "Rows of prompts, whose replies are printed as JSON Lines.", None, **_FILE
     )
 
     def __post_init__(self) -> None:

@@ -25,8 +25,10 @@ std::string module_of(const std::string& name) {
 void refuse_variants(const Json& config, const Path& path) {
   require(config.value("peft_type", Json()) == "LORA", path.string(),
           " is not a LoRA adapter: its peft_type is not LORA");
+  require(config.value("target_parameters", Json()).empty(), path.string(),
+          " sets target_parameters, but routed experts and routers take no adapter");
   for (const char* key : {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern",
-                          "layer_replication", "alora_invocation_tokens", "target_parameters"}) {
+                          "layer_replication", "alora_invocation_tokens"}) {
     const Json value = config.value(key, Json());
     require(value.empty() || value == false, path.string(), " sets ", key,
             ", but only plain LoRA with one rank and alpha is supported");

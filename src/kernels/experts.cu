@@ -4,8 +4,10 @@
 namespace inphase::kernels {
 namespace {
 
-__device__ const Bf16* row_of(const CopyRows& matrix, int copy) {
-  return matrix.rows.row(matrix.sources != nullptr ? matrix.sources[copy] : copy);
+static_assert(kExpertBlockCopies == kPatchRows);
+
+__device__ int source_of(const CopyRows& matrix, int copy) {
+  return matrix.sources != nullptr ? __ldg(matrix.sources + copy) : copy;
 }
 
 /// Each copy's row times its expert's matrix: the transposed one for kOuter.
@@ -24,38 +26,42 @@ struct RowProducts {
     return kWeight == Major::kOuter ? layer.outputs : layer.inputs;
   }
   __host__ __device__ int across() const { return blocks_for(width(), kStripColumns); }
-  int64_t patches() const { return int64_t{layer.copies / kPatchRows + layer.experts} * across(); }
 
-  /// Numbering the experts' blocks of rows like this leaves each enough, and needs no sum.
-  __device__ int first_block(int expert) const {
-    return layer.starts[expert] / kPatchRows + expert;
+  /// At most. Those that are empty come last, so blocks that read one matrix stay in step, and find
+  /// it in the L2 cache.
+  int64_t patches() const {
+    return int64_t{layer.copies / kPatchRows + std::min(layer.experts, layer.copies)} * across();
   }
 
-  __device__ Patch patch(int64_t index) const {
-    const int block = static_cast<int>(index) / across();
+  __device__ Patch patch(int index) const {
+    const int block = index / across();
     int expert = 0;
     for (int end = layer.experts; end - expert > 1;) {
       const int middle = (expert + end) / 2;
-      const bool reached = first_block(middle) <= block;
+      const bool reached = layer.first_blocks[middle] <= block;
       expert = reached ? middle : expert;
       end = reached ? end : middle;
     }
-    const int first_copy = layer.starts[expert] + (block - first_block(expert)) * kPatchRows;
-    const int first_column = static_cast<int>(index) % across() * kStripColumns;
+    const int first_copy = layer.starts[expert] + (block - layer.first_blocks[expert]) * kPatchRows;
+    const int first_column = index % across() * kStripColumns;
     const Extent extent = {min(layer.starts[expert + 1] - first_copy, kPatchRows),
                            min(width() - first_column, kStripColumns),
                            kWeight == Major::kOuter ? layer.inputs : layer.outputs};
     return {extent, expert, first_copy, first_column};
   }
 
-  __device__ const Bf16* left_row(const Patch& patch, int i) const {
-    return row_of(x, patch.first_copy + i);
+  __device__ int left_source(const Patch& patch, int i) const {
+    return source_of(x, patch.first_copy + i);
+  }
+  __device__ const Bf16* left_row(const Patch& /*patch*/, int source) const {
+    return x.rows.row(source);
   }
 
-  __device__ const Bf16* right_row(const Patch& patch, int i) const {
-    const int64_t row = int64_t{patch.expert} * layer.outputs + i;
-    return kWeight == Major::kOuter ? weight.row(row + patch.first_column)
-                                    : weight.row(row) + patch.first_column;
+  __device__ int right_source(const Patch& patch, int i) const {
+    return patch.expert * layer.outputs + (kWeight == Major::kOuter ? patch.first_column : 0) + i;
+  }
+  __device__ const Bf16* right_row(const Patch& patch, int source) const {
+    return weight.row(source) + (kWeight == Major::kOuter ? 0 : patch.first_column);
   }
 
   __device__ void finish(const Patch& patch, int row, int half, const Strip& sums) const {
@@ -85,23 +91,29 @@ struct WeightGradients {
   __host__ __device__ int across() const { return blocks_for(layer.inputs, kStripColumns); }
   int64_t patches() const { return int64_t{layer.experts} * down() * across(); }
 
-  __device__ Patch patch(int64_t index) const {
-    const int block = static_cast<int>(index) / across();
+  __device__ Patch patch(int index) const {
+    const int block = index / across();
     const int expert = block / down();
     const int first_row = block % down() * kPatchRows;
-    const int first_column = static_cast<int>(index) % across() * kStripColumns;
+    const int first_column = index % across() * kStripColumns;
     const Extent extent = {min(layer.outputs - first_row, kPatchRows),
                            min(layer.inputs - first_column, kStripColumns),
                            layer.starts[expert + 1] - layer.starts[expert]};
     return {extent, expert, layer.starts[expert], first_row, first_column};
   }
 
-  __device__ const Bf16* left_row(const Patch& patch, int i) const {
-    return row_of(d_y, patch.first_copy + i) + patch.first_row;
+  __device__ int left_source(const Patch& patch, int i) const {
+    return source_of(d_y, patch.first_copy + i);
+  }
+  __device__ const Bf16* left_row(const Patch& patch, int source) const {
+    return d_y.rows.row(source) + patch.first_row;
   }
 
-  __device__ const Bf16* right_row(const Patch& patch, int i) const {
-    return row_of(x, patch.first_copy + i) + patch.first_column;
+  __device__ int right_source(const Patch& patch, int i) const {
+    return source_of(x, patch.first_copy + i);
+  }
+  __device__ const Bf16* right_row(const Patch& patch, int source) const {
+    return x.rows.row(source) + patch.first_column;
   }
 
   __device__ void finish(const Patch& patch, int row, int half, const Strip& sums) const {
@@ -115,28 +127,6 @@ struct WeightGradients {
   CopyRows x;
   float* grad;
 };
-
-constexpr int kSumThreads = 256;
-
-__global__ void sum_copies_kernel(CopySums op, Output sums) {
-  const int64_t row = thread_id() / (op.width / 8);
-  const int column = static_cast<int>(thread_id() % (op.width / 8)) * 8;
-  wait_for_earlier_kernels();
-  if (row >= op.rows) {
-    return;
-  }
-  Floats<8> sum = op.addend.data != nullptr ? load(op.addend.row(row) + column) : Floats<8>{};
-#pragma unroll 4
-  for (int copy = 0; copy < op.per_row; ++copy) {
-    const int place = op.places[row * op.per_row + copy];
-    const Floats<8> x = place >= 0 ? load(op.copies.row(place) + column) : Floats<8>{};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      sum[i] += x[i];
-    }
-  }
-  store(sums.row(row) + column, sum);
-}
 
 }  // namespace
 
@@ -156,11 +146,6 @@ void accumulate_expert_grads(const ExpertLayer& layer, CopyRows d_y, CopyRows x,
                              cudaStream_t stream) {
   const WeightGradients problem = {layer, d_y, x, grad};
   multiply_gathered(problem, problem.patches(), stream);
-}
-
-void sum_copies(const CopySums& op, Output sums, cudaStream_t stream) {
-  const dim3 blocks(blocks_for(op.rows * op.width / 8, kSumThreads));
-  launch(sum_copies_kernel, {blocks, kSumThreads}, stream, op, sums);
 }
 
 }  // namespace inphase::kernels

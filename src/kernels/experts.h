@@ -5,9 +5,12 @@
 // A copy is one token on its way to one expert. Widths are multiples of 8.
 namespace inphase::kernels {
 
+inline constexpr int kExpertBlockCopies = 128;
+
 /// One linear layer of each expert, and the copies that it serves.
 struct ExpertLayer {
-  const int32_t* starts;  // [experts + 1]: copies are sorted by expert
+  const int32_t* starts;        // [experts + 1]: copies are sorted by expert
+  const int32_t* first_blocks;  // the same, counting each expert's blocks of kExpertBlockCopies
   int experts;
   int copies;  // no fewer than the last of `starts`
   int inputs;
@@ -27,6 +30,21 @@ void project_back_by_expert(const ExpertLayer& layer, CopyRows d_y, Input weight
                             cudaStream_t stream);
 void accumulate_expert_grads(const ExpertLayer& layer, CopyRows d_y, CopyRows x, float* grad,
                              cudaStream_t stream);
+
+/// Fills in the rest of `ops::TokenCopies`, from the choices once they are sorted.
+struct CopyIndex {
+  const int16_t* sorted;
+  const int64_t* order;
+  int copies;
+  int per_row;
+  int experts;
+  int32_t* starts;
+  int32_t* first_blocks;
+  int32_t* sources;
+  int32_t* places;
+};
+
+void index_copies(const CopyIndex& op, cudaStream_t stream);
 
 /// Adds up each token's copies in order, in float32.
 struct CopySums {

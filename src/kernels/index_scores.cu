@@ -19,20 +19,26 @@ struct CandidateScores {
 
   __host__ __device__ int down() const { return blocks_for(op.most_candidates, kPatchRows); }
 
-  __device__ Patch patch(int64_t index) const {
-    const IndexBlock block = op.blocks[static_cast<int>(index) / down()];
-    const int first = static_cast<int>(index) % down() * kPatchRows;
+  __device__ Patch patch(int index) const {
+    const IndexBlock block = op.blocks[index / down()];
+    const int first = index % down() * kPatchRows;
     const Extent extent = {min(block.candidates - first, kPatchRows), block.queries * kIndexHeads,
                            op.width};
     return {extent, block.first_query, first, op.candidates + block.first_candidate + first};
   }
 
-  __device__ const Bf16* left_row(const Patch& patch, int i) const {
-    return op.keys.row(patch.candidates[i]);
+  __device__ int left_source(const Patch& patch, int i) const {
+    return __ldg(patch.candidates + i);
+  }
+  __device__ const Bf16* left_row(const Patch& /*patch*/, int source) const {
+    return op.keys.row(source);
   }
 
-  __device__ const Bf16* right_row(const Patch& patch, int i) const {
-    return op.queries.row(int64_t{patch.first_query} * kIndexHeads + i);
+  __device__ int right_source(const Patch& patch, int i) const {
+    return patch.first_query * kIndexHeads + i;
+  }
+  __device__ const Bf16* right_row(const Patch& /*patch*/, int source) const {
+    return op.queries.row(source);
   }
 
   __device__ void finish(const Patch& patch, int row, int half, const Strip& products) const {

@@ -5,16 +5,14 @@ namespace inphase::kernels {
 namespace {
 
 __device__ int pick_of(const PickedKeys& keys, int query, int place) {
-  return keys.picks[int64_t{query} * keys.per_query + place];
+  return __ldg(keys.picks + int64_t{query} * keys.per_query + place);
 }
 
-__device__ const Bf16* key_of(const PickedKeys& keys, int query, int place, int column) {
-  const int pick = pick_of(keys, query, place);
-  if (pick < 0) {
-    return nullptr;
-  }
-  return (pick < keys.first_rows ? keys.first.row(pick) : keys.second.row(pick - keys.first_rows)) +
-         column;
+/// For no pick, the first table's first row.
+__device__ const Bf16* key_of(const PickedKeys& keys, int pick) {
+  const bool in_first = pick < keys.first_rows;
+  const Input table = {in_first ? keys.first.data : keys.second.data, keys.first.stride};
+  return table.row(in_first ? max(pick, 0) : pick - keys.first_rows);
 }
 
 /// A patch of one query's product.
@@ -32,11 +30,11 @@ struct QueryGrid {
   __host__ __device__ int down() const { return blocks_for(rows, kPatchRows); }
   __host__ __device__ int across() const { return blocks_for(columns, kStripColumns); }
   int64_t patches(int queries) const { return int64_t{queries} * down() * across(); }
-  __device__ int query(int64_t index) const { return static_cast<int>(index) / across() / down(); }
+  __device__ int query(int index) const { return index / across() / down(); }
 
-  __device__ QueryPatch patch(int64_t index, Extent whole) const {
-    const int row = static_cast<int>(index) / across() % down() * kPatchRows;
-    const int column = static_cast<int>(index) % across() * kStripColumns;
+  __device__ QueryPatch patch(int index, Extent whole) const {
+    const int row = index / across() % down() * kPatchRows;
+    const int column = index % across() * kStripColumns;
     const Extent extent = {min(whole.rows - row, kPatchRows),
                            min(whole.columns - column, kStripColumns),
                            column < whole.columns ? whole.terms : 0};
@@ -44,8 +42,8 @@ struct QueryGrid {
   }
 };
 
-__device__ int64_t vector_of(const PickedKeys& keys, const QueryPatch& patch, int row) {
-  return int64_t{patch.query} * keys.heads + patch.first_row + row;
+__device__ int vector_of(const PickedKeys& keys, const QueryPatch& patch, int row) {
+  return patch.query * keys.heads + patch.first_row + row;
 }
 
 /// A query's vectors times its keys. `Store` makes weights of one vector's products.
@@ -57,14 +55,18 @@ struct Products {
 
   __host__ __device__ QueryGrid grid() const { return {keys.heads, keys.per_query}; }
 
-  __device__ Patch patch(int64_t index) const {
+  __device__ Patch patch(int index) const {
     return grid().patch(index, {keys.heads, keys.used[grid().query(index)], width});
   }
-  __device__ const Bf16* left_row(const Patch& patch, int i) const {
-    return vectors.row(vector_of(keys, patch, i));
+  __device__ int left_source(const Patch& patch, int i) const { return vector_of(keys, patch, i); }
+  __device__ const Bf16* left_row(const Patch& /*patch*/, int vector) const {
+    return vectors.row(vector);
   }
-  __device__ const Bf16* right_row(const Patch& patch, int i) const {
-    return key_of(keys, patch.query, patch.first_column + i, 0);
+  __device__ int right_source(const Patch& patch, int i) const {
+    return pick_of(keys, patch.query, patch.first_column + i);
+  }
+  __device__ const Bf16* right_row(const Patch& /*patch*/, int pick) const {
+    return key_of(keys, pick);
   }
   __device__ void finish(const Patch& patch, int row, int half, const Strip& sums) const {
     const int64_t vector = vector_of(keys, patch, min(row, patch.rows - 1));
@@ -143,14 +145,19 @@ struct Mixtures {
 
   __host__ __device__ QueryGrid grid() const { return {keys.heads, width}; }
 
-  __device__ Patch patch(int64_t index) const {
+  __device__ Patch patch(int index) const {
     return grid().patch(index, {keys.heads, width, keys.used[grid().query(index)]});
   }
-  __device__ const Bf16* left_row(const Patch& patch, int i) const {
-    return weights + vector_of(keys, patch, i) * keys.per_query;
+  __device__ int left_source(const Patch& patch, int i) const { return vector_of(keys, patch, i); }
+  __device__ const Bf16* left_row(const Patch& /*patch*/, int vector) const {
+    return weights + int64_t{vector} * keys.per_query;
   }
-  __device__ const Bf16* right_row(const Patch& patch, int i) const {
-    return key_of(keys, patch.query, i, patch.first_column);
+  __device__ int right_source(const Patch& patch, int i) const {
+    return pick_of(keys, patch.query, i);
+  }
+  __device__ const Bf16* right_row(const Patch& patch, int pick) const {
+    const Bf16* key = key_of(keys, pick) + patch.first_column;
+    return pick < 0 ? zero_row() : key;
   }
   __device__ void finish(const Patch& patch, int row, int half, const Strip& sums) const {
     Bf16* out = mixed.row(vector_of(keys, patch, row)) + patch.first_column;
@@ -172,21 +179,23 @@ struct Spreads {
 
   __host__ __device__ QueryGrid grid() const { return {keys.per_query, a.width}; }
 
-  __device__ Patch patch(int64_t index) const {
+  __device__ Patch patch(int index) const {
     Patch patch = grid().patch(index, {keys.used[grid().query(index)], a.width, keys.heads});
     patch.terms *= b.weights != nullptr && patch.first_column < b.width ? 2 : 1;
     return patch;
   }
-  __device__ int64_t vector(const Patch& patch, int i) const {
-    return int64_t{patch.query} * keys.heads + (i < keys.heads ? i : i - keys.heads);
+  __device__ int64_t vector(const Patch& patch, int term) const {
+    return patch.query * keys.heads + (term < keys.heads ? term : term - keys.heads);
   }
-  __device__ const Bf16* left_row(const Patch& patch, int i) const {
-    return (i < keys.heads ? a.weights : b.weights) + vector(patch, i) * keys.per_query +
+  __device__ int left_source(const Patch& /*patch*/, int term) const { return term; }
+  __device__ const Bf16* left_row(const Patch& patch, int term) const {
+    return (term < keys.heads ? a.weights : b.weights) + vector(patch, term) * keys.per_query +
            patch.first_row;
   }
-  __device__ const Bf16* right_row(const Patch& patch, int i) const {
-    const Input vectors = i < keys.heads ? a.vectors : b.vectors;
-    return vectors.row(vector(patch, i)) + patch.first_column;
+  __device__ int right_source(const Patch& /*patch*/, int term) const { return term; }
+  __device__ const Bf16* right_row(const Patch& patch, int term) const {
+    const Input vectors = term < keys.heads ? a.vectors : b.vectors;
+    return vectors.row(vector(patch, term)) + patch.first_column;
   }
   __device__ void finish(const Patch& patch, int row, int half, const Strip& products) const {
     const int pick = row < patch.rows ? pick_of(keys, patch.query, patch.first_row + row) : -1;

@@ -7,7 +7,7 @@
 namespace inphase::kernels {
 
 struct PickedKeys {
-  Input first;  // two tables, numbered on from one to the other
+  Input first;  // two tables with one stride, numbered on from one to the other
   Input second;
   int first_rows;
   const int32_t* picks;  // [queries, per_query]: rows of the tables, or -1

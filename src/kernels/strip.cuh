@@ -107,6 +107,18 @@ struct HopperStripMma : PortableStripMma {};
 
 #endif
 
+__device__ inline void add_four(float* sums, float4 x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x.x), "f"(x.y),
+               "f"(x.z), "f"(x.w));
+#else
+  atomicAdd(sums, x.x);
+  atomicAdd(sums + 1, x.y);
+  atomicAdd(sums + 2, x.z);
+  atomicAdd(sums + 3, x.w);
+#endif
+}
+
 // Each of these stores one of a thread's two rows, `half`, up to `columns`, which is a multiple of
 // 8. A null row is skipped, but the whole warp must call.
 
@@ -154,17 +166,16 @@ __device__ inline void store_strip_row(float* row, int half, int columns, const 
 
 /// Adds in the L2 cache, so that the thread waits for no load.
 __device__ inline void add_strip_row(float* row, int half, int columns, const Strip& sums) {
+  // Two lanes each hold two columns of two blocks, and trade them for four columns of one.
+  const bool odd = lane_id() % 2 == 1;
 #pragma unroll
-  for (int i = 2 * half; i < Strip::kSize; i += 4) {
-    if (row != nullptr && Strip::column(i) < columns) {
-      float* pair = row + Strip::column(i);
-#if __CUDA_ARCH__ >= 900
-      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(pair), "f"(sums[i]),
-                   "f"(sums[i + 1]));
-#else
-      atomicAdd(pair, sums[i]);
-      atomicAdd(pair + 1, sums[i + 1]);
-#endif
+  for (int i = 2 * half; i < Strip::kSize; i += 8) {
+    const float a = __shfl_xor_sync(kAllLanes, odd ? sums[i] : sums[i + 4], 1);
+    const float b = __shfl_xor_sync(kAllLanes, odd ? sums[i + 1] : sums[i + 5], 1);
+    const int column = odd ? Strip::column(i + 4) - 2 : Strip::column(i);
+    if (row != nullptr && column < columns) {
+      add_four(row + column, {odd ? a : sums[i], odd ? b : sums[i + 1], odd ? sums[i + 4] : a,
+                              odd ? sums[i + 5] : b});
     }
   }
 }

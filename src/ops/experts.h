@@ -19,10 +19,11 @@ struct TokenCopies {
   /// Waits for the device, and leaves out the copies for other ranks. Returns each expert's count.
   std::vector<int64_t> keep_own();
 
-  Tensor starts;   // int32 [experts + 1]
-  Tensor order;    // int64 [copies]: each one's place among the choices
-  Tensor sources;  // int32 [copies]: each one's row
-  Tensor places;   // int32 [rows, per row]: each choice's copy, or -1
+  Tensor starts;        // int32 [experts + 1]
+  Tensor order;         // int64 [copies]: each one's place among the choices
+  Tensor sources;       // int32 [copies]: each one's row
+  Tensor places;        // int32 [rows, per row]: each choice's copy, or -1
+  Tensor first_blocks;  // on a GPU: as `kernels::ExpertLayer` has them
 };
 
 /// A matrix with a row for each copy, or else one for each token, which its copies share.
@@ -44,6 +45,8 @@ void accumulate_expert_grads(const TokenCopies& copies, const Tensor& grad, cons
 Tensor sum_copies(const TokenCopies& copies, const Tensor& rows, const Tensor& addend);
 
 namespace cuda {
+void index_copies(TokenCopies& copies, const Tensor& choices, const Tensor& sorted,
+                  int64_t experts);
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight);
 Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
                               const Tensor& weight);

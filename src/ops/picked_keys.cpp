@@ -74,8 +74,8 @@ class ReferenceProducts : public PickedProducts {
 
 }  // namespace
 
-PickedKeys::PickedKeys(Tensor first, Tensor second, const Tensor& picks)
-    : first(std::move(first)), second(std::move(second)) {
+PickedKeys::PickedKeys(const Tensor& first, const Tensor& second, const Tensor& picks)
+    : first(first.contiguous()), second(second.defined() ? second.contiguous() : second) {
   const int64_t count = round_up(picks.size(1), kPickMultiple);
   this->picks = at::constant_pad_nd(picks.to(at::kInt), {0, count - picks.size(1)}, -1);
   const Tensor ends = at::arange(kPickMultiple, count + 1, kPickMultiple, this->picks.options());

@@ -10,7 +10,7 @@ namespace inphase::ops {
 struct PickedKeys {
   /// Picks are [queries, any]: rows of `first`, numbered on into `second`, or -1 for none. The
   /// second table may be undefined.
-  PickedKeys(Tensor first, Tensor second, const Tensor& picks);
+  PickedKeys(const Tensor& first, const Tensor& second, const Tensor& picks);
 
   int64_t width() const { return first.size(1); }
   int64_t rows() const { return first.size(0) + (second.defined() ? second.size(0) : 0); }

@@ -1,7 +1,5 @@
 """What transformers computes on the CPU, and how far the engine is from it."""
 
-import re
-
 import torch
 import transformers
 
@@ -16,9 +14,9 @@ def load_oracle(folder, dtype=torch.float32):
 
 
 def linear_layers(oracle):
-    """A pattern for peft, which would take a list of names to mean the routed experts too."""
+    """By their whole names, since peft takes "all-linear" to mean the routed experts too."""
     plain = [name for name, module in oracle.named_modules() if type(module) is torch.nn.Linear]
-    return "|".join(re.escape(name) for name in plain if name != "lm_head")
+    return [name for name in plain if name != "lm_head"]
 
 
 def next_token_logits(oracle, sequences):

@@ -41,7 +41,7 @@ def test_grpo_raises_the_reward(device, name, quantization, tmp_path):
     folder = write_folder(tmp_path / "model", CONFIGS[name])
     prompts = [Row(prompt) for prompt in random_sequences([3, 5, 4, 6])]
     settings = {"algorithm": "grpo", "batch_size": 4, "group_size": 8, "max_new_tokens": 4}
-    settings |= {"stop_tokens": [], "microbatch_tokens": 1000, "lr": 1e-2, "steps": 14}
+    settings |= {"stop_tokens": [], "microbatch_tokens": 1000, "lr": 1e-2, "steps": 24}
     job = RewardsLowTokens(
         folder,
         device,

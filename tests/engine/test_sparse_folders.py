@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from engine_models import (
@@ -12,7 +13,7 @@ from engine_models import (
     read_tensors,
     write_folder,
 )
-from engine_oracle import assert_same_bits, joined, load_oracle, sequence_logprobs
+from engine_oracle import assert_all_close, assert_same_bits, joined, load_oracle, sequence_logprobs
 from engine_runs import Job
 from engine_spellings import random_fp4, random_fp8, with_experts_apart, with_native_v4_names
 from inphase._engine import InputError, Model, Row, inspect_model
@@ -61,6 +62,29 @@ def test_transformers_loads_a_trained_export(device, name, random_weights, tmp_p
     job = Job(folder, device, rows, tmp_path / "run", steps=1, random_weights=random_weights)
     trained = joined(job.finish().engine.model.logprobs(SEQUENCES))
     assert_transformers_agrees(tmp_path / "run/model", trained)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_lora_has_peft_s_gradients_and_peft_loads_the_adapter(zoo, device, name, tmp_path):
+    rows = [Row(sequence) for sequence in SEQUENCES]
+    settings = {"lora_rank": 3, "lora_alpha": 5, "lr": 3e-2, "steps": 2}
+    model = Job(zoo.folder(name), device, rows, tmp_path, **settings).finish().engine.model
+    oracle = peft.PeftModel.from_pretrained(
+        load_oracle(zoo.folder(name)), tmp_path / "adapter", is_trainable=True
+    )
+    expected = torch.cat(sequence_logprobs(oracle, SEQUENCES))
+    trained = joined(model.logprobs(SEQUENCES))
+    torch.testing.assert_close(trained, expected.detach(), rtol=1e-4, atol=0)
+    assert_transformers_agrees(tmp_path / "model", trained)
+
+    (-expected.mean()).backward()
+    gradients = {
+        key.removeprefix("base_model.model.").replace(".default", ""): x.grad
+        for key, x in oracle.named_parameters()
+        if x.grad is not None
+    }
+    ours = {key: x for key, x in model.gradients(rows).items() if ".indexer." not in key}
+    assert_all_close(ours, gradients, 1e-4)
 
 
 @pytest.mark.parametrize(

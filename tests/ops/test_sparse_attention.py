@@ -40,7 +40,7 @@ def test_latent_attention(device, heads, most):
     )
 
 
-@pytest.mark.parametrize(("heads", "width"), [(64, 512), (3, 40)])
+@pytest.mark.parametrize(("heads", "width"), [(64, 512), (19, 40)])
 def test_two_tables_with_sinks(device, heads, width):
     picks = random_picks(20, 350, 270, device)
     scale = width**-0.5

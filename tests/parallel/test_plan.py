@@ -14,7 +14,7 @@ from parallel_ranks import train
 PREFIX = "perf/sent_bytes/"
 
 
-def count_bytes(jobs, layout, rows, microbatches, folder):
+def count_bytes(jobs, layout, rows, microbatches, folder, model="hybrid"):
     """Each microbatch is one sequence, with `rows` rows on each rank of CP."""
     ranks, flags = parse_layout(layout)
     cp = flags.get("cp", 1)
@@ -28,7 +28,7 @@ def count_bytes(jobs, layout, rows, microbatches, folder):
         "recompute": "none",
         "steps": 1,
     }
-    (step,) = train(ranks, jobs.options("hybrid") | flags | options)
+    (step,) = train(ranks, jobs.options(model) | flags | options)
     counted = {name.removeprefix(PREFIX): x for name, x in step.items() if name.startswith(PREFIX)}
     return counted, Layout(dp, **flags)
 
@@ -46,6 +46,17 @@ def test_predicted_bytes_are_the_counted_ones(jobs, layout, tmp_path):
         jobs.model("hybrid"), parsed.for_engine(), "float32", "float32", 0, False, 41, 3
     )
     assert plan.sent_bytes == pytest.approx(counted, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4"])
+def test_predicted_bytes_with_experts_and_sparse_attention(jobs, model, tmp_path):
+    counted, parsed = count_bytes(jobs, "dp2+cp2+pp2+ep2", 70, 2, tmp_path, model)
+    plan = _engine.plan_layout(
+        jobs.model(model), parsed.for_engine(), "float32", "float32", 0, False, 70, 2
+    )
+    predicted = plan.sent_bytes
+    assert predicted.pop("ep") == pytest.approx(counted.pop("ep"), rel=0.25)  # routing is uneven
+    assert predicted == pytest.approx(counted, rel=1e-3)
 
 
 @pytest.mark.parametrize(

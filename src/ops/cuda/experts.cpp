@@ -8,6 +8,7 @@ namespace {
 
 kernels::ExpertLayer layer_of(const TokenCopies& copies, const Tensor& weight) {
   return {.starts = pointer<int32_t>(copies.starts),
+          .first_blocks = pointer<int32_t>(copies.first_blocks),
           .experts = narrow_int(copies.experts()),
           .copies = narrow_int(copies.count()),
           .inputs = narrow_int(weight.size(1)),
@@ -19,6 +20,26 @@ kernels::CopyRows rows_of(const TokenCopies& copies, const CopyRows& x) {
 }
 
 }  // namespace
+
+void index_copies(TokenCopies& copies, const Tensor& choices, const Tensor& sorted,
+                  int64_t experts) {
+  copies.starts = empty(choices, {experts + 1}, at::kInt);
+  copies.first_blocks = at::empty_like(copies.starts);
+  copies.sources = empty(choices, {copies.count()}, at::kInt);
+  copies.places = empty(choices, choices.sizes(), at::kInt);
+  const kernels::CopyIndex op = {
+      .sorted = pointer<int16_t>(sorted),
+      .order = pointer<int64_t>(copies.order),
+      .copies = narrow_int(copies.count()),
+      .per_row = narrow_int(choices.size(1)),
+      .experts = narrow_int(experts),
+      .starts = pointer<int32_t>(copies.starts),
+      .first_blocks = pointer<int32_t>(copies.first_blocks),
+      .sources = pointer<int32_t>(copies.sources),
+      .places = pointer<int32_t>(copies.places),
+  };
+  kernels::index_copies(op, stream());
+}
 
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight) {
   const kernels::ExpertLayer layer = layer_of(copies, weight);
