@@ -6,6 +6,7 @@ fla-core and liger-kernel.
 """
 
 import json
+import sys
 import tempfile
 import time
 from typing import Any
@@ -18,6 +19,7 @@ from inphase import cli
 from inphase.bench import SHAPES
 from peers import patch_transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from trl import GRPOConfig, GRPOTrainer
 
 MODEL = "qwen3.5-0.8b"
@@ -42,7 +44,9 @@ class SetLengths(transformers.TrainerCallback):
         # The first step only warms up, so its replies are cut short and filled in.
         sampled = LONGEST if self.step_ends else 4
         options["generation_config"].max_new_tokens = sampled
-        tokens = self._generate(**options)
+        # cuDNN would plan its attention anew for each length, and so for each token.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            tokens = self._generate(**options)
         tokens = torch.nn.functional.pad(tokens, (0, LONGEST - sampled), value=1)
         replies = tokens[:, -LONGEST:]
         ended = torch.arange(1, LONGEST + 1, device=tokens.device) >= self._lengths[:, None]
@@ -53,6 +57,7 @@ class SetLengths(transformers.TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         torch.cuda.synchronize()
         self.step_ends.append(time.perf_counter())
+        print(f"TRL has ended step {len(self.step_ends)}", file=sys.stderr, flush=True)
 
 
 def make_tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:

@@ -2,6 +2,7 @@
 // Nothing here checks its arguments, and none of it is public.
 
 #include "bindings/bindings.h"
+#include "checkpoint/model_folder.h"
 #include "core/random.h"
 #include "ops/adamw.h"
 #include "ops/gemm.h"
@@ -71,6 +72,20 @@ Tensors adamw(const Tensor& start, const Tensors& grads, at::ScalarType dtype,
   return {weights.read(), weights.value, moments.mean, moments.square};
 }
 
+/// What a rank would write to a checkpoint: each piece's tensor, corner and shape.
+auto written_pieces(const std::string& folder, const ParallelLayout& layout, int64_t rank) {
+  const auto model = ModelFolder(folder, /*random_seed=*/0).declare({.mesh = {layout, rank}});
+  std::vector<std::tuple<std::string, int64_t, int64_t, std::vector<int64_t>>> pieces;
+  for (const SectionRef& ref : sections_of(model->parameters())) {
+    for (const auto& [box, held] :
+         ref.is_first_holder() ? ref.pieces() : std::vector<OwnedPiece>()) {
+      pieces.emplace_back(ref.section().name, box.rows.begin, box.columns.begin,
+                          box.shape_in(ref.section().shape));
+    }
+  }
+  return pieces;
+}
+
 /// Each collective of a c10d group of one rank, which a RankGroup would skip.
 Tensors run_collectives(const std::string& group, const Tensor& values) {
   const std::shared_ptr<Transport> transport = c10d_transport(group);
@@ -97,6 +112,7 @@ void bind_testing(py::module_& module) {
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("sample_tokens", sample_tokens, WithoutGil());
   testing.def("run_collectives", run_collectives, WithoutGil());
+  testing.def("written_pieces", written_pieces, WithoutGil());
   testing.def("adamw", adamw, WithoutGil());
 }
 

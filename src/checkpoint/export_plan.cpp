@@ -73,7 +73,8 @@ class Planner {
  private:
   static PendingTensor passed_through(const StoredWeight& weight) {
     if (!weight.is_quantised()) {
-      return {weight.values, [&weight] { return weight.values.read_bytes(); }};
+      const TensorHeader& header = weight.values;
+      return {header, [&weight] { return weight.values.read_bytes(); }};
     }
     return {make_header(weight.name, weight.shape, at::kBFloat16), [&weight] {
               return weight.read({0, weight.matrix_rows()}, weight.matrix_rows()).to(at::kBFloat16);

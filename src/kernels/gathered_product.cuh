@@ -189,6 +189,24 @@ __device__ void produce(const Problem& problem, int patches, Storage<Patch, kSta
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/// That lane is the one which later releases the stage. The shuffles also tell the compiler that a
+/// whole warp takes the same branches.
+template <typename T>
+__device__ T read_by_first_lane(const T& shared) {
+  constexpr int kWords = sizeof(T) / sizeof(int);
+  int words[kWords] = {};
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if (lane_id() == 0) {
+      words[i] = reinterpret_cast<const int*>(&shared)[i];
+    }
+    words[i] = __shfl_sync(kAllLanes, words[i], 0);
+  }
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 template <typename Mma, typename Problem, typename Patch, int kStages>
 __device__ void consume(const Problem& problem, int strip, Storage<Patch, kStages>& shared) {
   const auto await = [&](unsigned item) {
@@ -202,12 +220,12 @@ __device__ void consume(const Problem& problem, int strip, Storage<Patch, kStage
   };
   for (unsigned item = 0;;) {
     await(item);
-    const Patch patch = shared.patches[item % kStages];
-    const int steps = __shfl_sync(kAllLanes, patch.steps(), 0);
+    const Patch patch = read_by_first_lane(shared.patches[item % kStages]);
+    const int steps = patch.steps();
     if (steps == 0) {
       return;
     }
-    if (strip * kTile >= __shfl_sync(kAllLanes, patch.rows, 0)) {
+    if (strip * kTile >= patch.rows) {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++item) {
         await(item);

@@ -54,7 +54,7 @@ class Block {
         unit_(context.parameters.close_unit()),
         norm_(norm),
         branch_(std::move(branch)),
-        connection_(connection) {}
+        connection_(std::move(connection)) {}
 
   const Unit& unit() const { return unit_; }
   const Branch& branch() const { return *branch_; }

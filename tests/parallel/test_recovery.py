@@ -1,16 +1,18 @@
 """Resuming under other layouts, and what follows a stop, a failure or a crash."""
 
+import json
 import os
 import random
 import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from edge_support import read_metrics, write_rows
-from engine_models import read_tensors
+from engine_models import random_tensors, read_tensors, write_folder
 from inphase import _engine
 from parallel_checks import assert_same_training, parse_layout, read_whole
 from parallel_ranks import Ranks, dying_reward, failing_reward, stalling_reward, train
@@ -38,6 +40,21 @@ def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
         ranks, flags = parse_layout(layout)
         train(ranks, options | flags | {"out": out})
         assert_same_training(out, tmp_path / "alone", steps=(2, 3))
+
+
+def test_experts_and_the_grouped_projection_resume_under_other_layouts(jobs, tmp_path):
+    """Three replicas cut the projection's 40 rows at 16 and 32, inside its groups of 20."""
+    config = json.loads(Path(jobs.model("deepseek-v4"), "config.json").read_text())
+    config["o_lora_rank"] = 20
+    model = write_folder(tmp_path / "model", config, random_tensors(config))
+    options = jobs.options("deepseek-v4 aux") | {"model": model, "eval_data": None, "steps": 2}
+    train(1, options | {"out": tmp_path / "alone"})
+    train(6, options | {"out": tmp_path / "saved", "pp": 2, "steps": 1})
+    for layout in ("dp2+tp2+ep2", "pp3"):
+        out = shutil.copytree(tmp_path / "saved", tmp_path / layout)
+        ranks, flags = parse_layout(layout)
+        train(ranks, options | flags | {"out": out})
+        assert_same_training(out, tmp_path / "alone", steps=(2,))
 
 
 def test_each_rank_writes_about_its_share(jobs, tmp_path):

@@ -47,6 +47,24 @@ def test_a_large_model_is_shrunk_and_passes(large_model, capsys):
     assert "All 55 tensors agree within 0.0001." in capsys.readouterr().out
 
 
+def test_a_model_with_experts_and_indexers_is_shrunk_and_passes(jobs, capsys):
+    assert cli.main(["verify", "--model", jobs.model("deepseek-v3.2"), "--ep=2"]) == 0
+    assert "agree" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "cause"),
+    [
+        ("deepseek-v4", "--tp=4", "2 groups of attention heads (o_groups)"),
+        ("qwen3-moe", "--ep=3", "does not divide the model's 8 experts"),
+        ("hybrid", "--ep=2", "--ep needs a model with experts"),
+    ],
+)
+def test_an_axis_that_a_family_cannot_take_says_why(jobs, model, layout, cause, capsys):
+    assert cli.main(["verify", "--model", jobs.model(model), layout]) == 2
+    assert cause in capsys.readouterr().err
+
+
 def test_a_model_passes_as_it_is_with_an_adapter(jobs, capsys):
     flags = ["--no-shrink", "--pp=2", "--lora-rank=2"]
     assert cli.main(["verify", "--model", jobs.model("hybrid"), *flags]) == 0

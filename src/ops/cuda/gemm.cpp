@@ -41,8 +41,8 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
   cublasLtMatmulDescOpaque_t product;
   TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
-    TORCH_CUDABLAS_CHECK(
-        cublasLtMatmulDescSetAttribute(&product, attribute, &value, sizeof(value)));
+    TORCH_CUDABLAS_CHECK(cublasLtMatmulDescSetAttribute(
+        &product, attribute, static_cast<const void*>(&value), sizeof(value)));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, right.operation);
   set(CUBLASLT_MATMUL_DESC_TRANSB, left.operation);
