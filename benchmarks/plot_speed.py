@@ -12,7 +12,7 @@ ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \|.* ([\d.]+)x \|$", re.MULTILINE)
 def main() -> None:
     gpu_part = (DOCS / "performance.md").read_text().split("\n### ")[0]
     rows = ROW.findall(gpu_part)
-    figure = Figure(figsize=(8, 4), layout="constrained")
+    figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.subplots()
     for peer in dict.fromkeys(peer for _, peer, _ in rows):
         ratios = {place: float(row[2]) for place, row in enumerate(rows) if row[1] == peer}
@@ -21,9 +21,12 @@ def main() -> None:
     axes.set_yticks(range(len(rows)), [work for work, _, _ in rows])
     axes.invert_yaxis()
     axes.axvline(1, color="0.3", linewidth=1)
-    axes.set(xlabel="speed-up on one H100, forward and backward", xlim=(0, 4))
+    axes.set(xlabel="speed-up on one H100", xscale="log", xlim=(0.8, 64))
+    ticks = [1, 2, 4, 8, 16]
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="upper right")
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 

@@ -6,10 +6,13 @@ fla-core and liger-kernel.
 """
 
 import json
+import os
 import sys
 import tempfile
 import time
 from typing import Any
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pyarrow
 import torch
