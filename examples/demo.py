@@ -100,12 +100,8 @@ def clear(folder: Path) -> None:
     stamp.touch()
 
 
-def run(out: Path, device: str, seed: int) -> None:
-    started = time.monotonic()
-    clear(out)
-    write_model(out / "start", device)
-    write_data(out, random.Random(seed))
-    shared: dict[str, Any] = {
+def task_options(out: Path, device: str, seed: int) -> dict[str, Any]:
+    return {
         "device": device,
         "seed": seed,
         "eval_data": out / "held_out.jsonl",
@@ -113,7 +109,11 @@ def run(out: Path, device: str, seed: int) -> None:
         "max_new_tokens": DIGITS + 2,
         "save_every": 0,
     }
-    print("1. SFT from random weights, on a careless teacher's answers", flush=True)
+
+
+def warm_up(out: Path, device: str, seed: int) -> None:
+    write_model(out / "start", device)
+    write_data(out, random.Random(seed))
     inphase.train(
         algorithm="sft",
         model=out / "start",
@@ -124,21 +124,30 @@ def run(out: Path, device: str, seed: int) -> None:
         lr=3e-3,
         lr_schedule="cosine",
         warmup_steps=20,
-        **shared,
+        **task_options(out, device, seed),
     )
+
+
+def practice_options(out: Path, device: str, seed: int) -> dict[str, Any]:
+    return task_options(out, device, seed) | {
+        "model": out / "sft" / "model",
+        "data": out / "practice.jsonl",
+        "steps": 80,
+        "batch_size": 32,
+        "group_size": 8,
+        "lr": 3e-4,
+        "lr_schedule": "linear",
+        "eval_every": 10,
+    }
+
+
+def run(out: Path, device: str, seed: int) -> None:
+    started = time.monotonic()
+    clear(out)
+    print("1. SFT from random weights, on a careless teacher's answers", flush=True)
+    warm_up(out, device, seed)
     print("\n2. GRPO, rewarded for an exactly right answer", flush=True)
-    steps = inphase.train(
-        model=out / "sft" / "model",
-        data=out / "practice.jsonl",
-        out=out / "grpo",
-        steps=80,
-        batch_size=32,
-        group_size=8,
-        lr=3e-4,
-        lr_schedule="linear",
-        eval_every=10,
-        **shared,
-    )
+    steps = inphase.train(out=out / "grpo", **practice_options(out, device, seed))
     print(f"\nheld-out accuracy before GRPO: {steps[0]['eval/before/held_out']:.1%}")
     print(f"held-out accuracy after GRPO:  {steps[-1]['eval/held_out']:.1%}")
     print(f"That took {time.monotonic() - started:.0f} s. To try the model:")

@@ -12,7 +12,7 @@ import torch  # noqa: F401  (loads the shared libraries that the engine links ag
 from inphase import ops
 from inphase._engine import InputError
 from inphase.model import Model, load
-from inphase.rewards import Sample
+from inphase.sample import Sample
 from inphase.training import train
 
 __all__ = ["InputError", "Model", "Sample", "load", "ops", "train"]

@@ -1,7 +1,7 @@
 """The C++ engine as Python sees it. It works in token ids, and long calls release the GIL."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -97,6 +97,78 @@ class Reply:
     logprobs: list[float]  # under the distribution that was sampled
     truncated: bool  # it ran into its length limit
     routes: list[int]  # if kept: [tokens but the last, layers, experts per token], flat
+    ended: bool  # else it was set aside, to be carried on
+    def __init__(
+        self, tokens: Sequence[int], logprobs: Sequence[float], truncated: bool
+    ) -> None: ...
+
+class Grade:
+    reward: float  # NaN leaves the sample out of its group
+    removed: bool  # it has no targets, though its reward counts
+    teacher_logprobs: list[float]
+    notes: str  # kept for the caller
+    def __init__(
+        self,
+        reward: float,
+        removed: bool = False,
+        teacher_logprobs: Sequence[float] = (),
+        notes: str = "",
+    ) -> None: ...
+
+class Sample:
+    """A whole episode, or one piece of it."""
+
+    prompt: list[int]
+    reply: Reply
+    member: int  # the episode's place in its group
+    versions: list[int]  # for each token of the reply, the steps that the weights had been through
+    loss_mask: list[int]  # likewise; empty means that all are targets
+    grade: Grade
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        reply: Reply,
+        member: int,
+        loss_mask: Sequence[int],
+        grade: Grade,
+    ) -> None: ...
+
+class Group:
+    id: int  # the row's place among all that the run takes
+    row: int
+    prompt: list[int]
+    max_new_tokens: int
+    samples: list[Sample]
+    def __init__(
+        self,
+        id: int,
+        row: int,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        samples: Sequence[Sample] = (),
+    ) -> None: ...
+
+class Verdict:
+    id: int
+    grades: list[Grade]
+    counts: dict[str, float]  # to be added to the step's metrics
+    def __init__(
+        self,
+        id: int,
+        grades: Sequence[Grade],
+        drop_reason: str = "",  # empty keeps the group
+        counts: Mapping[str, float] = ...,
+    ) -> None: ...
+
+class Review:
+    """Each list is empty, or has a value for each of a step's samples."""
+
+    def __init__(
+        self, removed: Sequence[bool], rewards: Sequence[float], shaped_rewards: Sequence[float]
+    ) -> None: ...
+
+def pass_rates(groups: Sequence[Sequence[float]]) -> dict[str, float]:
+    """pass@1, pass@2, pass@4 and so on, where a reward of 1 is a pass."""
 
 class SamplingOptions:
     def __init__(
@@ -155,6 +227,10 @@ class Model:
         should_stop: Callable[[], bool] | None = None,
     ) -> list[Reply]:
         """`group_size` replies for each prompt, prompt by prompt. Ctrl-C interrupts it."""
+    def converse(
+        self, partner: Any, options: SamplingOptions, should_stop: Callable[[], bool]
+    ) -> None:
+        """Answer the rows of the first rank's `partner.converse(replies)` until it has none."""
     def sampler_stats(self) -> dict[str, float]:
         """Of the latest `generate`: prefill_tokens, decode_steps, preemptions, cache_bytes."""
     def gradients(
@@ -168,66 +244,6 @@ class Model:
     def export(self, folder: str, dtype: str = "") -> None:
         """Write a new Hugging Face folder, atomically. No dtype: each tensor's published one."""
 
-class TrainOptions(Protocol):
-    """What the engine reads from the options object."""
-
-    algorithm: str  # "grpo" or "sft"
-    device: str
-    dtype: str
-    exact: bool
-    adapter: str | None
-    lora_rank: int  # 0 is off
-    lora_alpha: float | None
-    lora_targets: Sequence[str]  # empty means all
-    random_weights: bool
-    seed: int
-    shuffle: bool
-    batch_size: int
-    microbatch_tokens: int
-    recompute: str  # "auto", "all" or "none"
-    loss_mean: str  # "token" or "sequence"
-    optimizer: str  # "adamw" or "sgd"
-    moment_dtype: str  # "float32" or "bfloat16"
-    lr: float
-    min_lr: float
-    lr_schedule: str  # "constant", "linear" or "cosine"
-    warmup_steps: int
-    adam_beta1: float
-    adam_beta2: float
-    adam_eps: float
-    weight_decay: float
-    clip_grad: float
-    save_every: int  # 0: only at the end and on a stop
-    keep_checkpoints: int  # 0: all
-    updates_per_step: int  # GRPO: optimizer updates that one rollout is split into
-    eps_clip: float
-    eps_clip_high: float
-    kl_loss_coef: float  # above 0, a frozen copy of the starting model is kept
-    kl_loss_type: str  # "k1", "k2", "k3" or "low_var_kl"
-    entropy_coef: float
-    std_normalization: bool
-    share_prompts: bool
-    optimizer_on_host: bool
-    routing_replay: bool
-    balance_loss_coef: float
-    selection_bias_rate: float
-    indexer_loss_coef: float
-    quantization: str  # "none", "fp8", "mxfp8", "int4" or "int4-experts"
-    int4_group_size: int
-
-class Hooks(Protocol):
-    """What the loop asks of the edge. An exception ends the run after saving its last step."""
-
-    def rows(self, indices: list[int]) -> list[Row]: ...
-    def rewards(self, indices: list[int], replies: list[Reply]) -> list[float]:
-        """One finite reward a reply; `indices[i]` is the row that `replies[i]` answers.
-
-        A call gets whole groups. On a GPU it comes while other replies are still being sampled.
-        """
-    def after_step(self, step: int, metrics: dict[str, float]) -> None:
-        """Called before the step's checkpoint. `train/skipped` is 1 for a non-finite step."""
-    def should_stop(self) -> bool: ...
-
 class Run:
     """A training run. It resumes from the latest checkpoint under `out`, if there is one."""
 
@@ -237,16 +253,21 @@ class Run:
         self,
         model_folder: str,
         out: str,  # receives checkpoints/ and model/; "" saves nothing
-        options: Any,  # has the attributes of TrainOptions
+        options: Any,  # inphase.options.TrainOptions
         sampling: SamplingOptions,
         steps: int,
         row_count: int,  # an epoch is ceil(row_count / batch_size) steps; its last may be short
         notes: str,  # JSON that every checkpoint carries for the edge
         model_name: str = "",  # by which an exported adapter names its base
         mesh: Mesh = ...,
+        teacher_folder: str = "",
     ) -> None: ...
-    def run(self, hooks: Hooks) -> bool:
-        """Train to the last step, save and export: True. Or save on a stop request: False."""
+    def run(self, hooks: Any) -> bool:
+        """Train to the last step, save and export: True. Or save on a stop request: False.
+
+        `hooks` has the functions of src/rl/hooks.h, but those for episodes are the `start`,
+        `converse` and `finish` of its `episodes`. An exception in one saves the last whole step.
+        """
 
 class StoredTensors:
     """Whole tensors, however many ranks wrote their pieces."""

@@ -110,13 +110,19 @@ class Hooks:
 
     def __init__(self, rows: list[_engine.Row]) -> None:
         self._rows = rows
+        self._verdicts: list[_engine.Verdict] = []
         self.steps: list[Figures] = []
 
     def rows(self, indices: list[int]) -> list[_engine.Row]:
         return [self._rows[index] for index in indices]
 
-    def rewards(self, indices: list[int], replies: list[_engine.Reply]) -> list[float]:
-        return [reply.tokens[0] % 2 for reply in replies]
+    def submit(self, group: _engine.Group) -> None:
+        grades = [_engine.Grade(sample.reply.tokens[0] % 2) for sample in group.samples]
+        self._verdicts.append(_engine.Verdict(group.id, grades))
+
+    def verdicts(self, awaited: list[int]) -> list[_engine.Verdict]:
+        ready, self._verdicts = self._verdicts, []
+        return ready
 
     def after_step(self, step: int, metrics: Figures) -> None:
         self.steps.append(metrics)

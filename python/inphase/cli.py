@@ -17,11 +17,14 @@ from inphase.options import (
     ExportOptions,
     GenerateOptions,
     PlanOptions,
+    ReportOptions,
     VerifyOptions,
 )
 from inphase.planning import plan
 from inphase.recipe import TrainCommandOptions
+from inphase.report import report
 from inphase.schema import REQUIRED, Option, flag, options_of, parse_values
+from inphase.slime.translation import split_flags, translate
 from inphase.verification import Mismatch, verify
 
 
@@ -49,6 +52,12 @@ COMMANDS = {
         ExportOptions,
         commands.export,
         {"run": {"metavar": "RUN|CHECKPOINT", "help": "Of a run, the latest checkpoint is taken."}},
+    ),
+    "report": Command(
+        "Write one web page of runs' plots and replies.",
+        ReportOptions,
+        report,
+        {"runs": {"nargs": "+", "metavar": "RUN", "help": "One run's folder, or several."}},
     ),
     "verify": Command(
         "Check that a parallel layout trains as one device does.", VerifyOptions, verify
@@ -78,9 +87,12 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
+    def flags(self) -> list[str]:
+        return [name for action in self._actions for name in action.option_strings]
+
     def parse_strictly(self, argv: list[str]) -> argparse.Namespace:
         """Name an unknown flag first: its value would otherwise be taken for a positional."""
-        known = [name for action in self._actions for name in action.option_strings]
+        known = self.flags()
         for word in itertools.takewhile(lambda word: word != "--", argv):
             name = word.partition("=")[0]
             if name.startswith("--") and " " not in name and name not in known:
@@ -89,7 +101,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _dispatch(argv: list[str]) -> None:
-    top = _Parser(prog="inphase", description="Post-train language models with GRPO and SFT.")
+    top = _Parser(prog="inphase", description="Post-train language models with RL and SFT.")
     subparsers = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
     summaries = {name: command.summary for name, command in COMMANDS.items()}
     summaries["bench"] = "Measure the speed of training and sampling."
@@ -113,16 +125,22 @@ def _dispatch(argv: list[str]) -> None:
         return
     command = COMMANDS[name]
     _add_arguments(parser, command)
+    of_slime, rest = split_flags(rest, parser.flags()) if name == "train" else ({}, rest)
     values = vars(parser.parse_strictly(rest))
     positionals = {key: values.pop(key) for key in command.positionals}
-    command.run(parse_values(command.options, values, spell=flag), **positionals)
+    if of_slime:
+        parsed = translate(of_slime, values, has_recipe=positionals["recipe"] is not None)
+    else:
+        parsed = parse_values(command.options, values, spell=flag)
+    command.run(parsed, **positionals)
 
 
 def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
     words = [parser.prog]
     for name, details in command.positionals.items():
         parser.add_argument(name, **details)
-        words.append(f"[{details['metavar']}]" if "nargs" in details else details["metavar"])
+        forms = {"?": "[{}]", "+": "{}...", None: "{}"}
+        words.append(forms[details.get("nargs")].format(details["metavar"]))
     options = options_of(command.options).values()
     words += [f"{o.flag} {o.placeholder}" for o in options if o.default is REQUIRED]
     parser.usage = " ".join([*words, "[options]"])

@@ -16,8 +16,8 @@ from inphase.messages import say, show
 from inphase.notes import Notes
 from inphase.options import EvalOptions, ExportOptions, GenerateOptions
 from inphase.recipe import train_options
-from inphase.rewards import Reward, response_text
 from inphase.run_folder import MARKER, check_folder, json_safe
+from inphase.sample_maker import response_text
 from inphase.sampling import sampling_options
 from inphase.schema import with_defaults
 from inphase.source import ModelSource
@@ -32,9 +32,7 @@ def train(given: Mapping[str, Any], recipe: str | None) -> None:
 def evaluate(given: Mapping[str, Any]) -> None:
     options = with_defaults(EvalOptions, given)
     source = ModelSource(options.model, options.random_weights)
-    reward = None if options.reward is None else Reward(options.reward, source)
-    encoder = Encoder(source, options)
-    evaluation = Evaluation(options.data, encoder, reward, options, options.temperature)
+    evaluation = Evaluation(options, source)
     model = source.load(options)
     say(evaluation.data.recognised)
     results = evaluation.measure(model, StopRequest())

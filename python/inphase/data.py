@@ -168,7 +168,10 @@ class _Prompts(_Task):
     ) -> None:
         self._max_length = _max_length(encoder)
         too_long = f"no room for a reply within --max-length {self._max_length}"
-        super().__init__(name, encoder, self._max_length - 1, too_long)
+        longest = self._max_length - 1
+        if (limit := encoder.options.max_prompt_tokens) and limit < longest:
+            longest, too_long = limit, f"more tokens than --max-prompt-tokens {limit}"
+        super().__init__(name, encoder, longest, too_long)
         self._reader = encoder.prompt_reader
         self._max_new_tokens = max_new_tokens
         self._reward_check = check_label

@@ -1,59 +1,166 @@
 """Scores a model on held-out rows, during a run or on its own."""
 
+import dataclasses
+import math
+from contextlib import closing
 from statistics import fmean
+from typing import Any
 
 from inphase import _engine
+from inphase._engine import InputError
 from inphase.data import prompt_set, target_set
 from inphase.encoder import Encoder
+from inphase.episodes import Episodes
 from inphase.files import Location, read_records
+from inphase.generate_route import GenerateRoute
+from inphase.messages import brief, suggestion
 from inphase.options import EvalOptions, TrainOptions
-from inphase.rewards import Reward
+from inphase.rewards.judge import Judge
+from inphase.rewards.reward import Reward
+from inphase.sample_maker import SampleMaker
 from inphase.sampling import sampling_options
+from inphase.schema import options_of
+from inphase.slime.arguments import hook_arguments
+from inphase.source import ModelSource
 from inphase.stopping import StopRequest
+
+_SET_KEYS = (
+    *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
+    *("temperature", "top_p", "top_k", "max_new_tokens"),
+)
 
 
 class Evaluation:
     """With a reward, it scores replies. Without one, it takes the loss on the rows' answers."""
 
     def __init__(
-        self,
-        path: str,
-        encoder: Encoder,
-        reward: Reward | None,
-        options: TrainOptions | EvalOptions,
-        temperature: float,
+        self, options: EvalOptions, source: ModelSource, name: str = "", args: object = None
     ) -> None:
-        self._reward = reward
-        self._microbatch_tokens = options.microbatch_tokens
-        self._sampling = sampling_options(options, encoder.source, temperature=temperature)
-        records = read_records(path, options.prompt_key, held_out=True)
-        if reward is None:
-            self.data = target_set(path, records, encoder)
+        self.name = name or Location.parse(options.data).title
+        self._options = options
+        self._source = source
+        self._args = args or hook_arguments(options, source)
+        self._sampling = sampling_options(options, source, options.samples)
+        self._reward = None
+        if options.reward is not None:
+            self._reward = Reward(options.reward, source, options, self._args)
+        self._samples = self._reward is not None or options.generate_hook is not None
+        encoder = Encoder(source, options)
+        records = read_records(options.data, options.prompt_key, held_out=True)
+        if self._samples:
+            check = self._reward.check_label if self._reward else None
+            self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
         else:
-            self.data = prompt_set(
-                path, records, encoder, options.max_new_tokens, reward.check_label
-            )
+            self.data = target_set(options.data, records, encoder)
+        renders = bool(options.generate_hook or (self._reward and self._reward.is_slimes))
+        self._maker = SampleMaker(self.data, source.tokenizer, options.samples, renders)
 
     def measure(
         self, model: _engine.Model, stop: StopRequest, scores: bool = True
     ) -> dict[str, float]:
-        """All ranks of a run must call this, but just one need score the replies."""
-        if self._reward is None:
-            return {"loss": model.loss(self.data.rows, self._microbatch_tokens)}
-        replies = model.generate(self.data.rows, self._sampling, stop.is_set)
-        if not scores:
-            return {}
-        rewards = []
-        for example, reply in zip(self.data.examples, replies, strict=True):
-            rewards.append(self._reward.score(example, reply))
-            stop.raise_if_set()
-        return {
-            "reward": fmean(rewards),
-            "truncated_ratio": fmean(reply.truncated for reply in replies),
-            "response_len": fmean(len(reply.tokens) for reply in replies),
-        }
+        """All ranks of a run must call this, and just the first scores the replies."""
+        if not self._samples:
+            return {"loss": model.loss(self.data.rows, self._options.microbatch_tokens)}
+        play = self._play if self._options.generate_hook else self._sample
+        groups = play(model, stop, scores)
+        return self._summary(groups, self._judge(groups, stop)) if scores else {}
 
     def as_metrics(self, results: dict[str, float], prefix: str = "eval") -> dict[str, float]:
         """slime's names: the set's own for its reward, with a suffix for the rest."""
-        name = f"{prefix}/{Location.parse(self.data.name).title}"
+        name = f"{prefix}/{self.name}"
         return {name if key == "reward" else f"{name}-{key}": x for key, x in results.items()}
+
+    def _groups(self, samples: list[list[_engine.Sample]]) -> list[_engine.Group]:
+        return [
+            _engine.Group(index, index, row.tokens, row.max_new_tokens, own)
+            for index, (row, own) in enumerate(zip(self.data.rows, samples, strict=True))
+        ]
+
+    def _sample(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
+        replies = iter(model.generate(self.data.rows, self._sampling, stop.is_set))
+        members, blank = range(self._options.samples), _engine.Grade(0)
+        return self._groups(
+            [
+                [_engine.Sample(row.tokens, next(replies), n, [], blank) for n in members]
+                for row in self.data.rows
+            ]
+        )
+
+    def _play(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
+        options = self._options
+        assert options.generate_hook is not None
+        length = options.max_length or self._source.info.max_positions
+        route = GenerateRoute(self._source, options, length)
+        episodes = Episodes(options.generate_hook, self._args, self._maker, route, stop, True)
+        with closing(episodes):
+            if leads:
+                episodes.start(self._groups([[] for _ in self.data.rows]))
+            model.converse(episodes, self._sampling, stop.is_set)
+            return self._groups(episodes.finish()) if leads else []
+
+    def _judge(self, groups: list[_engine.Group], stop: StopRequest) -> dict[int, _engine.Verdict]:
+        window = len(groups) * self._options.samples
+        judge = Judge(self._maker, self._reward, self._options, window, stop)
+        verdicts: dict[int, _engine.Verdict] = {}
+        with closing(judge):
+            for group in groups:
+                judge.submit(group)
+            for group in groups:
+                while group.id not in verdicts:
+                    stop.raise_if_set()
+                    verdicts |= {verdict.id: verdict for verdict in judge.verdicts([group.id])}
+        return verdicts
+
+    def _summary(
+        self, groups: list[_engine.Group], verdicts: dict[int, _engine.Verdict]
+    ) -> dict[str, float]:
+        rewards = [_episode_rewards(group, verdicts[group.id]) for group in groups]
+        every = [reward for group in rewards for reward in group]
+        known = [reward for reward in every if not math.isnan(reward)]
+        replies = [sample.reply for group in groups for sample in group.samples]
+        results = {
+            "reward": fmean(known or [math.nan]),
+            "truncated_ratio": fmean(reply.truncated for reply in replies),
+            "response_len": fmean(len(reply.tokens) for reply in replies),
+        }
+        if len(known) < len(every):
+            results["reward_failures"] = len(every) - len(known)
+        return results | (_engine.pass_rates(rewards) if self._options.samples > 1 else {})
+
+
+def evaluations_of(options: TrainOptions, source: ModelSource, args: object) -> list[Evaluation]:
+    """A run's held-out sets. Each takes the run's options but for those that it sets itself."""
+    shared = {name: getattr(options, name, None) for name in options_of(EvalOptions)}
+    shared |= {"temperature": options.eval_temperature, "samples": options.eval_samples}
+    usual = EvalOptions(**shared)  # type: ignore[arg-type]
+    sets = {} if options.eval_data is None else {"": {"data": options.eval_data}}
+    for name, settings in (options.eval_sets or {}).items():
+        sets[name] = _parsed_set(name, settings)
+    evaluations = [
+        Evaluation(dataclasses.replace(usual, **settings), source, name, args)  # type: ignore[arg-type]
+        for name, settings in sets.items()
+    ]
+    if len({each.name for each in evaluations}) < len(evaluations):
+        raise InputError(f"--eval-data and --eval-sets both have a set named {evaluations[0].name}")
+    return evaluations
+
+
+def _parsed_set(name: str, settings: Any) -> dict[str, Any]:
+    label = f"--eval-sets {brief(name)}"
+    settings = {"data": settings} if isinstance(settings, str) else settings
+    if not name or "/" in name:
+        raise InputError(f"{label}: a set needs a name without a slash")
+    if not isinstance(settings, dict) or "data" not in settings:
+        raise InputError(f'{label} must be a path, or an object with "data"')
+    known = options_of(EvalOptions)
+    for key in settings:
+        if key not in _SET_KEYS:
+            raise InputError(f"{label} has the unknown key {key}{suggestion(key, _SET_KEYS)}")
+    return {key: known[key].parse(value, f"{label}: {key}") for key, value in settings.items()}
+
+
+def _episode_rewards(group: _engine.Group, verdict: _engine.Verdict) -> list[float]:
+    pieces: dict[int, list[float]] = {}
+    for sample, grade in zip(group.samples, verdict.grades, strict=True):
+        pieces.setdefault(sample.member, []).append(grade.reward)
+    return [fmean(rewards) for rewards in pieces.values()]

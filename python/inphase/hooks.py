@@ -1,91 +1,109 @@
-"""What the engine's loop calls back: rows, rewards, and the bookkeeping after each step."""
+"""What the engine's loop calls back: rows, and the bookkeeping after each step."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 
 from inphase import _engine
-from inphase.data import Dataset, Example
+from inphase.data import Dataset
 from inphase.evaluation import Evaluation
 from inphase.messages import is_first_rank, say
 from inphase.progress import Progress
-from inphase.rewards import Reward
+from inphase.ranks import rank_count
+from inphase.rollouts import Rollouts
 from inphase.run_folder import MetricsLog
+from inphase.saved_replies import SavedReplies
 from inphase.stopping import StopRequest
+from inphase.trackers import Trackers
 
 
 @dataclass(kw_only=True)
 class Hooks:
     model: _engine.Model
+    mesh: _engine.Mesh
     data: Dataset
-    reward: Reward | None  # None unless replies are sampled for training
-    evaluation: Evaluation | None
-    group_size: int
+    rollouts: Rollouts | None  # None for SFT
+    evaluations: list[Evaluation]
     eval_every: int
     steps: int
     log: MetricsLog
     progress: Progress
     stop: StopRequest
+    # On the first rank:
+    trackers: Trackers | None = None
+    saved_replies: SavedReplies | None = None
     _baseline: dict[str, float] = field(default_factory=dict)
     _step_started: float = 0.0
-    _step_examples: list[Example] = field(default_factory=list)
+    _row_tokens: int = 0
+
+    def for_engine(self) -> SimpleNamespace:
+        own = {"rows": self.rows, "after_step": self.after_step, "should_stop": self.stop.is_set}
+        return SimpleNamespace(**own, **(self.rollouts.engine_hooks() if self.rollouts else {}))
 
     def before_run(self, step: int) -> None:
         """Score the starting model, or make up an evaluation that a stop cut short."""
-        if self.evaluation is not None:
-            last = self.log.steps[-1] if self.log.steps else {}
-            is_scored = any(name.startswith("eval/") and name.count("/") == 1 for name in last)
-            if step == 0:
-                self._baseline = self._evaluate(self.evaluation, step)
-            elif self._is_due(step) and last.get("step") == step and not is_scored:
-                self.log.amend_last(self._evaluate(self.evaluation, step))
-        self._step_started = time.perf_counter()
+        last = self.log.steps[-1] if self.log.steps else {}
+        is_scored = any(name.startswith("eval/") and name.count("/") == 1 for name in last)
+        if step == 0:
+            self._baseline = self._evaluate(step)
+        elif self._is_due(step) and last.get("step") == step and not is_scored:
+            self.log.amend_last(results := self._evaluate(step))
+            if self.trackers and results:
+                self.trackers.log(step, results, amends=True)
+        self._begin_step(step)
 
     def rows(self, indices: list[int]) -> list[_engine.Row]:
-        self._step_examples = [self.data.examples[index] for index in indices]
-        return [example.row for example in self._step_examples]
-
-    def rewards(self, indices: list[int], replies: list[_engine.Reply]) -> list[float]:
-        assert self.reward is not None
-        rewards = []
-        for index, reply in zip(indices, replies, strict=True):
-            rewards.append(self.reward.score(self.data.examples[index], reply))
-            # Ctrl-C also kills programs that a reward has started, so its result is suspect.
-            self.stop.raise_if_set()
-        return rewards
+        examples = [self.data.examples[index] for index in indices]
+        self._row_tokens = sum(example.length for example in examples)
+        return [example.row for example in examples]
 
     def after_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        entry = {**metrics, **self._baseline}
+        entry = {**metrics, **(self.rollouts.metrics if self.rollouts else {}), **self._baseline}
         self._baseline = {}
         try:
             seconds = time.perf_counter() - self._step_started
             self.progress.step(step, metrics, seconds, self._step_tokens(metrics))
             if metrics.get("train/skipped"):
                 say(f"step {step}: the loss or gradient was not finite, so the update was skipped")
-            if self.evaluation is not None and self._is_due(step):
-                entry |= self._evaluate(self.evaluation, step)
+            if self._is_due(step):
+                entry |= self._evaluate(step)
         finally:
             # The engine saves this step even if the evaluation fails, so it needs its line.
             self.log.append(step, entry)
+            if self.trackers:
+                self.trackers.log(step, entry)
+            if self.saved_replies and self.rollouts:
+                self.saved_replies.write(step, self.rollouts.shown)
+        self._begin_step(step)
+
+    def _begin_step(self, steps_done: int) -> None:
+        if self.rollouts:
+            self.rollouts.begin_step(steps_done)
         self._step_started = time.perf_counter()
 
-    def should_stop(self) -> bool:
-        return self.stop.is_set()
-
     def _step_tokens(self, metrics: Mapping[str, float]) -> int:
-        if self.reward is None:
-            return sum(example.length for example in self._step_examples)
-        replies = len(self._step_examples) * self.group_size
-        return round(replies * metrics["rollout/response_len/mean"])
+        if self.rollouts is None:
+            return self._row_tokens
+        rate = metrics.get("perf/tokens_per_gpu_per_sec", 0) * rank_count()
+        return round(rate * metrics["perf/rollout_time"])
 
     def _is_due(self, step: int) -> bool:
         return step == self.steps or (self.eval_every > 0 and step % self.eval_every == 0)
 
-    def _evaluate(self, evaluation: Evaluation, step: int) -> dict[str, float]:
+    def _evaluate(self, step: int) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for evaluation in self.evaluations:
+            # The other ranks must not go on to the next set if the first rank's reward has failed.
+            self.mesh.together(partial(self._add_scores, evaluation, step, metrics))
+        return metrics
+
+    def _add_scores(self, evaluation: Evaluation, step: int, metrics: dict[str, float]) -> None:
         results = evaluation.measure(self.model, self.stop, scores=is_first_rank())
-        if not results:
-            return {}
-        name, value = next(iter(results.items()))
-        when = f"after step {step}" if step else "before training"
-        say(f"held-out {name} {when}: {value:.4f}")
-        return evaluation.as_metrics(results, "eval" if step else "eval/before")
+        if results:
+            name, value = next(iter(results.items()))
+            which = f" on {evaluation.name}" if len(self.evaluations) > 1 else ""
+            when = f"after step {step}" if step else "before training"
+            say(f"held-out {name}{which} {when}: {value:.4f}")
+        metrics.update(evaluation.as_metrics(results, "eval" if step else "eval/before"))

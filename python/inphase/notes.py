@@ -10,10 +10,12 @@ from typing import Any, Self
 from inphase._engine import CheckpointInfo, InputError
 from inphase.data import Dataset
 from inphase.encoder import Encoder
+from inphase.files import Location
 from inphase.messages import brief, count
 from inphase.options import TrainOptions
-from inphase.rewards import reward_name
+from inphase.rl_options import is_url
 from inphase.schema import flag, options_of
+from inphase.user_code import name_of
 
 # Changing one of these would alter what the saved state means, or which rows are still to come.
 _FIXED = (
@@ -36,8 +38,8 @@ _FIXED = (
     "apply_chat_template",
     "chat_template_kwargs",
 )
-# These are compared by their contents, since a file can move.
-_LOCATIONS = ("model", "data", "out", "chat_template")
+# Files can move, and are compared by their contents. The hooks' arguments may hold secrets.
+_LEFT_OUT = ("model", "data", "out", "chat_template", "hook_args")
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,13 @@ class Notes:
 
     @classmethod
     def of_run(cls, options: TrainOptions, encoder: Encoder, data: Dataset) -> Self:
-        names = [name for name in options_of(TrainOptions) if name not in _LOCATIONS]
-        values = {name: getattr(options, name) for name in names}
-        values["reward"] = None if options.reward is None else reward_name(options.reward)
+        names = [name for name in options_of(TrainOptions) if name not in _LEFT_OUT]
+        values = {name: _as_noted(getattr(options, name)) for name in names}
+        is_local = os.path.exists(Location.parse(data.name).path)
         return cls(
             model=encoder.source.name,
             model_fingerprint=encoder.source.fingerprint(),
-            data=os.path.abspath(data.name),
+            data=os.path.abspath(data.name) if is_local else data.name,
             data_rows=len(data.examples),
             data_fingerprint=data.fingerprint,
             chat_template=encoder.own_template,
@@ -109,3 +111,9 @@ class Notes:
         return (
             f"{flag(name)} was {brief(saved.options[name])} and is now {brief(self.options[name])}"
         )
+
+
+def _as_noted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_noted(each) for key, each in value.items()}
+    return name_of(value) if callable(value) or is_url(value) else value

@@ -3,19 +3,31 @@
 # ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
+from inphase.rl_options import (
+    ALGORITHMS,
+    AdvantageOptions,
+    CorrectionOptions,
+    Function,
+    HookOptions,
+    PolicyOptions,
+    RewardOptions,
+    RolloutOptions,
+    TrackingOptions,
+)
+from inphase.rl_rules import check_combinations
 from inphase.schema import Derived, option
 from inphase.text_options import TextOptions
 from inphase.tuning_options import QuantizationOptions, SparsityOptions
 
 DTYPES = ("float32", "bfloat16")
-_REWARD_HELP = "`math`, `exact`, or a Python function that takes a sample and returns a number."
-_REWARD: dict[str, Any] = {"kind": "reward", "metavar": "NAME|FILE.py:FUNCTION"}
+_REWARD_HELP = "A grader such as `math`, a Python function, or a URL."
+_REWARD: dict[str, Any] = {"kind": "function", "metavar": "NAME|FILE.py:FUNCTION|URL"}
 _FILE: dict[str, Any] = {"kind": "path", "metavar": "FILE"}
 _DIR: dict[str, Any] = {"kind": "path", "metavar": "DIR"}
 
@@ -33,9 +45,9 @@ def _needs_replicas(layout: Mapping[str, Any]) -> bool:
     return bool(layout["cp"] == 1 and (is_for_replicas or layout["tp"] * layout["pp"] == 1))
 
 
-def _by_algorithm(grpo: object, sft: object) -> Derived:
+def _by_algorithm(others: object, sft: object) -> Derived:
     return Derived(
-        f"{grpo} for grpo, {sft} for sft", lambda o: sft if o["algorithm"] == "sft" else grpo
+        f"{sft} for sft, else {others}", lambda o: sft if o["algorithm"] == "sft" else others
     )
 
 
@@ -95,37 +107,6 @@ class SamplingOptions:
         at_most=2**20,
     )
     cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
-
-
-@dataclass(frozen=True)
-class GrpoOptions:
-    """GRPO."""
-
-    group_size: int = option("Replies to each prompt, which are compared.", 8, at_least=2)
-    updates_per_step: int = option(
-        "Optimizer updates that a step's replies are split into.", 1, at_least=1
-    )
-    eps_clip: float = option("Clip the probability ratio at 1 - X.", 0.2, at_least=0)
-    eps_clip_high: float = option(
-        "Clip the probability ratio at 1 + X.",
-        Derived("as --eps-clip", lambda o: o["eps_clip"]),
-        at_least=0,
-    )
-    kl_loss_coef: float = option(
-        "Weight of the KL to the starting model. Above 0 and without LoRA, a frozen copy is kept.",
-        0.0,
-        at_least=0,
-    )
-    kl_loss_type: str = option(
-        "The KL estimator. `low_var_kl` is `k3` clamped to 10, and the usual choice.",
-        "k1",
-        choices=("k1", "k2", "k3", "low_var_kl"),
-    )
-    entropy_coef: float = option("Weight of the entropy bonus.", 0.0, at_least=0)
-    std_normalization: bool = option("Divide advantages by their group's deviation.", True)
-    share_prompts: bool = option(
-        "Train a group's prompt once, not once for each reply. The gradient is the same.", True
-    )
 
 
 @dataclass(frozen=True)
@@ -213,12 +194,18 @@ class LayoutOptions:
 
 @dataclass(frozen=True)
 class TrainOptions(
+    TrackingOptions,
     LayoutOptions,
     QuantizationOptions,
     SparsityOptions,
     OptimizerOptions,
     LoraOptions,
-    GrpoOptions,
+    HookOptions,
+    RewardOptions,
+    RolloutOptions,
+    CorrectionOptions,
+    AdvantageOptions,
+    PolicyOptions,
     SamplingOptions,
     TextOptions,
     ModelOptions,
@@ -227,8 +214,8 @@ class TrainOptions(
 
     data: str = option("Training rows: a file, glob, folder or hub id.", **_FILE)
     out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
-    algorithm: str = option("How to train.", "grpo", choices=("grpo", "sft"))
-    reward: str | Callable[..., object] | None = option(_REWARD_HELP, None, **_REWARD)
+    algorithm: str = option("How to train.", "grpo", choices=ALGORITHMS)
+    reward: Function = option(_REWARD_HELP, None, **_REWARD)
     steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
     epochs: int | None = option(
         "Passes over the data.",
@@ -238,6 +225,11 @@ class TrainOptions(
     batch_size: int = option("Prompts or rows in a step.", 32, at_least=1)
     shuffle: bool = option("Take the rows in a new order each epoch.", True)
     eval_data: str | None = option("Held-out rows, scored before and after.", None, **_FILE)
+    eval_sets: dict[str, Any] | None = option(
+        'More held-out sets by name, such as `{"aime": {"data": "aime.jsonl", "samples": 16}}`.',
+        None,
+    )
+    eval_samples: int = option("Replies to each held-out row.", 1, at_least=1)
     eval_every: int = option("Also score them every N steps; 0 is off.", 0, at_least=0)
     eval_temperature: float = option("Temperature for held-out rows.", 0.0, at_least=0)
     save_every: int = option(
@@ -248,34 +240,27 @@ class TrainOptions(
     def __post_init__(self) -> None:
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
-        if self.algorithm == "grpo" and self.reward is None:
-            raise InputError(
-                "GRPO needs --reward: math, exact or FILE.py:FUNCTION "
-                "(to imitate the rows instead, pass --algorithm sft)"
-            )
-        if self.algorithm == "grpo" and self.temperature == 0:
-            raise InputError("GRPO needs --temperature above 0, or a group's replies are all alike")
-        if self.eval_every and self.eval_data is None:
+        if self.eval_every and self.eval_data is None and not self.eval_sets:
             raise InputError("--eval-every needs --eval-data")
         if self.adapter and (self.lora_rank or self.lora_alpha or self.lora_targets):
             raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise InputError("--lora-alpha and --lora-targets need --lora-rank")
-        if self.routing_replay and self.algorithm != "grpo":
-            raise InputError("--routing-replay needs --algorithm grpo, since only that samples")
         if self.min_lr > self.lr:
             raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}")
+        check_combinations(self)
 
 
 @dataclass(frozen=True)
-class EvalOptions(SamplingOptions, TextOptions, ModelOptions):
+class EvalOptions(RewardOptions, SamplingOptions, TextOptions, ModelOptions):
     """Evaluation."""
 
     data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)
-    reward: str | Callable[..., object] | None = option(
+    reward: Function = option(
         f"{_REWARD_HELP} Without one, the loss on the rows is reported.", None, **_REWARD
     )
     temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)
+    samples: int = option("Replies to each row. With several, pass@k is reported.", 1, at_least=1)
 
 
 @dataclass(frozen=True)
@@ -308,6 +293,16 @@ class ExportOptions:
         None,
         kind="path",
         metavar="DIR|HUB_ID",
+    )
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Report."""
+
+    out: str = option("The page to write.", "report.html", kind="path", metavar="FILE")
+    replies_mib: float = option(
+        "Room in the page for replies. Beyond it, evenly spaced steps are shown.", 20.0, at_least=0
     )
 
 

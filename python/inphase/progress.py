@@ -48,7 +48,9 @@ class Progress:
         recent_seconds = sum(seconds for seconds, _ in self._recent)
         rate = sum(tokens for _, tokens in self._recent) / recent_seconds
         left = (self._total - step) * recent_seconds / len(self._recent)
-        if "rollout/raw_reward" in metrics:
+        if "train/opd_reverse_kl" in metrics and not metrics["rollout/raw_reward"]:
+            score = f"KL to the teacher {metrics['train/opd_reverse_kl']:.4f}"
+        elif "rollout/raw_reward" in metrics:
             score = f"reward {metrics['rollout/raw_reward']:.3f}"
         else:
             score = f"loss {metrics['train/loss']:.4f}"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from inphase.files.locations import under
 from inphase.limits import MAX_NESTING, MAX_RECIPE_LENGTH, TOO_DEEP
 from inphase.messages import suggestion
 from inphase.options import TrainOptions
+from inphase.rl_options import is_url
 from inphase.schema import Option, option, options_of, with_defaults
 
 _OPTION_KEY = re.compile(r"^[\w-]+[ \xa0]*:[ \xa0]*", re.MULTILINE)
@@ -49,11 +50,20 @@ def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainCommandO
 
 
 def read_recipe(path: str) -> dict[str, Any]:
+    return _read_yaml(path, _read_options)
+
+
+def read_yaml_object(path: str) -> dict[str, Any]:
+    """Any other YAML file of settings, under a recipe's limits."""
+    return _read_yaml(path, _read_settings)
+
+
+def _read_yaml(path: str, read: Callable[[str, yaml.SafeLoader], dict[str, Any]]) -> dict[str, Any]:
     text = read_text(path, MAX_RECIPE_LENGTH)
     # YAML takes a no-break space, as in text copied from a web page, for part of a word.
     text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
     try:
-        return _read_options(path, yaml.SafeLoader(text))
+        return read(path, yaml.SafeLoader(text))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -61,6 +71,14 @@ def read_recipe(path: str) -> dict[str, Any]:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{path}: the YAML is {TOO_DEEP}") from None
+
+
+def _read_settings(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must be made of lines of the form `name: value`")
+    _check_expansion(path, root)
+    return {str(key): value for key, value in loader.construct_document(root).items()}
 
 
 def _read_options(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
@@ -113,10 +131,22 @@ def _check_expansion(path: str, root: yaml.Node) -> None:
 
 def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
     """Inputs are looked for beside the recipe first. A run is written where the user is."""
-    if declared.kind not in ("path", "reward") or declared.name == "out":
+    if declared.name == "eval_sets":
+        return {name: _set_beside_recipe(settings, folder) for name, settings in value.items()}
+    if declared.kind not in ("path", "function") or declared.name == "out" or is_url(value):
         return value
-    file = value.rpartition(":")[0] if declared.kind == "reward" else value
+    file = value.rpartition(":")[0] if declared.kind == "function" else value
     found = file and os.path.exists(os.path.join(folder, file))
     if not found and declared.name in ("data", "eval_data"):
         return under(folder, value) or value
     return os.path.join(folder, value) if found else value
+
+
+def _set_beside_recipe(settings: Any, folder: str) -> Any:
+    known = options_of(TrainOptions)
+    if isinstance(settings, str):
+        return _beside_recipe(known["data"], settings, folder)
+    for name in ("data", "reward") if isinstance(settings, dict) else ():
+        if isinstance(settings.get(name), str):
+            settings[name] = _beside_recipe(known[name], settings[name], folder)
+    return settings

@@ -10,7 +10,6 @@ def sampling_options(
     options: TrainOptions | EvalOptions | GenerateOptions,
     source: ModelSource,
     group_size: int = 1,
-    temperature: float | None = None,
 ) -> _engine.SamplingOptions:
     for token in options.stop_token_ids:
         if token >= source.info.vocab_size:
@@ -20,7 +19,7 @@ def sampling_options(
     return _engine.SamplingOptions(
         max_new_tokens=options.max_new_tokens,
         group_size=group_size,
-        temperature=options.temperature if temperature is None else temperature,
+        temperature=options.temperature,
         top_p=options.top_p,
         top_k=options.top_k,
         stop_tokens=[*source.stop_tokens, *options.stop_token_ids],

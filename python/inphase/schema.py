@@ -17,7 +17,7 @@ from inphase.messages import brief, suggestion
 
 T = TypeVar("T")
 Kind = Literal[
-    "text", "path", "reward", "integer", "number", "switch", "integers", "names", "mapping"
+    "text", "path", "function", "integer", "number", "switch", "integers", "names", "mapping"
 ]
 
 REQUIRED: Any = object()
@@ -57,6 +57,7 @@ class Option:
     at_most: float | None = None
     below: float | None = None
     kind: Kind | None = None  # by default, from the field's type
+    shown_default: str = ""  # what None comes to, where that is settled later
     name: str = ""
     group: str = ""
 
@@ -83,6 +84,8 @@ class Option:
     def default_text(self) -> str:
         if self.default is REQUIRED:
             return "required"
+        if self.shown_default:
+            return self.shown_default
         if isinstance(self.default, Derived):
             return self.default.description
         if isinstance(self.default, bool):
@@ -168,7 +171,7 @@ def _path(option: Option, value: object) -> str:
     return os.path.expanduser(value)
 
 
-def _reward(option: Option, value: object) -> object:
+def _function(option: Option, value: object) -> object:
     if callable(value):
         return value
     if not isinstance(value, str):
@@ -241,7 +244,7 @@ def _mapping(option: Option, value: object) -> dict[str, Any]:
 _PARSERS: dict[Kind, Callable[[Option, object], object]] = {
     "text": _text,
     "path": _path,
-    "reward": _reward,
+    "function": _function,
     "integer": _integer,
     "number": _number,
     "switch": _switch,

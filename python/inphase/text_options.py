@@ -31,6 +31,11 @@ class TextOptions:
     chat_template_kwargs: dict[str, Any] | None = option(
         'Variables for the template, such as `{"enable_thinking": false}`.', None
     )
+    max_prompt_tokens: int | None = option(
+        "Most tokens in a prompt to be answered. Longer ones are counted and left out.",
+        None,
+        at_least=1,
+    )
     max_length: int | None = option(
         "Most tokens in a prompt and its reply together. Longer rows are counted and left out.",
         Derived("the model's context", lambda _: None),

@@ -42,6 +42,10 @@ class Tokenizer:
         return [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
 
     @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    @property
     def special_tokens_added(self) -> int:
         """How many ids `add_special_tokens` adds to a text."""
         return int(self._tokenizer.num_special_tokens_to_add(False))
@@ -84,9 +88,9 @@ class Tokenizer:
             raise InputError(f"the tokenizer failed ({first_line(error)})") from None
         return [len(encoding) for encoding in encodings]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Embeddings are padded beyond the vocabulary; an id from there decodes to nothing."""
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         utf8_size(text)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,28 @@ from inphase._engine import InputError
 from inphase.data import Dataset, prompt_set, target_set
 from inphase.dry_run import DryRun
 from inphase.encoder import Encoder
-from inphase.evaluation import Evaluation
+from inphase.evaluation import evaluations_of
 from inphase.files import read_records
 from inphase.hooks import Hooks
 from inphase.layouts import Layout
 from inphase.messages import count, is_first_rank, say, show
 from inphase.notes import Notes
-from inphase.options import GrpoOptions, TrainOptions
+from inphase.options import TrainOptions
 from inphase.progress import Progress
 from inphase.ranks import join, rank_count
 from inphase.recipe import TrainCommandOptions, train_options
-from inphase.rewards import Reward
+from inphase.rewards.reward import Reward
+from inphase.rl_rules import unused_options
+from inphase.rollouts import Rollouts, local_teacher
 from inphase.run_folder import Metrics, MetricsLog, check_folder, claim_folder
 from inphase.sampling import sampling_options
-from inphase.schema import flag, options_of, parse_values, with_defaults
+from inphase.saved_replies import SavedReplies
+from inphase.schema import flag, parse_values
+from inphase.slime.arguments import hook_arguments
 from inphase.source import ModelSource
 from inphase.stopping import StopRequest
+from inphase.trackers import Trackers, check_trackers
+from inphase.user_code import forget_files
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
@@ -58,18 +64,20 @@ class Job:
         self._layout = Layout.checked(options, ranks, self._source.folder, options.exact)
         self._sampling = sampling_options(options, self._source, options.group_size)
         self._encoder = encoder = Encoder(self._source, options)
-        reward = None if options.reward is None else Reward(options.reward, self._source)
-        self._reward = reward if options.algorithm == "grpo" else None
-        self._data = self._read_data(encoder)
-        self._evaluation = None
-        if options.eval_data is not None:
-            self._evaluation = Evaluation(
-                options.eval_data, encoder, reward, options, options.eval_temperature
-            )
+        self._stop = StopRequest()
+        self._teacher = local_teacher(options, self._source)
+        check_trackers(options)
+        forget_files()
+        args = hook_arguments(options, self._source)
+        self._rollouts: Rollouts | None = None
+        self._data = self._read_data(encoder, args)
+        self._evaluations = evaluations_of(options, self._source, args)
         steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
         self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
         if not self._is_dry:
             self._source.fetch_weights()
+            if self._teacher is not None:
+                self._teacher.fetch_weights()
             self._notes = Notes.of_run(options, encoder, self._data)
 
     def run(self) -> list[Metrics]:
@@ -78,7 +86,7 @@ class Job:
             if is_first_rank():
                 show(DryRun(self._options, self._source, self._layout, self._data).report())
             return []
-        stop = StopRequest()
+        stop = self._stop
         mesh = join(self._layout, self._options.device, self._options.collective_timeout)
         with ExitStack() as held:
 
@@ -90,7 +98,7 @@ class Job:
             run = self._open_run(mesh)
             log = MetricsLog(self._out, run.step, writes=is_first_rank())
             with stop.listening():
-                finished = self._loop(run, mesh, log, stop)
+                finished = self._loop(run, mesh, log)
             if not finished:
                 saved = f"step {run.step} is saved, and the same command resumes from it"
                 say(f"stopped: {saved if run.step else 'no step was finished'}")
@@ -106,15 +114,21 @@ class Job:
             stop.pass_on()
         return log.steps
 
-    def _read_data(self, encoder: Encoder) -> Dataset:
-        options = self._options
+    def _read_data(self, encoder: Encoder, args: object) -> Dataset:
+        """Also loads the user's code, which says what the rows must hold."""
+        options, source = self._options, self._source
+        reward = None
+        if options.reward is not None:
+            reward = Reward(options.reward, source, options, args, options.sample_ahead > 0)
         records = read_records(options.data, options.prompt_key)
-        if self._reward is None:
+        if options.algorithm == "sft":
             return target_set(options.data, records, encoder, on_demand=True)
-        check_label = self._reward.check_label
-        return prompt_set(
+        check_label = reward.check_label if reward else None
+        data = prompt_set(
             options.data, records, encoder, options.max_new_tokens, check_label, on_demand=True
         )
+        self._rollouts = Rollouts(options, source, data, reward, args, self._stop)
+        return data
 
     def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options
@@ -137,6 +151,7 @@ class Job:
             notes,
             self._source.name,
             mesh,
+            str(self._teacher.folder) if self._teacher else "",
         )
         self._introduce()
         if run.step:
@@ -146,8 +161,8 @@ class Job:
     def _introduce(self) -> None:
         options, layout = self._options, self._layout
         say(self._data.recognised)
-        if self._evaluation is not None:
-            say(self._evaluation.data.recognised)
+        for evaluation in self._evaluations:
+            say(evaluation.data.recognised)
         ending = self._encoder.unstopped_ending()
         if ending is not None and ending not in options.stop_token_ids:
             say(
@@ -181,30 +196,33 @@ class Job:
 
     def _unused_options(self) -> list[str]:
         options = self._options
-        if options.algorithm == "grpo":
-            return []
-        defaults = with_defaults(GrpoOptions, {"eps_clip": options.eps_clip})
-        names = [n for n in options_of(GrpoOptions) if getattr(options, n) != getattr(defaults, n)]
-        return [*names, "reward"] if options.reward and self._evaluation is None else names
+        is_idle = options.algorithm == "sft" and options.reward and not self._evaluations
+        return [*unused_options(options), *(["reward"] if is_idle else [])]
 
-    def _loop(
-        self, run: _engine.Run, mesh: _engine.Mesh, log: MetricsLog, stop: StopRequest
-    ) -> bool:
-        with Progress(run.step, self._steps) as progress:
+    def _loop(self, run: _engine.Run, mesh: _engine.Mesh, log: MetricsLog) -> bool:
+        with ExitStack() as held:
             hooks = Hooks(
                 model=run.model,
+                mesh=mesh,
                 data=self._data,
-                reward=self._reward,
-                evaluation=self._evaluation,
-                group_size=self._options.group_size,
+                rollouts=self._rollouts and held.enter_context(closing(self._rollouts)),
+                evaluations=self._evaluations,
                 eval_every=self._options.eval_every,
                 steps=self._steps,
                 log=log,
-                progress=progress,
-                stop=stop,
+                progress=held.enter_context(Progress(run.step, self._steps)),
+                stop=self._stop,
             )
+
+            def start_tracking() -> None:
+                if is_first_rank():
+                    trackers = Trackers(self._options, self._out, self._notes.options)
+                    hooks.trackers = held.enter_context(closing(trackers))
+                    hooks.saved_replies = SavedReplies(self._out, run.step)
+
             try:
+                mesh.together(start_tracking)
                 mesh.together(lambda: hooks.before_run(run.step))
-                return run.run(hooks)
+                return run.run(hooks.for_engine())
             except (_engine.Interrupted, KeyboardInterrupt):
                 return False

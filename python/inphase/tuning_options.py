@@ -10,7 +10,7 @@ class SparsityOptions:
     """Experts and sparse attention."""
 
     routing_replay: bool = option(
-        "GRPO: train each token through the experts that it was sampled with.", False
+        "Train each token through the experts that it was sampled with.", False
     )
     balance_loss_coef: float = option(
         "Weight of the loss that evens out the experts' load. It adds a forward pass.",

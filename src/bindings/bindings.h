@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core/error.h"
 #include "ops/numerics.h"
 
 // The engine's Python interface, which python/inphase/_engine.pyi describes.
@@ -20,6 +21,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_parallel(py::module_& module);
 void bind_model(py::module_& module);
+void bind_groups(py::module_& module);
 void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_testing(py::module_& module);
@@ -30,5 +32,22 @@ void bind_faults(py::module_& testing);
 /// Lets Python run its signal handlers, then asks `callback`, which may be None. It may be called
 /// without the GIL, for as long as `callback` lives.
 std::function<bool()> stop_check(py::handle callback);
+
+/// A method of `object` as a function that takes the GIL for the length of each call.
+template <typename Result>
+auto method(py::handle object, const char* name) {
+  return [object, name](const auto&... arguments) {
+    const py::gil_scoped_acquire gil;
+    try {
+      return object.attr(name)(arguments...).template cast<Result>();
+    } catch (const py::error_already_set& error) {
+      // Other ranks must learn that this is a stop, and no failure.
+      if (error.matches(py::module_::import("inphase._engine").attr("Interrupted"))) {
+        throw Interrupted();
+      }
+      throw;
+    }
+  };
+}
 
 }  // namespace inphase::bindings

@@ -58,8 +58,8 @@ std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector
   }
   const Model& model = *policy.model;
   const Tensor all =
-      score_everywhere(model, pack(model, examples, microbatch_tokens), {temperature, top_p, top_k})
-          .cpu();
+      score(model, pack(model, examples, microbatch_tokens), {temperature, top_p, top_k})
+          .logprobs.cpu();
   std::vector<std::vector<float>> result;
   const float* next = all.const_data_ptr<float>();
   for (const Example& example : examples) {
@@ -70,7 +70,7 @@ std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector
 
 double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbatch_tokens) {
   const Model& model = *policy.model;
-  const Tensor all = score_everywhere(model, pack(model, as_examples(rows), microbatch_tokens), {});
+  const Tensor all = score(model, pack(model, as_examples(rows), microbatch_tokens), {}).logprobs;
   return -all.mean(at::kDouble).item<double>();
 }
 
@@ -103,7 +103,15 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
 
 std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
                             const SamplingOptions& options, py::handle should_stop) {
-  return generate_everywhere(policy, as_prompts(prompts), options, stop_check(should_stop));
+  return sample_everywhere(policy, as_prompts(prompts), options, {stop_check(should_stop)}).replies;
+}
+
+void converse_with(Policy& policy, py::handle partner, const SamplingOptions& options,
+                   py::handle should_stop) {
+  const auto next = method<std::vector<Row>>(partner, "converse");
+  converse(
+      policy, options, [&](const std::vector<Reply>& replies) { return as_prompts(next(replies)); },
+      stop_check(should_stop));
 }
 
 std::map<std::string, int64_t> sampler_stats(const Policy& policy) {
@@ -127,6 +135,11 @@ void bind_requests(py::module_& module) {
       .def_readonly("max_new_tokens", &Row::max_new_tokens);
 
   py::class_<Reply>(module, "Reply")
+      .def(py::init([](Tokens tokens, std::vector<float> logprobs, bool truncated) {
+             return Reply{std::move(tokens), std::move(logprobs), truncated, {}, /*ended=*/true};
+           }),
+           "tokens"_a, "logprobs"_a, "truncated"_a)
+      .def_readonly("ended", &Reply::ended)
       .def_readonly("tokens", &Reply::tokens)
       .def_readonly("logprobs", &Reply::logprobs)
       .def_readonly("truncated", &Reply::truncated)
@@ -197,6 +210,7 @@ void bind_model(py::module_& module) {
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
       .def("generate", generate, "prompts"_a, "options"_a, "should_stop"_a = py::none(),
            WithoutGil())
+      .def("converse", converse_with, "partner"_a, "options"_a, "should_stop"_a, WithoutGil())
       .def("sampler_stats", sampler_stats)
       .def("gradients", gradients, "rows"_a, "microbatch_tokens"_a = microbatch_tokens,
            "recompute"_a = "auto", "shared_tokens"_a = 0, WithoutGil())

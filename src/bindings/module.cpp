@@ -65,6 +65,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("check_device", [](const std::string& name) { parse_device(name); });
   bind_parallel(module);
   bind_model(module);
+  bind_groups(module);
   bind_run(module);
   bind_ops(module);
   bind_testing(module);

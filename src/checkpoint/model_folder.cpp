@@ -188,7 +188,8 @@ std::unique_ptr<Model> ModelFolder::declare(const LoadOptions& options) const {
     declare({.lora = options.lora});  // one stage cannot tell whether each LoRA target exists
   }
   return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype),
-                                 options.numerics, options.lora, options.mesh, options.tuning);
+                                 options.numerics, options.lora, options.mesh, options.tuning,
+                                 options.output);
 }
 
 std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {

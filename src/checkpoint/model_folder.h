@@ -24,6 +24,7 @@ struct LoadOptions {
 
   Mesh mesh;
   Tuning tuning;
+  Output output = Output::kTokens;
 };
 
 /// A stored tensor, and the rows of a section that it holds.

@@ -120,7 +120,8 @@ Checkpoint::Checkpoint(Path folder)
     : folder_(std::move(folder)), state_(read_state(folder_ / kStateFile)) {}
 
 void Checkpoint::save(const Path& out, const RunState& state, Model& model,
-                      const std::vector<SavedTensor>& optimizer, int64_t keep) {
+                      const std::vector<SavedTensor>& optimizer, int64_t keep,
+                      const std::function<void(const Path& folder)>& add_files) {
   const Mesh& mesh = model.mesh();
   const RankGroup& world = mesh.world;
   std::optional<StagedFolder> staged;  // the first rank's
@@ -139,6 +140,7 @@ void Checkpoint::save(const Path& out, const RunState& state, Model& model,
     };
     write_pieces(file(kMastersStem), saved_masters(model, state), /*as_masters=*/true);
     write_pieces(file(kMomentsStem), optimizer, /*as_masters=*/false);
+    add_files(folder);
   });
   mesh.together([&] {
     if (staged) {

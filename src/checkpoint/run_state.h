@@ -27,9 +27,10 @@ class Checkpoint {
   explicit Checkpoint(Path folder);
 
   /// Writes `out`/checkpoints/step-N atomically, then removes all but the last `keep` (0: none).
-  /// All ranks call it, and write to one file system.
+  /// All ranks call it, and write to one file system. Each may add files to the unfinished folder.
   static void save(const Path& out, const RunState& state, Model& model,
-                   const std::vector<SavedTensor>& optimizer, int64_t keep);
+                   const std::vector<SavedTensor>& optimizer, int64_t keep,
+                   const std::function<void(const Path& folder)>& add_files);
   static std::optional<Checkpoint> latest(const Path& out);
 
   const Path& folder() const { return folder_; }

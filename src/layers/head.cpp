@@ -53,13 +53,15 @@ int64_t Head::working_bytes(int64_t rows) const {
 Tensor Head::score(const Tensor& hidden, const Tensor& targets,
                    ops::Distribution distribution) const {
   const int64_t step = piece_rows(hidden.size(0), distribution);
-  Tensor logprobs = at::empty({hidden.size(0)}, hidden.options().dtype(at::kFloat));
+  Tensor result = at::empty({2, hidden.size(0)}, hidden.options().dtype(at::kFloat));
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
     const SplitLogits piece(table_, own_logits(own(hidden)), distribution);
-    own(logprobs).copy_(piece.score(own(targets)).logprobs);
+    const ops::TokenScores scores = piece.score(own(targets));
+    own(result[0]).copy_(scores.logprobs);
+    own(result[1]).copy_(scores.entropy);
   }
-  return logprobs;
+  return result;
 }
 
 Tensor Head::differentiate(const Tensor& logits, const Tensor& targets,

@@ -29,12 +29,12 @@ class Head {
   /// Of the whole vocabulary.
   Tensor logits(const Tensor& hidden) const;
 
-  /// Float32 [rows]: the log-probability of each row's target.
+  /// Float32 [2, rows]: the log-probability of each row's target, and the row's entropy.
   Tensor score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution) const;
 
   /// Adds the loss's gradient to the weight's, and returns this rank's part of the one for
-  /// `hidden`. Each piece's
-  /// logits are computed once, and turned into their own gradient while they are at hand.
+  /// `hidden`. Each piece's logits are computed once, and turned into their own gradient while
+  /// they are at hand.
   Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
                   const TokenLoss& loss, int64_t first_target) const;
 

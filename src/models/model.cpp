@@ -8,7 +8,7 @@
 namespace inphase {
 
 Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-             ops::Numerics numerics, LoraOptions lora, Mesh mesh, Tuning tuning)
+             ops::Numerics numerics, LoraOptions lora, Mesh mesh, Tuning tuning, Output output)
     : config_(std::move(config)),
       numerics_(numerics),
       lora_(std::move(lora)),
@@ -18,6 +18,7 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   const LayerContext context = {parameters_, cache_layout_, config_.hidden_width, numerics, lora_,
                                 mesh_,       tuning_};
   const RankGroup& pp = mesh_.pp;
+  config_.tied_head = config_.tied_head && output == Output::kTokens;
   if (pp.is_first() || (pp.is_last() && config_.tied_head)) {
     embedding_ = std::make_unique<TokenTable>(context, prefix + kEmbeddingName, config_.vocab_size,
                                               config_.tied_head && pp.size() > 1);
@@ -34,9 +35,14 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
       collapse_.emplace(context, prefix + "hc_head", trunk.residual);
     }
     final_norm_ = std::make_unique<RmsNorm>(context, prefix + "norm", trunk.final_norm);
-    head_ = std::make_unique<Head>(
-        config_.tied_head ? *embedding_ : TokenTable(context, kHeadName, config_.vocab_size, false),
-        numerics);
+    if (output == Output::kValues) {
+      value_head_ = std::make_unique<ValueHead>(context);
+    } else if (config_.tied_head) {
+      head_ = std::make_unique<Head>(*embedding_, numerics);
+    } else {
+      head_ = std::make_unique<Head>(TokenTable(context, kHeadName, config_.vocab_size, false),
+                                     numerics);
+    }
   }
   check_numerics();
   if (pp.size() == 1) {

@@ -2,9 +2,13 @@
 
 #include "layers/head.h"
 #include "layers/sections.h"
+#include "layers/value_head.h"
 #include "models/family.h"
 
 namespace inphase {
+
+/// What a model predicts at each position: the next token, or as a critic the reward to come.
+enum class Output { kTokens, kValues };
 
 /// One rank's part of the one model that training, scoring, prefill and decode all run.
 /// Constructing it declares the parameters; `ModelFolder::load` gives them memory and values.
@@ -12,7 +16,8 @@ class Model {
  public:
   /// `prefix` starts the trunk's tensor names, as in "model.". Refuses a mesh that does not fit.
   Model(ModelConfig config, const std::string& prefix, at::TensorOptions options,
-        ops::Numerics numerics, LoraOptions lora = {}, Mesh mesh = {}, Tuning tuning = {});
+        ops::Numerics numerics, LoraOptions lora = {}, Mesh mesh = {}, Tuning tuning = {},
+        Output output = Output::kTokens);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -27,8 +32,9 @@ class Model {
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
   const std::vector<Block>& blocks() const { return blocks_; }
-  const TokenTable& embedding() const { return *embedding_; }  // on the first stage
-  const Head& head() const { return *head_; }                  // on the last
+  const TokenTable& embedding() const { return *embedding_; }        // on the first stage
+  const Head& head() const { return *head_; }                        // on the last
+  const ValueHead* value_head() const { return value_head_.get(); }  // a critic's, in its place
 
   /// Of the whole model. It has no experts if that is dense.
   const RouterOptions& routing() const { return routing_; }
@@ -81,6 +87,7 @@ class Model {
   std::optional<HyperHead> collapse_;
   std::unique_ptr<RmsNorm> final_norm_;
   std::unique_ptr<Head> head_;
+  std::unique_ptr<ValueHead> value_head_;
 };
 
 inline constexpr const char* kEmbeddingName = "embed_tokens.weight";

@@ -13,13 +13,7 @@
 namespace inphase {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr std::chrono::milliseconds kStopPollInterval(20);
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 struct FinishedGroup {
   int64_t prompt;
@@ -39,6 +33,11 @@ class GroupQueue {
     const std::scoped_lock lock(mutex_);
     closed_ = true;
     changed_.notify_one();
+  }
+
+  bool is_closed() {
+    const std::scoped_lock lock(mutex_);
+    return closed_;
   }
 
   bool is_drained() {
@@ -67,49 +66,42 @@ class GroupQueue {
 
 }  // namespace
 
-double collect_in_turn(Sampler& sampler, const SamplingOptions& options, const Judge& judge,
-                       Rollout& rollout) {
-  const auto start = Clock::now();
-  rollout.replies = sampler.generate(rollout.prompts, options, judge.should_stop);
-  const double seconds = seconds_since(start);
-  std::vector<int64_t> prompts;
-  for (int64_t prompt = 0; prompt < std::ssize(rollout.prompts); ++prompt) {
-    prompts.insert(prompts.end(), options.group_size, prompt);
-  }
-  rollout.rewards = judge.rewards(prompts, rollout.replies);
-  return seconds;
-}
-
-double collect_overlapped(Sampler& sampler, const SamplingOptions& options, const Judge& judge,
-                          Rollout& rollout) {
+std::vector<Reply> generate_overlapped(Sampler& sampler, const std::vector<Prompt>& prompts,
+                                       const SamplingOptions& options, const Watcher& watcher,
+                                       const std::function<void()>& meanwhile) {
   GroupQueue queue;
   std::atomic<bool> abandoned = false;
+  std::atomic<bool> enough = false;
+  const Watcher relay = {
+      .should_stop = [&] { return abandoned.load(); },
+      .on_group =
+          [&](int64_t prompt, std::vector<Reply> replies) {
+            queue.push({prompt, std::move(replies)});
+          },
+      .has_enough = [&] { return enough.load(); },
+  };
   const at::Device device = sampler.device();
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  std::future<double> sampling = std::async(std::launch::async, [&] {
+  std::future<std::vector<Reply>> sampling = std::async(std::launch::async, [&] {
     const auto close = c10::make_scope_exit([&] { queue.close(); });
     const c10::StreamGuard guard(stream);
-    const auto start = Clock::now();
-    rollout.replies = sampler.generate(
-        rollout.prompts, options, [&] { return abandoned.load(); },
-        [&](int64_t prompt, std::vector<Reply> replies) {
-          queue.push({prompt, std::move(replies)});
-        });
-    return seconds_since(start);
+    return sampler.generate(prompts, options, relay);
   });
   // On an exception this ends the sampling, and then the future waits for its thread.
   const auto abandon = c10::make_scope_exit([&] { abandoned = true; });
 
-  rollout.rewards.resize(rollout.prompts.size() * options.group_size);
   while (!queue.is_drained()) {
-    if (judge.should_stop && judge.should_stop()) {
+    if (watcher.should_stop && watcher.should_stop()) {
       throw Interrupted();
     }
-    if (const std::optional<FinishedGroup> group = queue.pop()) {
-      const std::scoped_lock may_use_the_gpu(ops::graph_capture_mutex());
-      const std::vector<int64_t> prompts(options.group_size, group->prompt);
-      std::ranges::copy(judge.rewards(prompts, group->replies),
-                        rollout.rewards.begin() + group->prompt * options.group_size);
+    std::optional<FinishedGroup> group = queue.pop();
+    const std::scoped_lock may_use_the_gpu(ops::graph_capture_mutex());
+    if (group) {
+      watcher.on_group(group->prompt, std::move(group->replies));
+    }
+    if (!queue.is_closed()) {
+      meanwhile();
+      enough = watcher.has_enough && watcher.has_enough();
     }
   }
   return sampling.get();

@@ -15,17 +15,23 @@ class DataOrder {
   DataOrder(int64_t row_count, bool shuffle, uint64_t seed)
       : rows_(row_count), shuffle_(shuffle), random_(RandomKey(seed).with("shuffle")) {}
 
-  /// The next rows after `state`, which moves past them. An epoch's last batch may be short.
-  std::vector<int64_t> take(int64_t batch_size, RunState& state) {
-    if (state.rows_done >= std::ssize(rows_)) {
-      ++state.epoch;
-      state.rows_done = 0;
+  /// How many rows have been taken, over all epochs.
+  int64_t position(const RunState& state) const {
+    return state.epoch * std::ssize(rows_) + state.rows_done;
+  }
+
+  /// The next rows after `state`, which moves past them.
+  std::vector<int64_t> take(int64_t count, RunState& state) {
+    std::vector<int64_t> taken;
+    while (std::ssize(taken) < count) {
+      if (state.rows_done >= std::ssize(rows_)) {
+        ++state.epoch;
+        state.rows_done = 0;
+      }
+      arrange(state.epoch);
+      taken.push_back(rows_[state.rows_done++]);
     }
-    arrange(state.epoch);
-    const auto first = rows_.begin() + state.rows_done;
-    const int64_t count = std::min(batch_size, rows_.end() - first);
-    state.rows_done += count;
-    return {first, first + count};
+    return taken;
   }
 
  private:

@@ -1,13 +1,9 @@
 #pragma once
 
-#include <map>
-#include <string>
-
+#include "rl/group.h"
 #include "train/packing.h"
 
 namespace inphase {
-
-using Metrics = std::map<std::string, double>;
 
 enum class LossMean { kToken, kSequence };
 
@@ -40,42 +36,40 @@ class SupervisedLoss : public TokenLoss {
   MetricSums* sums_;
 };
 
-enum class KlEstimator { kK1, kK2, kK3, kLowVariance };
-
-struct PolicyLossOptions {
-  double clip_low = 0.2;
-  double clip_high = 0.2;
-  double kl_coef = 0;
-  KlEstimator kl_estimator = KlEstimator::kLowVariance;
-  double entropy_coef = 0;
-};
-
-/// Each float32 [targets].
-struct PolicyTargets {
-  Tensor weights;
-  Tensor advantages;
-  Tensor sampled_logprobs;
-  Tensor old_logprobs;        // undefined if the weights have not changed since the rollout
-  Tensor reference_logprobs;  // undefined without a KL term
-};
-
-/// The clipped policy-gradient loss, with an entropy bonus and a KL penalty.
-class PolicyLoss : public TokenLoss {
+/// A critic's squared error, which counts at its worst of the value and the value held near its old
+/// one. Each tensor is float32 [targets].
+class ValueLoss : public TokenLoss {
  public:
-  PolicyLoss(PolicyTargets targets, const PolicyLossOptions& options, MetricSums& sums)
-      : targets_(std::move(targets)), options_(options), sums_(&sums) {}
+  struct Targets {
+    Tensor weights;
+    Tensor returns;
+    Tensor old_values;
+  };
 
-  Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const override;
-  bool depends_on_entropy() const override { return options_.entropy_coef != 0; }
+  ValueLoss(Targets targets, double clip, MetricSums& sums)
+      : targets_(std::move(targets)), clip_(clip), sums_(&sums) {}
+
+  Tensor operator()(const Tensor& values, const Tensor& entropy, int64_t first) const override;
+  bool depends_on_entropy() const override { return false; }
 
  private:
-  PolicyTargets targets_;
-  PolicyLossOptions options_;
+  Targets targets_;
+  double clip_;
   MetricSums* sums_;
 };
 
-/// Each reward less the mean of its group, and if asked, over the group's standard deviation.
-std::vector<double> group_advantages(const std::vector<double>& rewards, int64_t group_size,
-                                     bool divide_by_deviation);
+/// Stands in for a loss whose gradient is known for every target. The entropy's may be undefined.
+class GivenGradient : public TokenLoss {
+ public:
+  GivenGradient(Tensor d_logprobs, Tensor d_entropy)
+      : d_logprobs_(std::move(d_logprobs)), d_entropy_(std::move(d_entropy)) {}
+
+  Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const override;
+  bool depends_on_entropy() const override { return d_entropy_.defined(); }
+
+ private:
+  Tensor d_logprobs_;
+  Tensor d_entropy_;
+};
 
 }  // namespace inphase

@@ -2,122 +2,162 @@
 
 #include <algorithm>
 
+#include "rl/collect.h"
+
 namespace inphase {
 namespace {
 
-template <typename T>
-Json to_bytes(const std::vector<T>& values) {
-  const auto* first = reinterpret_cast<const uint8_t*>(values.data());
-  return Json::binary({first, first + values.size() * sizeof(T)});
-}
+/// Holds back a leader's failure, which must first stop the sampling on all ranks of its replica.
+class HeldFailure {
+ public:
+  bool has_struck() const { return failure_ != nullptr; }
 
-template <typename T>
-std::vector<T> from_bytes(const Json& message) {
-  const std::vector<uint8_t>& bytes = message.get_binary();
-  std::vector<T> values(bytes.size() / sizeof(T));
-  std::ranges::copy(bytes, reinterpret_cast<uint8_t*>(values.data()));
-  return values;
-}
-
-Json to_message(const Rollout& share) {
-  Json message = Json::array();
-  for (size_t index = 0; index < share.replies.size(); ++index) {
-    const Reply& reply = share.replies[index];
-    message.push_back({to_bytes(reply.tokens), to_bytes(reply.logprobs), reply.truncated,
-                       share.rewards[index], to_bytes(reply.routes)});
-  }
-  return message;
-}
-
-void append(const Json& message, Rollout& rollout) {
-  for (const Json& entry : message) {
-    rollout.replies.push_back({from_bytes<int32_t>(entry[0]), from_bytes<float>(entry[1]),
-                               entry[2].get<bool>(), from_bytes<int16_t>(entry[4])});
-    rollout.rewards.push_back(entry[3].get<double>());
-  }
-}
-
-std::vector<double> no_rewards(const std::vector<int64_t>& prompts,
-                               const std::vector<Reply>& /*replies*/) {
-  return std::vector<double>(prompts.size());
-}
-
-double collect(Policy& policy, const SamplingOptions& options, const Judge& judge,
-               Rollout& rollout) {
-  // Sampling on a CPU leaves no core free for rewards.
-  const auto method = policy.model->device().is_cuda() ? collect_overlapped : collect_in_turn;
-  return method(policy.sampler, options, judge, rollout);
-}
-
-}  // namespace
-
-double collect_everywhere(Policy& policy, SamplingOptions options, const Judge& judge,
-                          Rollout& rollout) {
-  const Mesh& mesh = policy.model->mesh();
-  if (mesh.world.size() == 1) {
-    return collect(policy, options, judge, rollout);
-  }
-  const auto first_prompt = [&](int64_t replica) {
-    return ceil_div(std::ssize(rollout.prompts) * replica, mesh.replicas.size());
-  };
-  options.first_prompt = first_prompt(mesh.replicas.rank());
-  Rollout share = {.prompts = {rollout.prompts.begin() + options.first_prompt,
-                               rollout.prompts.begin() + first_prompt(mesh.replicas.rank() + 1)}};
-
-  // A failed reward first stops its replica's sampling, which keeps those ranks in step.
-  std::exception_ptr failure;
-  const auto own_rewards = [&](std::vector<int64_t> prompts, const std::vector<Reply>& replies) {
-    for (int64_t& prompt : prompts) {
-      prompt += options.first_prompt;
-    }
+  void attempt(const std::function<void()>& task) {
     try {
-      return judge.rewards(prompts, replies);
+      if (!has_struck()) {
+        task();
+      }
     } catch (const std::exception&) {
-      failure = std::current_exception();
-      throw Interrupted();
+      hold_current();
     }
-  };
-  const bool leads = mesh.tp.is_first() && mesh.pp.is_first();
-  Judge own_judge = {no_rewards, judge.should_stop};
-  if (leads) {
-    own_judge.rewards = own_rewards;
   }
 
-  double seconds = 0;
+  void hold_current() { failure_ = failure_ ? failure_ : std::current_exception(); }
+
+  void rethrow() const {
+    if (has_struck()) {
+      std::rethrow_exception(failure_);
+    }
+  }
+
+ private:
+  std::exception_ptr failure_;
+};
+
+/// One replica's share, with `ended` numbered among all prompts.
+Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
+                     const SamplingOptions& options, const Watcher& watcher,
+                     const std::function<void()>& meanwhile) {
+  const Mesh& mesh = policy.model->mesh();
+  Sampled sampled;
+  HeldFailure failure;
+  const auto lead = [&](const std::function<void()>& task) {
+    if (leads_replica(mesh)) {
+      failure.attempt(task);
+    }
+  };
+  Watcher own = {
+      [&] { return failure.has_struck() || (watcher.should_stop && watcher.should_stop()); }};
+  own.on_group = [&](int64_t prompt, std::vector<Reply> replies) {
+    sampled.ended.push_back(options.first_prompt + prompt);
+    if (watcher.on_group) {
+      lead([&] { watcher.on_group(sampled.ended.back(), std::move(replies)); });
+    }
+  };
+  own.has_enough = [&] {
+    bool enough = false;
+    lead([&] { enough = watcher.has_enough && watcher.has_enough(); });
+    return enough;
+  };
+
   {
     const Gathered weights(policy.model->parameters().all());
     try {
-      seconds = collect(policy, options, own_judge, share);
+      sampled.replies = meanwhile ? generate_overlapped(policy.sampler, prompts, options, own,
+                                                        [&] { lead(meanwhile); })
+                                  : policy.sampler.generate(prompts, options, own);
     } catch (const Interrupted&) {
-      failure = failure ? failure : std::current_exception();
+      failure.hold_current();
     } catch (const InputError&) {
-      failure = std::current_exception();
+      failure.hold_current();
     }
     serve_other_samplers(*policy.model);
   }
   if (mesh.layout.fsdp) {
     policy.sampler.release();
   }
-  mesh.together([&] {
-    if (failure) {
-      std::rethrow_exception(failure);
-    }
-  });
-  for (const Json& message : mesh.world.share(leads ? to_message(share) : Json::array())) {
-    append(message, rollout);
-  }
-  return seconds;
+  mesh.together([&] { failure.rethrow(); });
+  return sampled;
 }
 
-std::vector<Reply> generate_everywhere(Policy& policy, std::vector<Prompt> prompts,
-                                       const SamplingOptions& options,
-                                       const std::function<bool()>& should_stop) {
-  if (policy.model->mesh().world.size() == 1) {
-    return policy.sampler.generate(prompts, options, should_stop);
+/// The replicas' groups take turns, as if all had ended at the same pace.
+Sampled merge(const std::vector<Json>& messages) {
+  Sampled all;
+  std::vector<std::pair<size_t, int64_t>> turns;
+  for (const Json& message : messages) {
+    if (message.is_null()) {
+      continue;
+    }
+    for (const Json& reply : message["replies"]) {
+      all.replies.push_back(reply.get<Reply>());
+    }
+    for (size_t turn = 0; turn < message["ended"].size(); ++turn) {
+      turns.emplace_back(turn, message["ended"][turn].get<int64_t>());
+    }
   }
-  Rollout rollout = {.prompts = std::move(prompts)};
-  collect_everywhere(policy, options, {no_rewards, should_stop}, rollout);
-  return std::move(rollout.replies);
+  std::ranges::sort(turns);
+  for (const auto& [turn, prompt] : turns) {
+    all.ended.push_back(prompt);
+  }
+  return all;
+}
+
+}  // namespace
+
+Range share_of_replica(const Mesh& mesh, int64_t replica, int64_t count) {
+  const auto first = [&](int64_t index) { return ceil_div(count * index, mesh.replicas.size()); };
+  return {first(replica), first(replica + 1) - first(replica)};
+}
+
+Json ask_first_rank(const Mesh& mesh, const std::function<Json()>& task) {
+  Json answer;
+  mesh.together([&] {
+    if (mesh.world.is_first()) {
+      answer = task();
+    }
+  });
+  return mesh.world.size() == 1 ? answer : mesh.world.share(answer).front();
+}
+
+Sampled sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
+                          SamplingOptions options, const Watcher& watcher,
+                          const std::function<void()>& meanwhile) {
+  const Mesh& mesh = policy.model->mesh();
+  if (mesh.world.size() == 1) {
+    return sample_share(policy, prompts, options, watcher, meanwhile);
+  }
+  const Range own = share_of_replica(mesh, mesh.replicas.rank(), std::ssize(prompts));
+  options.first_prompt = own.begin;
+  const Sampled share =
+      sample_share(policy, {prompts.begin() + own.begin, prompts.begin() + own.end()}, options,
+                   watcher, meanwhile);
+  return merge(mesh.world.share(
+      leads_replica(mesh) ? Json{{"replies", share.replies}, {"ended", share.ended}} : Json()));
+}
+
+void converse(Policy& policy, SamplingOptions options, const Conversation& conversation,
+              const std::function<bool()>& should_stop) {
+  const RandomKey random(options.seed);
+  options.group_size = 1;
+  std::vector<Reply> replies;
+  for (uint64_t turn = 0;; ++turn) {
+    const Json requests = ask_first_rank(policy.model->mesh(), [&] {
+      Json list = Json::array();
+      for (const Prompt& prompt : conversation(replies)) {
+        list.push_back(Json::array({to_bytes(prompt.tokens), prompt.max_new_tokens}));
+      }
+      return list;
+    });
+    if (requests.empty()) {
+      return;
+    }
+    std::vector<Prompt> prompts;
+    for (const Json& request : requests) {
+      prompts.push_back({from_bytes<int32_t>(request[0]), request[1].get<int64_t>()});
+    }
+    options.seed = random.with(turn).bits();
+    replies = sample_everywhere(policy, prompts, options, {should_stop}).replies;
+  }
 }
 
 }  // namespace inphase

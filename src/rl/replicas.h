@@ -1,19 +1,37 @@
 #pragma once
 
-#include "rl/collect.h"
+#include "parallel/split.h"
+#include "rl/hooks.h"
 #include "rl/policy.h"
 
+// Sampling under several ranks. All of them call with the same prompts, each replica samples a
+// share, and all get every reply. If any rank stops or fails, all throw as in `Mesh::together`.
 namespace inphase {
 
-/// Fills a rollout that has the same prompts on every rank. Each replica samples a share of them,
-/// and its first rank rewards that share; then all ranks have everything. If any rank stops or a
-/// reward fails, all throw as in `Mesh::together`. Returns the seconds that this rank sampled for.
-double collect_everywhere(Policy& policy, SamplingOptions options, const Judge& judge,
-                          Rollout& rollout);
+/// Whether this rank speaks for its replica.
+inline bool leads_replica(const Mesh& mesh) {
+  return mesh.tp.is_first() && mesh.pp.is_first();
+}
 
-/// The same without rewards.
-std::vector<Reply> generate_everywhere(Policy& policy, std::vector<Prompt> prompts,
-                                       const SamplingOptions& options,
-                                       const std::function<bool()>& should_stop);
+/// A replica's part of `count` things.
+Range share_of_replica(const Mesh& mesh, int64_t replica, int64_t count);
+
+/// What `task` returns on the first rank, on all ranks.
+Json ask_first_rank(const Mesh& mesh, const std::function<Json()>& task);
+
+struct Sampled {
+  std::vector<Reply> replies;
+  std::vector<int64_t> ended;  // the prompts whose replies have all ended, in that order
+};
+
+/// Only a replica's leader uses more of the watcher than `should_stop`, and only for its own share.
+/// With `meanwhile`, which the leader then calls again and again, sampling has a thread of its own.
+Sampled sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
+                          SamplingOptions options, const Watcher& watcher,
+                          const std::function<void()>& meanwhile = {});
+
+/// Answers the first rank's conversation until it has no more prompts.
+void converse(Policy& policy, SamplingOptions options, const Conversation& conversation,
+              const std::function<bool()>& should_stop);
 
 }  // namespace inphase

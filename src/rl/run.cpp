@@ -1,43 +1,22 @@
 #include "rl/run.h"
 
-#include <chrono>
 #include <cmath>
 
-#include "core/device.h"
-#include "core/error.h"
-#include "rl/replicas.h"
-#include "train/side_losses.h"
+#include "rl/lesson.h"
+#include "rl/stopwatch.h"
 
 namespace inphase {
 namespace {
-
-/// Measures phases in wall-clock seconds, the device's queued work included.
-class Stopwatch {
- public:
-  explicit Stopwatch(at::Device device) : device_(device) {}
-
-  double lap() {
-    synchronize(device_);
-    const auto now = std::chrono::steady_clock::now();
-    return std::chrono::duration<double>(now - std::exchange(start_, now)).count();
-  }
-
- private:
-  at::Device device_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
 
 RunOptions validated(RunOptions options) {
   require(options.row_count > 0, "there are no rows to train on");
   require(options.batch_size > 0, "batch_size must be positive, but is ", options.batch_size);
   require(options.updates_per_step > 0, "updates_per_step must be positive, but is ",
           options.updates_per_step);
-  if (options.algorithm == RunOptions::Algorithm::kGrpo) {
+  if (!options.supervised) {
     options.sampling.distribution.validate();
     require(!options.sampling.distribution.is_greedy(),
-            "GRPO needs a temperature above 0, or every reply of a group is the same");
-    require(options.sampling.group_size > 1,
-            "GRPO needs a group_size of 2 or more, since it compares the replies to one prompt");
+            "learning from replies needs a temperature above 0, or nothing new is ever tried");
   }
   return options;
 }
@@ -73,46 +52,6 @@ Metrics greatest_use(const Mesh& mesh, at::Device device) {
   return greatest;
 }
 
-/// The hooks as a rollout of these rows sees them.
-Judge judge_of(const Hooks& hooks, const std::vector<int64_t>& indices) {
-  const auto checked_rewards = [&](std::vector<int64_t> rows, const std::vector<Reply>& replies) {
-    for (int64_t& row : rows) {
-      row = indices[row];
-    }
-    std::vector<double> rewards = hooks.rewards(rows, replies);
-    require(rewards.size() == rows.size(), "got ", rewards.size(), " rewards for ", rows.size(),
-            " replies");
-    for (size_t i = 0; i < rewards.size(); ++i) {
-      require(std::isfinite(rewards[i]), "the reward of a reply to row ", rows[i], " is ",
-              rewards[i]);
-    }
-    return rewards;
-  };
-  return {checked_rewards, hooks.should_stop};
-}
-
-/// The model as it is now, without any adapter. Weights that will not change are not copied.
-std::unique_ptr<Model> make_reference(const Policy& policy, LoadOptions options) {
-  options.lora = {};
-  std::unique_ptr<Model> reference = policy.folder.declare(options);
-  auto next = reference->parameters().begin();
-  for (const Parameter& source : policy.model->parameters()) {
-    if (source.spec().of_adapter) {
-      continue;
-    }
-    (next++)->take_values(source);
-  }
-  return reference;
-}
-
-/// For a model that routes freely.
-std::vector<Microbatch> without_replay(std::vector<Microbatch> microbatches) {
-  for (Microbatch& microbatch : microbatches) {
-    microbatch.batch.routing = {};
-  }
-  return microbatches;
-}
-
 }  // namespace
 
 std::vector<Example> as_examples(const std::vector<Row>& rows) {
@@ -136,11 +75,9 @@ std::vector<Prompt> as_prompts(const std::vector<Row>& rows) {
 Run::Run(RunOptions options)
     : options_(validated(std::move(options))),
       policy_(open_folder(options_), options_.load),
-      optimizer_(policy_.model->parameters(), options_.optimizer),
+      companions_(policy_, options_),
+      trainee_(*policy_.model, options_.optimizer, options_.recompute),
       order_(options_.row_count, options_.shuffle, options_.seed) {
-  if (options_.algorithm == RunOptions::Algorithm::kGrpo && options_.policy_loss.kl_coef > 0) {
-    reference_ = make_reference(policy_, options_.load);
-  }
   if (!options_.out.empty()) {
     resume();
   }
@@ -156,7 +93,11 @@ Run::Run(RunOptions options)
 void Run::resume() {
   mesh().together([&] {
     if (const std::optional<Checkpoint> checkpoint = Checkpoint::latest(options_.out)) {
-      checkpoint->restore(policy_.folder, *policy_.model, optimizer_.state());
+      checkpoint->restore(policy_.folder, *policy_.model, trainee_.optimizer().state());
+      if (companions_.critic) {
+        companions_.critic->restore(*checkpoint);
+      }
+      buffer_ = Buffer::read(checkpoint->folder());
       state_ = checkpoint->state();
     }
   });
@@ -165,18 +106,39 @@ void Run::resume() {
           ", which must be on a file system that they all share");
   if (state_.step > 0) {
     policy_.model->parameters().publish();
+    if (companions_.critic) {
+      companions_.critic->publish();
+    }
   }
   saved_step_ = state_.step;
-  optimizer_.set_updates(state_.updates);
+  trainee_.optimizer().set_updates(state_.updates);
+  all_updates_ = all_updates();
+}
+
+std::vector<Optimizer*> Run::optimizers() {
+  std::vector<Optimizer*> all = {&trainee_.optimizer()};
+  if (companions_.critic) {
+    all.push_back(&companions_.critic->optimizer());
+  }
+  return all;
+}
+
+int64_t Run::all_updates() {
+  int64_t count = 0;
+  for (const Optimizer* optimizer : optimizers()) {
+    count += optimizer->updates();
+  }
+  return count;
 }
 
 bool Run::run(const Hooks& hooks) {
+  Referee referee(mesh(), hooks);
   try {
     while (state_.step < options_.steps) {
       if (mesh().world.any(hooks.should_stop && hooks.should_stop())) {
         throw Interrupted();
       }
-      const Metrics metrics = take_step(hooks);
+      const Metrics metrics = take_step(hooks, referee);
       if (hooks.after_step) {
         mesh().together([&] { hooks.after_step(state_.step, metrics); });
       }
@@ -191,9 +153,9 @@ bool Run::run(const Hooks& hooks) {
     save();
     throw;
   } catch (...) {
-    optimizer_.discard_gradients();
+    std::ranges::for_each(optimizers(), &Optimizer::discard_gradients);
     // Other ranks know nothing of this failure, and cannot join a save.
-    if (!mid_update_ && mesh().world.size() == 1) {
+    if (mesh().world.size() == 1) {
       save();
     }
     throw;
@@ -219,67 +181,55 @@ void Run::export_results() const {
 }
 
 void Run::save() {
-  if (!options_.out.empty() && state_.step > saved_step_) {
-    Checkpoint::save(options_.out, state_, *policy_.model, optimizer_.state(),
-                     options_.keep_checkpoints);
-    saved_step_ = state_.step;
+  const bool weights_are_ahead = all_updates() != all_updates_;
+  if (options_.out.empty() || state_.step <= saved_step_ || weights_are_ahead) {
+    return;
   }
+  const auto add_files = [&](const Path& folder) {
+    if (companions_.critic) {
+      companions_.critic->save(folder);
+    }
+    if (mesh().world.is_first()) {
+      buffer_.write(folder);
+    }
+  };
+  Checkpoint::save(options_.out, state_, *policy_.model, trainee_.optimizer().state(),
+                   options_.keep_checkpoints, add_files);
+  saved_step_ = state_.step;
 }
 
-Metrics Run::take_step(const Hooks& hooks) {
+Metrics Run::take_step(const Hooks& hooks, Referee& referee) {
   const at::Device device = policy_.model->device();
   Stopwatch watch(device);
   mesh().traffic->clear();
   RunState next = state_;
-  const std::vector<int64_t> indices = order_.take(options_.batch_size, next);
-  const std::vector<Row> rows = hooks.rows(indices);
-  require(rows.size() == indices.size(), "got ", rows.size(), " rows for ", indices.size(),
-          " indices");
-  Metrics metrics = options_.algorithm == RunOptions::Algorithm::kSft
-                        ? supervised_step(rows)
-                        : policy_step(rows, indices, hooks);
+  Buffer next_buffer = buffer_;
+  Metrics metrics = options_.supervised ? supervised_step(hooks, next)
+                                        : policy_step(hooks, referee, next, next_buffer);
   ++next.step;
-  next.updates = optimizer_.updates();
+  next.updates = trainee_.optimizer().updates();
   state_ = std::move(next);
-  mid_update_ = false;
+  buffer_ = std::move(next_buffer);
+  all_updates_ = all_updates();
 
   metrics["perf/step_time"] = watch.lap();
   metrics.merge(greatest_use(mesh(), device));
   return metrics;
 }
 
-Metrics Run::optimize(std::vector<Microbatch> microbatches, ops::Distribution distribution,
-                      const TokenLoss& loss, const MetricSums& sums) {
-  const SideLosses side_losses(*policy_.model, microbatches);
-  const double recomputed =
-      accumulate_gradients(*policy_.model, microbatches, distribution, loss, options_.recompute);
-  const double lr = options_.schedule.rate(state_.step, options_.steps);
-  mid_update_ = true;
-  const UpdateReport report = optimizer_.update(lr);
-  if (report.applied) {
-    side_losses.update_selection_biases();
-  }
-
-  Metrics metrics = sums.read(mesh());
-  metrics.merge(side_losses.report());
-  metrics.try_emplace("train/loss", 0);
-  metrics["train/grad_norm"] = report.grad_norm;
-  metrics["train/skipped"] = report.applied ? 0 : 1;
-  metrics["train/lr-pg_0"] = lr;
-  metrics["perf/recomputed_blocks_ratio"] = recomputed;
-  return metrics;
-}
-
-Metrics Run::supervised_step(const std::vector<Row>& rows) {
+Metrics Run::supervised_step(const Hooks& hooks, RunState& next) {
+  const std::vector<int64_t> indices = order_.take(options_.batch_size_at(state_.step), next);
+  const std::vector<Example> examples = as_examples(hooks.rows(indices));
+  require(examples.size() == indices.size(), "got ", examples.size(), " rows for ", indices.size(),
+          " indices");
   const Model& model = *policy_.model;
   Stopwatch watch(model.device());
   policy_.sampler.make_room_for_training();
-  const std::vector<Example> examples = as_examples(rows);
-  const std::vector<Microbatch> microbatches = pack(model, examples, options_.microbatch_tokens);
   MetricSums sums;
   const SupervisedLoss loss(upload(loss_weights(examples, options_.loss_mean), model.device()),
                             sums);
-  Metrics metrics = optimize(microbatches, {}, loss, sums);
+  Metrics metrics = trainee_.update(pack(model, examples, options_.microbatch_tokens), {}, loss,
+                                    sums, options_.schedule.rate(state_.step, options_.steps));
 
   const double seconds = watch.lap();
   metrics["perf/actor_train_time"] = seconds;
@@ -287,68 +237,21 @@ Metrics Run::supervised_step(const std::vector<Row>& rows) {
   return metrics;
 }
 
-std::vector<Run::Update> Run::prepare_updates(const Rollout& rollout) {
-  const Model& model = *policy_.model;
-  const ops::Distribution distribution = options_.sampling.distribution;
-  const int64_t replies = std::ssize(rollout.replies);
-  const int64_t count = std::min(options_.updates_per_step, replies);
-  std::vector<Update> updates;
-  for (int64_t index = 0; index < count; ++index) {
-    const int64_t first = replies * index / count;
-    const int64_t last = replies * (index + 1) / count;
-    const std::vector<Example> examples = rollout.examples(first, last, options_.share_prompts);
-    Update update = {pack(model, examples, options_.microbatch_tokens),
-                     rollout.targets(first, last, model.device())};
-    update.targets.weights = upload(loss_weights(examples, options_.loss_mean), model.device());
-    // The first update's own forward pass runs on the weights that sampled.
-    if (index > 0) {
-      update.targets.old_logprobs = score(model, update.microbatches, distribution);
-    }
-    if (reference_) {
-      update.targets.reference_logprobs =
-          score(*reference_, without_replay(update.microbatches), distribution);
-    }
-    updates.push_back(std::move(update));
-  }
-  return updates;
-}
-
-Metrics Run::policy_step(const std::vector<Row>& rows, const std::vector<int64_t>& indices,
-                         const Hooks& hooks) {
+Metrics Run::policy_step(const Hooks& hooks, Referee& referee, RunState& next,
+                         Buffer& next_buffer) {
   Stopwatch watch(policy_.model->device());
-  SamplingOptions sampling = options_.sampling;
-  sampling.seed = RandomKey(options_.seed).with("rollout").with(state_.step).bits();
-  sampling.keep_routes = options_.routing_replay;
-  Rollout rollout = {.prompts = as_prompts(rows)};
-  const double rollout_seconds =
-      collect_everywhere(policy_, sampling, judge_of(hooks, indices), rollout);
-  rollout.advantages =
-      group_advantages(rollout.rewards, sampling.group_size, options_.std_normalization);
-  Metrics metrics = rollout.metrics();
-  metrics["perf/rollout_time"] = rollout_seconds;
-  metrics["perf/tokens_per_gpu_per_sec"] = static_cast<double>(rollout.reply_tokens()) /
-                                           rollout_seconds /
-                                           static_cast<double>(mesh().world.size());
-  metrics["perf/reward_time"] = watch.lap() - rollout_seconds;
+  Collector collector(policy_, options_, hooks, referee, order_, next, next_buffer);
+  std::vector<Group> groups = collector.collect();
+  Metrics metrics = collector.metrics();
+  const double waiting = watch.lap();
 
   policy_.sampler.make_room_for_training();
-  const std::vector<Update> updates = prepare_updates(rollout);
-  metrics["perf/log_probs_time"] = watch.lap();
-
-  for (const Update& update : updates) {
-    MetricSums sums;
-    const PolicyLoss loss(update.targets, options_.policy_loss, sums);
-    for (const auto& [name, value] :
-         optimize(update.microbatches, sampling.distribution, loss, sums)) {
-      metrics[name] += value / static_cast<double>(updates.size());
-    }
-  }
-  const double train_seconds = watch.lap();
-  metrics["train/skipped"] = metrics["train/skipped"] > 0 ? 1 : 0;
-  metrics["perf/actor_train_time"] = train_seconds;
-  metrics["perf/actor_train_tok_per_s"] =
-      count_tokens(rollout.examples(0, std::ssize(rollout.replies), /*share_prompts=*/false)) /
-      train_seconds;
+  metrics.merge(Lesson(*policy_.model, companions_, options_, hooks, std::move(groups), state_.step)
+                    .learn(trainee_));
+  const double training = watch.lap();
+  metrics["perf/train_wait_time"] = waiting;
+  metrics["perf/train_time"] = training;
+  metrics["perf/wait_time_ratio"] = waiting / (waiting + training);
   return metrics;
 }
 

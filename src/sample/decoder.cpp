@@ -114,7 +114,7 @@ void Step::report_to(Scheduler& scheduler) const {
   }
   const auto values = results.accessor<int32_t, 2>();
   for (int64_t row = 0; row < std::ssize(sequences); ++row) {
-    if (routes.defined() && !sequences[row]->finished) {
+    if (routes.defined() && !sequences[row]->reply.ended) {
       append_routes(routes[row], sequences[row]->reply);
     }
     scheduler.record(*sequences[row], values[0][row], std::bit_cast<float>(values[1][row]));
@@ -171,12 +171,12 @@ void Decoder::run_prefill(const std::vector<Piece>& pieces, bool keep_routes) {
   }
 }
 
-int64_t Decoder::prefill(const std::vector<Group>& groups, const SamplingOptions& options) {
+int64_t Decoder::prefill(const std::vector<Siblings>& groups, const SamplingOptions& options) {
   std::vector<Tokens> histories;
   std::vector<int64_t> leader_slots;
   std::vector<int64_t> slots;
   Tokens last_tokens;
-  for (const Group& group : groups) {
+  for (const Siblings& group : groups) {
     const Sequence& leader = *group.front();
     Tokens& history = histories.emplace_back(leader.prompt->tokens);
     history.insert(history.end(), leader.reply.tokens.begin(), leader.reply.tokens.end());
@@ -221,10 +221,10 @@ int64_t Decoder::prefill(const std::vector<Group>& groups, const SamplingOptions
   return computed;
 }
 
-void Decoder::fork(const std::vector<Group>& groups) {
+void Decoder::fork(const std::vector<Siblings>& groups) {
   Copies slots;
   Copies pages;
-  for (const Group& group : groups) {
+  for (const Siblings& group : groups) {
     const Sequence& leader = *group.front();
     for (const Sequence* member : std::span(group).subspan(1)) {
       slots.from.push_back(leader.slot);

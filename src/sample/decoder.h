@@ -29,19 +29,19 @@ class Decoder {
 
   /// Caches all but the last of each group's tokens, in passes of bounded size; the next
   /// decode step reads the last one. Returns the number of tokens that were computed.
-  int64_t prefill(const std::vector<Group>& groups, const SamplingOptions& options);
+  int64_t prefill(const std::vector<Siblings>& groups, const SamplingOptions& options);
 
   Step launch(std::vector<Sequence*> sequences, const SamplingOptions& options);
 
  private:
   /// Consecutive tokens of a group's history.
   struct Piece {
-    const Group* group;
+    const Siblings* group;
     ops::Span span;
   };
 
   void run_prefill(const std::vector<Piece>& pieces, bool keep_routes);
-  void fork(const std::vector<Group>& groups);
+  void fork(const std::vector<Siblings>& groups);
   Tensor sample(ops::Batch batch, const Tensor& uniforms, const SamplingOptions& options);
   Tensor step_on_kernels(const std::vector<Sequence*>& sequences, const SamplingOptions& options);
   Tensor step_as_prefill(const std::vector<Sequence*>& sequences, const SamplingOptions& options);

@@ -4,11 +4,6 @@
 
 namespace inphase {
 
-struct Prompt {
-  Tokens tokens;
-  int64_t max_new_tokens = 0;  // 0 leaves it to the options
-};
-
 struct Reply {
   Tokens tokens;                // the stop token, if any, is the last
   std::vector<float> logprobs;  // under the distribution that was sampled
@@ -17,6 +12,14 @@ struct Reply {
   /// On request, [tokens, layers, experts per token]: the experts that each token of the prompt and
   /// the reply went to, but for the last.
   std::vector<int16_t> routes;
+
+  bool ended = false;  // else it was set aside, and can be carried on
+};
+
+struct Prompt {
+  Tokens tokens;
+  int64_t max_new_tokens = 0;  // 0 leaves it to the options
+  std::vector<Reply> begun;    // none, or one for each member of the group; not all have ended
 };
 
 struct SamplingOptions {

@@ -25,6 +25,12 @@ void validate(const Model& model, const std::vector<Prompt>& prompts,
             ", but is ", limit);
     require(!prompts[index].tokens.empty(), "prompt ", index, " is empty; it needs a token");
     model.check_tokens(prompts[index].tokens, "prompt", index);
+    for (const Reply& reply : prompts[index].begun) {
+      require(std::ssize(prompts[index].begun) == options.group_size &&
+                  (reply.ended || std::ssize(reply.tokens) < limit),
+              "the begun replies to prompt ", index, " do not fit its group or its limit");
+      model.check_tokens(reply.tokens, "a reply to prompt", index);
+    }
   }
 }
 
@@ -43,6 +49,19 @@ CacheCapacity agree_on_capacity(const Model& model, const std::vector<Prompt>& p
   capacity.pages = model.mesh().least_in_replica(capacity.pages);
   require(capacity.slots > 0, refusal);
   return capacity;
+}
+
+enum class Course { kStop, kSetAside, kGoOn };
+
+/// The most final course that any rank of the replica asks for.
+Course agree_on_course(const Mesh& mesh, const Watcher& watcher) {
+  Course own = Course::kGoOn;
+  if (watcher.should_stop && watcher.should_stop()) {
+    own = Course::kStop;
+  } else if (watcher.has_enough && watcher.has_enough()) {
+    own = Course::kSetAside;
+  }
+  return static_cast<Course>(mesh.least_in_replica(static_cast<int64_t>(own)));
 }
 
 }  // namespace
@@ -66,9 +85,7 @@ CacheCapacity Sampler::prepare_decoder(const std::vector<Prompt>& prompts,
 }
 
 std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
-                                     const SamplingOptions& options,
-                                     const std::function<bool()>& should_stop,
-                                     const GroupListener& on_group) {
+                                     const SamplingOptions& options, const Watcher& watcher) {
   validate(model_, prompts, options);
   stats_ = {};
   if (prompts.empty()) {
@@ -82,11 +99,26 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
   // A GPU is kept one step ahead of the host, at the price of one wasted token after a stop token.
   const size_t steps_ahead = model_.device().is_cuda() ? 1 : 0;
   std::deque<Step> in_flight;
+  const auto take_results = [&](size_t steps_left) {
+    for (; in_flight.size() > steps_left; in_flight.pop_front()) {
+      in_flight.front().report_to(scheduler);
+    }
+    for (const int64_t prompt : scheduler.take_finished_prompts()) {
+      if (watcher.on_group) {
+        watcher.on_group(prompt, scheduler.replies_to(prompt));
+      }
+    }
+  };
   while (!scheduler.finished()) {
-    if (model_.mesh().least_in_replica(should_stop && should_stop() ? 0 : 1) == 0) {
+    const Course course = agree_on_course(model_.mesh(), watcher);
+    if (course == Course::kStop) {
       throw Interrupted();
     }
-    if (const std::vector<Group> admitted = scheduler.admit(); !admitted.empty()) {
+    if (course == Course::kSetAside) {
+      take_results(0);
+      break;
+    }
+    if (const std::vector<Siblings> admitted = scheduler.admit(); !admitted.empty()) {
       stats_.prefill_tokens += decoder_->prefill(admitted, options);
     }
     std::vector<Sequence*> sequences = scheduler.plan_step();
@@ -97,14 +129,7 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
       scheduler.step_launched();
       ++stats_.decode_steps;
     }
-    for (; in_flight.size() > (launching ? steps_ahead : 0); in_flight.pop_front()) {
-      in_flight.front().report_to(scheduler);
-    }
-    for (const int64_t prompt : scheduler.take_finished_prompts()) {
-      if (on_group) {
-        on_group(prompt, scheduler.replies_to(prompt));
-      }
-    }
+    take_results(launching ? steps_ahead : 0);
   }
   stats_.preemptions = scheduler.preemptions();
   stats_.cache_bytes = capacity.bytes(model_.cache_layout());

@@ -16,17 +16,22 @@ struct SamplerStats {
 /// Receives the replies to one prompt, as soon as the last of them has ended.
 using GroupListener = std::function<void(int64_t prompt, std::vector<Reply> replies)>;
 
+/// The caller's part in sampling. Any of it may be left out. The questions come before every step.
+struct Watcher {
+  std::function<bool()> should_stop;  // then the call throws Interrupted
+  GroupListener on_group;
+  std::function<bool()> has_enough;  // then the call returns the replies as far as they have come
+};
+
 /// Continuous batching over a model's live weights. The cache and its graphs are kept from call to
 /// call, but nothing in the cache outlives a call, so the weights may change in between.
 class Sampler {
  public:
   explicit Sampler(const Model& model) : model_(model) {}
 
-  /// `group_size` replies for each prompt, prompt by prompt. Throws Interrupted once `should_stop`,
-  /// which is asked before every step, says so.
+  /// `group_size` replies for each prompt, prompt by prompt.
   std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& options,
-                              const std::function<bool()>& should_stop = {},
-                              const GroupListener& on_group = {});
+                              const Watcher& watcher = {});
 
   at::Device device() const { return model_.device(); }
 

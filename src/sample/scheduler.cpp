@@ -13,22 +13,29 @@ Scheduler::Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& 
     : stop_tokens_(options.stop_tokens),
       group_size_(options.group_size),
       slots_(capacity.slots),
-      pages_(capacity.pages),
-      unfinished_(std::ssize(prompts) * options.group_size) {
-  sequences_.reserve(unfinished_);
+      pages_(capacity.pages) {
+  sequences_.reserve(prompts.size() * options.group_size);
   for (const Prompt& prompt : prompts) {
-    Group& group = waiting_.emplace_back();
+    Siblings& fresh = waiting_.emplace_back();
     for (int64_t member = 0; member < options.group_size; ++member) {
       const RandomKey random =
           RandomKey(options.seed)
               .with(options.first_prompt * options.group_size + sequences_.size());
-      sequences_.push_back({&prompt, options.reply_limit(prompt), random});
-      group.push_back(&sequences_.back());
+      Sequence& sequence =
+          sequences_.emplace_back(Sequence{&prompt, options.reply_limit(prompt), random});
+      if (prompt.begun.empty() || prompt.begun[member].tokens.empty()) {
+        fresh.push_back(&sequence);
+      } else {
+        sequence.reply = prompt.begun[member];
+        sequence.issued = std::ssize(sequence.reply.tokens);
+        waiting_.push_back({&sequence});
+      }
+      unfinished_ += sequence.reply.ended ? 0 : 1;
     }
   }
 }
 
-int64_t Scheduler::members_that_fit(const Group& group) const {
+int64_t Scheduler::members_that_fit(const Siblings& group) const {
   // A running sequence that may grow is left a page for it, or it would soon evict the newcomers.
   const int64_t growing = std::ranges::count_if(running_, [](const Sequence* sequence) {
     return sequence->last_position() >= std::ssize(sequence->pages) * kPageTokens;
@@ -41,7 +48,7 @@ int64_t Scheduler::members_that_fit(const Group& group) const {
   return members == std::ssize(group) || half_idle ? members : 0;
 }
 
-void Scheduler::start(const Group& group) {
+void Scheduler::start(const Siblings& group) {
   const int64_t shared_pages = group.front()->position() / kPageTokens;
   for (Sequence* sequence : group) {
     sequence->slot = slots_.acquire();
@@ -65,15 +72,15 @@ void Scheduler::stop(Sequence& sequence) {
   std::erase(running_, &sequence);
 }
 
-std::vector<Group> Scheduler::admit() {
-  std::vector<Group> admitted;
+std::vector<Siblings> Scheduler::admit() {
+  std::vector<Siblings> admitted;
   // A prefill holds up decoding however small it is, so free slots are left to add up.
   if (slots_.free_count() < slots_.size() / 16) {
     return admitted;
   }
   while (!waiting_.empty()) {
-    Group& group = waiting_.front();
-    std::erase_if(group, [](const Sequence* sequence) { return sequence->finished; });
+    Siblings& group = waiting_.front();
+    std::erase_if(group, [](const Sequence* sequence) { return sequence->reply.ended; });
     if (group.empty()) {
       waiting_.pop_front();
       continue;
@@ -116,7 +123,7 @@ void Scheduler::step_launched() {
 }
 
 void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
-  if (sequence.finished) {
+  if (sequence.reply.ended) {
     return;
   }
   Reply& reply = sequence.reply;
@@ -125,12 +132,12 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
   const bool stopped = std::ranges::find(stop_tokens_, token) != stop_tokens_.end();
   if (stopped || std::ssize(reply.tokens) == sequence.limit) {
     reply.truncated = !stopped;
-    sequence.finished = true;
+    reply.ended = true;
     --unfinished_;
     stop(sequence);
     const int64_t prompt = (&sequence - sequences_.data()) / group_size_;
     const auto group = std::span(sequences_).subspan(prompt * group_size_, group_size_);
-    if (std::ranges::all_of(group, &Sequence::finished)) {
+    if (std::ranges::all_of(group, &Reply::ended, &Sequence::reply)) {
       finished_prompts_.push_back(prompt);
     }
   }

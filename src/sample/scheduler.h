@@ -14,7 +14,6 @@ struct Sequence {
   int64_t limit;
   RandomKey random;
   Reply reply;
-  bool finished = false;
 
   /// Tokens that decode steps were launched for. The reply lacks one while a step is in flight.
   int64_t issued = 0;
@@ -29,7 +28,7 @@ struct Sequence {
 };
 
 /// Sequences with the same tokens so far, which start from one prefill into the first one's cache.
-using Group = std::vector<Sequence*>;
+using Siblings = std::vector<Sequence*>;
 
 /// Decides which sequences run, and owns their slots and pages. It never touches the device, so it
 /// can plan a step while the one before is still running.
@@ -39,7 +38,7 @@ class Scheduler {
             CacheCapacity capacity);
 
   /// Starts the waiting sequences that there is room for. A group shares its full pages.
-  std::vector<Group> admit();
+  std::vector<Siblings> admit();
 
   /// The sequences of the next decode step, each with a page for its token. When pages run out, the
   /// youngest go back to waiting, and are prefilled again later.
@@ -60,19 +59,19 @@ class Scheduler {
   std::vector<Reply> take_replies();
 
  private:
-  int64_t members_that_fit(const Group& group) const;
-  void start(const Group& group);
+  int64_t members_that_fit(const Siblings& group) const;
+  void start(const Siblings& group);
   void stop(Sequence& sequence);
 
   Tokens stop_tokens_;
   int64_t group_size_;
   std::vector<Sequence> sequences_;
-  std::deque<Group> waiting_;
+  std::deque<Siblings> waiting_;
   std::vector<Sequence*> running_;  // oldest first
   std::vector<int64_t> finished_prompts_;
   Pool slots_;
   Pool pages_;
-  int64_t unfinished_;
+  int64_t unfinished_ = 0;
   int64_t preemptions_ = 0;
 };
 

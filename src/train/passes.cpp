@@ -40,8 +40,8 @@ class Stage {
     reduction_.finish_bucket();
     Tensor hidden = model_.stage_input(microbatch.batch);
     const auto block_inputs = static_cast<int64_t>(hidden.nbytes() * (model_.blocks().size() + 4));
-    const int64_t logits =
-        pp_.is_last() ? model_.head().working_bytes(microbatch.targets.size(0)) : 0;
+    const bool has_logits = pp_.is_last() && model_.value_head() == nullptr;
+    const int64_t logits = has_logits ? model_.head().working_bytes(microbatch.targets.size(0)) : 0;
     budget_.start_pass(logits + transient_bytes_ +
                        block_inputs * (depth() - std::ssize(in_flight_)));
 
@@ -87,10 +87,14 @@ class Stage {
   /// From the last block's output to the loss, and back to that output's gradient.
   Tensor head_gradient(const InFlight& pass, bool is_last) {
     const Microbatch& microbatch = *pass.microbatch;
-    const Unit unit = {&model_.head().weight()};
-    const Gathered weights(unit);
     const Tensor input = as_leaf(pass.output);
     const Tensor x = microbatch.select_target_rows(model_.head_input(input, microbatch.batch));
+    if (const ValueHead* head = model_.value_head()) {
+      run_backward(loss_(head->forward(x), {}, microbatch.first_target) / model_.mesh().tp.size());
+      return input.grad();
+    }
+    const Unit unit = {&model_.head().weight()};
+    const Gathered weights(unit);
     run_backward(x, model_.head().backward(x, microbatch.targets, distribution_, loss_,
                                            microbatch.first_target));
     const bool embedding_adds_more = model_.config().tied_head && pp_.is_first();
@@ -136,29 +140,31 @@ class Stage {
 
 }  // namespace
 
-Tensor score(const Model& model, const std::vector<Microbatch>& microbatches,
+Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution) {
   distribution.validate();
+  const at::NoGradGuard no_grad;
   const int64_t count = microbatches.empty() ? 0 : microbatches.front().step_targets;
-  Tensor logprobs = at::zeros({count}, model.options().dtype(at::kFloat));
+  const Tensor all = at::zeros({2, count}, model.options().dtype(at::kFloat));
   for (const Microbatch& microbatch : microbatches) {
     const Tensor hidden = model.forward(microbatch.batch, nullptr);
-    if (hidden.defined()) {
+    if (!hidden.defined()) {
+      continue;
+    }
+    const Tensor x = microbatch.select_target_rows(hidden);
+    const Tensor own = all.narrow(1, microbatch.first_target, microbatch.targets.size(0));
+    if (const ValueHead* head = model.value_head()) {
+      own[0].copy_(head->forward(x));
+    } else {
       const Gathered weights({&model.head().weight()});
-      logprobs.narrow(0, microbatch.first_target, microbatch.targets.size(0))
-          .copy_(model.head().score(microbatch.select_target_rows(hidden), microbatch.targets,
-                                    distribution));
+      own.copy_(model.head().score(x, microbatch.targets, distribution));
     }
   }
-  return logprobs;
-}
-
-Tensor score_everywhere(const Model& model, const std::vector<Microbatch>& microbatches,
-                        ops::Distribution distribution) {
-  Tensor logprobs = score(model, microbatches, distribution);
-  model.mesh().replicas.all_reduce(logprobs);
-  model.mesh().pp.all_reduce(logprobs);
-  return logprobs;
+  if (count > 0) {
+    model.mesh().replicas.named("scores").all_reduce(all);
+    model.mesh().pp.named("scores").all_reduce(all);
+  }
+  return {all[0], all[1]};
 }
 
 double accumulate_gradients(Model& model, const std::vector<Microbatch>& microbatches,

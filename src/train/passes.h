@@ -5,14 +5,15 @@
 
 namespace inphase {
 
-/// Float32 [the step's targets], on the model's device: the log-probabilities of those that this
-/// rank's loss will see, and zeros for the others.
-Tensor score(const Model& model, const std::vector<Microbatch>& microbatches,
-             ops::Distribution distribution);
+/// Each float32 [the step's targets], on the model's device.
+struct Scores {
+  Tensor logprobs;  // a critic's values take their place, here and in its loss
+  Tensor entropy;
+};
 
-/// The same with every target's, on every rank.
-Tensor score_everywhere(const Model& model, const std::vector<Microbatch>& microbatches,
-                        ops::Distribution distribution);
+/// Of all ranks' targets, on every rank.
+Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
+             ops::Distribution distribution);
 
 /// Leaves the gradient of the loss, over all ranks' microbatches, in each parameter's `owned_grad`.
 /// The loss sees step-wide target numbers. Returns the share of blocks that were recomputed.

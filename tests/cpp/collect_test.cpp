@@ -12,62 +12,77 @@ namespace {
 
 class Collect : public testing::Test {
  protected:
-  static std::vector<double> token_sums(const std::vector<int64_t>& prompts,
-                                        const std::vector<Reply>& replies) {
-    std::vector<double> rewards(replies.size());
-    for (size_t i = 0; i < replies.size(); ++i) {
-      const Tokens& tokens = replies[i].tokens;
-      rewards[i] = std::accumulate(tokens.begin(), tokens.end(), 1000.0 * prompts[i]);
-    }
-    return rewards;
-  }
-
   /// The second prompt's replies end at once, and the first's would take minutes.
-  static Rollout endless() { return {.prompts = {{{1, 2}, 100000}, {{3}, 1}}}; }
+  static std::vector<Prompt> endless() { return {{{1, 2}, 100000}, {{3}, 1}}; }
+
+  std::vector<Reply> overlapped(const std::vector<Prompt>& prompts, Watcher watcher) {
+    if (!watcher.on_group) {
+      watcher.on_group = [](int64_t, const std::vector<Reply>&) {};
+    }
+    return generate_overlapped(policy_.sampler, prompts, options_, watcher, [] {});
+  }
 
   Policy policy_{ModelFolder(TINY_MODEL, /*random_seed=*/0), {}};
   SamplingOptions options_ = {.group_size = 3};
 };
 
-TEST_F(Collect, OverlappingChangesNoReplyOrReward) {
-  Rollout expected = {.prompts = {{{1, 2}, 9}, {{3}, 1}, {{4, 5, 6}, 5}}};
-  Rollout actual = expected;
-  collect_in_turn(policy_.sampler, options_, {token_sums}, expected);
+TEST_F(Collect, OverlappingChangesNoReply) {
+  const std::vector<Prompt> prompts = {{{1, 2}, 9}, {{3}, 1}, {{4, 5, 6}, 5}};
+  const std::vector<Reply> expected = policy_.sampler.generate(prompts, options_);
 
   std::vector<int64_t> order;
-  const auto rewards = [&, caller = std::this_thread::get_id()](const auto& prompts,
-                                                                const auto& replies) {
+  const auto on_group = [&, caller = std::this_thread::get_id()](int64_t prompt,
+                                                                 const auto& replies) {
     EXPECT_EQ(std::this_thread::get_id(), caller);
-    order.push_back(prompts.front());
-    return token_sums(prompts, replies);
+    EXPECT_EQ(replies.back().tokens, expected[3 * prompt + 2].tokens);
+    order.push_back(prompt);
   };
-  collect_overlapped(policy_.sampler, options_, {rewards}, actual);
+  const std::vector<Reply> actual = overlapped(prompts, {.on_group = on_group});
   EXPECT_EQ(order, (std::vector<int64_t>{1, 2, 0}));
-  EXPECT_EQ(actual.rewards, expected.rewards);
-  ASSERT_EQ(actual.replies.size(), 9U);
-  for (size_t i = 0; i < actual.replies.size(); ++i) {
-    EXPECT_EQ(actual.replies[i].tokens, expected.replies[i].tokens);
+  ASSERT_EQ(actual.size(), 9U);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    EXPECT_EQ(actual[i].tokens, expected[i].tokens);
   }
 }
 
-TEST_F(Collect, ARewardRunsDuringSamplingAndItsFailureEndsIt) {
-  const auto failing = [](const auto&, const auto&) -> std::vector<double> { refuse("no"); };
-  Rollout rollout = endless();
-  EXPECT_THROW(collect_overlapped(policy_.sampler, options_, {failing}, rollout), InputError);
+TEST_F(Collect, TheWatcherRunsDuringSamplingAndItsFailureEndsIt) {
+  const auto failing = [](int64_t, const auto&) { refuse("no"); };
+  EXPECT_THROW(overlapped(endless(), {.on_group = failing}), InputError);
   EXPECT_LT(policy_.sampler.stats().decode_steps, 50000);
 }
 
 TEST_F(Collect, AStopRequestEndsSampling) {
   int polls = 0;
-  Rollout rollout = endless();
-  const Judge judge = {token_sums, [&] { return ++polls == 3; }};
-  EXPECT_THROW(collect_overlapped(policy_.sampler, options_, judge, rollout), Interrupted);
+  EXPECT_THROW(overlapped(endless(), {[&] { return ++polls == 3; }}), Interrupted);
   EXPECT_LT(policy_.sampler.stats().decode_steps, 50000);
 }
 
+TEST_F(Collect, HavingEnoughSetsTheRestAside) {
+  bool enough = false;
+  const std::vector<Reply> replies =
+      overlapped(endless(), {.on_group = [&](int64_t, const auto&) { enough = true; },
+                             .has_enough = [&] { return enough; }});
+  ASSERT_EQ(replies.size(), 6U);
+  EXPECT_FALSE(replies.front().ended);
+  EXPECT_FALSE(replies.front().tokens.empty());
+  EXPECT_TRUE(replies.back().ended);
+}
+
+TEST_F(Collect, RepliesThatWereSetAsideEndAsIfTheyHadNotBeen) {
+  Prompt prompt = {{1, 2}, 9};
+  const std::vector<Reply> expected = policy_.sampler.generate({prompt}, options_);
+  int steps = 0;
+  prompt.begun =
+      policy_.sampler.generate({prompt}, options_, {.has_enough = [&] { return steps++ == 4; }});
+  ASSERT_EQ(prompt.begun.front().tokens.size(), 4U);
+  const std::vector<Reply> actual = policy_.sampler.generate({prompt}, options_);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    EXPECT_EQ(actual[i].tokens, expected[i].tokens);
+  }
+}
+
 TEST_F(Collect, TheSamplersErrorReachesTheCaller) {
-  Rollout rollout = {.prompts = {{{-1}, 1}}};
-  EXPECT_THROW(collect_overlapped(policy_.sampler, options_, {token_sums}, rollout), InputError);
+  EXPECT_THROW(overlapped({{{-1}, 1}}, {}), InputError);
 }
 
 }  // namespace

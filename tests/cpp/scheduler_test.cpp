@@ -128,7 +128,7 @@ TEST(Scheduler, AGroupSharesItsFullPages) {
   const std::vector<Prompt> prompts = {{.tokens = Tokens(2 * kPageTokens + 10)}};
   Scheduler scheduler(prompts, {.max_new_tokens = 5, .group_size = 4},
                       {.slots = 4, .pages = 2 + 4, .pages_per_sequence = 4});
-  const std::vector<Group> admitted = scheduler.admit();
+  const std::vector<Siblings> admitted = scheduler.admit();
   ASSERT_EQ(admitted.size(), 1U);
   EXPECT_EQ(admitted.front().size(), 4U);
 }

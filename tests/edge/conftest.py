@@ -1,10 +1,14 @@
+import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
-from edge_support import write_model_files, write_rows
+from edge_support import flags, write_model_files, write_rows
 from inphase import _engine
+from inphase.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +54,46 @@ def public_sets():
     if "INPHASE_TEST_DATA" not in os.environ:
         pytest.skip("INPHASE_TEST_DATA does not name a folder of public data")
     return Path(os.environ["INPHASE_TEST_DATA"]) / "sets"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words, **options):
+        status = main([*map(str, words), *flags(**options)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, request, client_address):
+        """A run that has failed hangs up on the requests that are still open."""
+
+
+@pytest.fixture
+def serve():
+    """Starts a local server for a function from a request's JSON to a status and a body."""
+    servers = []
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                status, body = answer(request)
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+            def log_message(self, *arguments):
+                pass
+
+        servers.append(Server(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.01], daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -131,6 +131,16 @@ def read_metrics(out):
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
+def read_replies(out, step):
+    lines = (out / "replies" / f"step-{step:06}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def parity(sample):
+    """A reward that differs within a group, whatever the model."""
+    return sample.tokens[-1] % 2
+
+
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

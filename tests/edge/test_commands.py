@@ -20,21 +20,12 @@ from inphase.cli import main
 from safetensors import safe_open
 
 
-@pytest.fixture
-def cli(capsys):
-    def run(*words, **options):
-        status = main([*map(str, words), *flags(**options)])
-        return status, *capsys.readouterr()
-
-    return run
-
-
 def weights(folder):
     (path,) = folder.glob("*.safetensors")
     return path.read_bytes()
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "generate", "export", "bench"])
+@pytest.mark.parametrize("command", ["train", "eval", "generate", "export", "report", "bench"])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
@@ -180,3 +171,13 @@ def test_the_gsm8k_recipe_runs_on_gsm8k(cli, public_sets, model_dir, tmp_path):
     assert status == 0, err
     assert "grpo on 2,000 rows" in err
     assert "eval/test" in read_metrics(tmp_path / "run")[0]
+
+
+@pytest.mark.parametrize("name", ["dapo", "gspo", "ppo", "distill", "lora"])
+def test_each_algorithms_recipe_trains(cli, name, job, model_dir):
+    teacher = {"teacher": model_dir} if name == "distill" else {}
+    reward = f"{ROOT}/tests/edge/edge_support.py:parity"
+    status, _, errors = cli("train", ROOT / f"recipes/{name}.yaml", **job, **teacher, reward=reward)
+    assert status == 0, errors
+    assert "without effect" not in errors
+    assert read_metrics(job["out"])[-1]["train/grad_norm"] > 0

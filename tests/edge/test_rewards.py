@@ -1,89 +1,63 @@
-import json
+"""Users' reward functions: what they see, where they run, and what becomes of their failures."""
+
+import asyncio
 import math
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+import os
+import time
+from collections import Counter
+from statistics import fmean
 
 import inphase
 import numpy as np
 import pytest
 import torch
-from edge_support import END_OF_TURN, byte_tokenizer, needs_math_verify, read_metrics, write_rows
-from inphase import InputError, _engine, graders
-from inphase.data import Example
-from inphase.rewards import Reward
-from inphase.source import ModelSource
+from edge_support import (
+    byte_tokenizer,
+    needs_math_verify,
+    parity,
+    read_metrics,
+    read_replies,
+    write_rows,
+)
+from inphase import InputError, _engine
 
 
 @pytest.fixture
-def score(model_dir):
-    def run(reward, text="7", label=None, tokens=None):
-        tokens = tokens or byte_tokenizer().encode(text).ids
-        reply = SimpleNamespace(tokens=[*tokens, END_OF_TURN], truncated=False)
-        example = Example("rows:5", _engine.Row([9, 10]), 2, "why", label, {"level": 3})
-        return Reward(reward, ModelSource(str(model_dir))).score(example, reply)
+def step(job):
+    """One step of 32 samples, whose rows are the file's first four."""
+
+    def run(reward, **options):
+        (metrics,) = inphase.train(**job | {"steps": 1, "shuffle": False} | options, reward=reward)
+        return metrics
 
     return run
 
 
-@pytest.mark.parametrize(
-    ("response", "label", "expected"),
-    [
-        (r"So it is \boxed{1234}.", "12 * 3 = 36\n#### 1,234", 1),
-        (r"So it is \boxed{36}.", "12 * 3 = 36\n#### 1,234", 0),
-        ("It costs $5, so $3 more.\n#### 1,234", 1234, 1),
-        ("#### 1. Add\nThe answer is 18.", 18.0, 1),
-        (r"\boxed{0.5}", r"\frac{1}{2}", 1),
-        (r"\boxed{2\sqrt{2}}", r"$\sqrt{8}$", 1),
-        (r"\boxed{-3}", r"Hence \boxed{-3}.", 1),
-        (r"\boxed{3}", -3, 0),
-        (r"\boxed{18}", "$18", 1),
-        (r"\boxed{4}</think>I do not know.", 4, 0),
-        ("", 0, 0),
-    ],
-)
-@needs_math_verify
-def test_math(score, response, label, expected):
-    assert score("math", response, label) == expected
+@pytest.fixture
+def reward_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(source):
+        (tmp_path / "grade.py").write_text(source)
+        return "grade.py:f"
+
+    return write
 
 
-@needs_math_verify
-def test_math_works_off_the_main_thread():
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(graders.math, r"\boxed{77}", "77").result() == 1
-
-
-@needs_math_verify
-def test_math_accepts_gsm8k_solutions_and_rejects_changed_ones(public_sets):
-    for line in (public_sets / "gsm8k_test.jsonl").read_text().splitlines():
-        solution = json.loads(line)["answer"]
-        working, _, answer = solution.rpartition("####")
-        wrong = f"{working}#### {int(answer.replace(',', '')) + 1}"
-        assert (graders.math(solution, solution), graders.math(wrong, solution)) == (1, 0), line
-
-
-@pytest.mark.parametrize(
-    ("response", "label", "expected"),
-    [(" 42\n", 42, 1), ("42", 42.0, 1), ("x</think>\n\nyes", "yes", 1), ("Yes", "yes", 0)],
-)
-def test_exact(score, response, label, expected):
-    assert score("exact", response, label) == expected
-
-
-def test_a_sample_holds_the_sampled_ids_and_not_their_texts_encoding(score):
-    tokenizer, seen = byte_tokenizer(), []
-    split = [tokenizer.token_to_id("he"), tokenizer.token_to_id("llo")]
-    assert tokenizer.encode("hello").ids != split
-    score(lambda sample: seen.append(sample) or 0, label=[1], tokens=split)
-    assert seen == [
-        inphase.Sample(
-            prompt="why",
-            response="hello",
-            label=[1],
-            tokens=[9, 10, *split, END_OF_TURN],
-            response_length=3,
-            metadata={"level": 3},
+def test_a_sample_holds_its_row_and_its_reply(step, tmp_path):
+    rows = [{"prompt": "why", "label": [1], "metadata": {"level": 3}}]
+    samples = []
+    step(lambda sample: samples.append(sample) or 0, data=write_rows(tmp_path / "rows", rows))
+    assert [(sample.index, sample.group_index) for sample in samples] == [(n, 0) for n in range(8)]
+    for sample in samples:
+        assert (sample.prompt, sample.label, sample.metadata) == ("why", [1], {"level": 3})
+        prompt = byte_tokenizer().decode(sample.tokens[: -sample.response_length], False)
+        assert prompt == "<|im_start|>user\nwhy<|im_end|>\n<|im_start|>assistant\n"
+        assert (len(sample.rollout_log_probs), sample.weight_versions) == (
+            sample.response_length,
+            ["0"],
         )
-    ]
+        assert sample.status.value == ("truncated" if sample.truncated else "completed")
 
 
 def test_training_uses_the_sampled_ids(job):
@@ -99,14 +73,14 @@ def test_training_uses_the_sampled_ids(job):
 
 
 @pytest.mark.parametrize("value", [True, 1, np.float32(1), np.bool_(True), torch.tensor(1.0)])
-def test_any_kind_of_number_is_a_reward(score, value):
-    assert score(lambda sample: value) == 1.0
+def test_any_kind_of_number_is_a_reward(step, value):
+    assert step(lambda sample: value)["rollout/raw_reward"] == 1
 
 
 @pytest.mark.parametrize("value", [None, "1", math.nan, math.inf, [1], {"score": 1}, np.ones(2)])
-def test_anything_else_is_refused(score, value):
-    with pytest.raises(InputError, match="rows:5: the reward <lambda> must return a finite number"):
-        score(lambda sample: value)
+def test_anything_else_is_refused(step, value):
+    with pytest.raises(InputError, match="jsonl:1: the reward <lambda> must return a finite num"):
+        step(lambda sample: value)
 
 
 @pytest.mark.parametrize(
@@ -115,27 +89,28 @@ def test_anything_else_is_refused(score, value):
         ("", "maths", "did you mean math?"),
         ("", "grade.py", "FILE.py:FUNCTION"),
         ("", "missing.py:f", "cannot read missing.py"),
+        ("", "absent_module.f", "No module named 'absent_module'"),
+        ("", "http://", "is not a URL"),
         ("def reward(s): ...", "grade.py:rewards", "no function rewards; did you mean reward?"),
         ("def f(:", "grade.py:f", "SyntaxError"),
         ("\nimport absent_module", "grade.py:f", "'absent_module' (at grade.py:2)"),
-        ("def f(args, sample): ...", "grade.py:f", "must take one argument"),
-        ("async def f(sample): ...", "grade.py:f", "is async"),
+        ("def f(a, b, c): ...", "grade.py:f", "must take (sample), or as in slime (args, sample)"),
         ("def f(s):\n  return 1 / 0", "grade.py:f", "division by zero (at grade.py:2)"),
-        ("def f(s):\n  raise SystemExit", "grade.py:f", "rows:5: the reward grade.py:f raised"),
+        ("async def f(s):\n  return 1 / 0", "grade.py:f", "division by zero (at grade.py:2)"),
+        ("def f(s):\n  raise SystemExit", "grade.py:f", ":1: the reward grade.py:f raised"),
     ],
 )
-def test_a_broken_reward_is_explained(score, source, choice, message, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "grade.py").write_text(source)
+def test_a_broken_reward_is_explained(step, reward_file, source, choice, message):
+    reward_file(source)
     with pytest.raises(InputError) as caught:
-        score(choice)
+        step(choice)
     assert message in str(caught.value)
 
 
-def test_a_reward_file_may_import_its_neighbours(score, tmp_path):
+def test_a_reward_file_may_import_its_neighbours(step, tmp_path):
     (tmp_path / "reward_neighbour.py").write_text("VALUE = 0.25")
     (tmp_path / "math.py").write_text("import math, reward_neighbour as n\nf = lambda s: n.VALUE")
-    assert score(f"{tmp_path / 'math.py'}:f") == 0.25
+    assert step(f"{tmp_path / 'math.py'}:f")["rollout/raw_reward"] == 0.25
 
 
 @needs_math_verify
@@ -156,3 +131,152 @@ def test_a_failing_reward_stops_the_run_with_its_last_step_saved(job):
     assert _engine.latest_checkpoint(str(job["out"])).step == 1
     assert [entry["step"] for entry in read_metrics(job["out"])] == [1]
     assert len(inphase.train(**job, reward="exact", shuffle=False)) == 2
+
+
+def test_a_reward_may_be_an_entry_of_an_object(step):
+    metrics = step(lambda sample: {"score": 0.5, "why": "so"}, reward_key="score")
+    assert metrics["rollout/raw_reward"] == 0.5
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_group_reward_sees_a_whole_group(step, job, is_async):
+    def rank(samples):
+        assert len({sample.group_index for sample in samples}) == 1
+        return np.arange(len(samples))
+
+    async def rank_later(args, samples):
+        return rank(samples)
+
+    step(rank_later if is_async else rank, group_reward=True)
+    rewards = [[r["reward"] for r in group["replies"]] for group in read_replies(job["out"], 1)]
+    assert rewards == [list(range(8))] * 4
+
+
+def test_a_group_reward_must_answer_for_everyone(step):
+    with pytest.raises(InputError, match=r"must return a list of 8 rewards, but returned \[1\]"):
+        step(lambda samples: [1], group_reward=True)
+
+
+def test_async_rewards_all_run_at_once(step):
+    everyone = asyncio.Barrier(32)
+
+    async def wait_for_the_rest(sample):
+        await everyone.wait()
+        return 1
+
+    assert step(wait_for_the_rest, reward_timeout=20)["rollout/reward_failures"] == 0
+
+
+def test_a_passing_failure_is_retried(step):
+    calls = Counter()
+
+    def flaky(sample):
+        calls[sample.index] += 1
+        return 1 / (sample.index % 4 > 0 or calls[sample.index] > 2)
+
+    metrics = step(flaky, reward_retries=2)
+    assert (metrics["rollout/reward_retries"], metrics["rollout/reward_failures"]) == (16, 0)
+    assert metrics["rollout/raw_reward"] == 1
+
+
+FAILURES = {
+    "raise ValueError('no')": "raised ValueError: no",
+    "return float('nan')": "must return a finite number",
+    "while True: time.sleep(0.01)": "took over --reward-timeout",
+}
+
+
+@pytest.mark.parametrize(
+    ("start", "failure", "workers"),
+    [
+        *(("def", failure, workers) for failure in FAILURES for workers in (0, 1)),
+        ("async def", "await asyncio.sleep(600)", 0),
+        ("def", "os._exit(3)", 1),
+    ],
+)
+def test_a_lasting_failure_is_left_out_and_counted(
+    step, job, reward_file, start, failure, workers, capsys
+):
+    source = (
+        f"import asyncio, os, time\n{start} f(s):\n  if s.index == 9:\n    {failure}\n  return 2"
+    )
+    metrics = step(reward_file(source), reward_workers=workers, reward_timeout=1, reward_retries=0)
+    assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
+    assert metrics["train/grad_norm"] == 0  # as a zero, it would have stood out from its group
+    reply = read_replies(job["out"], 1)[1]["replies"][1]
+    assert (reply["reward"], reply["trained_tokens"]) == (None, 0)
+    other = "ended its process with status 3" if "_exit" in failure else "took over"
+    assert FAILURES.get(failure, other) in reply["failure"]
+    assert "sums.jsonl:2: the reward grade.py:f" in capsys.readouterr().err
+
+
+def test_the_share_of_failures_is_bounded(step, tmp_path):
+    def every_eighth(sample):
+        return 1 / (sample.index % 8)
+
+    assert step(every_eighth, max_reward_failures=0.13)["rollout/reward_failures"] == 4
+    with pytest.raises(InputError, match=r"ZeroDivisionError.*4 failed .* --max-reward-failures"):
+        step(every_eighth, out=tmp_path / "strict")
+
+
+def test_an_async_reward_that_never_awaits_is_named(step):
+    async def blocks(sample):
+        time.sleep(2 * (sample.index == 0))
+        return 1
+
+    with pytest.raises(InputError, match="without awaiting"):
+        step(blocks, reward_timeout=0.5)
+
+
+def test_workers_are_processes_that_end_with_the_run(step, job, reward_file):
+    source = (
+        "import os, time\ndef f(s):\n  print('noise')\n  time.sleep(0.05)\n  return os.getpid()"
+    )
+    step(reward_file(source), reward_workers=2)
+    ids = {int(r["reward"]) for group in read_replies(job["out"], 1) for r in group["replies"]}
+    assert len(ids - {os.getpid()}) == 2
+    assert not any(os.path.exists(f"/proc/{id}") for id in ids)
+
+
+def test_sampling_ahead_hides_a_slow_reward(job, tmp_path):
+    async def slow(sample):
+        await asyncio.sleep(0.5)
+        return parity(sample)
+
+    def seconds(**options):
+        out = tmp_path / str(len(options))
+        steps = inphase.train(**job | {"steps": 9, "out": out}, reward=slow, **options)
+        assert max(step["rollout/staleness/max"] for step in steps) == len(options) * 2
+        return fmean(step["perf/reward_time"] for step in steps)
+
+    assert seconds(sample_ahead=2) < 0.5 * seconds()
+
+
+def test_a_server_gets_slimes_request(step, serve):
+    requests = []
+    url = serve(lambda request: requests.append(request) or (200, {"score": request["label"]}))
+    assert step(f"{url}/reward", reward_key="score")["rollout/raw_reward"] == 1
+    assert {tuple(request) for request in requests} == {("prompt", "response", "label")}
+    assert all(request["prompt"].endswith("<|im_start|>assistant\n") for request in requests)
+
+
+def test_a_busy_server_is_asked_again(step, serve):
+    answers = iter([(503, b"busy")])
+    metrics = step(serve(lambda request: next(answers, (200, 0.5))))
+    assert (metrics["rollout/reward_retries"], metrics["rollout/raw_reward"]) == (1, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [((500, b"broken"), "status 500"), ((200, b"<html>"), "not JSON"), ((200, b"NaN"), "finite")],
+)
+def test_a_broken_server_is_explained_without_its_key(step, job, serve, answer, message):
+    with pytest.raises(InputError, match=message) as caught:
+        step(f"{serve(lambda request: answer)}/r?key=hidden", reward_retries=0)
+    assert "hidden" not in str(caught.value)
+
+
+def test_a_run_does_not_store_a_servers_key(step, job, serve):
+    step(f"{serve(lambda request: (200, 1))}/r?key=hidden")
+    files = [path for path in job["out"].rglob("*") if path.is_file()]
+    assert [path for path in files if b"key=hidden" in path.read_bytes()] == []

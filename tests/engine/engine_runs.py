@@ -3,10 +3,17 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from inphase import _engine
+from inphase import _engine, rl_options
+from inphase.schema import with_defaults
 from safetensors.torch import load_file
 
+RL_GROUPS = ("PolicyOptions", "AdvantageOptions", "CorrectionOptions", "RolloutOptions")
 OPTIONS = {
+    **{
+        name: value
+        for group in RL_GROUPS
+        for name, value in vars(with_defaults(getattr(rl_options, group), {})).items()
+    },
     "algorithm": "sft",
     "dtype": "float32",
     "exact": False,
@@ -14,7 +21,6 @@ OPTIONS = {
     "lora_rank": 0,
     "lora_alpha": None,
     "lora_targets": (),
-    "share_prompts": True,
     "random_weights": False,
     "seed": 0,
     "shuffle": False,
@@ -35,13 +41,7 @@ OPTIONS = {
     "clip_grad": 0.0,
     "save_every": 0,
     "keep_checkpoints": 0,
-    "updates_per_step": 1,
-    "eps_clip": 0.2,
-    "eps_clip_high": 0.2,
-    "kl_loss_coef": 0.0,
     "kl_loss_type": "k3",
-    "entropy_coef": 0.0,
-    "std_normalization": True,
     "optimizer_on_host": False,
     "routing_replay": False,
     "balance_loss_coef": 0.0,
@@ -74,7 +74,12 @@ class Job:
         self.data = data
         self.out = Path(out)
         self.history = []
-        self.engine = _engine.Run(folder, str(out), self.options, sampling, steps, len(data), notes)
+        self.current = SimpleNamespace(indices=[])
+        self.submitted = {}
+        self.engine = _engine.Run(
+            *(folder, str(out), self.options, sampling, steps, len(data), notes),
+            teacher_folder=self.options.teacher or "",
+        )
 
     def run(self):
         return self.engine.run(self)
@@ -91,26 +96,44 @@ class Job:
         return load_file(folder / f"{file}.safetensors")
 
     def rows(self, indices):
-        self.current = SimpleNamespace(indices=indices, rows=[self.data[n] for n in indices])
-        self.current.groups = {}
+        self.current.indices += indices
+        self.current.rows = [self.data[n] for n in indices]
         return self.current.rows
 
     def rewards(self, indices, replies):
-        """A GPU hands over each group as it ends, so the step's order is restored here."""
-        size, step = self.options.group_size, self.current
-        for first in range(0, len(replies), size):
-            assert indices[first : first + size] == [indices[first]] * size
-            assert indices[first] in step.indices
-            assert indices[first] not in step.groups
-            step.groups[indices[first]] = replies[first : first + size]
-        step.replies = [reply for index in step.indices for reply in step.groups.get(index, [])]
-        step.rewards = [reward_of(reply) for reply in step.replies]
         return [reward_of(reply) for reply in replies]
+
+    def drop_reason(self, group, rewards):
+        return ""
+
+    def submit(self, group):
+        assert group.id not in self.submitted
+        self.submitted[group.id] = group
+
+    def withdraw(self, id):
+        self.submitted.pop(id, None)
+
+    def verdicts(self, awaited):
+        return [self.verdict(self.submitted.pop(id)) for id in list(self.submitted)]
+
+    def verdict(self, group):
+        replies = [sample.reply for sample in group.samples]
+        rewards = self.rewards([group.row] * len(replies), replies)
+        grades = [_engine.Grade(reward) for reward in rewards]
+        return _engine.Verdict(group.id, grades, self.drop_reason(group, rewards))
+
+    def record(self, groups, advantages):
+        step = self.current
+        step.groups = groups
+        step.samples = [sample for group in groups for sample in group.samples]
+        step.replies = [sample.reply for sample in step.samples]
+        step.rewards = [sample.grade.reward for sample in step.samples]
 
     def after_step(self, step, metrics):
         assert step == self.engine.step
         self.current.metrics = metrics
         self.history.append(self.current)
+        self.current = SimpleNamespace(indices=[])
 
     def should_stop(self):
         return False

@@ -1,22 +1,23 @@
-"""SFT and GRPO in plain PyTorch on a transformers model, replaying the steps of a finished job."""
+"""Training in plain PyTorch on a transformers model, replaying the steps of a finished job."""
 
 import copy
 import math
 from collections import defaultdict
 
+import engine_formulas as formulas
 import pytest
 import torch
-from engine_oracle import distribution, joined, next_token_logits, pick, sequence_logprobs
+from engine_oracle import (
+    distribution,
+    joined,
+    load_oracle,
+    next_token_logits,
+    pick,
+    sequence_logprobs,
+)
 
 METRIC_TOLERANCE = {"rel": 1e-4, "abs": 1e-5}
 UPDATE_TOLERANCE = 1e-3  # of the distance travelled, over several steps that feed each other
-
-KL_ESTIMATORS = {
-    "k1": lambda gap: gap,
-    "k2": lambda gap: gap**2 / 2,
-    "k3": lambda gap: (-gap).exp() - 1 + gap,
-    "low_var_kl": lambda gap: ((-gap).exp() - 1 + gap).clamp(-10, 10),
-}
 
 
 def learning_rate(options, steps_done):
@@ -38,33 +39,64 @@ def make_optimizer(model, options):
     return torch.optim.AdamW(groups, betas=betas, eps=options.adam_eps)
 
 
+class Critic(torch.nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.model = copy.deepcopy(start.model)
+        self.weight = torch.nn.Parameter(torch.zeros(start.config.hidden_size, dtype=start.dtype))
+        self.bias = torch.nn.Parameter(torch.zeros(1, dtype=start.dtype))
+
+    def forward(self, sample):
+        tokens = torch.tensor([sample.prompt + sample.reply.tokens])
+        hidden = self.model(input_ids=tokens, use_cache=False).last_hidden_state[0]
+        values = (hidden @ self.weight + self.bias).double()
+        return at_targets(sample, values[len(sample.prompt) - 1 : -1])
+
+
+def at_targets(sample, values):
+    return torch.as_tensor(values, dtype=torch.double)[torch.tensor(sample.loss_mask) > 0]
+
+
 class Trainer:
     def __init__(self, start, options):
         self.start = start
         self.model = copy.deepcopy(start)
         self.options = options
         self.optimizer = make_optimizer(self.model, options)
+        self.teacher = options.teacher and load_oracle(options.teacher, start.dtype)
+        self.critic = Critic(start) if options.algorithm == "ppo" else None
+        self.critic_optimizer = self.critic and make_optimizer(self.critic, options)
 
     def step(self, steps_done, seen):
-        rate = learning_rate(self.options, steps_done)
+        options = self.options
+        rate = learning_rate(options, steps_done)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        take = self.supervised_step if self.options.algorithm == "sft" else self.policy_step
+        for group in self.critic_optimizer.param_groups if self.critic else []:
+            group["lr"] = rate * (options.critic_lr or options.lr) / options.lr
+        if self.critic and steps_done < options.critic_warmup_steps:
+            return self.policy_step(seen, policy_learns=False)
+        take = self.supervised_step if options.algorithm == "sft" else self.policy_step
         return take(seen) | {"train/lr-pg_0": rate, "train/skipped": 0}
 
     def mean(self, per_sequence):
-        if self.options.loss_mean == "token":
-            return torch.cat(per_sequence).mean()
-        return torch.stack([x.sum() / max(len(x), 1) for x in per_sequence]).mean()
+        if self.options.loss_mean == "sequence":
+            return torch.stack([x.sum() / max(len(x), 1) for x in per_sequence]).mean()
+        least = self.options.algorithm != "sft"  # slime counts an empty reply as one token
+        return torch.cat(per_sequence).sum() / sum(max(len(x), least) for x in per_sequence)
 
-    def update(self, terms):
+    def update(self, terms, of_critic=False):
         """`terms` has, for each metric, each sequence's per-token values."""
+        model, optimizer, loss, norm = self.model, self.optimizer, "loss", "grad_norm"
+        if of_critic:
+            model, optimizer = self.critic, self.critic_optimizer
+            loss, norm = "value_loss", "critic-grad_norm"
         means = {name: self.mean(values) for name, values in terms.items()}
-        self.optimizer.zero_grad()
-        means["train/loss"].backward()
+        optimizer.zero_grad()
+        means[f"train/{loss}"].backward()
         limit = self.options.clip_grad or math.inf
-        means["train/grad_norm"] = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
-        self.optimizer.step()
+        means[f"train/{norm}"] = torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+        optimizer.step()
         return {name: value.item() for name, value in means.items()}
 
     def supervised_step(self, seen):
@@ -75,66 +107,65 @@ class Trainer:
         ]
         return self.update({"train/loss": losses})
 
-    def policy_step(self, seen):
+    def policy_step(self, seen, policy_learns=True):
         options = self.options
-        rewards = torch.tensor(seen.rewards, dtype=torch.double).view(-1, options.group_size)
-        advantages = rewards - rewards.mean(1, keepdim=True)
-        if options.std_normalization:
-            advantages /= rewards.std(1, keepdim=True) + 1e-6
-        everyone = range(len(seen.replies))
         with torch.no_grad():
-            old = [logprobs for logprobs, _ in self.scores(self.model, seen, everyone)]
-            reference = [logprobs for logprobs, _ in self.scores(self.start, seen, everyone)]
+            replies = self.as_replies(seen.samples)
+            known = formulas.add_advantages(replies, options)
 
         metrics = defaultdict(float)
-        for part in torch.tensor(everyone).chunk(options.updates_per_step):
-            terms = defaultdict(list)
-            for n, scores in zip(part, self.scores(self.model, seen, part), strict=True):
-                values = self.policy_terms(*scores, old[n], reference[n], advantages.flatten()[n])
-                for name, value in values.items():
-                    terms[name].append(value)
-            for name, value in self.update(terms).items():
+        for part in torch.arange(len(replies)).chunk(options.updates_per_step):
+            samples, own = [seen.samples[n] for n in part], [replies[n] for n in part]
+            found = {}
+            if self.critic:
+                values = [self.critic(sample) for sample in samples]
+                found |= self.update(formulas.value_terms(own, values, options), of_critic=True)
+            if policy_learns:
+                scores = self.scores(self.model, samples)
+                found |= self.update(formulas.policy_terms(own, scores, options))
+            for name, value in found.items():
                 metrics[name] += value / options.updates_per_step
-        return metrics | rollout_metrics(seen.replies, rewards)
+        return metrics | known | rollout_metrics(seen, options.group_size)
 
-    def scores(self, model, seen, members):
-        """For each member, its tokens' log-probs and the entropy over the whole vocabulary."""
+    def as_replies(self, samples):
+        def logprobs(model, **how):
+            return [values for values, _ in self.scores(model, samples, **how)]
+
+        old, reference = logprobs(self.model), logprobs(self.start)
+        teacher = logprobs(self.teacher, filters=False) if self.teacher else old
+        replies = []
+        for n, sample in enumerate(samples):
+            sampled = at_targets(sample, sample.reply.logprobs)
+            reply = formulas.Reply(
+                reward=sample.grade.reward,
+                sampled=sampled,
+                old=sampled if self.options.use_rollout_logprobs else old[n],
+                reference=reference[n],
+                teacher=teacher[n],
+                values=self.critic(sample) if self.critic else None,
+            )
+            replies.append(reply)
+        return replies
+
+    def scores(self, model, samples, filters=True):
+        """For each sample, its targets' log-probs and the entropy over the whole vocabulary."""
         options = self.options
-        replies = [seen.replies[n].tokens for n in members]
-        prompts = [seen.rows[n // options.group_size].tokens for n in members]
-        sequences = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        sequences = [sample.prompt + sample.reply.tokens for sample in samples]
         scores = []
-        for logits, reply in zip(next_token_logits(model, sequences), replies, strict=True):
+        for logits, sample in zip(next_token_logits(model, sequences), samples, strict=True):
+            reply = sample.reply.tokens
             logits = logits[-len(reply) :]
             kept = distribution(logits, options.temperature, options.top_k, options.top_p)
             whole = distribution(logits, options.temperature)
-            scores.append((pick(kept, reply), -(whole.exp() * whole).sum(1)))
+            logprobs = pick(kept if filters else whole, reply)
+            entropy = -(whole.exp() * whole).sum(1)
+            scores.append((at_targets(sample, logprobs), at_targets(sample, entropy)))
         return scores
 
-    def policy_terms(self, logprobs, entropy, old, reference, advantage):
-        options = self.options
-        ratio = (logprobs - old).exp()
-        plain = -ratio * advantage
-        clipped = -ratio.clamp(1 - options.eps_clip, 1 + options.eps_clip_high) * advantage
-        policy_loss = torch.maximum(plain, clipped)
-        terms = {
-            "train/loss": policy_loss - options.entropy_coef * entropy,
-            "train/pg_loss": policy_loss,
-            "train/pg_clipfrac": (clipped > plain).double(),
-            "train/ppo_kl": old - logprobs,
-            "train/entropy_loss": entropy,
-            "train/train_rollout_logprob_abs_diff": torch.zeros_like(old),
-            "rollout/log_probs": old,
-        }
-        if options.kl_loss_coef:
-            kl = KL_ESTIMATORS[options.kl_loss_type](logprobs - reference)
-            terms["train/loss"] = terms["train/loss"] + options.kl_loss_coef * kl
-            terms |= {"train/kl_loss": kl, "rollout/ref_log_probs": reference}
-        return terms
 
-
-def rollout_metrics(replies, rewards):
-    lengths = joined([len(reply.tokens)] for reply in replies)
+def rollout_metrics(seen, group_size):
+    replies, rewards = seen.replies, joined([seen.rewards]).view(-1, group_size)
+    lengths = joined([sum(sample.loss_mask)] for sample in seen.samples)
     return {
         "rollout/raw_reward": rewards.mean().item(),
         "rollout/zero_std/ratio": (rewards.std(1) == 0).double().mean().item(),

@@ -199,7 +199,7 @@ def test_an_index_that_disagrees_with_its_shards(tmp_path, assert_refused, tenso
         ({"recompute": "some"}, "recompute 'some'"),
         ({"batch_size": 0}, "batch_size"),
         ({"microbatch_tokens": 0}, "microbatch_tokens"),
-        ({"algorithm": "grpo", "group_size": 1}, "group_size"),
+        ({"algorithm": "grpo", "updates_per_step": 0}, "updates_per_step"),
         ({"algorithm": "grpo", "temperature": 0}, "temperature"),
     ],
     ids=str,

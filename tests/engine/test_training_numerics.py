@@ -120,15 +120,22 @@ def test_equal_rewards_give_no_gradient(zoo, device, reward):
     assert job.metric("train/grad_norm") == [0]
 
 
-@pytest.mark.parametrize(
-    ("rewards", "cause"),
-    [
-        (lambda rows: [math.nan if row == 2 else 0.0 for row in rows], "row 2 is nan"),
-        (lambda rows: [0.0], r"1 rewards for \d replies"),
-    ],
-)
-def test_unusable_rewards_are_refused(zoo, device, rewards, cause):
+def test_a_verdict_must_have_a_reward_for_each_reply(zoo, device):
     job = Job(zoo.folder("llama"), device, ROWS, algorithm="grpo")
-    job.rewards = lambda indices, replies: rewards(indices)
-    with pytest.raises(InputError, match=cause):
+    job.rewards = lambda indices, replies: [0.0]
+    with pytest.raises(InputError, match="1 rewards for 3 replies"):
         job.run()
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+def test_a_reply_without_a_reward_is_no_baseline_and_no_target(zoo, device, algorithm):
+    def run(rewards):
+        job = Job(zoo.folder("llama"), device, ROWS, steps=1, algorithm=algorithm)
+        job.rewards = lambda indices, replies: rewards
+        return job.finish()
+
+    job = run([2.0, math.nan, 2.0])
+    assert (job.metric("rollout/raw_reward"), job.metric("train/grad_norm")) == ([2], [0])
+    job = run([2.0, math.nan, 1.0])
+    assert [any(sample.loss_mask) for sample in job.history[0].samples[:3]] == [True, False, True]
+    assert 0 < job.metric("train/grad_norm")[0] < math.inf

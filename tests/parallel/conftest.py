@@ -7,7 +7,7 @@ import torch
 from edge_support import write_rows
 from engine_models import CONFIGS, SPARSE, WIDE_SPARSE, random_tensors, write_folder
 from engine_oracle import linear_layers, load_oracle
-from parallel_ranks import parity_reward, train
+from parallel_ranks import entropic_loss, parity_reward, train, two_turns
 
 # No layout divides this evenly.
 VOCABULARY = 101
@@ -26,6 +26,28 @@ MODELS = {
     **{name: config | {"vocab_size": 272} for name, config in WIDE_SPARSE.items()},
 }
 LENGTHS = [37, 51, 40, 2, 150, 9, 3, 64, 65, 5, 90, 4, 8, 8, 2, 2, 130, 21, 33, 7, 70]
+
+# What a word in a job's name adds to "grpo".
+VARIANTS = {
+    "gspo": {"algorithm": "gspo", "eps_clip": 0.01, "opsm_delta": 0.005},
+    "cispo": {"algorithm": "cispo", "eps_clip": 0.05, "loss_mean": "token", "unbiased_kl": True},
+    "rloo": {"algorithm": "rloo", "kl_loss_coef": 0, "kl_coef": 0.2, "eps_clip_c": 1.05},
+    "reinforce++": {"algorithm": "reinforce++", "kl_loss_coef": 0, "kl_coef": 0.2, "gamma": 0.9},
+    "baseline": {"algorithm": "reinforce++-baseline"},
+    "ppo": {"algorithm": "ppo", "gae_lambda": 0.8, "value_clip": 0.02},
+    "stale": {
+        "sample_ahead": 1,
+        "correction": "clip",
+        "correction_level": "geometric",
+        "correction_high": 1.02,
+        "correction_normalize": True,
+        "reject": "token",
+        "reject_low": 0.9,
+        "veto_below": 0.7,
+    },
+    "dynamic": {"dynamic_filter": "nonzero-std"},
+    "hooks": {"generate_hook": two_turns, "loss_hook": entropic_loss},
+}
 
 
 class Jobs:
@@ -96,6 +118,10 @@ class Jobs:
                 "updates_per_step": 2,
                 "microbatch_tokens": 200,
             }
+        for word in VARIANTS.keys() & words:
+            options |= VARIANTS[word]
+        if "teacher" in words:
+            options["teacher"] = self.model("llama-biases")
         if "aux" in words:
             options["balance_loss_coef"] = 0.5
             if model.startswith("deepseek"):

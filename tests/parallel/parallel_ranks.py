@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 
 import inphase
 import torch
+from inphase.slime.stock import generate
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["inphase", __name__])
@@ -23,6 +24,18 @@ def free_port():
 
 def parity_reward(sample):
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
+
+
+async def two_turns(args, sample, sampling_params):
+    sample.tokens = [3 + sample.group_index, 5]
+    for _ in range(1 + sample.index % 2):
+        await generate(args, sample, sampling_params)
+    return sample
+
+
+def entropic_loss(args, batch, logits, reducer):
+    gains = torch.cat(logits.log_probs) * torch.cat(batch["advantages"])
+    return reducer(torch.cat(logits.entropy)) ** 2 / 20 - reducer(gains), {}
 
 
 def own_rank():

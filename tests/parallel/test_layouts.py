@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from edge_support import write_rows
+from edge_support import read_replies, write_rows
 from engine_models import EMBEDDING, SPARSE, random_tensors, read_tensors, write_folder
 from parallel_checks import TOLERANCE, assert_same_training, errors_of, parse_layout, read_whole
 from parallel_ranks import Ranks, train
@@ -18,6 +18,7 @@ AXES = ["dp2", "dp2+overlap", "dp2+fsdp", "tp2", "tp2+sp", "cp2", "pp2"]
 PAIRS = [f"{a}+{b}" for a, b in itertools.combinations(AXES, 2) if a[:2] != b[:2]]
 LARGER = ["dp3", "tp4", "tp4+sp", "cp3", "cp5+fsdp", "pp3", "tp2+sp+cp2+pp2"]
 EVERYTHING = "dp2+fsdp+overlap+tp2+sp+cp2+pp2"
+ALGORITHMS = ["gspo stale", "cispo", "rloo", "reinforce++", "baseline teacher", "ppo", "hooks"]
 COVERING = [
     *((layout, job) for layout in AXES for job in ("hybrid", "hybrid grpo lora")),
     *((layout, "hybrid") for layout in LARGER),
@@ -27,6 +28,10 @@ COVERING = [
     ("dp2+overlap+cp2", "hybrid-untied grpo"),
     ("dp2+fsdp+tp2+sp", "hybrid-untied lora"),
     ("tp2", "hybrid grpo filtered"),
+    *(("dp2+cp2", f"hybrid grpo {words}") for words in ALGORITHMS),
+    ("dp2+fsdp+tp2+sp+pp2", "hybrid grpo ppo teacher"),
+    ("dp2+tp2+ep2", "qwen3-moe grpo ppo lora replay"),
+    ("tp2+pp2", "hybrid grpo hooks"),
     ("dp2+tp4", "llama-biases"),
     ("tp2+sp+pp2", "llama-biases grpo lora"),
     ("dp2+ep2", "qwen3-moe grpo replay aux"),
@@ -35,7 +40,7 @@ COVERING = [
     ("dp2+fsdp+pp2+ep2", "qwen3.5-moe grpo replay recompute"),
     ("tp2+cp2", "deepseek-v3.2 aux lora"),
     ("dp3+fsdp+pp2", "deepseek-v3.2 grpo aux"),
-    ("tp2+sp+cp2+pp2+ep2", "deepseek-v4 grpo aux replay"),
+    ("tp2+sp+cp2+pp2+ep2", "deepseek-v4 grpo aux replay filtered"),
     ("cp3+fsdp", "deepseek-v4 aux"),
 ]
 EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep2", "dp2+tp2+sp+cp2+ep4"]
@@ -104,6 +109,20 @@ def test_one_short_row_with_experts(jobs, layout, name, tmp_path):
     train(1, options | {"out": tmp_path / "alone"})
     train(ranks, options | flags | {"out": tmp_path / "spread"})
     assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))
+
+
+@pytest.mark.parametrize("layout", ["dp2", "dp3+fsdp", "tp2+pp2"])
+def test_filtered_partial_rollouts_resume_under_another_layout(jobs, layout, tmp_path):
+    """Each replica stops sampling by itself, so the replies are not those of one device."""
+    options = jobs.options("hybrid grpo ppo dynamic") | {"out": tmp_path, "batch_size": 3}
+    options |= {"over_sampling": 9, "partial_rollout": True, "save_groups": 3}
+    ranks, flags = parse_layout(layout)
+    train(ranks, options | flags | {"steps": 2})
+    steps = train(2, options | {"steps": 4, "cp": 2})
+    assert [step["rollout/zero_std/ratio"] for step in steps] == [0] * 4
+    assert steps[2]["rollout/staleness/max"] > 0
+    ids = [group["group"] for step in (1, 2, 3, 4) for group in read_replies(tmp_path, step)]
+    assert len(set(ids)) == len(ids) == 12
 
 
 def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):

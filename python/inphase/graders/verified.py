@@ -1,4 +1,4 @@
-"""The built-in rewards: each compares a reply's text with a label's."""
+"""The `math` reward, by Math-Verify."""
 
 import re
 import threading
@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from inphase._engine import InputError
+from inphase.graders.words import after_thinking
 from inphase.messages import brief
 
 _NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
@@ -13,14 +14,10 @@ _NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
 _GSM8K_ENDING = re.compile(rf"####\s*\$?({_NUMBER})\.?\s*$")
 
 
-def exact(response: str, label: str) -> float:
-    return float(_after_thinking(response).strip() == label.strip())
-
-
 def math(response: str, label: str) -> float:
     import math_verify
 
-    answer = _after_thinking(response)
+    answer = after_thinking(response)
     if ending := _GSM8K_ENDING.search(answer):
         answer = _boxed(ending[1])
     found = math_verify.parse(answer, parsing_timeout=_timeout_seconds())
@@ -53,10 +50,6 @@ def _final_answer(label: str) -> str:
 def _boxed(answer: str) -> str:
     plain = answer.replace(",", "") if re.fullmatch(_NUMBER, answer) else answer
     return f"\\boxed{{{plain}}}"
-
-
-def _after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
 
 
 def _timeout_seconds() -> int | None:

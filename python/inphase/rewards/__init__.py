@@ -1,0 +1,1 @@
+"""Rewards: finding the function, running it, and what becomes of its failures."""

@@ -1,0 +1,53 @@
+"""What `--reward` names, as a function of one sample or of one group's."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from inphase import graders
+from inphase._engine import InputError
+from inphase.http_client import check_url, post_json
+from inphase.messages import suggestion
+from inphase.rl_options import is_url
+from inphase.sample import Sample
+from inphase.user_code import is_async, load_function, name_of, names_a_function, takes
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    name: str
+    call: Callable[[Any], Any]
+    is_async: bool = False
+    is_slimes: bool = False  # it expects prompts after the chat template
+    grader: graders.Grader | None = None
+
+
+def find_reward(choice: str | Callable[..., object], args: object) -> RewardFunction:
+    if isinstance(choice, str):
+        if is_url(choice):
+            check_url(choice, "--reward")
+            ask = functools.partial(_ask_server, choice)
+            return RewardFunction(name_of(choice), ask, is_async=True, is_slimes=True)
+        if grader := graders.find_grader(choice):
+            if choice == "math" and importlib.util.find_spec("math_verify") is None:
+                raise InputError("--reward math needs math-verify: pip install math-verify")
+            return RewardFunction(choice, functools.partial(graders.grade, choice), grader=grader)
+        if not names_a_function(choice):
+            raise InputError(
+                f"--reward must be {', '.join(graders.GRADERS)}, FILE.py:FUNCTION or a URL, "
+                f"got {choice}{suggestion(choice, graders.GRADERS)}"
+            )
+    name, function = name_of(choice), load_function(choice, "--reward")
+    if takes(function, 1):
+        return RewardFunction(name, function, is_async(function))
+    if takes(function, 2):
+        call = functools.partial(function, args)
+        return RewardFunction(name, call, is_async(function), is_slimes=True)
+    raise InputError(f"the reward {name} must take (sample), or as in slime (args, sample)")
+
+
+async def _ask_server(url: str, sample: Sample) -> Any:
+    payload = {"prompt": sample.prompt, "response": sample.response, "label": sample.label}
+    return await post_json(url, payload)

@@ -1,0 +1,139 @@
+"""A reward with its retries. What still fails has no number, since a zero would mislead."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
+
+from inphase._engine import InputError
+from inphase.http_client import CONNECTIONS, seconds_before_retry
+from inphase.messages import brief
+from inphase.rewards.function import find_reward
+from inphase.rewards.runners import (
+    Inbox,
+    OnCallersThread,
+    OnLoop,
+    OnThreads,
+    Overdue,
+    Raised,
+    Runner,
+)
+from inphase.rewards.workers import InProcesses
+from inphase.rl_options import RewardOptions, is_url
+from inphase.sample import Sample
+from inphase.source import ModelSource
+from inphase.user_code import located
+
+_WORKERS_WHEN_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of rewarding one sample."""
+
+    number: float = math.nan
+    failure: str = ""
+    cause: BaseException | None = None
+    retries: int = 0
+
+
+def outcome_of(value: Any, key: str | None) -> Outcome:
+    if isinstance(value, Mapping):
+        if key not in value:
+            return Outcome(
+                failure=f"must return a finite number, but returned {brief(value)}, "
+                "in which --reward-key names no entry,"
+            )
+        value = value[key]
+    try:
+        number = float(value) if isinstance(value, SupportsFloat) else math.nan
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array, or a huge int
+        number = math.nan
+    if math.isfinite(number):
+        return Outcome(number)
+    return Outcome(failure=f"must return a finite number, but returned {brief(value)}")
+
+
+class Reward:
+    def __init__(
+        self,
+        choice: str | Callable[..., object],
+        source: ModelSource,
+        options: RewardOptions,
+        args: object,
+        runs_ahead: bool = False,
+    ) -> None:
+        function = self._function = find_reward(choice, args)
+        if function.grader and source.tokenizer is None:
+            raise InputError(
+                f"--reward {choice} reads text, but {source.name} has no tokenizer.json"
+            )
+        if options.group_reward and (function.grader or is_url(choice)):
+            raise InputError(f"--group-reward needs a Python function, not {function.name}")
+        self.name = function.name
+        self.is_slimes = function.is_slimes
+        self.check_label = function.grader.check_label if function.grader else None
+        self.key = options.reward_key or (function.grader.key if function.grader else None)
+        self.inbox = Inbox()
+        self._options = options
+        self._is_remote = is_url(choice)
+        workers = options.reward_workers
+        if workers is None:
+            workers = _WORKERS_WHEN_AHEAD if runs_ahead and not function.is_async else 0
+        self._runner = self._make_runner(choice, args, workers)
+
+    async def score(self, samples: list[Sample]) -> list[Outcome]:
+        """Sets each sample's `reward`, as the function returned it."""
+        if self._options.group_reward:
+            return await self._keep_trying(samples)
+        parts = await asyncio.gather(*(self._keep_trying([sample]) for sample in samples))
+        return [outcome for (outcome,) in parts]
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _make_runner(self, choice: object, args: object, workers: int) -> Runner:
+        call, seconds = self._function.call, self._options.reward_timeout
+        if self._is_remote:
+            return OnLoop(call, seconds, CONNECTIONS)
+        if workers and isinstance(choice, str):
+            return InProcesses(choice, args, seconds, workers)
+        if self._function.is_async:
+            return OnLoop(call, seconds, workers)
+        if workers:  # a function that has no name cannot be sent to another process
+            return OnThreads(call, seconds, workers)
+        return OnCallersThread(call, seconds, self.inbox)
+
+    async def _keep_trying(self, samples: list[Sample]) -> list[Outcome]:
+        outcomes = await self._try_once(samples)
+        retries = 0
+        while retries < self._options.reward_retries and any(each.failure for each in outcomes):
+            retries += 1
+            await asyncio.sleep(seconds_before_retry(retries) if self._is_remote else 0)
+            outcomes = await self._try_once(samples)
+        return [Outcome(each.number, each.failure, each.cause, retries) for each in outcomes]
+
+    async def _try_once(self, samples: list[Sample]) -> list[Outcome]:
+        by_group = self._options.group_reward
+        try:
+            value = await self._runner.run(samples if by_group else samples[0])
+        except Overdue:
+            seconds = self._options.reward_timeout
+            return [Outcome(failure=f"took over --reward-timeout {seconds:g} s")] * len(samples)
+        except Raised as raised:
+            cause = raised.__cause__
+            failure = f"raised {located(cause)}" if cause else str(raised)
+            return [Outcome(failure=failure, cause=cause)] * len(samples)
+        values = _as_list(value) if by_group else [value]
+        if len(values) != len(samples):
+            failure = f"must return a list of {len(samples)} rewards, but returned {brief(value)}"
+            return [Outcome(failure=failure)] * len(samples)
+        for sample, each in zip(samples, values, strict=True):
+            sample.reward = each
+        return [outcome_of(each, self.key) for each in values]
+
+
+def _as_list(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, list | tuple) else []

@@ -1,0 +1,111 @@
+"""Which options of reinforcement learning go together, and which have no effect."""
+
+from typing import TYPE_CHECKING
+
+from inphase._engine import InputError
+from inphase.rl_options import (
+    COMPARING_ALGORITHMS,
+    AdvantageOptions,
+    CorrectionOptions,
+    HookOptions,
+    PolicyOptions,
+    RolloutOptions,
+)
+from inphase.schema import options_of, with_defaults
+
+if TYPE_CHECKING:
+    from inphase.options import TrainOptions
+
+_GROUPS = (PolicyOptions, AdvantageOptions, CorrectionOptions, RolloutOptions, HookOptions)
+
+
+def check_combinations(options: "TrainOptions") -> None:
+    if options.algorithm == "sft":
+        if options.routing_replay:
+            raise InputError("--routing-replay needs an --algorithm that samples, such as grpo")
+        return
+    for is_broken, message in _rules(options):
+        if is_broken:
+            raise InputError(message)
+
+
+def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
+    name = o.algorithm.upper()
+    compares = o.algorithm in COMPARING_ALGORITHMS
+    compares &= o.reward_normalization or o.algorithm == "rloo"
+    has_other_signal = o.teacher or o.post_process_hook or o.advantage_hook or o.loss_hook
+    corrects = o.correction != "none" or o.reject != "none" or o.veto_below
+    return [
+        (
+            o.reward is None and o.generate_hook is None and o.algorithm != "distill",
+            f"{name} needs --reward: math, exact or FILE.py:FUNCTION "
+            "(to imitate the rows instead, pass --algorithm sft)",
+        ),
+        (o.algorithm == "distill" and not o.teacher, "--algorithm distill needs --teacher"),
+        (
+            o.temperature == 0,
+            f"{name} needs --temperature above 0, or a group's replies are all alike",
+        ),
+        (
+            compares and o.group_size == 1 and not has_other_signal,
+            f"{name} compares the replies to one prompt, so --group-size must be at least 2",
+        ),
+        (
+            o.kl_coef and o.kl_loss_coef,
+            "give the KL as a loss (--kl-loss-coef) or as a reward (--kl-coef), not both",
+        ),
+        (
+            o.use_rollout_logprobs and corrects,
+            "--use-rollout-logprobs leaves nothing for --correction, --reject or --veto-below",
+        ),
+        (o.correction_low > o.correction_high, "--correction-low is above --correction-high"),
+        (o.reject_low > o.reject_high, "--reject-low is above --reject-high"),
+        (
+            0 < o.over_sampling < o.batch_size,
+            f"--over-sampling {o.over_sampling} is below --batch-size {o.batch_size}",
+        ),
+        (
+            o.max_staleness is not None and o.max_staleness < o.sample_ahead,
+            f"--sample-ahead {o.sample_ahead} needs --max-staleness {o.sample_ahead} or more",
+        ),
+        (
+            o.generate_hook and (o.partial_rollout or o.routing_replay),
+            "--generate-hook does not go with --partial-rollout or --routing-replay",
+        ),
+        (
+            o.dynamic_filter == "nonzero-std" and (o.group_size == 1 or o.algorithm == "distill"),
+            "--dynamic-filter nonzero-std needs rewards, and a --group-size of 2 or more",
+        ),
+    ]
+
+
+def unused_options(options: "TrainOptions") -> list[str]:
+    """The options that were changed, though this run never reads them."""
+    derived_from = {"eps_clip": options.eps_clip}
+    defaults: dict[str, object] = {}
+    for group in _GROUPS:
+        defaults |= vars(with_defaults(group, derived_from))
+    idle = [name for group in _GROUPS for name in options_of(group)]
+    if options.algorithm != "sft":
+        idle = [name for names, is_read in _readers(options) if not is_read for name in names]
+    return [name for name in dict.fromkeys(idle) if getattr(options, name) != defaults[name]]
+
+
+def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
+    of_loss = ["eps_clip", "eps_clip_c", "entropy_coef", "correction", "reject", "veto_below"]
+    divides = o.algorithm in ("grpo", "gspo", "cispo")
+    return [
+        (["gae_lambda", "value_clip", "critic_lr", "critic_warmup_steps"], o.algorithm == "ppo"),
+        (["gamma"], o.algorithm in ("ppo", "reinforce++")),
+        (["kl_coef"], not divides and o.algorithm != "distill"),
+        (["std_normalization"], divides),
+        (["reward_normalization"], divides or o.algorithm == "reinforce++-baseline"),
+        (["eps_clip_c"], o.algorithm != "cispo"),
+        (["unbiased_kl"], o.kl_loss_coef),
+        (["distill_coef"], o.teacher),
+        (["correction_low", "correction_high", "correction_normalize"], o.correction != "none"),
+        (["reject_low", "reject_high"], o.reject != "none"),
+        (["partial_rollout"], o.over_sampling or o.dynamic_filter),
+        (["mask_older_tokens", "buffer_hook"], o.partial_rollout),
+        ([*of_loss, "opsm_delta"], not o.loss_hook),
+    ]

@@ -1,0 +1,105 @@
+"""The user's side of learning from replies: rewards, filters, hooks and the teacher."""
+
+import json
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.data import Dataset
+from inphase.episodes import Episodes
+from inphase.generate_route import GenerateRoute
+from inphase.options import TrainOptions
+from inphase.rewards.filters import Filter
+from inphase.rewards.judge import Judge
+from inphase.rewards.reward import Reward
+from inphase.rewards.teacher import RemoteTeacher
+from inphase.rl_options import is_url
+from inphase.sample_maker import SampleMaker
+from inphase.saved_replies import describe
+from inphase.source import ModelSource
+from inphase.step_hooks import StepHooks
+from inphase.stopping import StopRequest
+
+
+class Rollouts:
+    """Making one loads and checks all of the user's code."""
+
+    def __init__(
+        self,
+        options: TrainOptions,
+        source: ModelSource,
+        data: Dataset,
+        reward: Reward | None,
+        args: object,
+        stop: StopRequest,
+    ) -> None:
+        renders = bool(options.generate_hook or (reward and reward.is_slimes))
+        self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders)
+        self._save_groups = options.save_groups
+        self._step_hooks = StepHooks(options, args, maker)
+        self._judge = Judge(
+            maker,
+            reward,
+            options,
+            options.batch_size * options.group_size,
+            stop,
+            Filter(options.dynamic_filter, args) if options.dynamic_filter else None,
+            RemoteTeacher(str(options.teacher)) if is_url(options.teacher) else None,
+            needs_rewards=options.algorithm != "distill",
+        )
+        self._episodes = None
+        if options.generate_hook is not None:
+            route = GenerateRoute(source, options, options.max_length or source.info.max_positions)
+            self._episodes = Episodes(options.generate_hook, args, maker, route, stop)
+        self.shown: list[dict[str, Any]] = []  # of the latest step
+        self.metrics: dict[str, float] = {}
+
+    def engine_hooks(self) -> dict[str, Any]:
+        judge = self._judge
+        return {
+            "submit": judge.submit,
+            "withdraw": judge.withdraw,
+            "verdicts": judge.verdicts,
+            "episodes": self._episodes,
+            "record": self._record,
+            **self._step_hooks.given(),
+        }
+
+    def begin_step(self, steps_done: int) -> None:
+        self._step_hooks.steps_done = steps_done
+
+    def close(self) -> None:
+        self._judge.close()
+        if self._episodes is not None:
+            self._episodes.close()
+
+    def _record(self, groups: list[_engine.Group], advantages: list[float]) -> None:
+        rest = iter(advantages)
+        self.shown = [
+            describe(self._maker, group, [next(rest) for _ in group.samples])
+            for group in groups[: self._save_groups]
+        ]
+        notes = [json.loads(each.grade.notes) for group in groups for each in group.samples]
+        repetitive = sum("repetitive" in each for each in notes)
+        self.metrics = {"rollout/repetition_frac": repetitive / len(notes)}
+
+
+def local_teacher(options: TrainOptions, student: ModelSource) -> ModelSource | None:
+    """It scores the student's ids, which must therefore mean the same to it."""
+    if options.algorithm == "sft" or not options.teacher or is_url(options.teacher):
+        return None
+    teacher = ModelSource(options.teacher)
+    if teacher.info.vocab_size < student.info.vocab_size:
+        raise InputError(
+            f"--teacher {teacher.name} has {teacher.info.vocab_size} tokens, "
+            f"fewer than the model's {student.info.vocab_size}"
+        )
+    if teacher.tokenizer and student.tokenizer:
+        theirs = teacher.tokenizer.vocabulary
+        for token, id in student.tokenizer.vocabulary.items():
+            if theirs.get(token) != id:
+                raise InputError(
+                    f"--teacher {teacher.name} has another tokenizer: "
+                    f"it does not give {token!r} the id {id}"
+                )
+    return teacher

@@ -1,0 +1,104 @@
+"""Between the engine's samples, which are ids, and the ones that users' code sees."""
+
+import copy
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from inphase import _engine
+from inphase.data import Dataset
+from inphase.sample import Sample
+from inphase.tokenizer import Tokenizer
+
+
+def response_text(tokenizer: Tokenizer | None, reply: _engine.Reply) -> str:
+    if tokenizer is None:
+        return ""
+    has_stop_token = reply.ended and not reply.truncated
+    return tokenizer.decode(reply.tokens[:-1] if has_stop_token else reply.tokens)
+
+
+@dataclass(frozen=True)
+class SampleMaker:
+    """Whatever users' code adds to a sample travels with it as JSON, in the engine's notes."""
+
+    data: Dataset
+    tokenizer: Tokenizer | None
+    group_size: int
+    renders_prompts: bool  # as slime does: the prompt is the text after the chat template
+
+    def place_of(self, group: _engine.Group) -> str:
+        return self.data.examples[group.row].place
+
+    def blank(self, group: _engine.Group, member: int) -> Sample:
+        example = self.data.examples[group.row]
+        index = group.id * self.group_size + member
+        return Sample(
+            # Copies, so that a function which alters its sample leaves the data set alone.
+            prompt=copy.deepcopy(self._prompt_of(group)),
+            label=copy.deepcopy(example.label),
+            metadata=copy.deepcopy(example.metadata),
+            index=index,
+            group_index=group.id,
+            rollout_id=index,
+        )
+
+    def samples_of(self, group: _engine.Group) -> list[Sample]:
+        return [self._sample(group, each) for each in group.samples]
+
+    def notes_on(self, group: _engine.Group, sample: Sample, earlier: str, **more: Any) -> str:
+        """All that the row and the ids do not tell."""
+        notes = json.loads(earlier or "{}")
+        notes |= {name: value for name, value in more.items() if value is not None}
+        if sample.metadata is not None and not _equal(
+            sample.metadata, self.data.examples[group.row].metadata
+        ):
+            notes["metadata"] = sample.metadata
+        if isinstance(sample.reward, dict | int | float):
+            notes["reward"] = sample.reward
+        try:
+            return json.dumps(notes, default=_as_json, skipkeys=True)
+        except (ValueError, RecursionError):
+            raise _engine.InputError(
+                f"{self.place_of(group)}: a sample's metadata or reward contains itself"
+            ) from None
+
+    def _prompt_of(self, group: _engine.Group) -> Any:
+        if self.renders_prompts and self.tokenizer is not None:
+            return self.tokenizer.decode(group.prompt)
+        return self.data.examples[group.row].prompt
+
+    def _sample(self, group: _engine.Group, source: _engine.Sample) -> Sample:
+        reply, grade = source.reply, source.grade
+        notes = json.loads(grade.notes or "{}")
+        tokens = reply.tokens
+        status = "aborted" if not reply.ended else "truncated" if reply.truncated else "completed"
+        sample = self.blank(group, source.member)
+        sample.prompt = notes.get("prompt", sample.prompt)
+        sample.metadata = notes.get("metadata", sample.metadata)
+        sample.response = (
+            notes["response"] if "response" in notes else response_text(self.tokenizer, reply)
+        )
+        sample.tokens = source.prompt + tokens
+        sample.response_length = len(tokens)
+        sample.truncated = reply.truncated
+        sample.status = Sample.Status(notes.get("status", status))
+        sample.weight_versions = [str(version) for version in dict.fromkeys(source.versions)]
+        sample.rollout_log_probs = reply.logprobs or None
+        sample.teacher_log_probs = grade.teacher_logprobs or None
+        sample.loss_mask = source.loss_mask or None
+        sample.remove_sample = grade.removed
+        sample.reward = None if math.isnan(grade.reward) else notes.get("reward")
+        return sample
+
+
+def _equal(first: object, second: object) -> bool:
+    try:
+        return bool(first == second)
+    except (ValueError, RuntimeError, RecursionError):  # arrays have no single truth
+        return False
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

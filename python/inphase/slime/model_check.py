@@ -1,0 +1,57 @@
+"""Holds the flags that describe a model against its config.json, which alone decides."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from inphase._engine import InputError
+from inphase.files import read_json_object
+from inphase.slime.flags import FLAGS, Describes
+
+
+def check_model_flags(given: dict[str, list[str]], folder: Path) -> None:
+    facts = _facts(read_json_object(folder / "config.json"))
+    for name, words in given.items():
+        rule = FLAGS.get(name)
+        if not isinstance(rule, Describes):
+            continue
+        key = next((key for key in rule.keys if facts.get(key) is not None), None)
+        if key is not None and not _agrees(words[0] if words else True, facts[key]):
+            truth = f"has {key} {facts[key]}" if words else "describes a model without that"
+            raise InputError(
+                f"--{' '.join([name, *words])} does not fit the model: "
+                f"{folder / 'config.json'} {truth}"
+            )
+
+
+def _facts(config: dict[str, Any]) -> dict[str, Any]:
+    """The config's entries on one level, with those that it only implies."""
+    text = config | (config.get("text_config") or {})
+    text |= text.get("rope_scaling") or text.get("rope_parameters") or {}
+    family = text["model_type"]
+    heads = text.get("num_attention_heads") or 1
+    shared_width = (text.get("n_shared_experts") or 0) * (text.get("moe_intermediate_size") or 0)
+    implied = {
+        "head_dim": text["hidden_size"] // heads,
+        "num_key_value_heads": heads,
+        "partial_rotary_factor": None if family.startswith("deepseek") else 1.0,
+        "untied": not text.get("tie_word_embeddings"),
+        "normalization": "RMSNorm",
+        "position_embedding_type": "rope",
+        "qkv_bias": family == "qwen2" or bool(text.get("attention_bias")),
+        "qk_norm": family not in ("llama", "qwen2"),
+        "latent_attention": family.startswith("deepseek"),
+        "gated_delta": family.startswith(("qwen3_5", "qwen3_next")),
+        "num_local_experts": 0,
+        "shared_expert_intermediate_size": shared_width or None,
+    }
+    return implied | {key: value for key, value in text.items() if value is not None}
+
+
+def _agrees(stated: str | bool, fact: Any) -> bool:
+    if isinstance(stated, bool) or isinstance(fact, str):
+        return str(stated).lower() == str(fact).lower()
+    try:
+        return math.isclose(float(stated), fact)
+    except (ValueError, TypeError):
+        return False

@@ -1,0 +1,47 @@
+"""Lets a hook file import the usual names of slime and Miles, with neither installed."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_PACKAGES = ("slime", "miles")
+_STOCK, _FILTERS = "inphase.slime.stock", "inphase.rewards.filters"
+# For each of their modules: ours, and the names that it gives.
+_MODULES = {
+    "utils.types": ("inphase.sample", ["Sample"]),
+    "utils.http_utils": (_STOCK, ["post"]),
+    "rollout.sglang_rollout": (_STOCK, ["GenerateState", "generate"]),
+    "rollout.rm_hub": (_STOCK, ["async_rm"]),
+    "rollout.rm_hub.deepscaler": (_STOCK, ["get_deepscaler_rule_based_reward"]),
+    "rollout.rm_hub.math_utils": (_STOCK, ["extract_answer", "grade_answer_verl"]),
+    "rollout.rm_hub.math_dapo_utils": (_STOCK, ["compute_score"]),
+    "rollout.data_source": (_STOCK, ["pop_first"]),
+    "rollout.filter_hub.base_types": (_FILTERS, ["DynamicFilterOutput"]),
+    "rollout.filter_hub.dynamic_sampling_filters": (_FILTERS, ["check_reward_nonzero_std"]),
+    "backends.megatron_utils.loss": (_STOCK, ["get_log_probs_and_entropy"]),
+}
+
+
+class _Finder(MetaPathFinder, Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        leads_to_ours = any(f"{module}.".startswith(f"{rest}.") for module in _MODULES)
+        if package in _PACKAGES and (not rest or leads_to_ours):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        ours, names = _MODULES.get(module.__name__.partition(".")[2], ("", []))
+        for name in names:
+            setattr(module, name, getattr(importlib.import_module(ours), name))
+
+
+def provide_slime_modules() -> None:
+    """They come before an installed slime, whose Sample and sampler are not the run's."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,97 @@
+"""Our versions of the functions that slime's hooks import."""
+
+import asyncio
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from inphase import graders
+from inphase._engine import InputError
+from inphase.generate_route import HOST, current_sampler
+from inphase.graders import boxed, dapo
+from inphase.http_client import post_json
+from inphase.sample import Sample
+
+extract_answer = boxed.last_box
+
+
+def grade_answer_verl(solution_str: str, ground_truth: object) -> bool:
+    return bool(boxed.math(solution_str, str(ground_truth)))
+
+
+def get_deepscaler_rule_based_reward(response: str, label: object) -> object:
+    return graders.grade("deepscaler", Sample(response=response, label=label))
+
+
+def compute_score(solution_str: str, ground_truth: object) -> dict[str, Any]:
+    return dapo.dapo(solution_str, str(ground_truth))
+
+
+async def async_rm(args: Any, sample: Sample, **_: object) -> object:
+    return graders.grade(graders.from_rm_type(args.rm_type), sample)
+
+
+def pop_first(args: Any, rollout_id: int, buffer: list[Any], num_samples: int) -> list[Any]:
+    taken = buffer[:num_samples]
+    del buffer[:num_samples]
+    return taken
+
+
+def get_log_probs_and_entropy(logits: Any, **_: object) -> tuple[None, dict[str, Any]]:
+    return None, {"log_probs": logits.log_probs, "entropy": logits.entropy}
+
+
+async def post(url: str, payload: Any, max_retries: int = 60, **_: object) -> Any:
+    """The router's address in `args` leads to the run's own sampler."""
+    if urlsplit(url).hostname == HOST:
+        if (sampler := current_sampler.get(None)) is None or urlsplit(url).path != "/generate":
+            raise InputError("only a generate hook can reach the sampler, and only at /generate")
+        route, ask = sampler
+        return await route.answer(payload, ask)
+    for _try in range(max_retries - 1):
+        try:
+            return await post_json(url, payload)
+        except InputError:
+            await asyncio.sleep(1)
+    return await post_json(url, payload)
+
+
+async def generate(args: Any, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
+    """One reply, which carries on from the sample's tokens if it has any."""
+    route, ask = current_sampler.get()
+    if not sample.tokens:
+        sample.tokens = route.tokenizer.encode(str(sample.prompt))
+    payload = {"input_ids": sample.tokens, "sampling_params": sampling_params}
+    answer = await route.answer(payload, ask)
+    ids, meta_info = answer["output_ids"], answer["meta_info"]
+    logprobs = [entry[0] for entry in meta_info["output_token_logprobs"]]
+    sample.tokens = sample.tokens + ids
+    sample.response += answer["text"]
+    sample.response_length += len(ids)
+    sample.rollout_log_probs = (sample.rollout_log_probs or []) + logprobs
+    if sample.loss_mask is not None:
+        sample.loss_mask = sample.loss_mask + [1] * len(ids)
+    sample.update_from_meta_info(args, meta_info)
+    return sample
+
+
+class GenerateState:
+    aborted = False
+    processor = None
+
+    def __init__(self, args: Any) -> None:
+        self.args = args
+
+    @property
+    def tokenizer(self) -> Any:
+        return _tokenizer(self.args.hf_checkpoint)
+
+
+@cache
+def _tokenizer(folder: str) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise InputError("GenerateState's tokenizer needs `pip install transformers`") from None
+    # This class reads tokenizer.json as it is, as the run does.
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)

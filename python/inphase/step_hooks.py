@@ -1,0 +1,182 @@
+"""The hooks that see a whole step, called as slime calls them."""
+
+import math
+from statistics import fmean
+from typing import Any, NoReturn
+
+import torch
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.messages import brief
+from inphase.rewards.reward import outcome_of
+from inphase.rl_options import HookOptions
+from inphase.sample import Sample
+from inphase.sample_maker import SampleMaker
+from inphase.schema import flag
+from inphase.user_code import Hook
+
+PerTarget = dict[str, torch.Tensor]
+
+_PARAMETERS = {
+    "buffer_hook": "rollout_id, buffer, count",
+    "sample_hook": "groups",
+    "post_process_hook": "samples",
+    "advantage_hook": "data",
+    "loss_hook": "batch, logits, reducer",
+}
+
+
+class NoLogits:
+    """Stands where slime passes the logits, which the engine never holds for a whole batch."""
+
+    def __init__(self, log_probs: list[torch.Tensor], entropy: list[torch.Tensor]) -> None:
+        self.log_probs = log_probs
+        self.entropy = entropy
+
+    def _refuse(self: Any, /, *arguments: object, **keywords: object) -> NoReturn:
+        raise InputError(
+            "it uses the full logits, which inphase does not keep; use logits.log_probs and "
+            "logits.entropy, or slime's get_log_probs_and_entropy"
+        )
+
+    __getattr__ = __getitem__ = __len__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse
+    __torch_function__: Any = classmethod(_refuse)
+
+
+class StepHooks:
+    """Its methods are the engine's optional hooks. `given` names those that the options set."""
+
+    def __init__(self, options: HookOptions, args: Any, maker: SampleMaker) -> None:
+        self._args = args
+        self._maker = maker
+        self._hooks = {
+            name: Hook(choice, flag(name), parameters, args)
+            for name, parameters in _PARAMETERS.items()
+            if (choice := getattr(options, name)) is not None
+        }
+        self.steps_done = 0
+
+    def given(self) -> dict[str, Any]:
+        methods = {
+            "buffer_hook": self.choose_buffered,
+            "sample_hook": self.review,
+            "post_process_hook": self.review,
+            "advantage_hook": self.advantages,
+            "loss_hook": self.loss,
+        }
+        return {methods[name].__name__: methods[name] for name in self._hooks}
+
+    def choose_buffered(
+        self, groups: list[_engine.Group], count: int
+    ) -> tuple[list[int], list[int]]:
+        hook, maker = self._hooks["buffer_hook"], self._maker
+        buffer = [maker.samples_of(group) or [maker.blank(group, 0)] for group in groups]
+        chosen = hook(self.steps_done, buffer, count)
+        with hook.blamed():
+            ids = [group[0].group_index for group in chosen]
+            if len(ids) > count or len(set(ids) & {group.id for group in groups}) != len(ids):
+                raise InputError(f"it must return at most {count} groups of the buffer, each once")
+            staying = {group[0].group_index for group in buffer} - set(ids)
+        return ids, [group.id for group in groups if group.id in staying]
+
+    def review(self, groups: list[_engine.Group]) -> _engine.Review:
+        by_group = [self._with_stand_in_rewards(group) for group in groups]
+        samples = [sample for group in by_group for sample in group]
+        if hook := self._hooks.get("sample_hook"):
+            hook(by_group)
+        raw: list[float] = []
+        shaped: list[float] = []
+        if hook := self._hooks.get("post_process_hook"):
+            answer = hook(list(samples))
+            with hook.blamed():
+                raw, shaped = (_numbers(part, len(samples)) for part in answer)
+        return _engine.Review([bool(sample.remove_sample) for sample in samples], raw, shaped)
+
+    def advantages(
+        self, samples: list[_engine.Sample], rewards: list[float], known: PerTarget
+    ) -> PerTarget:
+        hook, batch = self._hooks["advantage_hook"], _Batch(samples)
+        data = batch.as_slime_has_it(rewards, known)
+        hook(data)
+        with hook.blamed():
+            if "advantages" not in data:
+                raise InputError('it must set data["advantages"]')
+            advantages = batch.at_targets(data["advantages"])
+            returns = batch.at_targets(data["returns"]) if "returns" in data else advantages
+            if not (advantages.isfinite().all() and returns.isfinite().all()):
+                raise InputError("an advantage or return that it set is not finite")
+        return {"advantages": advantages, "returns": returns}
+
+    def loss(
+        self, samples: list[_engine.Sample], rewards: list[float], known: PerTarget
+    ) -> tuple[torch.Tensor, dict[str, float]]:
+        hook, batch = self._hooks["loss_hook"], _Batch(samples)
+        data = batch.as_slime_has_it(rewards, known)
+        logits = NoLogits(data.pop("current_log_probs"), data.pop("entropy"))
+
+        def reducer(values: torch.Tensor) -> torch.Tensor:
+            return (values[batch.is_target] * known["weights"]).sum()
+
+        answer = hook(data, logits, reducer)
+        with hook.blamed():
+            loss, metrics = answer if isinstance(answer, tuple) else (answer, {})
+            if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+                raise InputError(
+                    f"it must return a scalar that has a gradient, and a dict, not {brief(answer)}"
+                )
+            named = {f"train/{name}": torch.as_tensor(x).item() for name, x in metrics.items()}
+        return loss.reshape(()), named
+
+    def _with_stand_in_rewards(self, group: _engine.Group) -> list[Sample]:
+        """Hooks count on whole groups, so a sample without a reward shows its group's mean."""
+        samples = self._maker.samples_of(group)
+        rewards = [piece.grade.reward for piece in group.samples]
+        known = [reward for reward in rewards if not math.isnan(reward)] or [0.0]
+        key = self._args.reward_key
+        for sample, reward in zip(samples, rewards, strict=True):
+            if math.isnan(reward):
+                sample.reward = {key: fmean(known)} if key else fmean(known)
+                sample.status, sample.remove_sample = Sample.Status.FAILED, True
+        return samples
+
+
+class _Batch:
+    """The engine has a value for each target, and slime one for each token of each reply."""
+
+    def __init__(self, samples: list[_engine.Sample]) -> None:
+        self._samples = samples
+        self._masks = [torch.tensor(sample.loss_mask, dtype=torch.int32) for sample in samples]
+        self._lengths = [len(mask) for mask in self._masks]
+        self.is_target = torch.cat(self._masks).bool()
+
+    def as_slime_has_it(self, rewards: list[float], known: PerTarget) -> dict[str, Any]:
+        tokens = [torch.tensor(sample.prompt + sample.reply.tokens) for sample in self._samples]
+        zeros = torch.zeros(len(self.is_target))
+        return {
+            "tokens": tokens,
+            "unconcat_tokens": tokens,
+            "total_lengths": [len(each) for each in tokens],
+            "response_lengths": self._lengths,
+            "loss_masks": self._masks,
+            "rewards": rewards,
+            "raw_reward": [sample.grade.reward for sample in self._samples],
+            **{
+                name: list(torch.split(zeros.masked_scatter(self.is_target, values), self._lengths))
+                for name, values in known.items()
+            },
+        }
+
+    def at_targets(self, per_reply: Any) -> torch.Tensor:
+        parts = [torch.as_tensor(part).detach().cpu().double() for part in per_reply]
+        if [part.shape for part in parts] != [(length,) for length in self._lengths]:
+            raise InputError("it must give one tensor for each sample, as long as its response")
+        return torch.cat(parts)[self.is_target]
+
+
+def _numbers(values: Any, count: int) -> list[float]:
+    numbers = [outcome_of(value, None).number for value in values]
+    if len(numbers) != count or any(map(math.isnan, numbers)):
+        raise InputError(f"it must return two lists of {count} finite numbers")
+    return numbers

@@ -1,0 +1,73 @@
+#include "rl/buffer.h"
+
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+constexpr const char* kIndexFile = "buffer.json";
+constexpr const char* kArraysFile = "buffer.bin";
+
+/// Moves each binary value to the file, and leaves its place there.
+void move_arrays_out(Json& json, File& file, int64_t& end) {
+  if (json.is_binary()) {
+    const int64_t bytes = std::ssize(json.get_binary());
+    file.append(json.get_binary().data(), bytes);
+    json = {{"offset", std::exchange(end, end + bytes)}, {"bytes", bytes}};
+  } else if (json.is_structured()) {
+    for (Json& part : json) {
+      move_arrays_out(part, file, end);
+    }
+  }
+}
+
+void bring_arrays_back(Json& json, const File& file, int64_t& end) {
+  if (json.is_object() && json.contains("offset")) {
+    const auto bytes = json.at("bytes").get<int64_t>();
+    require(json["offset"] == end && bytes >= 0 && bytes <= file.size() - end,
+            "an array is not where it should be in ", kArraysFile);
+    std::vector<uint8_t> values(bytes);
+    file.read(std::exchange(end, end + bytes), values.data(), bytes);
+    json = Json::binary(std::move(values));
+  } else if (json.is_structured()) {
+    for (Json& part : json) {
+      bring_arrays_back(part, file, end);
+    }
+  }
+}
+
+}  // namespace
+
+Buffer Buffer::read(const Path& folder) {
+  const Path index = folder / kIndexFile;
+  if (!std::filesystem::exists(index) && !std::filesystem::exists(folder / kArraysFile)) {
+    return {};
+  }
+  Json json = read_json_object(index);
+  const Json version = json.value("format_version", Json());
+  require(version == kFormatVersion, index.string(), " has format version ", version.dump(),
+          ", but this inphase reads ", kFormatVersion);
+  const File arrays = File::open(folder / kArraysFile);
+  try {
+    int64_t end = 0;
+    bring_arrays_back(json, arrays, end);
+    return {json.at("unfinished").get<std::deque<Group>>(),
+            json.at("ended").get<std::deque<Group>>()};
+  } catch (const std::exception& error) {
+    refuse(index.string(), " is corrupt: ", error.what());
+  }
+}
+
+void Buffer::write(const Path& folder) const {
+  if (size() == 0) {
+    return;
+  }
+  Json json = {{"format_version", kFormatVersion}, {"unfinished", unfinished}, {"ended", ended}};
+  File arrays = File::create(folder / kArraysFile);
+  int64_t end = 0;
+  move_arrays_out(json, arrays, end);
+  write_json(folder / kIndexFile, json);
+}
+
+}  // namespace inphase

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <deque>
+
+#include "rl/group.h"
+
+namespace inphase {
+
+/// The groups that one step leaves to later ones. All ranks hold the same.
+struct Buffer {
+  /// What a checkpoint's folder holds of it, which may be nothing.
+  static Buffer read(const Path& folder);
+  void write(const Path& folder) const;
+
+  int64_t size() const { return std::ssize(unfinished) + std::ssize(ended); }
+
+  std::deque<Group> unfinished;  // with replies to begin or to carry on
+  std::deque<Group> ended;       // in the order in which they did, and not yet judged
+};
+
+}  // namespace inphase

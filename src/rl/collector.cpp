@@ -1,0 +1,309 @@
+#include "rl/collector.h"
+
+#include "rl/replicas.h"
+#include "rl/stopwatch.h"
+
+namespace inphase {
+namespace {
+
+// A filter that passes nothing would otherwise sample for ever.
+constexpr int64_t kMostDropsForEachGroup = 100;
+
+std::vector<const Group*> first_of(const std::deque<Group>& groups, int64_t count) {
+  std::vector<const Group*> pointers(count);
+  std::transform(groups.begin(), groups.begin() + count, pointers.begin(),
+                 [](const Group& group) { return &group; });
+  return pointers;
+}
+
+Prompt as_prompt(const Group& group) {
+  Prompt prompt = {group.prompt, group.max_new_tokens};
+  for (const Sample& sample : group.samples) {
+    prompt.begun.push_back(sample.reply);
+  }
+  return prompt;
+}
+
+/// Gives the group its replies, whose new tokens are of this version. Returns how many are new.
+int64_t extend(Group& group, std::span<Reply> replies, int64_t version) {
+  int64_t added = 0;
+  group.samples.resize(replies.size(), {.prompt = group.prompt});
+  for (int64_t member = 0; member < std::ssize(replies); ++member) {
+    Sample& sample = group.samples[member];
+    sample.member = member;
+    sample.reply = std::move(replies[member]);
+    added += std::ssize(sample.reply.tokens) - std::ssize(sample.versions);
+    sample.versions.resize(sample.reply.tokens.size(), static_cast<int32_t>(version));
+  }
+  return added;
+}
+
+}  // namespace
+
+Collector::Collector(Policy& policy, const RunOptions& options, const Hooks& hooks,
+                     Referee& referee, DataOrder& order, RunState& state, Buffer& buffer)
+    : policy_(policy),
+      options_(options),
+      hooks_(hooks),
+      referee_(referee),
+      order_(order),
+      state_(state),
+      buffer_(buffer),
+      metrics_{{"perf/rollout_time", 0}, {"perf/reward_time", 0}} {}
+
+std::vector<Group> Collector::collect() {
+  restart_unusable_groups();
+  const int64_t wanted = options_.batch_size_at(state_.step);
+  const int64_t last_step =
+      std::min(state_.step + options_.collect.steps_ahead, options_.steps - 1);
+  int64_t in_stock = 0;
+  for (int64_t step = state_.step; step <= last_step; ++step) {
+    in_stock += options_.batch_size_at(step);
+    sample_until(in_stock);
+  }
+  std::vector<Group> kept;
+  while (std::ssize(kept) < wanted) {
+    const int64_t missing = wanted - std::ssize(kept);
+    // Groups that have ended may yet be dropped, but judging them is cheaper than another wave.
+    sample_until(buffer_.ended.empty() ? missing : 0);
+    judge(std::min(missing, std::ssize(buffer_.ended)), kept);
+  }
+  settle_leftovers();
+  if (sampled_tokens_ > 0) {
+    metrics_["perf/tokens_per_gpu_per_sec"] = static_cast<double>(sampled_tokens_) /
+                                              metrics_["perf/rollout_time"] /
+                                              static_cast<double>(mesh().world.size());
+  }
+  std::ranges::sort(kept, {}, &Group::id);
+  return kept;
+}
+
+/// Beside staleness, this sees to options that have changed since the group was saved.
+bool Collector::is_usable(const Group& group) const {
+  const int64_t staleness = state_.step - group.oldest_version(state_.step);
+  const SamplingOptions& sampling = options_.sampling;
+  const int64_t width = sampling.keep_routes
+                            ? policy_.model->config().layers * policy_.model->routing().per_token
+                            : 0;
+  const auto has_right_routes = [&](const Sample& sample) {
+    const int64_t inputs = std::ssize(sample.prompt) + std::ssize(sample.reply.tokens) - 1;
+    return sample.reply.tokens.empty() || std::ssize(sample.reply.routes) == inputs * width;
+  };
+  return group.samples.empty() ||
+         (staleness <= options_.collect.max_staleness.value_or(staleness) &&
+          group.samples.back().member + 1 == sampling.group_size &&
+          std::ranges::all_of(group.samples, has_right_routes));
+}
+
+void Collector::restart_unusable_groups() {
+  Buffer usable;
+  int64_t restarted = 0;
+  const auto sort_out = [&](std::deque<Group>& groups, std::deque<Group>& place) {
+    for (Group& group : groups) {
+      require(group.row >= 0 && group.row < options_.row_count,
+              "the checkpoint's buffer names row ", group.row, ", which the data lacks");
+      if (is_usable(group)) {
+        place.push_back(std::move(group));
+        continue;
+      }
+      referee_.forget(group.id);
+      group.samples.clear();
+      usable.unfinished.push_back(std::move(group));
+      ++restarted;
+    }
+  };
+  sort_out(buffer_.ended, usable.ended);
+  sort_out(buffer_.unfinished, usable.unfinished);
+  buffer_ = std::move(usable);
+  if (options_.collect.max_staleness || restarted > 0) {
+    metrics_["rollout/restarted_groups"] = static_cast<double>(restarted);
+  }
+}
+
+void Collector::sample_until(int64_t ended_groups) {
+  while (std::ssize(buffer_.ended) < ended_groups) {
+    Stopwatch watch(policy_.model->device());
+    const int64_t needed = ended_groups - std::ssize(buffer_.ended);
+    const CollectOptions& collect = options_.collect;
+    const int64_t unit = collect.over_sampling > 0 ? collect.over_sampling : options_.batch_size;
+    const int64_t count = collect.is_dynamic() ? round_up(needed, unit) : needed;
+    std::vector<Group> wave = take_buffered(count);
+    add_rows(wave, count - std::ssize(wave));
+
+    SamplingOptions sampling = options_.sampling;
+    const RandomKey random = RandomKey(options_.seed).with("rollout").with(state_.step);
+    sampling.seed = (waves_ == 0 ? random : random.with(waves_)).bits();
+    ++waves_;
+    if (hooks_.converse) {
+      play(std::move(wave), sampling);
+    } else {
+      sample(std::move(wave), needed, sampling);
+    }
+    metrics_["perf/rollout_time"] += watch.lap();
+  }
+}
+
+std::vector<Group> Collector::take_buffered(int64_t count) {
+  std::deque<Group>& waiting = buffer_.unfinished;
+  Hooks::Choice choice;
+  if (hooks_.choose_buffered && !waiting.empty()) {
+    choice = ask_first_rank(mesh(), [&] {
+               return Json(hooks_.choose_buffered({waiting.begin(), waiting.end()}, count));
+             }).get<Hooks::Choice>();
+  } else {
+    for (const Group& group : waiting) {
+      (std::ssize(choice.first) < count ? choice.first : choice.second).push_back(group.id);
+    }
+  }
+  std::map<int64_t, Group> by_id;
+  for (Group& group : std::exchange(waiting, {})) {
+    by_id[group.id] = std::move(group);
+  }
+  std::vector<Group> wave;
+  wave.reserve(count);
+  for (const int64_t id : choice.first) {
+    wave.push_back(std::move(by_id.at(id)));
+  }
+  for (const int64_t id : choice.second) {
+    waiting.push_back(std::move(by_id.at(id)));
+  }
+  return wave;
+}
+
+void Collector::add_rows(std::vector<Group>& wave, int64_t count) {
+  if (count <= 0) {
+    return;
+  }
+  const int64_t first_id = order_.position(state_);
+  const std::vector<int64_t> indices = order_.take(count, state_);
+  std::vector<Row> rows = hooks_.rows(indices);
+  require(std::ssize(rows) == count, "got ", rows.size(), " rows for ", count, " indices");
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t limit = options_.sampling.reply_limit({.max_new_tokens = rows[i].max_new_tokens});
+    wave.push_back({first_id + i, indices[i], std::move(rows[i].tokens), limit});
+  }
+}
+
+void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOptions& sampling) {
+  std::vector<Prompt> prompts(wave.size());
+  std::ranges::transform(wave, prompts.begin(), as_prompt);
+
+  std::vector<int64_t> own_ended;
+  Watcher watcher = {hooks_.should_stop};
+  watcher.on_group = [&](int64_t prompt, std::vector<Reply> replies) {
+    Group group = wave[prompt];
+    extend(group, replies, state_.step);
+    referee_.submit(group);
+    own_ended.push_back(group.id);
+  };
+  // Each replica stops by itself, once it has its part of what is needed.
+  const int64_t own_need = share_of_replica(mesh(), mesh().replicas.rank(), needed).size;
+  const bool stops_early = needed < std::ssize(wave);
+  // Sampling on a CPU leaves no core free for rewards. And another thread's timing would decide
+  // where sampling stops, so that an exact run would not repeat.
+  const bool must_repeat = stops_early && policy_.model->numerics() == ops::Numerics::kExact;
+  std::function<void()> meanwhile;
+  if (policy_.model->device().is_cuda() && !must_repeat) {
+    meanwhile = [&] { referee_.poll(); };
+  }
+  watcher.has_enough = [&] {
+    if (!stops_early || std::ssize(own_ended) < own_need) {
+      return false;
+    }
+    if (!options_.collect.filters) {
+      return true;
+    }
+    if (!meanwhile) {
+      referee_.wait_for(own_ended);
+    }
+    const auto is_kept = [&](int64_t id) { return referee_.is_known_to_be_kept(id); };
+    return std::ranges::count_if(own_ended, is_kept) >= own_need;
+  };
+  Sampled sampled = sample_everywhere(policy_, prompts, sampling, watcher, meanwhile);
+
+  std::vector<bool> has_ended(wave.size());
+  for (size_t index = 0; index < wave.size(); ++index) {
+    const auto replies =
+        std::span(sampled.replies).subspan(index * sampling.group_size, sampling.group_size);
+    sampled_tokens_ += extend(wave[index], replies, state_.step);
+  }
+  for (const int64_t index : sampled.ended) {
+    has_ended[index] = true;
+    referee_.note_submitted(wave[index].id);
+    buffer_.ended.push_back(std::move(wave[index]));
+  }
+  for (size_t index = 0; index < wave.size(); ++index) {
+    if (!has_ended[index]) {
+      buffer_.unfinished.push_back(std::move(wave[index]));
+    }
+  }
+}
+
+void Collector::play(std::vector<Group> wave, const SamplingOptions& sampling) {
+  ask_first_rank(mesh(), [&] {
+    hooks_.start_episodes(wave);
+    return Json();
+  });
+  converse(policy_, sampling, hooks_.converse, hooks_.should_stop);
+  const Json played = ask_first_rank(mesh(), [&] {
+    std::vector<std::vector<Sample>> samples = hooks_.finish_episodes();
+    for (size_t index = 0; index < wave.size(); ++index) {
+      wave[index].samples = std::move(samples.at(index));
+    }
+    return Json(wave);
+  });
+  for (const Json& message : played) {
+    for (Sample& sample : buffer_.ended.emplace_back(message.get<Group>()).samples) {
+      sample.versions.assign(sample.reply.tokens.size(), static_cast<int32_t>(state_.step));
+      sampled_tokens_ += std::ssize(sample.reply.tokens);
+    }
+  }
+  referee_.ensure_submitted(first_of(buffer_.ended, std::ssize(buffer_.ended)));
+}
+
+void Collector::judge(int64_t count, std::vector<Group>& kept) {
+  Stopwatch watch(policy_.model->device());
+  std::string last_reason;
+  for (Verdict& verdict : referee_.await(first_of(buffer_.ended, count))) {
+    Group group = std::move(buffer_.ended.front());
+    buffer_.ended.pop_front();
+    for (const auto& [name, value] : verdict.counts) {
+      metrics_[name] += value;
+    }
+    if (!verdict.drop_reason.empty()) {
+      last_reason = verdict.drop_reason;
+      ++metrics_["rollout/dynamic_filter/drop_" + last_reason];
+      ++dropped_;
+      continue;
+    }
+    for (size_t index = 0; index < group.samples.size(); ++index) {
+      group.samples[index].grade = std::move(verdict.grades[index]);
+    }
+    kept.push_back(std::move(group));
+  }
+  metrics_["perf/reward_time"] += watch.lap();
+  if (dropped_ > kMostDropsForEachGroup * options_.batch_size) {
+    mesh().together([&] {
+      refuse("--dynamic-filter has dropped ", dropped_, " groups in one step and kept ",
+             kept.size(), ", the last for the reason '", last_reason,
+             "'; check the reward, or use rows that the model sometimes gets right");
+    });
+  }
+}
+
+void Collector::settle_leftovers() {
+  const CollectOptions& collect = options_.collect;
+  if (collect.is_dynamic() && !collect.partial) {
+    const int64_t before = buffer_.size();
+    buffer_.unfinished.clear();
+    for (; collect.steps_ahead == 0 && !buffer_.ended.empty(); buffer_.ended.pop_back()) {
+      referee_.forget(buffer_.ended.back().id);
+    }
+    metrics_["rollout/discarded_groups"] = static_cast<double>(before - buffer_.size());
+  }
+  if (collect.partial || collect.steps_ahead > 0) {
+    metrics_["rollout/buffered_groups"] = static_cast<double>(buffer_.size());
+  }
+}
+
+}  // namespace inphase

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "rl/buffer.h"
+#include "rl/data_order.h"
+#include "rl/options.h"
+#include "rl/policy.h"
+#include "rl/referee.h"
+
+namespace inphase {
+
+/// Gathers the groups of one step. It samples in waves, each of which starts with what the buffer
+/// holds, and takes groups in the order in which they ended. All ranks run it alike.
+class Collector {
+ public:
+  /// It moves `state` past the rows that it takes, and leaves what it does not need in `buffer`.
+  Collector(Policy& policy, const RunOptions& options, const Hooks& hooks, Referee& referee,
+            DataOrder& order, RunState& state, Buffer& buffer);
+
+  /// The groups, judged and in the order of their rows.
+  std::vector<Group> collect();
+
+  const Metrics& metrics() const { return metrics_; }
+
+ private:
+  void restart_unusable_groups();
+  bool is_usable(const Group& group) const;
+  void sample_until(int64_t ended_groups);
+  std::vector<Group> take_buffered(int64_t count);
+  void add_rows(std::vector<Group>& wave, int64_t count);
+  void sample(std::vector<Group> wave, int64_t needed, const SamplingOptions& sampling);
+  void play(std::vector<Group> wave, const SamplingOptions& sampling);
+  void judge(int64_t count, std::vector<Group>& kept);
+  void settle_leftovers();
+  const Mesh& mesh() const { return policy_.model->mesh(); }
+
+  Policy& policy_;
+  const RunOptions& options_;
+  const Hooks& hooks_;
+  Referee& referee_;
+  DataOrder& order_;
+  RunState& state_;
+  Buffer& buffer_;
+  int64_t waves_ = 0;
+  int64_t sampled_tokens_ = 0;
+  int64_t dropped_ = 0;
+  Metrics metrics_;
+};
+
+}  // namespace inphase

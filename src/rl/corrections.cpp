@@ -1,0 +1,58 @@
+#include "rl/corrections.h"
+
+#include "rl/kl.h"
+
+namespace inphase {
+namespace {
+
+using Level = CorrectionOptions::Level;
+using Mode = CorrectionOptions::Mode;
+
+Tensor weights_at(Level level, const Tensor& gap, const Sequences* sequences) {
+  if (level == Level::kToken) {
+    return bounded_exp(gap);
+  }
+  const Tensor pooled = level == Level::kSequence ? sequences->sum(gap) : sequences->mean(gap);
+  return bounded_exp(sequences->spread(pooled));
+}
+
+Tensor is_within(const Tensor& weights, const CorrectionOptions::Bounds& bounds) {
+  return ((weights >= bounds.low) & (weights <= bounds.high)).to(weights.scalar_type());
+}
+
+/// Over the tokens, or at a sequence's level over the sequences that have any.
+Tensor mean_at(Level level, const Tensor& weights, const Sequences& sequences) {
+  if (level == Level::kToken) {
+    return weights.mean();
+  }
+  return sequences.mean(weights).sum() / sequences.mean(at::ones_like(weights)).sum();
+}
+
+}  // namespace
+
+Correction correct(const Tensor& gap, const CorrectionOptions& options,
+                   const Sequences* sequences) {
+  const CorrectionOptions::Bounds& bounds = options.bounds;
+  const Tensor raw = weights_at(bounds.level, gap, sequences);
+  Correction correction = {raw, at::ones_like(raw), at::zeros_like(raw), at::ones_like(raw)};
+  if (options.mode != Mode::kNone) {
+    const Tensor within = is_within(raw, bounds);
+    correction.factors =
+        options.mode == Mode::kClip ? raw.clamp(bounds.low, bounds.high) : raw * within;
+    correction.bounded = 1 - within;
+  }
+  if (options.normalize) {
+    const Tensor mean = mean_at(bounds.level, correction.factors, *sequences);
+    correction.factors = correction.factors / mean.clamp_min(1e-8);
+  }
+  if (const auto& rejection = options.rejection) {
+    correction.kept = is_within(weights_at(rejection->level, gap, sequences), *rejection);
+  }
+  if (options.veto_below > 0) {
+    const Tensor vetoes = (gap < std::log(options.veto_below)).to(gap.scalar_type());
+    correction.kept = correction.kept * sequences->spread(sequences->sum(vetoes) == 0);
+  }
+  return correction;
+}
+
+}  // namespace inphase

@@ -1,0 +1,126 @@
+#include "rl/group.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+
+namespace inphase {
+namespace {
+
+Json write_grade(const Grade& grade) {
+  return {{"reward", grade.reward},
+          {"removed", grade.removed},
+          {"teacher_logprobs", to_bytes(grade.teacher_logprobs)},
+          {"notes", grade.notes}};
+}
+
+Grade read_grade(const Json& json) {
+  const Json& reward = json.at("reward");  // JSON's text has null for NaN
+  return {reward.is_null() ? std::numeric_limits<double>::quiet_NaN() : reward.get<double>(),
+          json.at("removed").get<bool>(), from_bytes<float>(json.at("teacher_logprobs")),
+          json.at("notes").get<std::string>()};
+}
+
+Sample read_sample(const Json& json, const Tokens& group_prompt) {
+  Sample sample = {
+      .prompt = json.contains("prompt") ? from_bytes<int32_t>(json["prompt"]) : group_prompt,
+      .reply = json.at("reply").get<Reply>(),
+      .member = json.at("member").get<int64_t>(),
+      .versions = from_bytes<int32_t>(json.at("versions")),
+      .loss_mask = from_bytes<uint8_t>(json.at("loss_mask")),
+      .grade = read_grade(json.at("grade")),
+  };
+  const size_t tokens = sample.reply.tokens.size();
+  for (const size_t size : {sample.reply.logprobs.size(), sample.versions.size(),
+                            sample.loss_mask.size(), sample.grade.teacher_logprobs.size()}) {
+    require(size == 0 || size == tokens, "a reply of ", tokens, " tokens has ", size,
+            " values for them");
+  }
+  require(!sample.prompt.empty(), "a sample has no prompt");
+  return sample;
+}
+
+}  // namespace
+
+int64_t Group::oldest_version(int64_t otherwise) const {
+  for (const Sample& sample : samples) {
+    if (!sample.versions.empty()) {
+      otherwise = std::min<int64_t>(otherwise, sample.versions.front());
+    }
+  }
+  return otherwise;
+}
+
+int64_t Group::newest_version() const {
+  int64_t newest = 0;
+  for (const Sample& sample : samples) {
+    if (!sample.versions.empty()) {
+      newest = std::max<int64_t>(newest, sample.versions.back());
+    }
+  }
+  return newest;
+}
+
+void to_json(Json& json, const Reply& reply) {
+  json = {{"tokens", to_bytes(reply.tokens)},
+          {"logprobs", to_bytes(reply.logprobs)},
+          {"truncated", reply.truncated},
+          {"routes", to_bytes(reply.routes)},
+          {"ended", reply.ended}};
+}
+
+void from_json(const Json& json, Reply& reply) {
+  reply = {from_bytes<int32_t>(json.at("tokens")), from_bytes<float>(json.at("logprobs")),
+           json.at("truncated").get<bool>(), from_bytes<int16_t>(json.at("routes")),
+           json.at("ended").get<bool>()};
+}
+
+void to_json(Json& json, const Group& group) {
+  Json samples = Json::array();
+  for (const Sample& sample : group.samples) {
+    samples.push_back({{"reply", sample.reply},
+                       {"member", sample.member},
+                       {"versions", to_bytes(sample.versions)},
+                       {"loss_mask", to_bytes(sample.loss_mask)},
+                       {"grade", write_grade(sample.grade)}});
+    if (sample.prompt != group.prompt) {
+      samples.back()["prompt"] = to_bytes(sample.prompt);
+    }
+  }
+  json = {{"id", group.id},
+          {"row", group.row},
+          {"prompt", to_bytes(group.prompt)},
+          {"max_new_tokens", group.max_new_tokens},
+          {"samples", std::move(samples)}};
+}
+
+void from_json(const Json& json, Group& group) {
+  group = {json.at("id").get<int64_t>(), json.at("row").get<int64_t>(),
+           from_bytes<int32_t>(json.at("prompt")), json.at("max_new_tokens").get<int64_t>()};
+  for (const Json& sample : json.at("samples")) {
+    group.samples.push_back(read_sample(sample, group.prompt));
+  }
+}
+
+void to_json(Json& json, const Verdict& verdict) {
+  Json grades = Json::array();
+  for (const Grade& grade : verdict.grades) {
+    grades.push_back(write_grade(grade));
+  }
+  json = {{"id", verdict.id},
+          {"grades", std::move(grades)},
+          {"drop_reason", verdict.drop_reason},
+          {"counts", verdict.counts}};
+}
+
+void from_json(const Json& json, Verdict& verdict) {
+  verdict = {.id = json.at("id").get<int64_t>(),
+             .drop_reason = json.at("drop_reason").get<std::string>(),
+             .counts = json.at("counts").get<Metrics>()};
+  for (const Json& grade : json.at("grades")) {
+    verdict.grades.push_back(read_grade(grade));
+  }
+}
+
+}  // namespace inphase

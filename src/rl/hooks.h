@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+
+#include "rl/group.h"
+
+namespace inphase {
+
+/// One row of the data set: a whole conversation for SFT, or a prompt for RL.
+struct Row {
+  Tokens tokens;
+  std::vector<uint8_t> loss_mask;
+  int64_t max_new_tokens = 0;
+};
+
+/// From the replies to the last prompts, at first none, to the next prompts, at last none.
+using Conversation = std::function<std::vector<Prompt>(const std::vector<Reply>& replies)>;
+
+/// A caller's second look at a step's samples. Each list is empty, or has a value for each sample.
+struct Review {
+  std::vector<bool> removed;
+  std::vector<double> rewards;
+  std::vector<double> shaped_rewards;  // they replace the comparison within groups
+};
+
+/// By name, float32 tensors on the host with a value for each target of some samples.
+using PerTarget = std::map<std::string, Tensor>;
+
+/// What the loop asks of its caller, who has the text. Every call comes on the caller's thread.
+struct Hooks {
+  // On every rank:
+  std::function<std::vector<Row>(const std::vector<int64_t>& indices)> rows;
+  std::function<void(int64_t step, const Metrics& metrics)> after_step;  // before its checkpoint
+  std::function<bool()> should_stop;
+
+  // On the first rank of the replica that sampled the group, perhaps while others are sampled:
+  std::function<void(const Group& group)> submit;
+  std::function<void(int64_t id)> withdraw;
+  /// Those that are ready, each once. If any is awaited, it may first wait for a moment.
+  std::function<std::vector<Verdict>(const std::vector<int64_t>& awaited)> verdicts;
+
+  // Optional. All ranks must have the same ones, but only the very first calls them.
+
+  /// Together, these three take the place of plain sampling.
+  std::function<void(const std::vector<Group>& groups)> start_episodes;
+  Conversation converse;
+  std::function<std::vector<std::vector<Sample>>()> finish_episodes;  // for each of those groups
+
+  /// The ids of at most `count` unfinished groups to carry on, and of those that stay behind.
+  using Choice = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
+  std::function<Choice(const std::vector<Group>& groups, int64_t count)> choose_buffered;
+
+  std::function<Review(const std::vector<Group>& groups)> review;
+
+  /// Returns "advantages" and "returns".
+  std::function<PerTarget(const std::vector<Sample>& samples, const std::vector<double>& rewards,
+                          const PerTarget& known)>
+      advantages;
+
+  /// One update's loss, as a function of "current_log_probs" and "entropy", and its metrics.
+  std::function<std::pair<Tensor, Metrics>(const std::vector<Sample>& samples,
+                                           const std::vector<double>& rewards,
+                                           const PerTarget& known)>
+      loss;
+
+  /// Shows the step's groups, with each sample's mean advantage.
+  std::function<void(const std::vector<Group>& groups, const std::vector<double>& advantages)>
+      record;
+};
+
+}  // namespace inphase

@@ -1,0 +1,137 @@
+#include "rl/policy_loss.h"
+
+#include "core/autograd.h"
+#include "core/device.h"
+
+namespace inphase {
+namespace {
+
+using Kind = PolicyLossOptions::Kind;
+
+struct PolicyTerm {
+  Tensor loss;
+  Tensor is_clipped;
+};
+
+PolicyTerm policy_term(const Tensor& log_ratios, const Tensor& logprobs, const Tensor& advantages,
+                       const PolicyLossOptions& options) {
+  const Tensor ratios = bounded_exp(log_ratios);
+  const Tensor held = ratios.clamp(1 - options.clip_low, 1 + options.clip_high);
+  if (options.kind == Kind::kClippedWeight) {
+    return {-held.detach() * advantages * logprobs, held != ratios};
+  }
+  const Tensor plain = -advantages * ratios;
+  const Tensor clipped = -advantages * held;
+  const Tensor is_clipped = clipped > plain;
+  Tensor loss = at::where(is_clipped, clipped, plain);
+  if (options.dual_clip) {
+    const Tensor ceiling = -*options.dual_clip * advantages;
+    loss = at::where((advantages < 0) & (loss > ceiling), ceiling, loss);
+  }
+  return {loss, is_clipped};
+}
+
+Tensor times(const Tensor& values, const Tensor& factors) {
+  return factors.defined() ? values * factors : values;
+}
+
+}  // namespace
+
+PolicyLoss::PolicyLoss(const PolicyTargets& targets, const Sequences& sequences,
+                       const PolicyLossOptions& options, at::Device device, MetricSums& sums)
+    : options_(options), sums_(&sums) {
+  const auto send = [&](const Tensor& values) {
+    return values.defined() ? upload(values.detach().to(at::kFloat), device) : Tensor();
+  };
+  targets_ = {.weights = send(targets.weights),
+              .advantages = send(targets.advantages),
+              .sampled_logprobs = send(targets.sampled_logprobs),
+              .old_logprobs = send(targets.old_logprobs),
+              .reference_logprobs = send(targets.reference_logprobs)};
+  Correction correction;
+  if (options.corrects_beforehand()) {
+    correction =
+        correct(targets.old_logprobs - targets.sampled_logprobs, options.correction, &sequences);
+    correction_ = correction.map(send);
+  }
+  if (!options.looks_at_sequences()) {
+    return;
+  }
+
+  const at::AutoGradMode grad_mode(true);
+  const Tensor gaps =
+      as_leaf(targets.current_logprobs.defined() ? targets.current_logprobs - targets.old_logprobs
+                                                 : at::zeros_like(targets.advantages));
+  const Tensor log_ratios = sequences.spread(sequences.mean(gaps));
+  Tensor opsm_kept;
+  if (options.opsm_delta) {
+    opsm_kept = (targets.advantages >= 0) | (-log_ratios <= *options.opsm_delta);
+    opsm_kept_ = send(opsm_kept);
+  }
+  if (options.kind == Kind::kSequenceRatio) {
+    const Tensor loss = policy_term(log_ratios, {}, targets.advantages, options).loss;
+    const Tensor weights = times(targets.weights, correction.kept);
+    run_backward((times(times(loss, correction.factors), opsm_kept) * weights).sum());
+    sequence_log_ratios_ = send(log_ratios);
+    sequence_slopes_ = send(gaps.grad());
+  }
+}
+
+Tensor PolicyLoss::operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const {
+  const auto part = [&](const Tensor& all) {
+    return all.defined() ? all.narrow(0, first, logprobs.size(0)) : Tensor();
+  };
+  const auto report = [&](const char* name, const Tensor& values) {
+    sums_->add(name, values.detach(), part(targets_.weights));
+  };
+  const Tensor sampled = part(targets_.sampled_logprobs);
+  const Tensor old =
+      targets_.old_logprobs.defined() ? part(targets_.old_logprobs) : logprobs.detach();
+  const Tensor gaps = logprobs - old;
+  report("train/ppo_kl", -gaps);
+  report("train/entropy_loss", entropy);
+  report("rollout/log_probs", old);
+  if (sampled.defined()) {
+    const Tensor& own = options_.old_is_sampled ? logprobs : old;
+    report("train/train_rollout_logprob_abs_diff", (own - sampled).abs());
+  }
+
+  Correction correction;
+  if (options_.correction.is_on()) {
+    correction = options_.corrects_beforehand()
+                     ? correction_.map(part)
+                     : correct(old - sampled, options_.correction, nullptr);
+    report("train/tis", correction.raw);
+    report("train/tis_abs", (correction.raw - 1).abs());
+    report("train/tis_clipfrac", correction.bounded);
+    report("train/rejected_ratio", 1 - correction.kept);
+    report("train/ois", bounded_exp(gaps));
+  }
+  if (opsm_kept_.defined()) {
+    report("train/opsm_clipfrac", 1 - part(opsm_kept_));
+  }
+
+  const Tensor log_ratios = sequence_log_ratios_.defined() ? part(sequence_log_ratios_) : gaps;
+  const PolicyTerm term = policy_term(log_ratios, logprobs, part(targets_.advantages), options_);
+  Tensor loss = times(times(term.loss, correction.factors), part(opsm_kept_));
+  report("train/pg_loss", times(loss, correction.kept));
+  report("train/pg_clipfrac", term.is_clipped);
+
+  if (options_.entropy_coef != 0) {
+    loss = loss - options_.entropy_coef * entropy;
+  }
+  if (const Tensor reference = part(targets_.reference_logprobs); reference.defined()) {
+    report("rollout/ref_log_probs", reference);
+    if (options_.kl_coef > 0) {
+      const Tensor kl = estimate_kl(logprobs - reference, options_.kl_estimator,
+                                    options_.unbiased_kl ? bounded_exp(gaps) : Tensor());
+      report("train/kl_loss", times(kl, correction.kept));
+      loss = loss + options_.kl_coef * kl;
+    }
+  }
+  Tensor sum = sums_->add("train/loss", times(loss, correction.kept), part(targets_.weights));
+  // A sequence's ratio is a constant above, and has its gradient from here.
+  return sequence_slopes_.defined() ? sum + (logprobs * part(sequence_slopes_)).sum() : sum;
+}
+
+}  // namespace inphase

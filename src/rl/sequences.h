@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "core/types.h"
+
+namespace inphase {
+
+/// Targets that lie one sequence after another. It works on the host, where sums have one order.
+class Sequences {
+ public:
+  explicit Sequences(std::vector<int64_t> lengths)
+      : lengths_(std::move(lengths)),
+        counts_(at::tensor(at::ArrayRef(lengths_))),
+        owners_(at::repeat_interleave(counts_)) {}
+
+  const std::vector<int64_t>& lengths() const { return lengths_; }
+  int64_t targets() const { return owners_.size(0); }
+
+  // From a value for each target to one for each sequence. An empty sequence has 0.
+  Tensor sum(const Tensor& values) const {
+    return at::zeros(counts_.sizes(), values.options()).index_add(0, owners_, values);
+  }
+  Tensor mean(const Tensor& values) const { return sum(values) / counts_.clamp_min(1); }
+
+  /// Gives each target its sequence's value.
+  Tensor spread(const Tensor& values) const { return values.index_select(0, owners_); }
+
+ private:
+  std::vector<int64_t> lengths_;
+  Tensor counts_;
+  Tensor owners_;
+};
+
+}  // namespace inphase
