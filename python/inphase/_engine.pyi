@@ -98,8 +98,15 @@ class Reply:
     truncated: bool  # it ran into its length limit
     routes: list[int]  # if kept: [tokens but the last, layers, experts per token], flat
     ended: bool  # else it was set aside, to be carried on
+    drafted: int  # tokens that speculation guessed
+    accepted: int  # those that were right
     def __init__(
-        self, tokens: Sequence[int], logprobs: Sequence[float], truncated: bool
+        self,
+        tokens: Sequence[int],
+        logprobs: Sequence[float],
+        truncated: bool,
+        drafted: int = 0,
+        accepted: int = 0,
     ) -> None: ...
 
 class Grade:
@@ -131,6 +138,7 @@ class Sample:
         member: int,
         loss_mask: Sequence[int],
         grade: Grade,
+        versions: Sequence[int] = (),  # empty stands for the present one
     ) -> None: ...
 
 class Group:
@@ -186,6 +194,9 @@ class SamplingOptions:
         cache_bytes: int = 0,  # 0 takes what is needed, up to most of the free memory
         graphs: bool = True,
         keep_routes: bool = False,
+        speculate: str = "none",
+        draft_tokens: int = 3,
+        draft_batch: int = 0,
     ) -> None: ...
 
 class Tuning:
@@ -196,6 +207,8 @@ class Tuning:
         int4_group_size: int = 128,
         balance_loss_coef: float = 0.0,
         indexer_loss_coef: float = 0.0,
+        has_predictor: bool = False,  # the MTP head
+        predictor_loss_coef: float = 0.0,
     ) -> None: ...
 
 class Model:
@@ -243,6 +256,34 @@ class Model:
         """The gradient of `loss(rows)`, under the checkpoint's tensor names and shapes."""
     def export(self, folder: str, dtype: str = "") -> None:
         """Write a new Hugging Face folder, atomically. No dtype: each tensor's published one."""
+
+class Progress:
+    id: int
+    reply: Reply  # with just the new tokens
+    reused_tokens: int
+    prompt_logprobs: list[float]  # with the first tokens
+
+class Service:
+    """A sampler whose requests come and go. One thread at a time may call it."""
+
+    running: int
+    seats: int
+    def __init__(self, model: Model, context: int, options: SamplingOptions) -> None: ...
+    def submit(
+        self, prompt: Sequence[int], options: SamplingOptions, score_from: int | None = None
+    ) -> int: ...
+    def cancel(self, id: int) -> None: ...
+    def run(self, seconds: float, only_begun: bool = False) -> list[Progress]: ...
+    def retract(self) -> None: ...
+    def forget_prefixes(self) -> None: ...
+    def stats(self) -> dict[str, int]: ...
+
+class WeightSnapshot:
+    tensors: dict[str, torch.Tensor]
+    def export(self, folder: str) -> None: ...
+
+def reload_weights(model: Model, folder: str) -> None: ...
+def replace_weights(model: Model, tensors: Mapping[str, torch.Tensor]) -> None: ...
 
 class Run:
     """A training run. It resumes from the latest checkpoint under `out`, if there is one."""

@@ -7,7 +7,7 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
@@ -17,6 +17,23 @@ T = TypeVar("T")
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
+
+
+async def in_thread(call: Callable[[], T]) -> T:
+    """On a thread of its own, which neither a cancellation nor the process's end waits for."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(call())
+            except Exception as error:
+                result.set_exception(error)
+            except SystemExit as error:  # it would end the loop
+                result.set_exception(RuntimeError(f"it exited with status {error.code}"))
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 @cache

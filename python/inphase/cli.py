@@ -24,6 +24,7 @@ from inphase.planning import plan
 from inphase.recipe import TrainCommandOptions
 from inphase.report import report
 from inphase.schema import REQUIRED, Option, flag, options_of, parse_values
+from inphase.serve_options import ServeOptions
 from inphase.slime.translation import split_flags, translate
 from inphase.verification import Mismatch, verify
 
@@ -47,6 +48,7 @@ COMMANDS = {
         "Print a model's reward or loss on a data set.", EvalOptions, commands.evaluate
     ),
     "generate": Command("Print a model's replies.", GenerateOptions, commands.generate),
+    "serve": Command("Answer SGLang's and OpenAI's requests.", ServeOptions, commands.serve),
     "export": Command(
         "Turn a run or one of its checkpoints into a Hugging Face folder.",
         ExportOptions,

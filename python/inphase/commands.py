@@ -64,6 +64,12 @@ def generate(given: Mapping[str, Any]) -> None:
         show(response if options.data is None else json.dumps(result, default=repr))
 
 
+def serve(given: Mapping[str, Any]) -> None:
+    from inphase.serving import server  # aiohttp is slow to import
+
+    server.serve(given)
+
+
 def export(given: Mapping[str, Any], run: str) -> None:
     options = with_defaults(ExportOptions, given)
     out = Path(options.out)

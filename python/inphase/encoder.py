@@ -10,7 +10,7 @@ from inphase._engine import InputError
 from inphase.content import Content, ContentReader
 from inphase.files import Record, read_text
 from inphase.source import ModelSource
-from inphase.template import ChatTemplate, Message
+from inphase.template import ChatTemplate, Message, Tools
 from inphase.text_options import TextOptions
 from inphase.tokenizer import Tokenizer
 
@@ -59,6 +59,10 @@ class Encoder:
             text, spans = self._template.render_with_spans(chat, content.tools, turns)
             tokens, mask = self._tokenizer.encode_marking(text, spans)
             return self._checked(tokens), mask
+
+    def render_chat(self, chat: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
+        """The text after which the model replies."""
+        return self._template.render(self._with_system_prompt(chat), tools, True, variables)
 
     def lengths(self, contents: Sequence[Content]) -> list[int]:
         """How many tokens each row of text has: faster than encoding them one by one."""
@@ -127,6 +131,9 @@ class Encoder:
 
     def _chat(self, content: Content) -> list[Message]:
         chat = _as_chat(content.given, "user") + _as_chat(content.answer or [], "assistant")
+        return self._with_system_prompt(chat)
+
+    def _with_system_prompt(self, chat: list[Message]) -> list[Message]:
         if self.options.system_prompt is None or chat[0]["role"] == "system":
             return chat
         return [{"role": "system", "content": self.options.system_prompt}, *chat]

@@ -10,9 +10,9 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.data import prompt_set, target_set
 from inphase.encoder import Encoder
-from inphase.episodes import Episodes
+from inphase.episodes.host import Host
+from inphase.episodes.players import player_of, served_by
 from inphase.files import Location, read_records
-from inphase.generate_route import GenerateRoute
 from inphase.messages import brief, suggestion
 from inphase.options import EvalOptions, TrainOptions
 from inphase.rewards.judge import Judge
@@ -44,7 +44,8 @@ class Evaluation:
         self._reward = None
         if options.reward is not None:
             self._reward = Reward(options.reward, source, options, self._args)
-        self._samples = self._reward is not None or options.generate_hook is not None
+        self._player = player_of(options, source, self._args)
+        self._samples = bool(self._reward or options.players)
         encoder = Encoder(source, options)
         records = read_records(options.data, options.prompt_key, held_out=True)
         if self._samples:
@@ -61,7 +62,7 @@ class Evaluation:
         """All ranks of a run must call this, and just the first scores the replies."""
         if not self._samples:
             return {"loss": model.loss(self.data.rows, self._options.microbatch_tokens)}
-        play = self._play if self._options.generate_hook else self._sample
+        play = self._play if self._options.players else self._sample
         groups = play(model, stop, scores)
         return self._summary(groups, self._judge(groups, stop)) if scores else {}
 
@@ -87,16 +88,13 @@ class Evaluation:
         )
 
     def _play(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
-        options = self._options
-        assert options.generate_hook is not None
-        length = options.max_length or self._source.info.max_positions
-        route = GenerateRoute(self._source, options, length)
-        episodes = Episodes(options.generate_hook, self._args, self._maker, route, stop, True)
-        with closing(episodes):
+        served = served_by(self._options, self._source)
+        groups = self._groups([[] for _ in self.data.rows])
+        with closing(Host(self._player, self._maker, served, stop)) as host:
             if leads:
-                episodes.start(self._groups([[] for _ in self.data.rows]))
-            model.converse(episodes, self._sampling, stop.is_set)
-            return self._groups(episodes.finish()) if leads else []
+                host.start(groups)
+            model.converse(host, self._sampling, stop.is_set)
+            return self._groups([host.finish(group.id) for group in groups]) if leads else []
 
     def _judge(self, groups: list[_engine.Group], stop: StopRequest) -> dict[int, _engine.Verdict]:
         window = len(groups) * self._options.samples

@@ -34,7 +34,17 @@ def seconds_before_retry(failures: int) -> float:
     return min(2.0 ** min(failures, 5), 30) + random.random()
 
 
+class BadStatus(InputError):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(f"the server answered with status {status}: {text[:300]!r}")
+        self.status = status
+
+
 async def post_json(url: str, payload: object) -> Any:
+    return await request_json("POST", url, payload)
+
+
+async def request_json(method: str, url: str, payload: object, key: str | None = None) -> Any:
     """One try, for as long as the caller waits. A redirect is not followed."""
     import aiohttp
 
@@ -42,8 +52,10 @@ async def post_json(url: str, payload: object) -> Any:
     try:
         session = _session(asyncio.get_running_loop())
         headers = {"Content-Type": "application/json"}
-        data = json.dumps(payload, default=str)
-        async with session.post(url, data=data, headers=headers, allow_redirects=False) as answer:
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        data = None if method == "GET" else json.dumps(payload, default=str)
+        sent = session.request(method, url, data=data, headers=headers, allow_redirects=False)
+        async with sent as answer:
             async for chunk in answer.content.iter_any():
                 body += chunk
                 if len(body) > MAX_ANSWER_BYTES:
@@ -54,9 +66,9 @@ async def post_json(url: str, payload: object) -> Any:
         raise InputError(f"the request failed: {error}") from None
     text = body.decode(errors="replace")
     if answer.status >= 300:
-        raise InputError(f"the server answered with status {answer.status}: {brief(text)}")
+        raise BadStatus(answer.status, text)
     try:
-        return json.loads(text)
+        return json.loads(text or "null")
     except (ValueError, RecursionError):
         raise InputError(f"the answer is not JSON: {brief(text)}") from None
 

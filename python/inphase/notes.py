@@ -27,6 +27,7 @@ _FIXED = (
     "lora_targets",
     "adapter",
     "indexer_loss_coef",
+    "mtp_loss_coef",
     "optimizer",
     "moment_dtype",
     "seed",
@@ -116,4 +117,6 @@ class Notes:
 def _as_noted(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _as_noted(each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return [_as_noted(each) for each in value]
     return name_of(value) if callable(value) or is_url(value) else value

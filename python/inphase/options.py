@@ -13,6 +13,8 @@ from inphase.rl_options import (
     ALGORITHMS,
     AdvantageOptions,
     CorrectionOptions,
+    EngineOptions,
+    EpisodeOptions,
     Function,
     HookOptions,
     PolicyOptions,
@@ -87,7 +89,33 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class DecodingOptions:
+    """Decoding."""
+
+    max_sequences: int = option("Most replies decoded at once.", 256, at_least=1)
+    cache_gib: float = option(
+        "Memory for the sampler's caches; 0 takes what is needed, up to most of what is free.",
+        0.0,
+        at_least=0,
+        at_most=2**20,
+    )
+    cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
+    speculate: str = option(
+        "Guess tokens ahead, from the text so far or with the model's MTP head. "
+        "The replies stay the same.",
+        "none",
+        choices=("none", "ngram", "mtp"),
+    )
+    draft_tokens: int = option("How many to guess at once.", 3, at_least=1, at_most=16)
+    draft_batch: int = option(
+        "Guess in batches of up to N sequences; 0 times both ways, and takes the faster.",
+        0,
+        at_least=0,
+    )
+
+
+@dataclass(frozen=True)
+class SamplingOptions(DecodingOptions):
     """Sampling."""
 
     max_new_tokens: int = option("Most tokens in a reply.", 1024, at_least=1)
@@ -99,14 +127,6 @@ class SamplingOptions:
     stop_token_ids: tuple[int, ...] = option(
         "Tokens that end a reply, besides the model's end-of-sequence tokens.", (), at_least=0
     )
-    max_sequences: int = option("Most replies decoded at once.", 256, at_least=1)
-    cache_gib: float = option(
-        "Memory for the sampler's caches; 0 takes what is needed, up to most of what is free.",
-        0.0,
-        at_least=0,
-        at_most=2**20,
-    )
-    cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
 
 
 @dataclass(frozen=True)
@@ -201,6 +221,8 @@ class TrainOptions(
     OptimizerOptions,
     LoraOptions,
     HookOptions,
+    EngineOptions,
+    EpisodeOptions,
     RewardOptions,
     RolloutOptions,
     CorrectionOptions,
@@ -216,6 +238,11 @@ class TrainOptions(
     out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
     algorithm: str = option("How to train.", "grpo", choices=ALGORITHMS)
     reward: Function = option(_REWARD_HELP, None, **_REWARD)
+    mtp_loss_coef: float = option(
+        "Weight of the loss that trains the model's MTP head; with 0 it stays as it is.",
+        0.0,
+        at_least=0,
+    )
     steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
     epochs: int | None = option(
         "Passes over the data.",
@@ -252,7 +279,7 @@ class TrainOptions(
 
 
 @dataclass(frozen=True)
-class EvalOptions(RewardOptions, SamplingOptions, TextOptions, ModelOptions):
+class EvalOptions(EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, ModelOptions):
     """Evaluation."""
 
     data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)

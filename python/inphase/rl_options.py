@@ -187,8 +187,62 @@ class RewardOptions:
         at_least=0,
         below=1,
     )
-    generate_hook: Function = option("Makes each sample, in place of one reply.", None, **_HOOK)
     hook_args: dict[str, Any] | None = option("Further attributes of the hooks' `args`.", None)
+
+
+@dataclass(frozen=True)
+class EpisodeOptions:
+    """Episodes."""
+
+    environment: Function = option(
+        "Answers the model's messages and tool calls, turn by turn.",
+        None,
+        kind="function",
+        metavar="FILE.py:CLASS",
+    )
+    agent: Function = option("Plays each episode against an OpenAI-style URL.", None, **_HOOK)
+    generate_hook: Function = option("Makes each sample, as in slime.", None, **_HOOK)
+    max_turns: int = option("Most replies to an environment or an agent.", 32, at_least=1)
+    episode_timeout: float = option(
+        "Seconds after which their episode is cut off.", 3600.0, above=0, at_most=10**6
+    )
+
+    @property
+    def players(self) -> list[str]:
+        """Those of these options that are given, and take the place of one plain reply."""
+        return [name for name in ("environment", "agent", "generate_hook") if getattr(self, name)]
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Separate engines."""
+
+    engines: int = option("Start so many servers, and sample there.", 0, at_least=0, at_most=256)
+    engine_gpus: tuple[int, ...] = option(
+        "The GPU of each, among those that the trainer sees.",
+        Derived("the ones after the trainer's", lambda _: ()),
+        at_least=0,
+    )
+    engine_urls: tuple[str, ...] = option(
+        "Sample on these running servers, ours or SGLang's.", (), metavar="URL,URL"
+    )
+    weight_push: str = option(
+        "How engines get new weights. `auto` takes c10d for ours, and the disk for others.",
+        "auto",
+        choices=("auto", "disk"),
+    )
+    engine_probe_timeout: float = option(
+        "Seconds after which an engine that does not answer counts as dead.", 30.0, above=0
+    )
+    engine_timeout: float = option(
+        "Seconds that an engine has to start or to take weights, and that a run waits for one.",
+        900.0,
+        above=0,
+    )
+
+    @property
+    def has_engines(self) -> bool:
+        return bool(self.engines or self.engine_urls)
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,24 @@ from inphase.rl_options import (
     COMPARING_ALGORITHMS,
     AdvantageOptions,
     CorrectionOptions,
+    EngineOptions,
     HookOptions,
     PolicyOptions,
     RolloutOptions,
 )
-from inphase.schema import options_of, with_defaults
+from inphase.schema import flag, options_of, with_defaults
 
 if TYPE_CHECKING:
     from inphase.options import TrainOptions
 
-_GROUPS = (PolicyOptions, AdvantageOptions, CorrectionOptions, RolloutOptions, HookOptions)
+_GROUPS = (
+    PolicyOptions,
+    AdvantageOptions,
+    CorrectionOptions,
+    RolloutOptions,
+    HookOptions,
+    EngineOptions,
+)
 
 
 def check_combinations(options: "TrainOptions") -> None:
@@ -37,7 +45,7 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
     corrects = o.correction != "none" or o.reject != "none" or o.veto_below
     return [
         (
-            o.reward is None and o.generate_hook is None and o.algorithm != "distill",
+            o.reward is None and not o.players and o.algorithm != "distill",
             f"{name} needs --reward: math, exact or FILE.py:FUNCTION "
             "(to imitate the rows instead, pass --algorithm sft)",
         ),
@@ -69,8 +77,17 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
             f"--sample-ahead {o.sample_ahead} needs --max-staleness {o.sample_ahead} or more",
         ),
         (
-            o.generate_hook and (o.partial_rollout or o.routing_replay),
-            "--generate-hook does not go with --partial-rollout or --routing-replay",
+            (o.players or o.has_engines) and (o.partial_rollout or o.routing_replay),
+            f"{flag((*o.players, 'engines')[0])} does not go with --partial-rollout "
+            "or --routing-replay",
+        ),
+        (
+            o.has_engines and o.quantization != "none",
+            "engines do not go with --quantization, whose rounding they would lack",
+        ),
+        (
+            o.engine_gpus and len(o.engine_gpus) != o.engines,
+            f"--engine-gpus must name one GPU for each of the {o.engines} --engines",
         ),
         (
             o.dynamic_filter == "nonzero-std" and (o.group_size == 1 or o.algorithm == "distill"),
@@ -107,5 +124,6 @@ def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
         (["reject_low", "reject_high"], o.reject != "none"),
         (["partial_rollout"], o.over_sampling or o.dynamic_filter),
         (["mask_older_tokens", "buffer_hook"], o.partial_rollout),
+        (["weight_push", "engine_probe_timeout", "engine_timeout"], o.has_engines),
         ([*of_loss, "opsm_delta"], not o.loss_hook),
     ]

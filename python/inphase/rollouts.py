@@ -6,8 +6,9 @@ from typing import Any
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.data import Dataset
-from inphase.episodes import Episodes
-from inphase.generate_route import GenerateRoute
+from inphase.engines.pool import EnginePool
+from inphase.episodes.host import Host
+from inphase.episodes.players import player_of, served_by
 from inphase.options import TrainOptions
 from inphase.rewards.filters import Filter
 from inphase.rewards.judge import Judge
@@ -47,10 +48,12 @@ class Rollouts:
             RemoteTeacher(str(options.teacher)) if is_url(options.teacher) else None,
             needs_rewards=options.algorithm != "distill",
         )
+        served = served_by(options, source)
+        self._pool = EnginePool(options, served) if options.has_engines else None
         self._episodes = None
-        if options.generate_hook is not None:
-            route = GenerateRoute(source, options, options.max_length or source.info.max_positions)
-            self._episodes = Episodes(options.generate_hook, args, maker, route, stop)
+        if options.players or options.has_engines:
+            player = player_of(options, source, args)
+            self._episodes = Host(player, maker, served, stop, self._pool)
         self.shown: list[dict[str, Any]] = []  # of the latest step
         self.metrics: dict[str, float] = {}
 
@@ -61,6 +64,7 @@ class Rollouts:
             "withdraw": judge.withdraw,
             "verdicts": judge.verdicts,
             "episodes": self._episodes,
+            "publish_weights": self._pool and self._pool.publish,
             "record": self._record,
             **self._step_hooks.given(),
         }
@@ -72,6 +76,8 @@ class Rollouts:
         self._judge.close()
         if self._episodes is not None:
             self._episodes.close()
+        if self._pool is not None:
+            self._pool.close()
 
     def _record(self, groups: list[_engine.Group], advantages: list[float]) -> None:
         rest = iter(advantages)
@@ -82,6 +88,7 @@ class Rollouts:
         notes = [json.loads(each.grade.notes) for group in groups for each in group.samples]
         repetitive = sum("repetitive" in each for each in notes)
         self.metrics = {"rollout/repetition_frac": repetitive / len(notes)}
+        self.metrics |= self._pool.take_metrics() if self._pool else {}
 
 
 def local_teacher(options: TrainOptions, student: ModelSource) -> ModelSource | None:

@@ -1,8 +1,11 @@
 """The engine's sampling options, from a command's."""
 
+from typing import Any
+
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.options import EvalOptions, GenerateOptions, TrainOptions
+from inphase.serve_options import ServeOptions
 from inphase.source import ModelSource
 
 
@@ -24,8 +27,20 @@ def sampling_options(
         top_k=options.top_k,
         stop_tokens=[*source.stop_tokens, *options.stop_token_ids],
         seed=options.seed,
-        max_sequences=options.max_sequences,
-        prefill_tokens=options.microbatch_tokens,
-        cache_bytes=int(options.cache_gib * 2**30),
-        graphs=options.cuda_graphs,
+        **engine_settings(options),
     )
+
+
+def engine_settings(
+    options: TrainOptions | EvalOptions | GenerateOptions | ServeOptions,
+) -> dict[str, Any]:
+    """Those that concern speed and memory."""
+    return {
+        "max_sequences": options.max_sequences,
+        "prefill_tokens": options.microbatch_tokens,
+        "cache_bytes": int(options.cache_gib * 2**30),
+        "graphs": options.cuda_graphs,
+        "speculate": options.speculate,
+        "draft_tokens": options.draft_tokens,
+        "draft_batch": options.draft_batch,
+    }

@@ -10,7 +10,7 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.files import read_json_object
 from inphase.messages import first_line
-from inphase.options import ModelOptions
+from inphase.options import DecodingOptions, ModelOptions
 from inphase.run_folder import MARKER
 from inphase.tokenizer import Tokenizer
 
@@ -63,8 +63,10 @@ class ModelSource:
         self.fetch_weights()
         seed = options.seed if self.random_weights else None
         adapter = options.adapter or ""
+        drafts = isinstance(options, DecodingOptions) and options.speculate == "mtp"
+        tuning = _engine.Tuning(has_predictor=drafts)
         return _engine.Model(
-            str(self.folder), options.device, options.dtype, seed, options.exact, adapter
+            str(self.folder), options.device, options.dtype, seed, options.exact, adapter, tuning
         )
 
     def fingerprint(self) -> str:

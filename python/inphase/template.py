@@ -37,9 +37,14 @@ class ChatTemplate:
         self._end_of_turn = re.compile(rf"(\s*({'|'.join(map(re.escape, tokens))}))?")
 
     def render(
-        self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        add_generation_prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         chat = {
+            **(variables or {}),
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,

@@ -1,5 +1,6 @@
 """A training job: check everything, claim the folder, and hand over to the engine's loop."""
 
+import gc
 import math
 import os
 from contextlib import ExitStack, closing
@@ -201,6 +202,9 @@ class Job:
 
     def _loop(self, run: _engine.Run, mesh: _engine.Mesh, log: MetricsLog) -> bool:
         with ExitStack() as held:
+            if gc.get_freeze_count() == 0:  # or every few steps, a collection goes through torch
+                gc.freeze()
+                held.callback(gc.unfreeze)
             hooks = Hooks(
                 model=run.model,
                 mesh=mesh,

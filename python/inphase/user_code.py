@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -115,14 +115,18 @@ class Hook:
         with self.blamed():
             return self.function(self._args, *arguments, **keywords)
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except Interrupted:
-            raise
-        except (Exception, SystemExit) as error:
-            raise InputError(f"{self.title} failed: {located(error)}") from error
+    def blamed(self) -> AbstractContextManager[None]:
+        return blamed(self.title)
+
+
+@contextmanager
+def blamed(title: str) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{title} failed: {located(error)}") from error
 
 
 def _run_file(file: str, source: str) -> ModuleType:

@@ -22,6 +22,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 void bind_parallel(py::module_& module);
 void bind_model(py::module_& module);
 void bind_groups(py::module_& module);
+void bind_service(py::module_& module);
 void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_testing(py::module_& module);

@@ -16,14 +16,16 @@ void bind_groups(py::module_& module) {
 
   py::class_<Sample>(module, "Sample")
       .def(py::init([](Tokens prompt, Reply reply, int64_t member, std::vector<uint8_t> loss_mask,
-                       Grade grade) {
+                       Grade grade, std::vector<int32_t> versions) {
              return Sample{.prompt = std::move(prompt),
                            .reply = std::move(reply),
                            .member = member,
+                           .versions = std::move(versions),
                            .loss_mask = std::move(loss_mask),
                            .grade = std::move(grade)};
            }),
-           "prompt"_a, "reply"_a, "member"_a, "loss_mask"_a, "grade"_a)
+           "prompt"_a, "reply"_a, "member"_a, "loss_mask"_a, "grade"_a,
+           "versions"_a = std::vector<int32_t>())
       .def_readonly("prompt", &Sample::prompt)
       .def_readonly("reply", &Sample::reply)
       .def_readonly("member", &Sample::member)

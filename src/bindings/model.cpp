@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "bindings/sampler_stats.h"
 #include "core/device.h"
 #include "core/error.h"
 #include "rl/replicas.h"
@@ -114,16 +115,17 @@ void converse_with(Policy& policy, py::handle partner, const SamplingOptions& op
       stop_check(should_stop));
 }
 
-std::map<std::string, int64_t> sampler_stats(const Policy& policy) {
-  const SamplerStats& stats = policy.sampler.stats();
-  return {{"prefill_tokens", stats.prefill_tokens},
-          {"decode_steps", stats.decode_steps},
-          {"preemptions", stats.preemptions},
-          {"cache_bytes", stats.cache_bytes}};
+void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
+  export_model(policy.folder, weights_of(*policy.model, policy.folder), folder,
+               {.dtype = dtype, .has_predictor = policy.model->predictor() != nullptr});
 }
 
-void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
-  export_model(policy.folder, weights_of(*policy.model, policy.folder), folder, {.dtype = dtype});
+Speculation::Method method_of(const std::string& name) {
+  using Method = Speculation::Method;
+  const std::map<std::string, Method> methods = {
+      {"none", Method::kNone}, {"ngram", Method::kLookup}, {"mtp", Method::kPredictor}};
+  require(methods.contains(name), "unknown kind of speculation '", name, "'");
+  return methods.at(name);
 }
 
 void bind_requests(py::module_& module) {
@@ -135,10 +137,15 @@ void bind_requests(py::module_& module) {
       .def_readonly("max_new_tokens", &Row::max_new_tokens);
 
   py::class_<Reply>(module, "Reply")
-      .def(py::init([](Tokens tokens, std::vector<float> logprobs, bool truncated) {
-             return Reply{std::move(tokens), std::move(logprobs), truncated, {}, /*ended=*/true};
+      .def(py::init([](Tokens tokens, std::vector<float> logprobs, bool truncated, int64_t drafted,
+                       int64_t accepted) {
+             return Reply{
+                 std::move(tokens), std::move(logprobs), truncated, {}, /*ended=*/true, drafted,
+                 accepted};
            }),
-           "tokens"_a, "logprobs"_a, "truncated"_a)
+           "tokens"_a, "logprobs"_a, "truncated"_a, "drafted"_a = 0, "accepted"_a = 0)
+      .def_readonly("drafted", &Reply::drafted)
+      .def_readonly("accepted", &Reply::accepted)
       .def_readonly("ended", &Reply::ended)
       .def_readonly("tokens", &Reply::tokens)
       .def_readonly("logprobs", &Reply::logprobs)
@@ -149,7 +156,8 @@ void bind_requests(py::module_& module) {
   py::class_<SamplingOptions>(module, "SamplingOptions")
       .def(py::init([](int64_t max_new_tokens, int64_t group_size, float temperature, float top_p,
                        int64_t top_k, Tokens stop_tokens, uint64_t seed, int64_t max_sequences,
-                       int64_t prefill_tokens, int64_t cache_bytes, bool graphs, bool keep_routes) {
+                       int64_t prefill_tokens, int64_t cache_bytes, bool graphs, bool keep_routes,
+                       const std::string& speculate, int64_t draft_tokens, int64_t draft_batch) {
              return SamplingOptions{max_new_tokens,
                                     group_size,
                                     {temperature, top_p, top_k},
@@ -160,24 +168,30 @@ void bind_requests(py::module_& module) {
                                     prefill_tokens,
                                     cache_bytes,
                                     graphs,
+                                    {method_of(speculate), draft_tokens, draft_batch},
                                     keep_routes};
            }),
            py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens, "group_size"_a = 1,
            "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "stop_tokens"_a = Tokens(),
            "seed"_a = 0, "max_sequences"_a = defaults.max_sequences,
            "prefill_tokens"_a = defaults.prefill_tokens, "cache_bytes"_a = 0, "graphs"_a = true,
-           "keep_routes"_a = false);
+           "keep_routes"_a = false, "speculate"_a = "none",
+           "draft_tokens"_a = defaults.speculation.draft_tokens, "draft_batch"_a = 0);
 
   py::class_<Tuning>(module, "Tuning")
       .def(py::init([](const std::string& quantization, int64_t int4_group_size,
-                       double balance_loss_coef, double indexer_loss_coef) {
+                       double balance_loss_coef, double indexer_loss_coef, bool has_predictor,
+                       double predictor_loss_coef) {
              Tuning tuning = {.balance_loss_coef = balance_loss_coef,
-                              .indexer_loss_coef = indexer_loss_coef};
+                              .indexer_loss_coef = indexer_loss_coef,
+                              .has_predictor = has_predictor,
+                              .predictor_loss_coef = predictor_loss_coef};
              tuning.set_quantisation(quantization, int4_group_size);
              return tuning;
            }),
            py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = 128,
-           "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0);
+           "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0, "has_predictor"_a = false,
+           "predictor_loss_coef"_a = 0.0);
 }
 
 }  // namespace
@@ -211,7 +225,7 @@ void bind_model(py::module_& module) {
       .def("generate", generate, "prompts"_a, "options"_a, "should_stop"_a = py::none(),
            WithoutGil())
       .def("converse", converse_with, "partner"_a, "options"_a, "should_stop"_a, WithoutGil())
-      .def("sampler_stats", sampler_stats)
+      .def("sampler_stats", [](const Policy& policy) { return by_name(policy.sampler.stats()); })
       .def("gradients", gradients, "rows"_a, "microbatch_tokens"_a = microbatch_tokens,
            "recompute"_a = "auto", "shared_tokens"_a = 0, WithoutGil())
       .def("export", export_policy, "folder"_a, "dtype"_a = "", WithoutGil());

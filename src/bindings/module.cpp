@@ -66,6 +66,7 @@ PYBIND11_MODULE(_engine, module) {
   bind_parallel(module);
   bind_model(module);
   bind_groups(module);
+  bind_service(module);
   bind_run(module);
   bind_ops(module);
   bind_testing(module);

@@ -49,8 +49,12 @@ bool run_with_hooks(Run& run, py::handle object) {
   if (!episodes.is_none()) {
     connect(hooks.start_episodes, episodes, "start");
     connect(hooks.finish_episodes, episodes, "finish");
-    hooks.converse = [next = method<std::vector<Row>>(episodes, "converse")](
-                         const std::vector<Reply>& replies) { return as_prompts(next(replies)); };
+    connect(hooks.drop_episodes, episodes, "drop");
+    connect(hooks.publish_weights, object, "publish_weights");
+    if (!hooks.publish_weights) {
+      hooks.converse = [next = method<std::vector<Row>>(episodes, "converse")](
+                           const std::vector<Reply>& replies) { return as_prompts(next(replies)); };
+    }
   }
   const py::gil_scoped_release no_gil;
   return run.run(hooks);

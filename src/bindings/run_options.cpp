@@ -109,7 +109,10 @@ PolicyLossOptions read_policy_loss(const OptionReader& read) {
 Tuning read_tuning(const OptionReader& read) {
   Tuning tuning = {.balance_loss_coef = read.get<double>("balance_loss_coef"),
                    .selection_bias_rate = read.get<double>("selection_bias_rate"),
-                   .indexer_loss_coef = read.get<double>("indexer_loss_coef")};
+                   .indexer_loss_coef = read.get<double>("indexer_loss_coef"),
+                   .predictor_loss_coef = read.get<double>("mtp_loss_coef")};
+  tuning.has_predictor =
+      tuning.predictor_loss_coef > 0 || read.get<std::string>("speculate") == "mtp";
   tuning.set_quantisation(read.get<std::string>("quantization"),
                           read.get<int64_t>("int4_group_size"));
   return tuning;

@@ -141,7 +141,9 @@ class Planner {
 
 Shards plan_shards(const ModelFolder& source, const WeightSource& weights,
                    const ExportOptions& options) {
-  const auto model = source.declare({.tuning = options.int4 ? options.int4->tuning : Tuning()});
+  Tuning tuning = options.int4 ? options.int4->tuning : Tuning();
+  tuning.has_predictor = options.has_predictor;
+  const auto model = source.declare({.tuning = tuning});
   Planner planner(source, weights, options);
   for (const SectionRef& ref : sections_of(model->parameters())) {
     planner.add(ref.section(), ref.parameter->spec());

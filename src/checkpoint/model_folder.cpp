@@ -199,6 +199,8 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
     options.lora = adapter->options();
   }
   auto model = declare(options);
+  require(model->predictor() == nullptr || random_seed_ || find(kPredictorTensor) != nullptr,
+          path_.string(), " holds no MTP head: it lacks the tensor ", kPredictorTensor);
   options.mesh.together([&] {
     if (options.mesh.world.is_first()) {
       check_tied_copies();

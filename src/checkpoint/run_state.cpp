@@ -114,6 +114,10 @@ void remove_all_but_last(const Path& out, int64_t keep) {
   }
 }
 
+bool holds_predictor(const StoredPieces& masters) {
+  return std::ranges::count(masters.names(), kPredictorTensor) > 0;
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(Path folder)
@@ -182,8 +186,7 @@ std::optional<Adapter> Checkpoint::adapter() const {
 WeightSource Checkpoint::weights(const ModelFolder& source) const {
   const std::optional<Adapter> trained = adapter();
   StoredPieces pieces = masters();
-  require_a_place_for_all(pieces,
-                          *source.declare({.lora = trained ? trained->options() : LoraOptions()}));
+  require_a_place_for_all(pieces, source, trained ? trained->options() : LoraOptions());
   WeightSource saved = [pieces = std::move(pieces)](const Section& section, const Box& box) {
     return pieces.read(section.name, section.shape, box);
   };
@@ -196,12 +199,16 @@ WeightSource Checkpoint::weights(const ModelFolder& source) const {
 void Checkpoint::export_to(const Path& destination, const ModelFolder& source,
                            ExportOptions options) const {
   options.int4 = state_.int4;
+  options.has_predictor = holds_predictor(masters());
   export_model(source, weights(source), destination, options);
 }
 
-void Checkpoint::require_a_place_for_all(const StoredPieces& masters, Model& whole_model) const {
+void Checkpoint::require_a_place_for_all(const StoredPieces& masters, const ModelFolder& source,
+                                         const LoraOptions& lora) const {
+  const auto whole_model =
+      source.declare({.lora = lora, .tuning = Tuning::with_predictor(holds_predictor(masters))});
   std::set<std::string> places;
-  for (const SectionRef& ref : sections_of(whole_model.parameters())) {
+  for (const SectionRef& ref : sections_of(whole_model->parameters())) {
     places.insert(ref.section().name);
   }
   for (const std::string& name : masters.names()) {
@@ -213,7 +220,7 @@ void Checkpoint::require_a_place_for_all(const StoredPieces& masters, Model& who
 void Checkpoint::restore(const ModelFolder& source, Model& model,
                          const std::vector<SavedTensor>& optimizer) const {
   const StoredPieces saved = masters();
-  require_a_place_for_all(saved, *source.declare({.lora = model.lora()}));
+  require_a_place_for_all(saved, source, model.lora());
   const StoredPieces saved_moments = moments();
   const bool trains = !std::ranges::all_of(model.parameters(), &Parameter::is_frozen);
   require(!trains || saved_moments.empty() == optimizer.empty(), folder_.string(),

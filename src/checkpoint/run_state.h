@@ -52,7 +52,8 @@ class Checkpoint {
                const std::vector<SavedTensor>& optimizer) const;
 
  private:
-  void require_a_place_for_all(const StoredPieces& masters, Model& whole_model) const;
+  void require_a_place_for_all(const StoredPieces& masters, const ModelFolder& source,
+                               const LoraOptions& lora) const;
 
   Path folder_;
   RunState state_;

@@ -42,6 +42,16 @@ void copy_blocks(const Tensors& tensors, int64_t count, const Copies& copies, at
   }
 }
 
+void clear_rows(const Tensors& tensors, const std::vector<int64_t>& rows, at::Device device) {
+  if (rows.empty()) {
+    return;
+  }
+  const Tensor indices = upload(rows, device);
+  for (const Tensor& tensor : tensors) {
+    tensor.index_fill_(0, indices, 0);
+  }
+}
+
 }  // namespace
 
 size_t CacheLayout::add_per_token(Entry entry) {
@@ -67,13 +77,21 @@ Cache::Cache(const CacheLayout& layout, int64_t slots, int64_t pages, at::Device
       slots_(slots),
       pages_(pages),
       per_token_(allocate(layout.per_token, pages * kPageTokens, device)),
-      per_slot_(allocate(layout.per_slot, slots, device)) {}
+      per_slot_(allocate(layout.per_slot, slots, device)) {
+  for (size_t index = 0; index < per_slot_.size(); ++index) {
+    if (layout.per_slot[index].is_scratch) {
+      scratch_.push_back(per_slot_[index]);
+    }
+  }
+}
 
 void Cache::clear_slots(const std::vector<int64_t>& slots) {
-  const Tensor indices = upload(slots, device_);
-  for (const Tensor& tensor : per_slot_) {
-    tensor.index_fill_(0, indices, 0);
-  }
+  clear_rows(per_slot_, slots, device_);
+}
+
+void Cache::restore_slots(const Copies& copies) {
+  copy_slots(copies);
+  clear_rows(scratch_, copies.to, device_);
 }
 
 void Cache::copy_slots(const Copies& copies) {

@@ -11,6 +11,9 @@ struct CacheLayout {
     std::vector<int64_t> shape;
     at::ScalarType dtype;
     int64_t tokens_per_row = 1;  // of a tensor that grows with a sequence; it divides a page's
+
+    /// Of a slot's notes that only decode steps keep, and that are spent at a page's edge.
+    bool is_scratch = false;
   };
 
   /// Both return the tensor's index in the Cache.
@@ -41,6 +44,9 @@ class Cache {
 
   void clear_slots(const std::vector<int64_t>& slots);
   void copy_slots(const Copies& copies);
+
+  /// Copies slots that stand at a page's edge, so that a prefill can go on from them.
+  void restore_slots(const Copies& copies);
   void copy_pages(const Copies& copies);
 
  private:
@@ -49,6 +55,7 @@ class Cache {
   int64_t pages_;
   Tensors per_token_;
   Tensors per_slot_;
+  Tensors scratch_;  // among those
 };
 
 }  // namespace inphase

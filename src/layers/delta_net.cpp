@@ -92,7 +92,9 @@ DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
       {{shape_.conv_width, shape_.conv_columns()}, parameters.options().dtype().toScalarType()});
   states_ = context.cache.add_per_slot(
       {{shape_.value_heads, shape_.value_width, shape_.key_width}, at::kFloat});
-  recent_ = context.cache.add_per_slot({{shape_.value_heads, recent_floats(context)}, at::kFloat});
+  recent_ = context.cache.add_per_slot({.shape = {shape_.value_heads, recent_floats(context)},
+                                        .dtype = at::kFloat,
+                                        .is_scratch = true});
   context.cache.conv_width = shape.conv_width;
 }
 

@@ -83,7 +83,7 @@ Tensor Head::differentiate(const Tensor& logits, const Tensor& targets,
 }
 
 Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
-                      const TokenLoss& loss, int64_t first_target) const {
+                      const TokenLoss& loss, int64_t first_target, bool borrows) const {
   const int64_t step = piece_rows(hidden.size(0), distribution);
   Tensor d_hidden = at::empty_like(hidden);
   for (int64_t first = 0; first < hidden.size(0); first += step) {
@@ -95,7 +95,7 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
 
     // The factors go on the narrow side of each product, at first in the result's place.
     Tensor d_x = own(d_hidden);
-    if (!weight().is_frozen()) {
+    if (!weight().is_frozen() && !borrows) {
       ops::accumulate_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, factors));
     }
     at::mul_out(d_x, ops::project_back(piece, weight().value()), factors);

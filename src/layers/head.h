@@ -34,9 +34,9 @@ class Head {
 
   /// Adds the loss's gradient to the weight's, and returns this rank's part of the one for
   /// `hidden`. Each piece's logits are computed once, and turned into their own gradient while
-  /// they are at hand.
+  /// they are at hand. A loss that only borrows the head leaves the weight's gradient alone.
   Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
-                  const TokenLoss& loss, int64_t first_target) const;
+                  const TokenLoss& loss, int64_t first_target, bool borrows = false) const;
 
   /// The most memory that the logits of so many rows take at once.
   int64_t working_bytes(int64_t rows) const;

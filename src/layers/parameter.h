@@ -110,6 +110,9 @@ class Parameters {
   Parameter& add(ParameterSpec spec);
   Parameter& add(std::string name, const std::vector<int64_t>& shape, Init init, Split split);
 
+  /// None that is added from now on will learn.
+  void freeze_the_rest() { frozen_base_ = true; }
+
   /// Those that were added since the last call.
   Unit close_unit() { return std::exchange(open_unit_, {}); }
   Unit all();

@@ -117,17 +117,28 @@ void require_silu(const ModelConfig& config) {
   }
 }
 
+std::vector<Block> build_layer(const ModelConfig& config, const LayerContext& context,
+                               const std::string& name, int64_t layer,
+                               const DecoderOptions& options, const MixerBuilder& mixer) {
+  const auto feed_forward = [&]() -> std::unique_ptr<Branch> {
+    if (!options.sparse.empty() && options.sparse[layer]) {
+      return std::make_unique<Mixture>(context, name + ".mlp", layer, options.mixture);
+    }
+    return std::make_unique<Mlp>(context, name + ".mlp", config.text.size("intermediate_size"),
+                                 options.mlp_bias);
+  };
+  std::vector<Block> blocks;
+  const RmsNorm mixer_norm(context, name + ".input_layernorm", options.norm);
+  blocks.emplace_back(context, mixer_norm, mixer(layer, name));
+  const RmsNorm mlp_norm(context, name + ".post_attention_layernorm", options.norm);
+  blocks.emplace_back(context, mlp_norm, feed_forward());
+  return blocks;
+}
+
 Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
                     const std::string& prefix, const DecoderOptions& options,
                     const MixerBuilder& mixer) {
   require_silu(config);
-  const auto feed_forward = [&](int64_t layer, const std::string& name) -> std::unique_ptr<Branch> {
-    if (!options.sparse.empty() && options.sparse[layer]) {
-      return std::make_unique<Mixture>(context, name, layer, options.mixture);
-    }
-    return std::make_unique<Mlp>(context, name, config.text.size("intermediate_size"),
-                                 options.mlp_bias);
-  };
   Trunk trunk = {.final_norm = options.norm};
   if (std::ranges::count(options.sparse, true) > 0) {
     trunk.routing = options.mixture.router;
@@ -135,13 +146,8 @@ Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
   const Range layers = own_layers(config, context.mesh);
   for (int64_t layer = layers.begin; layer < layers.end(); ++layer) {
     const std::string name = c10::str(prefix, "layers.", layer);
-    const auto norm = [&](const char* suffix) {
-      return RmsNorm(context, name + suffix, options.norm);
-    };
-    const RmsNorm mixer_norm = norm(".input_layernorm");
-    trunk.blocks.emplace_back(context, mixer_norm, mixer(layer, name));
-    const RmsNorm mlp_norm = norm(".post_attention_layernorm");
-    trunk.blocks.emplace_back(context, mlp_norm, feed_forward(layer, name + ".mlp"));
+    std::ranges::move(build_layer(config, context, name, layer, options, mixer),
+                      std::back_inserter(trunk.blocks));
   }
   return trunk;
 }

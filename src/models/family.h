@@ -5,6 +5,7 @@
 #include "layers/attention.h"
 #include "layers/block.h"
 #include "layers/mixture.h"
+#include "layers/predictor.h"
 #include "models/config.h"
 
 namespace inphase {
@@ -18,6 +19,9 @@ struct Trunk {
   StreamOptions residual;
   RouterOptions routing;  // with no experts in a dense model
   bool has_indexers = false;
+
+  /// Declares the MTP head. Empty if the family has none that we run.
+  std::function<Predictor(const LayerContext& context)> build_predictor;
 };
 
 /// `prefix` starts the name of every tensor of the trunk.
@@ -77,6 +81,11 @@ struct DecoderOptions {
 
 /// Makes the sequence mixer of one layer, whose tensor names start with `name`.
 using MixerBuilder = std::function<std::unique_ptr<Branch>(int64_t layer, const std::string& name)>;
+
+/// One layer's two blocks. The mixer is made on request, since parameters keep their order.
+std::vector<Block> build_layer(const ModelConfig& config, const LayerContext& context,
+                               const std::string& name, int64_t layer,
+                               const DecoderOptions& options, const MixerBuilder& mixer);
 
 /// Layers of a sequence mixer and a SwiGLU network or experts, under the usual Hugging Face names.
 Trunk build_decoder(const ModelConfig& config, const LayerContext& context,

@@ -44,10 +44,30 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
                                      numerics);
     }
   }
+  if (tuning_.has_predictor) {
+    add_predictor(trunk);
+  }
   check_numerics();
   if (pp.size() == 1) {
     check_lora_targets();
   }
+}
+
+void Model::add_predictor(const Trunk& trunk) {
+  require(trunk.build_predictor != nullptr, "a model of the type ", config_.model_type,
+          " has no MTP head that inphase runs; those of Qwen3.5 and Qwen3-Next do");
+  require(mesh_.tp.size() * mesh_.cp.size() * mesh_.pp.size() * mesh_.ep.size() == 1,
+          "the MTP head does not go with --tp, --cp, --pp or --ep");
+  require(tuning_.predictor_loss_coef == 0 || lora_.rank == 0,
+          "--mtp-loss-coef does not go with LoRA, whose adapter has no place for that head");
+  parameters_.close_unit();
+  if (tuning_.predictor_loss_coef == 0) {
+    parameters_.freeze_the_rest();
+  }
+  static const LoraOptions no_adapter;
+  static const Tuning no_tuning;
+  predictor_ = std::make_unique<Predictor>(trunk.build_predictor(
+      {parameters_, cache_layout_, config_.hidden_width, numerics_, no_adapter, mesh_, no_tuning}));
 }
 
 void Model::check_numerics() const {

@@ -35,6 +35,7 @@ class Model {
   const TokenTable& embedding() const { return *embedding_; }        // on the first stage
   const Head& head() const { return *head_; }                        // on the last
   const ValueHead* value_head() const { return value_head_.get(); }  // a critic's, in its place
+  const Predictor* predictor() const { return predictor_.get(); }    // if the tuning asks for it
 
   /// Of the whole model. It has no experts if that is dense.
   const RouterOptions& routing() const { return routing_; }
@@ -69,6 +70,7 @@ class Model {
   void check_tokens(const Tokens& tokens, const char* owner, size_t index) const;
 
  private:
+  void add_predictor(const Trunk& trunk);
   void check_numerics() const;
   void check_tuning(const Trunk& trunk) const;
   void check_lora_targets();
@@ -88,6 +90,7 @@ class Model {
   std::unique_ptr<RmsNorm> final_norm_;
   std::unique_ptr<Head> head_;
   std::unique_ptr<ValueHead> value_head_;
+  std::unique_ptr<Predictor> predictor_;
 };
 
 inline constexpr const char* kEmbeddingName = "embed_tokens.weight";

@@ -71,7 +71,16 @@ Trunk build(const ModelConfig& config, const LayerContext& context, const std::s
     return std::make_unique<DeltaNet>(context, name + ".linear_attn", delta_net, stored);
   };
   options.norm = norm;
-  return build_decoder(config, context, prefix, options, mixer);
+  Trunk trunk = build_decoder(config, context, prefix, options, mixer);
+  trunk.build_predictor = [&config, options, attention](const LayerContext& own) {
+    const auto attend = [&](int64_t /*layer*/, const std::string& name) {
+      return std::make_unique<Attention>(own, name + ".self_attn", attention);
+    };
+    return Predictor(own, options.norm, [&](const std::string& name) {
+      return build_layer(config, own, name, config.layers - 1, options, attend);
+    });
+  };
+  return trunk;
 }
 
 }  // namespace

@@ -63,7 +63,9 @@ void Buffer::write(const Path& folder) const {
   if (size() == 0) {
     return;
   }
-  Json json = {{"format_version", kFormatVersion}, {"unfinished", unfinished}, {"ended", ended}};
+  std::deque<Group> to_do = playing;
+  to_do.insert(to_do.end(), unfinished.begin(), unfinished.end());
+  Json json = {{"format_version", kFormatVersion}, {"unfinished", to_do}, {"ended", ended}};
   File arrays = File::create(folder / kArraysFile);
   int64_t end = 0;
   move_arrays_out(json, arrays, end);

@@ -12,10 +12,12 @@ struct Buffer {
   static Buffer read(const Path& folder);
   void write(const Path& folder) const;
 
-  int64_t size() const { return std::ssize(unfinished) + std::ssize(ended); }
+  int64_t size() const { return std::ssize(unfinished) + under_way(); }
+  int64_t under_way() const { return std::ssize(ended) + std::ssize(playing); }
 
   std::deque<Group> unfinished;  // with replies to begin or to carry on
   std::deque<Group> ended;       // in the order in which they did, and not yet judged
+  std::deque<Group> playing;     // their episodes have started; a checkpoint has them as unfinished
 };
 
 }  // namespace inphase

@@ -54,6 +54,7 @@ Collector::Collector(Policy& policy, const RunOptions& options, const Hooks& hoo
 std::vector<Group> Collector::collect() {
   restart_unusable_groups();
   const int64_t wanted = options_.batch_size_at(state_.step);
+  await_episodes(wanted);  // before newer weights go out to the engines
   const int64_t last_step =
       std::min(state_.step + options_.collect.steps_ahead, options_.steps - 1);
   int64_t in_stock = 0;
@@ -65,11 +66,12 @@ std::vector<Group> Collector::collect() {
   while (std::ssize(kept) < wanted) {
     const int64_t missing = wanted - std::ssize(kept);
     // Groups that have ended may yet be dropped, but judging them is cheaper than another wave.
-    sample_until(buffer_.ended.empty() ? missing : 0);
+    sample_until(buffer_.under_way() == 0 ? missing : 0);
+    await_episodes(missing);
     judge(std::min(missing, std::ssize(buffer_.ended)), kept);
   }
   settle_leftovers();
-  if (sampled_tokens_ > 0) {
+  if (sampled_tokens_ > 0 && metrics_["perf/rollout_time"] > 0) {
     metrics_["perf/tokens_per_gpu_per_sec"] = static_cast<double>(sampled_tokens_) /
                                               metrics_["perf/rollout_time"] /
                                               static_cast<double>(mesh().world.size());
@@ -95,35 +97,37 @@ bool Collector::is_usable(const Group& group) const {
           std::ranges::all_of(group.samples, has_right_routes));
 }
 
+void Collector::restart(Group group) {
+  referee_.forget(group.id);
+  group.samples.clear();
+  buffer_.unfinished.push_back(std::move(group));
+  ++metrics_["rollout/restarted_groups"];
+}
+
 void Collector::restart_unusable_groups() {
-  Buffer usable;
-  int64_t restarted = 0;
+  if (options_.collect.max_staleness) {
+    metrics_["rollout/restarted_groups"] = 0;
+  }
+  Buffer before = std::exchange(buffer_, {.playing = buffer_.playing});
   const auto sort_out = [&](std::deque<Group>& groups, std::deque<Group>& place) {
     for (Group& group : groups) {
       require(group.row >= 0 && group.row < options_.row_count,
               "the checkpoint's buffer names row ", group.row, ", which the data lacks");
       if (is_usable(group)) {
         place.push_back(std::move(group));
-        continue;
+      } else {
+        restart(std::move(group));
       }
-      referee_.forget(group.id);
-      group.samples.clear();
-      usable.unfinished.push_back(std::move(group));
-      ++restarted;
     }
   };
-  sort_out(buffer_.ended, usable.ended);
-  sort_out(buffer_.unfinished, usable.unfinished);
-  buffer_ = std::move(usable);
-  if (options_.collect.max_staleness || restarted > 0) {
-    metrics_["rollout/restarted_groups"] = static_cast<double>(restarted);
-  }
+  sort_out(before.ended, buffer_.ended);
+  sort_out(before.unfinished, buffer_.unfinished);
 }
 
-void Collector::sample_until(int64_t ended_groups) {
-  while (std::ssize(buffer_.ended) < ended_groups) {
+void Collector::sample_until(int64_t groups_under_way) {
+  while (buffer_.under_way() < groups_under_way) {
     Stopwatch watch(policy_.model->device());
-    const int64_t needed = ended_groups - std::ssize(buffer_.ended);
+    const int64_t needed = groups_under_way - buffer_.under_way();
     const CollectOptions& collect = options_.collect;
     const int64_t unit = collect.over_sampling > 0 ? collect.over_sampling : options_.batch_size;
     const int64_t count = collect.is_dynamic() ? round_up(needed, unit) : needed;
@@ -133,13 +137,18 @@ void Collector::sample_until(int64_t ended_groups) {
     SamplingOptions sampling = options_.sampling;
     const RandomKey random = RandomKey(options_.seed).with("rollout").with(state_.step);
     sampling.seed = (waves_ == 0 ? random : random.with(waves_)).bits();
-    ++waves_;
-    if (hooks_.converse) {
+    if (waves_++ == 0 && hooks_.publish_weights) {
+      publish_weights();
+    }
+    if (hooks_.start_episodes) {
       play(std::move(wave), sampling);
     } else {
       sample(std::move(wave), needed, sampling);
     }
     metrics_["perf/rollout_time"] += watch.lap();
+    if (hooks_.converse) {
+      await_episodes(buffer_.under_way());
+    }
   }
 }
 
@@ -240,25 +249,49 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
 }
 
 void Collector::play(std::vector<Group> wave, const SamplingOptions& sampling) {
+  for (Group& group : wave) {
+    group.samples.clear();  // an episode cannot carry on what plain sampling began
+  }
   ask_first_rank(mesh(), [&] {
     hooks_.start_episodes(wave);
     return Json();
   });
-  converse(policy_, sampling, hooks_.converse, hooks_.should_stop);
-  const Json played = ask_first_rank(mesh(), [&] {
-    std::vector<std::vector<Sample>> samples = hooks_.finish_episodes();
-    for (size_t index = 0; index < wave.size(); ++index) {
-      wave[index].samples = std::move(samples.at(index));
-    }
-    return Json(wave);
+  if (hooks_.converse) {
+    converse(policy_, sampling, hooks_.converse, hooks_.should_stop);
+  }
+  std::ranges::move(wave, std::back_inserter(buffer_.playing));
+}
+
+void Collector::publish_weights() {
+  Stopwatch watch(policy_.model->device());
+  const auto weights = std::make_shared<WeightSnapshot>(*policy_.model, policy_.folder);
+  ask_first_rank(mesh(), [&] {
+    hooks_.publish_weights(state_.step, weights);
+    return Json();
   });
-  for (const Json& message : played) {
-    for (Sample& sample : buffer_.ended.emplace_back(message.get<Group>()).samples) {
-      sample.versions.assign(sample.reply.tokens.size(), static_cast<int32_t>(state_.step));
+  metrics_["perf/update_weights_time"] = watch.lap();
+}
+
+void Collector::await_episodes(int64_t ended_groups) {
+  Stopwatch watch(policy_.model->device());
+  for (; std::ssize(buffer_.ended) < ended_groups && !buffer_.playing.empty();
+       buffer_.playing.pop_front()) {
+    auto group = ask_first_rank(mesh(), [&] {
+                   Group played = buffer_.playing.front();
+                   played.samples = hooks_.finish_episodes(played.id);
+                   return Json(played);
+                 }).get<Group>();
+    for (Sample& sample : group.samples) {
+      sample.versions.resize(sample.reply.tokens.size(), static_cast<int32_t>(state_.step));
       sampled_tokens_ += std::ssize(sample.reply.tokens);
     }
+    if (is_usable(group)) {
+      referee_.ensure_submitted({&buffer_.ended.emplace_back(std::move(group))});
+    } else {
+      restart(std::move(group));
+    }
+    metrics_["perf/rollout_time"] += watch.lap();
   }
-  referee_.ensure_submitted(first_of(buffer_.ended, std::ssize(buffer_.ended)));
 }
 
 void Collector::judge(int64_t count, std::vector<Group>& kept) {
@@ -298,6 +331,12 @@ void Collector::settle_leftovers() {
     buffer_.unfinished.clear();
     for (; collect.steps_ahead == 0 && !buffer_.ended.empty(); buffer_.ended.pop_back()) {
       referee_.forget(buffer_.ended.back().id);
+    }
+    for (; collect.steps_ahead == 0 && !buffer_.playing.empty(); buffer_.playing.pop_back()) {
+      ask_first_rank(mesh(), [&] {
+        hooks_.drop_episodes(buffer_.playing.back().id);
+        return Json();
+      });
     }
     metrics_["rollout/discarded_groups"] = static_cast<double>(before - buffer_.size());
   }

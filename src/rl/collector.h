@@ -23,12 +23,15 @@ class Collector {
 
  private:
   void restart_unusable_groups();
+  void restart(Group group);
   bool is_usable(const Group& group) const;
-  void sample_until(int64_t ended_groups);
+  void sample_until(int64_t groups_under_way);
   std::vector<Group> take_buffered(int64_t count);
   void add_rows(std::vector<Group>& wave, int64_t count);
   void sample(std::vector<Group> wave, int64_t needed, const SamplingOptions& sampling);
   void play(std::vector<Group> wave, const SamplingOptions& sampling);
+  void publish_weights();
+  void await_episodes(int64_t ended_groups);
   void judge(int64_t count, std::vector<Group>& kept);
   void settle_leftovers();
   const Mesh& mesh() const { return policy_.model->mesh(); }

@@ -67,13 +67,16 @@ void to_json(Json& json, const Reply& reply) {
           {"logprobs", to_bytes(reply.logprobs)},
           {"truncated", reply.truncated},
           {"routes", to_bytes(reply.routes)},
-          {"ended", reply.ended}};
+          {"ended", reply.ended},
+          {"drafted", reply.drafted},
+          {"accepted", reply.accepted}};
 }
 
 void from_json(const Json& json, Reply& reply) {
   reply = {from_bytes<int32_t>(json.at("tokens")), from_bytes<float>(json.at("logprobs")),
-           json.at("truncated").get<bool>(), from_bytes<int16_t>(json.at("routes")),
-           json.at("ended").get<bool>()};
+           json.at("truncated").get<bool>(),       from_bytes<int16_t>(json.at("routes")),
+           json.at("ended").get<bool>(),           json.at("drafted").get<int64_t>(),
+           json.at("accepted").get<int64_t>()};
 }
 
 void to_json(Json& json, const Group& group) {

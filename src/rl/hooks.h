@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "checkpoint/live_weights.h"
 #include "rl/group.h"
 
 namespace inphase {
@@ -41,10 +42,13 @@ struct Hooks {
 
   // Optional. All ranks must have the same ones, but only the very first calls them.
 
-  /// Together, these three take the place of plain sampling.
+  /// Episodes take the place of plain sampling. Either the run's own sampler answers them, through
+  /// `converse`, or engines elsewhere do while the run goes on, with the weights that it publishes.
   std::function<void(const std::vector<Group>& groups)> start_episodes;
   Conversation converse;
-  std::function<std::vector<std::vector<Sample>>()> finish_episodes;  // for each of those groups
+  std::function<void(int64_t version, std::shared_ptr<WeightSnapshot> weights)> publish_weights;
+  std::function<std::vector<Sample>(int64_t group)> finish_episodes;  // waits for them
+  std::function<void(int64_t group)> drop_episodes;
 
   /// The ids of at most `count` unfinished groups to carry on, and of those that stay behind.
   using Choice = std::pair<std::vector<int64_t>, std::vector<int64_t>>;

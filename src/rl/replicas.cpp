@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rl/collect.h"
+#include "sample/cached_pass.h"
 
 namespace inphase {
 namespace {

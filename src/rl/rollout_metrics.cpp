@@ -42,6 +42,26 @@ Metrics describe_rewards(const Rollout& rollout) {
   return metrics;
 }
 
+/// As means over the replies for which anything was drafted.
+Metrics describe_speculation(const Rollout& rollout) {
+  std::vector<double> rates;
+  std::vector<double> lengths;
+  for (int64_t index = 0; index < rollout.all().size; ++index) {
+    const Sample& sample = rollout[index];
+    const auto accepted = static_cast<double>(sample.reply.accepted);
+    const auto tokens = static_cast<double>(std::ranges::count(sample.loss_mask, 1));
+    if (sample.reply.drafted > 0 && tokens > accepted) {
+      rates.push_back(accepted / static_cast<double>(sample.reply.drafted));
+      lengths.push_back(tokens / (tokens - accepted));
+    }
+  }
+  if (rates.empty()) {
+    return {};
+  }
+  return {{"rollout/spec_accept_rate", mean_of(rates)},
+          {"rollout/spec_accept_length", mean_of(lengths)}};
+}
+
 }  // namespace
 
 Metrics describe(const Rollout& rollout, int64_t version) {
@@ -68,6 +88,7 @@ Metrics describe(const Rollout& rollout, int64_t version) {
       {"rollout/staleness/max", std::ranges::max(staleness)},
   };
   metrics.merge(describe_rewards(rollout));
+  metrics.merge(describe_speculation(rollout));
   return metrics;
 }
 

@@ -4,6 +4,7 @@
 
 #include "rl/lesson.h"
 #include "rl/stopwatch.h"
+#include "sample/speculation.h"
 
 namespace inphase {
 namespace {
@@ -18,6 +19,7 @@ RunOptions validated(RunOptions options) {
     require(!options.sampling.distribution.is_greedy(),
             "learning from replies needs a temperature above 0, or nothing new is ever tried");
   }
+  options.share_prompts = options.share_prompts && options.load.tuning.predictor_loss_coef == 0;
   return options;
 }
 
@@ -78,6 +80,7 @@ Run::Run(RunOptions options)
       companions_(policy_, options_),
       trainee_(*policy_.model, options_.optimizer, options_.recompute),
       order_(options_.row_count, options_.shuffle, options_.seed) {
+  check_speculation(*policy_.model, options_.sampling);
   if (!options_.out.empty()) {
     resume();
   }

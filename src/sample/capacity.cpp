@@ -26,22 +26,49 @@ CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>
       .slots = slots,
       .pages = slots * longest_pages,
       .pages_per_sequence = static_cast<int64_t>(std::bit_ceil<uint64_t>(longest_pages)),
+      .backup_slots = std::min(slots, options.speculation.most_rows()),
   };
   if (capacity.bytes(layout) <= budget_bytes) {
     return capacity;
   }
 
   const int64_t longest_bytes = longest_pages * layout.page_bytes();
-  require(layout.slot_bytes() + longest_bytes <= budget_bytes, "the longest sequence needs ",
-          layout.slot_bytes() + longest_bytes, " bytes of sampling cache, but there are only ",
-          budget_bytes, "; lower max_new_tokens or give the cache more memory");
+  const int64_t slot_bytes = layout.slot_bytes() * (options.speculation.is_on() ? 2 : 1);
+  require(slot_bytes + longest_bytes <= budget_bytes, "the longest sequence needs ",
+          slot_bytes + longest_bytes, " bytes of sampling cache, but there are only ", budget_bytes,
+          "; lower max_new_tokens or give the cache more memory");
   const int64_t typical_pages =
       std::min(longest_pages, ceil_div(halfway_tokens / std::ssize(prompts), kPageTokens) + 1);
-  const int64_t typical_bytes = layout.slot_bytes() + typical_pages * layout.page_bytes();
-  const int64_t others = (budget_bytes - layout.slot_bytes() - longest_bytes) / typical_bytes;
-  capacity.slots = std::min(slots, 1 + others);
+  const int64_t typical_bytes = slot_bytes + typical_pages * layout.page_bytes();
+  capacity.slots = std::min(slots, 1 + (budget_bytes - slot_bytes - longest_bytes) / typical_bytes);
+  capacity.backup_slots = std::min(capacity.slots, capacity.backup_slots);
   if (layout.page_bytes() > 0) {
-    capacity.pages = (budget_bytes - capacity.slots * layout.slot_bytes()) / layout.page_bytes();
+    capacity.pages =
+        (budget_bytes - capacity.all_slots() * layout.slot_bytes()) / layout.page_bytes();
+  }
+  return capacity;
+}
+
+CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
+                                    const SamplingOptions& options, int64_t budget_bytes) {
+  // A sequence has its own slot, two for prefixes, and perhaps a backup.
+  const int64_t seat_bytes = layout.slot_bytes() * (options.speculation.is_on() ? 4 : 3);
+  const int64_t longest_pages = ceil_div(context, kernels::kPageTokens);
+  const int64_t longest_bytes = longest_pages * layout.page_bytes();
+  require(seat_bytes + longest_bytes <= budget_bytes, "a sequence of ", context, " tokens needs ",
+          seat_bytes + longest_bytes, " bytes of cache, but there are only ", budget_bytes,
+          "; lower --max-length or raise --cache-gib");
+  const int64_t for_slots = std::min(budget_bytes / 2, budget_bytes - longest_bytes);
+  const int64_t seats =
+      std::clamp<int64_t>(for_slots / std::max<int64_t>(seat_bytes, 1), 1, options.max_sequences);
+  CacheCapacity capacity = {.slots = seats,
+                            .pages = 2 * seats * longest_pages,
+                            .pages_per_sequence = longest_pages,
+                            .prefix_slots = 2 * seats,
+                            .backup_slots = std::min(seats, options.speculation.most_rows())};
+  if (layout.page_bytes() > 0) {
+    const int64_t for_pages = budget_bytes - capacity.all_slots() * layout.slot_bytes();
+    capacity.pages = std::min(capacity.pages, for_pages / layout.page_bytes());
   }
   return capacity;
 }

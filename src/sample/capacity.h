@@ -6,17 +6,21 @@
 namespace inphase {
 
 struct CacheCapacity {
-  int64_t slots = 0;
+  int64_t slots = 0;  // for running sequences
   int64_t pages = 0;
   int64_t pages_per_sequence = 0;
+  int64_t prefix_slots = 0;
+  int64_t backup_slots = 0;  // the last ones, from which speculation rolls a state back
+
+  int64_t all_slots() const { return slots + prefix_slots + backup_slots; }
 
   int64_t bytes(const CacheLayout& layout) const {
-    return slots * layout.slot_bytes() + pages * layout.page_bytes();
+    return all_slots() * layout.slot_bytes() + pages * layout.page_bytes();
   }
 
   bool covers(const CacheCapacity& other) const {
     return slots >= other.slots && pages >= other.pages &&
-           pages_per_sequence >= other.pages_per_sequence;
+           pages_per_sequence >= other.pages_per_sequence && backup_slots >= other.backup_slots;
   }
 };
 
@@ -24,5 +28,9 @@ struct CacheCapacity {
 /// and otherwise the best split of the budget. Refuses a budget that one sequence does not fit in.
 CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>& prompts,
                             const SamplingOptions& options, int64_t budget_bytes);
+
+/// The cache for prompts that are yet to come, of up to `context` tokens with their replies.
+CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
+                                    const SamplingOptions& options, int64_t budget_bytes);
 
 }  // namespace inphase

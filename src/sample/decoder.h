@@ -2,8 +2,8 @@
 
 #include <c10/core/Event.h>
 
-#include "models/model.h"
 #include "ops/graphs.h"
+#include "sample/draw.h"
 #include "sample/scheduler.h"
 
 namespace inphase {
@@ -19,37 +19,30 @@ struct Step {
   void report_to(Scheduler& scheduler) const;
 };
 
-/// The device's side of sampling: the cache, and the forward passes that fill it. Each slot's
+/// The device's side of sampling: the cache, and the decode steps on it. Each slot's
 /// latest token stays on the device, so a step can be queued before the one before it has finished.
 class Decoder {
  public:
   Decoder(const Model& model, CacheCapacity capacity);
 
   const CacheCapacity& capacity() const { return capacity_; }
+  Cache& cache() { return cache_; }
 
-  /// Caches all but the last of each group's tokens, in passes of bounded size; the next
-  /// decode step reads the last one. Returns the number of tokens that were computed.
-  int64_t prefill(const std::vector<Siblings>& groups, const SamplingOptions& options);
+  /// Before the first step of sequences that were prefilled, or that speculation has moved on.
+  void take_over(const std::vector<Sequence*>& sequences);
 
   Step launch(std::vector<Sequence*> sequences, const SamplingOptions& options);
 
  private:
-  /// Consecutive tokens of a group's history.
-  struct Piece {
-    const Siblings* group;
-    ops::Span span;
-  };
-
-  void run_prefill(const std::vector<Piece>& pieces, bool keep_routes);
-  void fork(const std::vector<Siblings>& groups);
-  Tensor sample(ops::Batch batch, const Tensor& uniforms, const SamplingOptions& options);
+  Tensor sample(ops::Batch batch, const Tensor& uniforms, const RowDistributions& distributions,
+                const SamplingOptions& options);
   Tensor step_on_kernels(const std::vector<Sequence*>& sequences, const SamplingOptions& options);
   Tensor step_as_prefill(const std::vector<Sequence*>& sequences, const SamplingOptions& options);
 
   const Model& model_;
   CacheCapacity capacity_;
   Cache cache_;
-  Tensor latest_tokens_;  // int32 [slots + 1]; padding rows use the last
+  Tensor latest_tokens_;  // int32 [all slots + 1]; padding rows use the last
 
   // A graph reads and writes fixed addresses, and has these options built in.
   Tensor step_inputs_;
@@ -58,9 +51,5 @@ class Decoder {
   std::unique_ptr<ops::Graphs> graphs_;
   std::pair<ops::Distribution, bool> graphs_options_;  // the latter is `keep_routes`
 };
-
-/// Under EP, every forward pass of a sampler needs all ranks of its group. So a rank that has no
-/// more to sample, for whatever reason, calls this, which returns when none has.
-void serve_other_samplers(const Model& model);
 
 }  // namespace inphase

@@ -14,12 +14,31 @@ struct Reply {
   std::vector<int16_t> routes;
 
   bool ended = false;  // else it was set aside, and can be carried on
+
+  // Tokens that speculative decoding guessed, and those of them that were right.
+  int64_t drafted = 0;
+  int64_t accepted = 0;
 };
 
 struct Prompt {
   Tokens tokens;
   int64_t max_new_tokens = 0;  // 0 leaves it to the options
   std::vector<Reply> begun;    // none, or one for each member of the group; not all have ended
+
+  /// On request, the tokens after this one are scored, at temperature 1.
+  std::optional<int64_t> score_from;
+};
+
+struct Speculation {
+  enum class Method { kNone, kLookup, kPredictor };
+
+  Method method = Method::kNone;
+  int64_t draft_tokens = 3;
+  int64_t batch = 0;  // it is used on batches up to this size; 0: on those where it is timed to win
+
+  bool is_on() const { return method != Method::kNone; }
+  int64_t most_rows() const { return !is_on() ? 0 : batch > 0 ? batch : 64; }
+  bool operator==(const Speculation&) const = default;
 };
 
 struct SamplingOptions {
@@ -35,6 +54,7 @@ struct SamplingOptions {
   int64_t prefill_tokens = 8192;  // in one forward pass
   int64_t cache_bytes = 0;        // 0 takes what is needed, up to most of the free memory
   bool graphs = true;
+  Speculation speculation;
 
   bool keep_routes = false;
 

@@ -6,9 +6,6 @@
 namespace inphase {
 namespace {
 
-// Positions and page numbers are 32-bit, and this leaves them ample room.
-constexpr int64_t kMaxNewTokens = int64_t{1} << 24;
-
 void validate(const Model& model, const std::vector<Prompt>& prompts,
               const SamplingOptions& options) {
   options.distribution.validate();
@@ -20,17 +17,7 @@ void validate(const Model& model, const std::vector<Prompt>& prompts,
     require(value > 0, name, " must be positive, but is ", value);
   }
   for (size_t index = 0; index < prompts.size(); ++index) {
-    const int64_t limit = options.reply_limit(prompts[index]);
-    require(limit > 0 && limit <= kMaxNewTokens, "max_new_tokens must be from 1 to ", kMaxNewTokens,
-            ", but is ", limit);
-    require(!prompts[index].tokens.empty(), "prompt ", index, " is empty; it needs a token");
-    model.check_tokens(prompts[index].tokens, "prompt", index);
-    for (const Reply& reply : prompts[index].begun) {
-      require(std::ssize(prompts[index].begun) == options.group_size &&
-                  (reply.ended || std::ssize(reply.tokens) < limit),
-              "the begun replies to prompt ", index, " do not fit its group or its limit");
-      model.check_tokens(reply.tokens, "a reply to prompt", index);
-    }
+    check_prompt(model, prompts[index], index, options);
   }
 }
 
@@ -49,6 +36,12 @@ CacheCapacity agree_on_capacity(const Model& model, const std::vector<Prompt>& p
   capacity.pages = model.mesh().least_in_replica(capacity.pages);
   require(capacity.slots > 0, refusal);
   return capacity;
+}
+
+std::vector<Reply> replies_of(const Job& job) {
+  std::vector<Reply> replies(job.members.size());
+  std::ranges::transform(job.members, replies.begin(), &Sequence::reply);
+  return replies;
 }
 
 enum class Course { kStop, kSetAside, kGoOn };
@@ -91,49 +84,38 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
   if (prompts.empty()) {
     return {};
   }
-  const at::NoGradGuard no_grad;
   // Scheduling follows the plan, not a larger cache left by an earlier call, so that it repeats.
   const CacheCapacity capacity = prepare_decoder(prompts, options);
-  Scheduler scheduler(prompts, options, capacity);
-
-  // A GPU is kept one step ahead of the host, at the price of one wasted token after a stop token.
-  const size_t steps_ahead = model_.device().is_cuda() ? 1 : 0;
-  std::deque<Step> in_flight;
-  const auto take_results = [&](size_t steps_left) {
-    for (; in_flight.size() > steps_left; in_flight.pop_front()) {
-      in_flight.front().report_to(scheduler);
-    }
-    for (const int64_t prompt : scheduler.take_finished_prompts()) {
-      if (watcher.on_group) {
-        watcher.on_group(prompt, scheduler.replies_to(prompt));
-      }
-    }
-  };
-  while (!scheduler.finished()) {
-    const Course course = agree_on_course(model_.mesh(), watcher);
+  Batcher batcher(model_, *decoder_, governor_, capacity, options);
+  Scheduler& scheduler = batcher.scheduler();
+  for (int64_t index = 0; index < std::ssize(prompts); ++index) {
+    scheduler.add(prompts[index], options, options.first_prompt + index);
+  }
+  for (Course course = Course::kGoOn; course == Course::kGoOn && !scheduler.finished();) {
+    course = agree_on_course(model_.mesh(), watcher);
     if (course == Course::kStop) {
       throw Interrupted();
     }
     if (course == Course::kSetAside) {
-      take_results(0);
-      break;
+      batcher.settle();
+    } else {
+      const bool has_run = batcher.advance();
+      TORCH_CHECK(has_run, "the sampler has nothing that it can run");
     }
-    if (const std::vector<Siblings> admitted = scheduler.admit(); !admitted.empty()) {
-      stats_.prefill_tokens += decoder_->prefill(admitted, options);
+    for (const int64_t prompt : scheduler.take_finished_jobs()) {
+      if (watcher.on_group) {
+        watcher.on_group(prompt, replies_of(scheduler.jobs().at(prompt)));
+      }
     }
-    std::vector<Sequence*> sequences = scheduler.plan_step();
-    const bool launching = !sequences.empty();
-    TORCH_CHECK(launching || !in_flight.empty(), "the sampler has nothing that it can run");
-    if (launching) {
-      in_flight.push_back(decoder_->launch(std::move(sequences), options));
-      scheduler.step_launched();
-      ++stats_.decode_steps;
-    }
-    take_results(launching ? steps_ahead : 0);
   }
-  stats_.preemptions = scheduler.preemptions();
-  stats_.cache_bytes = capacity.bytes(model_.cache_layout());
-  return scheduler.take_replies();
+  stats_ = batcher.stats();
+  std::vector<Reply> replies;
+  for (auto& [id, job] : scheduler.jobs()) {
+    for (Sequence& member : job.members) {
+      replies.push_back(std::move(member.reply));
+    }
+  }
+  return replies;
 }
 
 void Sampler::make_room_for_training() {

@@ -2,16 +2,9 @@
 
 #include <functional>
 
-#include "sample/decoder.h"
+#include "sample/batcher.h"
 
 namespace inphase {
-
-struct SamplerStats {
-  int64_t prefill_tokens = 0;
-  int64_t decode_steps = 0;
-  int64_t preemptions = 0;
-  int64_t cache_bytes = 0;
-};
 
 /// Receives the replies to one prompt, as soon as the last of them has ended.
 using GroupListener = std::function<void(int64_t prompt, std::vector<Reply> replies)>;
@@ -23,8 +16,9 @@ struct Watcher {
   std::function<bool()> has_enough;  // then the call returns the replies as far as they have come
 };
 
-/// Continuous batching over a model's live weights. The cache and its graphs are kept from call to
-/// call, but nothing in the cache outlives a call, so the weights may change in between.
+/// Samples whole lists of prompts from a model's live weights. The cache and its graphs are kept
+/// from call to call, but nothing in the cache outlives a call, so the weights may change in
+/// between.
 class Sampler {
  public:
   explicit Sampler(const Model& model) : model_(model) {}
@@ -50,6 +44,7 @@ class Sampler {
 
   const Model& model_;
   std::unique_ptr<Decoder> decoder_;
+  Governor governor_;
   SamplerStats stats_;
 };
 

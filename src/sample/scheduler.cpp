@@ -8,74 +8,120 @@ namespace inphase {
 
 using kernels::kPageTokens;
 
-Scheduler::Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& options,
-                     CacheCapacity capacity)
-    : stop_tokens_(options.stop_tokens),
-      group_size_(options.group_size),
-      slots_(capacity.slots),
-      pages_(capacity.pages) {
-  sequences_.reserve(prompts.size() * options.group_size);
-  for (const Prompt& prompt : prompts) {
-    Siblings& fresh = waiting_.emplace_back();
-    for (int64_t member = 0; member < options.group_size; ++member) {
-      const RandomKey random =
-          RandomKey(options.seed)
-              .with(options.first_prompt * options.group_size + sequences_.size());
-      Sequence& sequence =
-          sequences_.emplace_back(Sequence{&prompt, options.reply_limit(prompt), random});
-      if (prompt.begun.empty() || prompt.begun[member].tokens.empty()) {
-        fresh.push_back(&sequence);
-      } else {
-        sequence.reply = prompt.begun[member];
-        sequence.issued = std::ssize(sequence.reply.tokens);
-        waiting_.push_back({&sequence});
-      }
-      unfinished_ += sequence.reply.ended ? 0 : 1;
+Scheduler::Scheduler(CacheCapacity capacity, bool has_state)
+    : seats_(capacity.slots),
+      slots_(capacity.slots + capacity.prefix_slots),
+      pages_(capacity.pages),
+      prefixes_(slots_, pages_, has_state) {}
+
+Job& Scheduler::add(Prompt prompt, const SamplingOptions& options, int64_t place) {
+  const int64_t id = next_job_++;
+  Job& job = jobs_[id] = {id, std::move(prompt), options.distribution, options.stop_tokens};
+  const std::vector<Reply> begun = std::exchange(job.prompt.begun, {});
+  job.members.reserve(options.group_size);
+  Siblings& fresh = waiting_.emplace_back();
+  for (int64_t member = 0; member < options.group_size; ++member) {
+    const RandomKey random = RandomKey(options.seed).with(place * options.group_size + member);
+    Sequence& sequence =
+        job.members.emplace_back(Sequence{&job, options.reply_limit(job.prompt), random});
+    if (begun.empty() || begun[member].tokens.empty()) {
+      fresh.push_back(&sequence);
+    } else {
+      sequence.reply = begun[member];
+      sequence.issued = std::ssize(sequence.reply.tokens);
+      waiting_.push_back({&sequence});
     }
+    unfinished_ += sequence.reply.ended ? 0 : 1;
   }
+  return job;
 }
 
-int64_t Scheduler::members_that_fit(const Siblings& group) const {
+void Scheduler::remove(int64_t job) {
+  for (Sequence& sequence : jobs_.at(job).members) {
+    stop(sequence);
+    unfinished_ -= sequence.reply.ended ? 0 : 1;
+  }
+  std::erase_if(waiting_, [&](const Siblings& group) {
+    return group.empty() || group.front()->job->id == job;
+  });
+  std::erase(finished_jobs_, job);
+  jobs_.erase(job);
+}
+
+/// Prefixes give way to sequences.
+bool Scheduler::has_free(const Pool& pool, int64_t count) {
+  while (pool.free_count() < count && prefixes_.evict()) {
+  }
+  return pool.free_count() >= count;
+}
+
+void Scheduler::take_prefix(Sequence& leader) {
+  PrefixCache::Match match;
+  // One token is always left for the prefill, which prepares the slot for decoding.
+  const int64_t usable = std::min(leader.position() - 1, leader.job->next_row_to_score());
+  if (keeps_prefixes() && usable > 0) {
+    match = prefixes_.find(leader.tokens(0, usable));
+  }
+  for (const int32_t page : match.pages) {
+    leader.pages.push_back(pages_.share(page));
+  }
+  leader.prefix_slot = match.slot;
+  leader.prefilled = std::ssize(match.pages) * kPageTokens;
+}
+
+int64_t Scheduler::members_that_fit(const Siblings& group) {
   // A running sequence that may grow is left a page for it, or it would soon evict the newcomers.
   const int64_t growing = std::ranges::count_if(running_, [](const Sequence* sequence) {
     return sequence->last_position() >= std::ssize(sequence->pages) * kPageTokens;
   });
-  const int64_t shared_pages = group.front()->position() / kPageTokens;
-  const int64_t spare_pages = pages_.free_count() - shared_pages - growing;
-  const int64_t members = std::min({std::ssize(group), slots_.free_count(), spare_pages});
+  const Sequence& leader = *group.front();
+  const int64_t reserved = leader.position() / kPageTokens - std::ssize(leader.pages) + growing;
+  const int64_t seated = std::min(std::ssize(group), free_seats());
+  has_free(pages_, reserved + seated);
+  const int64_t members = std::min(seated, pages_.free_count() - reserved);
   // Splitting a group costs a second prefill, so that is done only to keep the device busy.
-  const bool half_idle = 2 * slots_.free_count() > slots_.size();
+  const bool half_idle = 2 * free_seats() > seats_;
   return members == std::ssize(group) || half_idle ? members : 0;
 }
 
 void Scheduler::start(const Siblings& group) {
-  const int64_t shared_pages = group.front()->position() / kPageTokens;
+  Sequence& leader = *group.front();
+  while (std::ssize(leader.pages) < leader.position() / kPageTokens) {
+    leader.pages.push_back(pages_.acquire());
+  }
+  const std::vector<int32_t> full_pages = leader.pages;
+  has_free(slots_, std::ssize(group));
   for (Sequence* sequence : group) {
-    sequence->slot = slots_.acquire();
-    for (int64_t page = 0; page < shared_pages; ++page) {
-      sequence->pages.push_back(
-          sequence == group.front() ? pages_.acquire() : pages_.share(group.front()->pages[page]));
+    if (sequence != &leader) {
+      for (const int32_t page : full_pages) {
+        sequence->pages.push_back(pages_.share(page));
+      }
     }
     sequence->pages.push_back(pages_.acquire());
+    sequence->slot = slots_.acquire();
+    sequence->lag = 0;
+    sequence->took_plain_steps = sequence->is_outdated = false;
     running_.push_back(sequence);
+  }
+  if (leader.issued == 0) {
+    leader.job->reused_tokens = leader.prefilled;
   }
 }
 
 void Scheduler::stop(Sequence& sequence) {
-  if (sequence.slot < 0) {
-    return;
-  }
-  slots_.release(std::exchange(sequence.slot, -1));
   for (const int32_t page : std::exchange(sequence.pages, {})) {
     pages_.release(page);
   }
-  std::erase(running_, &sequence);
+  if (sequence.slot >= 0) {
+    slots_.release(std::exchange(sequence.slot, -1));
+    std::erase(running_, &sequence);
+  }
 }
 
-std::vector<Siblings> Scheduler::admit() {
+std::vector<Siblings> Scheduler::admit(bool only_begun) {
   std::vector<Siblings> admitted;
   // A prefill holds up decoding however small it is, so free slots are left to add up.
-  if (slots_.free_count() < slots_.size() / 16) {
+  if (free_seats() < seats_ / 16) {
     return admitted;
   }
   while (!waiting_.empty()) {
@@ -85,8 +131,13 @@ std::vector<Siblings> Scheduler::admit() {
       waiting_.pop_front();
       continue;
     }
+    if (free_seats() == 0 || (only_begun && group.front()->issued == 0)) {
+      break;
+    }
+    take_prefix(*group.front());
     const int64_t members = members_that_fit(group);
     if (members <= 0) {
+      stop(*group.front());
       break;
     }
     start(admitted.emplace_back(group.begin(), group.begin() + members));
@@ -100,22 +151,32 @@ std::vector<Sequence*> Scheduler::plan_step() {
     Sequence& sequence = *running_[index];
     if (sequence.position() < std::ssize(sequence.pages) * kPageTokens) {
       ++index;
-    } else if (pages_.free_count() > 0) {
+    } else if (has_free(pages_, 1)) {
       sequence.pages.push_back(pages_.acquire());
     } else {
-      Sequence* youngest = running_.back();
-      stop(*youngest);
-      waiting_.push_front({youngest});
+      preempt(*running_.back());
       ++preemptions_;
     }
   }
   return running_;
 }
 
+void Scheduler::preempt(Sequence& sequence) {
+  stop(sequence);
+  // Those that have begun come first, so that they can end while the others are held back.
+  const auto has_begun = [](const Siblings& group) {
+    return group.empty() || group.front()->issued > 0;
+  };
+  waiting_.insert(
+      sequence.issued > 0 ? waiting_.begin() : std::ranges::find_if_not(waiting_, has_begun),
+      {&sequence});
+}
+
 void Scheduler::step_launched() {
   // The device works in order, so a sequence's memory can be handed on once its last step is
   // queued.
   for (Sequence* sequence : std::vector(running_)) {
+    sequence->took_plain_steps = true;
     if (++sequence->issued == sequence->limit) {
       stop(*sequence);
     }
@@ -127,38 +188,51 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
     return;
   }
   Reply& reply = sequence.reply;
+  const Job& job = *sequence.job;
   reply.tokens.push_back(token);
   reply.logprobs.push_back(logprob);
-  const bool stopped = std::ranges::find(stop_tokens_, token) != stop_tokens_.end();
+  const bool stopped = std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end();
   if (stopped || std::ssize(reply.tokens) == sequence.limit) {
     reply.truncated = !stopped;
     reply.ended = true;
     --unfinished_;
     stop(sequence);
-    const int64_t prompt = (&sequence - sequences_.data()) / group_size_;
-    const auto group = std::span(sequences_).subspan(prompt * group_size_, group_size_);
-    if (std::ranges::all_of(group, &Reply::ended, &Sequence::reply)) {
-      finished_prompts_.push_back(prompt);
+    if (job.has_ended()) {
+      finished_jobs_.push_back(job.id);
     }
   }
 }
 
-std::vector<Reply> Scheduler::replies_to(int64_t prompt) const {
-  std::vector<Reply> replies;
-  replies.reserve(group_size_);
-  for (int64_t member = 0; member < group_size_; ++member) {
-    replies.push_back(sequences_[prompt * group_size_ + member].reply);
+void Scheduler::remember(Sequence& sequence, int64_t length, Copies& copies) {
+  if (sequence.is_outdated || length == 0) {
+    return;
   }
-  return replies;
+  // The prompt's entry stays, since the next turn may spell the reply otherwise.
+  const bool is_in_reply = length >= sequence.prompt_length();
+  if (is_in_reply) {
+    prefixes_.remove(sequence.latest_prefix);
+  }
+  const auto pages = std::span(sequence.pages).first(length / kPageTokens);
+  const auto added = prefixes_.add(sequence.tokens(0, length), pages);
+  if (!added) {
+    return;
+  }
+  sequence.latest_prefix = is_in_reply ? added->entry : -1;
+  // The slot may be one that this very batch of copies was to fill for an entry now evicted.
+  if (const auto earlier = std::ranges::find(copies.to, added->slot); earlier != copies.to.end()) {
+    copies.from[earlier - copies.to.begin()] = sequence.slot;
+  } else {
+    copies.from.push_back(sequence.slot);
+    copies.to.push_back(added->slot);
+  }
 }
 
-std::vector<Reply> Scheduler::take_replies() {
-  std::vector<Reply> replies;
-  replies.reserve(sequences_.size());
-  for (Sequence& sequence : sequences_) {
-    replies.push_back(std::move(sequence.reply));
+void Scheduler::forget_prefixes() {
+  while (prefixes_.evict()) {
   }
-  return replies;
+  for (Sequence* sequence : running_) {
+    sequence->is_outdated = true;
+  }
 }
 
 }  // namespace inphase

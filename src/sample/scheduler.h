@@ -1,48 +1,41 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
-#include "core/random.h"
 #include "sample/capacity.h"
-#include "sample/pool.h"
+#include "sample/prefix_cache.h"
+#include "sample/sequence.h"
 
 namespace inphase {
-
-/// One reply in the making.
-struct Sequence {
-  const Prompt* prompt;
-  int64_t limit;
-  RandomKey random;
-  Reply reply;
-
-  /// Tokens that decode steps were launched for. The reply lacks one while a step is in flight.
-  int64_t issued = 0;
-
-  // While it runs:
-  int32_t slot = -1;
-  std::vector<int32_t> pages;
-
-  /// The position of the token that the next decode step reads; all before it are cached.
-  int64_t position() const { return std::ssize(prompt->tokens) + issued - 1; }
-  int64_t last_position() const { return std::ssize(prompt->tokens) + limit - 2; }
-};
-
-/// Sequences with the same tokens so far, which start from one prefill into the first one's cache.
-using Siblings = std::vector<Sequence*>;
 
 /// Decides which sequences run, and owns their slots and pages. It never touches the device, so it
 /// can plan a step while the one before is still running.
 class Scheduler {
  public:
-  Scheduler(const std::vector<Prompt>& prompts, const SamplingOptions& options,
-            CacheCapacity capacity);
+  /// With slots for prefixes, it keeps a prefix cache. `has_state` is whether slots hold anything.
+  explicit Scheduler(CacheCapacity capacity, bool has_state = true);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+
+  /// Jobs are numbered from 0. `place` is the prompt's among all that share the options' seed.
+  Job& add(Prompt prompt, const SamplingOptions& options, int64_t place);
+
+  /// No step may be in flight.
+  void remove(int64_t job);
+
+  std::map<int64_t, Job>& jobs() { return jobs_; }
+  const std::vector<Sequence*>& running() const { return running_; }
 
   /// Starts the waiting sequences that there is room for. A group shares its full pages.
-  std::vector<Siblings> admit();
+  std::vector<Siblings> admit(bool only_begun = false);
 
   /// The sequences of the next decode step, each with a page for its token. When pages run out, the
-  /// youngest go back to waiting, and are prefilled again later.
+  /// youngest go back to waiting.
   std::vector<Sequence*> plan_step();
+
+  /// Sends a running sequence back to waiting, to be prefilled again later.
+  void preempt(Sequence& sequence);
 
   /// Notes that the planned step has been launched.
   void step_launched();
@@ -50,27 +43,38 @@ class Scheduler {
   /// Takes a token from a step. It is dropped if the sequence stopped while the step was in flight.
   void record(Sequence& sequence, int32_t token, float logprob);
 
-  /// The prompts whose last reply has ended since the previous call.
-  std::vector<int64_t> take_finished_prompts() { return std::exchange(finished_prompts_, {}); }
-  std::vector<Reply> replies_to(int64_t prompt) const;
+  bool keeps_prefixes() const { return seats_ < slots_.size(); }
+
+  /// Keeps what a sequence has cached of its first `length` tokens, which fill whole pages and are
+  /// all that its state has seen. Adds the copy that this takes to `copies`.
+  void remember(Sequence& sequence, int64_t length, Copies& copies);
+
+  /// For when the weights change. What runs now will not be remembered either.
+  void forget_prefixes();
+
+  /// The jobs whose last reply has ended since the previous call.
+  std::vector<int64_t> take_finished_jobs() { return std::exchange(finished_jobs_, {}); }
 
   bool finished() const { return unfinished_ == 0; }
   int64_t preemptions() const { return preemptions_; }
-  std::vector<Reply> take_replies();
 
  private:
-  int64_t members_that_fit(const Siblings& group) const;
+  int64_t free_seats() const { return seats_ - std::ssize(running_); }
+  bool has_free(const Pool& pool, int64_t count);
+  void take_prefix(Sequence& leader);
+  int64_t members_that_fit(const Siblings& group);
   void start(const Siblings& group);
   void stop(Sequence& sequence);
 
-  Tokens stop_tokens_;
-  int64_t group_size_;
-  std::vector<Sequence> sequences_;
+  std::map<int64_t, Job> jobs_;
   std::deque<Siblings> waiting_;
   std::vector<Sequence*> running_;  // oldest first
-  std::vector<int64_t> finished_prompts_;
+  std::vector<int64_t> finished_jobs_;
+  int64_t seats_;  // the most sequences that run at once
   Pool slots_;
   Pool pages_;
+  PrefixCache prefixes_;
+  int64_t next_job_ = 0;
   int64_t unfinished_ = 0;
   int64_t preemptions_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "train/passes.h"
 
 #include "core/autograd.h"
+#include "train/prediction_loss.h"
 #include "train/reduction.h"
 
 namespace inphase {
@@ -88,7 +89,12 @@ class Stage {
   Tensor head_gradient(const InFlight& pass, bool is_last) {
     const Microbatch& microbatch = *pass.microbatch;
     const Tensor input = as_leaf(pass.output);
-    const Tensor x = microbatch.select_target_rows(model_.head_input(input, microbatch.batch));
+    const Tensor hidden = model_.head_input(input, microbatch.batch);
+    if (microbatch.prediction_loss.defined()) {
+      train_predictor(model_, microbatch, hidden);
+      reduction_.report_ready(model_.predictor()->unit(), is_last);
+    }
+    const Tensor x = microbatch.select_target_rows(hidden);
     if (const ValueHead* head = model_.value_head()) {
       run_backward(loss_(head->forward(x), {}, microbatch.first_target) / model_.mesh().tp.size());
       return input.grad();

@@ -15,7 +15,11 @@ SideLosses::SideLosses(const Model& model, std::vector<Microbatch>& microbatches
   if (tuning.indexer_loss_coef > 0) {
     index_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
   }
+  if (tuning.predictor_loss_coef > 0) {
+    prediction_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
+  }
   for (Microbatch& microbatch : microbatches) {
+    microbatch.prediction_loss = prediction_loss_;
     microbatch.batch.routing.balance_slopes = slopes;
     microbatch.batch.index_loss = index_loss_;
   }
@@ -46,10 +50,13 @@ std::map<std::string, double> SideLosses::report() const {
         ((relative * load_.select(1, 1)).sum() / step_rows_).item<double>();
     metrics["train/expert_load_max"] = relative.max().item<double>();
   }
-  if (index_loss_.defined()) {
-    const Tensor sum = index_loss_.clone();
-    model_.mesh().world.all_reduce(sum);
-    metrics["train/indexer_loss"] = sum.item<double>();
+  for (const auto& [name, own] : {std::pair("train/indexer_loss", index_loss_),
+                                  std::pair("train/mtp_loss", prediction_loss_)}) {
+    if (own.defined()) {
+      const Tensor sum = own.clone();
+      model_.mesh().world.all_reduce(sum);
+      metrics[name] = sum.item<double>();
+    }
   }
   return metrics;
 }

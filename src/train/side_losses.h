@@ -4,8 +4,8 @@
 
 namespace inphase {
 
-/// The losses that layers add to a step: the routers' balance, and the indexers'. Both are means
-/// over all of the step's inputs and sums over the layers, so no layout changes them.
+/// The losses that layers add to a step: the routers' balance, the indexers', and the MTP head's.
+/// Each is a mean over the whole step, so no layout changes it.
 class SideLosses {
  public:
   /// Prepares the microbatches for them. Counting the experts' load takes a forward pass.
@@ -28,6 +28,7 @@ class SideLosses {
   int64_t step_rows_;
   Tensor load_;  // of all ranks and layers
   Tensor index_loss_;
+  Tensor prediction_loss_;
 };
 
 }  // namespace inphase

@@ -5,7 +5,8 @@ set_tests_properties(example PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE
 
 find_package(GTest QUIET)
 if(GTest_FOUND)
-  add_executable(unit_tests collect_test.cpp packing_test.cpp scheduler_test.cpp)
+  add_executable(unit_tests
+    collect_test.cpp packing_test.cpp scheduler_test.cpp speculation_test.cpp)
   target_precompile_headers(unit_tests PRIVATE "${PROJECT_SOURCE_DIR}/src/core/precompiled.h")
   target_link_libraries(unit_tests PRIVATE inphase GTest::gtest_main)
   target_compile_definitions(unit_tests PRIVATE

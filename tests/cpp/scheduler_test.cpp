@@ -67,7 +67,7 @@ void expect_separate_memory(const std::vector<Sequence*>& step, const CacheCapac
     for (const int32_t page : sequence->pages) {
       ASSERT_TRUE(page >= 0 && page < capacity.pages);
       holders[page].push_back(sequence);
-      ASSERT_EQ(holders[page].front()->prompt, sequence->prompt);
+      ASSERT_EQ(holders[page].front()->job, sequence->job);
     }
   }
   for (const Sequence* sequence : step) {
@@ -104,11 +104,17 @@ TEST(Scheduler, EveryReplyIsWholeUnderAnyBudget) {
     SCOPED_TRACE(seed);
     const Workload work(seed);
     const CacheCapacity capacity = work.plan(work.budget_bytes);
-    Scheduler scheduler(work.prompts, work.options, capacity);
+    Scheduler scheduler(capacity);
+    for (int64_t index = 0; index < std::ssize(work.prompts); ++index) {
+      scheduler.add(work.prompts[index], work.options, index);
+    }
     ASSERT_NO_FATAL_FAILURE(decode(scheduler, capacity, /*steps_ahead=*/seed % 2));
     preemptions += scheduler.preemptions();
 
-    const std::vector<Reply> replies = scheduler.take_replies();
+    std::vector<Reply> replies;
+    for (const auto& [id, job] : scheduler.jobs()) {
+      std::ranges::transform(job.members, std::back_inserter(replies), &Sequence::reply);
+    }
     ASSERT_EQ(replies.size(), work.prompts.size() * work.options.group_size);
     for (size_t index = 0; index < replies.size(); ++index) {
       const int64_t limit = work.prompts[index / work.options.group_size].max_new_tokens;
@@ -125,9 +131,9 @@ TEST(Scheduler, EveryReplyIsWholeUnderAnyBudget) {
 }
 
 TEST(Scheduler, AGroupSharesItsFullPages) {
-  const std::vector<Prompt> prompts = {{.tokens = Tokens(2 * kPageTokens + 10)}};
-  Scheduler scheduler(prompts, {.max_new_tokens = 5, .group_size = 4},
-                      {.slots = 4, .pages = 2 + 4, .pages_per_sequence = 4});
+  Scheduler scheduler({.slots = 4, .pages = 2 + 4, .pages_per_sequence = 4});
+  scheduler.add({.tokens = Tokens(2 * kPageTokens + 10)}, {.max_new_tokens = 5, .group_size = 4},
+                0);
   const std::vector<Siblings> admitted = scheduler.admit();
   ASSERT_EQ(admitted.size(), 1U);
   EXPECT_EQ(admitted.front().size(), 4U);

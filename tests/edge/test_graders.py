@@ -153,5 +153,5 @@ def test_a_prefix_grades_only_the_box():
 def test_a_row_may_choose_among_slimes_graders():
     assert score("deepscaler", "red fox", "red", rm_type="f1") == pytest.approx(2 / 3)
     assert score("f1", r"\boxed{\frac{2}{4}}", "1/2", rm_type="math") == 0
-    with pytest.raises(InputError, match="rm_type is .*nope"):
+    with pytest.raises(InputError, match=r"rm_type is .*nope"):
         score("f1", "", "", rm_type="nope")

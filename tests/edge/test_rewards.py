@@ -229,9 +229,7 @@ def test_an_async_reward_that_never_awaits_is_named(step):
 
 
 def test_workers_are_processes_that_end_with_the_run(step, job, reward_file):
-    source = (
-        "import os, time\ndef f(s):\n  print('noise')\n  time.sleep(0.05)\n  return os.getpid()"
-    )
+    source = "import os, time\ndef f(s):\n print('noise')\n time.sleep(0.05)\n return os.getpid()"
     step(reward_file(source), reward_workers=2)
     ids = {int(r["reward"]) for group in read_replies(job["out"], 1) for r in group["replies"]}
     assert len(ids - {os.getpid()}) == 2

@@ -47,6 +47,7 @@ OPTIONS = {
     "balance_loss_coef": 0.0,
     "selection_bias_rate": 0.0,
     "indexer_loss_coef": 0.0,
+    "mtp_loss_coef": 0.0,
     "quantization": "none",
     "int4_group_size": 8,
 }
@@ -56,6 +57,8 @@ SAMPLING = {
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
+    "speculate": "none",
+    "draft_batch": 0,
     "stop_tokens": range(0, 96, 8),
 }
 

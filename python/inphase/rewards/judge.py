@@ -108,9 +108,13 @@ class Judge:
 
     def _unasked(self, sample: Sample) -> Outcome:
         if sample.status == Sample.Status.ABORTED:
-            return Outcome(failure="is missing, as the generate hook aborted,")
+            cause = sample.metadata.get("failure", "was aborted")
+            return Outcome(failure=f"is missing, as the episode {cause},")
         if sample.reward is None and not self._needs_rewards:
             return Outcome(0.0)
+        if sample.reward is None:
+            ending = "ran into a limit" if sample.truncated else "ended"
+            return Outcome(failure=f"is missing, as the episode {ending} without one,")
         return outcome_of(
             sample.reward, self._reward.key if self._reward else self._options.reward_key
         )
@@ -152,7 +156,7 @@ class Judge:
         self._recent.append(bool(outcome.failure))
         if not outcome.failure:
             return
-        name = self._reward.name if self._reward else "from the generate hook"
+        name = self._reward.name if self._reward else "of the episode"
         message = (
             f"{self._maker.place_of(group)}: the reward {name} {outcome.failure} "
             f"on the reply {brief(sample.response)}"

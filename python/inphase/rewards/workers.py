@@ -4,23 +4,21 @@ A worker reads calls from its standard input. Pickles pass only between it and i
 """
 
 import asyncio
-import ctypes
 import os
 import pickle
-import signal
 import struct
 import sys
 from contextlib import suppress
 from typing import IO, Any
 
-from inphase import background
+from inphase import background, children
+from inphase.children import Process
 from inphase.messages import first_line
 from inphase.rewards.function import find_reward
 from inphase.rewards.runners import Raised, within
 from inphase.user_code import located
 
 _LENGTH = struct.Struct("<Q")
-_SET_PARENT_DEATH_SIGNAL = 1
 _SECONDS_TO_START = 600
 
 
@@ -29,7 +27,7 @@ class InProcesses:
         self._setup = choice, args
         self._seconds = seconds
         self._turns = asyncio.Semaphore(count)
-        self._idle: list[asyncio.subprocess.Process] = []
+        self._idle: list[Process] = []
         self._busy: set[asyncio.Task[Any]] = set()
 
     async def run(self, argument: Any) -> Any:
@@ -51,7 +49,7 @@ class InProcesses:
                 call.cancel()
             await asyncio.gather(*self._busy, return_exceptions=True)
             while self._idle:
-                await _end(self._idle.pop())
+                await children.end(self._idle.pop())
 
         with suppress(TimeoutError):
             background.start(end_all()).result(timeout=5)
@@ -64,7 +62,7 @@ class InProcesses:
                 await within(_SECONDS_TO_START, _ask(worker, self._setup))
             answer = await within(self._seconds, _ask(worker, argument))
         except BaseException:
-            await _end(worker)
+            await children.end(worker)
             raise
         self._idle.append(worker)
         return answer
@@ -80,25 +78,12 @@ def _listed(argument: Any) -> list[Any]:
     return argument if isinstance(argument, list) else [argument]
 
 
-async def _start_worker() -> asyncio.subprocess.Process:
-    # In a session of its own, a worker misses Ctrl-C, and can be killed with all that it started.
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", f"from {__name__} import serve; serve()"),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
-        start_new_session=True,
-    )
+async def _start_worker() -> Process:
+    pipes = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+    return await children.start(serve, variables={"OMP_NUM_THREADS": "1"}, **pipes)
 
 
-async def _end(worker: asyncio.subprocess.Process | None) -> None:
-    if worker is not None and worker.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        await worker.wait()
-
-
-async def _ask(worker: asyncio.subprocess.Process, question: object) -> Any:
+async def _ask(worker: Process, question: object) -> Any:
     assert worker.stdin is not None and worker.stdout is not None
     try:
         worker.stdin.write(_framed(question))
@@ -122,7 +107,6 @@ def _read(source: IO[bytes]) -> Any:
 
 
 def serve() -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     # A reward may print or read, and must not touch the pipes in doing so.
     questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

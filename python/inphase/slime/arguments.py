@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from inphase import graders
-from inphase.generate_route import HOST, PORT
+from inphase.episodes.hook_player import HOST, PORT
 from inphase.options import EvalOptions, TrainOptions
 from inphase.slime.flags import FLAGS, Renamed
 from inphase.source import ModelSource

@@ -133,7 +133,8 @@ FLAGS: dict[str, Rule] = {
     "moe-aux-loss-coeff": Renamed("balance_loss_coef"),
     "moe-router-bias-update-rate": Renamed("selection_bias_rate"),
     **_each("attention-dropout hidden-dropout", Lacking("there is no dropout", ("0",))),
-    **_each("enable-mtp-training mtp-loss-scaling-factor", Lacking()),
+    "enable-mtp-training": Combined(0),
+    "mtp-loss-scaling-factor": Renamed("mtp_loss_coef"),
     # Optimizer and precision
     "lr-decay-style": Renamed("lr_schedule"),
     "lr-warmup-iters": Combined(),

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from inphase import graders
 from inphase._engine import InputError
-from inphase.generate_route import HOST, current_sampler
+from inphase.episodes.hook_player import HOST, current_route
 from inphase.graders import boxed, dapo
 from inphase.http_client import post_json
 from inphase.sample import Sample
@@ -44,10 +44,9 @@ def get_log_probs_and_entropy(logits: Any, **_: object) -> tuple[None, dict[str,
 async def post(url: str, payload: Any, max_retries: int = 60, **_: object) -> Any:
     """The router's address in `args` leads to the run's own sampler."""
     if urlsplit(url).hostname == HOST:
-        if (sampler := current_sampler.get(None)) is None or urlsplit(url).path != "/generate":
+        if (route := current_route.get(None)) is None or urlsplit(url).path != "/generate":
             raise InputError("only a generate hook can reach the sampler, and only at /generate")
-        route, ask = sampler
-        return await route.answer(payload, ask)
+        return await route.answer(payload)
     for _try in range(max_retries - 1):
         try:
             return await post_json(url, payload)
@@ -58,11 +57,11 @@ async def post(url: str, payload: Any, max_retries: int = 60, **_: object) -> An
 
 async def generate(args: Any, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
     """One reply, which carries on from the sample's tokens if it has any."""
-    route, ask = current_sampler.get()
+    route = current_route.get()
     if not sample.tokens:
-        sample.tokens = route.tokenizer.encode(str(sample.prompt))
+        sample.tokens = route.served.encode(str(sample.prompt))
     payload = {"input_ids": sample.tokens, "sampling_params": sampling_params}
-    answer = await route.answer(payload, ask)
+    answer = await route.answer(payload)
     ids, meta_info = answer["output_ids"], answer["meta_info"]
     logprobs = [entry[0] for entry in meta_info["output_token_logprobs"]]
     sample.tokens = sample.tokens + ids

@@ -54,6 +54,7 @@ _SPELLINGS = {
 _SWITCHED = {
     "use-kl-loss": ("kl_loss_coef", 0.0),
     "use-opsm": ("opsm_delta", 1e-4),
+    "enable-mtp-training": ("mtp_loss_coef", 0.2),
     "use-wandb": ("wandb_project", "inphase"),
 }
 _STOCK_DISTILLATION = "on_policy_distillation."

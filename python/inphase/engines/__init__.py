@@ -1,0 +1,1 @@
+"""Sampling on servers apart from the trainer, any of which may fail."""

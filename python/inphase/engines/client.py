@@ -1,0 +1,100 @@
+"""One engine, as the trainer speaks to it."""
+
+import asyncio
+import math
+import secrets
+from typing import Any
+from urllib.parse import urlsplit
+
+from inphase import _engine, background
+from inphase._engine import InputError
+from inphase.engines.weights import Weights
+from inphase.http_client import request_json
+from inphase.messages import brief
+from inphase.weight_link import Invitation, WeightLink
+
+# SGLang has spelt these counts in three ways.
+_DRAFT_COUNTS = (
+    ("spec_draft_token_num", "spec_accept_token_num"),
+    ("spec_proposed_drafts", "spec_accepted_drafts"),
+    ("spec_num_proposed_drafts", "spec_num_correct_drafts"),
+)
+
+
+class Client:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.version: int | None = None
+        self._url = url.rstrip("/").removesuffix("/generate")
+        self._key = key
+        self._is_ours = False
+        self._link: WeightLink | None = None
+        # No other trainer, nor an earlier life of this one, can have given it the same label.
+        self._stamp = secrets.token_hex(4)
+
+    async def greet(self) -> None:
+        info = await self._get("/model_info")
+        self._is_ours = isinstance(info, dict) and info.get("engine") == "inphase"
+
+    async def probe(self, is_busy: bool) -> None:
+        await self._get("/health" if is_busy else "/health_generate")
+
+    async def push(self, weights: Weights, by_disk: bool) -> None:
+        self.version = None
+        label = {"weight_version": f"{weights.version}-{self._stamp}", "flush_cache": True}
+        if by_disk or not self._is_ours:
+            path = {"model_path": str(await weights.folder())}
+            await self._succeed("/update_weights_from_disk", label | path)
+        else:
+            await self._broadcast(weights, label)
+        self.version = weights.version
+
+    async def generate(self, prompt: list[int], parameters: dict[str, Any]) -> _engine.Reply | None:
+        """None if someone aborted it."""
+        payload = {"input_ids": prompt, "sampling_params": parameters, "return_logprob": True}
+        answer = await self._post("/generate", payload)
+        try:
+            info = answer["meta_info"]
+            if (finish := info["finish_reason"]["type"]) == "abort":
+                return None
+            logprobs, tokens, *_ = zip(*info["output_token_logprobs"], strict=True)
+            counts = next(([info[a], info[b]] for a, b in _DRAFT_COUNTS if a in info), [0, 0])
+            reply = _engine.Reply(tokens, logprobs, finish == "length", *counts)
+            is_whole = all(map(math.isfinite, logprobs))
+        except (KeyError, TypeError, ValueError):
+            is_whole = False
+        if not is_whole or len(tokens) > parameters["max_new_tokens"]:
+            raise InputError(f"it did not answer with ids and log-probabilities: {brief(answer)}")
+        if (label := info.get("weight_version")) != f"{self.version}-{self._stamp}":
+            raise InputError(f"it sampled with the weights {brief(label)}, which are not ours")
+        return reply
+
+    async def _broadcast(self, weights: Weights, label: dict[str, Any]) -> None:
+        if self._link is None:
+            host = urlsplit(self._url).hostname or ""
+            invitation = await background.in_thread(lambda: Invitation(host))
+            group = {"master_address": invitation.host, "master_port": invitation.port}
+            self._link, _ = await asyncio.gather(
+                background.in_thread(invitation.accept),
+                self._succeed("/init_weights_update_group", group | {"backend": "gloo"}),
+            )
+        link, tensors = self._link, weights.tensors
+        listing = {
+            "names": list(tensors),
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in tensors.values()],
+        }
+        await asyncio.gather(
+            background.in_thread(lambda: link.broadcast(tensors.values())),
+            self._succeed("/update_weights_from_distributed", listing | label),
+        )
+
+    async def _succeed(self, path: str, payload: dict[str, Any]) -> None:
+        answer = await self._post(path, payload)
+        if not isinstance(answer, dict) or not answer.get("success"):
+            raise InputError(f"{path} answered {brief(answer)}")
+
+    async def _get(self, path: str) -> Any:
+        return await request_json("GET", self._url + path, None, self._key)
+
+    async def _post(self, path: str, payload: dict[str, Any]) -> Any:
+        return await request_json("POST", self._url + path, payload, self._key)

@@ -1,0 +1,74 @@
+"""From what a player returns to the engine's samples."""
+
+import operator
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.episodes.episode import Episode, Turn
+from inphase.messages import brief
+from inphase.rewards.reward import outcome_of
+from inphase.sample import Sample
+from inphase.sample_maker import SampleMaker
+from inphase.serving.requests import Served
+
+
+def pieces_of(
+    result: object, episode: Episode, maker: SampleMaker, served: Served
+) -> list[_engine.Sample]:
+    samples: list[Any] = result if isinstance(result, list) else [result]
+    if not samples or not all(isinstance(sample, Sample) for sample in samples):
+        raise InputError(f"it must return a Sample or a list of them, but returned {brief(result)}")
+    return [_piece(sample, episode, maker, served) for sample in samples]
+
+
+def _piece(sample: Sample, episode: Episode, maker: SampleMaker, served: Served) -> _engine.Sample:
+    length = int(sample.response_length)
+    given = [operator.index(token) for token in sample.tokens] if length else episode.group.prompt
+    tokens = served.ids(given, "its sample's tokens")
+    if not 0 <= length < len(tokens):
+        raise InputError(
+            f"its sample has {len(tokens)} tokens, which leaves no prompt "
+            f"before a response_length of {length}"
+        )
+    mask = [int(bool(each)) for each in _per_token(sample, "loss_mask")]
+    logprobs = [float(each) for each in _per_token(sample, "rollout_log_probs")]
+    if sample.reward is not None and not isinstance(sample.reward, dict):
+        sample.reward = outcome_of(sample.reward, None).number
+    status = None if sample.status == Sample.Status.PENDING else sample.status.value
+    texts = {"prompt": sample.prompt, "response": sample.response, "status": status}
+    notes = maker.notes_on(episode.group, sample, "", **texts)
+
+    cut, turns = len(tokens) - length, episode.turns_within(tokens)
+    reply = _engine.Reply(
+        tokens[cut:],
+        logprobs,
+        truncated=sample.truncated or sample.status == Sample.Status.TRUNCATED,
+        drafted=sum(turn.reply.drafted for turn in turns),
+        accepted=sum(turn.reply.accepted for turn in turns),
+    )
+    grade = _engine.Grade(0, bool(sample.remove_sample), [], notes)
+    versions = _versions(len(tokens), turns, episode)[cut:]
+    member = episode.number % maker.group_size
+    return _engine.Sample(tokens[:cut], reply, member, mask, grade, versions)
+
+
+def _versions(count: int, turns: list[Turn], episode: Episode) -> list[int]:
+    """A token that no turn sampled counts with the turn before it, or else with the oldest."""
+    known = [turn.version for turn in episode.turns if turn.version is not None]
+    if not known:
+        return []
+    versions = [min(known)] * count
+    for turn in turns:
+        versions[len(turn.prompt) :] = [turn.version or 0] * (count - len(turn.prompt))
+    return versions
+
+
+def _per_token(sample: Sample, name: str) -> list[Any]:
+    values = getattr(sample, name)
+    if values is not None and len(values) != sample.response_length:
+        raise InputError(
+            f"its sample has {len(values)} entries in {name}, "
+            f"but a response_length of {sample.response_length}"
+        )
+    return [] if values is None else list(values)

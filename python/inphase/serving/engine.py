@@ -1,0 +1,222 @@
+"""The engine's service on a thread of its own, as a sampler for the server's event loop."""
+
+import asyncio
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.messages import first_line
+from inphase.serving.requests import Delta, Finish, Refusal, Request
+
+T = TypeVar("T")
+_SLICE = 0.01  # seconds that the engine works between looks at its commands
+
+
+@dataclass(eq=False)
+class _Ticket:
+    request: Request
+    inbox: asyncio.Queue[Delta | Exception] = field(default_factory=asyncio.Queue)
+    id: int = -1
+    has_begun: bool = False
+
+
+@dataclass(frozen=True)
+class _Update:
+    apply: Callable[[], None]
+    version: str | None
+    done: Future[int] = field(default_factory=Future)
+
+
+class Engine:
+    """Its public methods belong to the event loop, and the others to the thread."""
+
+    def __init__(self, service: _engine.Service, max_requests: int) -> None:
+        self.version = "0"
+        self.open_requests = 0
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()  # with what broke it
+        self._service = service
+        self._max_requests = max_requests
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._tickets: dict[int, _Ticket] = {}
+        self._updates: deque[_Update] = deque()
+        self._mail: list[tuple[_Ticket, Delta | Exception]] = []
+        self._is_paused = False
+        self._is_closed = False
+        threading.Thread(target=self._work, name="inphase-engine").start()
+
+    async def sample(self, request: Request) -> AsyncGenerator[Delta, None]:
+        if self.open_requests >= self._max_requests:
+            raise Refusal(f"{self.open_requests} requests are open, as many as --max-requests", 429)
+        ticket = _Ticket(request)
+        self.open_requests += 1
+        self._commands.put(lambda: self._submit(ticket))
+        try:
+            while True:
+                news = await ticket.inbox.get()
+                if isinstance(news, Exception):
+                    raise news
+                yield news
+                if news.finish:
+                    return
+        finally:
+            self.open_requests -= 1
+            self._commands.put(lambda: self._end(ticket))
+
+    async def abort(self, name: str | None) -> None:
+        """Without a name, all. Each is answered with what it has so far."""
+        await self._call(lambda: self._abort(name))
+
+    async def pause(self, mode: str) -> None:
+        def pause() -> None:
+            self._is_paused = True
+            if mode == "abort":
+                self._abort(None)
+            elif mode == "retract":
+                self._service.retract()
+
+        await self._call(pause)
+
+    async def resume(self) -> None:
+        await self._call(lambda: setattr(self, "_is_paused", False))
+
+    async def flush(self) -> bool:
+        """Empties the prefix cache, unless requests are running."""
+
+        def flush() -> bool:
+            if self._service.running == 0:
+                self._service.forget_prefixes()
+            return self._service.running == 0
+
+        return await self._call(flush)
+
+    async def update(self, apply: Callable[[], None], version: str | None) -> int:
+        """Changes the weights once no reply is under way, or at once in a pause.
+
+        Requests that have not begun wait for it. Returns how many were paused or waiting.
+        """
+        update = _Update(apply, version)
+        self._commands.put(lambda: self._updates.append(update))
+        return await asyncio.wrap_future(update.done)
+
+    async def status(self) -> dict[str, Any]:
+        def status() -> dict[str, Any]:
+            running = self._service.running
+            counts = {"num_running_reqs": running, "num_waiting_reqs": len(self._tickets) - running}
+            return counts | self._service.stats()
+
+        return await self._call(status)
+
+    def close(self) -> None:
+        self._commands.put(lambda: setattr(self, "_is_closed", True))
+
+    async def _call(self, task: Callable[[], T]) -> T:
+        result: Future[T] = Future()
+
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                result.set_result(task())
+
+        self._commands.put(run)
+        return await asyncio.wrap_future(result)
+
+    def _work(self) -> None:
+        failure = None
+        try:
+            while not self._is_closed:
+                self._turn()
+        except Exception as error:  # the cache or the weights may be in any state
+            failure = error
+        cause = f"the engine failed: {first_line(failure)}" if failure else "the server is closing"
+        self._mail += [(ticket, Refusal(cause, 503)) for ticket in self._tickets.values()]
+        self._send_mail()
+        end = self.ended.set_exception if failure else self.ended.set_result
+        self._loop.call_soon_threadsafe(end, failure)  # type: ignore[arg-type]
+
+    def _turn(self) -> None:
+        if not self._updates and (self._is_paused or not self._tickets):
+            self._commands.get()()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+        while self._updates and (self._is_paused or not self._has_replies_under_way()):
+            self._apply(self._updates.popleft())
+        if self._tickets and not self._is_paused:
+            for progress in self._service.run(_SLICE, only_begun=bool(self._updates)):
+                self._report(progress)
+        self._send_mail()
+
+    def _has_replies_under_way(self) -> bool:
+        return any(ticket.has_begun for ticket in self._tickets.values())
+
+    def _submit(self, ticket: _Ticket) -> None:
+        request = ticket.request
+        options = _engine.SamplingOptions(
+            max_new_tokens=max(request.max_new_tokens, 1),  # a prompt is scored with its first
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            stop_tokens=request.stop_tokens,
+            seed=request.seed,
+        )
+        try:
+            ticket.id = self._service.submit(request.prompt, options, request.score_from)
+            self._tickets[ticket.id] = ticket
+        except InputError as error:
+            self._mail.append((ticket, error))
+
+    def _end(self, ticket: _Ticket) -> None:
+        if self._tickets.pop(ticket.id, None):
+            self._service.cancel(ticket.id)
+
+    def _abort(self, name: str | None) -> None:
+        for ticket in list(self._tickets.values()):
+            if name in (None, ticket.request.name):
+                self._end(ticket)
+                self._mail.append((ticket, Delta(finish="abort", version=self.version)))
+
+    def _apply(self, update: _Update) -> None:
+        if not update.done.set_running_or_notify_cancel():
+            return
+        try:
+            update.apply()
+        except InputError as error:  # it comes before any weight has changed
+            update.done.set_exception(error)
+            return
+        self._service.forget_prefixes()
+        self.version = self.version if update.version is None else update.version
+        update.done.set_result(len(self._tickets))
+
+    def _report(self, progress: _engine.Progress) -> None:
+        ticket, reply = self._tickets[progress.id], progress.reply
+        ticket.has_begun = True
+        limit = ticket.request.max_new_tokens
+        finish: Finish | None = None
+        if reply.ended:
+            finish = "length" if reply.truncated or limit == 0 else "stop"
+            del self._tickets[progress.id]
+        delta = Delta(
+            reply.tokens[:limit],
+            reply.logprobs[:limit],
+            finish,
+            self.version,
+            progress.prompt_logprobs,
+            progress.reused_tokens,
+            reply.drafted,
+            reply.accepted,
+        )
+        self._mail.append((ticket, delta))
+
+    def _send_mail(self) -> None:
+        def deliver(mail: list[tuple[_Ticket, Delta | Exception]]) -> None:
+            for ticket, news in mail:
+                ticket.inbox.put_nowait(news)
+
+        if self._mail:
+            self._loop.call_soon_threadsafe(deliver, self._mail)
+            self._mail = []

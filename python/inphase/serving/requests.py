@@ -1,0 +1,165 @@
+"""What is asked of a sampler and what comes back, whichever protocol carries it."""
+
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+from inphase._engine import InputError
+from inphase.messages import brief
+from inphase.source import ModelSource
+from inphase.tokenizer import Tokenizer
+
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 1024
+_MOST_CHARACTERS_IN_A_TOKEN = 128
+
+Finish = Literal["stop", "length", "abort"]
+
+
+class Refusal(InputError):
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    stop_texts: tuple[str, ...] = ()
+    score_from: int | None = None  # the prompt's tokens after this one get log-probabilities
+    name: str = ""  # by which it can be aborted
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A reply's next tokens. The counts are of the whole reply so far."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish: Finish | None = None
+    version: str = ""
+    prompt_logprobs: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+Sampler = Callable[[Request], AsyncGenerator[Delta, None]]
+
+
+class Fields:
+    """An object of a request's JSON. A null counts as absent."""
+
+    def __init__(self, given: object, title: str = "the request") -> None:
+        if not isinstance(given, dict):
+            raise Refusal(f"{title} must be a JSON object, got {brief(given)}")
+        self.values: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
+
+    def get(self, name: str, kind: type, default: Any = None) -> Any:
+        value = self.values.get(name, default)
+        if value is not default and type(value) is not kind:
+            kinds = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
+            self.refuse(name, kinds[kind])
+        return value
+
+    def integer(self, name: str, default: Any, low: int = 0, high: int = 2**31 - 1) -> Any:
+        value = self.values.get(name, default)
+        if name in self.values and not (type(value) is int and low <= value <= high):
+            self.refuse(name, f"an integer from {low} to {high}")
+        return value
+
+    def number(self, name: str, default: float, high: float) -> float:
+        value = self.values.get(name, default)
+        if type(value) not in (int, float) or not 0 <= value <= high:
+            self.refuse(name, f"a number from 0 to {high}")
+        return float(value)
+
+    def only_neutral(self, neutral: dict[str, Any]) -> None:
+        """Refuses settings that would change the reply, and that the sampler lacks."""
+        for name, value in neutral.items():
+            if self.values.get(name, value) not in (value, [], {}, ""):
+                raise Refusal(f"{name} {brief(self.values[name])} is not supported")
+
+    def refuse(self, name: str, needs: str) -> NoReturn:
+        raise Refusal(f"{name} must be {needs}, got {brief(self.values.get(name))}")
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model, as far as reading requests goes."""
+
+    source: ModelSource
+    context: int
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.source.tokenizer is None:
+            raise Refusal("the model has no tokenizer.json, so text cannot be used")
+        return self.source.tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if len(text) > self.context * _MOST_CHARACTERS_IN_A_TOKEN:
+            self._refuse_length(f"{len(text):,} characters")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def ids(self, given: object, name: str) -> list[int]:
+        size = self.source.info.vocab_size
+        if not isinstance(given, list) or not all(type(token) is int for token in given):
+            raise Refusal(f"{name} must be a list of token ids, got {brief(given)}")
+        if strays := [token for token in given if not 0 <= token < size]:
+            raise Refusal(f"the id {brief(strays[0])} is outside the model's vocabulary of {size}")
+        return given
+
+    def request(
+        self, prompt: list[int], limit: int | None, fields: Fields, seed_name: str, **more: Any
+    ) -> Request:
+        """From the fields that both protocols have. A limit is cut to what the context leaves."""
+        room = self.context - len(self.ids(prompt, "the prompt"))
+        if not prompt:
+            raise Refusal("the prompt is empty; it needs a token")
+        if room < (0 if limit == 0 else 1):
+            self._refuse_length(f"{len(prompt):,} tokens")
+        fields.only_neutral({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}})
+        fields.only_neutral({"repetition_penalty": 1, "min_p": 0})
+        if (top_p := fields.number("top_p", 1, high=1)) == 0:
+            fields.refuse("top_p", "above 0")
+        temperature = fields.number("temperature", 1, high=100)
+        own_stops = self.ids(fields.values.get("stop_token_ids", []), "stop_token_ids")
+        ends = [] if fields.get("ignore_eos", bool) else self.source.stop_tokens
+        return Request(
+            prompt=prompt,
+            max_new_tokens=room if limit is None else min(room, limit),
+            temperature=temperature if temperature >= 1e-5 else 0,  # or the logits would overflow
+            top_p=max(top_p, 1e-9),
+            top_k=max(fields.integer("top_k", 0, low=-1), 0),
+            seed=fields.integer(seed_name, secrets.randbits(63), -(2**63), 2**64 - 1) % 2**64,
+            stop_tokens=tuple({*ends, *own_stops}),
+            stop_texts=self._stop_texts(fields),
+            **more,
+        )
+
+    def _stop_texts(self, fields: Fields) -> tuple[str, ...]:
+        given = fields.values.get("stop", [])
+        texts = given if isinstance(given, list) else [given]
+        fits = all(isinstance(text, str) and len(text) <= MAX_STOP_LENGTH for text in texts)
+        if len(texts) > MAX_STOPS or not fits:
+            fields.refuse("stop", f"up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
+        if any(texts) and self.source.tokenizer is None:
+            raise Refusal("stop strings need a tokenizer.json, which the model lacks")
+        return tuple(filter(None, texts))
+
+    def _refuse_length(self, size: str) -> NoReturn:
+        # Clients know this case by its words.
+        raise Refusal(
+            f"this model's maximum context length is {self.context:,} tokens, "
+            f"which a prompt of {size} and its reply would exceed",
+            code="context_length_exceeded",
+        )

@@ -1,0 +1,94 @@
+#include "checkpoint/live_weights.h"
+
+#include "checkpoint/export.h"
+
+namespace inphase {
+namespace {
+
+/// Of the model without its adapter.
+std::map<std::string, SectionRef> sections_by_name(Model& model) {
+  std::map<std::string, SectionRef> refs;
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    if (!ref.parameter->spec().of_adapter) {
+      refs.emplace(ref.section().name, ref);
+    }
+  }
+  return refs;
+}
+
+/// Each element has one first holder, so a sum over the ranks puts the tensor together.
+Tensor gather(const Model& model, const Section& section, const SectionRef* own) {
+  Tensor whole = at::zeros(section.shape, model.options().dtype(at::kFloat));
+  if (own != nullptr && own->is_first_holder()) {
+    for (const OwnedPiece& piece : own->pieces()) {
+      piece.in_whole.of(whole).copy_(part_of(own->parameter->owned(), piece.in_owned).read());
+    }
+  }
+  model.mesh().world.named("weights").all_reduce(whole);
+  return whole;
+}
+
+}  // namespace
+
+WeightSnapshot::WeightSnapshot(Model& model, const ModelFolder& source)
+    : source_(source), is_float32_(model.options().dtype() == at::kFloat) {
+  const std::map<std::string, SectionRef> own = sections_by_name(model);
+  const WeightSource merged = model.lora().rank > 0 ? weights_of(model, source) : nullptr;
+  const auto whole =
+      source.declare({.dtype = model.options().dtype().toScalarType(),
+                      .tuning = Tuning::with_predictor(model.predictor() != nullptr)});
+  for (const auto& [name, ref] : sections_by_name(*whole)) {
+    const Section& section = ref.section();
+    const Tensor values =
+        merged ? merged(section, Box::all_of(section.shape))
+               : gather(model, section, own.contains(name) ? &own.at(name) : nullptr);
+    if (model.mesh().world.is_first()) {
+      tensors_[name] = values.to(ref.parameter->options().dtype()).cpu().contiguous();
+    }
+  }
+}
+
+void WeightSnapshot::export_to(const Path& destination) const {
+  const auto read = [&](const Section& section, const Box& box) {
+    return box.of(tensors_.at(section.name)).to(at::kFloat);
+  };
+  export_model(source_, read, destination,
+               {.dtype = is_float32_ ? "float32" : "",
+                .replace = true,
+                .has_predictor = tensors_.contains(kPredictorTensor)});
+}
+
+void reload_weights(Model& model, const ModelFolder& folder) {
+  const std::map<std::string, SectionRef> refs = sections_by_name(model);
+  for (const auto& [name, ref] : refs) {
+    folder.parts_of(ref.section());
+  }
+  const WeightSource stored = folder.stored_weights();
+  for (const auto& [name, ref] : refs) {
+    const Section& section = ref.section();
+    ref.load([&](const Box& box) { return stored(section, box); });
+  }
+  model.parameters().publish();
+}
+
+void replace_weights(Model& model, const std::map<std::string, Tensor>& tensors) {
+  const std::map<std::string, SectionRef> refs = sections_by_name(model);
+  for (const auto& [name, values] : tensors) {
+    const auto found = refs.find(name);
+    if (found == refs.end()) {
+      require(name.starts_with("mtp."), "the model has no tensor ", name);
+      continue;
+    }
+    const at::IntArrayRef shape = found->second.section().shape;
+    require(values.sizes() == shape, name, " has the shape ", values.sizes(),
+            ", but the model's is ", shape);
+  }
+  for (const auto& [name, ref] : refs) {
+    if (tensors.contains(name)) {
+      ref.load(tensors.at(name));
+    }
+  }
+  model.parameters().publish();
+}
+
+}  // namespace inphase

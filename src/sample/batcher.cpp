@@ -1,0 +1,146 @@
+#include "sample/batcher.h"
+
+#include <chrono>
+
+#include "kernels/chunk.h"
+#include "sample/prefill.h"
+#include "sample/speculation.h"
+
+namespace inphase {
+namespace {
+
+// Positions and page numbers are 32-bit, and this leaves them ample room.
+constexpr int64_t kMaxNewTokens = int64_t{1} << 24;
+
+}  // namespace
+
+void check_prompt(const Model& model, const Prompt& prompt, size_t index,
+                  const SamplingOptions& options) {
+  const int64_t limit = options.reply_limit(prompt);
+  require(limit > 0 && limit <= kMaxNewTokens, "max_new_tokens must be from 1 to ", kMaxNewTokens,
+          ", but is ", limit);
+  require(!prompt.tokens.empty(), "prompt ", index, " is empty; it needs a token");
+  require(prompt.score_from.value_or(0) >= 0, "scoring cannot start before the prompt does");
+  model.check_tokens(prompt.tokens, "prompt", index);
+  for (const Reply& reply : prompt.begun) {
+    require(std::ssize(prompt.begun) == options.group_size &&
+                (reply.ended || std::ssize(reply.tokens) < limit),
+            "the begun replies to prompt ", index, " do not fit its group or its limit");
+    model.check_tokens(reply.tokens, "a reply to prompt", index);
+  }
+}
+
+Batcher::Batcher(const Model& model, Decoder& decoder, Governor& governor, CacheCapacity capacity,
+                 SamplingOptions options)
+    : model_(model),
+      decoder_(decoder),
+      governor_(governor),
+      capacity_(capacity),
+      options_(std::move(options)),
+      scheduler_(capacity, model.cache_layout().slot_bytes() > 0) {
+  check_speculation(model, options_);
+}
+
+SamplerStats Batcher::stats() const {
+  SamplerStats stats = stats_;
+  stats.preemptions = scheduler_.preemptions();
+  stats.cache_bytes = capacity_.bytes(model_.cache_layout());
+  return stats;
+}
+
+bool Batcher::advance(bool only_begun) {
+  const at::NoGradGuard no_grad;
+  if (const std::vector<Siblings> admitted = scheduler_.admit(only_begun); !admitted.empty()) {
+    stats_.prefill_tokens += prefill(model_, decoder_.cache(), scheduler_, admitted, options_);
+    std::vector<Sequence*> started;
+    for (const Siblings& group : admitted) {
+      started.insert(started.end(), group.begin(), group.end());
+    }
+    decoder_.take_over(started);
+  }
+  std::vector<Sequence*> sequences = scheduler_.plan_step();
+  if (sequences.empty()) {
+    const bool was_busy = !in_flight_.empty();
+    settle();
+    return was_busy;
+  }
+  const int64_t rows = std::ssize(sequences);
+  const bool speculates = wants_to_speculate(rows);
+  if (speculates && !prepare_to_speculate()) {
+    return true;
+  }
+  remember_prefixes(sequences);
+  const auto start = std::chrono::steady_clock::now();
+  const int64_t tokens = take_step(std::move(sequences), speculates);
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  if (rows <= capacity_.backup_slots) {
+    governor_.note(rows, tokens, seconds.count());
+  }
+  return true;
+}
+
+bool Batcher::wants_to_speculate(int64_t rows) const {
+  return rows <= capacity_.backup_slots &&
+         (options_.speculation.batch > 0 || governor_.should_speculate(rows));
+}
+
+/// Returns false if the step must be planned anew.
+bool Batcher::prepare_to_speculate() {
+  if (!in_flight_.empty()) {
+    settle();
+    return false;
+  }
+  // The decode kernels leave writes pending, and no plain step fills the MTP head's cache.
+  const bool needs_prefill =
+      options_.speculation.method == Speculation::Method::kPredictor ||
+      (model_.has_decode_kernels() && model_.cache_layout().slot_bytes() > 0);
+  bool is_ready = true;
+  for (Sequence* sequence : std::vector(scheduler_.running())) {
+    if (needs_prefill && sequence->took_plain_steps) {
+      scheduler_.preempt(*sequence);
+      is_ready = false;
+    }
+  }
+  return is_ready;
+}
+
+void Batcher::remember_prefixes(const std::vector<Sequence*>& sequences) {
+  if (!scheduler_.keeps_prefixes()) {
+    return;
+  }
+  const bool predicts = options_.speculation.method == Speculation::Method::kPredictor;
+  Copies states;
+  for (Sequence* sequence : sequences) {
+    const int64_t length = sequence->position();
+    if (length % kernels::kPageTokens == 0 && !(predicts && sequence->took_plain_steps)) {
+      scheduler_.remember(*sequence, length, states);
+    }
+  }
+  decoder_.cache().copy_slots(states);
+}
+
+int64_t Batcher::take_step(std::vector<Sequence*> sequences, bool speculates) {
+  ++stats_.decode_steps;
+  const int64_t rows = std::ssize(sequences);
+  const bool lags =
+      std::ranges::any_of(sequences, [](const Sequence* own) { return own->lag > 0; });
+  if (speculates || lags) {
+    Speculation speculation = options_.speculation;
+    speculation.draft_tokens = speculates ? speculation.draft_tokens : 0;
+    ++stats_.speculative_steps;
+    return speculate(model_, decoder_, scheduler_, std::move(sequences), speculation);
+  }
+  in_flight_.push_back(decoder_.launch(std::move(sequences), options_));
+  scheduler_.step_launched();
+  // A GPU is kept one step ahead of the host, at the price of one wasted token after a stop token.
+  take_results(model_.device().is_cuda() ? 1 : 0);
+  return rows;
+}
+
+void Batcher::take_results(size_t steps_left) {
+  for (; in_flight_.size() > steps_left; in_flight_.pop_front()) {
+    in_flight_.front().report_to(scheduler_);
+  }
+}
+
+}  // namespace inphase

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "sample/decoder.h"
+#include "sample/governor.h"
+
+namespace inphase {
+
+struct SamplerStats {
+  int64_t prefill_tokens = 0;
+  int64_t decode_steps = 0;  // of either kind
+  int64_t speculative_steps = 0;
+  int64_t preemptions = 0;
+  int64_t cache_bytes = 0;
+};
+
+/// Refuses a prompt or options that cannot be sampled. `index` names the prompt in the message.
+void check_prompt(const Model& model, const Prompt& prompt, size_t index,
+                  const SamplingOptions& options);
+
+/// Continuous batching: it runs a scheduler's jobs on a decoder, one step at a time.
+class Batcher {
+ public:
+  /// Scheduling follows `capacity`, which the decoder's must cover.
+  Batcher(const Model& model, Decoder& decoder, Governor& governor, CacheCapacity capacity,
+          SamplingOptions options);
+
+  Scheduler& scheduler() { return scheduler_; }
+  SamplerStats stats() const;
+
+  /// Admits what fits, and takes a step. Returns false if there was nothing that it could run.
+  bool advance(bool only_begun = false);
+
+  /// Waits for any step in flight.
+  void settle() { take_results(0); }
+
+ private:
+  bool wants_to_speculate(int64_t rows) const;
+  bool prepare_to_speculate();
+  void remember_prefixes(const std::vector<Sequence*>& sequences);
+  int64_t take_step(std::vector<Sequence*> sequences, bool speculates);
+  void take_results(size_t steps_left);
+
+  const Model& model_;
+  Decoder& decoder_;
+  Governor& governor_;
+  CacheCapacity capacity_;
+  SamplingOptions options_;
+  Scheduler scheduler_;
+  std::deque<Step> in_flight_;
+  SamplerStats stats_;
+};
+
+}  // namespace inphase

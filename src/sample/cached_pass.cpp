@@ -1,0 +1,56 @@
+#include "sample/cached_pass.h"
+
+#include "core/device.h"
+
+namespace inphase {
+
+ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int64_t position) {
+  return {.tokens = tokens,
+          .cached_tokens = static_cast<int32_t>(position),
+          .slot = sequence.slot,
+          .pages = sequence.pages};
+}
+
+Tensor empty_routes(const Model& model, int64_t rows, at::Device device) {
+  return at::empty({rows, model.config().layers, model.routing().per_token},
+                   at::device(device).dtype(at::kInt));
+}
+
+void append_routes(const Tensor& routes, Reply& reply) {
+  const int32_t* first = routes.const_data_ptr<int32_t>();
+  reply.routes.insert(reply.routes.end(), first, first + routes.numel());
+}
+
+Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache) {
+  model.mesh().ep.any(true);
+  const Tensor& routes = batch.routing.chosen;
+  if (routes.defined()) {
+    routes.zero_();
+  }
+  Tensor hidden = model.forward(batch, &cache);
+  if (routes.defined()) {
+    model.mesh().pp.all_reduce(routes);
+  }
+  return hidden;
+}
+
+void serve_other_samplers(const Model& model) {
+  const at::NoGradGuard no_grad;
+  while (model.mesh().ep.any(false)) {
+    for (const Mixture* mixture : model.mixtures()) {
+      mixture->serve_other_ranks();
+    }
+  }
+}
+
+void feed_predictor(const Model& model, const Cache& cache, const ops::Batch& batch,
+                    const Tensor& hidden, const Tensor& next_tokens,
+                    const std::vector<int64_t>& kept_rows) {
+  const Predictor& predictor = *model.predictor();
+  const Tensor output =
+      predictor.forward(hidden, model.embedding().embed(next_tokens), batch, &cache);
+  predictor.latest_outputs(cache).index_copy_(
+      0, batch.slots.to(at::kLong), output.index_select(0, upload(kept_rows, model.device())));
+}
+
+}  // namespace inphase

@@ -1,0 +1,34 @@
+#include "sample/draw.h"
+
+namespace inphase {
+
+void RowDistributions::draw(const Model& model, const Tensor& hidden, const Tensor& uniforms,
+                            Tensor& results) const {
+  const Tensor all_logits = model.head().logits(hidden);
+  Tensors parts;
+  for (size_t index = 0; index < runs_.size(); ++index) {
+    const auto [distribution, first] = runs_[index];
+    const int64_t end = index + 1 < runs_.size() ? runs_[index + 1].first_row : hidden.size(0);
+    const Tensor logits = all_logits.slice(0, first, end);
+    auto [tokens, logprobs] =
+        ops::sample_tokens(logits, uniforms.slice(0, first, end), distribution);
+    if (model.numerics() == ops::Numerics::kExact) {
+      logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // as the trainer will
+    }
+    if (runs_.size() == 1) {
+      at::stack_out(results, {tokens, logprobs.view(at::kInt)});
+      return;
+    }
+    parts.push_back(at::stack({tokens, logprobs.view(at::kInt)}));
+  }
+  at::cat_out(results, parts, 1);
+}
+
+void sort_by_distribution(std::vector<Sequence*>& sequences) {
+  std::ranges::stable_sort(sequences, {}, [](const Sequence* sequence) {
+    const ops::Distribution& own = sequence->job->distribution;
+    return std::tuple(own.temperature, own.top_p, own.top_k);
+  });
+}
+
+}  // namespace inphase

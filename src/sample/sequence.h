@@ -1,0 +1,77 @@
+#pragma once
+
+#include "core/random.h"
+#include "sample/request.h"
+
+namespace inphase {
+
+struct Job;
+
+/// One reply in the making.
+struct Sequence {
+  Job* job;
+  int64_t limit;
+  RandomKey random;
+  Reply reply;
+
+  /// Tokens that decode steps were launched for. The reply lacks one while a step is in flight.
+  int64_t issued = 0;
+
+  // While it runs:
+  int32_t slot = -1;
+  std::vector<int32_t> pages;
+  int64_t prefilled = 0;       // tokens that are cached so far
+  int32_t prefix_slot = -1;    // holds the state after those of them that were found in the cache
+  int64_t latest_prefix = -1;  // the entry that it last made in the prefix cache while decoding
+  int64_t lag = 0;             // tokens before `position` that the slot's state has yet to see
+  bool took_plain_steps = false;
+  bool is_outdated = false;  // the weights have changed under its cache
+
+  /// The position of the token that the next decode step reads; all before it are cached.
+  int64_t position() const { return prompt_length() + issued - 1; }
+  int64_t last_position() const { return prompt_length() + limit - 2; }
+  int64_t prompt_length() const;
+
+  /// Of the prompt and the reply together.
+  Tokens tokens(int64_t begin, int64_t end) const;
+
+  /// The draw for the token that comes `ahead` places after the next.
+  float uniform(int64_t ahead = 0) const { return random.with(issued + ahead).uniform(); }
+};
+
+/// A prompt with its group of replies.
+struct Job {
+  int64_t id;
+  Prompt prompt;
+  ops::Distribution distribution;
+  Tokens stop_tokens;
+  std::vector<Sequence> members;
+  std::vector<float> prompt_logprobs;
+  int64_t reused_tokens = 0;  // of the prompt, from the prefix cache
+
+  bool has_ended() const { return std::ranges::all_of(members, &Reply::ended, &Sequence::reply); }
+
+  /// The first position whose row must yet be scored, or one past all if there is none.
+  int64_t next_row_to_score() const {
+    const int64_t row = prompt.score_from.value_or(INT32_MAX) + std::ssize(prompt_logprobs);
+    return row < std::ssize(prompt.tokens) - 1 ? row : INT32_MAX;
+  }
+};
+
+inline int64_t Sequence::prompt_length() const {
+  return std::ssize(job->prompt.tokens);
+}
+
+inline Tokens Sequence::tokens(int64_t begin, int64_t end) const {
+  const int64_t cut = prompt_length();
+  Tokens part(job->prompt.tokens.begin() + std::min(begin, cut),
+              job->prompt.tokens.begin() + std::min(end, cut));
+  part.insert(part.end(), reply.tokens.begin() + std::max<int64_t>(begin - cut, 0),
+              reply.tokens.begin() + std::max<int64_t>(end - cut, 0));
+  return part;
+}
+
+/// Sequences with the same tokens so far, which start from one prefill into the first one's cache.
+using Siblings = std::vector<Sequence*>;
+
+}  // namespace inphase

@@ -1,0 +1,168 @@
+#include "sample/speculation.h"
+
+#include "core/device.h"
+#include "kernels/chunk.h"
+#include "sample/cached_pass.h"
+#include "sample/drafts.h"
+
+namespace inphase {
+namespace {
+
+using Method = Speculation::Method;
+
+constexpr int64_t kMostLag = 8;
+
+/// A draft stays within its page. So it needs no more memory, and at an edge no state lags.
+int64_t room_for_draft(const Sequence& sequence, int64_t wanted) {
+  const int64_t in_page = kernels::kPageTokens - 1 - sequence.position() % kernels::kPageTokens;
+  return sequence.lag >= kMostLag
+             ? 0
+             : std::min({wanted, in_page, sequence.limit - sequence.issued - 1});
+}
+
+std::vector<Tokens> make_drafts(const Model& model, const Cache& cache,
+                                const std::vector<Sequence*>& sequences, Speculation speculation) {
+  std::vector<int64_t> counts(sequences.size());
+  std::ranges::transform(sequences, counts.begin(), [&](const Sequence* sequence) {
+    return room_for_draft(*sequence, speculation.draft_tokens);
+  });
+  if (speculation.method == Method::kPredictor) {
+    return predict_drafts(model, cache, sequences, counts);
+  }
+  std::vector<Tokens> drafts(sequences.size());
+  std::ranges::transform(sequences, counts, drafts.begin(), [](const Sequence* own, int64_t count) {
+    return look_up_draft(own->tokens(0, own->position() + 1), count);
+  });
+  return drafts;
+}
+
+class Round {
+ public:
+  Round(const Model& model, Decoder& decoder, std::vector<Sequence*> sequences,
+        std::vector<Tokens> drafts)
+      : model_(model),
+        cache_(decoder.cache()),
+        sequences_(std::move(sequences)),
+        drafts_(std::move(drafts)),
+        has_state_(model.cache_layout().slot_bytes() > 0),
+        last_slot_(decoder.capacity().all_slots() - 1) {}
+
+  void verify() {
+    std::vector<Tokens> inputs(sequences_.size());
+    std::vector<ops::Span> spans;
+    std::vector<float> uniforms;
+    RowDistributions distributions;
+    Copies backups;
+    int64_t first_row = 0;
+    for (int64_t index = 0; index < std::ssize(sequences_); ++index) {
+      const Sequence& sequence = *sequences_[index];
+      const Tokens& draft = drafts_[index];
+      const int64_t start = sequence.position() - sequence.lag;
+      Tokens& input = inputs[index] = sequence.tokens(start, sequence.position() + 1);
+      input.insert(input.end(), draft.begin(), draft.end());
+      spans.push_back(span_of(sequence, input, start));
+      for (int64_t ahead = 0; ahead <= std::ssize(draft); ++ahead) {
+        drawn_rows_.push_back(first_row + sequence.lag + ahead);
+        uniforms.push_back(sequence.uniform(ahead));
+      }
+      first_row += std::ssize(input);
+      distributions.append(sequence.job->distribution, std::ssize(draft) + 1);
+      if (has_state_ && !draft.empty()) {
+        backups.from.push_back(sequence.slot);
+        backups.to.push_back(last_slot_ - index);
+      }
+    }
+    cache_.copy_slots(backups);
+    batch_ = model_.make_batch(spans);
+    hidden_ = run_model(model_, batch_, cache_);
+    results_ = at::empty({2, std::ssize(uniforms)}, batch_.tokens.options());
+    distributions.draw(model_, hidden_.index_select(0, upload(drawn_rows_, model_.device())),
+                       upload(uniforms, model_.device()), results_);
+  }
+
+  int64_t accept(Scheduler& scheduler) {
+    const Tensor results = results_.cpu();
+    const auto values = results.accessor<int32_t, 2>();
+    Copies rollbacks;
+    int64_t tokens = 0;
+    for (int64_t index = 0, first = 0; index < std::ssize(sequences_); ++index) {
+      Sequence& sequence = *sequences_[index];
+      const Tokens& draft = drafts_[index];
+      int64_t right = 0;
+      for (;; ++right) {
+        const int32_t token = values[0][first + right];
+        ++sequence.issued;
+        scheduler.record(sequence, token, std::bit_cast<float>(values[1][first + right]));
+        if (sequence.reply.ended || right == std::ssize(draft) || token != draft[right]) {
+          break;
+        }
+      }
+      sequence.reply.drafted += std::ssize(draft);
+      sequence.reply.accepted += right;
+      const bool rolls_back = has_state_ && right < std::ssize(draft) && !sequence.reply.ended;
+      sequence.lag = rolls_back ? sequence.lag + right + 1 : 0;
+      if (rolls_back) {
+        rollbacks.from.push_back(last_slot_ - index);
+        rollbacks.to.push_back(sequence.slot);
+      }
+      last_right_rows_.push_back(drawn_rows_[first + right]);
+      tokens += right + 1;
+      first += std::ssize(draft) + 1;
+    }
+    cache_.copy_slots(rollbacks);
+    return tokens;
+  }
+
+  /// What it caches for rows after a wrong guess is written over before anything looks at it.
+  void inform_predictor() const {
+    const Tensor next_tokens =
+        batch_.tokens.roll(-1).index_copy_(0, upload(drawn_rows_, model_.device()), results_[0]);
+    feed_predictor(model_, cache_, batch_, hidden_, next_tokens, last_right_rows_);
+  }
+
+ private:
+  const Model& model_;
+  Cache& cache_;
+  std::vector<Sequence*> sequences_;
+  std::vector<Tokens> drafts_;
+  bool has_state_;
+  int64_t last_slot_;
+
+  ops::Batch batch_;
+  Tensor hidden_;
+  std::vector<int64_t> drawn_rows_;
+  Tensor results_;
+  std::vector<int64_t> last_right_rows_;
+};
+
+}  // namespace
+
+void check_speculation(const Model& model, const SamplingOptions& options) {
+  const Speculation& speculation = options.speculation;
+  if (!speculation.is_on()) {
+    return;
+  }
+  const Mesh& mesh = model.mesh();
+  require(speculation.method != Method::kPredictor || model.predictor() != nullptr,
+          "the model was loaded without its MTP head");
+  require(mesh.tp.size() * mesh.pp.size() * mesh.ep.size() == 1,
+          "--speculate does not go with --tp, --pp or --ep");
+  require(!options.keep_routes, "--speculate does not go with --routing-replay");
+  require(model.span_alignment() == 1, "--speculate does not go with --exact on a GPU");
+}
+
+int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
+                  std::vector<Sequence*> sequences, Speculation speculation) {
+  sort_by_distribution(sequences);
+  std::vector<Tokens> drafts = make_drafts(model, decoder.cache(), sequences, speculation);
+  Round round(model, decoder, std::move(sequences), std::move(drafts));
+  round.verify();
+  const int64_t tokens = round.accept(scheduler);
+  if (speculation.method == Method::kPredictor) {
+    round.inform_predictor();
+  }
+  decoder.take_over(scheduler.running());
+  return tokens;
+}
+
+}  // namespace inphase
