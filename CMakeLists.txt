@@ -4,6 +4,7 @@ project(inphase LANGUAGES CXX)
 set(INPHASE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
 set(INPHASE_GPU_CODE "80-real;80-virtual;90a-real" CACHE STRING "GPU architectures to build for")
 option(INPHASE_DEVELOP "Build in place, with the C++ tests and the example" OFF)
+set(INPHASE_SANITIZE "" CACHE STRING "The compiler's sanitizers for the host's code, as a list")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -12,6 +13,10 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(INPHASE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fsanitize=${INPHASE_SANITIZE} -fno-sanitize-recover=all")
+endif()
 
 include(cmake/dependencies.cmake)
 
@@ -54,4 +59,5 @@ if(INPHASE_DEVELOP)
 
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -7,15 +7,19 @@ PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3
 JOBS ?= $(shell tools/job_count.sh)
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
+FUZZ_SECONDS ?= 60
+CLANG ?= $(or $(shell command -v clang++-22),clang++)
 CLANG_FORMAT ?= $(or $(shell command -v clang-format-14),clang-format)
 CLANG_TIDY ?= $(or $(shell command -v clang-tidy-22),clang-tidy)
 
 BIN := $(CURDIR)/.venv/bin
+INSTALL := .venv/bin/python -m pip install --constraint requirements.lock
 INSTALLED := .venv/installed
 CPP_FILES = $(shell find src tests examples benchmarks -regex '.*\.\(cpp\|h\|cu\|cuh\)')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: build configure demo test test-gpu sanitize test-packaging lint tidy format wheel clean
+.PHONY: build-address build-thread test-sanitizers fuzz lock
 
 build: configure
 	"$(BIN)/cmake" --build build --parallel $(JOBS)
@@ -40,6 +44,31 @@ sanitize: build
 	$(SANITIZE) racecheck .venv/bin/python tools/exercise_kernels.py
 	INPHASE_PORTABLE_KERNELS=1 $(SANITIZE) racecheck .venv/bin/python tools/exercise_kernels.py
 
+build-address: SANITIZERS := address,undefined,fuzzer-no-link
+build-address: TARGETS := unit_tests folder_fuzzer safetensors_fuzzer
+build-thread: SANITIZERS := thread
+build-thread: TARGETS := unit_tests
+build-address build-thread: $(INSTALLED)
+	"$(BIN)/cmake" -S . -B $@ -G Ninja -DINPHASE_DEVELOP=ON -DINPHASE_CUDA=OFF \
+		-DPython_EXECUTABLE="$(BIN)/python" -DCMAKE_CXX_COMPILER=$(CLANG) \
+		-DCMAKE_CXX_SCAN_FOR_MODULES=OFF -DINPHASE_SANITIZE=$(SANITIZERS)
+	"$(BIN)/cmake" --build $@ --parallel $(JOBS) --target $(TARGETS)
+
+# Torch's pool of threads is not instrumented, so TSan would take its hand-overs for races.
+test-sanitizers fuzz: export OMP_NUM_THREADS := 1
+test-sanitizers: build-address build-thread
+	build-address/tests/cpp/unit_tests
+	build-thread/tests/cpp/unit_tests --gtest_filter='Collect.*'
+
+FUZZ = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=4096 -artifact_prefix=build-fuzz/
+fuzz: export PYTHONPATH := tests/engine:tests/edge
+fuzz: build build-address
+	$(INSTALL) --quiet --group fuzz
+	.venv/bin/python tests/fuzz/seeds.py build-fuzz
+	build-address/tests/fuzz/safetensors_fuzzer $(FUZZ) build-fuzz/safetensors
+	build-address/tests/fuzz/folder_fuzzer $(FUZZ) -max_len=65536 build-fuzz/folder
+	.venv/bin/python tests/fuzz/text_fuzzer.py $(FUZZ) build-fuzz/text
+
 test-packaging: wheel
 	.venv/bin/python -m pytest tests/packaging/check_installs.py $(PYTEST_ARGS)
 
@@ -62,14 +91,21 @@ wheel: $(INSTALLED)
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) .venv/bin/python -m pip wheel . --verbose --no-deps \
 		--no-build-isolation --config-settings build-dir=build-wheel --wheel-dir dist
 
+# Pins stay as they are where they still fit; LOCK_ARGS=--upgrade moves them.
+lock: | .venv/bin/pip
+	.venv/bin/python -m pip install --quiet uv
+	.venv/bin/uv pip compile pyproject.toml --all-extras --group dev --group fuzz --universal \
+		--python-version 3.11 --no-annotate --custom-compile-command 'make lock' --quiet \
+		--output-file requirements.lock $(LOCK_ARGS)
+
 clean:
-	rm -rf build build-wheel dist python/inphase/_engine*.so
+	rm -rf build build-wheel build-address build-thread build-fuzz dist python/inphase/_engine*.so
 
 # The editable install skips CMake: it brings the dependencies and the `inphase` command, and
 # `build` puts the engine beside the Python source.
-$(INSTALLED): pyproject.toml | .venv/bin/pip
-	.venv/bin/python -m pip install --quiet 'pip>=25.1' 'scikit-build-core>=0.11'
-	.venv/bin/python -m pip install --group dev --editable . --no-build-isolation \
+$(INSTALLED): pyproject.toml requirements.lock | .venv/bin/pip
+	$(INSTALL) --quiet 'pip>=25.1' scikit-build-core
+	$(INSTALL) --group dev --editable . --no-build-isolation \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@
 

@@ -1,7 +1,7 @@
 """mini-swe-agent fixes a tiny repository, and is rewarded by its tests.
 
-It needs `pip install mini-swe-agent`, and bubblewrap. The model's commands and the tests run with no
-network and none of the host's variables, and can write only to the repository.
+It needs `pip install mini-swe-agent`, and bubblewrap. The model's commands and the tests run with
+no network and none of the host's variables, and can write only to the repository.
 
 inphase train --model Qwen/Qwen3.5-0.8B --data examples/agents/repositories.jsonl --out runs/swe \\
     --agent examples/agents/fix_repository.py:agent --max-turns 8
@@ -41,7 +41,7 @@ SANDBOX = [
 
 
 def agent(sample: Sample, url: str) -> float:
-    """A row's metadata has the repository's `files`, and a `test` command that the model never sees."""
+    """A row's metadata has the repository's `files`, and a `test` that the model never sees."""
     with tempfile.TemporaryDirectory() as repository:
         for name, text in sample.metadata["files"].items():
             Path(repository, Path(name).name).write_text(text)

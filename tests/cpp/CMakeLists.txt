@@ -6,11 +6,12 @@ set_tests_properties(example PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE
 find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(unit_tests
-    collect_test.cpp packing_test.cpp scheduler_test.cpp speculation_test.cpp)
+    collect_test.cpp packing_test.cpp scheduler_test.cpp sharding_test.cpp speculation_test.cpp)
   target_precompile_headers(unit_tests PRIVATE "${PROJECT_SOURCE_DIR}/src/core/precompiled.h")
   target_link_libraries(unit_tests PRIVATE inphase GTest::gtest_main)
   target_compile_definitions(unit_tests PRIVATE
-    TINY_MODEL="${CMAKE_CURRENT_SOURCE_DIR}/tiny_model")
+    TINY_MODEL="${CMAKE_CURRENT_SOURCE_DIR}/tiny_model"
+    TINY_EXPERTS="${CMAKE_CURRENT_SOURCE_DIR}/tiny_experts")
   add_test(NAME unit_tests COMMAND unit_tests)
 else()
   set(reason "GoogleTest was not found (Debian: libgtest-dev), so the C++ unit tests are skipped")

@@ -3,6 +3,7 @@
 import re
 
 import torch
+from engine_models import CONFIGS, random_tensors
 
 # From transformers' names to DeepSeek-V4's own, in order.
 NATIVE_V4 = [
@@ -68,3 +69,30 @@ def random_fp4(shape, generator):
     scales = 2.0 ** torch.randint(-5, -2, (shape[0], shape[1] // 32), generator=generator)
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int8)
     return packed, scales, FP4_VALUES[codes] * scales.repeat_interleave(32, 1)
+
+
+def quantised(name, block):
+    """A config, its tensors as published, and the same as plain values."""
+    config = CONFIGS[name] | {"moe_intermediate_size": 32}
+    generator = torch.Generator().manual_seed(1)
+    is_v4 = name == "deepseek-v4"
+    plain = (with_native_v4_names if is_v4 else with_experts_apart)(random_tensors(config))
+    if name == "deepseek-v3.2":
+        config["num_nextn_predict_layers"] = 1
+        plain["model.layers.2.self_attn.o_proj.weight"] = torch.ones(32, 32)
+    stored = dict(plain)
+    for key, tensor in list(plain.items()):
+        if tensor.dim() != 2 or not key.endswith(
+            ("_proj.weight", "1.weight", "2.weight", "_b.weight")
+        ):
+            continue
+        if is_v4 and ".experts." in key:
+            stored[key], scales, plain[key] = random_fp4(tensor.shape, generator)
+        else:
+            stored[key], scales, plain[key] = random_fp8(tensor.shape, block, generator)
+        if is_v4:
+            stored[key.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
+        else:
+            stored[key + "_scale_inv"] = scales
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": list(block)}
+    return config, {"quantization_config": settings}, stored, plain

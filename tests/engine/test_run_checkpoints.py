@@ -170,6 +170,14 @@ def test_a_cut_checkpoint_is_refused(zoo, device, tmp_path, checkpoint, file):
         Job(zoo.folder("llama"), device, ROWS, tmp_path)
 
 
+def test_without_a_damaged_checkpoint_the_one_before_resumes(zoo, device, tmp_path, checkpoint):
+    Job(zoo.folder("llama"), device, ROWS, tmp_path, steps=2).finish()
+    latest = checkpoint.with_name("step-000002")
+    (latest / "state.json").write_text("{")
+    latest.rename(latest.with_name("damaged"))
+    assert Job(zoo.folder("llama"), device, ROWS, tmp_path).engine.step == 1
+
+
 @pytest.mark.usefixtures("checkpoint")
 def test_a_checkpoint_of_another_model_or_optimizer_is_refused(zoo, device, tmp_path):
     with pytest.raises(InputError, match="another optimizer"):

@@ -68,7 +68,10 @@ def test_a_crowded_cache_changes_no_reply(zoo, name, seed):
     """Shared beginnings, many distributions, cancellations and retractions, with little room."""
     rng, model = random.Random(seed), zoo.load(name)
     roomy = Service(model, 300, SamplingOptions(max_sequences=6))
-    settings = {"max_sequences": 6, "cache_bytes": roomy.stats()["cache_bytes"] // (5 - 2 * (seed % 2))}
+    settings = {
+        "max_sequences": 6,
+        "cache_bytes": roomy.stats()["cache_bytes"] // (5 - 2 * (seed % 2)),
+    }
     settings |= {"prefill_tokens": 50, "speculate": ["none", "ngram"][seed % 2], "draft_batch": 2}
     service = Service(model, 300, SamplingOptions(**settings))
     stems, asked, done = random_sequences([200, 130, 64]), {}, drain(service)

@@ -15,7 +15,7 @@ from engine_models import (
 )
 from engine_oracle import assert_all_close, assert_same_bits, joined, load_oracle, sequence_logprobs
 from engine_runs import Job
-from engine_spellings import random_fp4, random_fp8, with_experts_apart, with_native_v4_names
+from engine_spellings import quantised, with_experts_apart, with_native_v4_names
 from inphase._engine import InputError, Model, Row, inspect_model
 
 SEQUENCES = random_sequences([140, 9])
@@ -101,33 +101,6 @@ def test_the_grouped_projection_loads_in_either_shape(zoo, device, suffix, in_gr
     assert torch.equal(logprobs(folder, device), logprobs(zoo.folder("deepseek-v4"), device))
     Model(folder, device, "float32").export(str(tmp_path / "export"))
     assert_same_bits(read_tensors(tmp_path / "export"), tensors)
-
-
-def quantised(name, block):
-    """A config, its tensors as published, and the same as plain values."""
-    config = CONFIGS[name] | {"moe_intermediate_size": 32}
-    generator = torch.Generator().manual_seed(1)
-    is_v4 = name == "deepseek-v4"
-    plain = (with_native_v4_names if is_v4 else with_experts_apart)(random_tensors(config))
-    if name == "deepseek-v3.2":
-        config["num_nextn_predict_layers"] = 1
-        plain["model.layers.2.self_attn.o_proj.weight"] = torch.ones(32, 32)
-    stored = dict(plain)
-    for key, tensor in list(plain.items()):
-        if tensor.dim() != 2 or not key.endswith(
-            ("_proj.weight", "1.weight", "2.weight", "_b.weight")
-        ):
-            continue
-        if is_v4 and ".experts." in key:
-            stored[key], scales, plain[key] = random_fp4(tensor.shape, generator)
-        else:
-            stored[key], scales, plain[key] = random_fp8(tensor.shape, block, generator)
-        if is_v4:
-            stored[key.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
-        else:
-            stored[key + "_scale_inv"] = scales
-    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": list(block)}
-    return config, {"quantization_config": settings}, stored, plain
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3.2", "deepseek-v4"])

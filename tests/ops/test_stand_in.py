@@ -1,13 +1,15 @@
 """`inphase.ops.gated_delta_rule` in place of the delta rule inside a transformers model."""
 
 import float64
+import pytest
 import torch
 import transformers
 from inphase.ops import gated_delta_rule
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 
-def test_transformers_trains_and_prefills_through_it(device, monkeypatch):
+@pytest.fixture
+def model(device):
     config = transformers.AutoConfig.for_model(
         "qwen3_5_text",
         vocab_size=64,
@@ -22,8 +24,12 @@ def test_transformers_trains_and_prefills_through_it(device, monkeypatch):
         initializer_range=0.05,
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
+    model.model.layers[0].linear_attn.A_log.data.fill_(-4)
+    return model
+
+
+def test_transformers_trains_and_prefills_through_it(model, device, monkeypatch):
     mixer = model.model.layers[0].linear_attn
-    mixer.A_log.data.fill_(-4)
     ids = torch.randint(64, (2, 150), device=device)
 
     def results():
@@ -44,3 +50,12 @@ def test_transformers_trains_and_prefills_through_it(device, monkeypatch):
         assert not torch.equal(actual, rounded)
         errors = [float64.relative_error(x, truth.double()) for x in (actual, rounded)]
         assert errors[0] <= 1.5 * errors[1]
+
+
+@torch.no_grad()
+def test_left_padding_changes_no_logit(model, device, monkeypatch):
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", gated_delta_rule)
+    ids = torch.randint(64, (1, 100), device=device)
+    mask = (torch.arange(100, device=device) >= 70)[None].long()
+    padded = model.float()(input_ids=ids, attention_mask=mask).logits[:, 70:]
+    assert float64.relative_error(padded, model(input_ids=ids[:, 70:]).logits.double()) < 1e-5

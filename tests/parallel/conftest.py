@@ -27,7 +27,7 @@ MODELS = {
 }
 LENGTHS = [37, 51, 40, 2, 150, 9, 3, 64, 65, 5, 90, 4, 8, 8, 2, 2, 130, 21, 33, 7, 70]
 
-# What a word in a job's name adds to "grpo".
+# What a word in a job's name adds to its options.
 VARIANTS = {
     "gspo": {"algorithm": "gspo", "eps_clip": 0.01, "opsm_delta": 0.005},
     "cispo": {"algorithm": "cispo", "eps_clip": 0.05, "loss_mean": "token", "unbiased_kl": True},
@@ -45,6 +45,7 @@ VARIANTS = {
         "reject_low": 0.9,
         "veto_below": 0.7,
     },
+    "mtp": {"mtp_loss_coef": 0.5, "random_weights": True},
     "dynamic": {"dynamic_filter": "nonzero-std"},
     "hooks": {"generate_hook": two_turns, "loss_hook": entropic_loss},
 }

@@ -28,6 +28,8 @@ COVERING = [
     ("dp2+overlap+cp2", "hybrid-untied grpo"),
     ("dp2+fsdp+tp2+sp", "hybrid-untied lora"),
     ("tp2", "hybrid grpo filtered"),
+    ("dp2+overlap", "hybrid mtp"),
+    ("dp3+fsdp", "hybrid grpo mtp"),
     *(("dp2+cp2", f"hybrid grpo {words}") for words in ALGORITHMS),
     ("dp2+fsdp+tp2+sp+pp2", "hybrid grpo ppo teacher"),
     ("dp2+tp2+ep2", "qwen3-moe grpo ppo lora replay"),

@@ -1,0 +1,64 @@
+"""libFuzzer on the parsers of the Python package. Any error but a refusal is a finding."""
+
+import contextlib
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["inphase"]):
+    from edge_support import make_encoder, write_model_files
+    from inphase import InputError
+    from inphase.data import prompt_set, target_set
+    from inphase.files import read_records
+    from inphase.graders import boxed, dapo, words
+    from inphase.recipe import train_options
+    from inphase.serving.reply_parts import split_reply
+
+SCRATCH = tempfile.TemporaryDirectory()
+FILE = Path(SCRATCH.name, "input")
+ENCODER = make_encoder(write_model_files(Path(SCRATCH.name, "model")))
+TOOL = {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}
+
+
+def rows(data):
+    FILE.write_bytes(data)
+    records = list(read_records(str(FILE)))
+    with contextlib.suppress(InputError):
+        prompt_set("rows", records, ENCODER, 8, lambda label: None)
+    target_set("rows", records, ENCODER)
+
+
+def recipe(data):
+    FILE.write_bytes(data)
+    train_options(str(FILE), {})
+
+
+def chat_reply(data):
+    text, tools = data.decode(errors="replace"), [{"function": TOOL}]
+    whole = split_reply(text, False, tools, is_whole=True)
+    begun = split_reply(text[: len(text) // 2], False, tools, is_whole=False)
+    assert whole.reasoning.startswith(begun.reasoning) and whole.content.startswith(begun.content)
+
+
+def graded_reply(data):
+    reply, _, label = data.decode(errors="replace").partition("|")
+    for grade in (boxed.math, boxed.deepscaler, words.f1, words.exact):
+        assert 0 <= grade(reply, label) <= 1
+    words.gpqa(reply, label, {})
+    dapo.dapo(reply, label)
+
+
+PARSERS = {b"r": rows, b"y": recipe, b"c": chat_reply, b"g": graded_reply}
+
+
+def parse(data):
+    with contextlib.suppress(InputError), contextlib.redirect_stderr(io.StringIO()):
+        PARSERS.get(data[:1], rows)(data[1:])
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, parse)
+    atheris.Fuzz()
