@@ -19,7 +19,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(Avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 endif()
 
-# ATen's parallel_for is inline OpenMP. It joins the thread pool that torch has loaded.
-set_source_files_properties(src/ops/cpu/launch.cpp PROPERTIES
-  COMPILE_OPTIONS -fopenmp SKIP_PRECOMPILE_HEADERS ON)
-target_link_libraries(inphase PRIVATE gomp)
+# ATen's parallel_for is inline OpenMP. GCC's joins the thread pool that torch has loaded.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(src/ops/cpu/launch.cpp PROPERTIES
+    COMPILE_OPTIONS -fopenmp SKIP_PRECOMPILE_HEADERS ON)
+  target_link_libraries(inphase PRIVATE gomp)
+else()
+  message(WARNING "Without GCC, the CPU's kernels run on one thread")
+endif()

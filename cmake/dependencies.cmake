@@ -25,6 +25,10 @@ target_include_directories(libtorch SYSTEM INTERFACE
   "${torch_dir}/include" "${torch_dir}/include/torch/csrc/api/include")
 target_link_libraries(libtorch INTERFACE
   "${torch_dir}/lib/libtorch_cpu.so" "${torch_dir}/lib/libc10.so")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
+  # Later versions spell the symbols of some templates otherwise than the GCC that built torch.
+  target_compile_options(libtorch INTERFACE -fclang-abi-compat=17)
+endif()
 
 set(with_cuda OFF)
 if(NOT INPHASE_CUDA STREQUAL "OFF")

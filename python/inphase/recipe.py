@@ -58,12 +58,28 @@ def read_yaml_object(path: str) -> dict[str, Any]:
     return _read_yaml(path, _read_settings)
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML lets Python's own errors through for a scalar such as the date 2026-13-01."""
+        try:
+            return super().construct_object(node, deep)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            problem = f"this is no {node.tag.rpartition(':')[2]}; put text in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+# PyYAML's own rule wants a point and a signed exponent, and takes 1e-6 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
 def _read_yaml(path: str, read: Callable[[str, yaml.SafeLoader], dict[str, Any]]) -> dict[str, Any]:
     text = read_text(path, MAX_RECIPE_LENGTH)
     # YAML takes a no-break space, as in text copied from a web page, for part of a word.
     text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
     try:
-        return read(path, yaml.SafeLoader(text))
+        return read(path, _Loader(text))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None

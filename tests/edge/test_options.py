@@ -91,6 +91,11 @@ def test_recipe_values_mean_what_they_would_as_flags(recipe):
     }
 
 
+def test_an_exponent_makes_a_number_at_any_depth(recipe):
+    path = recipe("hook_args: {a: 1e-6, b: [2.5E3], c: '1e-6'}")
+    assert read_recipe(path) == {"hook_args": {"a": 1e-6, "b": [2500], "c": "1e-6"}}
+
+
 def test_a_no_break_space_separates_a_key_but_is_kept_in_text(recipe):
     path = recipe("lr:\xa01\nseed\xa0: 2\nsystem_prompt: |-\n  Note\xa0: 3\xa0km")
     assert read_recipe(path) == {"lr": 1, "seed": 2, "system_prompt": "Note\xa0: 3\xa0km"}
@@ -104,6 +109,8 @@ def test_a_no_break_space_separates_a_key_but_is_kept_in_text(recipe):
         ("\nlr: fast", ":2: lr must be a number, got 'fast'"),
         ("lr: [1", "not valid YAML"),
         ("chat_template_kwargs: !!python/object/apply:int [1]", "not valid YAML"),
+        ("\nhook_args: {day: 2026-13-01}", ":2: not valid YAML: this is no timestamp"),
+        ("hook_args: {a: !!bool maybe}", ":1: not valid YAML: this is no bool"),
         ("- lr", "`option: value`"),
     ],
 )

@@ -1,11 +1,15 @@
 """Writes the fuzzers' first inputs into a folder. What earlier runs have added there stays."""
 
 import gzip
+import io
 import json
+import lzma
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
+import pyarrow.parquet
 import torch
 from edge_support import ROOT, assistant, call, user
 from engine_models import CONFIGS, MULTIMODAL, NARROW, SPARSE, random_tensors, write_folder
@@ -44,7 +48,7 @@ def folders(scratch):
     yield contents(model)
     rows = [Row([1, 2, n]) for n in range(9)]
     runs = {
-        "lora": {"lora_rank": 2},
+        "lora": {"lora_rank": 2, "lora_alpha": 4},
         "int4": {"quantization": "int4"},
         "buffer": {"algorithm": "grpo", "over_sampling": 5, "partial_rollout": True},
     }
@@ -53,6 +57,16 @@ def folders(scratch):
         yield contents(model, scratch / name / "checkpoints/step-000001")
     yield contents(model, scratch / "lora/adapter")
     yield contents(scratch / "int4/model")
+
+
+def containers(row):
+    text = json.dumps(row).encode()
+    yield from (gzip.compress(text), lzma.compress(text), pyarrow.compress(text, "zstd", True))
+    archive, table = io.BytesIO(), io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as members:
+        members.writestr("rows.json", text)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), table, store_schema=False)
+    yield from (archive.getvalue(), table.getvalue())
 
 
 def texts():
@@ -70,11 +84,12 @@ def texts():
     ]
     yield from (b"r" + json.dumps(row).encode() for row in rows)
     yield b"r" + json.dumps({"data": rows}, indent=1).encode("utf-16")
-    yield b"r" + gzip.compress(json.dumps(rows).encode())
+    yield from (b"r" + data for data in containers(rows[0]))
     yield b'rTitle\r\nPrompt;Label\r\n"a;""b";1,5\r\n'
     yield b"rmessages\tlabel\n[{'role': 'user', 'content': 'a'}]\t1\n"
     yield from (b"y" + recipe.read_bytes() for recipe in (ROOT / "recipes").glob("*.yaml"))
     yield b"ymodel: &m a\neval_sets: {a: *m, b: {data: c, samples: !!int 2}}\nhook_args: {a: [1]}"
+    yield b"yhook_args: {a: 2026-01-31, b: 0x1f, c: 1:30.5, d: !!bool no, <<: {e: !!set {f}}}"
     yield b'c<think>a</think>b<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
     yield b"c<tool_call><function=add><parameter=a>\n1\n</parameter></function></tool_call>"
     yield rb"g</think>Answer: \boxed{\frac{1}{2} \text{ cm}, 3}|(1/2, 3)"

@@ -1,21 +1,21 @@
 """libFuzzer on the parsers of the Python package. Any error but a refusal is a finding."""
 
 import contextlib
+import gc
 import io
 import sys
 import tempfile
 from pathlib import Path
+from types import FunctionType
 
 import atheris
-
-with atheris.instrument_imports(include=["inphase"]):
-    from edge_support import make_encoder, write_model_files
-    from inphase import InputError
-    from inphase.data import prompt_set, target_set
-    from inphase.files import read_records
-    from inphase.graders import boxed, dapo, words
-    from inphase.recipe import train_options
-    from inphase.serving.reply_parts import split_reply
+from edge_support import make_encoder, write_model_files
+from inphase import InputError
+from inphase.data import prompt_set, target_set
+from inphase.files import read_records
+from inphase.graders import boxed, dapo, words
+from inphase.recipe import train_options
+from inphase.serving.reply_parts import split_reply
 
 SCRATCH = tempfile.TemporaryDirectory()
 FILE = Path(SCRATCH.name, "input")
@@ -60,5 +60,9 @@ def parse(data):
 
 
 if __name__ == "__main__":
+    # Its hook on imports does not see through an editable install.
+    for function in (each for each in gc.get_objects() if type(each) is FunctionType):
+        if "/python/inphase/" in function.__code__.co_filename:
+            atheris.instrument_func(function)
     atheris.Setup(sys.argv, parse)
     atheris.Fuzz()
