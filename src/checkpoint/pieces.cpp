@@ -6,6 +6,9 @@
 namespace inphase {
 namespace {
 
+// Far above any real tensor, and low enough that no area overflows.
+constexpr int64_t kMaxSide = int64_t{1} << 30;
+
 /// A piece that does not start at the tensor's corner is named NAME@ROW,COLUMN.
 std::string piece_name(const std::string& name, const Box& box) {
   const bool at_corner = box.rows.begin == 0 && box.columns.begin == 0;
@@ -15,18 +18,26 @@ std::string piece_name(const std::string& name, const Box& box) {
 Box place_of(const StoredTensor& piece) {
   require(!piece.shape.empty(), piece.file.string(), " is corrupt: ", piece.name, " is a scalar");
   Box box = Box::all_of(piece.shape);
+  require(std::max(box.rows.size, box.columns.size) <= kMaxSide, piece.file.string(),
+          " is corrupt: ", piece.name, " is too large");
   if (const size_t mark = piece.name.find('@'); mark != std::string::npos) {
     std::istringstream corner(piece.name.substr(mark + 1));
     int32_t row = -1;
     int32_t column = -1;
     char comma = 0;
     corner >> row >> comma >> column;
-    require(!corner.fail() && corner.eof() && comma == ',' && row >= 0 && column >= 0,
+    require(!corner.fail() && corner.eof() && comma == ',' && std::min(row, column) >= 0 &&
+                std::max(row, column) <= kMaxSide,
             piece.file.string(), " is corrupt: ", piece.name, " is not the name of a piece");
     box.rows.begin = row;
     box.columns.begin = column;
   }
   return box;
+}
+
+/// Pieces differ only in their first two dimensions.
+bool is_cut_like(const StoredTensor& piece, const StoredTensor& other) {
+  return Box().shape_in(piece.shape) == Box().shape_in(other.shape);
 }
 
 }  // namespace
@@ -60,6 +71,9 @@ StoredPieces::StoredPieces(const Path& folder, const std::string& stem, int64_t 
     for (auto& [name, piece] : read_safetensors(piece_file(folder, stem, rank, ranks))) {
       const Box box = place_of(piece);
       Whole& whole = tensors_[name.substr(0, name.find('@'))];
+      require(whole.pieces.empty() || is_cut_like(piece, whole.pieces.front().second),
+              piece.file.string(), " is corrupt: ", name,
+              " does not fit its tensor's other pieces");
       const Box reached = whole.pieces.empty() ? box : Box::all_of(whole.shape);
       const Box extent = {{0, std::max(reached.rows.end(), box.rows.end())},
                           {0, std::max(reached.columns.end(), box.columns.end())}};
@@ -91,16 +105,18 @@ Tensor StoredPieces::read(const std::string& name, const std::vector<int64_t>& s
   require(whole.shape == shape, source_.string(), ": ", name, " has the shape ",
           at::IntArrayRef(whole.shape), ", but the model's config.json calls for ",
           at::IntArrayRef(shape));
-  Tensor values = at::empty(box.shape_in(shape), whole.pieces.front().second.float_dtype());
   int64_t covered = 0;
   for (const auto& [place, piece] : whole.pieces) {
-    if (const Box common = place.meet(box); common.area() > 0) {
-      common.within(box).of(values).copy_(piece.read(common.within(place)));
-      covered += common.area();
-    }
+    covered += place.meet(box).area();
   }
   require(covered == box.area(), source_.string(), " is corrupt: the pieces of ", name,
           " do not cover it exactly once");
+  Tensor values = at::empty(box.shape_in(shape), whole.pieces.front().second.float_dtype());
+  for (const auto& [place, piece] : whole.pieces) {
+    if (const Box common = place.meet(box); common.area() > 0) {
+      common.within(box).of(values).copy_(piece.read(common.within(place)));
+    }
+  }
   return values;
 }
 

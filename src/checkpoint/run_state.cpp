@@ -63,8 +63,7 @@ RunState read_state(const Path& path) {
           ", but this inphase reads up to ", kFormatVersion, "; upgrade inphase");
   const Json notes = fields.value("notes", Json());
   require(notes.is_string(), path.string(), " is corrupt: 'notes' is not a string");
-  const Json alpha = fields.value("lora_alpha", Json(0));
-  require(alpha.is_number(), path.string(), " is corrupt: 'lora_alpha' is not a number");
+  const ConfigFields typed(fields, path.string());
   return {
       .step = count("step"),
       .updates = count("updates"),
@@ -72,8 +71,8 @@ RunState read_state(const Path& path) {
       .rows_done = count("rows_done"),
       .ranks = count("ranks"),
       .random_weights = fields.value("random_weights", Json()) == true,
-      .lora_alpha = alpha.get<double>(),
-      .int4 = read_int4({fields, path.string()}),
+      .lora_alpha = fields.value("lora_alpha", Json(0)) == 0 ? 0 : typed.number("lora_alpha"),
+      .int4 = read_int4(typed),
       .notes = notes.get<std::string>(),
   };
 }

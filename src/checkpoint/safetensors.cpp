@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = uint64_t{100} << 20;
+constexpr double kMaxElements = 1e15;
 
 // Tensors of other types are only ever copied.
 constexpr auto kTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({
@@ -31,7 +32,19 @@ bool is_list_of_sizes(const Json& value) {
          });
 }
 
+/// Also where a size of 0 or a dtype that we do not know leaves the other sizes unchecked.
+bool can_be_counted(const std::vector<int64_t>& shape) {
+  double elements = 1;
+  for (const int64_t size : shape) {
+    elements *= static_cast<double>(std::max<int64_t>(size, 1));
+  }
+  return elements <= kMaxElements;
+}
+
 bool bytes_match_shape(const TensorHeader& header) {
+  if (!can_be_counted(header.shape)) {
+    return false;
+  }
   for (const auto& [name, dtype] : kTypes) {
     if (name == header.dtype) {
       auto bytes = static_cast<double>(at::elementSize(dtype));

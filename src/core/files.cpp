@@ -40,16 +40,32 @@ void carry_over(const Path& from, const Path& to) {
   }
 }
 
+/// The parser's own hook for this takes time in the square of an object's size.
+bool is_too_deep(std::string_view json) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < json.size() && depth <= kMaxJsonDepth; ++at) {
+    const char sign = json[at];
+    if (sign == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      at += sign == '\\' ? 1 : 0;
+    } else if (sign == '[' || sign == '{') {
+      ++depth;
+    } else if (sign == ']' || sign == '}') {
+      --depth;
+    }
+  }
+  return depth > kMaxJsonDepth;
+}
+
 }  // namespace
 
 Json parse_json_object(std::string_view text, const std::string& source) {
-  const auto limit_depth = [&](int depth, Json::parse_event_t, Json&) {
-    require(depth <= kMaxJsonDepth, source, " is nested more than ", kMaxJsonDepth, " deep");
-    return true;
-  };
+  require(!is_too_deep(text), source, " is nested more than ", kMaxJsonDepth, " deep");
   Json value;
   try {
-    value = Json::parse(text, limit_depth);
+    value = Json::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view message = error.what();
     refuse(source, " is not valid JSON: ", message.substr(message.find("] ") + 2));

@@ -11,6 +11,7 @@ namespace {
 
 // Far above any real model, and low enough that the product of two sizes cannot overflow.
 constexpr double kMaxSize = 1 << 24;
+constexpr double kMaxNumber = 1e30;  // it fits a float
 constexpr int64_t kMaxLayers = 4096;
 
 bool is_whole(const Json& value, double least) {
@@ -107,8 +108,8 @@ double ConfigFields::number(const std::string& key, std::optional<double> fallba
   if (!has(key) && fallback) {
     return *fallback;
   }
-  if (!has(key) || !values_[key].is_number() || values_[key].get<double>() <= 0) {
-    reject(key, "a positive number");
+  if (!has(key) || !values_[key].is_number() || values_[key] <= 0 || values_[key] > kMaxNumber) {
+    reject(key, "a positive number up to 1e30");
   }
   return values_[key].get<double>();
 }

@@ -116,6 +116,9 @@ StreamOptions read_streams(const ConfigFields& text, ops::NormOptions norm) {
                                  .sinkhorn_rounds = text.size("hc_sinkhorn_iters", 20),
                                  .eps = static_cast<float>(text.number("hc_eps", 1e-6)),
                                  .norm_eps = norm.eps};
+  if (options.sinkhorn_rounds > 1000) {
+    text.reject("hc_sinkhorn_iters", "at most 1000");
+  }
   if (options.streams < 2 || options.streams > 64) {
     text.reject("hc_mult", "from 2 to 64");
   }

@@ -3,10 +3,12 @@
 import json
 import re
 import struct
+import time
 
 import pytest
 import torch
 from engine_models import (
+    DEEPSEEK_V4,
     EMBEDDING,
     HEAD,
     INDEX,
@@ -60,6 +62,8 @@ def tensors():
         (LLAMA | {"num_key_value_heads": 3}, "'num_key_value_heads' must be a divisor"),
         (LLAMA | {"head_dim": 7}, "even number"),
         (LLAMA | {"rms_norm_eps": -1}, "'rms_norm_eps' must be"),
+        (LLAMA | {"rms_norm_eps": 1e300}, "'rms_norm_eps' must be"),
+        (DEEPSEEK_V4 | {"hc_sinkhorn_iters": 65536}, "'hc_sinkhorn_iters' must be"),
         (LLAMA | {"tie_word_embeddings": "yes"}, "'tie_word_embeddings' must be"),
         (LLAMA | {"eos_token_id": ["a"]}, "'eos_token_id' must be"),
         (LLAMA | {"hidden_act": "gelu"}, "'hidden_act'.*gelu"),
@@ -95,6 +99,21 @@ def test_a_config_that_is_no_json_object(tmp_path, assert_refused, text, cause):
     assert_refused(tmp_path, cause)
 
 
+def test_brackets_in_text_are_no_nesting(tmp_path):
+    folder = write_folder(tmp_path / "model", {"note": '"[{' * 100, "path": "\\"} | LLAMA)
+    assert inspect_model(folder, True).model_type == "llama"
+
+
+def test_a_header_of_many_tensors_is_read_quickly(tmp_path, assert_refused):
+    folder = write_folder(tmp_path / "model", LLAMA)
+    entry = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}
+    text = json.dumps({f"visual.{n}": entry for n in range(50_000)}).encode()
+    (tmp_path / "model/model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text)
+    start = time.process_time()
+    assert_refused(folder, "lacks the tensor")
+    assert time.process_time() - start < 10  # in the square of their number, it takes minutes
+
+
 def test_missing_files(tmp_path, assert_refused):
     assert_refused(tmp_path / "nowhere", "does not exist")
     assert_refused(tmp_path, r"config\.json")
@@ -125,6 +144,8 @@ def test_a_damaged_weights_file(tmp_path, assert_refused, tensors, damage, cause
         {"shape": [31]},
         {"shape": [-32]},
         {"shape": [2**62, 2**62]},
+        {"shape": [2**62, 2**62, 0], "data_offsets": [0, 0]},
+        {"shape": [2**62, 2**62], "dtype": "BOOL"},
         {"dtype": 4},
         {"dtype": "BF16"},
         {"data_offsets": [128, 0]},

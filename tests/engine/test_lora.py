@@ -153,6 +153,7 @@ def test_a_target_that_names_no_linear_layer_is_refused(zoo, target):
         ({"init_lora_weights": "pissa"}, "changes the base model"),
         ({"peft_type": "IA3"}, "not a LoRA adapter"),
         ({"r": 4}, "the rank of its tensors, 3"),
+        ({"lora_alpha": 1e300}, "'lora_alpha' must be"),
     ],
     ids=str,
 )

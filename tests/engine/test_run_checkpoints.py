@@ -11,6 +11,7 @@ from engine_oracle import assert_same_bits, load_oracle, relative_error
 from engine_runs import Job
 from inphase import _engine
 from inphase._engine import InputError, Row, SamplingOptions
+from safetensors.torch import save_file
 
 ROWS = [Row(tokens) for tokens in random_sequences([5, 12, 2, 9, 7])]
 STEPS = 5  # an epoch has three
@@ -168,6 +169,21 @@ def test_a_cut_checkpoint_is_refused(zoo, device, tmp_path, checkpoint, file):
     (checkpoint / file).write_bytes((checkpoint / file).read_bytes()[:-9])
     with pytest.raises(InputError, match=file):
         Job(zoo.folder("llama"), device, ROWS, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("lora_A.weight@1000000000,1000000000", [1, 1]), ("lora_A.weight@2,0", [48])],
+    ids=["far out", "another rank"],
+)
+def test_a_stray_piece_is_refused(zoo, device, tmp_path, name, shape):
+    job = Job(zoo.folder("llama"), device, ROWS, tmp_path, steps=1, lora_rank=2, lora_alpha=2)
+    stray = {f"model.layers.0.mlp.down_proj.{name}": torch.ones(shape)}
+    folder = tmp_path / "checkpoints" / "step-000001"
+    save_file(job.finish().saved() | stray, folder / "other")
+    (folder / "other").replace(folder / "weights.safetensors")
+    with pytest.raises(InputError, match="is corrupt"):
+        _engine.export_checkpoint(str(folder), zoo.folder("llama"), str(tmp_path / "export"))
 
 
 def test_without_a_damaged_checkpoint_the_one_before_resumes(zoo, device, tmp_path, checkpoint):

@@ -58,7 +58,7 @@ class JsonMutator {
     static const Json values = Json::parse(R"([
       null, true, false, 0, 1, -1, 0.5, 1e-300, 1e300, 65536, 16777216, 2147483648,
       9223372036854775807, 18446744073709551615, "", "..", "F16", "F64", "I32", "I8", "F8_E4M3",
-      "BOOL", [], [0], [[]], {}])");
+      "BOOL", [], [0], [[]], {}, [0, 4611686018427387904, 4611686018427387904]])");
     return values[below(values.size())];
   }
 
@@ -77,8 +77,8 @@ class JsonMutator {
       parent.push_back(copy);
       return;
     }
-    static const std::array<const char*, 6> endings = {"@1,0",    "@0,2147483647", "_scale_inv",
-                                                       "_packed", "_scale",        ".scale"};
+    static const std::array<const char*, 6> endings = {
+        "@1,0", "@1000000000,1000000000", "_scale_inv", "_packed", "_scale", ".scale"};
     const std::string key = place.key() + endings.at(below(endings.size()));
     parent[key] = copy;
   }

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
 import tempfile
 import zipfile
@@ -12,7 +13,15 @@ from pathlib import Path
 import pyarrow.parquet
 import torch
 from edge_support import ROOT, assistant, call, user
-from engine_models import CONFIGS, MULTIMODAL, NARROW, SPARSE, random_tensors, write_folder
+from engine_models import (
+    CONFIGS,
+    MULTIMODAL,
+    NARROW,
+    SPARSE,
+    YARN_ROPE,
+    random_tensors,
+    write_folder,
+)
 from engine_runs import Job
 from engine_spellings import quantised
 from inphase._engine import Row
@@ -39,6 +48,12 @@ def contents(*folders):
 def folders(scratch):
     for config in [*NARROW.values(), *SPARSE.values(), MULTIMODAL]:
         yield {"config.json": config}
+    # A null counts as absent, and gives the mutator a place for each key that the engine reads.
+    source = "".join(path.read_text() for path in (ROOT / "src/models").glob("*.cpp"))
+    unset = dict.fromkeys(re.findall(r'\.\w+\("([a-z_]+)"', source))
+    for config in SPARSE.values():
+        yield {"config.json": unset | config}
+    yield {"config.json": CONFIGS["llama"] | {"rope_scaling": unset | YARN_ROPE}}
     for name in ("qwen3-moe", "deepseek-v4"):
         config, settings, stored, _ = quantised(name, block=(16, 16))
         yield contents(write_folder(scratch / name, config | settings, stored))
