@@ -245,9 +245,11 @@ def test_sampling_ahead_hides_a_slow_reward(job, tmp_path):
         out = tmp_path / str(len(options))
         steps = inphase.train(**job | {"steps": 9, "out": out}, reward=slow, **options)
         assert max(step["rollout/staleness/max"] for step in steps) == len(options) * 2
-        return fmean(step["perf/reward_time"] for step in steps)
+        return [fmean(step[f"perf/{part}_time"] for step in steps) for part in ("reward", "step")]
 
-    assert seconds(sample_ahead=2) < 0.5 * seconds()
+    (wait, whole), (plain_wait, plain_whole) = seconds(sample_ahead=2), seconds()
+    print(f"a step takes {whole:.2f} s in place of {plain_whole:.2f}")
+    assert wait < 0.5 * plain_wait and whole < plain_whole
 
 
 def test_a_server_gets_slimes_request(step, serve):

@@ -72,15 +72,15 @@ class JsonMutator {
   }
 
   void add_copy(Json& parent, const Json::iterator& place) {
-    const Json copy = *place;
+    Json copy = *place;
     if (parent.is_array()) {
-      parent.push_back(copy);
+      parent.push_back(std::move(copy));
       return;
     }
     static const std::array<const char*, 6> endings = {
         "@1,0", "@1000000000,1000000000", "_scale_inv", "_packed", "_scale", ".scale"};
     const std::string key = place.key() + endings.at(below(endings.size()));
-    parent[key] = copy;
+    parent[key] = std::move(copy);
   }
 
   std::mt19937 random_;
