@@ -225,7 +225,13 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
   require(!trains || saved_moments.empty() == optimizer.empty(), folder_.string(),
           " was saved with another optimizer; resume with the same one");
   saved_moments.fill(optimizer);
-  saved.fill(saved_masters(model, state_));
+
+  // A run may begin to draft with the MTP head later on. That then keeps its folder's values.
+  std::vector<SavedTensor> wanted = saved_masters(model, state_);
+  if (!holds_predictor(saved)) {
+    std::erase_if(wanted, [](const SavedTensor& each) { return each.name.starts_with("mtp."); });
+  }
+  saved.fill(wanted);
 }
 
 }  // namespace inphase

@@ -181,6 +181,16 @@ def test_a_trained_head_drafts_as_its_formula_does(with_head, device, tmp_path):
     assert 0.1 < sum(r.accepted for r in replies) / sum(r.drafted for r in replies) < 1
 
 
+def test_a_run_may_begin_and_cease_to_draft_when_it_resumes(with_head, device, tmp_path):
+    folder = with_head("qwen3.5")
+    for steps, method in enumerate(["none", "mtp", "none"], start=1):
+        job = Job(folder, device, CYCLES, tmp_path, steps=steps, speculate=method)
+        assert job.engine.step == steps - 1
+        job.finish()
+        before, after = read_tensors(Path(folder)), read_tensors(tmp_path / "model")
+        assert all(after[key].equal(x) for key, x in before.items() if key.startswith("mtp."))
+
+
 def test_a_run_that_only_drafts_leaves_the_head_alone(with_head, device, tmp_path):
     folder = with_head("qwen3.5")
     options = {"algorithm": "grpo", "speculate": "mtp", "draft_batch": 16, "weight_decay": 0.5}
