@@ -36,7 +36,7 @@ def write_headers(file: Path, pieces: list[Piece], suffixes: list[str]) -> None:
 def main() -> None:
     model, *sizes = sys.argv[1:]
     layout = Layout(**{axis: int(size) for axis, size in (each.split("=") for each in sizes)})
-    ranks = layout.dp * layout.tp * layout.cp * layout.pp
+    ranks = layout.ranks
     totals: Counter[str] = Counter()
     slowest = 0.0
     with tempfile.TemporaryDirectory() as name:

@@ -14,6 +14,7 @@ from inphase.files import read_json_object
 from inphase.layouts import Layout
 from inphase.messages import brief, count, table
 from inphase.options import TrainOptions
+from inphase.rl_options import is_url
 from inphase.source import ModelSource
 
 _SAMPLED_ROWS = 2_000
@@ -87,7 +88,7 @@ class DryRun:
             dtype=options.dtype,
             moment_dtype=options.moment_dtype,
             lora_rank=self._lora_rank(),
-            reference=not self._imitates and options.kl_loss_coef > 0,
+            reference=not self._imitates and (options.kl_loss_coef or options.kl_coef) > 0,
             microbatch_rows=microbatch_tokens,
             microbatches=math.ceil(step_tokens / microbatch_tokens),
         )
@@ -103,6 +104,10 @@ class DryRun:
         ]
         if not self._imitates:
             lines.append("The sampler's caches take the memory that activations give back.")
+        if options.algorithm == "ppo":
+            lines.append("The critic comes on top, with as much state again.")
+        if not self._imitates and options.teacher and not is_url(options.teacher):
+            lines.append("The teacher's weights come on top.")
         return "\n".join(lines)
 
     def _lora_rank(self) -> int:

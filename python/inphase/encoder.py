@@ -8,7 +8,7 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.content import Content, ContentReader
-from inphase.files import Record, read_text
+from inphase.files import read_text
 from inphase.source import ModelSource
 from inphase.template import ChatTemplate, Message, Tools
 from inphase.text_options import TextOptions
@@ -31,13 +31,6 @@ class Encoder:
         self.target_reader = ContentReader(options, source.info.vocab_size, imitates=True)
         self._uses_template = False
 
-    def prompt(self, record: Record) -> Prompt:
-        return self.encode_prompt(self.prompt_reader.read(record))
-
-    def targets(self, record: Record) -> tuple[list[int], list[int]]:
-        """A whole sequence, and which of its tokens to learn."""
-        return self.encode_targets(self.target_reader.read(record))
-
     def encode_prompt(self, content: Content) -> Prompt:
         if content.ids is not None:
             tokenizer = self.source.tokenizer
@@ -49,6 +42,7 @@ class Encoder:
             return Prompt(self._checked(tokens), content.given, content.label)
 
     def encode_targets(self, content: Content) -> tuple[list[int], list[int]]:
+        """A whole sequence, and which of its tokens to learn."""
         if content.ids is not None and content.mask is not None:
             return content.ids, content.mask
         with _blaming(content):

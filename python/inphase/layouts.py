@@ -33,7 +33,7 @@ class Layout:
         dp = ranks // (tp * cp * pp)
         switches = options.sp, options.fsdp, options.overlap_grad_reduce
         layout = cls(dp, tp, cp, pp, *switches, ep=options.ep)
-        least = tp * math.lcm(cp, options.ep) * pp
+        least = least_ranks(options)
         if ranks == 1 and least > 1:
             raise InputError(
                 f"{layout.flags} needs {least} ranks; start it with "
@@ -50,6 +50,10 @@ class Layout:
         working = (other for other in layout._others(ranks) if not other.fault(model, exact))
         nearest = [other.flags for other, _ in zip(working, range(_SUGGESTIONS), strict=False)]
         raise InputError(f"{fault}. The nearest on {count(ranks, 'rank')}: {'; '.join(nearest)}")
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.cp * self.pp
 
     @property
     def flags(self) -> str:
@@ -87,6 +91,10 @@ class Layout:
             for ep in (divisors(dp * cp) if self.ep > 1 else [1])
         ]
         return sorted(others, key=distance)
+
+
+def least_ranks(options: LayoutOptions) -> int:
+    return options.tp * math.lcm(options.cp, options.ep) * options.pp
 
 
 def factorings(ranks: int) -> Iterator[tuple[int, int, int, int]]:

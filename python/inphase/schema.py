@@ -36,6 +36,7 @@ _KINDS: dict[object, Kind] = {
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCH_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 _LARGEST_INTEGER = 2**31 - 1
+_LARGEST_NUMBER = 1e30  # the engine computes in float32
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,8 @@ def _number(option: Option, value: object, noun: str = "a number") -> float:
         or (option.below is not None and number >= option.below)
     ):
         raise _Needs(option.bounds)
+    if number > _LARGEST_NUMBER:
+        raise _Needs(f"at most {_LARGEST_NUMBER:g}")
     return number
 
 

@@ -15,7 +15,7 @@ from inphase.encoder import Encoder
 from inphase.evaluation import evaluations_of
 from inphase.files import read_records
 from inphase.hooks import Hooks
-from inphase.layouts import Layout
+from inphase.layouts import Layout, least_ranks
 from inphase.messages import count, is_first_rank, say, show
 from inphase.notes import Notes
 from inphase.options import TrainOptions
@@ -57,7 +57,7 @@ class Job:
         if not self._is_dry:
             _engine.check_device(options.device)
         elif ranks == 1:  # a dry run plans for the GPUs and the ranks of another machine
-            ranks = options.tp * options.cp * options.pp
+            ranks = least_ranks(options)
         if options.out:
             check_folder(self._out)
         lacks_weights = self._is_dry and not any(Path(options.model).glob("*.safetensors"))
@@ -176,8 +176,8 @@ class Job:
             f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "
             f"parameters, {options.dtype} on {options.device}"
         )
-        if (ranks := layout.dp * layout.tp * layout.cp * layout.pp) > 1:
-            say(f"{ranks} ranks: DP {layout.dp} with {layout.flags}")
+        if layout.ranks > 1:
+            say(f"{layout.ranks} ranks: DP {layout.dp} with {layout.flags}")
         if unused := self._unused_options():
             say(f"without effect in this run: {', '.join(map(flag, unused))}")
 

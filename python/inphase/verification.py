@@ -91,8 +91,7 @@ def _train_and_compare(
         alone = _train(recipe, folder / "alone", 1)
         still = _train(recipe | {"lr": 0, "steps": 1}, folder / "still", 1)
         flags = {name: getattr(options, name) for name in options_of(LayoutOptions)}
-        ranks = layout.dp * layout.tp * layout.cp * layout.pp
-        spread = _train(recipe | flags, folder / "spread", ranks)
+        spread = _train(recipe | flags, folder / "spread", layout.ranks)
         return list(_compare(spread, alone, still))
 
 

@@ -28,6 +28,14 @@ TEMPLATES = [*WITH_TOOLS, "llama3", "llama3_1", "smollm2", "qwen3_training"]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Σ <a & b>"}}]
 
 
+def prompt_of(encoder, record):
+    return encoder.encode_prompt(encoder.prompt_reader.read(record))
+
+
+def targets_of(encoder, record):
+    return encoder.encode_targets(encoder.target_reader.read(record))
+
+
 @pytest.fixture
 def learn(tmp_path):
     """Encodes a chat, checks its ids against transformers, and gives its text and trained runs."""
@@ -35,7 +43,7 @@ def learn(tmp_path):
     def encode(template, messages, tools=None):
         folder = write_model_files(tmp_path / "model", published_template(template))
         record = Record("rows:1", {"messages": messages, "tools": tools})
-        tokens, mask = make_encoder(folder).targets(record)
+        tokens, mask = targets_of(make_encoder(folder), record)
         oracle = PreTrainedTokenizerFast.from_pretrained(folder)
         assert tokens == oracle.apply_chat_template(messages, tools=tools)["input_ids"]
         runs = itertools.groupby(zip(tokens, mask, strict=True), lambda pair: pair[1])
@@ -50,7 +58,7 @@ def learn(tmp_path):
 def test_prompts_are_those_of_transformers(tmp_path, template, variables):
     folder = write_model_files(tmp_path / "model", published_template(template))
     encoder = make_encoder(folder, system_prompt="Be brief.", chat_template_kwargs=variables)
-    prompt = encoder.prompt(Record("rows:1", {"prompt": "héllo {{ 你好 }}", "tools": TOOLS}))
+    prompt = prompt_of(encoder, Record("rows:1", {"prompt": "héllo {{ 你好 }}", "tools": TOOLS}))
     chat = [{"role": "system", "content": "Be brief."}, user("héllo {{ 你好 }}")]
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         chat, tools=TOOLS, add_generation_prompt=True, **variables
@@ -205,8 +213,8 @@ def test_openai_spellings_equal_the_plain_ones(tmp_path):
     as_text = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
     parts = [{"type": "text", "text": "Q"}, {"type": "text", "text": "1"}]
     spelt = [{**user(parts), "tool_calls": None}, assistant(None, tool_calls=[as_text])]
-    assert encoder.targets(Record("", {"messages": spelt, "tools": json.dumps(TOOLS)})) == (
-        encoder.targets(Record("", {"messages": plain, "tools": TOOLS}))
+    assert targets_of(encoder, Record("", {"messages": spelt, "tools": json.dumps(TOOLS)})) == (
+        targets_of(encoder, Record("", {"messages": plain, "tools": TOOLS}))
     )
 
 
@@ -214,9 +222,9 @@ def test_openai_spellings_equal_the_plain_ones(tmp_path):
 def test_a_label_is_learnt_after_the_very_prompt_that_is_asked(model_dir, apply_chat_template):
     encoder = make_encoder(model_dir, apply_chat_template=apply_chat_template)
     record = Record("rows:1", {"prompt": "he", "label": "llo"})
-    prompt = encoder.prompt(record).tokens
+    prompt = prompt_of(encoder, record).tokens
     answer = [byte_tokenizer().token_to_id("llo"), END_OF_TURN]
-    tokens, mask = encoder.targets(record)
+    tokens, mask = targets_of(encoder, record)
     assert tokens[: len(prompt) + 2] == prompt + answer
     assert [i for i, on in enumerate(mask) if on] == [len(prompt), len(prompt) + 1]
     assert (len(prompt) == 1) != apply_chat_template
@@ -225,7 +233,7 @@ def test_a_label_is_learnt_after_the_very_prompt_that_is_asked(model_dir, apply_
 def test_a_template_file_replaces_the_models(model_dir, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ bos_token }}Q: {{ messages[0].content }}\n")
     encoder = make_encoder(model_dir, chat_template=tmp_path / "t.jinja")
-    tokens = encoder.prompt(Record("rows:1", {"prompt": "why"})).tokens
+    tokens = prompt_of(encoder, Record("rows:1", {"prompt": "why"})).tokens
     assert encoder.source.tokenizer.decode(tokens) == "<|begin_of_text|>Q: why"
 
 
@@ -243,7 +251,7 @@ def test_a_template_file_replaces_the_models(model_dir, tmp_path):
 def test_template_failures_name_the_row(tmp_path, template, message):
     encoder = make_encoder(write_model_files(tmp_path / "model", template))
     with pytest.raises(InputError, match=f'rows:7: "messages".*{message}'):
-        encoder.targets(Record("rows:7", {"messages": [user("Q"), assistant("A")]}))
+        targets_of(encoder, Record("rows:7", {"messages": [user("Q"), assistant("A")]}))
 
 
 def test_stop_tokens_unite_the_config_the_generation_config_and_the_tokenizer(tmp_path):

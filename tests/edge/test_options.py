@@ -53,6 +53,7 @@ def test_the_default_device_is_one_that_works():
         ({"steps": "1.000"}, "must be a whole number"),
         ({"steps": 10**12}, "must be at most"),
         ({"lr": "nan"}, "must be finite"),
+        ({"lora_alpha": 1e300}, "must be at most 1e"),
         ({"lr": "0,001"}, "must be a number"),
         ({"top_p": 0}, "above 0 and at most 1"),
         ({"adam_beta2": 1}, "below 1"),
