@@ -1,23 +1,16 @@
 import json
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
-import torch
 from edge_support import flags, write_model_files, write_rows
 from inphase import _engine
 from inphase.cli import main
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The models here are so small that a second thread only waits for the first."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+@pytest.fixture(scope="module", autouse=True)
+def one_thread(one_thread):
+    """Every test in this folder has it."""
 
 
 @pytest.fixture(scope="session")
@@ -50,10 +43,8 @@ def job(model_dir, sums, tmp_path):
 
 
 @pytest.fixture
-def public_sets():
-    if "INPHASE_TEST_DATA" not in os.environ:
-        pytest.skip("INPHASE_TEST_DATA does not name a folder of public data")
-    return Path(os.environ["INPHASE_TEST_DATA"]) / "sets"
+def public_sets(published):
+    return published / "sets"
 
 
 @pytest.fixture

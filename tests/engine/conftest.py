@@ -1,6 +1,4 @@
 import functools
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -34,17 +32,3 @@ class Zoo:
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory, device):
     return Zoo(tmp_path_factory.mktemp("models"), device)
-
-
-@pytest.fixture
-def kernels_only(monkeypatch):
-    """On a GPU, makes it an error to run the reference in place of a kernel."""
-    monkeypatch.setenv("INPHASE_FORBID_FALLBACK", "1")
-
-
-@pytest.fixture(scope="session")
-def published():
-    """A folder with the `configs/*.json` and `tensors/*.tsv` of published models."""
-    if "INPHASE_TEST_DATA" not in os.environ:
-        pytest.skip("INPHASE_TEST_DATA is not set")
-    return Path(os.environ["INPHASE_TEST_DATA"])

@@ -87,6 +87,12 @@ def relative_error(actual, expected):
     return 0.0 if gap == 0 else (gap / expected.double().norm()).item()
 
 
+@torch.no_grad()
+def assert_same_logprobs(model, oracle, sequences):
+    expected = torch.cat(sequence_logprobs(oracle, sequences))
+    torch.testing.assert_close(joined(model.logprobs(sequences)), expected, rtol=1e-4, atol=0)
+
+
 def assert_all_close(actual, expected, tolerance):
     """Compares two sets of named tensors, each tensor relative to its own norm."""
     assert actual.keys() == expected.keys()

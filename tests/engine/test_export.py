@@ -17,7 +17,7 @@ from engine_models import (
     without,
     write_folder,
 )
-from engine_oracle import assert_same_bits, joined, load_oracle, sequence_logprobs
+from engine_oracle import assert_same_bits, assert_same_logprobs, load_oracle
 from engine_runs import Job
 from inphase._engine import InputError, Model, Row
 from safetensors import safe_open
@@ -57,9 +57,8 @@ def layout_of(folder):
     return layout
 
 
-def assert_transformers_agrees(folder, model):
-    expected = torch.cat(sequence_logprobs(load_oracle(folder), SEQUENCES)).detach()
-    torch.testing.assert_close(joined(model.logprobs(SEQUENCES)), expected, rtol=1e-4, atol=0)
+def assert_transformers_agrees(folder, device):
+    assert_same_logprobs(Model(str(folder), device, "float32"), load_oracle(folder), SEQUENCES)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -81,7 +80,7 @@ def test_a_trained_export_holds_the_masters_in_the_published_dtypes(device, tmp_
     assert not any(torch.equal(masters[name], before[name].float()) for name in masters)
     expected = {name: master.to(before[name].dtype) for name, master in masters.items()}
     assert_same_bits(read_tensors(job.out / "model"), expected | UNTRAINED)
-    assert_transformers_agrees(job.out / "model", Model(str(job.out / "model"), device, "float32"))
+    assert_transformers_agrees(job.out / "model", device)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -110,9 +109,7 @@ def test_random_weights_are_exported_in_the_config_s_dtype(device, tmp_path, con
     assert {tensor.dtype for tensor in first.values()} == {torch.bfloat16}
     assert_same_bits(first, again)
     assert not any(torch.equal(first[name], other[name]) for name in first if first[name].ndim > 1)
-    assert_transformers_agrees(
-        tmp_path / "first", Model(str(tmp_path / "first"), device, "float32")
-    )
+    assert_transformers_agrees(tmp_path / "first", device)
 
 
 def test_the_tokenizer_comes_along_but_no_stale_weights(device, tmp_path, release):

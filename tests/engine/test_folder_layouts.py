@@ -21,7 +21,7 @@ from engine_models import (
     without,
     write_folder,
 )
-from engine_oracle import assert_same_bits, joined, load_oracle, sequence_logprobs
+from engine_oracle import assert_same_bits, assert_same_logprobs, load_oracle
 from inphase._engine import Model, inspect_model
 
 SEQUENCES = random_sequences([40, 9])
@@ -97,11 +97,6 @@ LAYOUTS = {
 }
 
 
-def assert_same_logprobs(model, oracle):
-    expected = torch.cat(sequence_logprobs(oracle, SEQUENCES)).detach()
-    torch.testing.assert_close(joined(model.logprobs(SEQUENCES)), expected, rtol=1e-4, atol=0)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_loads_and_is_exported_as_it_came(zoo, device, tmp_path, layout):
     name, config, rearrange, shards = LAYOUTS[layout]
@@ -109,7 +104,7 @@ def test_a_layout_loads_and_is_exported_as_it_came(zoo, device, tmp_path, layout
     folder = write_folder(tmp_path / "model", config, tensors, shards)
     assert inspect_model(folder).parameter_count == zoo.oracle(name).num_parameters()
     model = Model(folder, device, "float32")
-    assert_same_logprobs(model, zoo.oracle(name))
+    assert_same_logprobs(model, zoo.oracle(name), SEQUENCES)
     model.export(str(tmp_path / "export"))
     assert_same_bits(read_tensors(tmp_path / "export"), tensors)
 
@@ -134,7 +129,7 @@ def test_yarn_settings_mean_what_they_do_in_transformers(device, tmp_path, name,
     else:
         config = config | {"rope_scaling": rope}
     folder = write_folder(tmp_path / "model", config, random_tensors(config))
-    assert_same_logprobs(Model(folder, device, "float32"), load_oracle(folder))
+    assert_same_logprobs(Model(folder, device, "float32"), load_oracle(folder), SEQUENCES)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3.5"])
@@ -142,13 +137,13 @@ def test_absent_keys_take_the_defaults_of_transformers(device, tmp_path, name):
     optional = ["rms_norm_eps", "rope_theta", "rope_parameters", "tie_word_embeddings", "head_dim"]
     config = without(CONFIGS[name], *optional, "linear_conv_kernel_dim", "linear_key_head_dim")
     folder = write_folder(tmp_path / "model", config, random_tensors(config))
-    assert_same_logprobs(Model(folder, device, "float32"), load_oracle(folder))
+    assert_same_logprobs(Model(folder, device, "float32"), load_oracle(folder), SEQUENCES)
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "qwen2", "qwen3", "qwen3.5"])
 def test_what_transformers_saves_loads(zoo, device, tmp_path, name):
     zoo.oracle(name).save_pretrained(tmp_path, max_shard_size="30KB")
-    assert_same_logprobs(Model(str(tmp_path), device, "float32"), zoo.oracle(name))
+    assert_same_logprobs(Model(str(tmp_path), device, "float32"), zoo.oracle(name), SEQUENCES)
 
 
 def test_stop_ids_are_the_union_of_every_config(tmp_path):

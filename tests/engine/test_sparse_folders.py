@@ -13,7 +13,14 @@ from engine_models import (
     read_tensors,
     write_folder,
 )
-from engine_oracle import assert_all_close, assert_same_bits, joined, load_oracle, sequence_logprobs
+from engine_oracle import (
+    assert_all_close,
+    assert_same_bits,
+    assert_same_logprobs,
+    joined,
+    load_oracle,
+    sequence_logprobs,
+)
 from engine_runs import Job
 from engine_spellings import quantised, with_experts_apart, with_native_v4_names
 from inphase._engine import InputError, Model, Row, inspect_model
@@ -26,13 +33,7 @@ def logprobs(folder, device):
     return joined(Model(str(folder), device, "float32").logprobs(SEQUENCES))
 
 
-@torch.no_grad()
-def assert_transformers_agrees(folder, actual):
-    expected = torch.cat(sequence_logprobs(load_oracle(folder), SEQUENCES))
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
-
-
-def published(name):
+def as_published(name):
     tensors = random_tensors(CONFIGS[name])
     return with_native_v4_names(tensors) if name == "deepseek-v4" else with_experts_apart(tensors)
 
@@ -40,7 +41,7 @@ def published(name):
 @pytest.mark.parametrize("name", SPARSE)
 @pytest.mark.parametrize("apart", [False, True])
 def test_experts_load_fused_or_apart_and_export_as_they_came(zoo, device, name, apart, tmp_path):
-    tensors = published(name) if apart else random_tensors(CONFIGS[name])
+    tensors = as_published(name) if apart else random_tensors(CONFIGS[name])
     folder = write_folder(tmp_path / "source", CONFIGS[name], tensors, shards=2)
     assert torch.equal(logprobs(folder, device), logprobs(zoo.folder(name), device))
     Model(folder, device, "float32").export(str(tmp_path / "export"))
@@ -57,11 +58,12 @@ def test_what_transformers_saves_loads(zoo, device, name, tmp_path):
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_transformers_loads_a_trained_export(device, name, random_weights, tmp_path):
     config = CONFIGS[name] | {"initializer_range": 0.2}
-    folder = write_folder(tmp_path / "source", config, None if random_weights else published(name))
+    tensors = None if random_weights else as_published(name)
+    folder = write_folder(tmp_path / "source", config, tensors)
     rows = [Row(sequence) for sequence in SEQUENCES]
     job = Job(folder, device, rows, tmp_path / "run", steps=1, random_weights=random_weights)
-    trained = joined(job.finish().engine.model.logprobs(SEQUENCES))
-    assert_transformers_agrees(tmp_path / "run/model", trained)
+    trained = job.finish().engine.model
+    assert_same_logprobs(trained, load_oracle(tmp_path / "run/model"), SEQUENCES)
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -72,12 +74,10 @@ def test_lora_has_peft_s_gradients_and_peft_loads_the_adapter(zoo, device, name,
     oracle = peft.PeftModel.from_pretrained(
         load_oracle(zoo.folder(name)), tmp_path / "adapter", is_trainable=True
     )
-    expected = torch.cat(sequence_logprobs(oracle, SEQUENCES))
-    trained = joined(model.logprobs(SEQUENCES))
-    torch.testing.assert_close(trained, expected.detach(), rtol=1e-4, atol=0)
-    assert_transformers_agrees(tmp_path / "model", trained)
+    assert_same_logprobs(model, oracle, SEQUENCES)
+    assert_same_logprobs(model, load_oracle(tmp_path / "model"), SEQUENCES)
 
-    (-expected.mean()).backward()
+    (-torch.cat(sequence_logprobs(oracle, SEQUENCES)).mean()).backward()
     gradients = {
         key.removeprefix("base_model.model.").replace(".default", ""): x.grad
         for key, x in oracle.named_parameters()
@@ -92,7 +92,7 @@ def test_lora_has_peft_s_gradients_and_peft_loads_the_adapter(zoo, device, name,
     [("wo_a.weight", True), ("linear_o_group_proj", False), ("linear_o_group_proj.weight", True)],
 )
 def test_the_grouped_projection_loads_in_either_shape(zoo, device, suffix, in_groups, tmp_path):
-    tensors = published("deepseek-v4")
+    tensors = as_published("deepseek-v4")
     for name in [name for name in tensors if name.endswith("wo_a.weight")]:
         weight = tensors.pop(name)
         stored = weight.unflatten(0, (V4["o_groups"], -1)) if in_groups else weight
@@ -111,11 +111,12 @@ def test_quantised_weights_load_and_export_as_bfloat16(device, name, tmp_path):
     assert torch.equal(logprobs(folder, device), expected)
 
     export = tmp_path / "export"
-    Model(folder, device, "float32").export(str(export))
+    model = Model(folder, device, "float32")
+    model.export(str(export))
     assert json.loads((export / "config.json").read_text()) == config
     rounded = {key: x if stored[key] is x else x.bfloat16() for key, x in plain.items()}
     assert_same_bits(read_tensors(export), rounded)
-    assert_transformers_agrees(export, expected)
+    assert_same_logprobs(model, load_oracle(export), SEQUENCES)
 
 
 @pytest.mark.parametrize("fault", ["missing", "shape"])
@@ -130,14 +131,14 @@ def test_bad_scales_are_refused(fault, tmp_path):
 
 
 def test_a_missing_expert_is_named(tmp_path):
-    tensors = published("qwen3-moe")
+    tensors = as_published("qwen3-moe")
     del tensors["model.layers.1.mlp.experts.6.up_proj.weight"]
     with pytest.raises(InputError, match=r"lacks the tensor .*experts\.6\.up_proj"):
         inspect_model(write_folder(tmp_path / "model", CONFIGS["qwen3-moe"], tensors))
 
 
 def test_a_table_that_names_no_expert_is_refused(device, tmp_path):
-    tensors = published("deepseek-v4")
+    tensors = as_published("deepseek-v4")
     tensors["layers.0.ffn.gate.tid2eid"][5, 1] = 8
     with pytest.raises(InputError, match="tid2eid holds a number that is not one of"):
         Model(write_folder(tmp_path / "model", V4, tensors), device, "float32")

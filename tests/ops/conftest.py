@@ -3,9 +3,7 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def kernels_only(monkeypatch):
-    """On a GPU, these tests must reach the kernels and not the reference behind them."""
-    monkeypatch.setenv("INPHASE_FORBID_FALLBACK", "1")
+def seeded_and_on_the_kernels(kernels_only):
     torch.manual_seed(0)
 
 

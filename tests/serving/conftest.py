@@ -1,16 +1,12 @@
 import pytest
-import torch
 from edge_support import write_model_files, write_rows
 from inphase import _engine
 from serving_support import running, teach_tools
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def one_thread(one_thread):
+    """Every test in this folder has it."""
 
 
 @pytest.fixture(scope="session")
