@@ -28,10 +28,10 @@ def ask(service, prompt, score_from=None, **options):
     return drain(service)[id]
 
 
-def assert_as_alone(model, reply, prompt, **options):
+def assert_as_alone(model, reply, prompt, exact=False, **options):
     (alone,) = model.generate([Row(prompt)], SamplingOptions(**options))
     assert reply.tokens == alone.tokens
-    assert reply.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    assert reply.logprobs == pytest.approx(alone.logprobs, abs=0 if exact else 1e-4)
 
 
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
@@ -64,9 +64,14 @@ def test_prefixes_hold_on_the_decode_kernels(zoo, device, name, exact):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", ["llama", "qwen3.5"])
-def test_a_crowded_cache_changes_no_reply(zoo, name, seed):
-    """Shared beginnings, many distributions, cancellations and retractions, with little room."""
-    rng, model = random.Random(seed), zoo.load(name)
+def test_a_crowded_cache_changes_no_reply(zoo, device, name, seed):
+    """Shared beginnings, many distributions, cancellations and retractions, with little room.
+
+    Of so many draws, one may fall within rounding of the edge between two tokens. Exact mode rules
+    that out, but on a GPU it refuses speculation.
+    """
+    rng, exact = random.Random(seed), device == "cpu"
+    model = _engine.Model(zoo.folder(name), device, "float32", exact=exact)
     roomy = Service(model, 300, SamplingOptions(max_sequences=6))
     settings = {
         "max_sequences": 6,
@@ -91,7 +96,7 @@ def test_a_crowded_cache_changes_no_reply(zoo, name, seed):
     drain(service, done)
     assert any(getattr(reply, "reused", 0) for reply in done.values())
     for id, (prompt, options) in asked.items():
-        assert_as_alone(model, done[id], prompt, **options)
+        assert_as_alone(model, done[id], prompt, exact, **options)
 
 
 @pytest.mark.parametrize("start", [0, 70, 148, 149, 150])
