@@ -3,11 +3,13 @@
 import atexit
 import itertools
 import os
+import time
+import uuid
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from inphase import _engine
@@ -59,10 +61,34 @@ def _backend(device: str) -> str:
 
 def _start_world(backend: str, timeout: timedelta) -> None:
     store, rank, size = next(rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-    attempt = PrefixStore(f"attempt-{_variable('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # torchrun's store outlives a restart, and still holds the dead ranks' addresses. Its count of
+    # restarts cannot tell the attempts apart, since each host keeps its own.
+    name = _announce_attempt(store, size, timeout) if rank == 0 else _learn_attempt(store, rank)
+    attempt = PrefixStore(name, store)
     dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
+
+
+def _announce_attempt(store: Store, size: int, timeout: timedelta) -> str:
+    """Answers each rank's latest question, which may be a dead rank's, until all have heard."""
+    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    unheard = list(range(1, size))
+    while unheard := [rank for rank in unheard if not store.check([f"heard/{name}/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"rank {unheard[0]} did not come within --collective-timeout")
+        for rank in unheard:
+            if store.check([f"question/{rank}"]):
+                store.set(f"answer/{store.get(f'question/{rank}').decode()}", name)
+        time.sleep(0.01)
+    return name
+
+
+def _learn_attempt(store: Store, rank: int) -> str:
+    question = uuid.uuid4().hex
+    store.set(f"question/{rank}", question)
+    name = store.get(f"answer/{question}").decode()
+    store.set(f"heard/{name}/{rank}", "yes")
+    return name
 
 
 def _leave() -> None:

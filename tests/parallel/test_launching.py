@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import pytest
-from edge_support import read_metrics, run_python
+from edge_support import read_metrics, run_python, start_python
 from inphase import InputError, cli, train
 from inphase.layouts import Layout
 from inphase.options import LayoutOptions
 from inphase.schema import with_defaults
 from parallel_checks import assert_same_training
+from parallel_ranks import free_port
 
 TORCHRUN = ["-m", "torch.distributed.run"]
 
@@ -26,6 +27,20 @@ def reward(sample):
     calls += 1
     if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], calls) == ("1", "0", 12):
         os.kill(os.getpid(), signal.SIGKILL)
+    return sum(sample.tokens[-sample.response_length :]) % 7 / 2
+"""
+
+# The survivor is busy, so its host restarts it without counting a failure.
+CRASH_BESIDE_A_BUSY_RANK = """
+import os, signal, time
+
+def reward(sample):
+    if sample.group_index >= 7 and not os.path.exists("crashed"):
+        if os.environ["RANK"] == "1":
+            time.sleep(1)
+            open("crashed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(10)
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 """
 
@@ -62,6 +77,24 @@ def test_torchrun_restarts_a_crashed_job_and_it_resumes(jobs, tmp_path):
     result = run_python(*launch, "-m", "inphase", "train", recipe, timeout=300)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("resuming after step 1") == 1
+    assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
+
+
+def test_hosts_that_count_their_restarts_differently_meet_again(jobs, tmp_path):
+    (tmp_path / "grade.py").write_text(CRASH_BESIDE_A_BUSY_RANK)
+    options = {"reward": "grade.py:reward", "out": tmp_path / "run", "collective_timeout": 90}
+    recipe = write_recipe(tmp_path, jobs.options("hybrid grpo") | options)
+    launch = [*TORCHRUN, "--nnodes=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
+    launch += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    command = [*launch, "-m", "inphase", "train", recipe]
+    with start_python(*command, cwd=tmp_path) as other_host:
+        try:
+            result = run_python(*command, cwd=tmp_path, timeout=300)
+            errors = result.stderr + other_host.communicate(timeout=60)[1]
+        finally:
+            other_host.terminate()
+    assert (result.returncode, other_host.returncode) == (0, 0), errors
+    assert errors.count("resuming after step 1") == 1
     assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
 
 
