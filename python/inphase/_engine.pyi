@@ -58,6 +58,7 @@ class LayoutPlan:
     peak_bytes: int  # with all activations kept
     least_peak_bytes: int  # with every block recomputed
     sent_bytes: dict[str, int]  # in one step, by purpose
+    most_sent_bytes: dict[str, int]  # with every block recomputed
 
 def plan_layout(
     folder: str,

@@ -24,10 +24,12 @@ class Candidate:
     layout: Layout
     microbatches: int
     plan: _engine.LayoutPlan
+    recomputes: bool
 
     @property
     def sent_bytes(self) -> int:
-        return sum(self.plan.sent_bytes.values())
+        sent = self.plan.most_sent_bytes if self.recomputes else self.plan.sent_bytes
+        return sum(sent.values())
 
     @property
     def idle_share(self) -> float:
@@ -38,8 +40,8 @@ class Candidate:
 def plan(given: Mapping[str, Any]) -> None:
     options = with_defaults(PlanOptions, given)
     source = ModelSource(options.model, random_weights=True)
-    candidates = list(_candidates(source.folder, source.info.experts, options))
     room = options.gpu_gib * _GIB * _USABLE_SHARE
+    candidates = list(_candidates(source.folder, source.info.experts, room, options))
     fitting = [each for each in candidates if each.plan.least_peak_bytes <= room]
     if not fitting:
         best = min(candidates, key=lambda each: each.plan.least_peak_bytes)
@@ -51,7 +53,7 @@ def plan(given: Mapping[str, Any]) -> None:
         )
 
     def cost(each: Candidate) -> tuple[bool, bool, int]:
-        return each.idle_share > 0.1, each.plan.peak_bytes > room, each.sent_bytes
+        return each.idle_share > 0.1, each.recomputes, each.sent_bytes
 
     rows = [("layout", "dp", "state", "peak", "all recomputed", "sent a step", "pipeline idle")]
     rows += [_describe(each) for each in sorted(fitting, key=cost)[: options.top or None]]
@@ -59,7 +61,9 @@ def plan(given: Mapping[str, Any]) -> None:
     print(table(rows))
 
 
-def _candidates(folder: Path, experts: int, options: PlanOptions) -> Iterator[Candidate]:
+def _candidates(
+    folder: Path, experts: int, room: float, options: PlanOptions
+) -> Iterator[Candidate]:
     for dp, tp, cp, pp in factorings(options.gpus):
         # CP is only worth its traffic while a sequence is longer than a microbatch.
         is_too_split = cp > 1 and options.max_length / (cp // 2) <= options.microbatch_tokens
@@ -82,7 +86,7 @@ def _candidates(folder: Path, experts: int, options: PlanOptions) -> Iterator[Ca
                     microbatch_rows=rows,
                     microbatches=microbatches,
                 )
-                yield Candidate(layout, microbatches, predicted)
+                yield Candidate(layout, microbatches, predicted, predicted.peak_bytes > room)
 
 
 def _describe(each: Candidate) -> tuple[str, str, str, str, str, str, str]:

@@ -56,7 +56,8 @@ void bind_parallel(py::module_& module) {
       .def_readonly("state_bytes", &LayoutPlan::state_bytes)
       .def_readonly("peak_bytes", &LayoutPlan::peak_bytes)
       .def_readonly("least_peak_bytes", &LayoutPlan::least_peak_bytes)
-      .def_readonly("sent_bytes", &LayoutPlan::sent_bytes);
+      .def_readonly("sent_bytes", &LayoutPlan::sent_bytes)
+      .def_readonly("most_sent_bytes", &LayoutPlan::most_sent_bytes);
   module.def("plan_layout", plan, "folder"_a, "layout"_a, "dtype"_a, "moment_dtype"_a,
              "lora_rank"_a, "reference"_a, "microbatch_rows"_a, "microbatches"_a);
 }

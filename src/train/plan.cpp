@@ -26,9 +26,12 @@ class StagePlan {
       add_parameter_traffic(parameter, plan.sent_bytes);
     }
     add_copies_traffic(plan.sent_bytes);
-    add_activation_traffic(plan.sent_bytes);
+    add_traffic_at_the_ends(plan.sent_bytes);
+    add_traffic_of_blocks(plan.sent_bytes, Pass::kForward);
+    add_traffic_of_blocks(plan.sent_bytes, Pass::kBackward);
     plan.sent_bytes["world"] = all_reduce_bytes(mesh_.world, sizeof(double));  // the norm
-    std::erase_if(plan.sent_bytes, [](const auto& entry) { return entry.second == 0; });
+    plan.most_sent_bytes = plan.sent_bytes;
+    add_traffic_of_blocks(plan.most_sent_bytes, Pass::kForward);
 
     int64_t kept = 0;
     int64_t largest_block = 0;
@@ -53,6 +56,8 @@ class StagePlan {
   }
 
  private:
+  enum class Pass : uint8_t { kForward, kBackward };
+
   static int64_t all_reduce_bytes(const RankGroup& group, int64_t bytes) {
     return 2 * bytes * (group.size() - 1) / group.size();
   }
@@ -122,29 +127,44 @@ class StagePlan {
     sent["gradient_copies"] += all_reduce_bytes(mesh_.tp, elements * kFloatBytes);
   }
 
-  void add_activation_traffic(Traffic& sent) const {
-    const int64_t rows = step_.microbatch_rows;
-    const int64_t other_tp = mesh_.tp.size() - 1;
-    const int64_t other_cp = mesh_.cp.size() - 1;
-    // Entering or leaving a branch costs this over the forward and the backward pass.
-    const int64_t crossing =
-        mesh_.layout.sp ? 2 * other_tp * stream_bytes_ : all_reduce_bytes(mesh_.tp, stream_bytes_);
+  /// What TP sends to enter and leave one branch in one pass.
+  int64_t crossing_bytes() const {
+    return mesh_.layout.sp ? 2 * (mesh_.tp.size() - 1) * stream_bytes_
+                           : all_reduce_bytes(mesh_.tp, stream_bytes_);
+  }
+
+  void add_traffic_at_the_ends(Traffic& sent) const {
     const int64_t ends = int64_t{mesh_.pp.is_first()} + int64_t{mesh_.pp.is_last()};
-    Traffic each = {
-        {"tp", crossing * (2 * std::ssize(model_.blocks()) + ends)},
-        {"tp_logits", mesh_.pp.is_last() ? other_tp * rows * 3 * kFloatBytes : 0},
+    const int64_t logit_sums = (mesh_.tp.size() - 1) * step_.microbatch_rows * 3 * kFloatBytes;
+    const Traffic each = {
+        {"tp", crossing_bytes() * ends},
+        {"tp_logits", mesh_.pp.is_last() ? logit_sums : 0},
         {"pp", mesh_.pp.is_last() ? 0 : streams_ * stream_bytes_},
         {"pp_back", mesh_.pp.is_first() ? 0 : streams_ * stream_bytes_},
     };
+    add_for_each_microbatch(sent, each);
+  }
+
+  void add_traffic_of_blocks(Traffic& sent, Pass pass) const {
+    const int64_t rows = step_.microbatch_rows;
+    const int64_t other_cp = mesh_.cp.size() - 1;
     for (const Block& block : model_.blocks()) {
       const BranchCosts costs = block.branch().costs();
-      each["cp_attention"] +=
-          2 * rows * costs.exchanged_values * value_bytes_ * other_cp / mesh_.cp.size();
-      each["cp_delta_net"] += 2 * other_cp * (costs.halo_values * value_bytes_ + costs.state_bytes);
-      each["cp_keys"] += other_cp * rows * value_bytes_ *
-                         (2 * costs.gathered_values + costs.gathered_forward_values);
-      each["ep"] += 2 * rows * costs.expert_bytes;
+      const int64_t gathered =
+          costs.gathered_values + (pass == Pass::kForward ? costs.gathered_forward_values : 0);
+      const Traffic each = {
+          {"tp", crossing_bytes()},
+          {"cp_attention",
+           rows * costs.exchanged_values * value_bytes_ * other_cp / mesh_.cp.size()},
+          {"cp_delta_net", other_cp * (costs.halo_values * value_bytes_ + costs.state_bytes)},
+          {"cp_keys", other_cp * rows * value_bytes_ * gathered},
+          {"ep", rows * costs.expert_bytes},
+      };
+      add_for_each_microbatch(sent, each);
     }
+  }
+
+  void add_for_each_microbatch(Traffic& sent, const Traffic& each) const {
     for (const auto& [purpose, bytes] : each) {
       sent[purpose] += bytes * step_.microbatches;
     }
@@ -159,6 +179,14 @@ class StagePlan {
   int64_t streams_;
 };
 
+void raise_to(Traffic& greatest, const Traffic& sent) {
+  for (const auto& [purpose, bytes] : sent) {
+    if (bytes > 0) {
+      greatest[purpose] = std::max(greatest[purpose], bytes);
+    }
+  }
+}
+
 }  // namespace
 
 LayoutPlan plan_layout(const ModelFolder& folder, const ParallelLayout& layout,
@@ -172,9 +200,8 @@ LayoutPlan plan_layout(const ModelFolder& folder, const ParallelLayout& layout,
     greatest.state_bytes = std::max(greatest.state_bytes, plan.state_bytes);
     greatest.peak_bytes = std::max(greatest.peak_bytes, plan.peak_bytes);
     greatest.least_peak_bytes = std::max(greatest.least_peak_bytes, plan.least_peak_bytes);
-    for (const auto& [purpose, bytes] : plan.sent_bytes) {
-      greatest.sent_bytes[purpose] = std::max(greatest.sent_bytes[purpose], bytes);
-    }
+    raise_to(greatest.sent_bytes, plan.sent_bytes);
+    raise_to(greatest.most_sent_bytes, plan.most_sent_bytes);
   }
   return greatest;
 }

@@ -20,6 +20,7 @@ struct LayoutPlan {
   int64_t peak_bytes = 0;        // with all activations kept
   int64_t least_peak_bytes = 0;  // with every block recomputed
   Traffic sent_bytes;            // with all activations kept
+  Traffic most_sent_bytes;       // with every block recomputed
 };
 
 /// Predicts a GPU's memory and the traffic from the layers' own declarations. Refuses a layout that

@@ -14,7 +14,7 @@ from parallel_ranks import train
 PREFIX = "perf/sent_bytes/"
 
 
-def count_bytes(jobs, layout, rows, microbatches, folder, model="hybrid"):
+def count_bytes(jobs, layout, rows, microbatches, folder, model="hybrid", recompute="none"):
     """Each microbatch is one sequence, with `rows` rows on each rank of CP."""
     ranks, flags = parse_layout(layout)
     cp = flags.get("cp", 1)
@@ -25,7 +25,7 @@ def count_bytes(jobs, layout, rows, microbatches, folder, model="hybrid"):
         "out": folder / f"run-{rows}",
         "batch_size": len(data),
         "microbatch_tokens": rows,
-        "recompute": "none",
+        "recompute": recompute,
         "steps": 1,
     }
     (step,) = train(ranks, jobs.options(model) | flags | options)
@@ -39,22 +39,25 @@ def test_the_delta_nets_traffic_does_not_grow_with_the_length(jobs, tmp_path):
     assert long["cp_attention"] == 10 * short["cp_attention"]
 
 
+@pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("layout", ["dp2", "dp2+fsdp", "tp4", "cp3+fsdp+pp2", "tp2+sp+cp2+pp3"])
-def test_predicted_bytes_are_the_counted_ones(jobs, layout, tmp_path):
-    counted, parsed = count_bytes(jobs, layout, 41, 3, tmp_path)
+def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path):
+    counted, parsed = count_bytes(jobs, layout, 41, 3, tmp_path, recompute=recompute)
     plan = _engine.plan_layout(
         jobs.model("hybrid"), parsed.for_engine(), "float32", "float32", 0, False, 41, 3
     )
-    assert plan.sent_bytes == pytest.approx(counted, rel=1e-3)
+    predicted = plan.sent_bytes if recompute == "none" else plan.most_sent_bytes
+    assert predicted == pytest.approx(counted, rel=1e-3)
 
 
+@pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4"])
-def test_predicted_bytes_with_experts_and_sparse_attention(jobs, model, tmp_path):
-    counted, parsed = count_bytes(jobs, "dp2+cp2+pp2+ep2", 70, 2, tmp_path, model)
+def test_predicted_bytes_with_experts_and_sparse_attention(jobs, model, recompute, tmp_path):
+    counted, parsed = count_bytes(jobs, "dp2+cp2+pp2+ep2", 70, 2, tmp_path, model, recompute)
     plan = _engine.plan_layout(
         jobs.model(model), parsed.for_engine(), "float32", "float32", 0, False, 70, 2
     )
-    predicted = plan.sent_bytes
+    predicted = plan.sent_bytes if recompute == "none" else plan.most_sent_bytes
     assert predicted.pop("ep") == pytest.approx(counted.pop("ep"), rel=0.25)  # routing is uneven
     assert predicted == pytest.approx(counted, rel=1e-3)
 
