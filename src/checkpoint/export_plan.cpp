@@ -5,6 +5,7 @@
 #include "checkpoint/expert_names.h"
 #include "checkpoint/int4_export.h"
 #include "core/error.h"
+#include "models/family.h"
 
 namespace inphase {
 namespace {
@@ -116,11 +117,19 @@ class Planner {
   }
 
   /// The format knows only linear layers, so experts that were stored together come apart.
+  std::vector<std::string> int4_modules(const Section& section, const Target& target) const {
+    if (target.name.ends_with(".weight")) {
+      return {target.name.substr(0, target.name.rfind('.'))};
+    }
+    std::vector<std::string> modules = expert_modules(section);
+    if (const auto spell = find_family(source_.config().model_type, "").spell_expert) {
+      std::ranges::transform(modules, modules.begin(), spell);
+    }
+    return modules;
+  }
+
   void add_int4(const Section& section, const Target& target, const Int4Training& training) {
-    const std::vector<std::string> modules =
-        target.name.ends_with(".weight")
-            ? std::vector{target.name.substr(0, target.name.rfind('.'))}
-            : expert_modules(section);
+    const std::vector<std::string> modules = int4_modules(section, target);
     Range rows = {target.rows.begin, target.rows.size / std::ssize(modules)};
     for (const std::string& module : modules) {
       const Box box = {rows, {0, section.shape[1]}};

@@ -80,6 +80,8 @@ Json read_json_object(const Path& path) {
   require(bytes <= kMaxJsonBytes, path.string(), " has ", bytes, " bytes; the limit is 100 MiB");
   std::string text(bytes, '\0');
   file.read(0, text.data(), bytes);
+  require(!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff"), path.string(),
+          " is in UTF-16, which transformers cannot read either; save it as UTF-8");
   return parse_json_object(text, path.string());
 }
 

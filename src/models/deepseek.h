@@ -20,7 +20,6 @@ inline MixtureOptions read_deepseek_mixture(const ConfigFields& text, double def
   text.expect("topk_method", "noaux_tc");
   text.expect("attention_bias", false);
   text.expect("mlp_bias", false);
-  text.expect("attention_dropout", 0);
   MixtureOptions mixture = read_mixture(text, "n_routed_experts");
   mixture.router.scale = text.number("routed_scaling_factor", default_scale);
   mixture.router.selection_bias = true;

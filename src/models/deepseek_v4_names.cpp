@@ -68,4 +68,12 @@ std::string respell_deepseek_v4(const std::string& name) {
   return prefix + rest;
 }
 
+std::string spell_deepseek_v4_expert(const std::string& module) {
+  const size_t end = module.rfind('.');
+  const char* kind = module.ends_with("gate_proj") ? ".w1"
+                     : module.ends_with("up_proj") ? ".w3"
+                                                   : ".w2";
+  return module.substr(0, end) + kind;
+}
+
 }  // namespace inphase

@@ -19,7 +19,7 @@ constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Family>>({
     {"qwen3_5_moe", {build_qwen3_5_moe}},
     {"qwen3_5_moe_text", {build_qwen3_5_moe}},
     {"deepseek_v32", {build_deepseek_v32}},
-    {"deepseek_v4", {build_deepseek_v4, respell_deepseek_v4}},
+    {"deepseek_v4", {build_deepseek_v4, respell_deepseek_v4, spell_deepseek_v4_expert}},
 });
 
 // Routes are kept in 16 bits.
@@ -61,6 +61,7 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
 }
 
 MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_key) {
+  text.expect("attention_dropout", 0);
   const std::string key =
       !text.has(count_key) && text.has("num_local_experts") ? "num_local_experts" : count_key;
   const RouterOptions router = {.experts = text.size(key),

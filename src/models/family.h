@@ -34,6 +34,10 @@ struct Family {
   /// From any published spelling of a tensor's name to that of transformers' modules, which is
   /// ours. Null if there is just that one.
   std::string (*respell)(const std::string& name) = nullptr;
+
+  /// From our name of one expert's linear layer to that under which transformers looks for it.
+  /// Null if they are the same.
+  std::string (*spell_expert)(const std::string& module) = nullptr;
 };
 
 /// Refuses an unknown type, and lists the known ones. `source` names the config in the message.
@@ -45,6 +49,7 @@ FamilyBuilder build_qwen3_5, build_qwen3_5_moe, build_qwen3_next;
 FamilyBuilder build_deepseek_v32, build_deepseek_v4;
 
 std::string respell_deepseek_v4(const std::string& name);
+std::string spell_deepseek_v4_expert(const std::string& module);
 
 // Parts that families share.
 

@@ -62,6 +62,7 @@ Trunk build_qwen3(const ModelConfig& config, const LayerContext& context,
 
 Trunk build_qwen3_moe(const ModelConfig& config, const LayerContext& context,
                       const std::string& prefix) {
+  config.text.expect("use_sliding_window", false);  // in this family, it overrides layer_types
   MixtureOptions mixture = read_mixture(config.text, "num_experts");
   mixture.router.normalise = config.text.flag("norm_topk_prob", false);
   return build(config, context, prefix, read_qwen3_attention(config, {}),

@@ -42,6 +42,8 @@ ops::DeltaNetShape read_delta_net(const ConfigFields& text, float eps) {
 }
 
 DecoderOptions with_experts(const ModelConfig& config) {
+  config.text.expect("attn_output_gate", true);
+  config.text.expect("use_sliding_window", false);
   MixtureOptions mixture = read_mixture(config.text, "num_experts");
   mixture.router.normalise = config.text.flag("norm_topk_prob", true);
   mixture.shared_width = config.text.size("shared_expert_intermediate_size");
@@ -92,7 +94,6 @@ Trunk build_qwen3_5(const ModelConfig& config, const LayerContext& context,
 
 Trunk build_qwen3_5_moe(const ModelConfig& config, const LayerContext& context,
                         const std::string& prefix) {
-  config.text.expect("attn_output_gate", true);
   config.text.expect("norm_topk_prob", true);
   config.text.expect("mlp_only_layers", Json::array());
   config.text.expect("decoder_sparse_step", 1);
@@ -101,7 +102,6 @@ Trunk build_qwen3_5_moe(const ModelConfig& config, const LayerContext& context,
 
 Trunk build_qwen3_next(const ModelConfig& config, const LayerContext& context,
                        const std::string& prefix) {
-  config.text.expect("use_sliding_window", false);
   return build(config, context, prefix, with_experts(config), DeltaNet::Stored::kByKeyHead);
 }
 

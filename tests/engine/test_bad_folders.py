@@ -89,10 +89,11 @@ def test_a_bad_config(tmp_path, assert_refused, config, cause):
         (b"", "not valid JSON"),
         (b'{"model_type": ', "not valid JSON"),
         (b'{"model_type": "\xff"}', "not valid JSON"),
+        ("{}".encode("utf-16"), "save it as UTF-8"),
         (b"[]", "must hold a JSON object"),
         (b"[" * 100_000, "nested"),
     ],
-    ids=["empty", "cut", "not UTF-8", "list", "deep"],
+    ids=["empty", "cut", "not UTF-8", "UTF-16", "list", "deep"],
 )
 def test_a_config_that_is_no_json_object(tmp_path, assert_refused, text, cause):
     (tmp_path / "config.json").write_bytes(text)

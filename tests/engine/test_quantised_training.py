@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from edge_support import flags, run_python, write_rows
 from engine_models import (
     CONFIGS,
     SPARSE,
@@ -12,7 +13,13 @@ from engine_models import (
     read_tensors,
     write_folder,
 )
-from engine_oracle import assert_all_close, joined, load_oracle, mean_loss_and_gradients
+from engine_oracle import (
+    assert_all_close,
+    assert_same_logprobs,
+    joined,
+    load_oracle,
+    mean_loss_and_gradients,
+)
 from engine_runs import Job
 from engine_spellings import with_experts_apart
 from inphase._engine import InputError, Model, Row, SamplingOptions, Tuning, export_checkpoint
@@ -109,6 +116,13 @@ def test_compressed_tensors_reads_the_values_that_were_trained(
     assert unpacked(tmp_path / "again")[1] == modules
 
 
+@pytest.mark.parametrize("name", ["llama", *SPARSE])
+def test_transformers_loads_an_int4_export(zoo, device, name, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    job = Job(zoo.folder(name), device, ROWS, tmp_path, steps=1, quantization="int4").finish()
+    assert_same_logprobs(job.engine.model, load_oracle(tmp_path / "model"), SEQUENCES)
+
+
 def test_int4_gradients_are_those_at_the_rounded_weights(zoo, device, tmp_path):
     name = "qwen3-moe"
     tensors = with_experts_apart(random_tensors(CONFIGS[name]))
@@ -142,6 +156,16 @@ def test_fp8_samples_and_trains_close_to_bfloat16(device, name, tmp_path):
     sampled = joined(reply.logprobs for reply in replies)
     own, other = (joined(x[-20:] for x in each.logprobs(sequences)) for each in (model, plain))
     assert (sampled - own).norm() < (sampled - other).norm()
+
+
+def test_a_run_says_what_is_emulated_and_how_it_projects_groups(zoo, device, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": SEQUENCES[0]}])
+    paths = {"model": zoo.folder("deepseek-v4"), "data": data, "out": tmp_path / "run"}
+    words = flags(**paths, algorithm="sft", quantization="mxfp8", device=device)
+    result = run_python("-m", "inphase", "train", *words)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("MXFP8 is emulated") == 1
+    assert "one strided batched product in emulated MXFP8" in result.stderr
 
 
 def test_a_group_size_that_does_not_fit_names_the_layer(zoo, device):

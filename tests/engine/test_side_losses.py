@@ -74,6 +74,8 @@ def test_the_balance_loss_is_over_the_whole_step(zoo, device, name):
 
     job = Job(zoo.folder(name), device, ROWS, steps=1, batch_size=4, balance_loss_coef=3).finish()
     assert job.metric("train/balance_loss") == pytest.approx([balance.item()], rel=1e-5)
+    busiest = max(8 * shares.max().item() for _, shares, _ in loads(oracle, name))
+    assert job.metric("train/expert_load_max") == pytest.approx([busiest], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4"])

@@ -127,6 +127,20 @@ def test_filtered_partial_rollouts_resume_under_another_layout(jobs, layout, tmp
     assert len(set(ids)) == len(ids) == 12
 
 
+@pytest.mark.parametrize(
+    ("layout", "quantization"),
+    [("dp2+fsdp+ep2", "int4"), ("tp2+pp2", "int4-experts"), ("dp2+overlap", "int4")],
+)
+def test_int4_rounds_the_same_groups_under_a_layout(jobs, layout, quantization, tmp_path):
+    """Only the first step is compared, since weights a rounding apart may fall on other levels."""
+    options = {"quantization": quantization, "int4_group_size": 8, "steps": 1, "eval_data": None}
+    options = jobs.options("qwen3-moe") | options
+    ranks, flags = parse_layout(layout)
+    train(1, options | {"out": tmp_path / "alone"})
+    train(ranks, options | flags | {"out": tmp_path / "spread"})
+    assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1,))
+
+
 def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):
     train(4, jobs.options("hybrid") | {"out": tmp_path / "run", "tp": 2, "lr": 0, "steps": 1})
     exported, start = read_tensors(tmp_path / "run/model"), read_tensors(jobs.root / "hybrid")

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from engine_models import write_folder
+from engine_models import SPARSE, write_folder
 from inphase import cli
 from inphase.bench import SHAPES
 
@@ -47,8 +47,9 @@ def test_a_large_model_is_shrunk_and_passes(large_model, capsys):
     assert "All 55 tensors agree within 0.0001." in capsys.readouterr().out
 
 
-def test_a_model_with_experts_and_indexers_is_shrunk_and_passes(jobs, capsys):
-    assert cli.main(["verify", "--model", jobs.model("deepseek-v3.2"), "--ep=2"]) == 0
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_model_with_experts_is_shrunk_and_passes(jobs, name, capsys):
+    assert cli.main(["verify", "--model", jobs.model(name), "--ep=2"]) == 0
     assert "agree" in capsys.readouterr().out
 
 
