@@ -15,6 +15,7 @@ from inphase.content import Content, label_field
 from inphase.encoder import Encoder
 from inphase.files import Record
 from inphase.forms import VERL
+from inphase.graders import LabelRule
 from inphase.ledger import Ledger
 from inphase.lengths import length_bounds
 from inphase.messages import Tally, count, say
@@ -58,14 +59,14 @@ def prompt_set(
     records: Iterable[Record],
     encoder: Encoder,
     max_new_tokens: int,
-    check_label: Callable[[str], None] | None = None,
+    label_rule: LabelRule | None = None,
     on_demand: bool = False,
 ) -> Dataset:
-    """Rows to be answered. `check_label` is given by rewards that need every row's label.
+    """Rows to be answered. `label_rule` is given by rewards that need every row's label.
 
     With `on_demand`, the rows of a large set are encoded only when they are asked for.
     """
-    return _Prompts(name, encoder, max_new_tokens, check_label).collect(records, on_demand)
+    return _Prompts(name, encoder, max_new_tokens, label_rule).collect(records, on_demand)
 
 
 def target_set(
@@ -164,7 +165,7 @@ class _Prompts(_Task):
         name: str,
         encoder: Encoder,
         max_new_tokens: int,
-        check_label: Callable[[str], None] | None,
+        label_rule: LabelRule | None,
     ) -> None:
         self._max_length = _max_length(encoder)
         too_long = f"no room for a reply within --max-length {self._max_length}"
@@ -174,22 +175,27 @@ class _Prompts(_Task):
         super().__init__(name, encoder, longest, too_long)
         self._reader = encoder.prompt_reader
         self._max_new_tokens = max_new_tokens
-        self._reward_check = check_label
+        self._label_rule = label_rule
         self._short_rooms: list[int] = []
 
     def _read(self, record: Record) -> Content:
         content = self._reader.read(record)
-        if self._reward_check is not None:
+        if self._label_check(content) is not None:
             self._reader.label_text(content)
-        if "metadata" in content.record.fields:
-            fields.metadata(content.record)
         return content
 
+    def _label_check(self, content: Content) -> Callable[[str], None] | None:
+        metadata = _metadata(content)
+        try:
+            return self._label_rule(content.label, metadata) if self._label_rule else None
+        except InputError as error:
+            raise InputError(f"{content.record.place}: {error}") from None
+
     def _check_label(self, content: Content) -> None:
-        if self._reward_check is not None:
+        if (check := self._label_check(content)) is not None:
             text = self._reader.label_text(content)
             try:
-                self._reward_check(text)
+                check(text)
             except InputError as error:
                 raise content.record.error(label_field(content), str(error)) from None
 
@@ -199,9 +205,7 @@ class _Prompts(_Task):
         length = len(prompt.tokens)
         room = max(self._max_length - length, 0)
         row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
-        is_verl = content.form.name == VERL and "metadata" not in record.fields
-        metadata = fields.verl_metadata(record) if is_verl else fields.metadata(record)
-        return Example(record.place, row, length, prompt.given, prompt.label, metadata)
+        return Example(record.place, row, length, prompt.given, prompt.label, _metadata(content))
 
     def _note(self, content: Content, length: int) -> None:
         super()._note(content, length)
@@ -274,6 +278,12 @@ class _Deferred(Sequence[Example]):
         if isinstance(index, slice):
             return [self._example(each) for each in range(len(self))[index]]
         return self._example(index)
+
+
+def _metadata(content: Content) -> dict[str, Any]:
+    if "metadata" in content.record.fields:
+        return fields.metadata(content.record)
+    return fields.verl_metadata(content.record) if content.form.name == VERL else {}
 
 
 def _max_length(encoder: Encoder) -> int:

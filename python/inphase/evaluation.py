@@ -49,7 +49,7 @@ class Evaluation:
         encoder = Encoder(source, options)
         records = read_records(options.data, options.prompt_key, held_out=True)
         if self._samples:
-            check = self._reward.check_label if self._reward else None
+            check = self._reward.label_rule if self._reward else None
             self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
         else:
             self.data = target_set(options.data, records, encoder)

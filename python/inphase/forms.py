@@ -20,8 +20,8 @@ class Form:
     label_field: str | None
     spellings: dict[str, str]  # the row's own name for each field, by the usual one
 
-    def unused(self, imitates: bool, has_label: bool) -> set[str]:
-        """The fields that nothing reads."""
+    def used(self, imitates: bool, has_label: bool) -> set[str]:
+        """The fields that are read, as the row spells them."""
         used = {self.prompt_field, "tools", "metadata"}
         used.add("loss_mask" if imitates else "max_new_tokens")
         if has_label and self.label_field:
@@ -35,16 +35,23 @@ class Form:
         if imitates and self.name != TOKEN_IDS:
             used.remove("loss_mask")
         used |= {name.partition(".")[0] for name in used}
-        return {own for usual, own in self.spellings.items() if usual not in used}
+        return {own for usual, own in self.spellings.items() if usual in used}
 
 
 @dataclass(frozen=True)
 class _Reading:
     """What holds for all rows with the same fields."""
 
-    forms: list[Form]  # of these, a row has the first whose prompt is not null
+    # A table's rows have all its columns, so the first label and prompt that are not null count.
+    forms_by_label: dict[str | None, list[Form]]
     renamed: dict[str, str]  # the usual name of each field that has another
     paths: list[str]  # into nested fields
+
+    def forms_for(self, record: Record) -> list[Form]:
+        for label, forms in self.forms_by_label.items():
+            if label is None or record.fields[label] is not None:
+                return forms
+        return next(iter(self.forms_by_label.values()))
 
 
 class Recogniser:
@@ -54,9 +61,9 @@ class Recogniser:
         self._options = options
         self._imitates = imitates
         # A flag that names a field leaves no choice.
-        prompts = PROMPTS if options.prompt_key == "prompt" else (options.prompt_key, "messages")
+        named = (options.prompt_key, "input_ids", "messages")
         answers = FULL_ANSWERS + SHORT_ANSWERS if imitates else SHORT_ANSWERS + FULL_ANSWERS
-        self._prompts = ("input_ids", *prompts)
+        self._prompts = ("input_ids", *PROMPTS) if options.prompt_key == "prompt" else named
         self._labels = ("label", *answers) if options.label_key == "label" else (options.label_key,)
         self._readings: dict[tuple[str, ...], _Reading] = {}
 
@@ -71,11 +78,12 @@ class Recogniser:
             }
             values |= {path: fields.nested(values, path) for path in reading.paths}
             record = Record(record.place, values)
-        for form in reading.forms:
+        forms = reading.forms_for(record)
+        for form in forms:
             if record.fields[form.prompt_field] is not None:
                 return form, record
-        if reading.forms:
-            raise record.error(reading.forms[0].prompt_field, "is null")
+        if forms:
+            raise record.error(forms[0].prompt_field, "is null")
         raise missing(record, self._options.prompt_key, "--prompt-key")
 
     def _reading(self, record: Record) -> _Reading:
@@ -83,12 +91,15 @@ class Recogniser:
         wanted = (*self._prompts, *self._labels)
         paths = [n for n in wanted if n not in spellings and n.partition(".")[0] in spellings]
         present = {*spellings, *paths}
-        label = next((name for name in self._labels if name in present), None)
+        labels: list[str | None] = [name for name in self._labels if name in present]
         prompts = [name for name in self._prompts if name in present]
-        if self._imitates and label is None:
+        if self._imitates and not labels:
             # Some chat sets repeat the first question as "prompt", which has no answer of its own.
             prompts.sort(key=lambda name: name not in ("input_ids", *CHATS))
-        forms = [Form(self._name(name, label), name, label, spellings) for name in prompts]
+        forms = {
+            label: [Form(self._name(name, label), name, label, spellings) for name in prompts]
+            for label in labels or [None]
+        }
         renamed = {own: usual for usual, own in spellings.items() if own != usual}
         return _Reading(forms, renamed, paths)
 

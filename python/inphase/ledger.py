@@ -75,10 +75,12 @@ class Ledger:
         if not kept:
             raise InputError(f"{name} has no rows")
         # A misspelt optional field, such as `loss_masks`, would otherwise pass unnoticed.
-        unused: set[str] = set()
+        present: set[str] = set()
+        used: set[str] = set()
         for form, imitates, label_is_a_turn in self._forms:
-            unused |= form.unused(imitates, has_label=not label_is_a_turn)
-        if unused:
+            present.update(form.spellings.values())
+            used |= form.used(imitates, has_label=not label_is_a_turn)
+        if unused := present - used:
             say(f"{name}: fields that are not used: {', '.join(sorted(unused)[:12])}")
         if left_out:
             place, length = left_out[0]

@@ -1,6 +1,7 @@
 """What every checkpoint remembers about its run, to resume and export it safely."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Notes:
     data_fingerprint: str
     chat_template: str | None  # the text of one that replaced the model's
     options: dict[str, Any]
+    # Fingerprints of the model's tokenizer and template. A checkpoint may lack them.
+    text_files: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_run(cls, options: TrainOptions, encoder: Encoder, data: Dataset) -> Self:
@@ -66,12 +69,13 @@ class Notes:
             data_fingerprint=data.fingerprint,
             chat_template=encoder.own_template,
             options=json.loads(json.dumps(values)),  # as they will be when read back
+            text_files=_text_files(encoder),
         )
 
     @classmethod
     def of_checkpoint(cls, checkpoint: CheckpointInfo) -> Self:
         try:
-            saved = json.loads(checkpoint.notes)
+            saved = {"text_files": {}} | json.loads(checkpoint.notes)
             return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{checkpoint.folder} was not saved by `inphase train`") from None
@@ -95,6 +99,9 @@ class Notes:
             )
         if self.chat_template != saved.chat_template:
             found.append("the chat template has changed")
+        for name, fingerprint in self.text_files.items():
+            if saved.text_files.get(name, fingerprint) != fingerprint:
+                found.append(f"the {name} of {self.model} is not the one that the run began with")
         return found
 
     def changes_from(self, saved: Self) -> list[str]:
@@ -112,6 +119,17 @@ class Notes:
         return (
             f"{flag(name)} was {brief(saved.options[name])} and is now {brief(self.options[name])}"
         )
+
+
+def _text_files(encoder: Encoder) -> dict[str, str]:
+    tokenizer = encoder.source.tokenizer
+    if tokenizer is None:
+        return {}
+    found = {"tokenizer": tokenizer.fingerprint()}
+    if encoder.own_template is None:
+        template = json.dumps(tokenizer.chat_template())
+        found["chat template"] = hashlib.sha256(template.encode()).hexdigest()
+    return found
 
 
 def _as_noted(value: Any) -> Any:

@@ -64,6 +64,19 @@ class SampleMaker:
                 f"{self.place_of(group)}: a sample's metadata or reward contains itself"
             ) from None
 
+    def check_masks(self, group: _engine.Group, samples: list[Sample], whose: str) -> None:
+        """Only a generate hook's mask reaches the engine, so another's change would be lost."""
+        for source, sample in zip(group.samples, samples, strict=True):
+            if sample.loss_mask is None and not source.loss_mask:
+                continue
+            whole = [1] * len(source.reply.tokens)
+            now = whole if sample.loss_mask is None else sample.loss_mask
+            if not _equal(now, source.loss_mask or whole):
+                raise _engine.InputError(
+                    f"{self.place_of(group)}: {whose} changed a sample's loss_mask, which only a "
+                    "generate hook can set; to train nothing of a sample, set remove_sample"
+                )
+
     def _prompt_of(self, group: _engine.Group) -> Any:
         if self.renders_prompts and self.tokenizer is not None:
             return self.tokenizer.decode(group.prompt)

@@ -84,14 +84,16 @@ class StepHooks:
     def review(self, groups: list[_engine.Group]) -> _engine.Review:
         by_group = [self._with_stand_in_rewards(group) for group in groups]
         samples = [sample for group in by_group for sample in group]
-        if hook := self._hooks.get("sample_hook"):
-            hook(by_group)
         raw: list[float] = []
         shaped: list[float] = []
+        if hook := self._hooks.get("sample_hook"):
+            raw = self._rewards_after(hook, by_group, samples)
         if hook := self._hooks.get("post_process_hook"):
             answer = hook(list(samples))
             with hook.blamed():
                 raw, shaped = (_numbers(part, len(samples)) for part in answer)
+        for group, seen in zip(groups, by_group, strict=True):
+            self._maker.check_masks(group, seen, "the sample or post-process hook")
         return _engine.Review([bool(sample.remove_sample) for sample in samples], raw, shaped)
 
     def advantages(
@@ -128,6 +130,19 @@ class StepHooks:
                 )
             named = {f"train/{name}": torch.as_tensor(x).item() for name, x in metrics.items()}
         return loss.reshape(()), named
+
+    def _rewards_after(
+        self, hook: Hook, by_group: list[list[Sample]], samples: list[Sample]
+    ) -> list[float]:
+        """Calls the sample hook. Returns nothing if it left the rewards alone."""
+        before = [repr(sample.reward) for sample in samples]
+        hook([list(group) for group in by_group])
+        if before == [repr(sample.reward) for sample in samples]:
+            return []
+        outcomes = [outcome_of(sample.reward, self._args.reward_key) for sample in samples]
+        if any(outcome.failure for outcome in outcomes):
+            raise InputError(f"{hook.title} set a reward that is not a finite number")
+        return [outcome.number for outcome in outcomes]
 
     def _with_stand_in_rewards(self, group: _engine.Group) -> list[Sample]:
         """Hooks count on whole groups, so a sample without a reward shows its group's mean."""

@@ -3,6 +3,8 @@
 transformers' AutoTokenizer is not used: for Qwen3.5 it swaps in the regex of another model.
 """
 
+import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,11 @@ class Tokenizer:
     def eos_id(self) -> int | None:
         eos = self.named_tokens.get("eos_token")
         return None if eos is None else self._tokenizer.token_to_id(eos)
+
+    def fingerprint(self) -> str:
+        """Of the file's values, whatever its spacing and the library's version."""
+        values = json.dumps(self._read("tokenizer.json"), sort_keys=True)
+        return hashlib.sha256(values.encode()).hexdigest()
 
     def chat_template(self) -> str | None:
         if (self._folder / "chat_template.jinja").exists():

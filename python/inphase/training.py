@@ -124,9 +124,9 @@ class Job:
         records = read_records(options.data, options.prompt_key)
         if options.algorithm == "sft":
             return target_set(options.data, records, encoder, on_demand=True)
-        check_label = reward.check_label if reward else None
+        label_rule = reward.label_rule if reward else None
         data = prompt_set(
-            options.data, records, encoder, options.max_new_tokens, check_label, on_demand=True
+            options.data, records, encoder, options.max_new_tokens, label_rule, on_demand=True
         )
         self._rollouts = Rollouts(options, source, data, reward, args, self._stop)
         return data

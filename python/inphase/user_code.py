@@ -103,13 +103,20 @@ class Hook:
     """A function with slime's signature, whose first argument is `args`."""
 
     def __init__(
-        self, choice: str | Callable[..., object], option: str, parameters: str, args: object
+        self,
+        choice: str | Callable[..., object],
+        option: str,
+        parameters: str,
+        args: object,
+        is_awaited: bool = False,
     ) -> None:
         self.function = load_function(choice, option)
         self.title = f"{option} {name_of(choice)}"
         self._args = args
         if not takes(self.function, 2 + parameters.count(",")):
             raise InputError(f"{self.title} must take the arguments (args, {parameters})")
+        if is_async(self.function) and not is_awaited:
+            raise InputError(f"{self.title} must be a plain function, not an async one")
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         with self.blamed():

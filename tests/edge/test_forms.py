@@ -141,6 +141,20 @@ def test_a_reward_gets_each_forms_label_and_the_forms_are_counted(qwen, tmp_path
     assert capsys.readouterr().err == f"{path}: fields that are not used: solution\n"
 
 
+def test_forms_that_share_a_table_keep_their_labels(qwen, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("prompt,label,question,answer\na,1,,\n,,b,2\n")
+    examples = prompts(tmp_path / "a.csv", qwen).examples
+    assert [(each.prompt, each.label) for each in examples] == [("a", "1"), ("b", "2")]
+    assert len(targets(tmp_path / "a.csv", qwen).examples) == 2
+    assert capsys.readouterr().err == ""
+
+
+def test_a_named_prompt_comes_before_token_ids(qwen, tmp_path):
+    path = write_rows(tmp_path / "a", [{"input_ids": [9, 10], "question": "Q"}])
+    assert prompts(path, qwen).rows[0].tokens == [9, 10]
+    assert prompts(path, qwen, prompt_key="question").examples[0].prompt == "Q"
+
+
 def test_flags_override_what_would_be_recognised(qwen, tmp_path):
     row = {"instruction": "I", "input": "J", "output": "A", "More": {"answers": ["x", "y"]}}
     path = write_rows(tmp_path / "a", [row])

@@ -98,6 +98,23 @@ def test_removed_samples_train_nothing_but_stay_in_the_baseline(train):
     assert all(reply["advantage"] < 0 for reply in replies if reply["reward"] == 0)
 
 
+def test_a_sample_hook_may_change_rewards(assert_alike):
+    def invert(args, groups):
+        for sample in itertools.chain(*groups):
+            sample.reward = 1 - sample.reward
+
+    assert_alike({"sample_hook": invert}, {"reward": lambda sample: 1 - parity(sample)})
+
+
+def mask_out(sample):
+    sample.loss_mask = [0] * sample.response_length
+    return True
+
+
+async def never_awaited(args, samples):
+    return True
+
+
 def test_the_stock_filter_drops_groups_of_equal_rewards(train):
     def reward(sample):
         return sample.index % 2 if sample.label % 2 else 1
@@ -131,6 +148,16 @@ def test_a_buffer_hook_chooses_what_is_carried_on(train):
         ({"post_process_hook": lambda a, samples: ([1], [1])}, "two lists of 32 finite numbers"),
         ({"sample_hook": lambda a, groups: 1 / 0}, r"ZeroDivisionError.*test_hooks.py:\d+"),
         ({"dynamic_filter": lambda a, samples: None}, "must return True, False or"),
+        ({"reward": mask_out}, "the reward or the filter changed a sample's loss_mask"),
+        (
+            {"dynamic_filter": lambda a, samples: mask_out(samples[0])},
+            "changed a sample's loss_mask",
+        ),
+        ({"sample_hook": lambda a, groups: mask_out(groups[0][0])}, "changed a sample's loss_mask"),
+        ({"sample_hook": lambda a, g: setattr(g[0][0], "reward", None)}, "not a finite number"),
+        ({"dynamic_filter": lambda a, s: setattr(s[0], "reward", 9)}, "changed a reward"),
+        ({"sample_hook": never_awaited}, "must be a plain function"),
+        ({"dynamic_filter": never_awaited}, "must be a plain function"),
         ({"generate_hook": lambda a, sample, p: None}, "must return a Sample"),
         ({"generate_hook": lambda a, sample, p: 1 / 0}, "--generate-hook <lambda> failed: Zero"),
     ],

@@ -16,6 +16,7 @@ from edge_support import (
 )
 from inphase import InputError, data
 from inphase.files import read_records
+from inphase.graders import label_rule
 from inphase.template import ChatTemplate
 
 TWICE = (
@@ -138,7 +139,9 @@ def test_a_bad_row_far_down_is_still_found_at_the_start(row, message, tmp_path):
     encoder = make_encoder(write_model_files(tmp_path / "m", template))
     path = write_rows(tmp_path / "a", [{"prompt": "a", "label": 1}] * 300 + [row])
     with pytest.raises(InputError, match=f"a:301: {message}"):
-        data.prompt_set("a", read_records(str(path)), encoder, 16, lambda _: None, on_demand=True)
+        data.prompt_set(
+            "a", read_records(str(path)), encoder, 16, label_rule("exact"), on_demand=True
+        )
 
 
 def test_a_label_that_the_reward_cannot_read_is_reported_when_taken(model_dir, tmp_path, capsys):
@@ -148,7 +151,7 @@ def test_a_label_that_the_reward_cannot_read_is_reported_when_taken(model_dir, t
 
     path = write_rows(tmp_path / "a", [{"prompt": "a", "label": n} for n in range(5)])
     records, encoder = read_records(str(path)), make_encoder(model_dir)
-    deferred = data.prompt_set("a", records, encoder, 16, check, on_demand=True)
+    deferred = data.prompt_set("a", records, encoder, 16, lambda *row: check, on_demand=True)
     assert [example.label for example in deferred.examples] == [0, 1, 2, 3, 4]
     assert f'{path}:4: "label" is odd' in capsys.readouterr().err
 

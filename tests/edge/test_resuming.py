@@ -142,6 +142,33 @@ def test_another_job_is_refused_and_the_run_untouched(job, make_model, tmp_path)
         assert snapshot(job["out"]) == before
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("tokenizer.json", "<think>", "<ponder>", "the tokenizer of .*copy is not the one"),
+        ("tokenizer_config.json", "m.role", "m.role[0]", "the chat template of .*copy is not"),
+    ],
+)
+def test_other_text_files_beside_the_same_weights_are_refused(
+    job, tmp_path, file, old, new, message
+):
+    inphase.train(**job, algorithm="sft")
+    copy = shutil.copytree(job["model"], tmp_path / "copy")
+    (copy / file).write_text((copy / file).read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        inphase.train(**job | {"model": copy, "steps": 3}, algorithm="sft")
+
+
+def test_a_checkpoint_without_their_fingerprints_resumes(job):
+    inphase.train(**job, algorithm="sft")
+    path = job["out"] / "checkpoints/step-000002/state.json"
+    state = json.loads(path.read_text())
+    notes = json.loads(state["notes"])
+    del notes["text_files"]
+    path.write_text(json.dumps(state | {"notes": json.dumps(notes)}))
+    assert len(inphase.train(**job | {"steps": 3}, algorithm="sft")) == 3
+
+
 def test_a_trained_model_whose_checkpoints_are_gone_is_not_replaced(job):
     inphase.train(**job, algorithm="sft")
     shutil.rmtree(job["out"] / "checkpoints")

@@ -121,6 +121,35 @@ def test_labels_are_checked_before_training(job, tmp_path):
     assert not job["out"].exists()
 
 
+@pytest.mark.parametrize("name", ["deepscaler", "gpqa", "boxed_f1"])
+@pytest.mark.parametrize("label", [{}, {"label": None}, {"label": " "}, {"label": []}], ids=str)
+def test_a_missing_label_is_no_zero(step, tmp_path, name, label):
+    rows = [{"prompt": "a", "label": "A"}, {"prompt": "b"} | label]
+    with pytest.raises(InputError, match=r'rows:2: "label" (is missing|must be some text)'):
+        step(name, data=write_rows(tmp_path / "rows", rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "reward"),
+    [
+        ("deepscaler", {"label": ["1", 2]}, 0),
+        ("gpqa", {"metadata": {"correct_answer": "a long answer"}}, 0),
+        ("dapo", {"label": "no integer", "metadata": {"rm_type": "f1"}}, 0),
+        ("f1", {"label": 7, "metadata": {"rm_type": "dapo"}}, -1),
+    ],
+)
+def test_the_rows_own_grader_says_what_it_needs(step, tmp_path, name, row, reward):
+    data = write_rows(tmp_path / "rows", [{"prompt": "a"} | row])
+    assert step(name, data=data, max_new_tokens=1)["rollout/raw_reward"] == reward
+
+
+def test_an_unknown_grader_in_a_row_is_found_before_training(step, job, tmp_path):
+    rows = [{"prompt": "a", "label": 1, "metadata": {"rm_type": "nope"}}]
+    with pytest.raises(InputError, match=r"rows:1: the row's metadata\.rm_type is 'nope'"):
+        step("f1", data=write_rows(tmp_path / "rows", rows))
+    assert not job["out"].exists()
+
+
 def test_a_failing_reward_stops_the_run_with_its_last_step_saved(job):
     def fragile(sample):
         return 1 / (sample.prompt != "2+1=")

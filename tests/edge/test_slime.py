@@ -1,14 +1,17 @@
 """Launch scripts and hook files that were written for slime."""
 
+import asyncio
 import json
 import shlex
+from types import SimpleNamespace
 
 import pytest
 from edge_support import read_metrics, write_rows
-from inphase import _engine
+from inphase import InputError, Sample, _engine
 from inphase.recipe import TrainCommandOptions
 from inphase.schema import options_of
 from inphase.slime.flags import FLAGS, Renamed, Sets
+from inphase.slime.stock import async_rm
 
 REWARD = """
 from slime.utils.types import Sample
@@ -151,6 +154,9 @@ def test_an_eval_config(launch, tmp_path):
         ("--rotary-base 1000000", "has rope_theta 10000"),
         ("--untie-embeddings-and-output-weights", "describes a model without that"),
         ("--num-experts 8", "--num-experts 8 does not fit"),
+        ("--moe-router-topk 4", "--moe-router-topk 4 does not fit"),
+        ("--use-rope-scaling", "describes a model without that"),
+        ("--rotary-scaling-factor 8", "--rotary-scaling-factor 8 does not fit"),
         ("--hidden-dropout 0.1", "--hidden-dropout 0.1 would change the result"),
         ("--fp16", "--fp16 would change the result"),
         ("--ref-update-interval 5", "the reference stays the starting model"),
@@ -166,6 +172,19 @@ def test_an_eval_config(launch, tmp_path):
 def test_refusals(launch, words, message):
     status, errors = launch(SHORT + words)
     assert (status, message in errors) == (2, True), errors
+
+
+def test_a_flag_that_cannot_be_checked_is_named(launch):
+    status, errors = launch(SHORT + "--q-lora-rank 8")
+    assert (status, "without effect: --q-lora-rank" in errors) == (0, True), errors
+
+
+def test_the_stock_reward_takes_the_rows_type():
+    args = SimpleNamespace(rm_type=None)
+    sample = Sample(response="red fox", label="red fox", metadata={"rm_type": "f1"})
+    assert asyncio.run(async_rm(args, sample)) == 1
+    with pytest.raises(InputError, match="async_rm needs --rm-type"):
+        asyncio.run(async_rm(args, Sample()))
 
 
 def test_a_generate_hook_reaches_the_sampler_as_it_would_sglang(launch, tmp_path):

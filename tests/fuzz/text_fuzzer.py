@@ -13,7 +13,7 @@ from edge_support import make_encoder, write_model_files
 from inphase import InputError
 from inphase.data import prompt_set, target_set
 from inphase.files import read_records
-from inphase.graders import boxed, dapo, words
+from inphase.graders import boxed, dapo, label_rule, words
 from inphase.recipe import train_options
 from inphase.serving.reply_parts import split_reply
 
@@ -27,7 +27,7 @@ def rows(data):
     FILE.write_bytes(data)
     records = list(read_records(str(FILE)))
     with contextlib.suppress(InputError):
-        prompt_set("rows", records, ENCODER, 8, lambda label: None)
+        prompt_set("rows", records, ENCODER, 8, label_rule("deepscaler"))
     target_set("rows", records, ENCODER)
 
 

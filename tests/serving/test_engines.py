@@ -109,6 +109,10 @@ def test_an_attached_engine_samples_with_the_trainers_weights(job, engine, optio
         run = job | options | {"steps": steps, "temperature": 0.8, "top_k": 40}
         metrics = inphase.train(**run, reward=parity, engine_urls=[engine.url])
     assert max(step[GAP] for step in metrics) < 1e-4
+    assert (metrics[-1]["rollout/engines_up"], metrics[-1]["perf/update_weights_time"] > 0) == (
+        1,
+        True,
+    )
     assert engine.call("/model_info")[1]["weight_version"].startswith("3-")
     assert not (job["out"] / "engines" / "weights").exists()
 

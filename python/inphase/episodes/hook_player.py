@@ -52,7 +52,9 @@ class HookPlayer:
         options: SamplingOptions,
         evaluation: bool,
     ) -> None:
-        self._hook = Hook(choice, "--generate-hook", "sample, sampling_params", args)
+        self._hook = Hook(
+            choice, "--generate-hook", "sample, sampling_params", args, is_awaited=True
+        )
         self.title = self._hook.title
         wants_to_know = "evaluation" in inspect.signature(self._hook.function).parameters
         self._keywords = {"evaluation": evaluation} if wants_to_know else {}

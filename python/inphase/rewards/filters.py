@@ -35,7 +35,10 @@ class Filter:
         """Nothing, for a group that is kept. `samples` are those that have a reward."""
         if not samples:
             return "reward_failed"
+        rewards = [repr(sample.reward) for sample in samples]
         answer = self._hook(samples)
+        if rewards != [repr(sample.reward) for sample in samples]:
+            raise InputError(f"{self._hook.title} changed a reward; do that in --sample-hook")
         fields = answer if isinstance(answer, dict) else getattr(answer, "__dict__", {})
         keep = fields.get("keep", getattr(answer, "keep", answer))
         keep = keep.tolist() if hasattr(keep, "tolist") else keep

@@ -33,7 +33,9 @@ def find_reward(choice: str | Callable[..., object], args: object) -> RewardFunc
         if grader := graders.find_grader(choice):
             if choice == "math" and importlib.util.find_spec("math_verify") is None:
                 raise InputError("--reward math needs math-verify: pip install math-verify")
-            return RewardFunction(choice, functools.partial(graders.grade, choice), grader=grader)
+            key = getattr(args, "reward_key", None)
+            call = functools.partial(graders.number_from, choice, key=key)
+            return RewardFunction(choice, call, grader=grader)
         if not names_a_function(choice):
             raise InputError(
                 f"--reward must be {', '.join(graders.GRADERS)}, FILE.py:FUNCTION or a URL, "

@@ -129,6 +129,7 @@ class Judge:
             if not outcome.failure:
                 rewarded.append(sample)
         reason = self._filter.drop_reason(rewarded) if self._filter else ""
+        self._maker.check_masks(group, case.samples, "the reward or the filter")
         grades = [
             self._grade(group, *parts)
             for parts in zip(group.samples, case.samples, outcomes, strict=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from inphase._engine import InputError
+from inphase.graders import label_rule
 from inphase.http_client import CONNECTIONS, seconds_before_retry
 from inphase.messages import brief
 from inphase.rewards.function import find_reward
@@ -73,7 +74,7 @@ class Reward:
             raise InputError(f"--group-reward needs a Python function, not {function.name}")
         self.name = function.name
         self.is_slimes = function.is_slimes
-        self.check_label = function.grader.check_label if function.grader else None
+        self.label_rule = label_rule(function.name) if function.grader else None
         self.key = options.reward_key or (function.grader.key if function.grader else None)
         self.inbox = Inbox()
         self._options = options

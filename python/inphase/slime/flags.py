@@ -170,6 +170,7 @@ FLAGS: dict[str, Rule] = {
     "rotary-base": Describes(("rope_theta",)),
     "rotary-percent": Describes(("partial_rotary_factor",)),
     **_each("rotary-scaling-factor rope-scaling-factor", Describes(("factor",))),
+    "use-rope-scaling": Describes(("scaled_rope",)),
     "mscale": Describes(("mscale",)),
     "mscale-all-dim": Describes(("mscale_all_dim",)),
     "untie-embeddings-and-output-weights": Describes(("untied",)),
@@ -203,7 +204,7 @@ FLAGS: dict[str, Rule] = {
     # What follows from the model's type and tensors
     **_each(
         """spec swiglu group-query-attention use-rotary-position-embeddings disable-bias-linear
-        use-rope-scaling max-position-embeddings moe-layer-freq moe-shared-expert-gate
+        max-position-embeddings moe-layer-freq moe-shared-expert-gate
         moe-router-pre-softmax moe-router-enable-expert-bias mtp-num-layers model-name
         loss-mask-type""",
         Unneeded(),

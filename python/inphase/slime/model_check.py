@@ -9,19 +9,24 @@ from inphase.files import read_json_object
 from inphase.slime.flags import FLAGS, Describes
 
 
-def check_model_flags(given: dict[str, list[str]], folder: Path) -> None:
+def check_model_flags(given: dict[str, list[str]], folder: Path) -> list[str]:
+    """Returns the flags on which the config is silent."""
+    unchecked = []
     facts = _facts(read_json_object(folder / "config.json"))
     for name, words in given.items():
         rule = FLAGS.get(name)
         if not isinstance(rule, Describes):
             continue
         key = next((key for key in rule.keys if facts.get(key) is not None), None)
-        if key is not None and not _agrees(words[0] if words else True, facts[key]):
+        if key is None:
+            unchecked.append(name)
+        elif not _agrees(words[0] if words else True, facts[key]):
             truth = f"has {key} {facts[key]}" if words else "describes a model without that"
             raise InputError(
                 f"--{' '.join([name, *words])} does not fit the model: "
                 f"{folder / 'config.json'} {truth}"
             )
+    return unchecked
 
 
 def _facts(config: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +39,6 @@ def _facts(config: dict[str, Any]) -> dict[str, Any]:
     implied = {
         "head_dim": text["hidden_size"] // heads,
         "num_key_value_heads": heads,
-        "partial_rotary_factor": None if family.startswith("deepseek") else 1.0,
         "untied": not text.get("tie_word_embeddings"),
         "normalization": "RMSNorm",
         "position_embedding_type": "rope",
@@ -42,9 +46,13 @@ def _facts(config: dict[str, Any]) -> dict[str, Any]:
         "qk_norm": family not in ("llama", "qwen2"),
         "latent_attention": family.startswith("deepseek"),
         "gated_delta": family.startswith(("qwen3_5", "qwen3_next")),
-        "num_local_experts": 0,
+        "scaled_rope": (text.get("factor") or 1) != 1,
+        **dict.fromkeys(("num_local_experts", "num_experts_per_tok", "moe_intermediate_size"), 0),
         "shared_expert_intermediate_size": shared_width or None,
     }
+    if not family.startswith("deepseek"):
+        implied |= dict.fromkeys(("partial_rotary_factor", "factor", "routed_scaling_factor"), 1.0)
+        implied["scoring_func"] = "softmax"
     return implied | {key: value for key, value in text.items() if value is not None}
 
 

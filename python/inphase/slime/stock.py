@@ -28,7 +28,10 @@ def compute_score(solution_str: str, ground_truth: object) -> dict[str, Any]:
 
 
 async def async_rm(args: Any, sample: Sample, **_: object) -> object:
-    return graders.grade(graders.from_rm_type(args.rm_type), sample)
+    rm_type = args.rm_type or sample.metadata.get("rm_type")
+    if not rm_type:
+        raise InputError("async_rm needs --rm-type, or the row's metadata.rm_type")
+    return graders.grade(graders.from_rm_type(str(rm_type).strip()), sample)
 
 
 def pop_first(args: Any, rollout_id: int, buffer: list[Any], num_samples: int) -> list[Any]:

@@ -183,7 +183,9 @@ class _Translation:
         is_described = any(isinstance(FLAGS.get(name), Describes) for name in self._given)
         if "model" in self._values and (is_described or self._defaults):
             source = ModelSource(self._values["model"], random_weights=True)
-            check_model_flags(self._given, source.folder)
+            if unchecked := check_model_flags(self._given, source.folder):
+                names = ", ".join(f"--{name}" for name in unchecked)
+                say(f"not checked, as config.json has no such entry, and without effect: {names}")
             if self._defaults:
                 self._defaults["max_new_tokens"] = source.info.max_positions
         elif is_described:
