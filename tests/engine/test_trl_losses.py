@@ -1,5 +1,7 @@
 """TRL's own trainer takes the same steps on the same replies."""
 
+from unittest.mock import MagicMock
+
 import datasets
 import pytest
 import torch
@@ -11,6 +13,7 @@ from engine_oracle import load_oracle, relative_error
 from engine_runs import Job
 from inphase._engine import Row
 from torch.nn.utils.rnn import pad_sequence
+from trl.experimental.iw_opd import IWOPDTrainer
 
 PROMPTS = [Row(prompt) for prompt in random_sequences([6] * 8)]
 OURS = {"algorithm": "grpo", "optimizer": "sgd", "lr": 0.05, "batch_size": 4, "sample_ahead": 1}
@@ -43,7 +46,7 @@ def make_trainer(folder, out, settings):
 
 
 @torch.no_grad()
-def batch_of(samples, advantages, model, start):
+def batch_of(samples, advantages, model, reference):
     def padded(values):
         return pad_sequence([torch.tensor(values(each)) for each in samples], batch_first=True)
 
@@ -62,9 +65,15 @@ def batch_of(samples, advantages, model, start):
         "num_items_in_batch": mask.sum(),
         "advantages": advantages,
         "old_per_token_logps": logprobs(model),
-        "ref_per_token_logps": logprobs(start),
+        "ref_per_token_logps": logprobs(reference),
         "sampling_per_token_logps": padded(lambda s: s.reply.logprobs),
     }
+
+
+def assert_same_changes(job, model, start):
+    weights = job.saved()
+    for name, before in start.named_parameters():
+        assert relative_error(weights[name] - before, model.get_parameter(name) - before) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,24 @@ def test_steps_match_trl(zoo, device, tmp_path, ours, theirs):
             losses[-1].backward()
             optimizer.step()
         assert step.metrics["train/loss"] == pytest.approx(sum(losses).item() / 2, 1e-4, 1e-5)
-    weights = job.saved()
-    for name, before in start.named_parameters():
-        assert relative_error(weights[name] - before, model.get_parameter(name) - before) < 1e-3
+    assert_same_changes(job, model, start)
+
+
+def test_distillation_matches_trl(zoo, device, tmp_path):
+    """Without its weights by position, TRL's sampled-token loss has the gradient of ours."""
+    folder, start = zoo.folder("llama"), zoo.oracle("llama")
+    options = {"algorithm": "distill", "teacher": zoo.folder("llama-biases"), "optimizer": "sgd"}
+    job = Job(folder, device, PROMPTS, tmp_path, 2, lr=0.01, **options).finish()
+    trainer = MagicMock(temperature=1.0, iw_opd_gamma=0.0, iw_opd_epsilon=1e-8)
+    model = load_oracle(folder)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in job.history:
+        batch = batch_of(step.samples, None, model, zoo.oracle("llama-biases"))
+        prompts, replies = batch["prompt_ids"], batch["completion_ids"]
+        logits = model(torch.cat([prompts, replies], 1)).logits[:, prompts.size(1) - 1 : -1]
+        labels = replies.masked_fill(batch["completion_mask"] == 0, -100)
+        taught = batch["ref_per_token_logps"]
+        optimizer.zero_grad()
+        IWOPDTrainer._compute_iw_opd_loss(trainer, logits, replies, labels, taught).backward()
+        optimizer.step()
+    assert_same_changes(job, model, start)

@@ -19,6 +19,7 @@ PAIRS = [f"{a}+{b}" for a, b in itertools.combinations(AXES, 2) if a[:2] != b[:2
 LARGER = ["dp3", "tp4", "tp4+sp", "cp3", "cp5+fsdp", "pp3", "tp2+sp+cp2+pp2"]
 EVERYTHING = "dp2+fsdp+overlap+tp2+sp+cp2+pp2"
 ALGORITHMS = ["gspo stale", "cispo", "rloo", "reinforce++", "baseline teacher", "ppo", "hooks"]
+ALGORITHMS += ["masked k1", "distill teacher k2"]
 COVERING = [
     *((layout, job) for layout in AXES for job in ("hybrid", "hybrid grpo lora")),
     *((layout, "hybrid") for layout in LARGER),
