@@ -17,7 +17,8 @@ struct ExportOptions {
   std::string dtype;     // of the model's tensors; empty keeps each one's published dtype
   bool replace = false;  // otherwise the destination must be absent or empty
   std::optional<Int4Training> int4;
-  bool has_predictor = false;  // the new values include the MTP head's
+  bool has_predictor = false;       // the new values include the MTP head's
+  bool vectors_in_float32 = false;  // norms, biases and convs, as the engine holds them
 };
 
 /// Refuses a destination that is neither absent nor empty.

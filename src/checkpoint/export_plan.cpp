@@ -50,13 +50,16 @@ class Planner {
       if (!options_.dtype.empty() && spec.id_limit == 0) {
         target.dtype = parse_stored_dtype(options_.dtype);
       }
+      if (options_.vectors_in_float32 && !spec.is_matrix() && spec.id_limit == 0) {
+        target.dtype = at::kFloat;
+      }
       if (is_int4 && options_.int4) {
         add_int4(section, target, *options_.int4);
         continue;
       }
       shards_[target.file].push_back({make_header(target.name, target.shape, target.dtype),
                                       [read = reader(section, target.rows), dtype = target.dtype] {
-                                        return read().to(dtype);
+                                        return ops::round_weights(read(), dtype);
                                       }});
     }
   }

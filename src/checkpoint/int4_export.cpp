@@ -9,12 +9,7 @@ constexpr int64_t kLevelsPerWord = 8;
 
 /// As the run did, whose weights were its masters rounded.
 ops::Int4Matrix quantise(const Tensor& masters, const Int4Training& training) {
-  ops::MasterWeights weights = {at::empty(masters.sizes(), training.dtype)};
-  if (training.dtype == at::kBFloat16) {
-    weights.low_bits = at::empty(masters.sizes(), at::kShort);
-  }
-  weights.write(masters);
-  return {weights.value, training.tuning.quantisation.int4_group};
+  return {ops::round_weights(masters, training.dtype), training.tuning.quantisation.int4_group};
 }
 
 Tensor pack(const Tensor& levels) {

@@ -43,7 +43,8 @@ WeightSnapshot::WeightSnapshot(Model& model, const ModelFolder& source)
         merged ? merged(section, Box::all_of(section.shape))
                : gather(model, section, own.contains(name) ? &own.at(name) : nullptr);
     if (model.mesh().world.is_first()) {
-      tensors_[name] = values.to(ref.parameter->options().dtype()).cpu().contiguous();
+      const at::ScalarType dtype = ref.parameter->options().dtype().toScalarType();
+      tensors_[name] = ops::round_weights(values, dtype).cpu().contiguous();
     }
   }
 }
@@ -53,9 +54,10 @@ void WeightSnapshot::export_to(const Path& destination) const {
     return box.of(tensors_.at(section.name)).to(at::kFloat);
   };
   export_model(source_, read, destination,
-               {.dtype = is_float32_ ? "float32" : "",
+               {.dtype = is_float32_ ? "float32" : "bfloat16",
                 .replace = true,
-                .has_predictor = tensors_.contains(kPredictorTensor)});
+                .has_predictor = tensors_.contains(kPredictorTensor),
+                .vectors_in_float32 = true});
 }
 
 void reload_weights(Model& model, const ModelFolder& folder) {

@@ -25,22 +25,28 @@ void store_moment(const Tensor& moment, const Tensor& values, at::Generator& gen
 
 }  // namespace
 
+Tensor round_weights(const Tensor& master, at::ScalarType dtype) {
+  const bool narrows = dtype == at::kBFloat16 && master.scalar_type() != dtype;
+  return narrows ? upper_halves(bits_of(master) + 0x8000) : master.to(dtype);
+}
+
 Tensor MasterWeights::read() const {
   return low_bits.defined() ? (bits_of(value) + low_bits).view(at::kFloat) : value.to(at::kFloat);
 }
 
 void MasterWeights::write(const Tensor& master) const {
-  if (!low_bits.defined() || master.scalar_type() == at::kBFloat16) {
+  if (master.scalar_type() == at::kBFloat16 || value.scalar_type() != at::kBFloat16) {
     value.copy_(master);
     if (low_bits.defined()) {
       low_bits.zero_();
     }
     return;
   }
-  // Ties round away from zero, so the remainder always fits in 16 signed bits.
-  const Tensor bits = bits_of(master.to(value.device()));
-  value.copy_(upper_halves(bits + 0x8000));
-  low_bits.copy_(bits - bits_of(value));
+  const Tensor nearby = master.to(value.device());
+  value.copy_(round_weights(nearby, at::kBFloat16));
+  if (low_bits.defined()) {
+    low_bits.copy_(bits_of(nearby) - bits_of(value));
+  }
 }
 
 void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,

@@ -5,6 +5,10 @@
 
 namespace inphase::ops {
 
+/// Wherever weights become bfloat16, ties round away from zero. Then the remainder fits in 16
+/// signed bits, and engines and exports have the very values that the trainer computes with.
+Tensor round_weights(const Tensor& master, at::ScalarType dtype);
+
 /// Weights with float32 precision. Float32 ones are their own master. A bfloat16 weight is the
 /// master rounded, and `low_bits` (int16) is what the rounding left of the master's bits.
 struct MasterWeights {

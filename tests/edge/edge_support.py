@@ -146,7 +146,8 @@ def snapshot(folder):
 
 
 def flags(**options):
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    names = {name: "--" + name.replace("_", "-") for name in options}
+    return [names[key] if x is True else f"{names[key]}={x}" for key, x in options.items()]
 
 
 def start_python(*arguments, **popen):

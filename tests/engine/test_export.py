@@ -73,12 +73,20 @@ def test_an_untrained_export_keeps_every_bit_and_shard(device, tmp_path, release
     assert (export / "config.json").read_bytes() == (release / "config.json").read_bytes()
 
 
+def rounded(master, dtype):
+    """bfloat16 has 8 significant bits, and ties go away from zero."""
+    if dtype != torch.bfloat16:
+        return master.to(dtype)
+    step = 2.0 ** (torch.frexp(master).exponent.double() - 8)
+    return (master.sign() * (master.abs() / step + 0.5).floor() * step).to(dtype)
+
+
 def test_a_trained_export_holds_the_masters_in_the_published_dtypes(device, tmp_path, release):
     job = Job(str(release), device, [Row(s) for s in SEQUENCES], tmp_path / "out").finish()
     before, masters = read_tensors(release), job.saved()
     assert masters.keys() == before.keys() - UNTRAINED.keys()
     assert not any(torch.equal(masters[name], before[name].float()) for name in masters)
-    expected = {name: master.to(before[name].dtype) for name, master in masters.items()}
+    expected = {name: rounded(master, before[name].dtype) for name, master in masters.items()}
     assert_same_bits(read_tensors(job.out / "model"), expected | UNTRAINED)
     assert_transformers_agrees(job.out / "model", device)
 
@@ -151,3 +159,17 @@ def test_a_failed_export_leaves_nothing(device, tmp_path, release):
     with pytest.raises(InputError, match="safetensors"):
         model.export(str(tmp_path / "export"))
     assert list(tmp_path.iterdir()) == [release]
+
+
+def test_ties_round_alike_in_training_inference_and_export(device, tmp_path):
+    """Every float32 value here lies halfway between two of bfloat16."""
+    config = LLAMA
+    ties = {
+        name: (x.bfloat16().float().view(torch.int32) + 0x8000 * (x.dim() == 2)).view(torch.float32)
+        for name, x in random_tensors(config).items()
+    }
+    folder, sequences = write_folder(tmp_path / "ties", config, ties), random_sequences([30])
+    trainer = Job(folder, device, [Row(sequences[0])], dtype="bfloat16").engine.model
+    trainer.export(str(tmp_path / "export"), "bfloat16")
+    for source in (folder, str(tmp_path / "export")):
+        assert Model(source, device, "bfloat16").logprobs(sequences) == trainer.logprobs(sequences)
