@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "core/autograd.h"
+#include "layers/grouped_linear.h"
 #include "ops/experts.h"
 #include "ops/gemm.h"
 #include "ops/indexer.h"
@@ -58,6 +59,24 @@ Tensors quantised_products(const Tensor& x, const Tensor& weight, const Optional
   return {out, d_x, grad - 1};
 }
 
+/// The same for a grouped projection, whose weight is [groups, out, in].
+Tensors grouped_products(const Tensor& x, const Tensor& weight, const Tensor& d_out,
+                         const Tuning& tuning) {
+  const Mesh mesh;
+  Parameters parameters(weight.options(), /*frozen_base=*/false, mesh);
+  CacheLayout cache;
+  const LoraOptions no_adapter;
+  const GroupedLinear layer({parameters, cache, 0, ops::Numerics::kFast, no_adapter, mesh, tuning},
+                            "grouped", {weight.size(0), weight.size(1), weight.size(2), false});
+  Parameter& parameter = *parameters.begin();
+  parameter.allocate(/*trainable=*/true);
+  parameter.value().copy_(weight.flatten(0, 1));
+  const Tensor leaf = x.detach().requires_grad_();
+  const Tensor out = layer.forward(leaf);
+  out.backward(d_out);
+  return {out.detach(), leaf.grad(), parameter.grad().view_as(weight)};
+}
+
 /// The forward and backward pass of one block's branch over one sequence.
 void train_branch(Policy& policy, size_t block, const Tensor& x, const Tensor& d_out) {
   const Model& model = *policy.model;
@@ -77,6 +96,7 @@ void bind_sparse_testing(py::module_& testing) {
   testing.def("sinkhorn", ops::sinkhorn, WithoutGil());
   testing.def("project_groups", ops::project_groups, WithoutGil());
   testing.def("quantised_products", quantised_products, WithoutGil());
+  testing.def("grouped_products", grouped_products, WithoutGil());
   testing.def("train_branch", train_branch, WithoutGil());
 }
 

@@ -98,8 +98,12 @@ std::vector<int64_t> ConfigFields::counts(const std::string& key) const {
   return list.get<std::vector<int64_t>>();
 }
 
+bool ConfigFields::differs(const std::string& key, const Json& value) const {
+  return has(key) && values_[key] != value;
+}
+
 void ConfigFields::expect(const std::string& key, const Json& supported) const {
-  if (has(key) && values_[key] != supported) {
+  if (differs(key, supported)) {
     reject(key, supported.dump() + ", the only supported value");
   }
 }

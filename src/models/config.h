@@ -35,6 +35,9 @@ class ConfigFields {
   /// Empty if absent.
   ConfigFields object(const std::string& key) const;
 
+  /// Whether the key has any value but this one.
+  bool differs(const std::string& key, const Json& value) const;
+
   /// Refuses any value but the one that is supported.
   void expect(const std::string& key, const Json& supported) const;
 

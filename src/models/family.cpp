@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "models/rope.h"
+#include "ops/dispatch.h"
 
 namespace inphase {
 namespace {
@@ -46,6 +47,9 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
   const int64_t key_heads = text.size("num_key_value_heads", query_heads);
   if (query_heads % key_heads != 0) {
     text.reject("num_key_value_heads", c10::str("a divisor of num_attention_heads, ", query_heads));
+  }
+  if (text.differs("attention_dropout", 0)) {
+    ops::say_once("the config sets attention_dropout, but inphase has no dropout");
   }
   const int64_t width =
       text.size("head_dim", defaults.head_width.value_or(config.hidden_width / query_heads));

@@ -183,3 +183,12 @@ def test_damage_is_named(start, file, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=message):
         start(2, algorithm="ppo", **PARTIAL)
+
+
+@pytest.mark.gpu
+def test_sampling_ahead_on_the_kernels_repeats_bit_for_bit(start):
+    """Graphs are captured and replayed on one thread, while rewards are awaited on another."""
+    options = {"name": "wide-qwen3.5", "dtype": "bfloat16", "exact": True, "sample_ahead": 1}
+    first, second = (start(6, out, **options).finish() for out in ("first", "second"))
+    assert trained(first) == trained(second)
+    assert_same_bits(first.saved(), second.saved())

@@ -175,3 +175,18 @@ def test_an_unsupported_value_is_refused_by_name(name, key, value, tmp_path):
     folder = write_folder(tmp_path / "model", CONFIGS[name] | {key: value})
     with pytest.raises(InputError, match=f"'{key}'"):
         inspect_model(folder, random_weights=True)
+
+
+def test_a_fresh_grouped_projection_has_the_same_values_in_either_shape(device, tmp_path):
+    fresh = Model(write_folder(tmp_path / "config", V4), device, "float32", 7)
+    fresh.export(str(tmp_path / "flat"))
+    tensors = read_tensors(tmp_path / "flat")
+    names = [name for name in tensors if name.endswith("o_a_proj.weight")]
+    assert {tensors[name].dim() for name in names} == {2}
+    grouped = tensors | {name: tensors[name].unflatten(0, (V4["o_groups"], -1)) for name in names}
+    folder = write_folder(tmp_path / "grouped", V4, grouped)
+
+    Model(folder, device, "float32", 7).export(str(tmp_path / "again"))
+    again = read_tensors(tmp_path / "again")
+    assert all(again[name].flatten().equal(tensors[name].flatten()) for name in names)
+    assert torch.equal(logprobs(folder, device), joined(fresh.logprobs(SEQUENCES)))

@@ -59,6 +59,21 @@ def test_each_product_rounds_its_factors_along_its_own_sum(device, method, shape
     assert float64.relative_error(d_x, d_out.double() @ weight.double()) > 0.01
 
 
+def test_the_grouped_projection_in_mxfp8_rounds_each_group_as_a_linear_does(device):
+    groups = [make_inputs(70, 96, 64, device) for _ in range(3)]
+    x, weight, _, d_out = (torch.stack(parts, 1) for parts in zip(*groups, strict=True))
+    weight = weight.transpose(0, 1).contiguous()
+    out, d_x, grad = testing.grouped_products(x, weight, d_out, Tuning(quantization="mxfp8"))
+    assert out.is_contiguous()
+    for index, (x, weight, _, d_out) in enumerate(groups):
+        expected = round_blocks(x, 1, 32) @ round_blocks(weight, 1, 32).T
+        assert float64.relative_error(out[:, index], expected) < 0.003
+        expected = round_blocks(d_out, 1, 32) @ round_blocks(weight, 32, 1)
+        assert float64.relative_error(d_x[:, index], expected) < 0.003
+        expected = round_blocks(d_out, 32, 1).T @ round_blocks(x, 32, 1)
+        assert float64.relative_error(grad[index], expected) < 1e-5
+
+
 def test_int4_rounds_the_weight_and_passes_the_gradient_straight_through(device):
     x, weight, residual, d_out = make_inputs(50, 96, 40, device)
     groups = weight.double().unflatten(1, (-1, 32))

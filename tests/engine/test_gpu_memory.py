@@ -1,0 +1,71 @@
+"""Running out of a GPU's memory, and giving it back. These need the card to themselves."""
+
+import gc
+
+import pytest
+import torch
+from engine_models import random_sequences
+from engine_runs import Job
+from inphase._engine import OutOfMemory, Row
+
+pytestmark = pytest.mark.gpu
+
+MIB = 2**20
+LONG_ROWS = [Row(sequence) for sequence in random_sequences([8000] * 8)]
+
+
+@pytest.fixture
+def allow():
+    """Limits this process to some more bytes than it holds."""
+
+    def limit(size):
+        gc.collect()
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def long_step(zoo, microbatch_tokens):
+    options = {"dtype": "bfloat16", "batch_size": 8, "recompute": "none", "steps": 1}
+    folder = zoo.folder("wide-qwen3.5")
+    return Job(folder, "cuda", LONG_ROWS, microbatch_tokens=microbatch_tokens, **options).finish()
+
+
+def test_running_out_names_an_option_that_helps(zoo, allow):
+    allow(600 * MIB)
+    with pytest.raises(OutOfMemory, match="ran out of memory; lower --microbatch-tokens"):
+        long_step(zoo, 64_000)
+    assert long_step(zoo, 8000).metric("train/grad_norm")[0] > 0
+
+
+def test_cached_blocks_are_released_for_a_retry(zoo, allow):
+    allow(600 * MIB)
+    crumbs = [torch.empty(MIB // 2, dtype=torch.uint8, device="cuda") for _ in range(1160)]
+    del crumbs  # blocks this small never serve a large tensor
+    before = torch.cuda.memory_stats()["num_alloc_retries"]
+    assert long_step(zoo, 8000).metric("train/grad_norm")[0] > 0
+    assert torch.cuda.memory_stats()["num_alloc_retries"] > before
+
+
+class Watched(Job):
+    def record(self, groups, advantages):
+        super().record(groups, advantages)
+        self.current.reserved = torch.cuda.memory_reserved()
+
+
+@pytest.mark.usefixtures("allow")
+def test_a_large_sampling_cache_is_released_for_training(zoo):
+    """Replies end early, but the cache is planned for their limit."""
+    torch.cuda.reset_peak_memory_stats()
+    free = torch.cuda.mem_get_info()[0]
+    rows = [Row(prompt) for prompt in random_sequences([5] * 8)]
+    options = {"algorithm": "grpo", "dtype": "bfloat16", "batch_size": 8, "group_size": 32}
+    options |= {"max_new_tokens": 2**19, "microbatch_tokens": 4096, "steps": 2}
+    job = Watched(zoo.folder("wide-qwen3"), "cuda", rows, **options).finish()
+    assert torch.cuda.max_memory_allocated() > free / 2
+    assert max(step.reserved for step in job.history) < free / 20
