@@ -1,7 +1,8 @@
 """Acceptance and speed-up of speculative decoding, by batch size.
 
 It first trains a small model of Qwen3.5's architecture and its MTP head on the bytes of this
-repository's C++ source. The prompts are from files that were held out.
+repository's C++ source. The prompts are from files that were held out. On a GPU it then times
+both kinds of step at published shapes, whose large vocabulary makes each guess dearer.
 """
 
 import argparse
@@ -13,9 +14,11 @@ from typing import Any
 
 import inphase
 from inphase._engine import Model, Row, SamplingOptions, Tuning
+from inphase.bench import SHAPES
 
 SOURCE = Path(__file__).parents[1] / "src"
 ROW_TOKENS, PROMPT_TOKENS, REPLY_TOKENS = 256, 128, 128
+BATCHES = (1, 4, 16, 64)
 
 
 def model_config(device: str) -> dict[str, Any]:
@@ -77,6 +80,21 @@ def measure(model: Model, prompts: list[Row], **settings: Any) -> tuple[float, f
     return min(seconds), sum(reply.accepted for reply in replies) / max(drafted, 1)
 
 
+def step_milliseconds(model: Model, batch: int, **settings: Any) -> float:
+    seconds, _ = measure(model, [Row([token, 1]) for token in range(batch)], **settings)
+    return 1000 * seconds / model.sampler_stats()["decode_steps"]
+
+
+def time_steps(shape: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape]))
+        model = Model(folder, "cuda", "bfloat16", 0, tuning=Tuning(has_predictor=True))
+    for batch in BATCHES:
+        plain = step_milliseconds(model, batch)
+        guessing = step_milliseconds(model, batch, speculate="mtp", draft_batch=batch)
+        print(f"| {shape} | {batch} | {plain:.2f} | {guessing:.2f} | {guessing / plain:.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
@@ -93,7 +111,7 @@ def main() -> None:
 
     print("| Batch | Plain, tokens/s | Method | Accepted | Speed-up, always on | Left to choose |")
     print("|---|---|---|---|---|---|")
-    for batch in (1, 4, 16, 64):
+    for batch in BATCHES:
         prompts = [Row(ids) for ids in rows_of(held_out, PROMPT_TOKENS)[5::5][:batch]]
         plain, _ = measure(model, prompts, temperature=args.temperature)
         for method in ("mtp", "ngram"):
@@ -104,6 +122,11 @@ def main() -> None:
                 f"| {batch} | {batch * REPLY_TOKENS / plain:,.0f} | {method} | {accepted:.0%} "
                 f"| {plain / always:.2f} | {plain / chosen:.2f} |"
             )
+    if args.device == "cuda":
+        print("\n| Shape | Batch | Plain step, ms | With 3 guesses of the head | Ratio |")
+        print("|---|---|---|---|---|")
+        for shape in ("qwen3.5-0.8b", "qwen3.5-4b"):
+            time_steps(shape)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ def run_mixer(mixer: Callable[..., torch.Tensor], columns: int) -> None:
     for exact in (False, True):
         go_back(mixer(activations(ROWS, columns), TREE, exact=exact))
         mixer(activations(length, columns).detach(), [], exact=exact, prefilled=PREFILLED)
+    mixer(activations(length + 10, columns).detach(), [], prefilled=PREFILLED, draft_width=4)
 
 
 def delta_net() -> None:

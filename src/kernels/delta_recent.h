@@ -6,6 +6,7 @@
 namespace inphase::kernels {
 
 inline constexpr int kPendingSteps = 8;
+inline constexpr int kMostDraftRows = 8;  // of one sequence, in a step that checks guesses
 
 /// Decoding is bound by the bytes of the delta rule's state, and half of those are writes. So a
 /// step only notes what it would add, and the state is brought up to date every kPendingSteps

@@ -2,27 +2,13 @@
 // writes, the true state is exp(G) S + sum_j exp(G - G_j) n_j k_j', and the step needs only its
 // products with q and k.
 
+#include "kernels/delta_state.cuh"
 #include "kernels/delta_step.cuh"
 
 namespace inphase::kernels {
 namespace {
 
 constexpr int kWidth = kHeadWidth;
-constexpr int kThreads = 256;
-static_assert(kThreads / kWarp == kPendingSteps, "a warp takes each pending write");
-
-// Eight lanes share a row of the state. A thread holds four pieces of four floats in each of 4
-// rows.
-constexpr int kRowLanes = 8;
-constexpr int kPieces = 4;
-constexpr int kRows = 4;
-
-__device__ int state_row(int i) {
-  return i * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
-}
-__device__ int state_column(int piece) {
-  return (piece * kRowLanes + threadIdx.x % kRowLanes) * 4;
-}
 
 struct alignas(16) Shared {
   float q[kWidth];  // after the conv, not yet normalised
@@ -35,61 +21,7 @@ struct alignas(16) Shared {
   float pending_k[kPendingSteps];
 };
 
-__device__ void multiply_state(const Floats<4> (&state)[kRows][kPieces], Shared& shared) {
-  Floats<kRows> with_q = {};
-  Floats<kRows> with_k = {};
-#pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    const Floats<4> q = load<4>(shared.q + state_column(piece));
-    const Floats<4> k = load<4>(shared.k + state_column(piece));
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      with_q[i] += dot(state[i][piece], q);
-      with_k[i] += dot(state[i][piece], k);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    const float row_q = warp_reduce(with_q[i], kRowLanes);
-    const float row_k = warp_reduce(with_k[i], kRowLanes);
-    if (threadIdx.x % kRowLanes == 0) {
-      shared.state_q[state_row(i)] = row_q;
-      shared.state_k[state_row(i)] = row_k;
-    }
-  }
-}
-
-__device__ void apply_pending(Floats<4> (&state)[kRows][kPieces], const PendingWrites& pending,
-                              float* destination) {
-  const float log_decay = pending.log_decay[kPendingSteps - 1];
-  const float decay = expf(log_decay);
-#pragma unroll
-  for (int entry = 0; entry < kPendingSteps; ++entry) {
-    const float kept = entry == 0 ? decay : 1.0F;
-    const float weight = exp_fast(log_decay - pending.log_decay[entry]);
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const Floats<4> key = load<4>(pending.keys[entry] + state_column(piece));
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const float value = weight * pending.values[entry][state_row(i)];
-#pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          state[i][piece][c] = kept * state[i][piece][c] + value * key[c];
-        }
-      }
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      store(destination + state_row(i) * kWidth + state_column(piece), state[i][piece]);
-    }
-  }
-}
-
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kStepThreads, 2)
     delta_step_kernel(const __grid_constant__ DeltaStep op, PendingWrites* pending, Output output) {
   __shared__ Shared shared;
   const StepToken token(op);
@@ -103,18 +35,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     return;
   }
   const int entry = token.position % kPendingSteps;
-  float* stored_state = op.states + token.cache_index * kWidth * kWidth;
   PendingWrites& stored = pending[token.cache_index];
 
   // Earlier steps wrote these, so they can be on their way while the projection is still running.
-  Floats<4> state[kRows][kPieces];
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      state[i][piece] = load<4>(stored_state + state_row(i) * kWidth + state_column(piece));
-    }
-  }
+  HeldState state(token.state());
   const bool is_pending = warp_id() < entry;
   const auto fetch = [&](const float* vector) {
     return is_pending ? load<4>(vector + lane_column) : Floats<4>{};
@@ -149,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     shared.pending_k[warp_id()] = pending_k;
     shared.pending.log_decay[warp_id()] = pending_decay;
   }
-  multiply_state(state, shared);
+  state.multiply(shared.q, shared.k, shared.state_q, shared.state_k);
   __syncthreads();
 
   const float log_decay = (entry > 0 ? shared.pending.log_decay[entry - 1] : 0.0F) + g;
@@ -181,14 +105,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     result = mixed * scale * op.norm[column] * silu(z);
   }
   if (due) {
-    apply_pending(state, shared.pending, stored_state);
+    state.apply(shared.pending, token.state());
   }
 }
 
 }  // namespace
 
 void delta_step(const DeltaStep& op, PendingWrites* pending, Output output, cudaStream_t stream) {
-  launch(delta_step_kernel, {dim3(op.rows * op.value_heads), kThreads}, stream, op, pending,
+  launch(delta_step_kernel, {dim3(op.rows * op.value_heads), kStepThreads}, stream, op, pending,
          output);
 }
 

@@ -9,21 +9,31 @@ namespace inphase::kernels {
 /// The token and the value head of a decode step's block. Its members may be read before earlier
 /// kernels have finished, but its functions read the projection.
 struct StepToken {
-  __device__ explicit StepToken(const DeltaStep& step)
+  /// The block takes `width` adjacent rows, and this is the one `ahead` of their first.
+  __device__ explicit StepToken(const DeltaStep& step, int width = 1, int ahead = 0)
       : op(step),
-        row(blockIdx.x / op.value_heads),
+        row(blockIdx.x / op.value_heads * width + ahead),
         head(blockIdx.x % op.value_heads),
         position(op.positions[row]),
         slot(op.slots[row]),
         cache_index(int64_t{slot} * op.value_heads + head) {}
 
-  __device__ float query(int column) const { return convolve(key_head_start() + column); }
-  __device__ float key(int column) const {
-    return convolve(key_columns() + key_head_start() + column);
+  // Where the head's parts begin, in the projection and in the conv's window.
+  __device__ int query_start() const { return head / (op.value_heads / op.key_heads) * kHeadWidth; }
+  __device__ int key_start() const { return key_columns() + query_start(); }
+  __device__ int value_start() const { return 2 * key_columns() + head * kHeadWidth; }
+
+  /// The row of the window for the token `back` places earlier.
+  __device__ Bf16* window(int back) const {
+    const int index = (position + kConvWidth - back) % kConvWidth;
+    return op.windows + (int64_t{slot} * kConvWidth + index) * conv_columns();
   }
-  __device__ float value(int column) const {
-    return convolve(2 * key_columns() + head * kHeadWidth + column);
-  }
+
+  __device__ float* state() const { return op.states + cache_index * kHeadWidth * kHeadWidth; }
+
+  __device__ float query(int column) const { return convolve(query_start() + column); }
+  __device__ float key(int column) const { return convolve(key_start() + column); }
+  __device__ float value(int column) const { return convolve(value_start() + column); }
 
   __device__ const Bf16* z() const {
     return op.projected.row(row) + conv_columns() + head * kHeadWidth;
@@ -43,9 +53,6 @@ struct StepToken {
  private:
   __device__ int key_columns() const { return op.key_heads * kHeadWidth; }
   __device__ int conv_columns() const { return 2 * key_columns() + op.value_heads * kHeadWidth; }
-  __device__ int key_head_start() const {
-    return head / (op.value_heads / op.key_heads) * kHeadWidth;
-  }
   __device__ const Bf16* b_and_a() const {
     return op.projected.row(row) + conv_columns() + op.value_heads * kHeadWidth;
   }
@@ -53,21 +60,15 @@ struct StepToken {
   /// The conv's output in one column. Blocks that share a key head write the same value to the
   /// window, in the one row that none of them reads.
   __device__ float convolve(int column) const {
-    const int columns = conv_columns();
-    Bf16* window = op.windows + int64_t{slot} * kConvWidth * columns + column;
-    const auto at = [&](int offset) -> Bf16& {
-      const int index = (position + offset) % kConvWidth * columns;
-      return window[index];
-    };
     const Floats<kConvWidth> taps = load<kConvWidth>(op.conv + int64_t{column} * kConvWidth);
     const Bf16 input = op.projected.row(row)[column];
     float sum = 0;
 #pragma unroll
     for (int tap = 0; tap < kConvWidth - 1; ++tap) {
-      sum = fmaf(taps[tap], at(1 + tap), sum);
+      sum = fmaf(taps[tap], window(kConvWidth - 1 - tap)[column], sum);
     }
     sum = fmaf(taps[kConvWidth - 1], input, sum);
-    at(0) = input;
+    window(0)[column] = input;
     return Bf16{silu(sum)};  // rounded, as the trainer's conv kernel stores it
   }
 };

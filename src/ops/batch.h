@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "ops/numerics.h"
@@ -40,6 +41,17 @@ struct Routing {
   Tensor balance_slopes;
 };
 
+/// Makes a decode step take `width` adjacent rows of each sequence: its latest token, guesses at
+/// the next ones, and then any padding. Layers leave their recurrent state as it was, and add a
+/// commit.
+struct Drafts {
+  int64_t width;
+
+  /// Each takes how many guesses were right, as int64 [sequences], and brings one layer's state to
+  /// where plain steps over the rows that stand would have left it.
+  std::vector<std::function<void(const Tensor& right)>> commits;
+};
+
 struct Shard;
 
 /// Where the tokens of a packed batch stand in their sequences, and what each may look back on.
@@ -70,6 +82,7 @@ struct Batch {
   /// token a sequence and sets nothing else but tokens, positions and slots. None of those is read
   /// on the host, so the step can be replayed as a graph. A position of -1 marks a padding row.
   Tensor page_table;
+  Drafts* drafts = nullptr;
 
   /// Set if these are one rank's rows of a batch that CP splits. Besides it, only the tokens and
   /// segments are set then, and `history_rows`, which count in the rows just before the first.

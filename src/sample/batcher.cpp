@@ -90,10 +90,8 @@ bool Batcher::prepare_to_speculate() {
     settle();
     return false;
   }
-  // The decode kernels leave writes pending, and no plain step fills the MTP head's cache.
-  const bool needs_prefill =
-      options_.speculation.method == Speculation::Method::kPredictor ||
-      (model_.has_decode_kernels() && model_.cache_layout().slot_bytes() > 0);
+  // No plain step fills the MTP head's cache.
+  const bool needs_prefill = options_.speculation.method == Speculation::Method::kPredictor;
   bool is_ready = true;
   for (Sequence* sequence : std::vector(scheduler_.running())) {
     if (needs_prefill && sequence->took_plain_steps) {
@@ -125,10 +123,12 @@ int64_t Batcher::take_step(std::vector<Sequence*> sequences, bool speculates) {
   const bool lags =
       std::ranges::any_of(sequences, [](const Sequence* own) { return own->lag > 0; });
   if (speculates || lags) {
-    Speculation speculation = options_.speculation;
-    speculation.draft_tokens = speculates ? speculation.draft_tokens : 0;
     ++stats_.speculative_steps;
-    return speculate(model_, decoder_, scheduler_, std::move(sequences), speculation);
+    has_speculated_ = true;
+    return speculate(model_, decoder_, scheduler_, std::move(sequences), options_, speculates);
+  }
+  if (std::exchange(has_speculated_, false)) {
+    decoder_.take_over(sequences);
   }
   in_flight_.push_back(decoder_.launch(std::move(sequences), options_));
   scheduler_.step_launched();

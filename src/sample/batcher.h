@@ -47,6 +47,7 @@ class Batcher {
   SamplingOptions options_;
   Scheduler scheduler_;
   std::deque<Step> in_flight_;
+  bool has_speculated_ = false;  // since the last plain step
   SamplerStats stats_;
 };
 

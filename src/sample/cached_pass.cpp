@@ -1,7 +1,5 @@
 #include "sample/cached_pass.h"
 
-#include "core/device.h"
-
 namespace inphase {
 
 ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int64_t position) {
@@ -44,13 +42,12 @@ void serve_other_samplers(const Model& model) {
 }
 
 void feed_predictor(const Model& model, const Cache& cache, const ops::Batch& batch,
-                    const Tensor& hidden, const Tensor& next_tokens,
-                    const std::vector<int64_t>& kept_rows) {
+                    const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest) {
   const Predictor& predictor = *model.predictor();
   const Tensor output =
       predictor.forward(hidden, model.embedding().embed(next_tokens), batch, &cache);
-  predictor.latest_outputs(cache).index_copy_(
-      0, batch.slots.to(at::kLong), output.index_select(0, upload(kept_rows, model.device())));
+  predictor.latest_outputs(cache).index_copy_(0, latest.slots.to(at::kLong),
+                                              output.index_select(0, latest.rows));
 }
 
 }  // namespace inphase

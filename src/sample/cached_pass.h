@@ -19,9 +19,14 @@ Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache
 /// more to sample, for whatever reason, calls this, which returns when none has.
 void serve_other_samplers(const Model& model);
 
-/// Lets the MTP head cache the batch's rows, and keeps its output at one row of each segment.
+/// One row of a batch for each of these slots.
+struct LatestRows {
+  Tensor slots;
+  Tensor rows;
+};
+
+/// Lets the MTP head cache the batch's rows, and keeps its output at each sequence's latest.
 void feed_predictor(const Model& model, const Cache& cache, const ops::Batch& batch,
-                    const Tensor& hidden, const Tensor& next_tokens,
-                    const std::vector<int64_t>& kept_rows);
+                    const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest);
 
 }  // namespace inphase

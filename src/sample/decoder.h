@@ -2,8 +2,7 @@
 
 #include <c10/core/Event.h>
 
-#include "ops/graphs.h"
-#include "sample/draw.h"
+#include "sample/draft_checker.h"
 #include "sample/scheduler.h"
 
 namespace inphase {
@@ -28,6 +27,9 @@ class Decoder {
   const CacheCapacity& capacity() const { return capacity_; }
   Cache& cache() { return cache_; }
 
+  /// Null unless there is room for speculation, and it can run on the decode kernels.
+  DraftChecker* draft_checker() { return draft_checker_.get(); }
+
   /// Before the first step of sequences that were prefilled, or that speculation has moved on.
   void take_over(const std::vector<Sequence*>& sequences);
 
@@ -44,12 +46,11 @@ class Decoder {
   Cache cache_;
   Tensor latest_tokens_;  // int32 [all slots + 1]; padding rows use the last
 
-  // A graph reads and writes fixed addresses, and has these options built in.
   Tensor step_inputs_;
   Tensor step_results_;
   Tensor step_routes_;
-  std::unique_ptr<ops::Graphs> graphs_;
-  std::pair<ops::Distribution, bool> graphs_options_;  // the latter is `keep_routes`
+  StepGraphs graphs_;
+  std::unique_ptr<DraftChecker> draft_checker_;
 };
 
 }  // namespace inphase

@@ -31,9 +31,8 @@ Tokens look_up_draft(const Tokens& history, int64_t count) {
   return draft;
 }
 
-std::vector<Tokens> predict_drafts(const Model& model, const Cache& cache,
-                                   const std::vector<Sequence*>& sequences,
-                                   const std::vector<int64_t>& counts) {
+void predict_drafts(const Model& model, const Cache& cache, const std::vector<Sequence*>& sequences,
+                    std::vector<Tokens>& drafts) {
   const at::Device device = model.device();
   const Predictor& predictor = *model.predictor();
   std::vector<int64_t> active(sequences.size());
@@ -42,11 +41,10 @@ std::vector<Tokens> predict_drafts(const Model& model, const Cache& cache,
   std::ranges::transform(sequences, slots.begin(), &Sequence::slot);
   const Tensor hidden = predictor.latest_outputs(cache).index_select(0, upload(slots, device));
 
-  std::vector<Tokens> drafts(sequences.size());
   for (int64_t depth = 0;; ++depth) {
-    std::erase_if(active, [&](int64_t index) { return counts[index] <= depth; });
+    std::erase_if(active, [&](int64_t index) { return std::ssize(drafts[index]) <= depth; });
     if (active.empty()) {
-      return drafts;
+      return;
     }
     const Tensor rows = upload(active, device);
     Tensor x = hidden.index_select(0, rows);
@@ -55,7 +53,7 @@ std::vector<Tokens> predict_drafts(const Model& model, const Cache& cache,
       for (const int64_t index : active) {
         const Sequence& sequence = *sequences[index];
         spans.push_back(
-            span_of(sequence, {&drafts[index].back(), 1}, sequence.position() + depth - 1));
+            span_of(sequence, {&drafts[index][depth - 1], 1}, sequence.position() + depth - 1));
       }
       const ops::Batch batch = model.make_batch(spans);
       x = predictor.forward(x, model.embedding().embed(batch.tokens), batch, &cache);
@@ -63,7 +61,7 @@ std::vector<Tokens> predict_drafts(const Model& model, const Cache& cache,
     }
     const Tensor likeliest = model.head().logits(x).argmax(1).to(at::kCPU, at::kInt);
     for (size_t row = 0; row < active.size(); ++row) {
-      drafts[active[row]].push_back(likeliest.const_data_ptr<int32_t>()[row]);
+      drafts[active[row]][depth] = likeliest.const_data_ptr<int32_t>()[row];
     }
   }
 }

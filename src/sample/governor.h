@@ -1,13 +1,15 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <numeric>
 
 namespace inphase {
 
 /// Finds out where speculation pays. For each size of batch, to a power of two, it times some steps
-/// of either kind, and then keeps to the faster for a long while.
+/// of either kind. Then it speculates for as long as the guesses make up for the slower steps.
 class Governor {
  public:
   static constexpr int64_t kTrialSteps = 12;
@@ -18,17 +20,19 @@ class Governor {
     if (contest.steps < 2 * kTrialSteps) {
       return contest.steps < kTrialSteps;
     }
-    return contest.tokens[1] * contest.seconds[0] > contest.tokens[0] * contest.seconds[1];
+    const double tokens_per_step = contest.tokens / contest.speculative_steps;
+    return tokens_per_step * typical(contest.seconds[1]) > typical(contest.seconds[0]);
   }
 
   /// Of a step of the kind that `should_speculate` asked for.
   void note(int64_t rows, int64_t tokens, double seconds) {
     Contest& contest = contests_.at(size_class(rows));
-    // The first step of a kind may capture a graph.
-    if (contest.steps < 2 * kTrialSteps && contest.steps % kTrialSteps > 0) {
-      const size_t kind = should_speculate(rows) ? 1 : 0;
-      contest.tokens.at(kind) += static_cast<double>(tokens) / static_cast<double>(rows);
-      contest.seconds.at(kind) += seconds;
+    if (should_speculate(rows)) {
+      contest.tokens += static_cast<double>(tokens) / static_cast<double>(rows);
+      ++contest.speculative_steps;
+    }
+    if (contest.steps < 2 * kTrialSteps) {
+      contest.seconds.at(contest.steps / kTrialSteps).at(contest.steps % kTrialSteps) = seconds;
     }
     if (++contest.steps == kPeriod) {
       contest = {};
@@ -36,11 +40,20 @@ class Governor {
   }
 
  private:
+  using Times = std::array<double, kTrialSteps>;
+
   struct Contest {
     int64_t steps = 0;
-    std::array<double, 2> tokens = {};  // for each sequence: in plain steps, and speculative ones
-    std::array<double, 2> seconds = {};
+    double speculative_steps = 0;
+    double tokens = 0;                  // that those gave each sequence
+    std::array<Times, 2> seconds = {};  // of the speculative trial, then the plain one
   };
+
+  /// Some steps capture a graph, and the first plain one waits for nothing, so both ends go.
+  static double typical(Times times) {
+    std::ranges::sort(times);
+    return std::accumulate(times.begin() + 2, times.end() - 2, 0.0) / (kTrialSteps - 4);
+  }
 
   static size_t size_class(int64_t rows) { return std::bit_width(static_cast<uint64_t>(rows - 1)); }
 

@@ -48,7 +48,7 @@ class Pass {
       std::transform(edges.begin() + 1, edges.end(), last_rows.begin(),
                      [](int32_t end) { return end - 1; });
       feed_predictor(model_, cache_, batch_, hidden, upload(next_tokens_, model_.device()),
-                     last_rows);
+                     {batch_.slots, upload(last_rows, model_.device())});
     }
   }
 

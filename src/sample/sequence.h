@@ -34,6 +34,7 @@ struct Sequence {
 
   /// Of the prompt and the reply together.
   Tokens tokens(int64_t begin, int64_t end) const;
+  int32_t latest_token() const { return tokens(position(), position() + 1).front(); }
 
   /// The draw for the token that comes `ahead` places after the next.
   float uniform(int64_t ahead = 0) const { return random.with(issued + ahead).uniform(); }

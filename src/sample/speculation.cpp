@@ -1,7 +1,7 @@
 #include "sample/speculation.h"
 
 #include "core/device.h"
-#include "kernels/chunk.h"
+#include "kernels/delta_recent.h"
 #include "sample/cached_pass.h"
 #include "sample/drafts.h"
 
@@ -20,22 +20,53 @@ int64_t room_for_draft(const Sequence& sequence, int64_t wanted) {
              : std::min({wanted, in_page, sequence.limit - sequence.issued - 1});
 }
 
-std::vector<Tokens> make_drafts(const Model& model, const Cache& cache,
-                                const std::vector<Sequence*>& sequences, Speculation speculation) {
-  std::vector<int64_t> counts(sequences.size());
-  std::ranges::transform(sequences, counts.begin(), [&](const Sequence* sequence) {
-    return room_for_draft(*sequence, speculation.draft_tokens);
-  });
-  if (speculation.method == Method::kPredictor) {
-    return predict_drafts(model, cache, sequences, counts);
-  }
+/// Where the MTP head is to guess, the drafts only have their lengths so far.
+std::vector<Tokens> plan_drafts(const std::vector<Sequence*>& sequences, Method method,
+                                int64_t wanted) {
   std::vector<Tokens> drafts(sequences.size());
-  std::ranges::transform(sequences, counts, drafts.begin(), [](const Sequence* own, int64_t count) {
-    return look_up_draft(own->tokens(0, own->position() + 1), count);
+  std::ranges::transform(sequences, drafts.begin(), [&](const Sequence* own) {
+    const int64_t count = room_for_draft(*own, wanted);
+    return method == Method::kPredictor ? Tokens(count)
+                                        : look_up_draft(own->tokens(0, own->position() + 1), count);
   });
   return drafts;
 }
 
+/// Hands on the tokens drawn after a sequence's rows, as far as the guesses in those rows were
+/// right. Returns how many were.
+int64_t record_drawn(Scheduler& scheduler, Sequence& sequence, std::span<const int32_t> draft,
+                     const int32_t* drawn, const int32_t* logprob_bits) {
+  int64_t right = 0;
+  for (;; ++right) {
+    ++sequence.issued;
+    scheduler.record(sequence, drawn[right], std::bit_cast<float>(logprob_bits[right]));
+    if (sequence.reply.ended || right == std::ssize(draft) || drawn[right] != draft[right]) {
+      break;
+    }
+  }
+  sequence.reply.drafted += std::ssize(draft);
+  sequence.reply.accepted += right;
+  return right;
+}
+
+int64_t speculate_on_kernels(DraftChecker& checker, Scheduler& scheduler,
+                             const std::vector<Sequence*>& sequences,
+                             const SamplingOptions& options) {
+  const Speculation& speculation = options.speculation;
+  const int64_t wanted = std::min<int64_t>(speculation.draft_tokens, kernels::kMostDraftRows - 1);
+  const std::vector<Tokens> drafts = plan_drafts(sequences, speculation.method, wanted);
+  const Tensor results = checker.check(sequences, drafts, options);
+  const auto values = results.accessor<int32_t, 3>();
+  int64_t tokens = 0;
+  for (int64_t index = 0; index < std::ssize(sequences); ++index) {
+    const std::span draft(values[0][index].data() + 1, drafts[index].size());
+    tokens += 1 + record_drawn(scheduler, *sequences[index], draft, values[1][index].data(),
+                               values[2][index].data());
+  }
+  return tokens;
+}
+
+/// A speculative step as a prefill, for models without decode kernels.
 class Round {
  public:
   Round(const Model& model, Decoder& decoder, std::vector<Sequence*> sequences,
@@ -88,17 +119,8 @@ class Round {
     for (int64_t index = 0, first = 0; index < std::ssize(sequences_); ++index) {
       Sequence& sequence = *sequences_[index];
       const Tokens& draft = drafts_[index];
-      int64_t right = 0;
-      for (;; ++right) {
-        const int32_t token = values[0][first + right];
-        ++sequence.issued;
-        scheduler.record(sequence, token, std::bit_cast<float>(values[1][first + right]));
-        if (sequence.reply.ended || right == std::ssize(draft) || token != draft[right]) {
-          break;
-        }
-      }
-      sequence.reply.drafted += std::ssize(draft);
-      sequence.reply.accepted += right;
+      const int64_t right =
+          record_drawn(scheduler, sequence, draft, &values[0][first], &values[1][first]);
       const bool rolls_back = has_state_ && right < std::ssize(draft) && !sequence.reply.ended;
       sequence.lag = rolls_back ? sequence.lag + right + 1 : 0;
       if (rolls_back) {
@@ -117,7 +139,8 @@ class Round {
   void inform_predictor() const {
     const Tensor next_tokens =
         batch_.tokens.roll(-1).index_copy_(0, upload(drawn_rows_, model_.device()), results_[0]);
-    feed_predictor(model_, cache_, batch_, hidden_, next_tokens, last_right_rows_);
+    feed_predictor(model_, cache_, batch_, hidden_, next_tokens,
+                   {batch_.slots, upload(last_right_rows_, model_.device())});
   }
 
  private:
@@ -152,16 +175,24 @@ void check_speculation(const Model& model, const SamplingOptions& options) {
 }
 
 int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
-                  std::vector<Sequence*> sequences, Speculation speculation) {
+                  std::vector<Sequence*> sequences, const SamplingOptions& options,
+                  bool with_drafts) {
   sort_by_distribution(sequences);
-  std::vector<Tokens> drafts = make_drafts(model, decoder.cache(), sequences, speculation);
+  if (DraftChecker* checker = decoder.draft_checker()) {
+    return speculate_on_kernels(*checker, scheduler, sequences, options);
+  }
+  const Method method = options.speculation.method;
+  std::vector<Tokens> drafts =
+      plan_drafts(sequences, method, with_drafts ? options.speculation.draft_tokens : 0);
+  if (method == Method::kPredictor) {
+    predict_drafts(model, decoder.cache(), sequences, drafts);
+  }
   Round round(model, decoder, std::move(sequences), std::move(drafts));
   round.verify();
   const int64_t tokens = round.accept(scheduler);
-  if (speculation.method == Method::kPredictor) {
+  if (method == Method::kPredictor) {
     round.inform_predictor();
   }
-  decoder.take_over(scheduler.running());
   return tokens;
 }
 

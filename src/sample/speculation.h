@@ -11,10 +11,11 @@ void check_speculation(const Model& model, const SamplingOptions& options);
 /// from the model with the draw that a plain step would use, and a draft only decides how many of
 /// them stand. So the replies are those of plain steps.
 ///
-/// Where a draft fails, the recurrent state goes back to a copy from before the pass. The tokens
-/// that did stand are then its lag, and the next pass reads them again. With no drafts, a pass
-/// leaves no lag. Returns the number of new tokens.
+/// Without decode kernels, a failed draft sends the recurrent state back to a copy from before the
+/// pass. The tokens that did stand are then its lag, and the next pass reads them again. With no
+/// drafts, a pass leaves no lag. Returns the number of new tokens.
 int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
-                  std::vector<Sequence*> sequences, Speculation speculation);
+                  std::vector<Sequence*> sequences, const SamplingOptions& options,
+                  bool with_drafts);
 
 }  // namespace inphase

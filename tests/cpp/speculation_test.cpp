@@ -33,5 +33,19 @@ TEST(Governor, KeepsToTheFasterKindAtEachSizeAndTriesAgainLater) {
   EXPECT_EQ(speculative_steps(governor, 32, Governor::kPeriod), Governor::kTrialSteps);
 }
 
+TEST(Governor, IsNotMisledByCapturesAndStopsOnceGuessesFail) {
+  Governor governor;
+  for (int64_t step = 0; step < 2 * Governor::kTrialSteps; ++step) {
+    const bool speculates = governor.should_speculate(1);
+    const double seconds = speculates ? 1.5 : 1;
+    governor.note(1, speculates ? 2 : 1, step == 0 || step == 5 ? 100 : seconds);
+  }
+  int64_t failures = 0;
+  for (; governor.should_speculate(1); ++failures) {
+    governor.note(1, 1, 1.5);
+  }
+  EXPECT_EQ(failures, Governor::kTrialSteps);
+}
+
 }  // namespace
 }  // namespace inphase

@@ -109,3 +109,9 @@ def assert_same_bits(actual, expected):
 
 def bytes_of(tensor):
     return tensor.flatten().view(torch.uint8)
+
+
+def assert_as_good(actual, rounded, exact):
+    assert relative_error(actual, exact) <= 2 * relative_error(rounded, exact)
+    # One wrong token among thousands hardly moves a norm.
+    assert (actual - exact).abs().max() <= 2 * (rounded - exact).abs().max()

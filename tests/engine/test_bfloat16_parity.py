@@ -8,7 +8,13 @@ import functools
 import pytest
 import torch
 from engine_models import WIDE, page_bytes, random_sequences
-from engine_oracle import joined, mean_loss_and_gradients, relative_error, reply_logprobs
+from engine_oracle import (
+    assert_as_good,
+    joined,
+    mean_loss_and_gradients,
+    relative_error,
+    reply_logprobs,
+)
 from inphase._engine import Row, SamplingOptions
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
@@ -25,12 +31,6 @@ def both_oracles(zoo):
 
     cached = functools.cache(run)
     return lambda name, sequences: cached(name, tuple(map(tuple, sequences)))
-
-
-def assert_as_good(actual, rounded, exact):
-    assert relative_error(actual, exact) <= 2 * relative_error(rounded, exact)
-    # One wrong token among thousands hardly moves a norm.
-    assert (actual - exact).abs().max() <= 2 * (rounded - exact).abs().max()
 
 
 def assert_gradients_as_good(actual, rounded, exact):
@@ -116,10 +116,12 @@ def test_sampling_under_preemption(zoo, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", WIDE)
+@pytest.mark.parametrize("name", [*WIDE, "wide-qwen3.5-moe"])
 @pytest.mark.parametrize("count", [1, 5, 44])
 def test_graphs_change_no_bit(zoo, name, count):
-    """The limits differ, so the batch shrinks through the sizes that have graphs."""
+    """The limits differ, so the batch shrinks through the sizes that have graphs. A step that
+    waited for the host could not be captured.
+    """
     prompts = random_sequences([1 + 3 * n for n in range(count)])
     rows = [Row(prompt, max_new_tokens=200 - 4 * n) for n, prompt in enumerate(prompts)]
     model = zoo.load(name, "bfloat16")

@@ -62,6 +62,17 @@ def test_decode_steps(mixer, length, prefilled):
     assert error <= CHAIN_TOLERANCE
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+@pytest.mark.parametrize(("length", "prefilled"), [(200, 0), (330, 67)])
+def test_wrong_guesses_leave_no_trace(mixer, length, prefilled, width):
+    run, oracle = mixer(length)
+    drafted, plain = (run(prefilled=prefilled, draft_width=own)[prefilled:] for own in (width, 0))
+    assert float64.relative_error(drafted, oracle()[prefilled:]) <= CHAIN_TOLERANCE
+    # Row by row, they differ by less than a step of bfloat16.
+    assert ((drafted - plain).float().norm(dim=1) / plain.float().norm(dim=1)).max() < 2**-7
+
+
 @pytest.mark.parametrize(("length", "prefilled"), SPLITS)
 def test_exact_decode_steps_have_the_bits_of_the_packed_pass(kernel_set, mixer, length, prefilled):
     run, _ = mixer(length)

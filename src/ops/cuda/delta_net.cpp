@@ -1,7 +1,7 @@
 #include "ops/delta_net.h"
 
 #include "core/autograd.h"
-#include "kernels/delta_step.h"
+#include "kernels/delta_draft.h"
 #include "ops/cuda/delta_net_steps.h"
 #include "ops/cuda/delta_rule.h"
 #include "ops/cuda/views.h"
@@ -13,6 +13,21 @@ namespace {
 template <typename T>
 T* recent(const DeltaNetCache& cache) {
   return reinterpret_cast<T*>(pointer(cache.recent));
+}
+
+void draft_step(const kernels::DeltaStep& step, const Tensor& projected, const DeltaNetCache& cache,
+                Drafts& drafts, const Tensor& result) {
+  TORCH_CHECK(drafts.width <= kernels::kMostDraftRows, "a draft is too long for the kernels");
+  const Tensor notes =
+      empty(projected, {step.rows, step.value_heads, sizeof(kernels::DraftNote)}, at::kByte);
+  const kernels::DeltaDraft op = {step, narrow_int(drafts.width),
+                                  recent<kernels::PendingWrites>(cache),
+                                  static_cast<kernels::DraftNote*>(notes.data_ptr())};
+  kernels::delta_draft(op, output(result), stream());
+  // It holds the tensors that `op` points into.
+  drafts.commits.emplace_back([op, projected, notes](const Tensor& right) {
+    kernels::commit_delta_draft(op, pointer<int64_t>(right), stream());
+  });
 }
 
 Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
@@ -33,7 +48,9 @@ Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
       .windows = output(cache.windows).data,
       .states = pointer(cache.states),
   };
-  if (batch.numerics == Numerics::kExact) {
+  if (batch.drafts != nullptr) {
+    draft_step(step, projected, cache, *batch.drafts, result);
+  } else if (batch.numerics == Numerics::kExact) {
     kernels::exact_delta_step(step, recent<kernels::OpenChunk>(cache), output(result), stream());
   } else {
     kernels::delta_step(step, recent<kernels::PendingWrites>(cache), output(result), stream());

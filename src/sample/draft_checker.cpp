@@ -1,0 +1,112 @@
+#include "sample/draft_checker.h"
+
+#include "kernels/delta_recent.h"
+#include "sample/cached_pass.h"
+
+namespace inphase {
+
+using kernels::kMostDraftRows;
+
+DraftChecker::Buffer::Buffer(const Tensor& all, int64_t sequences, int64_t width,
+                             int64_t pages_per_sequence)
+    : inputs(all, sequences * width, pages_per_sequence),
+      results(all.narrow(0, StepInputs::size(sequences * width, pages_per_sequence),
+                         3 * sequences * width)
+                  .view({3, sequences, width})) {}
+
+DraftChecker::DraftChecker(const Model& model, Cache& cache, CacheCapacity capacity)
+    : model_(model),
+      cache_(cache),
+      pages_per_sequence_(capacity.pages_per_sequence),
+      padding_slot_(static_cast<int32_t>(capacity.all_slots() - 1)) {
+  const int64_t rows = padded_batch(capacity.backup_slots, model) * kMostDraftRows;
+  buffer_ = at::empty({Buffer::size(rows, pages_per_sequence_)},
+                      at::device(model.device()).dtype(at::kInt));
+  cache.clear_slots({padding_slot_});
+}
+
+void DraftChecker::guess(const Buffer& buffer) const {
+  const Predictor& predictor = *model_.predictor();
+  const Tensor tokens = buffer.tokens();
+  const auto column = [&](const Tensor& rows, int64_t index) {
+    return rows.unflatten(0, tokens.sizes()).select(1, index).contiguous();
+  };
+  ops::Batch batch = {.slots = column(buffer.inputs.slots, 0),
+                      .page_table = column(buffer.inputs.page_table, 0)};
+  Tensor hidden = predictor.latest_outputs(cache_).index_select(0, batch.slots);
+  for (int64_t ahead = 1; ahead < tokens.size(1); ++ahead) {
+    if (ahead > 1) {
+      batch.positions = column(buffer.inputs.positions, ahead - 2);
+      hidden = predictor.forward(hidden, model_.embedding().embed(batch.tokens), batch, &cache_);
+    }
+    const Tensor logits = model_.head().logits(hidden);
+    batch.tokens = ops::sample_tokens(logits, {}, {.temperature = 0}).tokens;
+    tokens.select(1, ahead).copy_(batch.tokens);
+  }
+}
+
+void DraftChecker::verify(const Buffer& buffer, const RowDistributions& distributions,
+                          bool predicts) const {
+  const Tensor tokens = buffer.tokens();
+  const StepInputs& inputs = buffer.inputs;
+  ops::Drafts drafts = {.width = tokens.size(1)};
+  const ops::Batch batch = {.tokens = tokens.flatten(),
+                            .positions = inputs.positions,
+                            .slots = inputs.slots,
+                            .page_table = inputs.page_table,
+                            .drafts = &drafts};
+  const Tensor hidden = run_model(model_, batch, cache_);
+  Tensor drawn = buffer.results.slice(0, 1).flatten(1);
+  distributions.draw(model_, hidden, inputs.uniforms, drawn);
+
+  const Tensor is_guess = inputs.positions.view_as(tokens).slice(1, 1) >= 0;
+  const Tensor is_drawn = tokens.slice(1, 1) == buffer.results[1].slice(1, 0, -1);
+  const Tensor right = (is_guess & is_drawn).cumprod(1).sum(1);
+  for (const auto& commit : drafts.commits) {
+    commit(right);
+  }
+  if (predicts) {
+    const Tensor first_rows = at::arange(0, tokens.numel(), drafts.width, right.options());
+    feed_predictor(model_, cache_, batch, hidden, drawn[0],
+                   {inputs.slots.view_as(tokens).select(1, 0), first_rows + right});
+  }
+}
+
+Tensor DraftChecker::check(const std::vector<Sequence*>& sequences,
+                           const std::vector<Tokens>& drafts, const SamplingOptions& options) {
+  const bool predicts = options.speculation.method == Speculation::Method::kPredictor;
+  // Two widths keep the graphs few.
+  const bool has_guesses = !std::ranges::all_of(drafts, &Tokens::empty);
+  const int64_t width =
+      has_guesses ? std::min<int64_t>(1 + options.speculation.draft_tokens, kMostDraftRows) : 1;
+  const int64_t count = padded_batch(std::ssize(sequences), model_);
+
+  const Tensor staging = at::empty({Buffer::size(count * width, pages_per_sequence_)},
+                                   at::dtype(at::kInt).pinned_memory(true));
+  const Buffer staged(staging, count, width, pages_per_sequence_);
+  staged.inputs.pad_all(padding_slot_);
+  auto* tokens = staged.results.data_ptr<int32_t>();
+  std::fill_n(tokens, count * width, 0);
+  RowDistributions distributions;
+  for (int64_t index = 0; index < std::ssize(sequences); ++index) {
+    const Sequence& sequence = *sequences[index];
+    tokens[index * width] = sequence.latest_token();
+    std::ranges::copy(drafts[index], tokens + index * width + 1);
+    for (int64_t ahead = 0; ahead <= std::ssize(drafts[index]); ++ahead) {
+      staged.inputs.describe(index * width + ahead, sequence, ahead);
+    }
+    distributions.append(sequence.job->distribution, width);
+  }
+  buffer_.narrow(0, 0, staging.size(0)).copy_(staging, /*non_blocking=*/true);
+
+  const Buffer buffer(buffer_, count, width, pages_per_sequence_);
+  graphs_.run(count * kMostDraftRows + width, model_, distributions, options, [&] {
+    if (predicts) {
+      guess(buffer);
+    }
+    verify(buffer, distributions, predicts);
+  });
+  return staged.results.copy_(buffer.results);
+}
+
+}  // namespace inphase

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "sample/capacity.h"
+#include "sample/kernel_step.h"
+
+namespace inphase {
+
+/// A speculative step on the decode kernels, as one graph: the MTP head guesses, the model draws a
+/// token for each row, and the rows that stand enter the cache. So nothing is rolled back, and
+/// plain steps can follow or precede it.
+class DraftChecker {
+ public:
+  DraftChecker(const Model& model, Cache& cache, CacheCapacity capacity);
+
+  /// Returns int32 [3, padded sequences, rows of each] on the host: the token that each row read,
+  /// the one drawn after it, and the bits of that one's log-probability. With the MTP head, only
+  /// the lengths of `drafts` count.
+  Tensor check(const std::vector<Sequence*>& sequences, const std::vector<Tokens>& drafts,
+               const SamplingOptions& options);
+
+ private:
+  /// Views of one buffer, which one copy brings to the device.
+  struct Buffer {
+    Buffer(const Tensor& all, int64_t sequences, int64_t width, int64_t pages_per_sequence);
+
+    static int64_t size(int64_t rows, int64_t pages_per_sequence) {
+      return StepInputs::size(rows, pages_per_sequence) + 3 * rows;
+    }
+
+    Tensor tokens() const { return results[0]; }
+
+    StepInputs inputs;
+    Tensor results;
+  };
+
+  void guess(const Buffer& buffer) const;
+  void verify(const Buffer& buffer, const RowDistributions& distributions, bool predicts) const;
+
+  const Model& model_;
+  const Cache& cache_;
+  int64_t pages_per_sequence_;
+  int32_t padding_slot_;  // a backup slot, since this kind of step has no other use for those
+  Tensor buffer_;
+  StepGraphs graphs_;
+};
+
+}  // namespace inphase
