@@ -61,6 +61,7 @@ def train(folder: Path, files: list[Path], device: str, steps: int) -> Path:
         device=device,
         steps=steps,
         batch_size=8,
+        save_every=0,
         lr=1e-3 if device == "cuda" else 4e-3,
         warmup_steps=steps // 20,
         lr_schedule="cosine",

@@ -11,6 +11,8 @@ import torch
 # own plain PyTorch.
 sys.modules["fla"] = sys.modules["causal_conv1d"] = None
 
+pytest.register_assert_rewrite("engine_oracle", "engine_training_oracle", "parallel_checks")
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])

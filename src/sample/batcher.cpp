@@ -39,6 +39,7 @@ Batcher::Batcher(const Model& model, Decoder& decoder, Governor& governor, Cache
       options_(std::move(options)),
       scheduler_(capacity, model.cache_layout().slot_bytes() > 0) {
   check_speculation(model, options_);
+  governor_.judge(options_.speculation);
 }
 
 SamplerStats Batcher::stats() const {
@@ -73,7 +74,7 @@ bool Batcher::advance(bool only_begun) {
   const auto start = std::chrono::steady_clock::now();
   const int64_t tokens = take_step(std::move(sequences), speculates);
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  if (rows <= capacity_.backup_slots) {
+  if (rows <= capacity_.backup_slots && options_.speculation.batch == 0) {
     governor_.note(rows, tokens, seconds.count());
   }
   return true;

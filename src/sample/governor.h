@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <numeric>
 
+#include "sample/request.h"
+
 namespace inphase {
 
 /// Finds out where speculation pays. For each size of batch, to a power of two, it times some steps
@@ -14,6 +16,14 @@ class Governor {
  public:
   static constexpr int64_t kTrialSteps = 12;
   static constexpr int64_t kPeriod = 2048;
+
+  /// What it knows of another method or length is forgotten.
+  void judge(const Speculation& speculation) {
+    if (speculation.is_on() && speculation != judged_) {
+      judged_ = speculation;
+      contests_ = {};
+    }
+  }
 
   bool should_speculate(int64_t rows) const {
     const Contest& contest = contests_.at(size_class(rows));
@@ -57,6 +67,7 @@ class Governor {
 
   static size_t size_class(int64_t rows) { return std::bit_width(static_cast<uint64_t>(rows - 1)); }
 
+  Speculation judged_;
   std::array<Contest, 64> contests_;
 };
 

@@ -31,6 +31,9 @@ TEST(Governor, KeepsToTheFasterKindAtEachSizeAndTriesAgainLater) {
   EXPECT_EQ(speculative_steps(governor, 4, 1000), 1000 - Governor::kTrialSteps);
   EXPECT_EQ(speculative_steps(governor, 32, 1000), Governor::kTrialSteps);
   EXPECT_EQ(speculative_steps(governor, 32, Governor::kPeriod), Governor::kTrialSteps);
+  EXPECT_FALSE(governor.should_speculate(32));
+  governor.judge({.method = Speculation::Method::kLookup});
+  EXPECT_TRUE(governor.should_speculate(32));
 }
 
 TEST(Governor, IsNotMisledByCapturesAndStopsOnceGuessesFail) {

@@ -83,7 +83,7 @@ def joined(lists):
 
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
-    gap = (actual.cpu().double() - expected.double()).norm()
+    gap = (actual.cpu().double() - expected.cpu().double()).norm()
     return 0.0 if gap == 0 else (gap / expected.double().norm()).item()
 
 

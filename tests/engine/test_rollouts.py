@@ -152,7 +152,8 @@ def test_no_trained_token_is_staler_than_the_bound(start, options):
     ids=str,
 )
 def test_a_resumed_run_is_the_same_run(start, device, options):
-    options = options | {"exact": device == "cuda"}
+    if device == "cuda":
+        options = options | {"exact": True, "dtype": "bfloat16", "name": "wide-qwen3.5"}
     whole = start(5, "whole", **options).finish()
     first = start(5, **options)
     first.should_stop = lambda: first.engine.step == 2

@@ -42,7 +42,8 @@ def test_a_next_turn_costs_only_its_new_tokens(zoo, name, speculate):
     history, *additions = random_sequences([70, 5, 60, 1])
     for addition in additions:
         reply = ask(service, history, max_new_tokens=80, temperature=0.3)
-        assert_as_alone(model, reply, history, max_new_tokens=80, temperature=0.3)
+        (scored,) = model.logprobs([history + reply.tokens], 0.3)
+        assert reply.logprobs == pytest.approx(scored[-80:], abs=1e-4)
         known, before = len(history) + 80, service.stats()["prefill_tokens"]
         history = history + reply.tokens + addition
         assert known - 66 < ask(service, history, max_new_tokens=1).reused <= known

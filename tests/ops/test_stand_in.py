@@ -54,6 +54,7 @@ def test_transformers_trains_and_prefills_through_it(model, device, monkeypatch)
 
 @torch.no_grad()
 def test_left_padding_changes_no_logit(model, device, monkeypatch):
+    monkeypatch.delenv("INPHASE_FORBID_FALLBACK", raising=False)  # float32 has no kernel
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", gated_delta_rule)
     ids = torch.randint(64, (1, 100), device=device)
     mask = (torch.arange(100, device=device) >= 70)[None].long()

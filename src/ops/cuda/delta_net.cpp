@@ -15,8 +15,9 @@ T* recent(const DeltaNetCache& cache) {
   return reinterpret_cast<T*>(pointer(cache.recent));
 }
 
-void draft_step(const kernels::DeltaStep& step, const Tensor& projected, const DeltaNetCache& cache,
-                Drafts& drafts, const Tensor& result) {
+void draft_step(const kernels::DeltaStep& step, const Tensor& projected, const Batch& batch,
+                const DeltaNetCache& cache, const Tensor& result) {
+  Drafts& drafts = *batch.drafts;
   TORCH_CHECK(drafts.width <= kernels::kMostDraftRows, "a draft is too long for the kernels");
   const Tensor notes =
       empty(projected, {step.rows, step.value_heads, sizeof(kernels::DraftNote)}, at::kByte);
@@ -24,8 +25,8 @@ void draft_step(const kernels::DeltaStep& step, const Tensor& projected, const D
                                   recent<kernels::PendingWrites>(cache),
                                   static_cast<kernels::DraftNote*>(notes.data_ptr())};
   kernels::delta_draft(op, output(result), stream());
-  // It holds the tensors that `op` points into.
-  drafts.commits.emplace_back([op, projected, notes](const Tensor& right) {
+  const Tensors pointed_into = {projected, notes, batch.slots, batch.positions};
+  drafts.commits.emplace_back([op, pointed_into](const Tensor& right) {
     kernels::commit_delta_draft(op, pointer<int64_t>(right), stream());
   });
 }
@@ -49,7 +50,7 @@ Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
       .states = pointer(cache.states),
   };
   if (batch.drafts != nullptr) {
-    draft_step(step, projected, cache, *batch.drafts, result);
+    draft_step(step, projected, batch, cache, result);
   } else if (batch.numerics == Numerics::kExact) {
     kernels::exact_delta_step(step, recent<kernels::OpenChunk>(cache), output(result), stream());
   } else {
