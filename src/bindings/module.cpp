@@ -7,6 +7,10 @@
 namespace inphase::bindings {
 namespace {
 
+constexpr const char* kHostIsFull =
+    "the host ran out of memory; lower --microbatch-tokens, use --recompute all or --lora-rank, "
+    "or set --cache-gib";
+
 void raise(const char* type, const std::string& message) {
   // Messages quote users' files, which need not be UTF-8.
   const auto text = py::reinterpret_steal<py::object>(
@@ -30,10 +34,15 @@ void translate(std::exception_ptr exception) {
     const std::string_view detail = error.what_without_backtrace();
     raise("OutOfMemory",
           c10::str("the GPU ran out of memory; lower --microbatch-tokens, use --recompute all or ",
-                   "--optimizer-on-host, or keep --dtype and --moment-dtype at bfloat16. ",
-                   detail.substr(0, detail.find(" Including"))));
+                   "--optimizer-on-host, set --cache-gib, or keep --dtype and --moment-dtype at ",
+                   "bfloat16. ", detail.substr(0, detail.find(" Including"))));
   } catch (const c10::Error& error) {
-    py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
+    // Torch has no class of its own for this.
+    if (std::string_view(error.msg()).find("can't allocate memory") != std::string_view::npos) {
+      raise("OutOfMemory", kHostIsFull);
+    } else {
+      py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
+    }
   }
 }
 

@@ -75,6 +75,10 @@ Trunk build(const ModelConfig& config, const LayerContext& context, const std::s
   options.norm = norm;
   Trunk trunk = build_decoder(config, context, prefix, options, mixer);
   trunk.build_predictor = [&config, options, attention](const LayerContext& own) {
+    if (config.text.count("mtp_num_hidden_layers", 1) > 1) {
+      config.text.reject("mtp_num_hidden_layers", "at most 1 for the MTP head to run");
+    }
+    config.text.expect("mtp_use_dedicated_embeddings", false);
     const auto attend = [&](int64_t /*layer*/, const std::string& name) {
       return std::make_unique<Attention>(own, name + ".self_attn", attention);
     };

@@ -36,6 +36,7 @@ void DraftChecker::guess(const Buffer& buffer) const {
   Tensor hidden = predictor.latest_outputs(cache_).index_select(0, batch.slots);
   for (int64_t ahead = 1; ahead < tokens.size(1); ++ahead) {
     if (ahead > 1) {
+      // Kernels read these early, so an ordinary launch, such as the embedding, must lie between.
       batch.positions = column(buffer.inputs.positions, ahead - 2);
       hidden = predictor.forward(hidden, model_.embedding().embed(batch.tokens), batch, &cache_);
     }

@@ -1,8 +1,10 @@
 """`inphase bench` runs the real loop and sampler, and its figures agree with each other."""
 
 import json
+import resource
 
 import pytest
+from edge_support import run_python
 from inphase import cli
 
 
@@ -42,3 +44,14 @@ def test_bad_sizes_get_one_line(model_dir, capsys, words, cause):
     assert status == 2
     assert cause in message
     assert message.count("\n") == 1
+
+
+def test_a_model_too_large_for_the_host_gets_one_line():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+
+    words = ["bench", "train", "--device=cpu", "--model=qwen3.5-4b"]
+    result = run_python("-m", "inphase", *words, preexec_fn=limit)
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert "the host ran out of memory; lower --microbatch-tokens" in line

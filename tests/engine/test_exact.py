@@ -193,6 +193,14 @@ def test_the_training_forward_after_weight_updates(case, device, length, changes
     assert trained.logprobs(PROMPTS) != start.logprobs(PROMPTS)
 
 
+@pytest.mark.gpu
+def test_the_training_forward_over_100_000_tokens_after_an_update(case, device):
+    job = run_grpo(case, device, 420, stop_tokens=[], group_size=80, steps=2)
+    assert sum(len(reply.tokens) for reply in job.history[1].replies) >= 100_000
+    assert min(job.metric("train/grad_norm")) > 0
+    assert job.metric(GAP) == [0, 0]
+
+
 def test_a_run_repeats_from_its_seed(case, device, length, tmp_path):
     options = {"shuffle": True, "clip_grad": 0.5, "kl_loss_coef": 0.1, "entropy_coef": 0.01}
     first, again, other = (

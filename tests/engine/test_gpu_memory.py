@@ -69,3 +69,20 @@ def test_a_large_sampling_cache_is_released_for_training(zoo):
     job = Watched(zoo.folder("wide-qwen3"), "cuda", rows, **options).finish()
     assert torch.cuda.max_memory_allocated() > free / 2
     assert max(step.reserved for step in job.history) < free / 20
+
+
+@pytest.mark.usefixtures("allow", "kernels_only")
+@pytest.mark.parametrize("name", ["wide-deepseek-v3.2", "wide-deepseek-v4"])
+def test_sparse_attention_never_holds_a_byte_for_each_pair_of_tokens(zoo, name):
+    model = zoo.load(name, "bfloat16")
+
+    def peak(length):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model.gradients([Row(*random_sequences([length]))], length, "all")
+        return torch.cuda.max_memory_allocated() - before
+
+    short, long = peak(2**16), peak(2**17)
+    print(name, short / MIB, long / MIB)
+    assert long < 2.3 * short
+    assert long < 2**17 * 2**17

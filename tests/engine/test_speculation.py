@@ -209,3 +209,12 @@ def test_a_run_that_only_drafts_leaves_the_head_alone(with_head, device, tmp_pat
 def test_a_missing_head_is_refused(zoo, device, name, message):
     with pytest.raises(InputError, match=message):
         Model(zoo.folder(name), device, "float32", tuning=HEAD)
+
+
+@pytest.mark.parametrize("key", ["mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"])
+def test_another_kind_of_head_is_refused_only_when_it_is_wanted(key, tmp_path):
+    config = CONFIGS["qwen3.5"] | {key: 2 if "layers" in key else True}
+    folder = write_folder(tmp_path / "model", config)
+    Model(folder, "cpu", "float32", 0)
+    with pytest.raises(InputError, match=f"'{key}'"):
+        Model(folder, "cpu", "float32", 0, tuning=HEAD)

@@ -50,7 +50,7 @@ def errors_of(actual, expected):
 
 
 def assert_same_training(out, expected_out, steps):
-    """Runs here have no momentum, so AdamW's first moment is each step's clipped gradient."""
+    """Where a run has no momentum, AdamW's first moment is each step's clipped gradient."""
     for step in steps:
         for stem in ("optimizer", "weights"):
             errors = errors_of(read_whole(out, step, stem), read_whole(expected_out, step, stem))

@@ -41,6 +41,10 @@ COVERING = [
     ("dp2+overlap+cp2+ep2", "qwen3-next aux"),
     ("dp2+tp2+sp+ep2", "qwen3-next grpo lora"),
     ("dp2+fsdp+pp2+ep2", "qwen3.5-moe grpo replay recompute"),
+    ("fsdp+tp2+sp+cp2+pp2", "qwen3-moe aux"),
+    ("dp2+fsdp+pp2", "qwen3-next"),
+    ("tp2+sp+cp2", "qwen3.5-moe aux"),
+    ("tp2+sp", "deepseek-v3.2"),
     ("tp2+cp2", "deepseek-v3.2 aux lora"),
     ("dp3+fsdp+pp2", "deepseek-v3.2 grpo aux"),
     ("tp2+sp+cp2+pp2+ep2", "deepseek-v4 grpo aux replay filtered"),
@@ -177,11 +181,13 @@ def test_bfloat16_is_within_twice_the_error_of_one_device(
     assert spread <= 2 * alone
 
 
-def test_exact_mode_holds_under_dp_and_pp(jobs, device, tmp_path):
-    if device != "cpu":
-        pytest.skip("these heads are too narrow for a GPU's exact mode")
-    options = {"out": tmp_path, "exact": True, "pp": 2, "fsdp": True, "updates_per_step": 1}
-    steps = train(4, jobs.options("hybrid grpo") | options)
+@pytest.mark.parametrize(
+    ("layout", "model"), [("dp2+fsdp+pp2", "wide"), ("dp2+ep2", "wide-qwen3.5-moe")]
+)
+def test_exact_mode_holds_under_layouts(jobs, layout, model, tmp_path):
+    ranks, flags = parse_layout(layout)
+    options = {"out": tmp_path, "exact": True, "dtype": "bfloat16", "updates_per_step": 1}
+    steps = train(ranks, jobs.options(f"{model} grpo") | flags | options | {"cache_gib": 0.1})
     assert [step["train/train_rollout_logprob_abs_diff"] for step in steps] == [0, 0, 0]
 
 

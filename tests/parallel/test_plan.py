@@ -73,15 +73,18 @@ def test_predicted_memory_is_near_an_h100s(shape, rows, measured_gib, tmp_path):
 
 
 def test_a_large_model_on_many_gpus(tmp_path, capsys):
-    sizes = {"num_hidden_layers": 60, "hidden_size": 16384, "intermediate_size": 131072}
-    folder = write_folder(tmp_path / "model", SHAPES["qwen3.5-4b"] | sizes)
-    assert _engine.inspect_model(folder, True).parameter_count > 397e9
-    started = time.monotonic()
+    """The sizes are those of Qwen3.5-397B-A17B."""
+    sizes = {"num_hidden_layers": 60, "hidden_size": 4096, "num_attention_heads": 32}
+    sizes |= {"linear_num_value_heads": 64, "num_experts": 512, "num_experts_per_tok": 10}
+    sizes |= {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
+    folder = write_folder(tmp_path / "model", SHAPES["qwen3.5-35b-4-layers"] | sizes)
+    assert _engine.inspect_model(folder, True).parameter_count == pytest.approx(397e9, rel=0.01)
+    started = time.process_time()
     assert cli.main(["plan", "--model", folder, "--gpus=1024", "--step-tokens=8000000"]) == 0
-    assert time.monotonic() - started < 30
+    assert time.process_time() - started < 30
     header, *rows = capsys.readouterr().out.splitlines()
     assert header.startswith("layout")
-    assert rows
+    assert any("--ep" in row for row in rows)
     assert all(float(row.split()[-3]) < 79 for row in rows)
 
     assert cli.main(["plan", "--model", folder, "--gpus=8"]) == 2

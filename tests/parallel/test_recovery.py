@@ -3,9 +3,12 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -33,6 +36,7 @@ def wait_until(condition):
 @pytest.mark.parametrize("job", ["hybrid", "hybrid grpo lora"])
 def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
     options = jobs.options(job) | {"eval_data": None}
+    options |= {"adam_beta1": 0.9, "shuffle": True, "warmup_steps": 3}
     train(1, options | {"out": tmp_path / "alone"})
     train(8, options | {"out": tmp_path / "saved", "tp": 2, "pp": 2, "fsdp": True, "steps": 1})
     for layout in ("dp1", "dp3", "tp4+sp", "cp2+pp3"):
@@ -95,6 +99,39 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(jobs, devi
     actual, expected = (read_tensors(tmp_path / name / "model") for name in ("killed", "unbroken"))
     assert [name for name, x in expected.items() if not torch.equal(x, actual[name])] == []
     assert [entry["step"] for entry in read_metrics(out)] == list(range(1, 41))
+
+
+FILL_THE_DISK = """
+set -e; disk=$1; shift
+mount -t tmpfs -o size=8m none "$disk"
+"$@" --steps=1
+cat /dev/zero > "$disk/filler" || true
+truncate --size=-60k "$disk/filler"
+if "$@"; then exit 9; fi
+ls "$disk/run/checkpoints"
+rm "$disk/filler"
+"$@"
+cp -r "$disk/run" "$disk.copy"
+"""
+
+
+def test_a_run_resumes_after_its_disk_was_really_full(jobs, tmp_path):
+    isolated = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace here")
+    (disk := tmp_path / "disk").mkdir()
+    options = jobs.options("hybrid") | {"eval_data": None}
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(json.dumps(options | {"out": disk / "run"}, default=str))
+    job = [sys.executable, "-m", "inphase", "train", recipe]
+    result = subprocess.run(
+        [*isolated, "bash", "-c", FILL_THE_DISK, "fill", disk, *job], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert re.search("inphase: error: .*No space left", result.stderr)
+    assert result.stdout.split() == ["step-000001"]
+    train(1, options | {"out": tmp_path / "alone"})
+    assert_same_training(tmp_path / "disk.copy", tmp_path / "alone", steps=(2, 3))
 
 
 def leave_little_room_on_the_last_rank():

@@ -14,6 +14,7 @@ from edge_support import ROOT, assistant, flags, parity, read_replies, run_pytho
 from inphase import InputError
 from inphase.http_client import post_json
 from serving_support import SUM, tool
+from tokenizers import Tokenizer
 
 EXAMPLES = ROOT / "examples" / "agents"
 
@@ -35,6 +36,7 @@ def replies_of(job, step=1):
 @pytest.mark.parametrize("engines", [0, 1])
 def test_grpo_learns_a_two_turn_task_through_the_url(tool_job, tmp_path, engines):
     client = openai.AsyncOpenAI(api_key="unused", base_url="http://127.0.0.1", max_retries=0)
+    tokenizer = Tokenizer.from_file(str(tool_job["model"] / "tokenizer.json"))
     sampled, trained = {}, {}
 
     async def agent(sample, url):
@@ -47,14 +49,19 @@ def test_grpo_learns_a_two_turn_task_through_the_url(tool_job, tmp_path, engines
         messages += [first.message, {"role": "tool", "content": found}]
         (second,) = (await create(messages=messages, logprobs=True, **usual)).choices
         sampled[sample.index] = [
-            e.logprob for turn in (first, second) for e in turn.logprobs.content
+            (e.token, e.logprob) for turn in (first, second) for e in turn.logprobs.content
         ]
         return float(second.message.content == sample.label)
 
     def note(args, groups):
         for sample in (sample for group in groups for sample in group):
-            pairs = zip(sample.rollout_log_probs, sample.loss_mask, strict=True)
-            trained.setdefault(sample.index, []).extend(x for x, is_target in pairs if is_target)
+            ids = sample.tokens[-sample.response_length :]
+            rows = zip(ids, sample.rollout_log_probs, sample.loss_mask, strict=True)
+            trained.setdefault(sample.index, []).extend(
+                (tokenizer.decode([id], skip_special_tokens=False), logprob)
+                for id, logprob, is_target in rows
+                if is_target
+            )
 
     rows = [{"prompt": door, "label": number} for door in "LR" for number in "123"]
     options = {"data": write_rows(tmp_path / "doors.jsonl", rows), "batch_size": 6, "steps": 30}

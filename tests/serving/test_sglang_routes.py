@@ -239,3 +239,15 @@ def test_a_crowd_with_rude_clients(models):
     assert counts["left over"] == 0
     assert min(counts[kind] for kind in ("converse", "abort", "hang_up", "misbehave")) > 10
     assert "Traceback" not in result.stderr
+
+
+def test_speculation_reports_its_counts_and_changes_no_reply(server, models):
+    settings = {"max_new_tokens": 60, "temperature": 0, "ignore_eos": True}
+    with running(models[0], speculate="ngram", draft_batch=4) as guessing:
+        answer = guessing.generate(PROMPT, **settings)
+    assert answer["output_ids"] == server.generate(PROMPT, **settings)["output_ids"]
+    info = answer["meta_info"]
+    accepted, drafted = info["spec_accept_token_num"], info["spec_draft_token_num"]
+    assert 0 < accepted <= drafted
+    assert info["spec_accept_rate"] == accepted / drafted
+    assert info["spec_accept_length"] == 60 / (60 - accepted)

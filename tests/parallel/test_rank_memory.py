@@ -1,0 +1,51 @@
+"""No rank needs memory for the whole model, to load, save, resume or export it."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import inphase
+import pytest
+from edge_support import write_rows
+from engine_models import LLAMA, write_folder
+from inphase._engine import Model
+from parallel_ranks import Ranks
+
+MMAP_THRESHOLD = -3
+LARGE = LLAMA | {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 32}
+
+
+def status_bytes(name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def report_growth():
+    """Makes the rank return how far its resident memory rose, mapped files included."""
+    ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 2**17)  # so that what is freed leaves at once
+    train = inphase.train
+
+    def measured(**options):
+        before = status_bytes("VmRSS")
+        train(**options)
+        return status_bytes("VmHWM") - before
+
+    inphase.train = measured
+
+
+def test_each_ranks_peak_is_below_the_models_size(device, tmp_path):
+    if device != "cpu":
+        pytest.skip("measures the host's memory")
+    model = tmp_path / "model"
+    Model(write_folder(tmp_path / "config", LARGE), "cpu", "float32", 0).export(str(model))
+    size = (model / "model.safetensors").stat().st_size
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3, 4]}] * 4)
+    options = {"model": model, "data": rows, "out": tmp_path / "run", "device": "cpu"}
+    options |= {"algorithm": "sft", "optimizer": "sgd", "batch_size": 2, "keep_checkpoints": 1}
+
+    # Weights and gradients, over eight ranks, take a quarter of the model's size on each.
+    for steps, layout in enumerate([{"pp": 4, "tp": 2}, {"pp": 4, "fsdp": True}], start=1):
+        with Ranks(8, options | layout | {"steps": steps}, report_growth) as ranks:
+            shares = [growth / size for growth in ranks.outcomes()]
+        print(layout, shares)
+        assert 0.2 < min(shares) <= max(shares) < 0.75
+    assert (tmp_path / "run/model/model.safetensors").stat().st_size == size
