@@ -18,7 +18,7 @@ from inphase.bench import SHAPES
 from peers import cudnn_attention, patch_transformers
 
 ROWS, LENGTH = 16, 4096
-WARMUP_STEPS, STEPS = 1, 2
+WARMUP_STEPS, STEPS = 1, 3
 # Both sides take the same microbatches.
 MICROBATCH_ROWS = {"qwen3.5-0.8b": 4, "qwen3.5-4b": 1, "qwen3.5-35b-4-layers": 4}
 

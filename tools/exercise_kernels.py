@@ -74,6 +74,15 @@ def logits() -> None:
             testing.score_tokens(values, targets, pulls, d_entropy, *distribution)
 
 
+def fused_products() -> None:
+    """On other cards the first is a cuBLAS product, and the second is not there."""
+    if torch.cuda.get_device_capability()[0] != 9 or "INPHASE_PORTABLE_KERNELS" in os.environ:
+        return
+    x, weight = floats(130, 328).bfloat16(), floats(520, 328).bfloat16()
+    testing.score_product(x, weight, torch.arange(130, dtype=torch.int32, device="cuda"), 1.0)
+    testing.swiglu_product(x, weight[:512], True)
+
+
 def experts() -> None:
     x, weight, d_sums = (
         floats(*shape).bfloat16() for shape in ((90, 328), (3 * 264, 328), (90, 264))
@@ -96,7 +105,7 @@ def sparse_attention() -> None:
 PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits, "experts": experts} | {
     f"attention-{width}": partial(attention, width) for width in (64, 128, 256)
 }
-PARTS["sparse-attention"] = sparse_attention
+PARTS |= {"sparse-attention": sparse_attention, "fused-products": fused_products}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

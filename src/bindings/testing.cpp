@@ -5,6 +5,7 @@
 #include "checkpoint/model_folder.h"
 #include "core/random.h"
 #include "ops/adamw.h"
+#include "ops/fused_products.h"
 #include "ops/gemm.h"
 #include "ops/logits.h"
 #include "ops/norm.h"
@@ -38,6 +39,23 @@ Tensors score_tokens(const Tensor& logits, const Tensor& targets, const Tensor& 
   const ops::TokenScores scores = ops::score_tokens(logits, targets, distribution);
   ops::replace_logits_by_gradient(grad, targets, distribution, scores, d_logprobs, *d_entropy);
   return {scores.logprobs, scores.entropy, grad};
+}
+
+/// For the logits x * weight': the log-probabilities, the entropy, the slopes and their factors.
+Tensors score_product(const Tensor& x, const Tensor& weight, const Tensor& targets,
+                      float temperature) {
+  const auto [values, slopes] =
+      ops::project_to_slopes(x, weight, targets, {temperature}, ops::Numerics::kFast);
+  return {slopes.scores.logprobs, slopes.scores.entropy, values, slopes.factors};
+}
+
+Tensors swiglu_product([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight,
+                       [[maybe_unused]] bool keep_product) {
+  if constexpr (kCudaBuilt) {
+    const auto [gate_up, result] = ops::cuda::project_swiglu(x, weight, keep_product);
+    return {gate_up, result};
+  }
+  return {};
 }
 
 Tensors sample_tokens(const Tensor& logits, const Tensor& uniforms, float temperature, float top_p,
@@ -110,6 +128,8 @@ void bind_testing(py::module_& module) {
   bind_sparse_testing(testing);
   bind_faults(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
+  testing.def("score_product", score_product, WithoutGil());
+  testing.def("swiglu_product", swiglu_product, WithoutGil());
   testing.def("sample_tokens", sample_tokens, WithoutGil());
   testing.def("run_collectives", run_collectives, WithoutGil());
   testing.def("written_pieces", written_pieces, WithoutGil());

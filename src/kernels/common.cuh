@@ -26,7 +26,15 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // blocks that run together; more than one only on Hopper
 };
+
+/// An early start pays between the short kernels of a graph, and costs a little between long ones.
+inline bool starts_early(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status));
+  return status == cudaStreamCaptureStatusActive;
+}
 
 /// On Hopper the kernel may start while those before it are still running. So every kernel calls
 /// `wait_for_earlier_kernels` before it touches anything that they read or write.
@@ -39,12 +47,14 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Argum
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(grid.shared_bytes)));
   }
-  cudaLaunchAttribute overlap = {};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = use_hopper_kernels() ? 1 : 0;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = starts_early(stream) ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const unsigned count = !use_hopper_kernels() ? 0 : grid.cluster > 1 ? 2 : 1;
   const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
-                                     stream,      &overlap,     attributes};
+                                     stream,      attributes,   count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -237,6 +237,7 @@ __device__ void consume(const Problem& problem, int strip, Storage<Patch, kStage
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++item) {
       await(item);
+      publish_to_async();
       Mma::template add<Problem::kLeft, Problem::kRight>(sums, shared.left[item % kStages][strip],
                                                          shared.right[item % kStages]);
       Mma::template wait<1>(sums);

@@ -61,6 +61,14 @@ __device__ void load_8x8s(uint32_t* matrices, const Bf16* row) {
   }
 }
 
+/// The inverse of `load_8x8s<false>`, on Hopper and later.
+__device__ inline void store_8x8s(Bf16* row, const uint32_t* matrices) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
+}
+
 /// The inverse of `load_8x8s<true>`, on Hopper and later.
 __device__ inline void store_8x8s_transposed(Bf16* row, const uint32_t* matrices) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

@@ -54,7 +54,6 @@ struct PortableStripMma {
 struct HopperStripMma {
   template <Major kLeft, Major kRight>
   __device__ static void add(Strip& sums, const Panel& a, const Panel (&b)[kStripTiles]) {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int step = 0; step < 4; ++step) {

@@ -65,11 +65,16 @@ __device__ void store_rows(Bf16* first, int64_t stride, int rows, const Panel& p
   }
 }
 
-/// A barrier after which the tensor cores, too, see what the block wrote to shared memory.
-__device__ inline void publish_shared() {
+/// Lets tensor cores and bulk copies see the writes to shared memory that this thread sees.
+__device__ inline void publish_to_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+/// A barrier after which the tensor cores, too, see what the block wrote to shared memory.
+__device__ inline void publish_shared() {
+  publish_to_async();
   __syncthreads();
 }
 

@@ -15,11 +15,11 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns) {
+CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns, int block_rows) {
   static const auto encode = find_encoder();
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = matrix.stride * sizeof(Bf16);
-  const cuuint32_t box[] = {kTile, kTile};
+  const cuuint32_t box[] = {kTile, static_cast<cuuint32_t>(block_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
   const CUresult status =

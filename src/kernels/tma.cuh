@@ -13,8 +13,9 @@
 
 namespace inphase::kernels {
 
-/// Describes a matrix whose 64x64 blocks arrive as Panels. Rows past its end read as zeros.
-CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns);
+/// Describes a matrix whose 64x64 blocks arrive as Panels. What lies outside it reads as zeros, and
+/// is not written. With fewer `block_rows`, a block is that part of a Panel.
+CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns, int block_rows = kTile);
 
 #ifdef INPHASE_HOPPER_CODE
 

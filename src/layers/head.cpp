@@ -2,6 +2,7 @@
 
 #include "core/autograd.h"
 #include "layers/split_logits.h"
+#include "ops/fused_products.h"
 #include "ops/gemm.h"
 
 namespace inphase {
@@ -42,7 +43,8 @@ int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
 }
 
 int64_t Head::kernel_bytes(int64_t rows, int64_t vocabulary) {
-  return rows_of_piece(rows, vocabulary, kKernelPieceLogits) * vocabulary * 2;
+  const int64_t logits = rows_of_piece(rows, vocabulary, kKernelPieceLogits) * vocabulary * 2;
+  return logits + logits / 32;  // with the partial sums of a fused product
 }
 
 int64_t Head::working_bytes(int64_t rows) const {
@@ -64,22 +66,24 @@ Tensor Head::score(const Tensor& hidden, const Tensor& targets,
   return result;
 }
 
-Tensor Head::differentiate(const Tensor& logits, const Tensor& targets,
-                           ops::Distribution distribution, const TokenLoss& loss,
-                           int64_t first_target) const {
-  if (!loss.depends_on_entropy() && logits.size(1) == table_.vocabulary()) {
-    const auto [scores, factors] = ops::replace_logits_by_slopes(logits, targets, distribution);
-    const Tensor logprobs = as_leaf(scores.logprobs);
-    run_backward(loss(logprobs, scores.entropy, first_target));
-    return (factors * logprobs.grad()).unsqueeze(1);
+Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets,
+                                     ops::Distribution distribution, const TokenLoss& loss,
+                                     int64_t first_target) const {
+  if (!loss.depends_on_entropy() && weight().value().size(0) == table_.vocabulary()) {
+    const auto [values, slopes] =
+        ops::project_to_slopes(hidden, weight().value(), targets, distribution, numerics_);
+    const Tensor logprobs = as_leaf(slopes.scores.logprobs);
+    run_backward(loss(logprobs, slopes.scores.entropy, first_target));
+    return {values, (slopes.factors * logprobs.grad()).unsqueeze(1)};
   }
+  const Tensor logits = own_logits(hidden);
   const SplitLogits piece(table_, logits, distribution);
   const ops::TokenScores scores = piece.score(targets);
   const Tensor logprobs = as_leaf(scores.logprobs);
   const Tensor entropy = as_leaf(scores.entropy);
   run_backward(loss(logprobs, entropy, first_target));
   piece.replace_by_gradient(targets, scores, logprobs.grad(), entropy.grad());
-  return at::ones_like(scores.logprobs).unsqueeze(1);
+  return {logits, at::ones_like(scores.logprobs).unsqueeze(1)};
 }
 
 Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
@@ -89,9 +93,8 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
     const Tensor x = own(hidden.detach());
-    const Tensor piece = own_logits(x);
-    const Tensor factors =
-        differentiate(piece, own(targets), distribution, loss, first_target + first);
+    const auto [piece, factors] =
+        differentiate(x, own(targets), distribution, loss, first_target + first);
 
     // The factors go on the narrow side of each product, at first in the result's place.
     Tensor d_x = own(d_hidden);

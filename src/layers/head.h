@@ -48,9 +48,14 @@ class Head {
   int64_t piece_rows(int64_t rows, ops::Distribution distribution = {}) const;
   Tensor own_logits(const Tensor& hidden) const;
 
-  /// Overwrites the logits with the loss's gradient, but for a factor [rows, 1], which it returns.
-  Tensor differentiate(const Tensor& logits, const Tensor& targets, ops::Distribution distribution,
-                       const TokenLoss& loss, int64_t first_target) const;
+  /// The loss's gradient for the logits is the product of the two.
+  struct LogitGrads {
+    Tensor values;
+    Tensor factors;  // [rows, 1]
+  };
+  LogitGrads differentiate(const Tensor& hidden, const Tensor& targets,
+                           ops::Distribution distribution, const TokenLoss& loss,
+                           int64_t first_target) const;
 
   TokenTable table_;
   ops::Numerics numerics_;

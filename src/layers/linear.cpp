@@ -1,6 +1,8 @@
 #include "layers/linear.h"
 
 #include "core/autograd.h"
+#include "ops/fused_products.h"
+#include "ops/swiglu.h"
 
 namespace inphase {
 
@@ -42,28 +44,50 @@ Linear Linear::out_of_branch(const LayerContext& context, const std::string& nam
   return {context, input_width, {output}, {.bias = bias}};
 }
 
+void Linear::record(const Tensor& x, const Tensor& residual, const Tensor& low,
+                    const ops::Projection& product) const {
+  if (!at::GradMode::is_enabled()) {
+    return;
+  }
+  const auto backward = [this, has_grad = learns(), input = product.input, low,
+                         lora_input = lora_ ? x : Tensor(),
+                         added = residual.defined()](const Tensors& grads) {
+    const Tensor d_out = grads[0].contiguous();
+    const Tensor d_x = ops::project_back(d_out, weight_->quantised(), input,
+                                         has_grad ? weight_->grad() : Tensor());
+    if (lora_) {
+      d_x.add_(lora_->backward(lora_input, low, d_out));
+    }
+    return Tensors{d_x, added ? d_out : Tensor()};
+  };
+  record_backward("Linear", {x, residual}, {product.out}, backward);
+}
+
 Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
-  const bool learns = at::GradMode::is_enabled() && !weight_->is_frozen();
-  auto [out, input] = ops::project(x, weight_->quantised(), residual, numerics_, learns);
+  ops::Projection product = ops::project(x, weight_->quantised(), residual, numerics_, learns());
   Tensor low;
   if (lora_) {
     low = lora_->reduce(x);
-    out = lora_->expand(low, out);
+    product.out = lora_->expand(low, product.out);
   }
-  if (at::GradMode::is_enabled()) {
-    const auto backward = [this, learns, input, low, lora_input = lora_ ? x : Tensor(),
-                           added = residual.defined()](const Tensors& grads) {
-      const Tensor d_out = grads[0].contiguous();
-      const Tensor d_x = ops::project_back(d_out, weight_->quantised(), input,
-                                           learns ? weight_->grad() : Tensor());
-      if (lora_) {
-        d_x.add_(lora_->backward(lora_input, low, d_out));
-      }
-      return Tensors{d_x, added ? d_out : Tensor()};
-    };
-    record_backward("Linear", {x, residual}, {out}, backward);
-  }
+  record(x, residual, low, product);
+  const Tensor& out = product.out;
   return bias_ == nullptr ? out : (out + bias_->tracked()).to(out.scalar_type());
+}
+
+Tensor Linear::forward_gated(const Tensor& x) const {
+  if constexpr (kCudaBuilt) {
+    const bool is_plain = !lora_ && bias_ == nullptr &&
+                          weight_->spec().quantisation.format == ops::Quantisation::Format::kNone;
+    if (is_plain && ops::fuses_swiglu(x, weight_->value(), numerics_)) {
+      const auto [gate_up, result] =
+          ops::cuda::project_swiglu(x, weight_->value(), at::GradMode::is_enabled());
+      record(x, {}, {}, {gate_up, {learns() ? x : Tensor()}});
+      ops::cuda::record_swiglu(gate_up, result);
+      return result;
+    }
+  }
+  return ops::swiglu(forward(x));
 }
 
 }  // namespace inphase

@@ -36,7 +36,16 @@ class Linear {
   /// `residual`, if defined, is added inside the product.
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
+  /// The SwiGLU of `forward(x)`.
+  Tensor forward_gated(const Tensor& x) const;
+
  private:
+  bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
+
+  /// `low` is the adapter's reduction of x.
+  void record(const Tensor& x, const Tensor& residual, const Tensor& low,
+              const ops::Projection& product) const;
+
   ops::Numerics numerics_;
   Parameter* weight_;
   Parameter* bias_ = nullptr;

@@ -27,10 +27,10 @@ class Mlp : public Branch {
 
   /// With each row of the result times its float32 factor, if those are defined.
   Tensor scaled(const Tensor& x, const Tensor& factors, const Tensor& residual) const {
-    const Tensor gate_up = gate_up_.forward(x);
     const bool plain = !factors.defined() && limit_ == ops::kNoLimit;
-    return down_.forward(
-        plain ? ops::swiglu(gate_up) : ops::scaled_swiglu(gate_up, factors, limit_), residual);
+    return down_.forward(plain ? gate_up_.forward_gated(x)
+                               : ops::scaled_swiglu(gate_up_.forward(x), factors, limit_),
+                         residual);
   }
 
   bool has_decode_kernels() const override { return true; }

@@ -16,6 +16,8 @@ inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
 
 namespace cuda {
+/// Records the gradient of a result that was computed elsewhere.
+void record_swiglu(const Tensor& gate_up, const Tensor& result);
 Tensor swiglu(const Tensor& gate_up);
 Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
 }  // namespace cuda

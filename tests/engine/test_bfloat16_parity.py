@@ -7,15 +7,16 @@ import functools
 
 import pytest
 import torch
-from engine_models import WIDE, page_bytes, random_sequences
+from engine_models import WIDE, page_bytes, random_sequences, random_tensors, write_folder
 from engine_oracle import (
     assert_as_good,
     joined,
+    load_oracle,
     mean_loss_and_gradients,
     relative_error,
     reply_logprobs,
 )
-from inphase._engine import Row, SamplingOptions
+from inphase._engine import Model, Row, SamplingOptions
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
 
@@ -84,6 +85,20 @@ def test_gradients_through_a_shared_prefix(zoo, both_oracles, name, shared):
     exact, rounded = both_oracles(name, sequences)
     actual = zoo.load(name, "bfloat16").gradients([Row(s) for s in sequences], shared_tokens=shared)
     assert_gradients_as_good(actual, rounded[2], exact[2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_gradients_with_enough_work_for_the_fused_swiglu(tmp_path, recompute):
+    config = WIDE["wide-qwen3"] | {"intermediate_size": 8192}
+    folder = write_folder(tmp_path / "model", config, random_tensors(config))
+    sequences = random_sequences([130] * 9)
+    exact, rounded = (
+        mean_loss_and_gradients(load_oracle(folder, dtype), sequences)[2]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    actual = Model(folder, "cuda", "bfloat16").gradients(list(map(Row, sequences)), 8192, recompute)
+    assert_gradients_as_good(actual, rounded, exact)
 
 
 @pytest.mark.parametrize("name", WIDE)
