@@ -275,3 +275,13 @@ def test_json_reads_as_it_was_written_wherever_the_chunks_end(
         patch.setattr(text, "_CHUNK_LENGTH", chunk_length)
         Path(file.name).write_bytes(content.encode())
         assert values(read_records(file.name)) == rows
+
+
+def test_any_damaged_byte_of_a_zip_gets_a_refusal_or_changes_nothing(tmp_path):
+    whole, path = zipped('{"prompt": "a"}', name="é"), tmp_path / "a.zip"
+    for place in range(4, len(whole)):
+        path.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
+        try:
+            assert [record.fields for record in read_records(str(path))] == [{"prompt": "a"}]
+        except InputError as error:
+            assert "a.zip" in str(error)

@@ -86,8 +86,17 @@ def _open_zstandard(file: io.BufferedReader) -> Any:
 
 
 def _open_only_member(name: str, file: io.BufferedReader) -> Any:
-    archive = zipfile.ZipFile(file)
-    names = archive.namelist()
+    try:
+        archive = zipfile.ZipFile(file)
+        return archive.open(_only_member(name, archive.namelist()))
+    except InputError:
+        raise
+    # A password, a rare method of compression, or damage to a version, a name or an offset.
+    except (RuntimeError, ValueError, OverflowError) as error:
+        raise InputError(f"cannot read {name}: {error}") from None
+
+
+def _only_member(name: str, names: list[str]) -> str:
     if "[Content_Types].xml" in names or "mimetype" in names:
         raise InputError(f"{name} is an office document; save the table as CSV in UTF-8")
     members = [each for each in names if not each.endswith("/") and "__MACOSX" not in each]
@@ -95,7 +104,4 @@ def _open_only_member(name: str, file: io.BufferedReader) -> Any:
         raise InputError(
             f"{name} is an archive of {count(len(members), 'file')}; unpack it, and give its folder"
         )
-    try:
-        return archive.open(members[0])
-    except RuntimeError as error:  # a password, or a rare method of compression
-        raise InputError(f"cannot read {name}: {error}") from None
+    return members[0]
