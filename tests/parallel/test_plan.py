@@ -63,7 +63,7 @@ def test_predicted_bytes_with_experts_and_sparse_attention(jobs, model, recomput
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows", "measured_gib"), [("qwen3.5-0.8b", 16384, 38.88), ("qwen3.5-4b", 4096, 68.56)]
+    ("shape", "rows", "measured_gib"), [("qwen3.5-0.8b", 16384, 38.93), ("qwen3.5-4b", 4096, 68.6)]
 )
 def test_predicted_memory_is_near_an_h100s(shape, rows, measured_gib, tmp_path):
     """The peaks are those of benchmarks/training_step.py."""
