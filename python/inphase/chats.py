@@ -57,6 +57,8 @@ def wrapped_tools(tools: Tools) -> Tools:
 def _message(given: object) -> Message:
     if not isinstance(given, dict):
         raise _Needs('to be an object with "role" and "content"', given)
+    if len(given) == 2 and given.get("role") in _ROLES and isinstance(given.get("content"), str):
+        return given.copy()
     # Tables give every message every key, and templates ask whether a key is present.
     message = {key: value for key, value in given.items() if value is not None}
     if message.get("role") not in _ROLES or "content" not in message or "function_call" in message:

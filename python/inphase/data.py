@@ -1,12 +1,11 @@
 """Data sets: every row checked before any long work, and none dropped silently."""
 
 import itertools
-import marshal
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from inphase import fields
@@ -14,11 +13,13 @@ from inphase._engine import InputError, Row
 from inphase.content import Content, label_field
 from inphase.encoder import Encoder
 from inphase.files import Record
+from inphase.forks import fork_count, map_on_forks
 from inphase.forms import VERL
 from inphase.graders import LabelRule
-from inphase.ledger import Ledger
-from inphase.lengths import length_bounds
-from inphase.messages import Tally, count, say
+from inphase.ledger import Ledger, Page
+from inphase.lengths import LengthBounds, Measure
+from inphase.messages import count, say
+from inphase.packed_rows import EncodedOnDemand, packed_pieces, unpacked
 from inphase.template import Message
 
 MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
@@ -84,41 +85,68 @@ class _Task(ABC):
         self._encoder = encoder
         self._longest = longest
         self._too_long = too_long
-        self._remarks = Tally()
+        self._ledger = Ledger(name, too_long)
         self._is_deferred = False
 
     def collect(self, records: Iterable[Record], on_demand: bool) -> Dataset:
         rest = iter(records)
         first = list(itertools.islice(rest, MOST_ENCODED_AT_ONCE + 1 if on_demand else 0))
         self._is_deferred = len(first) > MOST_ENCODED_AT_ONCE
-        contents = map(self._read, itertools.chain(first, rest))
-        ledger = Ledger(self._name, self._longest, self._too_long)
-        examples = (self._defer if self._is_deferred else self._encode_all)(contents, ledger)
-        ledger.close()
+        encode = self._defer if self._is_deferred else self._encode_all
+        examples = encode(itertools.chain(first, rest))
+        self._ledger.close()
         self._report(len(examples))
-        return Dataset(self._name, examples, ledger.fingerprint, ledger.recognised())
+        return Dataset(self._name, examples, self._ledger.fingerprint, self._ledger.recognised())
 
-    def _encode_all(self, contents: Iterable[Content], ledger: Ledger) -> Sequence[Example]:
+    def _encode_all(self, records: Iterable[Record]) -> Sequence[Example]:
         examples = []
-        for content in contents:
+        page = Page(self._longest)
+        for index, content in enumerate(map(self._read, records)):
             self._check_label(content)
             example = self._example(content)
-            if ledger.admit(content, example.length):
-                self._note(content, example.length)
+            if page.admit(index, content, example.length):
+                self._note(content, example.length, page)
                 examples.append(example)
+        page.close()
+        self._ledger.add(page)
         return examples
 
-    def _defer(self, contents: Iterable[Content], ledger: Ledger) -> Sequence[Example]:
-        def measure(content: Content) -> int:
-            self._check_label(content)
-            return self._example(content).length
+    def _defer(self, records: Iterable[Record]) -> Sequence[Example]:
+        bounds = LengthBounds(self._encoder, self._longest)
+        rows: list[bytes] = []
 
-        deferred = _Deferred(self._late_example)
-        for content, bound in length_bounds(contents, self._encoder, self._longest, measure):
-            if ledger.admit(content, bound):
-                self._note(content, bound)
-                deferred.append(content.stored)
-        return deferred
+        def keep(piece: list[bytes], page: Page) -> None:
+            self._ledger.add(page)
+            rows.extend(row for index, row in enumerate(piece) if index not in page.left_out)
+
+        def check_on_a_fork(piece: list[bytes]) -> tuple[Page, bool]:
+            return self._check(piece, bounds, self._length), self._encoder.uses_template
+
+        # The first piece is checked here, so that every fork knows the usual shapes of rows.
+        pieces = packed_pieces(records)
+        first = next(pieces)
+        keep(first, self._check(first, bounds, self._length_with_label_check))
+        with closing(map_on_forks(check_on_a_fork, pieces, fork_count())) as checked:
+            for piece, (page, uses_template) in checked:
+                keep(piece, page)
+                self._encoder.uses_template |= uses_template
+        return EncodedOnDemand(rows, self._late_example)
+
+    def _check(self, piece: list[bytes], bounds: LengthBounds, measure: Measure) -> Page:
+        page = Page(self._longest)
+        contents = map(self._read, map(unpacked, piece))
+        for index, (content, bound) in enumerate(bounds.of(contents, measure)):
+            if page.admit(index, content, bound):
+                self._note(content, bound, page)
+        page.close()
+        return page
+
+    def _length(self, content: Content) -> int:
+        return self._example(content).length
+
+    def _length_with_label_check(self, content: Content) -> int:
+        self._check_label(content)
+        return self._length(content)
 
     def _late_example(self, record: Record) -> Example:
         content = self._read(record)
@@ -135,17 +163,17 @@ class _Task(ABC):
             say(f"{error}; its replies all score 0, so it teaches nothing")
         return example
 
-    def _note(self, content: Content, length: int) -> None:
+    def _note(self, content: Content, length: int, page: Page) -> None:
         """Of a row that is kept. In a deferred set, `length` is an upper bound."""
         place = content.record.place
         for part in self._encoder.ignored_parts(content):
-            self._remarks.add(f'the chat template, if any, leaves out the "{part}"', place)
+            page.remarks.add(f'the chat template, if any, leaves out the "{part}"', place)
         if isinstance(content.label, str) and _FORMATTED_NUMBER.fullmatch(content.label):
             remark = "a label looks like a number that a spreadsheet formatted, and is kept as text"
-            self._remarks.add(remark, place)
+            page.remarks.add(remark, place)
 
     def _report(self, kept: int) -> None:
-        self._remarks.say(self._name)
+        self._ledger.remarks.say(self._name)
 
     @abstractmethod
     def _read(self, record: Record) -> Content:
@@ -176,7 +204,6 @@ class _Prompts(_Task):
         self._reader = encoder.prompt_reader
         self._max_new_tokens = max_new_tokens
         self._label_rule = label_rule
-        self._short_rooms: list[int] = []
 
     def _read(self, record: Record) -> Content:
         content = self._reader.read(record)
@@ -207,16 +234,17 @@ class _Prompts(_Task):
         row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
         return Example(record.place, row, length, prompt.given, prompt.label, _metadata(content))
 
-    def _note(self, content: Content, length: int) -> None:
-        super()._note(content, length)
+    def _note(self, content: Content, length: int, page: Page) -> None:
+        super()._note(content, length, page)
         if self._max_length - length < self._reply_limit(content):
-            self._short_rooms.append(self._max_length - length)
+            page.short_rooms[self._max_length - length] += 1
 
     def _report(self, kept: int) -> None:
         super()._report(kept)
-        if not self._short_rooms:
+        rooms = self._ledger.short_rooms
+        if not rooms:
             return
-        rows, least = count(len(self._short_rooms), "row"), count(min(self._short_rooms), "token")
+        rows, least = count(rooms.total(), "row"), count(min(rooms), "token")
         effect = f"shortens the reply limit of {rows}, to as little as {least}"
         if self._is_deferred:
             effect = f"may shorten the reply limit of up to {rows}"
@@ -242,42 +270,18 @@ class _Targets(_Task):
         # Nothing comes before the first token to predict it from.
         return Example(content.record.place, Row(tokens, [0, *mask[1:]]), len(tokens))
 
-    def _note(self, content: Content, length: int) -> None:
-        super()._note(content, length)
+    def _note(self, content: Content, length: int, page: Page) -> None:
+        super()._note(content, length, page)
         if self._encoder.learns_nothing(content):
-            self._remarks.add(_NOTHING_TO_LEARN, content.record.place)
+            page.remarks.add(_NOTHING_TO_LEARN, content.record.place)
 
     def _report(self, kept: int) -> None:
-        is_useless = self._remarks.rows[_NOTHING_TO_LEARN] == kept
+        is_useless = self._ledger.remarks.rows[_NOTHING_TO_LEARN] == kept
         if is_useless:
-            del self._remarks.rows[_NOTHING_TO_LEARN]
+            del self._ledger.remarks.rows[_NOTHING_TO_LEARN]
         super()._report(kept)
         if is_useless:
             raise InputError(f'{self._name}: no row has a token to learn; check "loss_mask"')
-
-
-class _Deferred(Sequence[Example]):
-    """Holds rows packed to about their size in the file, and encodes each when it is asked for."""
-
-    def __init__(self, encode: Callable[[Record], Example]) -> None:
-        self._packed: list[bytes] = []
-
-        @lru_cache(maxsize=4096)  # a step asks for its rows again, for their rewards
-        def example(index: int) -> Example:
-            return encode(Record(*marshal.loads(self._packed[index])))
-
-        self._example = example
-
-    def append(self, record: Record) -> None:
-        self._packed.append(marshal.dumps((record.place, record.fields)))
-
-    def __len__(self) -> int:
-        return len(self._packed)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self._example(each) for each in range(len(self))[index]]
-        return self._example(index)
 
 
 def _metadata(content: Content) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Encoder:
         self.own_template = read_text(options.chat_template) if options.chat_template else None
         self.prompt_reader = ContentReader(options, source.info.vocab_size, imitates=False)
         self.target_reader = ContentReader(options, source.info.vocab_size, imitates=True)
-        self._uses_template = False
+        self.uses_template = False
 
     def encode_prompt(self, content: Content) -> Prompt:
         if content.ids is not None:
@@ -75,7 +75,7 @@ class Encoder:
             return not any(content.mask[1:])
         if isinstance(content.answer, str):
             return False
-        return not self._learnt_turns(content, self._chat(content))
+        return not any(map(self._is_learnt, reversed(content.answer or self._chat(content))))
 
     def ignored_parts(self, content: Content) -> list[str]:
         """Which of the row's tools, tool calls and reasoning the model will never see."""
@@ -83,8 +83,11 @@ class Encoder:
             return []
         if self._is_plain(content):
             return ["tools"]
-        parts = {key for message in self._chat(content) for key in message if message[key]}
-        return sorted(self._template.ignored & (parts | {"tools"} if content.tools else parts))
+        parts = {"tools"} if content.tools else set()
+        for message in self._chat(content):
+            if len(message) > 2:
+                parts.update(key for key in message if message[key])
+        return sorted(self._template.ignored & parts)
 
     def repeats(self, content: Content) -> int:
         """How many times the row's text is written out."""
@@ -92,7 +95,7 @@ class Encoder:
 
     def unstopped_ending(self) -> int | None:
         """The id with which the template in use ends a reply, if the model does not stop there."""
-        if not self._uses_template:
+        if not self.uses_template:
             return None
         try:
             ids = self._tokenizer.encode(self._template.turn_ending)
@@ -175,7 +178,7 @@ class Encoder:
             raise InputError(
                 f"{self.source.name} has no chat template; give one by --chat-template"
             )
-        self._uses_template = True
+        self.uses_template = True
         return ChatTemplate(
             self._template_source,
             self.options.chat_template or self.source.name,

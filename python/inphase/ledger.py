@@ -9,60 +9,68 @@ from typing import Any
 from inphase._engine import InputError
 from inphase.content import Content
 from inphase.forms import ALPACA, TOKEN_IDS, Form
-from inphase.messages import count, say
+from inphase.messages import Tally, count, say
+
+_DIVIDER = uuid.uuid4().hex
+_BATCH_ROWS = 256
 
 
-class _Fingerprint:
-    """The SHA-256 of each row's `json.dumps(fields, sort_keys=True)`, one after the other.
+class Page:
+    """The account of a run of rows. Once it is closed, it can be sent to another process."""
 
-    Checkpoints hold it, so it must never change.
-    """
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+        self._unspelt: list[Any] = []
+        self.forms: Counter[tuple[Form, bool, bool]] = Counter()
+        self.left_out: dict[int, tuple[str, int]] = {}  # the place and length, by the row's index
+        self.remarks = Tally()
+        self.short_rooms: Counter[int] = Counter()  # rows by the tokens that are left for a reply
+        self.spelt: list[bytes] = []  # each kept row's `json.dumps(fields, sort_keys=True)`
 
-    _BATCH_ROWS = 256
+    def admit(self, index: int, content: Content, length: int) -> bool:
+        """Whether the row is kept."""
+        if length > self._longest:
+            self.left_out[index] = content.record.place, length
+            return False
+        self.forms[content.form, content.imitates, content.label_is_a_turn] += 1
+        self._unspelt += (content.stored.fields, _DIVIDER)
+        if len(self._unspelt) == 2 * _BATCH_ROWS:
+            self._spell()
+        return True
 
-    def __init__(self) -> None:
-        self._digest = hashlib.sha256()
-        self._waiting: list[object] = []
-        self._divider = uuid.uuid4().hex
+    def close(self) -> None:
+        if self._unspelt:
+            self._spell()
 
-    def add(self, fields: dict[str, Any]) -> None:
-        self._waiting += (fields, self._divider)
-        if len(self._waiting) == 2 * self._BATCH_ROWS:
-            self._flush()
-
-    def value(self) -> str:
-        if self._waiting:
-            self._flush()
-        return self._digest.hexdigest()
-
-    def _flush(self) -> None:
+    def _spell(self) -> None:
         # One list takes half the time of its rows one by one. The dividers mark what it adds.
-        text = json.dumps(self._waiting, sort_keys=True, check_circular=False, default=repr)
-        self._digest.update(f"{text[1:-1]}, ".replace(f', "{self._divider}", ', "").encode())
-        self._waiting.clear()
+        text = json.dumps(self._unspelt, sort_keys=True, check_circular=False, default=repr)
+        self.spelt.append(f"{text[1:-1]}, ".replace(f', "{_DIVIDER}", ', "").encode())
+        self._unspelt.clear()
 
 
 class Ledger:
-    def __init__(self, name: str, longest: int, too_long: str) -> None:
+    def __init__(self, name: str, too_long: str) -> None:
         self._name = name
-        self._longest = longest
         self._too_long = too_long
-        self._fingerprint = _Fingerprint()
+        self._digest = hashlib.sha256()
         self._forms: Counter[tuple[Form, bool, bool]] = Counter()
         self._left_out: list[tuple[str, int]] = []
+        self.remarks = Tally()
+        self.short_rooms: Counter[int] = Counter()
 
     @property
     def fingerprint(self) -> str:
-        return self._fingerprint.value()
+        """The SHA-256 of the kept rows' JSON. Checkpoints hold it, so it must never change."""
+        return self._digest.hexdigest()
 
-    def admit(self, content: Content, length: int) -> bool:
-        """Whether the row is kept."""
-        if length > self._longest:
-            self._left_out.append((content.record.place, length))
-            return False
-        self._forms[content.form, content.imitates, content.label_is_a_turn] += 1
-        self._fingerprint.add(content.stored.fields)
-        return True
+    def add(self, page: Page) -> None:
+        for text in page.spelt:
+            self._digest.update(text)
+        self._forms.update(page.forms)
+        self._left_out += page.left_out.values()
+        self.remarks.update(page.remarks)
+        self.short_rooms.update(page.short_rooms)
 
     def close(self) -> None:
         """Refuse a set that has nothing left, and report what was left out of any other."""

@@ -14,21 +14,32 @@ _BATCH_ROWS = 256
 _SLACK_TOKENS = 32  # for what a template adds to only some texts, such as a think block
 _TOOL_GROWTH = 4  # templates write tools and calls as indented JSON, or as XML
 
+Measure = Callable[[Content], int]  # encodes a row in full
 
-def length_bounds(
-    contents: Iterable[Content], encoder: Encoder, limit: int, measure: Callable[[Content], int]
-) -> Iterator[tuple[Content, int]]:
-    """Each row with a length that it does not exceed. One above `limit` is its true length.
 
-    A token stands for at least one byte, and a template adds the same to all chats with the same
+class LengthBounds:
+    """A token stands for at least one byte, and a template adds the same to all chats with the same
     sequence of roles. So a row has at most as many tokens as its texts have bytes, plus the tokens
-    of any other row of that shape. The first of each shape goes through `measure`, which encodes it
-    in full, and so finds the chats that a template refuses.
+    of any other row of that shape.
     """
-    shortest: dict[Hashable, int] = {}
-    repeats: dict[Hashable, int] = {}
-    rows = iter(contents)
-    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+
+    def __init__(self, encoder: Encoder, limit: int) -> None:
+        self._encoder = encoder
+        self._limit = limit
+        self._shortest: dict[Hashable, int] = {}
+        self._repeats: dict[Hashable, int] = {}
+
+    def of(self, contents: Iterable[Content], measure: Measure) -> Iterator[tuple[Content, int]]:
+        """Each row with a length that it does not exceed. One above the limit is its true length.
+
+        The first of each shape is measured, which finds the chats that a template refuses.
+        """
+        rows = iter(contents)
+        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+            yield from zip(batch, self._of_batch(batch, measure), strict=True)
+
+    def _of_batch(self, batch: list[Content], measure: Measure) -> list[int]:
+        shortest, repeats = self._shortest, self._repeats
         bounds = []
         doubtful: dict[int, Hashable] = {}
         for index, content in enumerate(batch):
@@ -37,16 +48,16 @@ def length_bounds(
                 continue
             shape, size = _outline(content)
             if shape not in shortest:
-                shortest[shape], repeats[shape] = measure(content), encoder.repeats(content)
+                shortest[shape], repeats[shape] = measure(content), self._encoder.repeats(content)
             bounds.append(size * repeats[shape] + shortest[shape] + _SLACK_TOKENS)
-            if bounds[-1] > limit:
+            if bounds[-1] > self._limit:
                 doubtful[index] = shape
         if doubtful:
-            lengths = encoder.lengths([batch[index] for index in doubtful])
+            lengths = self._encoder.lengths([batch[index] for index in doubtful])
             for (index, shape), length in zip(doubtful.items(), lengths, strict=True):
                 bounds[index] = length
                 shortest[shape] = min(shortest[shape], length)
-        yield from zip(batch, bounds, strict=True)
+        return bounds
 
 
 def _outline(content: Content) -> tuple[Hashable, int]:

@@ -36,6 +36,10 @@ class Tally:
         self.rows[remark] += 1
         self._first_at.setdefault(remark, place)
 
+    def update(self, later: "Tally") -> None:
+        self.rows.update(later.rows)
+        self._first_at = later._first_at | self._first_at
+
     def say(self, name: str) -> None:
         for remark, rows in self.rows.items():
             say(f"{name}: {remark} in {count(rows, 'row')}, first at {self._first_at[remark]}")

@@ -24,6 +24,10 @@ def rank_count() -> int:
     return _variable("WORLD_SIZE", 1, at_least=1)
 
 
+def ranks_on_this_host() -> int:
+    return _variable("LOCAL_WORLD_SIZE", 1, at_least=1)
+
+
 def join(layout: Layout, device: str, timeout: float) -> _engine.Mesh:
     """Meets the other ranks, which must all call this."""
     if rank_count() == 1:
@@ -56,7 +60,7 @@ def _backend(device: str) -> str:
         return "gloo"
     gpus = torch.cuda.device_count()
     torch.cuda.set_device(_variable("LOCAL_RANK", 0) % gpus)
-    return "gloo" if _variable("LOCAL_WORLD_SIZE", 1) > gpus else "cpu:gloo,cuda:nccl"
+    return "gloo" if ranks_on_this_host() > gpus else "cpu:gloo,cuda:nccl"
 
 
 def _start_world(backend: str, timeout: timedelta) -> None:

@@ -14,7 +14,7 @@ from edge_support import (
     write_model_files,
     write_rows,
 )
-from inphase import InputError, data
+from inphase import InputError, data, packed_rows
 from inphase.files import read_records
 from inphase.graders import label_rule
 from inphase.template import ChatTemplate
@@ -28,6 +28,8 @@ TWICE = (
 @pytest.fixture(autouse=True)
 def few_rows_are_many(monkeypatch):
     monkeypatch.setattr(data, "MOST_ENCODED_AT_ONCE", 3)
+    monkeypatch.setattr(packed_rows, "PIECE_ROWS", 20)
+    monkeypatch.setattr(data, "fork_count", lambda: 2)
 
 
 def varied_rows(count):
@@ -81,6 +83,42 @@ def test_the_same_rows_are_kept_with_the_same_ids(template, imitates, tmp_path, 
     assert spelt(deferred) == spelt(at_once)
     first, second = (line for line in capsys.readouterr().err.splitlines() if "left out" in line)
     assert first == second
+
+
+@pytest.mark.parametrize("forks", [0, 1, 3])
+def test_the_same_is_said_with_any_number_of_forks(forks, model_dir, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(data, "fork_count", lambda: forks)
+    late = [{"messages": [user("Q"), assistant("1.0", weight=0)], "label": "1.0", "note": 1}] * 30
+    path = write_rows(tmp_path / "a", varied_rows(100) + late)
+    encoder = make_encoder(model_dir, max_length=900)
+
+    def load(on_demand):
+        dataset = data.target_set("a", read_records(str(path)), encoder, on_demand)
+        return spelt(dataset), capfd.readouterr()
+
+    expected = load(on_demand=False)
+    assert load(on_demand=True) == expected
+    for remark in ("not used: note", "left out", "leaves out", "a spreadsheet", "to learn"):
+        assert remark in expected[1].err
+
+
+@pytest.mark.parametrize("second", ['{"prompt": 1', '{"prompt": null}'])
+@pytest.mark.parametrize("gap", [0, 25, 100])
+def test_the_first_fault_in_the_file_is_the_one_reported(second, gap, model_dir, tmp_path):
+    good = '{"prompt": "a"}'
+    path = tmp_path / "a.jsonl"
+    path.write_text("\n".join([*[good] * 70, '{"prompt": ""}', *[good] * gap, second, good]))
+    records, encoder = read_records(str(path)), make_encoder(model_dir)
+    with pytest.raises(InputError, match='jsonl:71: "prompt" must be some text'):
+        data.prompt_set("a", records, encoder, 16, on_demand=True)
+
+
+def test_a_template_counts_as_used_when_only_late_rows_need_it(model_dir, tmp_path):
+    for late, is_used in [({"input_ids": [9]}, False), ({"prompt": "a"}, True)]:
+        path = write_rows(tmp_path / "a", [{"input_ids": [9]}] * 50 + [late])
+        encoder = make_encoder(model_dir)
+        data.prompt_set("a", read_records(str(path)), encoder, 16, on_demand=True)
+        assert encoder.uses_template == is_used
 
 
 def test_a_template_that_repeats_a_text_is_allowed_for(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from inphase import children
 from inphase._engine import InputError
 from inphase.options import TrainOptions
+from inphase.ranks import ranks_on_this_host
 from inphase.schema import flag
 from inphase.serve_options import KEY_VARIABLE
 from inphase.serving.requests import Served
@@ -23,7 +24,7 @@ _SHARED = (
 def gpus_for_engines(options: TrainOptions) -> list[str]:
     """As CUDA_VISIBLE_DEVICES spells them."""
     count = torch.cuda.device_count()
-    first = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    first = ranks_on_this_host()
     wanted = options.engine_gpus or range(first, first + options.engines)
     if max(wanted) >= count:
         raise InputError(

@@ -38,7 +38,7 @@ class _Header:
 
 def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
-    lines = _lines(name, chunks)
+    lines = itertools.chain.from_iterable(_lines_by_chunk(name, chunks))
     top = _top_lines(lines)
     separators = "\t" + _SEPARATORS if ".tsv" in name.lower() else _SEPARATORS
     candidates = [
@@ -61,18 +61,18 @@ def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator
     yield from _records(name, header, _cell_rows(name, header, body))
 
 
-def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
+def _lines_by_chunk(name: str, chunks: Iterator[str]) -> Iterator[list[str]]:
     # Not splitlines(): it also splits at characters that cells may hold, such as U+2028.
     rest = ""
     number = 1
     for chunk in chunks:
         *whole, rest = (rest + chunk).split("\n")
-        yield from (line + "\n" for line in whole)
+        yield [line + "\n" for line in whole]
         number += len(whole)
         if len(rest) > MAX_ROW_LENGTH:
             raise InputError(f"{name}:{number}: {ROW_TOO_LONG}")
     if rest := rest.removesuffix("\x1a"):  # how DOS ends a file
-        yield rest
+        yield [rest]
 
 
 def _top_lines(lines: Iterator[str]) -> list[str]:

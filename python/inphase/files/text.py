@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +16,6 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _BINARY_FORMATS = {b"PAR1": "Parquet", b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip"}
-_UNDECODED = re.compile("[\ud800-\udfff]")
 _CHUNK_LENGTH = 2**20
 
 
@@ -59,9 +57,11 @@ def text_chunks(name: str, file: io.BufferedReader) -> Iterator[str]:
             raise InputError(f"{name}:{line}: {invalid}") from None
         if "\0" in chunk:
             raise InputError(f"{name} holds null bytes, so it is not text; save it as UTF-8")
-        if not chunk.isascii() and (fault := _UNDECODED.search(chunk)):
-            line += chunk.count("\n", 0, fault.start())
-            raise InputError(f"{name}:{line}: {invalid}")
+        try:
+            chunk.encode()  # the quickest search for a surrogate
+        except UnicodeEncodeError as fault:
+            line += chunk.count("\n", 0, fault.start)
+            raise InputError(f"{name}:{line}: {invalid}") from None
         if chunk:
             yield chunk.removeprefix("\ufeff") if is_first else chunk
         line += chunk.count("\n")

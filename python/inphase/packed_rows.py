@@ -1,0 +1,54 @@
+"""The rows of a large set, held at about their size in the file."""
+
+import marshal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from inphase._engine import InputError
+from inphase.files import Record
+
+T = TypeVar("T")
+
+PIECE_ROWS = 4096
+_PIECE_BYTES = 2**22
+
+
+def packed_pieces(records: Iterable[Record]) -> Iterator[list[bytes]]:
+    """Runs of rows. Those before a fault in the file are given first, as they may hold another."""
+    piece: list[bytes] = []
+    size = 0
+    try:
+        for record in records:
+            piece.append(marshal.dumps((record.place, record.fields)))
+            size += len(piece[-1])
+            if len(piece) == PIECE_ROWS or size >= _PIECE_BYTES:
+                yield piece
+                piece, size = [], 0
+    except InputError:
+        yield piece
+        raise
+    yield piece
+
+
+def unpacked(row: bytes) -> Record:
+    return Record(*marshal.loads(row))
+
+
+class EncodedOnDemand(Sequence[T]):
+    def __init__(self, rows: list[bytes], encode: Callable[[Record], T]) -> None:
+        self._length = len(rows)
+
+        @lru_cache(maxsize=4096)  # a step asks for its rows again, for their rewards
+        def encoded(index: int) -> T:
+            return encode(unpacked(rows[index]))
+
+        self._encoded = encoded
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._encoded(each) for each in range(len(self))[index]]
+        return self._encoded(index)
