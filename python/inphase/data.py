@@ -3,7 +3,7 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from inphase.forks import fork_count, map_on_forks
 from inphase.forms import VERL
 from inphase.graders import LabelRule
 from inphase.ledger import Ledger, Page
-from inphase.lengths import LengthBounds, Measure
+from inphase.lengths import LengthBounds
 from inphase.messages import count, say
 from inphase.packed_rows import EncodedOnDemand, packed_pieces, unpacked
 from inphase.template import Message
@@ -77,6 +77,15 @@ def target_set(
     return _Targets(name, encoder).collect(records, on_demand)
 
 
+@dataclass(frozen=True)
+class _Findings:
+    """What the check of a piece of a large set sends back from its fork."""
+
+    page: Page
+    measured: dict[Hashable, Record]  # the first row of each shape that was new to it
+    uses_template: bool
+
+
 class _Task(ABC):
     """What is done with a set's rows, which decides how each is read and encoded."""
 
@@ -112,41 +121,40 @@ class _Task(ABC):
         return examples
 
     def _defer(self, records: Iterable[Record]) -> Sequence[Example]:
-        bounds = LengthBounds(self._encoder, self._longest)
+        bounds = LengthBounds(self._encoder, self._longest, lambda row: self._example(row).length)
         rows: list[bytes] = []
+        shapes: set[Hashable] = set()
 
-        def keep(piece: list[bytes], page: Page) -> None:
-            self._ledger.add(page)
-            rows.extend(row for index, row in enumerate(piece) if index not in page.left_out)
+        def keep(piece: list[bytes], findings: _Findings) -> None:
+            for shape, record in findings.measured.items():
+                if shape not in shapes:
+                    shapes.add(shape)
+                    self._check_label(self._read(record))
+            self._encoder.uses_template |= findings.uses_template
+            self._ledger.add(findings.page)
+            left_out = findings.page.left_out
+            rows.extend(row for index, row in enumerate(piece) if index not in left_out)
 
-        def check_on_a_fork(piece: list[bytes]) -> tuple[Page, bool]:
-            return self._check(piece, bounds, self._length), self._encoder.uses_template
+        def check_later(piece: list[bytes]) -> _Findings:
+            return self._check(piece, bounds.branch())
 
-        # The first piece is checked here, so that every fork knows the usual shapes of rows.
+        # Each later piece goes on from the first, so the number of forks changes no result.
         pieces = packed_pieces(records)
         first = next(pieces)
-        keep(first, self._check(first, bounds, self._length_with_label_check))
-        with closing(map_on_forks(check_on_a_fork, pieces, fork_count())) as checked:
-            for piece, (page, uses_template) in checked:
-                keep(piece, page)
-                self._encoder.uses_template |= uses_template
+        keep(first, self._check(first, bounds))
+        with closing(map_on_forks(check_later, pieces, fork_count())) as checked:
+            for piece, findings in checked:
+                keep(piece, findings)
         return EncodedOnDemand(rows, self._late_example)
 
-    def _check(self, piece: list[bytes], bounds: LengthBounds, measure: Measure) -> Page:
+    def _check(self, piece: list[bytes], bounds: LengthBounds) -> _Findings:
         page = Page(self._longest)
         contents = map(self._read, map(unpacked, piece))
-        for index, (content, bound) in enumerate(bounds.of(contents, measure)):
+        for index, (content, bound) in enumerate(bounds.of(contents)):
             if page.admit(index, content, bound):
                 self._note(content, bound, page)
         page.close()
-        return page
-
-    def _length(self, content: Content) -> int:
-        return self._example(content).length
-
-    def _length_with_label_check(self, content: Content) -> int:
-        self._check_label(content)
-        return self._length(content)
+        return _Findings(page, bounds.measured, self._encoder.uses_template)
 
     def _late_example(self, record: Record) -> Example:
         content = self._read(record)

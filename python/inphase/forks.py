@@ -12,7 +12,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Generic, NoReturn, TypeVar
 
 from inphase.children import end_with
@@ -54,6 +54,7 @@ def map_on_forks(
                 continue
             if len(busy) < forks:
                 fork = held.enter_context(closing(_Fork(function)))
+                fork.start()
             else:
                 fork = busy.popleft()
                 yield fork.take()
@@ -70,12 +71,14 @@ class _Fork(Generic[Item, Result]):
     def __init__(self, function: Callable[[Item], Result]) -> None:
         self._function = function
         self._process = 0
-        self._pipe, other_end = Pipe()
+        self._pipe, self._other_end = Pipe()
+
+    def start(self) -> None:
         parent = os.getpid()
-        with other_end, suppress(OSError), _safe_to_fork():
+        with self._other_end, suppress(OSError), _safe_to_fork():
             self._process = os.fork()
             if self._process == 0:
-                _serve(function, other_end, parent)
+                self._serve(parent)
 
     def give(self, item: Item) -> None:
         self._item = item
@@ -94,6 +97,16 @@ class _Fork(Generic[Item, Result]):
                 os.kill(self._process, signal.SIGKILL)
                 os.waitpid(self._process, 0)
 
+    def _serve(self, parent: int) -> NoReturn:
+        try:
+            gc.freeze()  # or a collection would copy the parent's pages, and finalise its objects
+            self._pipe.close()  # so that it sees the end, even if Ctrl-C lost the parent its id
+            end_with(parent)
+            while True:
+                self._other_end.send(self._function(self._other_end.recv()))
+        finally:
+            os._exit(0)
+
 
 @contextmanager
 def _safe_to_fork() -> Iterator[None]:
@@ -110,13 +123,3 @@ def _safe_to_fork() -> Iterator[None]:
         else:
             os.environ[_TOKENIZER_THREADS] = setting
         signal.pthread_sigmask(signal.SIG_SETMASK, signals)
-
-
-def _serve(function: Callable[[Item], Result], pipe: Connection, parent: int) -> NoReturn:
-    try:
-        gc.freeze()  # or a collection would copy the parent's pages, and finalise its objects
-        end_with(parent)
-        while True:
-            pipe.send(function(pipe.recv()))
-    finally:
-        os._exit(0)

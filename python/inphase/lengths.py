@@ -1,5 +1,6 @@
 """Finds which rows of a large set fit a length, while tokenizing as few of them as it can."""
 
+import copy
 import itertools
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -7,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from inphase._engine import InputError
 from inphase.content import Content
 from inphase.encoder import Encoder, unencodable
+from inphase.files import Record
 from inphase.template import Message
 from inphase.tokenizer import utf8_size
 
@@ -14,31 +16,36 @@ _BATCH_ROWS = 256
 _SLACK_TOKENS = 32  # for what a template adds to only some texts, such as a think block
 _TOOL_GROWTH = 4  # templates write tools and calls as indented JSON, or as XML
 
-Measure = Callable[[Content], int]  # encodes a row in full
-
 
 class LengthBounds:
     """A token stands for at least one byte, and a template adds the same to all chats with the same
     sequence of roles. So a row has at most as many tokens as its texts have bytes, plus the tokens
-    of any other row of that shape.
+    of any other row of that shape. The first of each shape goes through `measure`, which encodes it
+    in full, and so finds the chats that a template refuses.
     """
 
-    def __init__(self, encoder: Encoder, limit: int) -> None:
+    def __init__(self, encoder: Encoder, limit: int, measure: Callable[[Content], int]) -> None:
         self._encoder = encoder
         self._limit = limit
+        self._measure = measure
         self._shortest: dict[Hashable, int] = {}
         self._repeats: dict[Hashable, int] = {}
+        self.measured: dict[Hashable, Record] = {}  # by shape
 
-    def of(self, contents: Iterable[Content], measure: Measure) -> Iterator[tuple[Content, int]]:
-        """Each row with a length that it does not exceed. One above the limit is its true length.
+    def branch(self) -> "LengthBounds":
+        """One that knows the same shapes, and keeps to itself what it learns."""
+        other = copy.copy(self)
+        other._shortest, other._repeats = dict(self._shortest), dict(self._repeats)
+        other.measured = {}
+        return other
 
-        The first of each shape is measured, which finds the chats that a template refuses.
-        """
+    def of(self, contents: Iterable[Content]) -> Iterator[tuple[Content, int]]:
+        """Each row with a length that it does not exceed. One above the limit is its true one."""
         rows = iter(contents)
         while batch := list(itertools.islice(rows, _BATCH_ROWS)):
-            yield from zip(batch, self._of_batch(batch, measure), strict=True)
+            yield from zip(batch, self._of_batch(batch), strict=True)
 
-    def _of_batch(self, batch: list[Content], measure: Measure) -> list[int]:
+    def _of_batch(self, batch: list[Content]) -> list[int]:
         shortest, repeats = self._shortest, self._repeats
         bounds = []
         doubtful: dict[int, Hashable] = {}
@@ -48,7 +55,9 @@ class LengthBounds:
                 continue
             shape, size = _outline(content)
             if shape not in shortest:
-                shortest[shape], repeats[shape] = measure(content), self._encoder.repeats(content)
+                shortest[shape] = self._measure(content)
+                repeats[shape] = self._encoder.repeats(content)
+                self.measured[shape] = content.stored
             bounds.append(size * repeats[shape] + shortest[shape] + _SLACK_TOKENS)
             if bounds[-1] > self._limit:
                 doubtful[index] = shape

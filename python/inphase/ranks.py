@@ -25,7 +25,7 @@ def rank_count() -> int:
 
 
 def ranks_on_this_host() -> int:
-    return _variable("LOCAL_WORLD_SIZE", 1, at_least=1)
+    return _variable("LOCAL_WORLD_SIZE", 1, at_least=1) if os.getenv("LOCAL_WORLD_SIZE") else 1
 
 
 def join(layout: Layout, device: str, timeout: float) -> _engine.Mesh:

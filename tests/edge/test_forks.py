@@ -78,6 +78,24 @@ def test_the_work_is_done_here_if_no_fork_can_start(monkeypatch):
     assert dict(map_on_forks(abs, [-1, -2, -3], 2)) == {-1: 1, -2: 2, -3: 3}
 
 
+def test_a_fork_ends_if_ctrl_c_comes_as_it_is_made(monkeypatch):
+    fork, made = os.fork, []
+
+    def interrupted():
+        if process := fork():
+            made.append(process)
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.alarm(30)
+        return 0
+
+    monkeypatch.setattr(os, "fork", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(map_on_forks(abs, [1], 2))
+    assert os.waitpid(made[0], 0)[1] == 0  # by itself, and not by the alarm
+
+
 def test_closing_ends_forks_that_are_still_at_work():
     before = children()
     with closing(map_on_forks(lambda n: n and signal.pause(), range(5), 3)) as results:
@@ -105,7 +123,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
-    ("cores", "ranks", "forks"), [(1, 1, 0), (2, 1, 2), (2, 4, 0), (64, 8, 8), (200, 1, 16)]
+    ("cores", "ranks", "forks"), [(1, 1, 0), (2, "", 2), (2, 4, 0), (64, 8, 8), (200, 1, 16)]
 )
 def test_the_ranks_of_a_host_share_its_cores(cores, ranks, forks, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))

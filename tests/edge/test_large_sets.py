@@ -102,6 +102,27 @@ def test_the_same_is_said_with_any_number_of_forks(forks, model_dir, tmp_path, m
         assert remark in expected[1].err
 
 
+def test_what_a_fork_has_seen_before_changes_no_result(model_dir, tmp_path, monkeypatch, capsys):
+    late = [{"prompt": "x" * (1 + n * 7 % 50)} for n in range(200)]
+    path = write_rows(tmp_path / "a", [{"input_ids": [9]}] * 20 + late)
+    remarks = set()
+    for forks in (0, 1, 2, 3):
+        monkeypatch.setattr(data, "fork_count", lambda forks=forks: forks)
+        encoder = make_encoder(model_dir, max_length=160)
+        data.prompt_set("a", read_records(str(path)), encoder, 60, on_demand=True)
+        remarks.add(capsys.readouterr().err)
+    (remark,) = remarks
+    assert "may shorten the reply limit of up to" in remark
+
+
+def test_the_first_label_of_each_shape_is_checked_once(model_dir, tmp_path):
+    rows = [{"prompt": "a" if n < 50 else [user("a")], "label": n} for n in range(150)]
+    records, encoder = read_records(str(write_rows(tmp_path / "a", rows))), make_encoder(model_dir)
+    checked = []
+    data.prompt_set("a", records, encoder, 16, lambda *row: checked.append, on_demand=True)
+    assert checked == ["0", "50"]
+
+
 @pytest.mark.parametrize("second", ['{"prompt": 1', '{"prompt": null}'])
 @pytest.mark.parametrize("gap", [0, 25, 100])
 def test_the_first_fault_in_the_file_is_the_one_reported(second, gap, model_dir, tmp_path):
