@@ -16,7 +16,8 @@ SGD = {"optimizer": "sgd", "lr": 0.05}
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen3.5", {"weight_decay": 0.5, "clip_grad": 1.0}),
+        # At the usual rate, float32's rounding of the first weights alone moves step 4 by 6e-5.
+        ("qwen3.5", {"weight_decay": 0.5, "clip_grad": 1.0, "lr": 1e-3}),
         ("qwen3.5", SGD | {"loss_mean": "sequence", "weight_decay": 0.1, "recompute": "all"}),
         ("llama-biases", {"weight_decay": 0.5, "shuffle": True}),
         ("llama-untied", SGD | {"clip_grad": 0.3}),

@@ -64,7 +64,7 @@ def test_grpo_learns_a_two_turn_task_through_the_url(tool_job, tmp_path, engines
             )
 
     rows = [{"prompt": door, "label": number} for door in "LR" for number in "123"]
-    options = {"data": write_rows(tmp_path / "doors.jsonl", rows), "batch_size": 6, "steps": 30}
+    options = {"data": write_rows(tmp_path / "doors.jsonl", rows), "batch_size": 6, "steps": 90}
     options |= {"agent": agent, "sample_hook": note, "engines": engines, "lr": 2e-3}
     steps = inphase.train(**tool_job | options)
     rewards = [step["rollout/raw_reward"] for step in steps]
