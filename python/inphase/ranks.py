@@ -25,7 +25,7 @@ def rank_count() -> int:
 
 
 def ranks_on_this_host() -> int:
-    return _variable("LOCAL_WORLD_SIZE", 1, at_least=1) if os.getenv("LOCAL_WORLD_SIZE") else 1
+    return _variable("LOCAL_WORLD_SIZE", 1, at_least=1)
 
 
 def join(layout: Layout, device: str, timeout: float) -> _engine.Mesh:
@@ -46,7 +46,7 @@ def join(layout: Layout, device: str, timeout: float) -> _engine.Mesh:
 
 
 def _variable(name: str, default: int, at_least: int = 0) -> int:
-    text = os.environ.get(name, str(default))
+    text = os.environ.get(name) or str(default)
     if not text.isdecimal() or int(text) < at_least:
         raise InputError(
             f"the environment variable {name} must be {at_least} or more, not {text!r}"
