@@ -1,0 +1,35 @@
+"""argparse keeps the last value of a repeated flag. These actions refuse to lose the first."""
+
+import argparse
+from typing import Any
+
+from inphase._engine import InputError
+from inphase.messages import brief
+
+_SEVERAL = {
+    "data": "to read several files, give their folder or a glob such as 'sets/*.jsonl'",
+    "eval_data": "--eval-sets takes several sets",
+}
+
+
+class Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values)
+        _refuse_change(self, earlier, values)
+
+
+class SwitchOnce(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        super().__call__(parser, namespace, values, option_string)
+        _refuse_change(self, earlier, getattr(namespace, self.dest))
+
+
+def _refuse_change(action: argparse.Action, earlier: object, now: object) -> None:
+    if earlier is None or earlier == now:
+        return
+    # The values of other flags may be keys, or URLs that hold one.
+    values = f", as {brief(earlier)} and as {brief(now)}" if action.dest in _SEVERAL else ""
+    remedy = _SEVERAL.get(action.dest, "give it once")
+    raise InputError(f"{action.option_strings[0]} is given twice{values}; {remedy}")
