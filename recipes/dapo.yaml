@@ -22,7 +22,6 @@ over_sampling: 64
 # Surplus groups are carried on instead of discarded, and their older tokens are weighed by TIS.
 partial_rollout: true
 max_staleness: 2
-correction: clip
 
 lr: 1e-6
 weight_decay: 0.1

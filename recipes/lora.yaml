@@ -13,7 +13,6 @@ lora_rank: 32
 batch_size: 32
 group_size: 8
 kl_loss_coef: 0.001
-kl_loss_type: low_var_kl
 
 # An adapter wants about ten times the rate of the whole model.
 lr: 1e-5

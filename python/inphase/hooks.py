@@ -63,6 +63,8 @@ class Hooks:
         entry = {**metrics, **(self.rollouts.metrics if self.rollouts else {}), **self._baseline}
         self._baseline = {}
         try:
+            if self.rollouts:
+                self.rollouts.check_step(metrics)
             seconds = time.perf_counter() - self._step_started
             self.progress.step(step, metrics, seconds, self._step_tokens(metrics))
             if metrics.get("train/skipped"):

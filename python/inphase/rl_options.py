@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,6 +18,13 @@ _HOOK: dict[str, Any] = {"kind": "function", "metavar": "FILE.py:FUNCTION"}
 
 def is_url(choice: object) -> bool:
     return isinstance(choice, str) and choice.lower().startswith(("http://", "https://"))
+
+
+def _default_correction(options: Mapping[str, Any]) -> str:
+    sources = ("sample_ahead", "partial_rollout", "engines", "engine_urls")
+    is_off_policy = any(map(options.get, sources))
+    is_seen_to = options.get("use_rollout_logprobs") or options.get("loss_hook")
+    return "clip" if is_off_policy and not is_seen_to else "none"
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,12 @@ class PolicyOptions:
         at_least=0,
     )
     kl_loss_type: str = option(
-        "The KL estimator. `low_var_kl` is `k3` clamped to 10, and the usual choice.",
-        "k1",
+        "The KL estimator. `low_var_kl` is `k3` clamped to 10. "
+        "As a loss, `k1` has no expected gradient without `--unbiased-kl`.",
+        Derived(
+            "low_var_kl with --kl-loss-coef, else k1",
+            lambda o: "low_var_kl" if o["kl_loss_coef"] else "k1",
+        ),
         choices=("k1", "k2", "k3", "low_var_kl"),
     )
     unbiased_kl: bool = option("Weigh the KL loss by the probability ratio.", False)
@@ -98,7 +109,9 @@ class CorrectionOptions:
     correction: str = option(
         "Weigh tokens by the trainer's probability over the sampler's. "
         "Outside the bounds, a weight is clipped (TIS) or becomes 0.",
-        "none",
+        Derived(
+            "clip with --sample-ahead, --partial-rollout or engines, else none", _default_correction
+        ),
         choices=("none", "clip", "mask"),
     )
     correction_level: str = option(

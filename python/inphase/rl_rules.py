@@ -12,7 +12,7 @@ from inphase.rl_options import (
     PolicyOptions,
     RolloutOptions,
 )
-from inphase.schema import flag, options_of, with_defaults
+from inphase.schema import Derived, flag, options_of
 
 if TYPE_CHECKING:
     from inphase.options import TrainOptions
@@ -98,11 +98,14 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
 
 def unused_options(options: "TrainOptions") -> list[str]:
     """The options that were changed, though this run never reads them."""
-    derived_from = {"eps_clip": options.eps_clip}
-    defaults: dict[str, object] = {}
-    for group in _GROUPS:
-        defaults |= vars(with_defaults(group, derived_from))
-    idle = [name for group in _GROUPS for name in options_of(group)]
+    defaults = {
+        name: each.default.compute(vars(options))
+        if isinstance(each.default, Derived)
+        else each.default
+        for group in _GROUPS
+        for name, each in options_of(group).items()
+    }
+    idle = list(defaults)
     if options.algorithm != "sft":
         idle = [name for names, is_read in _readers(options) if not is_read for name in names]
     return [name for name in dict.fromkeys(idle) if getattr(options, name) != defaults[name]]

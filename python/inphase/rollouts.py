@@ -1,12 +1,14 @@
 """The user's side of learning from replies: rewards, filters, hooks and the teacher."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.data import Dataset
 from inphase.engines.pool import EnginePool
+from inphase.engines.vetting import check_agreement
 from inphase.episodes.host import Host
 from inphase.episodes.players import player_of, served_by
 from inphase.options import TrainOptions
@@ -36,7 +38,7 @@ class Rollouts:
     ) -> None:
         renders = bool(options.generate_hook or (reward and reward.is_slimes))
         self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders)
-        self._save_groups = options.save_groups
+        self._options = options
         self._step_hooks = StepHooks(options, args, maker)
         self._judge = Judge(
             maker,
@@ -72,6 +74,10 @@ class Rollouts:
     def begin_step(self, steps_done: int) -> None:
         self._step_hooks.steps_done = steps_done
 
+    def check_step(self, metrics: Mapping[str, float]) -> None:
+        if self._options.engine_urls:
+            check_agreement(metrics, self._options)
+
     def close(self) -> None:
         self._judge.close()
         if self._episodes is not None:
@@ -83,7 +89,7 @@ class Rollouts:
         rest = iter(advantages)
         self.shown = [
             describe(self._maker, group, [next(rest) for _ in group.samples])
-            for group in groups[: self._save_groups]
+            for group in groups[: self._options.save_groups]
         ]
         notes = [json.loads(each.grade.notes) for group in groups for each in group.samples]
         repetitive = sum("repetitive" in each for each in notes)

@@ -221,6 +221,7 @@ def test_an_engine_that_speaks_as_sglang_does(job, engine, spelling):
         relay.shutdown()
     assert paths - {"/health", "/health_generate"} == {
         "/model_info",
+        "/server_info",
         "/update_weights_from_disk",
         "/generate",
     }

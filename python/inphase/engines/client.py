@@ -1,6 +1,7 @@
 """One engine, as the trainer speaks to it."""
 
 import asyncio
+import json
 import math
 import secrets
 from typing import Any
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 from inphase import _engine, background
 from inphase._engine import InputError
 from inphase.engines.weights import Weights
-from inphase.http_client import request_json
+from inphase.http_client import BadStatus, request_json
 from inphase.messages import brief
 from inphase.weight_link import Invitation, WeightLink
 
@@ -24,24 +25,51 @@ _DRAFT_COUNTS = (
 class Client:
     def __init__(self, url: str, key: str | None) -> None:
         self.version: int | None = None
+        self.model_info: dict[str, Any] = {}
+        self._pushes_begun = 0
         self._url = url.rstrip("/").removesuffix("/generate")
         self._key = key
-        self._is_ours = False
         self._link: WeightLink | None = None
         # No other trainer, nor an earlier life of this one, can have given it the same label.
         self._stamp = secrets.token_hex(4)
 
+    @property
+    def is_ours(self) -> bool:
+        return self.model_info.get("engine") == "inphase"
+
     async def greet(self) -> None:
         info = await self._get("/model_info")
-        self._is_ours = isinstance(info, dict) and info.get("engine") == "inphase"
+        self.model_info = info if isinstance(info, dict) else {}
 
-    async def probe(self, is_busy: bool) -> None:
-        await self._get("/health" if is_busy else "/health_generate")
+    async def server_info(self) -> dict[str, Any]:
+        """SGLang's command line. Another server may lack the route."""
+        try:
+            info = await self._get("/server_info")
+        except BadStatus:
+            return {}
+        return info if isinstance(info, dict) else {}
+
+    async def probe(self, seconds: float) -> None:
+        """Raises TimeoutError or InputError if the engine is dead.
+
+        Each of SGLang's health routes generates a token, and so fails while it loads weights. For
+        that time the push's own limit holds instead.
+        """
+        is_loading, pushes = self.version is None, self._pushes_begun
+        if is_loading and not self.is_ours:
+            return
+        try:
+            async with asyncio.timeout(seconds):
+                await self._get("/health" if is_loading else "/health_generate")
+        except (TimeoutError, BadStatus):
+            if pushes == self._pushes_begun:
+                raise
 
     async def push(self, weights: Weights, by_disk: bool) -> None:
         self.version = None
+        self._pushes_begun += 1
         label = {"weight_version": f"{weights.version}-{self._stamp}", "flush_cache": True}
-        if by_disk or not self._is_ours:
+        if by_disk or not self.is_ours:
             path = {"model_path": str(await weights.folder())}
             await self._succeed("/update_weights_from_disk", label | path)
         else:
@@ -91,7 +119,7 @@ class Client:
     async def _succeed(self, path: str, payload: dict[str, Any]) -> None:
         answer = await self._post(path, payload)
         if not isinstance(answer, dict) or not answer.get("success"):
-            raise InputError(f"{path} answered {brief(answer)}")
+            raise BadStatus(400, json.dumps(answer))  # as SGLang itself reports a failure
 
     async def _get(self, path: str) -> Any:
         return await request_json("GET", self._url + path, None, self._key)

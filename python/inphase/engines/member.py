@@ -9,10 +9,11 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.engines.client import Client
 from inphase.engines.process import EngineProcess
+from inphase.engines.vetting import Unsuitable, check_settings, check_temperature
 from inphase.engines.weights import Weights
 from inphase.http_client import BadStatus
 from inphase.messages import first_line, say
-from inphase.rl_options import EngineOptions
+from inphase.options import TrainOptions
 from inphase.serve_options import KEY_VARIABLE
 
 _MOST_FRUITLESS_LIVES = 5
@@ -26,7 +27,7 @@ class Member:
         self,
         name: str,
         place: EngineProcess | str,
-        options: EngineOptions,
+        options: TrainOptions,
         latest: Callable[[], Weights],
         changed: Callable[[], None],
     ) -> None:
@@ -43,6 +44,7 @@ class Member:
         self._fault: Exception | None = None
         self._wake = asyncio.Event()
         self._fruitless_lives = 0
+        self._has_served = False
 
     @property
     def load(self) -> int:
@@ -88,6 +90,8 @@ class Member:
         while not self.is_given_up:
             try:
                 await self._live()
+            except Unsuitable as error:
+                raise InputError(f"{self.name} {error}") from None
             except (InputError, OSError, RuntimeError) as error:  # the last is c10d's
                 self._note(error, process)
             finally:
@@ -121,6 +125,7 @@ class Member:
         else:
             client = Client(await _within(seconds, "start", self._place.start()), self._place.key)
         await _within(self._options.engine_probe_timeout, "answer", client.greet())
+        await _within(seconds, "answer", check_settings(client, self._options))
         tasks = [asyncio.ensure_future(work(client)) for work in (self._probe, self._keep_current)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -133,7 +138,10 @@ class Member:
         seconds = self._options.engine_probe_timeout
         while True:
             await asyncio.sleep(min(_SECONDS_BETWEEN_PROBES, seconds))
-            await _within(seconds, "answer", client.probe(is_busy=client.version is None))
+            try:
+                await client.probe(seconds)
+            except TimeoutError:
+                raise InputError(f"it did not answer within {seconds:g} s") from None
 
     async def _keep_current(self, client: Client) -> None:
         """Weights change only when no request is open, so each reply has just one version."""
@@ -146,8 +154,19 @@ class Member:
                 await self._wake.wait()
                 continue
             push = client.push(self._latest(), by_disk)
-            await _within(self._options.engine_timeout, "take the weights", push)
-            self._client = client
+            try:
+                await _within(self._options.engine_timeout, "take the weights", push)
+            except BadStatus as error:
+                if error.status == 400 and not client.is_ours and not self._has_served:
+                    raise Unsuitable(
+                        f"cannot load the trainer's weights ({error}); it must see the run's "
+                        "folder at the same path, and be started from an unquantized model"
+                    ) from None
+                raise
+            if self._client is None:
+                check = check_temperature(client, self._options)
+                await _within(self._options.engine_timeout, "answer", check)
+            self._client, self._has_served = client, True
             self._changed()
 
 

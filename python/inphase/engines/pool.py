@@ -117,6 +117,8 @@ class EnginePool:
             "temperature": options.temperature,
             "top_p": options.top_p,
             "top_k": options.top_k or -1,
+            # Or an engine could take these from its own defaults, which the trainer lacks.
+            **{"min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
             "stop_token_ids": [*self._served.source.stop_tokens, *options.stop_token_ids],
             "sampling_seed": int.from_bytes(hashlib.sha256(place).digest()[:7], "little"),
         }

@@ -78,6 +78,10 @@ def split_flags(argv: list[str], ours: Collection[str]) -> tuple[Given, list[str
         if count is not None and len(values) != count:
             raise InputError(f"{spelling} takes {'one value' if count else 'no value'}")
         del words[: 0 if has_value else len(values)]
+        if given.get(spelling[2:], values) != values:
+            if spelling.endswith("prompt-data"):
+                raise InputError(f"{spelling} is given twice, and the first would be left out")
+            say(f"{spelling} is given twice, and as in slime the last counts")
         given[spelling[2:]] = values
     return given, rest
 
