@@ -12,6 +12,8 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
+from inphase.stray_forks import ending_forks
+
 T = TypeVar("T")
 
 
@@ -26,7 +28,9 @@ async def in_thread(call: Callable[[], T]) -> T:
     def run() -> None:
         if result.set_running_or_notify_cancel():
             try:
-                result.set_result(call())
+                with ending_forks():
+                    value = call()
+                result.set_result(value)
             except Exception as error:
                 result.set_exception(error)
             except SystemExit as error:  # it would end the loop

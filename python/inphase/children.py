@@ -9,7 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from inphase.user_code import starting_folder
+
 _SET_PARENT_DEATH_SIGNAL = 1
+_SECONDS_TO_DIE = 3
 _OF_A_RANK = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 Process = asyncio.subprocess.Process
@@ -27,6 +30,7 @@ async def start(
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-c", code, *arguments),
         env=inherited | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables,
+        cwd=starting_folder(),
         start_new_session=True,
         **streams,
     )
@@ -36,7 +40,9 @@ async def end(process: Process | None) -> None:
     if process is not None and process.returncode is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+        # `wait` also waits for its pipes, which a child in another session may hold open.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _SECONDS_TO_DIE)
 
 
 def end_with(parent: int) -> None:

@@ -23,6 +23,7 @@ from inphase.schema import options_of
 from inphase.slime.arguments import hook_arguments
 from inphase.source import ModelSource
 from inphase.stopping import StopRequest
+from inphase.user_code import forget_files
 
 _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
@@ -39,6 +40,8 @@ class Evaluation:
         self.name = name or Location.parse(options.data).title
         self._options = options
         self._source = source
+        if args is None:  # it is a job of its own
+            forget_files()
         self._args = args or hook_arguments(options, source)
         self._sampling = sampling_options(options, source, options.samples)
         self._reward = None

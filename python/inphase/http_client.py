@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from inphase import background
 from inphase._engine import InputError
 from inphase.messages import brief
+from inphase.redaction import redacted, remember_url
 
 if TYPE_CHECKING:
     import aiohttp
@@ -28,6 +29,7 @@ def check_url(url: str, option: str) -> None:
         is_valid = False
     if not is_valid:
         raise InputError(f"{option} is not a URL such as http://HOST:PORT/PATH")
+    remember_url(url)
 
 
 def seconds_before_retry(failures: int) -> float:
@@ -36,7 +38,9 @@ def seconds_before_retry(failures: int) -> float:
 
 class BadStatus(InputError):
     def __init__(self, status: int, text: str) -> None:
-        super().__init__(f"the server answered with status {status}: {text[:300]!r}")
+        super().__init__(
+            f"the server answered with status {status}: {redacted(text[:2000])[:300]!r}"
+        )
         self.status = status
 
 
@@ -61,16 +65,16 @@ async def request_json(method: str, url: str, payload: object, key: str | None =
                 if len(body) > MAX_ANSWER_BYTES:
                     raise InputError(f"the answer is longer than {MAX_ANSWER_BYTES >> 20} MiB")
     except aiohttp.ClientResponseError as error:  # its own text has the URL, with any key in it
-        raise InputError(f"the answer is not HTTP: {brief(error.message)}") from None
+        raise InputError(f"the answer is not HTTP: {brief(redacted(error.message))}") from None
     except aiohttp.ClientError as error:
-        raise InputError(f"the request failed: {error}") from None
+        raise InputError(f"the request failed: {redacted(str(error))}") from None
     text = body.decode(errors="replace")
     if answer.status >= 300:
         raise BadStatus(answer.status, text)
     try:
         return json.loads(text or "null")
     except (ValueError, RecursionError):
-        raise InputError(f"the answer is not JSON: {brief(text)}") from None
+        raise InputError(f"the answer is not JSON: {brief(redacted(text[:2000]))}") from None
 
 
 @cache

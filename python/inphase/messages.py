@@ -2,10 +2,17 @@
 
 import difflib
 import os
+import re
 import reprlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+
+from inphase.redaction import redacted
+
+_LONGEST_QUOTE = 2000  # characters
+# Control characters, line separators, and the marks that reorder text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def is_first_rank() -> bool:
@@ -14,15 +21,21 @@ def is_first_rank() -> bool:
 
 
 def say(text: str, *, on_any_rank: bool = False) -> None:
-    """Tell the user something. Standard output is kept for results."""
+    """Tell the user something, in one line. Standard output is kept for results."""
     if on_any_rank or is_first_rank():
-        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one piece, among other ranks'
+        # In one piece, among other ranks'.
+        print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
-    """Print a result, with escapes for the characters that the locale lacks."""
+    """Print a result, with escapes for control characters and those that the locale lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(text, but="\n\t").encode(encoding, "backslashreplace").decode(encoding))
+
+
+def printable(text: str, but: str = "") -> str:
+    """A terminal shows it, and obeys none of it."""
+    return _UNPRINTABLE.sub(lambda c: c[0] if c[0] in but else ascii(c[0])[1:-1], text)
 
 
 class Tally:
@@ -69,8 +82,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's exception as part of a one-line message."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    name, lines = type(error).__name__, str(error).strip().splitlines()
+    return f"{name}: {printable(redacted(lines[0][:_LONGEST_QUOTE]))}" if lines else name
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

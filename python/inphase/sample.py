@@ -32,6 +32,10 @@ class Sample:
     weight_versions: list[str] = field(default_factory=list, compare=False)
     rollout_log_probs: list[float] | None = field(default=None, compare=False)
 
+    # For graders. With None, they go by `prompt` and by `truncated`.
+    starts_in_thought: bool | None = field(default=None, compare=False)  # the prompt opened one
+    ends_mid_turn: bool | None = field(default=None, compare=False)
+
     reward: Any = None
     loss_mask: list[int] | None = None  # for each of the reply's tokens; None trains all
     remove_sample: bool = False

@@ -3,13 +3,17 @@
 import copy
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from inphase import _engine
 from inphase.data import Dataset
+from inphase.graders.final_answer import opens_thought
+from inphase.redaction import storable
 from inphase.sample import Sample
 from inphase.tokenizer import Tokenizer
+
+_PROMPT_END = 4096  # tokens in which an open thought is looked for
 
 
 def response_text(tokenizer: Tokenizer | None, reply: _engine.Reply) -> str:
@@ -27,6 +31,16 @@ class SampleMaker:
     tokenizer: Tokenizer | None
     group_size: int
     renders_prompts: bool  # as slime does: the prompt is the text after the chat template
+    # Why episodes failed, in full, by their index. The notes may be saved, and so hold less.
+    _causes: dict[int | None, str] = field(default_factory=dict)
+
+    def set_cause_aside(self, sample: Sample) -> None:
+        if sample.status == Sample.Status.ABORTED and "failure" in sample.metadata:
+            cause = self._causes[sample.index] = str(sample.metadata["failure"])
+            sample.metadata = sample.metadata | {"failure": storable(cause)}
+
+    def cause_of_abort(self, sample: Sample) -> str:
+        return self._causes.pop(sample.index, sample.metadata.get("failure", "was aborted"))
 
     def place_of(self, group: _engine.Group) -> str:
         return self.data.examples[group.row].place
@@ -45,7 +59,9 @@ class SampleMaker:
         )
 
     def samples_of(self, group: _engine.Group) -> list[Sample]:
-        return [self._sample(group, each) for each in group.samples]
+        ending = self.tokenizer.decode(group.prompt[-_PROMPT_END:]) if self.tokenizer else ""
+        starts_in_thought = opens_thought(ending)
+        return [self._sample(group, each, starts_in_thought) for each in group.samples]
 
     def notes_on(self, group: _engine.Group, sample: Sample, earlier: str, **more: Any) -> str:
         """All that the row and the ids do not tell."""
@@ -82,7 +98,7 @@ class SampleMaker:
             return self.tokenizer.decode(group.prompt)
         return self.data.examples[group.row].prompt
 
-    def _sample(self, group: _engine.Group, source: _engine.Sample) -> Sample:
+    def _sample(self, group: _engine.Group, source: _engine.Sample, in_thought: bool) -> Sample:
         reply, grade = source.reply, source.grade
         notes = json.loads(grade.notes or "{}")
         tokens = reply.tokens
@@ -96,6 +112,8 @@ class SampleMaker:
         sample.tokens = source.prompt + tokens
         sample.response_length = len(tokens)
         sample.truncated = reply.truncated
+        sample.starts_in_thought = notes.get("starts_in_thought", in_thought)
+        sample.ends_mid_turn = notes.get("ends_mid_turn")
         sample.status = Sample.Status(notes.get("status", status))
         sample.weight_versions = [str(version) for version in dict.fromkeys(source.versions)]
         sample.rollout_log_probs = reply.logprobs or None

@@ -76,6 +76,8 @@ class Trackers:
                 resume="allow",
                 dir=self._run,
                 config=config,
+                # It would store the command line and the terminal's text, and any key in them.
+                settings=wandb.Settings(x_disable_meta=True, console="off"),
             )
         except Exception as error:  # the library's errors share no base
             raise InputError(f"cannot start Weights & Biases: {first_line(error)}") from error

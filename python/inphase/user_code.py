@@ -13,28 +13,27 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from urllib.parse import urlsplit
 
 from inphase._engine import InputError, Interrupted
 from inphase.files import read_text
 from inphase.messages import first_line, suggestion
+from inphase.redaction import origin, redacted
 from inphase.rl_options import is_url
 from inphase.slime.modules import provide_slime_modules
+from inphase.stray_forks import ending_forks
 
 _DOTTED_PATH = re.compile(r"[\w-]+(\.[\w-]+)+")
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + "/asyncio")
 # Several hooks in one file share its state, as they would in an imported module.
 _files: dict[Path, tuple[str, ModuleType]] = {}
+_starting_folder: str | None = None
 
 
 def name_of(choice: str | Callable[..., object]) -> str:
-    """For messages and notes. A URL may hold a password or a key, which are left out."""
+    """For messages and notes. Of a URL it keeps only the server, as the rest may hold a key."""
     if not isinstance(choice, str):
         return getattr(choice, "__name__", type(choice).__name__)
-    if not is_url(choice):
-        return choice
-    parts = urlsplit(choice)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return origin(choice) if is_url(choice) else choice
 
 
 def names_a_function(choice: str) -> bool:
@@ -44,8 +43,17 @@ def names_a_function(choice: str) -> bool:
 
 
 def forget_files() -> None:
-    """The next job runs its files afresh."""
+    """The next job runs its files afresh, and finds them from the present folder."""
+    global _starting_folder
+    _starting_folder = os.getcwd()
+    for _, module in _files.values():
+        sys.modules.pop(module.__name__, None)
     _files.clear()
+
+
+def starting_folder() -> str:
+    """Where the job began, even if users' code has called `os.chdir` since."""
+    return _starting_folder or os.getcwd()
 
 
 def load_function(choice: str | Callable[..., object], option: str) -> Callable[..., Any]:
@@ -57,9 +65,12 @@ def load_function(choice: str | Callable[..., object], option: str) -> Callable[
     provide_slime_modules()
     is_file = ":" in choice
     place, _, name = choice.rpartition(":" if is_file else ".")
+    if is_file and starting_folder() != os.getcwd():
+        place = os.path.join(starting_folder(), place)
     source = read_text(place) if is_file else ""
     try:
-        module = _run_file(place, source) if is_file else _import(place)
+        with ending_forks():
+            module = _run_file(place, source) if is_file else _import(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot load {place} for {option}: {located(error)}") from error
     functions: dict[str, Callable[..., Any]] = {
@@ -92,7 +103,7 @@ def located(error: BaseException) -> str:
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith((*_NOT_THE_USERS, "<frozen", importlib.__file__))
     ]
-    text = str(error) if isinstance(error, InputError) else first_line(error)
+    text = redacted(str(error)) if isinstance(error, InputError) else first_line(error)
     if not frames:
         return text
     frame = [frame for frame in frames if frame.filename == frames[0].filename][-1]
@@ -129,7 +140,8 @@ class Hook:
 @contextmanager
 def blamed(title: str) -> Iterator[None]:
     try:
-        yield
+        with ending_forks():
+            yield
     except Interrupted:
         raise
     except (Exception, SystemExit) as error:
@@ -140,18 +152,29 @@ def _run_file(file: str, source: str) -> ModuleType:
     path = Path(file).absolute()
     if path in _files and _files[path][0] == source:
         return _files[path][1]
-    # The prefix keeps a user's math.py or json.py from replacing the standard module.
-    spec = importlib.util.spec_from_file_location(f"inphase_reward_{path.stem}", path)
+    _search_in(str(path.parent))  # as a script can, the file may import its neighbours
+    spec = importlib.util.spec_from_file_location(_module_name(path), path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    _search_in(str(path.parent))  # as a script can, the file may import its neighbours
-    exec(compile(source, file, "exec"), vars(module))
+    try:
+        exec(compile(source, file, "exec"), vars(module))
+    except BaseException:
+        sys.modules.pop(spec.name, None)
+        raise
     _files[path] = source, module
     return module
 
 
+def _module_name(path: Path) -> str:
+    """Its own name lets a spawned process import it, but a math.py must not replace `math`."""
+    importlib.invalidate_caches()
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules
+    found = importlib.util.find_spec(path.stem) if is_free else None
+    return path.stem if found and found.origin == str(path) else f"inphase_reward_{path.stem}"
+
+
 def _import(name: str) -> ModuleType:
-    _search_in(os.getcwd())
+    _search_in(starting_folder())
     importlib.invalidate_caches()
     return importlib.import_module(name)
 

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from edge_support import needs_math_verify
 from inphase import InputError, Sample, graders
-from inphase.graders import verified
 
 
 def score(name, response, label, **metadata):
@@ -35,7 +34,7 @@ def test_math(response, label, expected):
 @needs_math_verify
 def test_math_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(verified.math, r"\boxed{77}", "77").result() == 1
+        assert pool.submit(score, "math", r"\boxed{77}", "77").result() == 1
 
 
 @needs_math_verify
@@ -44,7 +43,7 @@ def test_math_accepts_gsm8k_solutions_and_rejects_changed_ones(public_sets):
         solution = json.loads(line)["answer"]
         working, _, answer = solution.rpartition("####")
         wrong = f"{working}#### {int(answer.replace(',', '')) + 1}"
-        assert (verified.math(solution, solution), verified.math(wrong, solution)) == (1, 0), line
+        assert [score("math", reply, solution) for reply in (solution, wrong)] == [1, 0], line
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from types import FunctionType
 
 import atheris
 from edge_support import make_encoder, write_model_files
-from inphase import InputError
+from inphase import InputError, Sample
 from inphase.data import prompt_set, target_set
 from inphase.files import read_records
-from inphase.graders import boxed, dapo, label_rule, words
+from inphase.graders import GRADERS, grade, label_rule
 from inphase.recipe import train_options
 from inphase.serving.reply_parts import split_reply
 
@@ -45,10 +45,9 @@ def chat_reply(data):
 
 def graded_reply(data):
     reply, _, label = data.decode(errors="replace").partition("|")
-    for grade in (boxed.math, boxed.deepscaler, words.f1, words.exact):
-        assert 0 <= grade(reply, label) <= 1
-    words.gpqa(reply, label, {})
-    dapo.dapo(reply, label)
+    for name in sorted(GRADERS.keys() - {"dapo"}):
+        assert 0 <= grade(name, Sample(response=reply, label=label)) <= 1
+    grade("dapo", Sample(response=reply, label=label))
 
 
 PARSERS = {b"r": rows, b"y": recipe, b"c": chat_reply, b"g": graded_reply}

@@ -1,6 +1,5 @@
 """Episodes that are chats: with an environment, or by an agent that calls a URL."""
 
-import asyncio
 import copy
 import inspect
 from abc import ABC, abstractmethod
@@ -16,7 +15,9 @@ from inphase.messages import brief
 from inphase.rl_options import EpisodeOptions
 from inphase.sample import Sample
 from inphase.serving.requests import Refusal, Served
+from inphase.stray_forks import ending_forks
 from inphase.template import Message
+from inphase.time_limits import Overdue, within
 from inphase.user_code import is_async, load_function, located, name_of, takes
 
 if TYPE_CHECKING:
@@ -26,7 +27,11 @@ if TYPE_CHECKING:
 async def _call(function: Callable[..., Any], *arguments: object) -> Any:
     """A plain function gets a thread, so that it holds up no other episode."""
     if is_async(function):
-        return await function(*arguments)
+        try:
+            with ending_forks():
+                return await function(*arguments)
+        except SystemExit as error:  # it would end the event loop
+            raise RuntimeError(f"it exited with status {error.code}") from None
     result = await background.in_thread(lambda: function(*arguments))
     return await result if inspect.isawaitable(result) else result
 
@@ -68,15 +73,11 @@ class ChatPlayer(ABC):
         """Returns the reward, if it has one."""
 
     async def _in_time(self, transcript: Transcript, work: Any) -> Any:
-        limit = asyncio.timeout(self._options.episode_timeout)
         try:
-            async with limit:
-                return await work
-        except TimeoutError:
-            if not limit.expired():
-                raise
-        transcript.is_cut_off = True
-        return None
+            return await within(self._options.episode_timeout, work)
+        except Overdue:
+            transcript.cut_off()
+            return None
 
 
 class EnvironmentPlayer(ChatPlayer):
@@ -84,15 +85,12 @@ class EnvironmentPlayer(ChatPlayer):
 
     async def _chat(self, transcript: Transcript) -> object:
         seconds = self._options.episode_timeout
-        async with asyncio.timeout(seconds):
-            environment = await _call(self._function, transcript.episode.sample)
+        environment = await within(seconds, _call(self._function, transcript.episode.sample))
         try:
             await self._in_time(transcript, self._take_turns(transcript, environment))
-            async with asyncio.timeout(seconds):
-                return await _call(getattr(environment, "reward", lambda: None))
+            return await within(seconds, _call(getattr(environment, "reward", lambda: None)))
         finally:
-            async with asyncio.timeout(seconds):
-                await _call(getattr(environment, "close", lambda: None))
+            await within(seconds, _call(getattr(environment, "close", lambda: None)))
 
     async def _take_turns(self, transcript: Transcript, environment: Any) -> None:
         prompt = transcript.episode.sample.prompt

@@ -36,13 +36,15 @@ def _piece(sample: Sample, episode: Episode, maker: SampleMaker, served: Served)
     if sample.reward is not None and not isinstance(sample.reward, dict):
         sample.reward = outcome_of(sample.reward, None).number
     status = None if sample.status == Sample.Status.PENDING else sample.status.value
-    texts = {"prompt": sample.prompt, "response": sample.response, "status": status}
+    texts: dict[str, Any] = {"prompt": sample.prompt, "response": sample.response, "status": status}
+    texts |= {"starts_in_thought": sample.starts_in_thought, "ends_mid_turn": sample.ends_mid_turn}
+    maker.set_cause_aside(sample)
     notes = maker.notes_on(episode.group, sample, "", **texts)
 
     cut, turns = len(tokens) - length, episode.turns_within(tokens)
     reply = _engine.Reply(
         tokens[cut:],
-        logprobs,
+        logprobs or _recorded_logprobs(tokens, mask or [1] * length, turns),
         truncated=sample.truncated or sample.status == Sample.Status.TRUNCATED,
         drafted=sum(turn.reply.drafted for turn in turns),
         accepted=sum(turn.reply.accepted for turn in turns),
@@ -51,6 +53,23 @@ def _piece(sample: Sample, episode: Episode, maker: SampleMaker, served: Served)
     versions = _versions(len(tokens), turns, episode)[cut:]
     member = episode.number % maker.group_size
     return _engine.Sample(tokens[:cut], reply, member, mask, grade, versions)
+
+
+def _recorded_logprobs(tokens: list[int], mask: list[int], turns: list[Turn]) -> list[float]:
+    """For a hook that kept none. Empty if it trains a token that was not sampled in that place."""
+    sampled: dict[int, float] = {}
+    for turn in turns:
+        steps = zip(turn.reply.tokens, turn.reply.logprobs, strict=False)
+        for position, (token, logprob) in enumerate(steps, len(turn.prompt)):
+            if tokens[position : position + 1] != [token]:
+                break
+            sampled[position] = logprob
+    positions = range(len(tokens) - len(mask), len(tokens))
+    if any(
+        is_trained and at not in sampled for at, is_trained in zip(positions, mask, strict=True)
+    ):
+        return []
+    return [sampled.get(position, 0.0) for position in positions]
 
 
 def _versions(count: int, turns: list[Turn], episode: Episode) -> list[int]:

@@ -37,6 +37,10 @@ class Transcript:
         self._messages: list[Any] = []
         self._last_was_truncated = False
 
+    def cut_off(self) -> None:
+        """No further turn is begun, even by code that has swallowed its cancellation."""
+        self.is_cut_off, self._turns_left = True, 0
+
     def begin_turn(self, payload: object) -> ChatCompletion:
         fields = Fields(payload)
         if self._turns_left == 0:
@@ -76,6 +80,8 @@ class Transcript:
         sample.response = (last.get("content") or "") if last.get("role") == "assistant" else ""
         sample.metadata = sample.metadata | {"messages": self._messages}
         sample.truncated = self.is_cut_off or self._last_was_truncated
+        # The response is the last message's content, which is without its reasoning.
+        sample.starts_in_thought, sample.ends_mid_turn = False, self._last_was_truncated
         sample.reward = reward
         if failure or not self._pieces:
             sample.status = Sample.Status.ABORTED

@@ -1,65 +1,89 @@
-"""The built-in rewards, by name. Each compares a reply's text with a label."""
+"""The built-in rewards, by name. Each compares a reply's final answer with a label."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inphase._engine import InputError
 from inphase.fields import label_text
-from inphase.graders import boxed, dapo, verified, words
+from inphase.graders import boxed, choices, dapo, verified, words
+from inphase.graders.final_answer import FinalAnswer, final_answer, last_boxes
 from inphase.messages import brief
 from inphase.sample import Sample
+from inphase.time_limits import Overdue, call_within
 
 BOXED = "boxed_"  # before a name: grade only what the reply's last box holds
-
+_SECONDS_FOR_MATHS = 10
 
 # From a row's label and metadata to the check of the label's text, if the row needs such a text.
+# Both raise InputError for a row that cannot be graded, and are quick.
 LabelRule = Callable[[Any, dict[str, Any]], Callable[[str], None] | None]
-
-
-def _any_label(label: str) -> None:
-    """Every row needs a label, but any will do."""
+Grade = Callable[[FinalAnswer, Sample], object]
 
 
 @dataclass(frozen=True)
 class Grader:
-    grade: Callable[[str, Sample], object]
-    check_label: Callable[[str], None] = _any_label
+    grade: Grade
+    label_rule: LabelRule
     key: str | None = None  # of the number, where it returns an object
-    has_other_answer: Callable[[Any, dict[str, Any]], bool] = lambda label, metadata: False
+    # What it needs before a box's content to take that for the answer. None if it reads boxes.
+    lead_in: str | None = ""
 
 
-def _of_texts(compare: Callable[[str, str], object]) -> Callable[[str, Sample], object]:
-    return lambda response, sample: compare(response, label_text(sample.label) or "")
+def _of_texts(compare: Callable[[FinalAnswer, str], object]) -> Grade:
+    return lambda answer, sample: compare(answer, label_text(sample.label) or "")
 
 
-def _any_of_the_labels(response: str, sample: Sample) -> float:
+def _in_time(grade: Grade) -> Grade:
+    """An answer such as 9^{9^{9^9}} is wrong. As a failure, it would escape its low reward."""
+
+    def limited(answer: FinalAnswer, sample: Sample) -> object:
+        import math_verify  # noqa: F401  (with sympy, it takes seconds that are not the reply's)
+
+        try:
+            return call_within(_SECONDS_FOR_MATHS, lambda: grade(answer, sample))
+        except (Overdue, RecursionError, MemoryError, ArithmeticError):
+            return 0.0
+
+    return limited
+
+
+def _always(check: Callable[[str], None]) -> LabelRule:
+    return lambda label, metadata: check
+
+
+def _deepscaler(answer: FinalAnswer, sample: Sample) -> float:
     labels = sample.label if isinstance(sample.label, list) else [sample.label]
-    return max((boxed.deepscaler(response, label_text(each) or "") for each in labels), default=0)
+    return max((boxed.deepscaler(answer, label_text(each) or "") for each in labels), default=0)
 
 
-def _is_a_list_of_labels(label: Any, metadata: dict[str, Any]) -> bool:
-    return isinstance(label, list) and any((label_text(each) or "").strip() for each in label)
+def _deepscaler_rule(label: Any, metadata: dict[str, Any]) -> Callable[[str], None] | None:
+    texts = [label_text(each) or "" for each in label] if isinstance(label, list) else []
+    return None if any(map(boxed.wanted, texts)) else boxed.check_label
 
 
-def _gpqa(response: str, sample: Sample) -> float:
-    return words.gpqa(response, sample.label, sample.metadata)
+def _gpqa(answer: FinalAnswer, sample: Sample) -> float:
+    return choices.gpqa(answer, sample.label, sample.metadata)
 
 
-def _has_answer_in_metadata(label: Any, metadata: dict[str, Any]) -> bool:
-    return any(map(metadata.get, ("correct_letter", "correct_answer", "answer_text")))
+def _gpqa_rule(label: Any, metadata: dict[str, Any]) -> Callable[[str], None] | None:
+    is_in_metadata = any(map(metadata.get, ("correct_letter", "correct_answer", "answer_text")))
+    if not is_in_metadata and not (label_text(label) or "").strip():
+        return lambda text: None  # the row is refused for its missing label
+    choices.check_row(label, metadata)
+    return None
 
 
 _OURS = {
-    "math": Grader(_of_texts(verified.math), verified.check_math_label),
-    "exact": Grader(_of_texts(words.exact)),
+    "math": Grader(_in_time(_of_texts(verified.math)), _always(verified.check_label), lead_in=None),
+    "exact": Grader(_of_texts(words.exact), _always(words.check_exact_label)),
 }
 _SLIMES = {
-    "slime-math": Grader(_of_texts(boxed.math)),
-    "deepscaler": Grader(_any_of_the_labels, has_other_answer=_is_a_list_of_labels),
-    "dapo": Grader(_of_texts(dapo.dapo), dapo.check_label, key="score"),
-    "f1": Grader(_of_texts(words.f1)),
-    "gpqa": Grader(_gpqa, has_other_answer=_has_answer_in_metadata),
+    "slime-math": Grader(_in_time(_of_texts(boxed.math)), _always(boxed.check_label), lead_in=None),
+    "deepscaler": Grader(_in_time(_deepscaler), _deepscaler_rule, lead_in=None),
+    "dapo": Grader(_of_texts(dapo.dapo), _always(dapo.check_label), "score", "Answer: "),
+    "f1": Grader(_of_texts(words.f1), _always(words.check_f1_label)),
+    "gpqa": Grader(_gpqa, _gpqa_rule, lead_in="Answer: "),
 }
 GRADERS = _OURS | _SLIMES
 
@@ -75,10 +99,8 @@ def from_rm_type(rm_type: str) -> str:
 
 def grade(name: str, sample: Sample) -> object:
     name, grader = _for_row(name, sample.metadata)
-    is_boxed = name.startswith(BOXED)
-    return grader.grade(
-        (boxed.last_box(sample.response) or "") if is_boxed else sample.response, sample
-    )
+    answer = final_answer(sample)
+    return grader.grade(_only_boxes(answer, grader) if name.startswith(BOXED) else answer, sample)
 
 
 def number_from(name: str, sample: Sample, key: str | None) -> object:
@@ -88,11 +110,16 @@ def number_from(name: str, sample: Sample, key: str | None) -> object:
 
 
 def label_rule(name: str) -> LabelRule:
-    def check_for(label: Any, metadata: dict[str, Any]) -> Callable[[str], None] | None:
-        _, grader = _for_row(name, metadata)
-        return None if grader.has_other_answer(label, metadata) else grader.check_label
+    return lambda label, metadata: _for_row(name, metadata)[1].label_rule(label, metadata)
 
-    return check_for
+
+def _only_boxes(answer: FinalAnswer, grader: Grader) -> FinalAnswer:
+    contents = last_boxes(answer.text)
+    if not contents:
+        return FinalAnswer("")
+    if grader.lead_in is None:  # of a cut-off reply, such a grader reads only the boxes
+        return replace(answer, is_cut_off=True)
+    return FinalAnswer(grader.lead_in + contents[0] if len(contents) == 1 else "")
 
 
 def _for_row(name: str, metadata: dict[str, Any]) -> tuple[str, Grader]:

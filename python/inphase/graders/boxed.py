@@ -6,6 +6,12 @@ expressions. Unlike Math-Verify, this wants fractions reduced and integers writt
 
 import re
 from contextlib import suppress
+from decimal import Decimal
+
+from inphase._engine import InputError
+from inphase.graders.equality import has_anagram
+from inphase.graders.final_answer import FinalAnswer, boxes, is_hedge, last_boxes
+from inphase.messages import brief
 
 _TEXT_WRAPPER = re.compile(r"\\text\{(.+)\}")
 _DECORATION = re.compile(r"\n|\\!|\\left|\\right|\^\{\\circ\}|\^\\circ|\\\$|\\%")
@@ -22,33 +28,47 @@ _LIST = re.compile(r"[(\[]([^()\[\]]+)[)\]]")
 # sympy's parser evaluates Python, so it sees nothing but arithmetic.
 _ARITHMETIC = re.compile(r"([a-z0-9+\-*/^()!]|\.(?![a-z]))+")
 _COSTLY = re.compile(r"\^[{(]|\^\d+\^|\^\d\d|\*\*")
+_LONGEST_INTEGER = 4000  # digits
 
 
 def last_box(text: str) -> str | None:
-    _, found, rest = text.rpartition("\\boxed")
-    if not found or not rest.startswith("{"):
-        return None
-    depth = 0
-    for brace in re.finditer("[{}]", rest):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return rest[1 : brace.start()]
-    return None
+    found = boxes(text)
+    return found[-1].content if found else None
 
 
-def math(response: str, label: str) -> float:
-    given = last_box(response)
-    wanted = last_box(label) if "\\boxed" in label else label
-    if given is None or not wanted:
-        return 0.0
-    return float(_tidy(given) == _tidy(wanted) or _equal_as_values(_plain(given), _plain(wanted)))
+def math(answer: FinalAnswer, label: str) -> float:
+    offered, right = last_boxes(answer.text), wanted(label)
+    return float(bool(offered and right) and all(_matches(each, right) for each in offered))
 
 
-def deepscaler(response: str, label: str) -> float:
-    if "</think>" in response:
-        return math(response.rpartition("</think>")[2], label)
-    _, found, rest = response.partition("###Response")
-    return math(rest.partition("###Response")[0], label) if found else 0.0
+def deepscaler(answer: FinalAnswer, label: str) -> float:
+    if answer.follows_thought:
+        return math(answer, label)
+    response = answer.text.partition("###Response")[2].partition("###Response")[0]
+    return math(FinalAnswer(response), label)
+
+
+def wanted(label: str) -> str:
+    """Empty if no box could match it."""
+    if "\\boxed" in label:
+        return (last_box(label) or "").strip()
+    return "" if "####" in label else label.strip()
+
+
+def check_label(label: str) -> None:
+    if not wanted(label):
+        advice = "; --reward math reads what follows ####" if "####" in label else ""
+        raise InputError(f"holds no answer that a box could match: {brief(label)}{advice}")
+
+
+def _matches(given: str, right: str) -> bool:
+    if given.strip() == right:
+        return True
+    # Tidying would take the " or 6" of `5 \text{ or } 6` for a unit.
+    has_second_value = is_hedge(given) or re.search(r"\\text\{ [^{}]*\}[^^]*\d", given)
+    if not (has_second_value and not is_hedge(right)) and _tidy(given) == _tidy(right) != "":
+        return True
+    return not has_anagram(given, right) and _equal_as_values(_plain(given), _plain(right))
 
 
 def _unwrapped(answer: str) -> str:
@@ -99,10 +119,14 @@ def _without_latex(text: str) -> str:
 
 def _as_integer(text: str) -> int | None:
     try:
-        number = float(_THOUSANDS_COMMA.sub("", text))
-        return round(number) if abs(number - round(number)) <= 1e-7 else None
-    except (ValueError, OverflowError):
+        number = Decimal(_THOUSANDS_COMMA.sub("", text))
+        if number.adjusted() > _LONGEST_INTEGER:
+            return None
+        whole = round(number)
+    except (ValueError, ArithmeticError):
         return None
+    # The allowance is for rounding, and does not make a small number zero.
+    return whole if number == whole or (whole and abs(number - whole) <= 1e-7) else None
 
 
 def _items(text: str) -> list[str]:
@@ -111,23 +135,23 @@ def _items(text: str) -> list[str]:
     return listed[1].split(",") if listed else [text]
 
 
-def _equal_as_values(given: str, wanted: str) -> bool:
-    if given == wanted or not given or not wanted:
-        return given == wanted
-    ours, theirs = _items(given), _items(wanted)
-    same_brackets = (given[0], given[-1]) == (wanted[0], wanted[-1])
+def _equal_as_values(given: str, right: str) -> bool:
+    if given == right or not given or not right:
+        return given == right != ""
+    ours, theirs = _items(given), _items(right)
+    same_brackets = (given[0], given[-1]) == (right[0], right[-1])
     if len(ours) != len(theirs) or (len(theirs) > 1 and not same_brackets):
         return False
     return all(map(_equal_items, ours, theirs))
 
 
-def _equal_items(given: str, wanted: str) -> bool:
-    if _FRACTION.fullmatch(given) and _FRACTION.fullmatch(wanted):
-        return given == wanted
-    integers = _as_integer(given), _as_integer(wanted)
+def _equal_items(given: str, right: str) -> bool:
+    if _FRACTION.fullmatch(given) and _FRACTION.fullmatch(right):
+        return given == right
+    integers = _as_integer(given), _as_integer(right)
     if integers != (None, None):
         return integers[0] == integers[1]
-    return _vanishes(f"({wanted})-({given})")
+    return _vanishes(f"({right})-({given})")
 
 
 def _vanishes(difference: str) -> bool:

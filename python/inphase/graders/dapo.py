@@ -1,12 +1,16 @@
 """DAPO's reward: the integer on the last line that says "Answer:"."""
 
 import re
+from decimal import Decimal
 from typing import Any
 
 from inphase._engine import InputError
+from inphase.graders.final_answer import MOST_REVISIONS, FinalAnswer, is_hedge
 from inphase.messages import brief
 
 _TAIL = 300  # characters that are read
+_LONGEST_LABEL = 300  # digits
+_SEVERAL = re.compile(r"\d\$?(\s+|, +|\s*(;|and)\s*)\$?-?(?!\d{3}\b)\d")
 _ANSWER = re.compile(r"answer\s*:\s*([^\n]+)", re.IGNORECASE)
 # What DAPO's rules drop around a number: some units and nouns, and some of LaTeX.
 _DROPPED = re.compile(
@@ -16,9 +20,12 @@ _DROPPED = re.compile(
 )
 
 
-def dapo(response: str, label: str) -> dict[str, Any]:
-    answers = _ANSWER.findall(response[-_TAIL:])
-    given = _bare(answers[-1]) if answers else "[INVALID]"
+def dapo(answer: FinalAnswer, label: str) -> dict[str, Any]:
+    text = answer.text[-_TAIL:]
+    lines = _ANSWER.findall(text[: text.rfind("\n") + 1] if answer.is_cut_off else text)
+    is_list = len(set(map(_bare, lines))) > MOST_REVISIONS
+    is_single = lines and not (is_list or is_hedge(lines[-1]) or _SEVERAL.search(lines[-1]))
+    given = _bare(lines[-1]) if is_single else "[INVALID]"
     is_right = given == _integer(label)
     return {"score": 1.0 if is_right else -1.0, "acc": is_right, "pred": given}
 
@@ -29,9 +36,13 @@ def check_label(label: str) -> None:
 
 def _integer(label: str) -> str:
     try:
-        return str(int(float(_bare(label))))
-    except (ValueError, OverflowError):
-        raise InputError(f"is not the integer that the dapo reward needs: {brief(label)}") from None
+        number = Decimal(_bare(label))
+        is_list = _SEVERAL.search(label) or re.search(r"\d,(?!\d{3}\b)\d", label)
+        if not is_list and number.adjusted() < _LONGEST_LABEL and number == int(number):
+            return str(int(number))
+    except (ValueError, ArithmeticError):
+        pass
+    raise InputError(f"is not the integer that the dapo reward needs: {brief(label)}")
 
 
 def _bare(answer: str) -> str:
@@ -41,4 +52,4 @@ def _bare(answer: str) -> str:
         text = maths[1]
     text = re.sub(r"\\(?:text|textbf|overline)\{(.*?)\}", r"\1", text)
     text = re.sub(r"\\boxed\{(.*)\}", r"\1", text).replace("$", "").strip()
-    return text.replace(",", "") if text.replace(",", "").isdigit() else text
+    return text.replace(",", "") if text.replace(",", "").removeprefix("-").isdigit() else text

@@ -1,57 +1,52 @@
-"""The `math` reward, by Math-Verify."""
+"""The `math` reward: the reply's conclusion, compared with the label's as mathematics."""
 
 import re
-import threading
-from functools import lru_cache
-from typing import Any
 
 from inphase._engine import InputError
-from inphase.graders.words import after_thinking
+from inphase.graders.equality import are_equal
+from inphase.graders.final_answer import END_THINK, FinalAnswer, is_hedge, last_boxes
+from inphase.graders.prose import conclusions
 from inphase.messages import brief
 
-_NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
-# Only a number at the very end counts, as "####" also starts a heading in Markdown.
-_GSM8K_ENDING = re.compile(rf"####\s*\$?({_NUMBER})\.?\s*$")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_DELIMITED = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\\(.+\\\)|\\\[.+\\\]", re.DOTALL)
+_PROSE = re.compile(r"(?<![\\A-Za-z])([A-Za-z]{2,}[,.]? +){2}[A-Za-z]{2}")
+_MOST_ANSWERS = 20
+_LONGEST_WORDING = 8  # words
 
 
-def math(response: str, label: str) -> float:
-    import math_verify
+def math(answer: FinalAnswer, label: str) -> float:
+    given, wanted = conclusions(answer), _wanted(label)
+    if not given or len(given) > _MOST_ANSWERS:
+        return 0.0
+    has_several = bool(re.search(r",|\\pm|\\cup", wanted)) or is_hedge(wanted)
+    if not has_several and any(map(is_hedge, given)):
+        return 0.0
+    if all(are_equal(_without_commas(each), wanted) for each in given):
+        return 1.0
+    return float(len(given) > 1 and are_equal(", ".join(given), wanted))
 
-    answer = after_thinking(response)
-    if ending := _GSM8K_ENDING.search(answer):
-        answer = _boxed(ending[1])
-    found = math_verify.parse(answer, parsing_timeout=_timeout_seconds())
-    return float(math_verify.verify(_parse_label(label), found, timeout_seconds=_timeout_seconds()))
 
-
-def check_math_label(label: str) -> None:
+def check_label(label: str) -> None:
     """A label that cannot be read would score every reply zero."""
-    if not re.fullmatch(_NUMBER, _final_answer(label)) and not _parse_label(label):
+    if not _wanted(label):
         raise InputError(f"holds no answer that the math reward can read: {brief(label)}")
 
 
-@lru_cache(maxsize=4096)
-def _parse_label(label: str) -> Any:
-    import math_verify
-
-    answer = _final_answer(label)
-    if not answer:
-        return []
-    # math-verify looks for maths within prose, and misses a bare expression such as \sqrt{2}.
-    is_delimited = "\\boxed" in answer or answer.count("$") - answer.count("\\$") >= 2
-    text = answer if is_delimited else _boxed(answer)
-    return math_verify.parse(text, parsing_timeout=_timeout_seconds())
-
-
-def _final_answer(label: str) -> str:
-    return label.rpartition("####")[2].strip()
+def _wanted(label: str) -> str:
+    """A label is a bare answer, or a solution that marks one."""
+    text = label.rpartition(END_THINK)[2].rpartition("####")[2].strip()
+    if "\\boxed" in text:
+        return ", ".join(map(_without_commas, last_boxes(text))).strip()
+    is_prose = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text))
+    if _DELIMITED.search(text) or (
+        is_prose and re.search(r"\d", text) and "answer" in text.lower()
+    ):
+        return ", ".join(map(_without_commas, conclusions(FinalAnswer(text))))
+    if is_prose and len(text.split()) > _LONGEST_WORDING:
+        return ""
+    return _without_commas(text) if re.search(r"[^\s.,;:?{}$]", text) else ""
 
 
-def _boxed(answer: str) -> str:
-    plain = answer.replace(",", "") if re.fullmatch(_NUMBER, answer) else answer
-    return f"\\boxed{{{plain}}}"
-
-
-def _timeout_seconds() -> int | None:
-    """math-verify times out by a signal, which only the main thread can have."""
-    return 5 if threading.current_thread() is threading.main_thread() else None
+def _without_commas(answer: str) -> str:
+    return answer.replace(",", "") if _THOUSANDS.fullmatch(answer.strip()) else answer

@@ -1,92 +1,45 @@
-"""Rewards that compare words: exact, f1 and gpqa."""
+"""Rewards that compare words: exact and f1."""
 
 import re
 import string
 from collections import Counter
-from typing import Any
 
-_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
-_CHOICE_PHRASES = (
-    r"(?:answer|option|choice)\s*(?:is|:)?\s*([a-z])",
-    r"([a-z])\s*is\s*(?:the)?\s*correct",
-    r"final\s*(?:answer|option)\s*(?:is|:)?\s*([a-z])",
+from inphase._engine import InputError
+from inphase.graders.final_answer import END_THINK, THINK, FinalAnswer
+from inphase.messages import brief
+
+# A minus sign or a decimal point is a part of its number.
+_PUNCTUATION = re.compile(
+    rf"((?<!\w)-(?=\d)|(?<=\d)\.(?=\d))|[{re.escape(string.punctuation)}]",
 )
+_ARTICLES = {"a", "an", "the"}
+_ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
 
 
-def after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
+def exact(answer: FinalAnswer, label: str) -> float:
+    return float(answer.text.strip() == label.strip())
 
 
-def exact(response: str, label: str) -> float:
-    return float(after_thinking(response).strip() == label.strip())
+def check_exact_label(label: str) -> None:
+    if THINK in label or END_THINK in label:
+        raise InputError(f"holds a thought, but only what follows one is compared: {brief(label)}")
 
 
-def f1(response: str, label: str) -> float:
-    given, wanted = _bag_words(response), _bag_words(label)
+def f1(answer: FinalAnswer, label: str) -> float:
+    given, wanted = _words(answer.text), _words(label)
+    if set(wanted) - _ARTICLES:  # else the label is one, such as the choice A
+        given, wanted = ([w for w in words if w not in _ARTICLES] for words in (given, wanted))
     if given != wanted and (given in _ALL_OR_NOTHING or wanted in _ALL_OR_NOTHING):
         return 0.0
     shared = (Counter(given) & Counter(wanted)).total()
     return 2 * shared / (len(given) + len(wanted)) if shared else 0.0
 
 
-def gpqa(response: str, label: Any, metadata: dict[str, Any]) -> float:
-    """The chosen letter decides. Without one, the reply must contain the answer's text."""
-    choices = _choices(metadata)
-    letters = list(choices) or _letters(metadata, 10)
-    right = _right_letter(label, metadata, choices, letters)
-    answer = after_thinking(response)
-    chosen = _chosen_letter(answer, letters)
-    if right and chosen:
-        return float(chosen == right)
-    texts = [choices.get(right), metadata.get("correct_answer"), metadata.get("answer_text")]
-    if isinstance(label, str) and label.strip().upper() not in letters:  # any word may hold one
-        texts.append(label)
-    wanted = filter(None, (_plain(str(text)) for text in texts if text))
-    return float(any(text in _plain(answer) for text in wanted))
+def check_f1_label(label: str) -> None:
+    check_exact_label(label)
+    if not _words(label):
+        raise InputError(f"has only punctuation, which f1 drops: {brief(label)}")
 
 
-def _bag_words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
-
-
-def _plain(text: str) -> str:
-    return " ".join(re.findall("[a-z0-9]+", text.lower()))
-
-
-def _letters(metadata: dict[str, Any], count: int) -> list[str]:
-    given = metadata.get("valid_letters") or string.ascii_uppercase[:count]
-    return [str(letter).upper() for letter in given]
-
-
-def _choices(metadata: dict[str, Any]) -> dict[str, Any]:
-    """The options' texts by their letters."""
-    given = metadata.get("choices") or []
-    letters = _letters(metadata, len(given))
-    if isinstance(given, dict):
-        keyed = {str(letter).upper(): text for letter, text in given.items()}
-        if keyed.keys() == set(letters):
-            return {letter: keyed[letter] for letter in letters}
-        given = given.values()
-    return dict(zip(letters, given, strict=False))
-
-
-def _right_letter(
-    label: Any, metadata: dict[str, Any], choices: dict[str, Any], letters: list[str]
-) -> str:
-    if isinstance(label, int | float) and 0 <= label < len(letters):
-        return letters[int(label)]
-    if isinstance(stated := metadata.get("correct_letter"), str) and stated.strip():
-        return stated.strip().upper()
-    if not isinstance(label, str):
-        return ""
-    if label.strip().upper() in letters:
-        return label.strip().upper()
-    return next((k for k, text in choices.items() if _plain(str(text)) == _plain(label)), "")
-
-
-def _chosen_letter(answer: str, letters: list[str]) -> str:
-    phrases = (re.search(phrase, answer, re.IGNORECASE) for phrase in _CHOICE_PHRASES)
-    candidates = [found[1].upper() for found in phrases if found]
-    candidates += reversed(re.findall(r"\b[A-Z]\b", answer))
-    return next((letter for letter in candidates if letter in letters), "")
+def _words(text: str) -> list[str]:
+    return _PUNCTUATION.sub(r"\1", text.lower()).split()

@@ -9,6 +9,7 @@ from typing import Any
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.notes import Notes
+from inphase.redaction import storable, without_paths
 from inphase.run_folder import MARKER, MetricsLog, check_folder
 from inphase.saved_replies import reply_files
 
@@ -54,7 +55,7 @@ def _options(run: Path) -> dict[str, str]:
         options = Notes.of_checkpoint(checkpoint).options if checkpoint else {}
     except InputError:  # the plots are still worth having
         return {}
-    return {name: json.dumps(value).strip('"') for name, value in options.items()}
+    return {name: without_paths(json.dumps(value)).strip('"') for name, value in options.items()}
 
 
 def _replies(run: Path, room: int) -> dict[str, Any]:
@@ -85,5 +86,8 @@ def _read_groups(path: Path) -> list[Any]:
             is_whole = False
         if not is_whole:
             raise InputError(f"{path}:{number}: not a group of replies; remove the line")
+        for reply in group["replies"]:  # older files hold an exception's whole line
+            if reply.get("failure"):
+                reply["failure"] = storable(str(reply["failure"]))
         groups.append(group)
     return groups

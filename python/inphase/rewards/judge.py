@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from inphase import _engine, background
 from inphase._engine import InputError
 from inphase.messages import brief, say
+from inphase.redaction import redacted, storable
 from inphase.rewards.filters import Filter
 from inphase.rewards.reward import Outcome, Reward, outcome_of
 from inphase.rewards.runners import Inbox
@@ -108,7 +109,7 @@ class Judge:
 
     def _unasked(self, sample: Sample) -> Outcome:
         if sample.status == Sample.Status.ABORTED:
-            cause = sample.metadata.get("failure", "was aborted")
+            cause = self._maker.cause_of_abort(sample)
             return Outcome(failure=f"is missing, as the episode {cause},")
         if sample.reward is None and not self._needs_rewards:
             return Outcome(0.0)
@@ -124,7 +125,7 @@ class Judge:
         rewarded = []
         for sample, outcome in zip(case.samples, outcomes, strict=True):
             self._account_for(group, sample, outcome)
-            if not isinstance(sample.reward, dict):
+            if outcome.failure or not isinstance(sample.reward, dict):
                 sample.reward = None if outcome.failure else outcome.number
             if not outcome.failure:
                 rewarded.append(sample)
@@ -147,7 +148,7 @@ class Judge:
             group,
             sample,
             piece.grade.notes,
-            failure=outcome.failure.rstrip(",") or None,
+            failure=storable(outcome.failure) or None,
             repetitive=_is_repetitive(sample.response) or None,
         )
         teacher = sample.teacher_log_probs if self._teacher else None
@@ -159,7 +160,7 @@ class Judge:
             return
         name = self._reward.name if self._reward else "of the episode"
         message = (
-            f"{self._maker.place_of(group)}: the reward {name} {outcome.failure} "
+            f"{self._maker.place_of(group)}: the reward {name} {redacted(outcome.failure)} "
             f"on the reply {brief(sample.response)}"
         )
         failed, window = sum(self._recent), self._recent.maxlen or 1

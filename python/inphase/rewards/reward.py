@@ -11,19 +11,12 @@ from inphase.graders import label_rule
 from inphase.http_client import CONNECTIONS, seconds_before_retry
 from inphase.messages import brief
 from inphase.rewards.function import find_reward
-from inphase.rewards.runners import (
-    Inbox,
-    OnCallersThread,
-    OnLoop,
-    OnThreads,
-    Overdue,
-    Raised,
-    Runner,
-)
+from inphase.rewards.runners import Inbox, OnCallersThread, OnLoop, OnThreads, Raised, Runner
 from inphase.rewards.workers import InProcesses
 from inphase.rl_options import RewardOptions, is_url
 from inphase.sample import Sample
 from inphase.source import ModelSource
+from inphase.time_limits import Overdue
 from inphase.user_code import located
 
 _WORKERS_WHEN_AHEAD = 4

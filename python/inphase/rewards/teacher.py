@@ -6,8 +6,8 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.http_client import CONNECTIONS, check_url, post_json, seconds_before_retry
-from inphase.rewards.runners import Overdue, within
 from inphase.sample import Sample
+from inphase.time_limits import Overdue, within
 from inphase.user_code import name_of
 
 _SECONDS = 600
@@ -38,7 +38,7 @@ class RemoteTeacher:
                 async with self._turns:
                     return await within(_SECONDS, post_json(self._url, payload))
             except (InputError, Overdue) as error:
-                cause = str(error) or f"no answer within {_SECONDS} s"
+                cause = str(error)
         raise InputError(f"--teacher {name_of(self._url)} failed {_TRIES} times: {cause}")
 
     def _read(self, answer: Any, sample: Sample) -> list[float]:

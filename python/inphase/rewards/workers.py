@@ -15,7 +15,9 @@ from inphase import background, children
 from inphase.children import Process
 from inphase.messages import first_line
 from inphase.rewards.function import find_reward
-from inphase.rewards.runners import Raised, within
+from inphase.rewards.runners import Raised
+from inphase.stray_forks import ending_forks
+from inphase.time_limits import within
 from inphase.user_code import located
 
 _LENGTH = struct.Struct("<Q")
@@ -119,8 +121,9 @@ def serve() -> None:
         answers.flush()
         argument = _read(questions)
         try:
-            value = reward.call(argument)
-            value = loop.run_until_complete(value) if reward.is_async else value
+            with ending_forks():
+                value = reward.call(argument)
+                value = loop.run_until_complete(value) if reward.is_async else value
         except (Exception, SystemExit) as error:
             answer = _framed((f"raised {located(error)}", None, None))
             continue

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from inphase import graders
 from inphase._engine import InputError
 from inphase.episodes.hook_player import HOST, current_route
-from inphase.graders import boxed, dapo
+from inphase.graders import boxed
 from inphase.http_client import post_json
 from inphase.sample import Sample
 
@@ -16,15 +16,15 @@ extract_answer = boxed.last_box
 
 
 def grade_answer_verl(solution_str: str, ground_truth: object) -> bool:
-    return bool(boxed.math(solution_str, str(ground_truth)))
+    return bool(graders.grade("slime-math", Sample(response=solution_str, label=str(ground_truth))))
 
 
 def get_deepscaler_rule_based_reward(response: str, label: object) -> object:
     return graders.grade("deepscaler", Sample(response=response, label=label))
 
 
-def compute_score(solution_str: str, ground_truth: object) -> dict[str, Any]:
-    return dapo.dapo(solution_str, str(ground_truth))
+def compute_score(solution_str: str, ground_truth: object) -> object:
+    return graders.grade("dapo", Sample(response=solution_str, label=str(ground_truth)))
 
 
 async def async_rm(args: Any, sample: Sample, **_: object) -> object:

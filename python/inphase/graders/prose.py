@@ -1,0 +1,113 @@
+"""Finds the value with which a solution concludes, whether or not it is in a box."""
+
+import re
+
+from inphase.graders.final_answer import MOST_REVISIONS, FinalAnswer, boxes, is_denial, last_boxes
+
+_TAIL = 4000  # characters of prose that are read
+_REACH = 50  # characters from the word "answer" to its value
+_DIGITS = r"(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)"
+_NUMBER = rf"(?:{_DIGITS}(?:\.\d+|,\d\d?(?![\d,]))?|\.\d+)(?:[eE][+-]?\d+)?"
+_TERM = rf"(?:\\[dt]?frac\{{[^{{}}]+\}}\{{[^{{}}]+\}}|\\sqrt\{{[^{{}}]+\}}|{_NUMBER})"
+_OPERATOR = r" ?(?:[-+*/^\N{MULTIPLICATION SIGN}÷]|\\times|\\cdot|x(?= ?10\^)) ?"
+_OPERAND = rf"(?:-?{_TERM}|[({{]-?{_TERM}(?:{_OPERATOR}{_TERM})*[)}}])"
+_VALUE = re.compile(
+    r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.+?)\\\]|\\\((?P<c>.+?)\\\)"
+    # A dollar sign before a number, with a space before the next one, is money.
+    r"|(?<![\\\d])\$(?P<d>[^\s$](?:[^$\n]*[^\s$\\=(<*+/-])?| [^$\n]+ )\$(?!\d)"
+    rf"|(?<![\w.^])(?P<e>(?:-\$?)?{_TERM}(?:{_OPERATOR}{_OPERAND})*(?: ?\\?%| percent\b)?)",
+    re.DOTALL,
+)
+# Only a number at the very end counts, as "####" also starts a heading in Markdown.
+_GSM8K_ENDING = re.compile(rf"####\s*\$?(-?{_NUMBER})\.?\s*$")
+_ANSWER = re.compile(r"(final )?answer(?: is\b|\W{0,3}:|>)?", re.IGNORECASE)
+_LINK = re.compile(
+    r"[\s,;*$(-]*(?:and|(?:[a-z]+ ){0,2}?(?:or|maybe|perhaps|possibly)\b(?: [a-z]+){0,3})?[\s,*$]*",
+    re.IGNORECASE,
+)
+_WORKING = re.compile(r"[^\n.=]{0,20}=[\s$*]*")
+_BARE = re.compile(r"[^\n]{1,200}")
+_SENTENCE = re.compile(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", re.IGNORECASE)
+
+Match = re.Match[str]
+
+
+def conclusions(answer: FinalAnswer) -> list[str]:
+    """In LaTeX. Several, if it offers several side by side."""
+    text = answer.text.replace("\N{MINUS SIGN}", "-")
+    if answer.is_cut_off and not boxes(text):
+        text = text[: text.rfind("\n") + 1]
+    found = boxes(text)
+    rest = text[found[-1].end if found else 0 :][-_TAIL:]
+    if (ending := _GSM8K_ENDING.search(rest)) and not (found and answer.is_cut_off):
+        return [_as_latex(ending[1])]
+    values = list(_VALUE.finditer(rest))
+    statements = [(word, _value_after(word, values)) for word in _ANSWER.finditer(rest)]
+    stated = [index for word, index in statements if index is not None and (word[1] or not found)]
+    if found and (answer.is_cut_off or not stated):
+        return last_boxes(text)
+    if stated:
+        is_list = len({_content(values[index]) for index in stated}) > MOST_REVISIONS
+        return [] if is_list and _are_adjacent(stated) else _offered(values, stated[-1])
+    if answer.is_cut_off or "\\boxed" in rest:
+        return []
+    words = _in_words(rest[statements[-1][0].end() :] if statements else rest)
+    if words and (statements or not values or not re.search(r"[\s$]|\\[(\[]", words)):
+        return [words]
+    return _offered(values, len(values) - 1) if values else []
+
+
+def _value_after(word: Match, values: list[Match]) -> int | None:
+    """In "the answer is 3 + 4 = 7", that is 7."""
+    index = next((n for n, value in enumerate(values) if value.start() >= word.end()), None)
+    if index is None:
+        return None
+    gap = word.string[word.end() : values[index].start()]
+    if len(gap) > _REACH or re.search(r"\w[.!?]\s|\w\n", gap):
+        return None
+    while index + 1 < len(values) and _WORKING.fullmatch(_gap(values, index)):
+        index += 1
+    return index
+
+
+def _are_adjacent(stated: list[int]) -> bool:
+    """With other values between them, they answer the steps of a solution."""
+    return stated[-1] - stated[-1 - MOST_REVISIONS] <= MOST_REVISIONS
+
+
+def _offered(values: list[Match], index: int) -> list[str]:
+    first = last = index
+    while first and _LINK.fullmatch(_gap(values, first - 1)):
+        first -= 1
+    while last + 1 < len(values) and _LINK.fullmatch(_gap(values, last)):
+        last += 1
+    # "On day 3, 42 are left" is no list.
+    if last - first == 1 and not re.search("[a-z]", _gap(values, first), re.IGNORECASE):
+        is_alone = not re.search(r"\w", values[last].string[values[last].end() :])
+        if not (is_alone and _gap(values, first).strip() == ","):
+            first = last = index
+    text = values[index].string
+    is_question = re.match(r"[\s*]*\?", text[values[last].end() :])
+    if is_question or is_denial(text[: values[first].start()]):
+        return []
+    return list(dict.fromkeys(map(_content, values[first : last + 1])))
+
+
+def _gap(values: list[Match], index: int) -> str:
+    return values[index].string[values[index].end() : values[index + 1].start()]
+
+
+def _content(value: Match) -> str:
+    return _as_latex(value["e"]) if value["e"] else value[value.lastgroup or 0].strip()
+
+
+def _as_latex(plain: str) -> str:
+    text = re.sub(r"(?<=\d)[, ](?=\d{3}(?!\d))|\$", "", plain).replace(",", ".")
+    text = re.sub(r" ?(\\?%|percent)", r"\\%", re.sub("[x\N{MULTIPLICATION SIGN}]", "*", text))
+    return re.sub(r"\^ ?\(?(-?[\d.]+)\)?", r"^{\1}", text.replace("÷", "/"))
+
+
+def _in_words(text: str) -> str:
+    """A short answer that is no sentence, such as `east` or `x+1`."""
+    text = text.removesuffix("</answer>").strip(" \n\t*:").removesuffix(".").strip("*")
+    return text if _BARE.fullmatch(text) and not _SENTENCE.search(text) else ""
