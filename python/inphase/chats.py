@@ -1,45 +1,45 @@
-"""A row's messages, from OpenAI's or ShareGPT's spelling to the one that templates take."""
+"""A row's messages, from the spellings of other programs to the one that templates take."""
 
-import json
 from typing import Any
 
-from inphase.fields import label_text
 from inphase.files import Record, unwrapped
+from inphase.message_parts import Parts, content_text, function_calls, sorted_parts, tool_call
 from inphase.messages import brief
-from inphase.template import Message, Tools
+from inphase.template import REASONING_KEYS, Message, Tools
+from inphase.turn_weights import Needs, Ranges, settle_weights, weight_of
 
 # Templates skip a message whose role they do not know, without a word.
 _ROLES = ("system", "user", "assistant", "tool")
+_CALLERS = ("function_call", "tool_call")
+_RESULTS = ("observation", "observations", "function", "function_response", "tool_response")
 _OTHER_ROLES = {
     "developer": "system",
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys((*_RESULTS, "ipython"), "tool"),
 }
 _KEYS = {"from": "role", "value": "content", "role": "role", "content": "content"}
 
 
-class _Needs(Exception):
-    """Says what a message should have had, and what it has."""
-
-
-def messages(record: Record, field: str) -> list[Message]:
-    value = unwrapped(record.fields[field])
+def messages(record: Record, field: str, value: Any = None) -> list[Message]:
+    """Those in `value`, if it is given in place of the field's own."""
+    value = unwrapped(record.fields[field]) if value is None else value
     if not isinstance(value, list) or not value:
         raise record.error(field, f"must be a list of messages, got {brief(value)}")
     chat: list[Message] = []
-    try:
-        for item in value:
-            chat.append(_message(item))
-    except _Needs as fault:
-        needs, got = fault.args
-        problem = f"message {len(chat) + 1} needs {needs}, got {brief(got)}"
-        raise record.error(field, problem) from None
+    for number, item in enumerate(value, start=1):
+        try:
+            _append(chat, item)
+        except Needs as fault:
+            needs, got = fault.args
+            raise record.error(field, f"message {number} needs {needs}, got {brief(got)}") from None
     return chat
 
 
 def alpaca_history(record: Record) -> list[Message]:
     pairs = unwrapped(record.fields.get("history")) or []
+    if isinstance(pairs, list) and pairs and all(isinstance(each, dict) for each in pairs):
+        return messages(record, "history")
     if not isinstance(pairs, list) or not all(map(_is_pair_of_texts, pairs)):
         raise record.error("history", f"must be pairs of question and reply, got {brief(pairs)}")
     return [
@@ -51,77 +51,118 @@ def alpaca_history(record: Record) -> list[Message]:
 
 def wrapped_tools(tools: Tools) -> Tools:
     """ShareGPT lists bare functions, where models are shown OpenAI's wrapping of them."""
-    return tools and [_wrapped(tool) for tool in tools]
+    return tools and [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
 
 
-def _message(given: object) -> Message:
+def continued(start: Message, rest: Message) -> Message:
+    """One turn, of which `start` is given to the model and `rest` is learnt."""
+    given = len(start["content"])
+    ranges = [(a + given, b + given, factor) for a, b, factor in rest.get("content_weights", ())]
+    turn = rest | {"content": start["content"] + rest["content"], "is_prefilled": True}
+    if "reasoning_content" in start:
+        turn["reasoning_content"] = start["reasoning_content"]
+    return turn | {"content_weights": [(0, given, 0.0), *ranges]}
+
+
+def _append(chat: list[Message], item: object) -> None:
+    given = unwrapped(item)  # `datasets` stores a message as JSON text if their keys differ
     if not isinstance(given, dict):
-        raise _Needs('to be an object with "role" and "content"', given)
+        raise Needs('to be an object with "role" and "content"', item)
     if len(given) == 2 and given.get("role") in _ROLES and isinstance(given.get("content"), str):
-        return given.copy()
-    # Tables give every message every key, and templates ask whether a key is present.
-    message = {key: value for key, value in given.items() if value is not None}
-    if message.get("role") not in _ROLES or "content" not in message or "function_call" in message:
-        message = _respelt(message)
-    if not isinstance(message.get("content"), str):
-        message["content"] = _text(message)
-    if "tool_calls" in message:
-        calls = unwrapped(message.pop("tool_calls")) or []
-        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-            raise _Needs('a list of objects as its "tool_calls"', calls)
-        if calls:
-            message["tool_calls"] = [_tool_call(call) for call in calls]
-    return message
+        chat.append(given.copy())
+        return
+    message = _respelt(given)
+    if "role" not in message and (turns := _rounds(message)):
+        for turn in turns:
+            _append(chat, turn)
+        return
+    role = _role(message.get("role"))
+    if _OTHER_ROLES.get(role, role) not in _ROLES:
+        raise Needs(f'a "role" out of {", ".join(_ROLES)}', message.get("role", given))
+    message["role"] = _OTHER_ROLES.get(role, role)
+    if role in _CALLERS:
+        message["tool_calls"] = function_calls(message.pop("content", None))
+    elif "function_call" in message and not message.get("tool_calls"):
+        message["tool_calls"] = function_calls(message.pop("function_call"))
+    results = _settle(message)
+    for result in results:
+        _append(chat, result)
+    if role == "tool_call" and chat and chat[-1]["role"] == "assistant":
+        _add_calls(chat[-1], message)
+    elif message["content"] or not results:
+        chat.append(message)
 
 
 def _respelt(given: Message) -> Message:
+    # Tables give every message every key, and templates ask whether a key is present.
+    present = {key: value for key, value in given.items() if value is not None}
     message: Message = {}
-    for key, value in given.items():
+    for key, value in present.items():
         usual = _KEYS.get(key.strip().lower(), key)
-        message[key if usual in given else usual] = value
-    role = str(message.get("role")).strip().lower()
-    if _OTHER_ROLES.get(role, role) not in _ROLES:
-        raise _Needs(f'a "role" out of {", ".join(_ROLES)}', message.get("role", given))
-    message["role"] = _OTHER_ROLES.get(role, role)
-    if role == "function_call":
-        message["tool_calls"] = _function_calls(message.pop("content", None))
-    elif "function_call" in message and "tool_calls" not in message:
-        message["tool_calls"] = _function_calls(message.pop("function_call"))
+        message[key if usual in present else usual] = value
     return message
 
 
-def _text(message: Message) -> str:
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        return "".join(part["text"] for part in content)
-    if message["role"] == "tool" and isinstance(content, dict):
-        return json.dumps(content, ensure_ascii=False, default=repr)
-    if (text := label_text(content)) is None:
-        raise _Needs('text as its "content"', content)
-    return text
+def _role(given: object) -> str:
+    return str(given).strip().lower().replace("-", "_")
 
 
-def _function_calls(given: object) -> list[dict[str, Any]]:
-    value = unwrapped(given)
-    calls = value if isinstance(value, list) else [value]
-    if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):
-        raise _Needs('a function call in JSON, with "name" and "arguments"', given)
-    return [_wrapped({**call, "arguments": call.get("arguments", {})}) for call in calls]
+def _rounds(pair: Message) -> list[Message]:
+    """ms-swift also takes a question and its reply as one object, `{"human": …, "gpt": …}`."""
+    roles = {_OTHER_ROLES.get(_role(key), _role(key)): text for key, text in pair.items()}
+    if not {"user", "assistant"} <= roles.keys():
+        return []
+    return [{"role": role, "content": roles[role]} for role in _ROLES[:3] if role in roles]
 
 
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's format has the arguments as a JSON string, where templates expect an object."""
-    if isinstance(call.get("function"), dict):
-        return {**call, "function": _tool_call(call["function"])}
-    return {**call, "arguments": unwrapped(call["arguments"])} if "arguments" in call else call
+def _settle(message: Message) -> list[Message]:
+    """Brings the texts, calls and weights to one form. Returns any tool results among the parts."""
+    content: Any = message.get("content", message.get("refusal"))
+    parts = sorted_parts(content) if _has_parts(content, message["role"]) else Parts()
+    calls = unwrapped(message.pop("tool_calls", None)) or []
+    if not isinstance(calls, list):
+        raise Needs('a list of objects as its "tool_calls"', calls)
+    if calls := [*parts.calls, *map(tool_call, calls)]:
+        message["tool_calls"] = calls
+    if message.get("audio") or message.get("images"):
+        raise Needs("to be text (images, audio and video are not supported)", list(message))
+    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+    if isinstance(reasoning, list):
+        listed = sorted_parts(reasoning)
+        parts.reasoning.pieces += listed.content.pieces + listed.reasoning.pieces
+    elif isinstance(reasoning, str):
+        parts.reasoning.pieces.insert(0, (reasoning, None))
+    if str(parts.reasoning):
+        message["reasoning_content"] = str(parts.reasoning)
+    if _has_parts(content, message["role"]) or (content is None and (calls or reasoning)):
+        message["content"] = str(parts.content)
+    else:
+        message["content"] = content_text(content, message["role"])
+    texts = {"content": parts.content, "reasoning_content": parts.reasoning}
+    settle_weights(message, {key: text.ranges() for key, text in texts.items()})
+    return parts.results
 
 
-def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
-    return function if "function" in function else {"type": "function", "function": function}
+def _has_parts(content: object, role: str) -> bool:
+    """A tool's result may also be a list of its own data."""
+    if not isinstance(content, list):
+        return False
+    is_part = (isinstance(each, dict) and ("type" in each or "text" in each) for each in content)
+    return role != "tool" or (bool(content) and all(is_part))
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+def _add_calls(turn: Message, calling: Message) -> None:
+    """ms-swift gives each call of a turn a message of its own, after the turn's text."""
+    before, weight = weight_of(turn), weight_of(calling)
+    if before != weight:
+        if "tool_calls" in turn:
+            raise Needs("the weight of the call before it, as both are one turn", weight)
+        whole: Ranges = [(0, len(turn["content"]), before)]
+        turn.setdefault("content_weights", whole)
+        turn["loss_weight"] = weight
+    turn["tool_calls"] = turn.get("tool_calls", []) + calling["tool_calls"]
 
 
 def _is_pair_of_texts(pair: object) -> bool:

@@ -1,17 +1,22 @@
 """What a row says, whatever its form: checked, but not yet rendered or tokenized."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from inphase import chats, fields
-from inphase.field_names import CHATS
-from inphase.files import Record
-from inphase.forms import ALPACA, SHAREGPT, TOKEN_IDS, Form, Recogniser, missing
+from inphase.field_names import CHATS, FULL_ANSWERS, MASKS, MEDIA, SHORT_ANSWERS, SYSTEMS
+from inphase.files import Record, unwrapped
+from inphase.forms import ALPACA, SHAREGPT, TEXT, TOKEN_IDS, VERL, Form, Recogniser, missing
 from inphase.messages import brief
+from inphase.null_keys import is_filled, without_nulls
 from inphase.template import Message, Tools
 from inphase.text_options import TextOptions
+from inphase.token_rows import read_tokens
+from inphase.turn_weights import weight_of
 
 _USUAL_LABELS = {"instruction": "output", "question": "answer", "problem": "answer"}
+_TRUTHS = ("true", "false")
 
 
 @dataclass(slots=True)
@@ -23,36 +28,51 @@ class Content:
     label: Any
     given: str | list[Message] = ""  # the prompt, or a whole chat to imitate
     tools: Tools = None
+    variables: dict[str, Any] | None = None  # the row's own, for the chat template
     answer: str | list[Message] | None = None  # what is imitated after `given`
     label_is_a_turn: bool = False  # and so not the form's field
+    continues: bool = False  # the reply goes on with the last turn of `given`
+    segments: list[tuple[str, float]] | None = None  # texts for no template, with their weights
     ids: list[int] | None = None  # in place of all text
-    mask: list[int] | None = None
+    weights: list[float] | None = None  # of each id's loss
 
 
 class ContentReader:
-    def __init__(self, options: TextOptions, vocab_size: int, imitates: bool) -> None:
+    """`wraps_strings` tells whether a prompt that is a string becomes a turn of a chat."""
+
+    def __init__(
+        self,
+        options: TextOptions,
+        vocab_size: int,
+        imitates: bool,
+        wraps_strings: Callable[[], bool],
+    ) -> None:
         self._recogniser = Recogniser(options, imitates)
         self._label_key = options.label_key
         self._vocab_size = vocab_size
         self._imitates = imitates
+        self._wraps_strings = wraps_strings
 
     def read(self, stored: Record) -> Content:
         form, record = self._recogniser.recognise(stored)
         label = record.fields[form.label_field] if form.label_field else None
         content = Content(stored, record, form, self._imitates, label)
+        if form.has_extras:
+            self._refuse_untrainable(record, form)
         if form.name == TOKEN_IDS:
-            content.ids = fields.token_ids(record, self._vocab_size)
-            if self._imitates:
-                content.mask = fields.loss_mask(record, len(content.ids))
+            content.ids, weights = read_tokens(record, self._vocab_size, self._imitates)
+            content.weights = weights if self._imitates else None
             return content
-        content.given = _given(record, form)
-        if "tools" in record.fields:
-            tools = fields.tools(record)
-            content.tools = chats.wrapped_tools(tools) if form.name == SHAREGPT else tools
+        if form.name == TEXT:
+            content.segments = fields.segments(record, form.prompt_field)
+            return content
+        self._read_prompt(content)
         if self._imitates:
             self._find_answer(content)
         else:
             self._take_off_answer(content)
+        if label is not None and form.label_field == "label":
+            self._refuse_verdict(content)
         return content
 
     def label_text(self, content: Content) -> str:
@@ -71,26 +91,111 @@ class ContentReader:
             label_field(content), f"must be some text or a number, got {brief(content.label)}"
         )
 
+    def _refuse_untrainable(self, record: Record, form: Form) -> None:
+        for name in MEDIA:
+            is_read = name in (form.prompt_field, form.label_field)
+            if not is_read and unwrapped(record.fields.get(name)):
+                raise record.error(
+                    name,
+                    "is part of the prompt, but images, audio and video are not supported; "
+                    "to train on the text alone, remove the field",
+                )
+        if record.fields.get("kto_tag") is not None:
+            raise record.error("kto_tag", "marks a row for KTO, which is not supported")
+        if self._imitates and form.name != TOKEN_IDS:
+            for name in MASKS:
+                if unwrapped(record.fields.get(name)):
+                    raise record.error(name, 'is a mask of tokens, and needs their "input_ids"')
+
+    def _refuse_verdict(self, content: Content) -> None:
+        """Beside a reply, a label of true or false says whether that reply is a good one."""
+        word = (fields.label_text(content.label) or "").lower()
+        if word not in (*_TRUTHS, "0", "1"):
+            return
+        given = content.record.fields
+        has_reply = self._imitates and (
+            content.label_is_a_turn or any(given.get(name) is not None for name in FULL_ANSWERS)
+        )
+        if given.get("completion") is not None or (has_reply and word in _TRUTHS):
+            raise content.record.error(
+                "label",
+                f"is {word} beside a reply, as in rows for KTO, which is not supported; to "
+                'imitate the good replies, keep only their rows and remove "label"',
+            )
+
+    def _read_prompt(self, content: Content) -> None:
+        form, record = content.form, content.record
+        field = form.prompt_field
+        value = record.fields[field]
+        is_chat = isinstance(value, list) or field == "messages" or form.name == SHAREGPT
+        if is_chat:
+            value = unwrapped(value)
+        tools = fields.tools(record) if form.has_extras else None
+        if (is_chat or tools) and is_filled([value, content.label], tools):
+            value, tools = without_nulls(value), without_nulls(tools)
+            content.label = without_nulls(content.label)
+        content.given = chats.messages(record, field, value) if is_chat else _text(record, form)
+        if form.has_extras:
+            is_bare = form.name == SHAREGPT or record.fields.get("tools") is None
+            content.tools = chats.wrapped_tools(tools) if is_bare else tools
+            content.variables = fields.template_variables(record)
+            content.given = self._with_earlier_turns(record, form, content.given)
+
+    def _with_earlier_turns(
+        self, record: Record, form: Form, given: str | list[Message]
+    ) -> str | list[Message]:
+        """The system prompt and earlier turns may have fields of their own."""
+        others = (name for name in SYSTEMS if name not in (form.prompt_field, form.label_field))
+        name = next((name for name in others if fields.optional_text(record, name)), None)
+        system = fields.optional_text(record, name) if name else ""
+        chat = given
+        if isinstance(chat, str):
+            history = chats.alpaca_history(record)
+            if not history and not system:
+                return given
+            if not history and form.name != ALPACA and not self._wraps_strings():
+                return chat if system.strip() in chat else f"{system}\n\n{chat}"
+            chat = [*history, {"role": "user", "content": chat}]
+        if name is None:
+            return chat
+        if chat[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *chat]
+        if system.strip() not in chat[0]["content"]:
+            raise record.error(name, "differs from the system turn that the chat begins with")
+        return chat
+
     def _take_off_answer(self, content: Content) -> None:
         chat = content.given
-        if isinstance(chat, list) and chat[-1]["role"] == "assistant" and len(chat) > 1:
-            content.given = chat[:-1]
-            if content.label is None or content.form.label_field != self._label_key:
-                content.label, content.label_is_a_turn = chat[-1]["content"], True
+        if not isinstance(chat, list) or chat[-1]["role"] != "assistant" or len(chat) == 1:
+            return
+        if _begins_reply(content, chat[-1]):
+            content.continues = True
+            return
+        content.given = chat[:-1]
+        outranks = content.form.label_field in (self._label_key, *SHORT_ANSWERS, "solution")
+        if content.label is None or not outranks:
+            content.label, content.label_is_a_turn = chat[-1]["content"], True
 
     def _find_answer(self, content: Content) -> None:
-        form, record = content.form, content.record
-        if isinstance(content.given, list):
-            roles = [message["role"] for message in content.given]
-            is_a_chat = form.prompt_field in CHATS
-            if roles[-1] == "assistant" or (self._is_whole(form) and "assistant" in roles):
+        form, record, chat = content.form, content.record, content.given
+        if isinstance(chat, list):
+            roles = [message["role"] for message in chat]
+            ends_in_reply = roles[-1] == "assistant"
+            if roles == ["assistant"] and len(chat[0].keys() - {"loss_weight"}) == 2:
+                # ms-swift's rows for pre-training
+                content.segments = [(chat[0]["content"], weight_of(chat[0]))]
                 content.label_is_a_turn = True
                 return
-            if is_a_chat and form.label_field is None:
+            content.continues = ends_in_reply and _begins_reply(content, chat[-1])
+            is_whole = ends_in_reply or (self._is_whole(form) and "assistant" in roles)
+            if is_whole and not (content.continues and content.label is not None):
+                content.label_is_a_turn, content.continues = True, False
+                return
+            if form.prompt_field in CHATS and form.label_field is None:
                 raise record.error(form.prompt_field, "has no assistant turn to learn from")
-        label = content.label
-        if form.label_field and isinstance(label, list) and label and isinstance(label[0], dict):
-            content.answer = chats.messages(record, form.label_field)
+        label = [content.label] if _is_message(content.label) else content.label
+        if form.label_field and isinstance(label, list) and label and _is_message(label[0]):
+            content.answer = chats.messages(record, form.label_field, label)
         else:
             content.answer = self.label_text(content)
 
@@ -107,31 +212,28 @@ def label_field(content: Content) -> str:
     return form.prompt_field if content.label_is_a_turn else form.label_field or "label"
 
 
-def _given(record: Record, form: Form) -> str | list[Message]:
-    field = form.prompt_field
-    value = record.fields[field]
-    given: str | list[Message]
-    if isinstance(value, list) or field == "messages" or form.name == SHAREGPT:
-        given = chats.messages(record, field)
-    else:
-        text = fields.label_text(value)
-        if text is not None and form.name == ALPACA:
-            text = "\n".join(filter(str.strip, [text, fields.optional_text(record, "input")]))
-        if text is None or not text.strip():
-            raise record.error(field, f"must be some text or a message list, got {brief(value)}")
-        given = text
-    return _with_context(record, given) if form.name in (ALPACA, SHAREGPT) else given
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and any(key.strip().lower() in ("role", "from") for key in value)
 
 
-def _with_context(record: Record, given: str | list[Message]) -> str | list[Message]:
-    """Alpaca and ShareGPT keep the system prompt and earlier turns in fields of their own."""
-    system = fields.optional_text(record, "system")
-    history = chats.alpaca_history(record) if isinstance(given, str) else []
-    if not system and not history:
-        return given
-    chat = [*history, {"role": "user", "content": given}] if isinstance(given, str) else given
-    if not system or chat[0] == {"role": "system", "content": system}:
-        return chat
-    if chat[0]["role"] == "system":
-        raise record.error("system", "differs from the system turn that the chat begins with")
-    return [{"role": "system", "content": system}, *chat]
+def _begins_reply(content: Content, last: Message) -> bool:
+    """Whether a final assistant turn is the start of the reply, rather than the answer."""
+    form = content.form
+    is_prompt = form.prompt_field == "prompt" or (form.name == VERL and not content.imitates)
+    is_open = (is_prompt and content.label is not None) or last.get("prefix") is True
+    return is_open and "tool_calls" not in last
+
+
+def _text(record: Record, form: Form) -> str:
+    value = record.fields[form.prompt_field]
+    text = fields.label_text(value)
+    if text is not None:
+        for name in form.context_fields:
+            more = fields.context_text(record, name)
+            # Beside a finished prompt, such a field may be what the prompt was made from.
+            if more and ((form.name, name) == (ALPACA, "input") or more.strip() not in text):
+                text = f"{text}\n{more}" if text.strip() else more
+    if text is None or not text.strip():
+        problem = f"must be some text or a message list, got {brief(value)}"
+        raise record.error(form.prompt_field, problem)
+    return text

@@ -3,7 +3,7 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from inphase import fields
 from inphase._engine import InputError, Row
 from inphase.content import Content, label_field
-from inphase.encoder import Encoder
+from inphase.encoder import Encoder, FarTooLong
 from inphase.files import Record
 from inphase.forks import fork_count, map_on_forks
 from inphase.forms import VERL
@@ -21,6 +21,8 @@ from inphase.lengths import LengthBounds
 from inphase.messages import count, say
 from inphase.packed_rows import EncodedOnDemand, packed_pieces, unpacked
 from inphase.template import Message
+from inphase.token_rows import unpacked_sequences
+from inphase.tokenizer import UNCOUNTED
 
 MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
 _NOTHING_TO_LEARN = "no token to learn"
@@ -82,7 +84,6 @@ class _Findings:
     """What the check of a piece of a large set sends back from its fork."""
 
     page: Page
-    measured: dict[Hashable, Record]  # the first row of each shape that was new to it
     uses_template: bool
 
 
@@ -98,7 +99,7 @@ class _Task(ABC):
         self._is_deferred = False
 
     def collect(self, records: Iterable[Record], on_demand: bool) -> Dataset:
-        rest = iter(records)
+        rest = unpacked_sequences(records)
         first = list(itertools.islice(rest, MOST_ENCODED_AT_ONCE + 1 if on_demand else 0))
         self._is_deferred = len(first) > MOST_ENCODED_AT_ONCE
         encode = self._defer if self._is_deferred else self._encode_all
@@ -111,7 +112,6 @@ class _Task(ABC):
         examples = []
         page = Page(self._longest)
         for index, content in enumerate(map(self._read, records)):
-            self._check_label(content)
             example = self._example(content)
             if page.admit(index, content, example.length):
                 self._note(content, example.length, page)
@@ -123,13 +123,8 @@ class _Task(ABC):
     def _defer(self, records: Iterable[Record]) -> Sequence[Example]:
         bounds = LengthBounds(self._encoder, self._longest, lambda row: self._example(row).length)
         rows: list[bytes] = []
-        shapes: set[Hashable] = set()
 
         def keep(piece: list[bytes], findings: _Findings) -> None:
-            for shape, record in findings.measured.items():
-                if shape not in shapes:
-                    shapes.add(shape)
-                    self._check_label(self._read(record))
             self._encoder.uses_template |= findings.uses_template
             self._ledger.add(findings.page)
             left_out = findings.page.left_out
@@ -154,7 +149,7 @@ class _Task(ABC):
             if page.admit(index, content, bound):
                 self._note(content, bound, page)
         page.close()
-        return _Findings(page, bounds.measured, self._encoder.uses_template)
+        return _Findings(page, self._encoder.uses_template)
 
     def _late_example(self, record: Record) -> Example:
         content = self._read(record)
@@ -164,18 +159,13 @@ class _Task(ABC):
                 f"{record.place}: the row has {self._too_long}, as its {example.length} tokens "
                 "are more than its size in bytes let expect; raise --max-length"
             )
-        try:
-            self._check_label(content)
-        except InputError as error:
-            # Mending the row would change the data, and the run could not resume.
-            say(f"{error}; its replies all score 0, so it teaches nothing")
         return example
 
     def _note(self, content: Content, length: int, page: Page) -> None:
         """Of a row that is kept. In a deferred set, `length` is an upper bound."""
         place = content.record.place
-        for part in self._encoder.ignored_parts(content):
-            page.remarks.add(f'the chat template, if any, leaves out the "{part}"', place)
+        for remark in self._encoder.remarks(content):
+            page.remarks.add(remark, place)
         if isinstance(content.label, str) and _FORMATTED_NUMBER.fullmatch(content.label):
             remark = "a label looks like a number that a spreadsheet formatted, and is kept as text"
             page.remarks.add(remark, place)
@@ -187,12 +177,14 @@ class _Task(ABC):
     def _read(self, record: Record) -> Content:
         """Makes all the checks that are quick."""
 
-    @abstractmethod
-    def _check_label(self, content: Content) -> None:
-        """Makes the reward's own check, which may be slow."""
+    def _example(self, content: Content) -> Example:
+        try:
+            return self._encode(content)
+        except FarTooLong:
+            return Example(content.record.place, Row([]), UNCOUNTED)
 
     @abstractmethod
-    def _example(self, content: Content) -> Example: ...
+    def _encode(self, content: Content) -> Example: ...
 
 
 class _Prompts(_Task):
@@ -215,28 +207,22 @@ class _Prompts(_Task):
 
     def _read(self, record: Record) -> Content:
         content = self._reader.read(record)
-        if self._label_check(content) is not None:
-            self._reader.label_text(content)
-        return content
-
-    def _label_check(self, content: Content) -> Callable[[str], None] | None:
         metadata = _metadata(content)
         try:
-            return self._label_rule(content.label, metadata) if self._label_rule else None
+            check = self._label_rule(content.label, metadata) if self._label_rule else None
         except InputError as error:
-            raise InputError(f"{content.record.place}: {error}") from None
-
-    def _check_label(self, content: Content) -> None:
-        if (check := self._label_check(content)) is not None:
+            raise InputError(f"{record.place}: {error}") from None
+        if check is not None:
             text = self._reader.label_text(content)
             try:
                 check(text)
             except InputError as error:
                 raise content.record.error(label_field(content), str(error)) from None
+        return content
 
-    def _example(self, content: Content) -> Example:
+    def _encode(self, content: Content) -> Example:
         record = content.record
-        prompt = self._encoder.encode_prompt(content)
+        prompt = self._encoder.encode_prompt(content, self._longest)
         length = len(prompt.tokens)
         room = max(self._max_length - length, 0)
         row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
@@ -270,13 +256,12 @@ class _Targets(_Task):
     def _read(self, record: Record) -> Content:
         return self._encoder.target_reader.read(record)
 
-    def _check_label(self, content: Content) -> None:
-        """There is no reward."""
-
-    def _example(self, content: Content) -> Example:
-        tokens, mask = self._encoder.encode_targets(content)
+    def _encode(self, content: Content) -> Example:
+        tokens, weights = self._encoder.encode_targets(content, self._longest)
         # Nothing comes before the first token to predict it from.
-        return Example(content.record.place, Row(tokens, [0, *mask[1:]]), len(tokens))
+        mask = [0, *map(bool, weights[1:])]
+        row = Row(tokens, mask) if set(weights) <= {0, 1} else Row(tokens, mask, weights=weights)
+        return Example(content.record.place, row, len(tokens))
 
     def _note(self, content: Content, length: int, page: Page) -> None:
         super()._note(content, length, page)
@@ -289,7 +274,9 @@ class _Targets(_Task):
             del self._ledger.remarks.rows[_NOTHING_TO_LEARN]
         super()._report(kept)
         if is_useless:
-            raise InputError(f'{self._name}: no row has a token to learn; check "loss_mask"')
+            raise InputError(
+                f"{self._name}: no row has a token to learn; check its masks and weights"
+            )
 
 
 def _metadata(content: Content) -> dict[str, Any]:

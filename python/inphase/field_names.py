@@ -5,14 +5,30 @@ from collections.abc import Iterable
 
 # Of the names in each list, the first that a row has is the one that counts.
 CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", *CHATS, "instruction", "question", "problem", "query", "input")
+PROMPTS = (
+    *("prompt", *CHATS, "instruction", "question", "problem", "query", "input"),
+    *("segments", "text"),
+)
 SHORT_ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer")
 FULL_ANSWERS = ("completion", "response", "output", "solution")
+OTHER_ANSWERS = ("target", "targets", "answer_key")
+SYSTEMS = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
+
+# Every one of these that a row has counts.
+CONTEXTS = ("input", "context")
+VARIABLES = ("chat_template_kwargs", "enable_thinking")
+MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+TOKEN_WEIGHTS = ("loss_weights", "loss_scale")
+TOKEN_FIELDS = ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS, *TOKEN_WEIGHTS)
+MEDIA = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
 OTHERS = (
-    *("input_ids", "loss_mask", "label", "max_new_tokens", "metadata", "tools"),
-    *("system", "history", "reward_model", "extra_info", "data_source"),
+    *("input_ids", "label", "kto_tag", "max_new_tokens", "metadata"),
+    *("history", "reward_model", "extra_info", "data_source"),
 )
-KNOWN = frozenset((*PROMPTS, *SHORT_ANSWERS, *FULL_ANSWERS, *OTHERS))
+KNOWN = frozenset(PROMPTS + SHORT_ANSWERS + FULL_ANSWERS + OTHER_ANSWERS + SYSTEMS + TOOLS).union(
+    CONTEXTS, VARIABLES, TOKEN_FIELDS, MEDIA, OTHERS
+)
 
 
 def folded(name: str) -> str:

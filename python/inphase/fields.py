@@ -4,6 +4,7 @@ import json
 from decimal import Decimal
 from typing import Any
 
+from inphase.field_names import TOOLS
 from inphase.files import Record, unwrapped
 from inphase.messages import brief
 from inphase.template import Tools
@@ -12,7 +13,7 @@ from inphase.template import Tools
 def token_ids(record: Record, vocab_size: int) -> list[int]:
     ids = unwrapped(record.fields["input_ids"])
     if not isinstance(ids, list) or not ids:
-        raise record.error("input_ids", f"must be a list of token ids, got {brief(ids)}")
+        raise record.error("input_ids", f"must be a list of token ids, got {described(ids)}")
     if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
         return ids
     tokens = []
@@ -28,15 +29,56 @@ def token_ids(record: Record, vocab_size: int) -> list[int]:
     return tokens
 
 
-def loss_mask(record: Record, length: int) -> list[int]:
-    mask = unwrapped(record.fields.get("loss_mask"))
-    if mask is None:
-        return [1] * length
-    if not isinstance(mask, list) or sum(map(mask.count, (0, 1, "0", "1"))) != len(mask):
-        raise record.error("loss_mask", f"must be a list of 0 and 1, got {brief(mask)}")
-    if len(mask) != length:
-        raise record.error("loss_mask", f'has {len(mask)} entries, but "input_ids" has {length}')
-    return list(map(int, mask))
+def described(value: object) -> str:
+    """A value that should have been a list, with the cause if NumPy's printing cut it short."""
+    is_cut = isinstance(value, str) and value.startswith("[") and " ... " in value
+    cause = " (values were left out when the table was written; use JSON Lines or Parquet)"
+    return brief(value) + cause * is_cut
+
+
+def segments(record: Record, field: str) -> list[tuple[str, float]]:
+    """Of a text, or of axolotl's list of texts that are each trained or not."""
+    if field != "segments":
+        text = label_text(record.fields[field])
+        if not text or not text.strip():
+            raise record.error(field, f"must be some text, got {brief(record.fields[field])}")
+        return [(text, 1)]
+    value = unwrapped(record.fields[field])
+    if not isinstance(value, list) or not value or not all(map(_is_segment, value)):
+        problem = (
+            f'must be objects with a "text" and a "label" of true or false, got {brief(value)}'
+        )
+        raise record.error(field, problem)
+    return [(each["text"], float(each["label"])) for each in value]
+
+
+def template_variables(record: Record) -> dict[str, Any] | None:
+    given = unwrapped(record.fields.get("chat_template_kwargs")) or {}
+    if not isinstance(given, dict):
+        raise record.error("chat_template_kwargs", f"must be an object, got {brief(given)}")
+    variables = {name: value for name, value in given.items() if value is not None}
+    if (thinks := record.fields.get("enable_thinking")) is not None:
+        word = str(thinks).strip().lower()
+        if word not in ("true", "false", "1", "0"):
+            raise record.error("enable_thinking", f"must be true or false, got {brief(thinks)}")
+        variables["enable_thinking"] = word in ("true", "1")
+    return variables or None
+
+
+def context_text(record: Record, field: str) -> str:
+    """One text, or a list of passages."""
+    value = record.fields[field]
+    if field == "context" and isinstance(value, str) and value.startswith(("['", '["', "[]")):
+        value = unwrapped(value)
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return "\n".join(value)
+    if value is not None and label_text(value) is None:
+        raise record.error(
+            field,
+            f"must be some text, as it is part of the prompt, got {brief(value)}; "
+            "if it is not, rename the field",
+        )
+    return optional_text(record, field)
 
 
 def max_new_tokens(record: Record) -> int | None:
@@ -87,12 +129,16 @@ def nested(fields: dict[str, Any], path: str) -> Any:
 
 
 def tools(record: Record) -> Tools:
-    value = unwrapped(record.fields.get("tools"))
+    name = next((name for name in TOOLS if record.fields.get(name) is not None), "tools")
+    value = unwrapped(record.fields.get(name))
     if not value:
         return None
-    if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
-        raise record.error("tools", f"must be a list of objects, got {brief(value)}")
-    return value
+    listed: list[Any] = list(map(_schema, value)) if isinstance(value, list) else [None]
+    if all(isinstance(tool, dict) and (name == "tools" or "name" in tool) for tool in listed):
+        return listed
+    if name == "tools":
+        raise record.error(name, f"must be a list of objects, got {brief(value)}")
+    return None  # "functions" also names source code in sets for programming
 
 
 def label_text(label: object) -> str | None:
@@ -104,6 +150,25 @@ def label_text(label: object) -> str | None:
     if isinstance(label, float):
         return str(int(label)) if label.is_integer() else format(Decimal(repr(label)), "f")
     return str(label) if isinstance(label, int) else None
+
+
+def _schema(given: Any) -> Any:
+    """In a table, `datasets` writes as JSON text the objects whose keys differ from row to row."""
+    value = unwrapped(given)
+    if not isinstance(value, dict):
+        return given
+    return {
+        key: _schema(item) if key in ("function", "parameters", "properties") else item
+        for key, item in value.items()
+    }
+
+
+def _is_segment(value: object) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("text"), str)
+        and value.get("label") in (0, 1)
+    )
 
 
 def _whole_number(value: object) -> int | None:

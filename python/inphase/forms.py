@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from inphase import fields
+from inphase import field_names, fields
 from inphase._engine import InputError
 from inphase.field_names import CHATS, FULL_ANSWERS, KNOWN, PROMPTS, SHORT_ANSWERS, folded
 from inphase.files import Record
@@ -11,6 +11,10 @@ from inphase.messages import suggestion
 from inphase.text_options import TextOptions
 
 ALPACA, SHAREGPT, TOKEN_IDS, VERL = "Alpaca", "ShareGPT", "token ids", "verl"
+TEXT = "text"
+# The fields, besides a prompt and a label, that bear on a row's tokens.
+_OF_CHATS = {*field_names.TOOLS, *field_names.SYSTEMS, *field_names.VARIABLES, "history"}
+_EXTRAS = {*_OF_CHATS, *field_names.MEDIA, *field_names.MASKS, "kto_tag"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,21 +23,22 @@ class Form:
     prompt_field: str
     label_field: str | None
     spellings: dict[str, str]  # the row's own name for each field, by the usual one
+    context_fields: tuple[str, ...]  # they are added to a prompt that is a string
+    has_extras: bool
 
     def used(self, imitates: bool, has_label: bool) -> set[str]:
         """The fields that are read, as the row spells them."""
-        used = {self.prompt_field, "tools", "metadata"}
-        used.add("loss_mask" if imitates else "max_new_tokens")
+        used = {self.prompt_field, *self.context_fields, *field_names.MEDIA, "metadata"}
+        if not imitates:
+            used.add("max_new_tokens")
         if has_label and self.label_field:
             used.add(self.label_field)
-        if self.name == ALPACA:
-            used |= {"input", "system", "history"}
-        elif self.name == SHAREGPT:
-            used.add("system")
-        elif self.name == VERL and "metadata" not in self.spellings:
+        if self.name == TOKEN_IDS:
+            used.update(field_names.TOKEN_FIELDS if imitates else ["attention_mask"])
+        elif self.name != TEXT:
+            used |= _OF_CHATS
+        if self.name == VERL and "metadata" not in self.spellings:
             used |= {"extra_info", "data_source"}
-        if imitates and self.name != TOKEN_IDS:
-            used.remove("loss_mask")
         used |= {name.partition(".")[0] for name in used}
         return {own for usual, own in self.spellings.items() if usual in used}
 
@@ -51,7 +56,7 @@ class _Reading:
         for label, forms in self.forms_by_label.items():
             if label is None or record.fields[label] is not None:
                 return forms
-        return next(iter(self.forms_by_label.values()))
+        return []
 
 
 class Recogniser:
@@ -64,7 +69,11 @@ class Recogniser:
         named = (options.prompt_key, "input_ids", "messages")
         answers = FULL_ANSWERS + SHORT_ANSWERS if imitates else SHORT_ANSWERS + FULL_ANSWERS
         self._prompts = ("input_ids", *PROMPTS) if options.prompt_key == "prompt" else named
-        self._labels = ("label", *answers) if options.label_key == "label" else (options.label_key,)
+        self._labels = (
+            ("label", *answers, *field_names.OTHER_ANSWERS)
+            if options.label_key == "label"
+            else (options.label_key,)
+        )
         self._readings: dict[tuple[str, ...], _Reading] = {}
 
     def recognise(self, record: Record) -> tuple[Form, Record]:
@@ -91,15 +100,21 @@ class Recogniser:
         wanted = (*self._prompts, *self._labels)
         paths = [n for n in wanted if n not in spellings and n.partition(".")[0] in spellings]
         present = {*spellings, *paths}
-        labels: list[str | None] = [name for name in self._labels if name in present]
+        labels = [name for name in self._labels if name in present]
         prompts = [name for name in self._prompts if name in present]
-        if self._imitates and not labels:
+        if not self._imitates and "segments" in prompts:
+            prompts.remove("segments")
+        forms: dict[str | None, list[Form]] = {
+            label: [self._form(name, label, spellings) for name in prompts] for label in labels
+        }
+        if self._imitates:
             # Some chat sets repeat the first question as "prompt", which has no answer of its own.
             prompts.sort(key=lambda name: name not in ("input_ids", *CHATS))
-        forms = {
-            label: [Form(self._name(name, label), name, label, spellings) for name in prompts]
-            for label in labels or [None]
-        }
+        # Where all labels are null, the first is the one that an error names.
+        forms[None] = [
+            self._form(name, None if self._is_whole(name) else next(iter(labels), None), spellings)
+            for name in prompts
+        ]
         renamed = {own: usual for usual, own in spellings.items() if own != usual}
         return _Reading(forms, renamed, paths)
 
@@ -120,10 +135,23 @@ class Recogniser:
             spellings[usual] = own
         return spellings
 
+    def _is_whole(self, prompt: str) -> bool:
+        """Whether the field can be learnt with no label."""
+        return self._imitates and prompt == "text"
+
+    def _form(self, prompt: str, label: str | None, spellings: dict[str, str]) -> Form:
+        is_recognised = self._options.prompt_key == "prompt" and prompt not in CHATS
+        contexts = [name for name in field_names.CONTEXTS if is_recognised and name in spellings]
+        others = tuple(name for name in contexts if name not in (prompt, label))
+        has_extras = not _EXTRAS.isdisjoint(spellings)
+        return Form(self._name(prompt, label), prompt, label, spellings, others, has_extras)
+
     def _name(self, prompt: str, label: str | None) -> str:
         is_chosen = prompt == self._options.prompt_key
         if prompt == "input_ids":
             return TOKEN_IDS
+        if prompt == "segments" or (label is None and self._is_whole(prompt)):
+            return TEXT
         if label == "reward_model.ground_truth":
             return VERL
         if prompt == "messages":

@@ -8,8 +8,9 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.content import Content
-from inphase.forms import ALPACA, TOKEN_IDS, Form
-from inphase.messages import Tally, count, say
+from inphase.forms import TEXT, TOKEN_IDS, Form
+from inphase.messages import Tally, count, printable, say
+from inphase.tokenizer import UNCOUNTED
 
 _DIVIDER = uuid.uuid4().hex
 _BATCH_ROWS = 256
@@ -33,7 +34,7 @@ class Page:
             self.left_out[index] = content.record.place, length
             return False
         self.forms[content.form, content.imitates, content.label_is_a_turn] += 1
-        self._unspelt += (content.stored.fields, _DIVIDER)
+        self._unspelt += (content.stored.unparsed or content.stored.fields, _DIVIDER)
         if len(self._unspelt) == 2 * _BATCH_ROWS:
             self._spell()
         return True
@@ -78,7 +79,7 @@ class Ledger:
         if left_out and not kept:
             shortest = min(length for _, length in left_out)
             raise InputError(
-                f"{name}: every row has {self._too_long}; the shortest has {shortest} tokens"
+                f"{name}: every row has {self._too_long}; the shortest has {_tokens(shortest)}"
             )
         if not kept:
             raise InputError(f"{name} has no rows")
@@ -89,12 +90,12 @@ class Ledger:
             present.update(form.spellings.values())
             used |= form.used(imitates, has_label=not label_is_a_turn)
         if unused := present - used:
-            say(f"{name}: fields that are not used: {', '.join(sorted(unused)[:12])}")
+            say(f"{name}: fields that are not used: {printable(', '.join(sorted(unused)[:12]))}")
         if left_out:
             place, length = left_out[0]
             say(
                 f"{name}: left out {len(left_out):,} of {count(kept + len(left_out), 'row')} "
-                f"with {self._too_long}, first {place} ({length} tokens)"
+                f"with {self._too_long}, first {place} ({_tokens(length)})"
             )
 
     def recognised(self) -> str:
@@ -105,13 +106,18 @@ class Ledger:
         return f"{self._name}: {'; '.join(parts)}"
 
 
+def _tokens(length: int) -> str:
+    return "too many tokens to count" if length >= UNCOUNTED else f"{length} tokens"
+
+
 def _describe(form: Form, imitates: bool, label_is_a_turn: bool) -> str:
     def quoted(field: str) -> str:
-        return f'"{form.spellings.get(field, field)}"'
+        return f'"{printable(form.spellings.get(field, field))}"'
 
     prompt = quoted(form.prompt_field)
-    if form.name == ALPACA and "input" in form.spellings:
-        prompt += f" and {quoted('input')}"
+    prompt += "".join(f" and {quoted(name)}" for name in form.context_fields)
+    if form.name == TEXT:
+        return f"{form.name} (from {quoted(form.prompt_field)}, with no chat template)"
     if imitates and form.name == TOKEN_IDS:
         return form.name
     if imitates and label_is_a_turn:

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from inphase._engine import InputError
 from inphase.content import Content
 from inphase.encoder import Encoder, unencodable
-from inphase.files import Record
 from inphase.template import Message
-from inphase.tokenizer import utf8_size
+from inphase.tokenizer import UNCOUNTED, utf8_size
 
 _BATCH_ROWS = 256
 _SLACK_TOKENS = 32  # for what a template adds to only some texts, such as a think block
@@ -30,13 +29,11 @@ class LengthBounds:
         self._measure = measure
         self._shortest: dict[Hashable, int] = {}
         self._repeats: dict[Hashable, int] = {}
-        self.measured: dict[Hashable, Record] = {}  # by shape
 
     def branch(self) -> "LengthBounds":
         """One that knows the same shapes, and keeps to itself what it learns."""
         other = copy.copy(self)
         other._shortest, other._repeats = dict(self._shortest), dict(self._repeats)
-        other.measured = {}
         return other
 
     def of(self, contents: Iterable[Content]) -> Iterator[tuple[Content, int]]:
@@ -55,14 +52,16 @@ class LengthBounds:
                 continue
             shape, size = _outline(content)
             if shape not in shortest:
-                shortest[shape] = self._measure(content)
+                if (length := self._measure(content)) == UNCOUNTED:
+                    bounds.append(length)
+                    continue
+                shortest[shape] = length
                 repeats[shape] = self._encoder.repeats(content)
-                self.measured[shape] = content.stored
             bounds.append(size * repeats[shape] + shortest[shape] + _SLACK_TOKENS)
             if bounds[-1] > self._limit:
                 doubtful[index] = shape
         if doubtful:
-            lengths = self._encoder.lengths([batch[index] for index in doubtful])
+            lengths = self._encoder.lengths([batch[index] for index in doubtful], self._limit)
             for (index, shape), length in zip(doubtful.items(), lengths, strict=True):
                 bounds[index] = length
                 shortest[shape] = min(shortest[shape], length)
@@ -72,13 +71,17 @@ class LengthBounds:
 def _outline(content: Content) -> tuple[Hashable, int]:
     """The row's shape, and the bytes of its texts."""
     try:
+        if content.segments:
+            return len(content.segments), sum(utf8_size(text) for text, _ in content.segments)
         given_shape, size = _part_outline(content.given)
         answer_shape, answer_size = _part_outline(content.answer or "")
         if content.tools:
             size += _json_size(content.tools)
     except InputError as error:
         raise unencodable(content, error) from None
-    return (given_shape, answer_shape, bool(content.tools)), size + answer_size
+    variables = json.dumps(content.variables, default=repr) if content.variables else ""
+    shape = given_shape, answer_shape, bool(content.tools), content.continues, variables
+    return shape, size + answer_size
 
 
 def _part_outline(part: str | list[Message]) -> tuple[Hashable, int]:
@@ -87,7 +90,8 @@ def _part_outline(part: str | list[Message]) -> tuple[Hashable, int]:
     shape: list[Hashable] = []
     size = 0
     for message in part:
-        shape.append(message["role"])
+        # What a template drops of a turn can depend on whether it has text, or a thought.
+        shape.append((message["role"], not message["content"], "</think>" in message["content"]))
         size += utf8_size(message["content"])
         if len(message) > 2:
             for key, value in message.items():

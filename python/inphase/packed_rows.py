@@ -20,7 +20,7 @@ def packed_pieces(records: Iterable[Record]) -> Iterator[list[bytes]]:
     size = 0
     try:
         for record in records:
-            piece.append(marshal.dumps((record.place, record.fields)))
+            piece.append(marshal.dumps((record.place, record.fields, record.unparsed)))
             size += len(piece[-1])
             if len(piece) == PIECE_ROWS or size >= _PIECE_BYTES:
                 yield piece

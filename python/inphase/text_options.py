@@ -25,6 +25,10 @@ class TextOptions:
     apply_chat_template: bool = option(
         "Make a string prompt the user's turn of a chat, if there is a template.", True
     )
+    add_bos: bool = option(
+        "Give a prompt that no template renders the tokenizer's opening token, if it lacks one.",
+        True,
+    )
     chat_template: str | None = option(
         "A Jinja template to use instead of the model's.", None, kind="path", metavar="FILE"
     )

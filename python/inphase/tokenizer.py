@@ -6,6 +6,7 @@ transformers' AutoTokenizer is not used: for Qwen3.5 it swaps in the regex of an
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ import tokenizers
 from inphase._engine import InputError
 from inphase.files import read_json_object, read_text
 from inphase.messages import first_line
+
+UNCOUNTED = 2**62  # stands for the length of a text that is far longer than any limit
+_PIECE_LENGTH = 2**16
+_MOST_IDS_FROM_A_CUT = 64  # a cut through a special token leaves its letters
 
 
 class Tokenizer:
@@ -62,30 +67,50 @@ class Tokenizer:
         values = json.dumps(self._read("tokenizer.json"), sort_keys=True)
         return hashlib.sha256(values.encode()).hexdigest()
 
-    def chat_template(self) -> str | None:
-        if (self._folder / "chat_template.jinja").exists():
-            return read_text(self._folder / "chat_template.jinja")
-        template = (self._read("chat_template.json") | self._config).get("chat_template")
-        if isinstance(template, list):
-            named = {item.get("name"): item for item in template if isinstance(item, dict)}
-            template = named.get("default", {}).get("template")
-        return template if isinstance(template, str) else None
+    def chat_template(self, has_tools: bool = False) -> str | None:
+        """The one that transformers picks."""
+        names = ("tool_use", "default") if has_tools else ("default",)
+        return next((self._templates[name] for name in names if name in self._templates), None)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return list(self._encode(text, add_special_tokens).ids)
+        """A text that begins with the opening token does not get a second one."""
+        encoding = self._encode(text, add_special_tokens)
+        ids = list(encoding.ids)
+        is_doubled = ids[1:2] == ids[:1] and encoding.special_tokens_mask[:2] == [1, 0]
+        return ids[1:] if add_special_tokens and is_doubled else ids
 
-    def encode_marking(
-        self, text: str, spans: Sequence[tuple[int, int]]
-    ) -> tuple[list[int], list[int]]:
-        """The text's ids, and for each whether it overlaps one of the ordered character spans."""
+    def encode_weighing(
+        self, text: str, spans: Sequence[tuple[int, int, float]]
+    ) -> tuple[list[int], list[float]]:
+        """The text's ids, each with the least weight of the ordered spans that it meets, or 0."""
         encoding = self._encode(text, add_special_tokens=False)
-        marks = []
-        remaining = list(reversed(spans))
+        weights: list[float] = []
+        first = 0
         for start, end in encoding.offsets:
-            while remaining and remaining[-1][1] <= start:
-                remaining.pop()
-            marks.append(int(bool(remaining) and end > remaining[-1][0]))
-        return list(encoding.ids), marks
+            while first < len(spans) and spans[first][1] <= start:
+                first += 1
+            weight, index = None, first
+            while index < len(spans) and spans[index][0] < end:
+                weight = spans[index][2] if weight is None else min(weight, spans[index][2])
+                index += 1
+            weights.append(weight or 0)
+        return list(encoding.ids), weights
+
+    def is_far_longer(self, text: str, limit: int) -> bool:
+        """Whether a text surely has more than `limit` ids, at a cost that the limit bounds.
+
+        Encoding takes some hundred bytes for each character, so a long text is counted in pieces.
+        """
+        if len(text) <= max(_PIECE_LENGTH, limit):
+            return False
+        counted = 0
+        for start in range(0, len(text), _PIECE_LENGTH):
+            piece = text[start : start + _PIECE_LENGTH]
+            utf8_size(piece)
+            counted += self.count([piece])[0] - _MOST_IDS_FROM_A_CUT
+            if counted > limit:
+                return True
+        return False
 
     def count(self, texts: list[str]) -> list[int]:
         """How many ids each text has, without special tokens. It uses every core."""
@@ -99,9 +124,28 @@ class Tokenizer:
         """Embeddings are padded beyond the vocabulary; an id from there decodes to nothing."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
+    @cached_property
+    def _templates(self) -> dict[str, str]:
+        """By name. Any file of a template takes the place of all that the config holds."""
+        others = (self._folder / "additional_chat_templates").glob("*.jinja")
+        paths = {"default": self._folder / "chat_template.jinja"} | {p.stem: p for p in others}
+        if files := {name: read_text(path) for name, path in paths.items() if path.exists()}:
+            return files
+        held = self._config.get("chat_template")
+        for name in ("chat_template.json", "processor_config.json"):
+            held = held or self._read(name).get("chat_template")
+        if isinstance(held, list):
+            held = {str(x.get("name")): x.get("template") for x in held if isinstance(x, dict)}
+        named = held if isinstance(held, dict) else {"default": held}
+        return {name: text for name, text in named.items() if isinstance(text, str)}
+
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         utf8_size(text)
         try:
+            if len(text) > _PIECE_LENGTH:  # only this call lets other threads run meanwhile
+                return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[
+                    0
+                ]
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InputError(f"the tokenizer failed ({first_line(error)})") from None

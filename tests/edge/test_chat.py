@@ -58,10 +58,11 @@ def learn(tmp_path):
 def test_prompts_are_those_of_transformers(tmp_path, template, variables):
     folder = write_model_files(tmp_path / "model", published_template(template))
     encoder = make_encoder(folder, system_prompt="Be brief.", chat_template_kwargs=variables)
-    prompt = prompt_of(encoder, Record("rows:1", {"prompt": "héllo {{ 你好 }}", "tools": TOOLS}))
+    tools = None if template in ("llama3", "smollm2") else TOOLS
+    prompt = prompt_of(encoder, Record("rows:1", {"prompt": "héllo {{ 你好 }}", "tools": tools}))
     chat = [{"role": "system", "content": "Be brief."}, user("héllo {{ 你好 }}")]
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
-        chat, tools=TOOLS, add_generation_prompt=True, **variables
+        chat, tools=tools, add_generation_prompt=True, **variables
     )
     assert prompt.tokens == expected["input_ids"]
 
@@ -135,22 +136,6 @@ def test_reasoning_between_tool_calls_is_trained(learn, template):
     first, second = learn(template, chat, TOOLS)[1]
     assert first.startswith(f"{opening}first\n</think>\n\n<tool_call>")
     assert second == f"{opening}then\n</think>\n\nA<|im_end|>"
-
-
-def test_what_a_template_leaves_out_is_reported_and_no_empty_turn_is_learnt(
-    learn, tmp_path, capsys
-):
-    calling = assistant("", tool_calls=[call(a=1)])
-    result = {"role": "tool", "content": "R"}
-    chat = [user("Q"), calling, result, assistant("A", reasoning_content="so")]
-    assert learn("llama3", chat, TOOLS)[1] == ["A<|eot_id|>"]
-    path = write_rows(tmp_path / "rows", [{"messages": chat, "tools": TOOLS}])
-    targets(path, tmp_path / "model")
-    said = capsys.readouterr().err
-    for part in ("tools", "tool_calls", "reasoning_content"):
-        assert f'leaves out the "{part}" in 1 row, first at {path}:1' in said
-    targets(path, write_model_files(tmp_path / "qwen", published_template("qwen3")))
-    assert not capsys.readouterr().err
 
 
 def test_a_turn_of_weight_zero_is_not_trained(learn):
@@ -244,7 +229,7 @@ def test_a_template_file_replaces_the_models(model_dir, tmp_path):
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{{ raise_exception('no system turn') }}", "no system turn"),
         ("\n{% if %}", "not valid at its line 2"),
-        ("{{ messages[0].content }}", "cannot find where the chat template starts message 2"),
+        ("{{ messages[0].content }}", "cannot find where the chat template ends message 2"),
         (None, "has no chat template"),
     ],
 )

@@ -45,7 +45,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, model_dir, tmp_path):
         (b'"a"', "expected a JSON object"),
         (b'{"a":' * 100_000, "nested too deeply"),
         (b'{"prompt": "a", "prompt": "b"}', '"prompt" is given twice'),
-        (b'{"text": "a"}', '"prompt" is missing (the row has "text"); --prompt-key'),
+        (b'{"body": "a"}', '"prompt" is missing (the row has "body"); --prompt-key'),
         (b'{"promt": "a"}', 'did you mean "promt"?'),
         (b'{"Prompt": "a", "PROMPT": "b"}', '"PROMPT" and "Prompt" could both be "prompt"'),
         (b'{"conversations": [{"from": "function_call", "value": "f()"}]}', "a function call in"),

@@ -89,7 +89,8 @@ def test_the_same_rows_are_kept_with_the_same_ids(template, imitates, tmp_path, 
 def test_the_same_is_said_with_any_number_of_forks(forks, model_dir, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(data, "fork_count", lambda: forks)
     late = [{"messages": [user("Q"), assistant("1.0", weight=0)], "label": "1.0", "note": 1}] * 30
-    path = write_rows(tmp_path / "a", varied_rows(100) + late)
+    rows = [row for row in varied_rows(100) if "tools" not in row]
+    path = write_rows(tmp_path / "a", rows + late)
     encoder = make_encoder(model_dir, max_length=900)
 
     def load(on_demand):
@@ -98,7 +99,7 @@ def test_the_same_is_said_with_any_number_of_forks(forks, model_dir, tmp_path, m
 
     expected = load(on_demand=False)
     assert load(on_demand=True) == expected
-    for remark in ("not used: note", "left out", "leaves out", "a spreadsheet", "to learn"):
+    for remark in ("not used: note", "left out", "a spreadsheet", "to learn"):
         assert remark in expected[1].err
 
 
@@ -113,14 +114,6 @@ def test_what_a_fork_has_seen_before_changes_no_result(model_dir, tmp_path, monk
         remarks.add(capsys.readouterr().err)
     (remark,) = remarks
     assert "may shorten the reply limit of up to" in remark
-
-
-def test_the_first_label_of_each_shape_is_checked_once(model_dir, tmp_path):
-    rows = [{"prompt": "a" if n < 50 else [user("a")], "label": n} for n in range(150)]
-    records, encoder = read_records(str(write_rows(tmp_path / "a", rows))), make_encoder(model_dir)
-    checked = []
-    data.prompt_set("a", records, encoder, 16, lambda *row: checked.append, on_demand=True)
-    assert checked == ["0", "50"]
 
 
 @pytest.mark.parametrize("second", ['{"prompt": 1', '{"prompt": null}'])
@@ -203,16 +196,15 @@ def test_a_bad_row_far_down_is_still_found_at_the_start(row, message, tmp_path):
         )
 
 
-def test_a_label_that_the_reward_cannot_read_is_reported_when_taken(model_dir, tmp_path, capsys):
+def test_a_label_that_the_reward_cannot_read_is_refused_at_the_start(model_dir, tmp_path):
     def check(label):
-        if label == "3":
+        if label == "73":
             raise InputError("is odd")
 
-    path = write_rows(tmp_path / "a", [{"prompt": "a", "label": n} for n in range(5)])
+    path = write_rows(tmp_path / "a", [{"prompt": "a", "label": n} for n in range(100)])
     records, encoder = read_records(str(path)), make_encoder(model_dir)
-    deferred = data.prompt_set("a", records, encoder, 16, lambda *row: check, on_demand=True)
-    assert [example.label for example in deferred.examples] == [0, 1, 2, 3, 4]
-    assert f'{path}:4: "label" is odd' in capsys.readouterr().err
+    with pytest.raises(InputError, match='a:74: "label" is odd'):
+        data.prompt_set("a", records, encoder, 16, lambda *row: check, on_demand=True)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from inphase.messages import count, first_line
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_DATA_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
+_DATA_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".arrow")
 _COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
@@ -45,6 +45,10 @@ def file_records(name: str, path: str, prompt_key: str) -> Iterator[Record]:
                 # Parquet is read from its end.
                 is_direct = file is stored and file.seekable()
                 yield from parquet_records(name, file if is_direct else io.BytesIO(file.read()))
+            elif file.peek().startswith(b"\xff\xff\xff\xff"):
+                from inphase.files.parquet_rows import arrow_records
+
+                yield from arrow_records(name, file)
             else:
                 yield from _text_records(name, text_chunks(name, file), prompt_key)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:

@@ -7,7 +7,7 @@ from typing import Any
 from inphase._engine import InputError
 from inphase.files.text import read_text
 from inphase.limits import TOO_DEEP, is_too_deep
-from inphase.messages import brief
+from inphase.messages import brief, printable
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields) < len(pairs):
         for key, value in pairs:
             if fields[key] != value:
-                raise ValueError(f'"{key}" is given twice, with different values')
+                raise ValueError(f'"{printable(key)}" is given twice, with different values')
     return fields
 
 

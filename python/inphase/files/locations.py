@@ -105,8 +105,12 @@ def _chosen(folder: str, names: list[str], splits: Sequence[str]) -> list[str]:
     visible = [name for name in names if not re.search(r"(^|/)(\.|__MACOSX)", name)]
     visible.sort(key=_natural_order)
     found = [n for n in visible if data_suffix(n) and os.path.basename(n) not in _DESCRIPTIONS]
+    # `datasets` also keeps Arrow files as caches, beside the files that they were made from.
+    found = [name for name in found if data_suffix(name) != ".arrow"] or [
+        name for name in found if not os.path.basename(name).startswith("cache-")
+    ]
     if not found:
-        raise InputError(f"{folder} holds no JSONL, JSON, Parquet, CSV or TSV file")
+        raise InputError(f"{folder} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file")
     present = {_split(name) for name in found}
     split = next((each for each in splits if each in present), None)
     if split is None:

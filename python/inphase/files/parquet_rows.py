@@ -1,8 +1,9 @@
-"""The rows of a Parquet file, as the values that JSON would give."""
+"""The rows of a Parquet or Arrow file, as the values that JSON would give."""
 
 import io
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -10,25 +11,42 @@ import pyarrow.parquet as pq
 
 from inphase._engine import InputError
 from inphase.files.record import Record
-from inphase.limits import MAX_ROW_LENGTH, ROW_TOO_LONG
-from inphase.messages import first_line
+from inphase.limits import MAX_ROW_LENGTH, ROW_TOO_LONG, TOO_DEEP, is_too_deep
+from inphase.messages import first_line, printable
 
 # Arrow cannot read more than 2 GiB of a nested column at once. This many of the longest rows fit.
 _BATCH_ROWS = 2**31 // MAX_ROW_LENGTH - 1
 
 
 def parquet_records(name: str, file: io.IOBase) -> Iterator[Record]:
+    def batches() -> Any:
+        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        return table.iter_batches(_BATCH_ROWS, use_threads=False)
+
+    return _records(name, "Parquet", batches)
+
+
+def arrow_records(name: str, file: io.IOBase) -> Iterator[Record]:
+    """Of the stream that `datasets` writes in `save_to_disk`."""
+    return _records(name, "Arrow", lambda: pa.ipc.open_stream(file))
+
+
+def _records(name: str, kind: str, batches: Callable[[], Iterable[Any]]) -> Iterator[Record]:
     number = 0
     try:
-        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        names = table.schema_arrow.names
-        if repeated := [each for each in names if names.count(each) > 1]:
-            raise InputError(f'{name}: two columns are named "{repeated[0]}"')
-        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+        for batch in batches():
+            if kind == "Arrow":  # its reader takes the file's offsets on trust
+                batch.validate(full=True)
+            names = batch.schema.names
+            if repeated := [each for each in names if names.count(each) > 1]:
+                raise InputError(f'{name}: two columns are named "{printable(repeated[0])}"')
             _check_lengths(name, batch, number)
+            of_json = {each.name: each.type for each in batch.schema if _holds_json(each.type)}
             for values in zip(*map(_column_values, batch.columns), strict=True):
                 number += 1
-                yield Record(f"{name} (row {number})", dict(zip(names, values, strict=True)))
+                place, row = f"{name} (row {number})", dict(zip(names, values, strict=True))
+                parsed = {key: _parsed(row[key], type_) for key, type_ in of_json.items()}
+                yield Record(place, row | parsed, row) if parsed else Record(place, row)
     except InputError:
         raise
     except (
@@ -40,7 +58,7 @@ def parquet_records(name: str, file: io.IOBase) -> Iterator[Record]:
         RecursionError,
     ) as error:
         where = f" after row {number}" if number else ""
-        raise InputError(f"cannot read {name} as Parquet{where} ({first_line(error)})") from None
+        raise InputError(f"cannot read {name} as {kind}{where} ({first_line(error)})") from None
 
 
 def _check_lengths(name: str, batch: pa.RecordBatch, rows_before: int) -> None:
@@ -57,6 +75,22 @@ def _column_values(column: pa.Array) -> list[Any]:
     if _is_plain(column.type):
         return list(column.to_pylist())
     return [_plain(value) for value in column.to_pylist(maps_as_pydicts="strict")]
+
+
+def _holds_json(kind: pa.DataType) -> bool:
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return isinstance(kind, pa.JsonType) or any(map(_holds_json, inner))
+
+
+def _parsed(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` gives the JSON type to values that differ in their types or keys."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        if is_too_deep(parsed := json.loads(value)):
+            raise ValueError(TOO_DEEP)
+        return parsed
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _parsed(item, kind.field(key).type) for key, item in value.items()}
+    return [_parsed(item, kind.value_type) for item in value] if isinstance(value, list) else value
 
 
 def _is_plain(kind: pa.DataType) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase._engine import InputError
+from inphase.messages import printable
 
 
 @dataclass(slots=True)
@@ -12,6 +13,9 @@ class Record:
 
     place: str
     fields: dict[str, Any]
+    unparsed: dict[str, Any] | None = (
+        None  # with values of Arrow's JSON type as text, if it has any
+    )
 
     def error(self, field: str, problem: str) -> InputError:
-        return InputError(f'{self.place}: "{field}" {problem}')
+        return InputError(printable(f'{self.place}: "{field}" {problem}'))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.field_names import KNOWN, folded, names_a_prompt
+from inphase.field_names import CHATS, KNOWN, folded, names_a_prompt
 from inphase.files.json_text import without_repeats
 from inphase.files.nested_text import unwrapped
 from inphase.files.record import Record
@@ -20,6 +20,8 @@ _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 2**16
 _TOTAL = re.compile(r"((sub|grand )?totals?|sum) ?:?", re.IGNORECASE)
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+# One whose messages begin with another key, or are JSON texts.
+_OTHER_CHAT = re.compile(r"""\[\s*'?\{.*?["']role["']:""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator
         if any(map(str.strip, top)):
             raise InputError(f"{name} is neither JSON nor a table with a header")
         return
-    header = max(candidates, key=lambda each: each.rank(prompt_key))
+    header = _chosen(candidates, top, prompt_key)
     if title := [line.strip() for line in top[: header.index] if line.strip(f"{separators} \n")]:
         say(
             f"{name}: passed over {count(len(title), 'line')} above the header on line "
@@ -59,6 +61,30 @@ def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator
         )
     body = itertools.chain(top[header.index + 1 :], lines)
     yield from _records(name, header, _cell_rows(name, header, body))
+
+
+def _chosen(candidates: list[_Header], top: list[str], prompt_key: str) -> _Header:
+    """Going down the file, a better header takes over, unless it is text in the table so far."""
+    best = candidates[0]
+    for each in candidates:
+        if each.rank(prompt_key) > best.rank(prompt_key):
+            is_table = each.index > best.index and names_a_prompt(best.names, prompt_key)
+            if not (is_table and _is_within(each, best, top)):
+                best = each
+    return best
+
+
+def _is_within(line: _Header, table: _Header, top: list[str]) -> bool:
+    """Whether the line is inside a quoted cell, or is a row that it would split in another way."""
+    first = table.index + 1
+    reader = csv.reader(top[first:], delimiter=table.separator, skipinitialspace=table.is_padded)
+    start = first
+    for cells in reader:
+        if first + reader.line_num > line.index:
+            is_a_row = len(cells) == len(table.names) > 1 and all(table.names[1:])
+            return start < line.index or (is_a_row and line.separator != table.separator)
+        start = first + reader.line_num
+    return False
 
 
 def _lines_by_chunk(name: str, chunks: Iterator[str]) -> Iterator[list[str]]:
@@ -148,13 +174,20 @@ def _records(name: str, header: _Header, rows: Iterator[tuple[str, list[str]]]) 
             oddities.add("took the missing last cells as empty", place)
             cells += [""] * (len(names) - len(cells))
         try:
-            fields = without_repeats(list(zip(names, map(_value, cells), strict=False)))
+            fields = without_repeats(list(zip(names, map(_value, names, cells), strict=False)))
         except ValueError as error:
             raise InputError(f"{place}: {error}") from None
         yield Record(place, fields)
     oddities.say(name)
 
 
-def _value(cell: str) -> Any:
+def _value(name: str, cell: str) -> Any:
     """Only here can a chat be told from a prompt's text; other nested fields are known by name."""
-    return unwrapped(cell) if _CHAT_START.match(cell) else cell or None
+    if _CHAT_START.match(cell):
+        return unwrapped(cell)
+    if _OTHER_CHAT.match(cell) and folded(name) not in CHATS:
+        chat = unwrapped(cell)
+        turns = [unwrapped(turn) for turn in chat] if isinstance(chat, list) else [None]
+        if all(isinstance(turn, dict) and "role" in turn for turn in turns):
+            return turns
+    return cell or None

@@ -1,0 +1,45 @@
+"""Undoes what Arrow does to nested objects: each gets the keys of all its kin, as nulls.
+
+`datasets` writes those nulls to JSON and CSV too, where they would end up in the model's text as
+arguments that no call had. A row that was written by hand may mean its nulls, so they are dropped
+only from a row that shows the signs of having been filled.
+"""
+
+from typing import Any
+
+_MAY_BE_NULL_IN_A_SCHEMA = ("default", "const")
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def is_filled(chats: list[Any], tools: Any) -> bool:
+    return _has_stray_null(tools) or any(map(_chat_is_filled, chats))
+
+
+def _chat_is_filled(chat: Any) -> bool:
+    if not isinstance(chat, list) or len(chat) < 2:
+        return False
+    if not all(isinstance(each, dict) and each.keys() == chat[0].keys() for each in chat):
+        return False
+    values = (value for message in chat for value in message.values())
+    return any(value is None or _parts_are_filled(value) for value in values)
+
+
+def _parts_are_filled(parts: Any) -> bool:
+    return isinstance(parts, list) and any(
+        isinstance(part, dict) and None in part.values() for part in parts
+    )
+
+
+def _has_stray_null(schema: Any) -> bool:
+    if isinstance(schema, list):
+        return any(map(_has_stray_null, schema))
+    return isinstance(schema, dict) and any(
+        value is None or _has_stray_null(value)
+        for key, value in schema.items()
+        if key not in (*_MAY_BE_NULL_IN_A_SCHEMA, "examples")
+    )
