@@ -1,30 +1,158 @@
-"""Reasoning and tool calls, read back from what Qwen's real templates write."""
+"""Reasoning and tool calls, read back from what each family's real templates write."""
+
+import json
+import random
 
 import pytest
 from edge_support import assistant, published_template, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from inphase.serving.reply_parts import Call, Parts, opens_thought, split_reply
+from inphase.dialect import Dialect
+from inphase.serving.reply_parts import Parts, asks_for_bare_calls, opens_thought, split_reply
+from inphase.serving.tool_calls import Call
 from inphase.template import ChatTemplate
+from inphase.turn_spans import TargetWriter
 
-ARGUMENTS = {"text": "7", "code": "a\n  <b>\n", "n": 7, "x": 0.5, "on": True, "all": [1, {"é": 2}]}
-TYPES = {"text": "string", "code": "string", "n": "integer", "x": "number", "on": "boolean"}
-SCHEMA = {"properties": {name: {"type": TYPES.get(name, "array")} for name in ARGUMENTS}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
-CALLS = [Call("f", ARGUMENTS), Call("g", {})]
+BAR = "\uff5c"
+DSML = f"{BAR}DSML{BAR}"
+ENDS = ["<|im_end|>", "<|eot_id|>", f"<{BAR}end▁of▁sentence{BAR}>"]
+TEXTS = [
+    *(
+        "7",
+        "true",
+        "null",
+        "",
+        " ",
+        "\n",
+        "é你😀",
+        '"',
+        "'",
+        "\\",
+        "\\n",
+        "{",
+        "}",
+        ";",
+        "<b>&amp;",
+    ),
+    *('{"name": "f"}', "</tool_call>", "<tool_call>", "</parameter>.", "</function>.", "```"),
+]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think"])
-def test_a_rendered_turn_is_read_back(name):
-    template = ChatTemplate(published_template(name), name, {}, [])
-    calls = [{"type": "function", "function": vars(call)} for call in CALLS]
-    turn = assistant("Let me see.", reasoning_content="So.\nHm.", tool_calls=calls)
-    prompt = template.render([user("Hi")], TOOLS, add_generation_prompt=True)
-    reply = template.render([user("Hi"), turn], TOOLS).removeprefix(prompt).partition("<|im_end")[0]
-    reasoning = "" if name == "qwen2_5" else "So.\nHm."
-    assert split_reply(reply, opens_thought(prompt), TOOLS, True) == Parts(
-        reasoning, "Let me see.", CALLS
-    )
+def text(rng):
+    return "".join(rng.choices(TEXTS, k=rng.randint(1, 4)))
+
+
+def nested(rng):
+    return {text(rng): [rng.random(), None, True, {"a": text(rng)}]}
+
+
+KINDS = {
+    "text": ({"type": "string"}, text),
+    "count": ({"type": "integer"}, lambda rng: rng.randint(-(10**12), 10**12)),
+    "size": ({"type": "number"}, lambda rng: rng.choice([0.5, 3, 1e-30, -2e22])),
+    "on": ({"type": "boolean"}, lambda rng: rng.random() < 0.5),
+    "all": ({"type": "array"}, lambda rng: [text(rng), nested(rng)][: rng.randint(0, 2)]),
+    "shape": ({"$ref": "#/$defs/Shape"}, nested),
+    "level": ({"$ref": "#/$defs/Level"}, lambda rng: rng.randint(1, 2)),
+    "digit": ({"enum": ["1", "2"]}, lambda rng: rng.choice("12")),
+    "either": (
+        {"oneOf": [{"type": "integer"}, {"type": "boolean"}]},
+        lambda rng: rng.choice([4, False]),
+    ),
+    "maybe": ({"type": ["string", "null"]}, lambda rng: rng.choice([None, "7", "none"])),
+    "limit": (
+        {"anyOf": [{"type": "null"}, {"type": "integer"}]},
+        lambda rng: rng.choice([None, 7]),
+    ),
+    "note": ({"type": "string", "nullable": True}, lambda rng: rng.choice([None, "true"])),
+    "both": ({"allOf": [{"$ref": "#/$defs/Shape"}]}, nested),
+    "fixed": ({"const": 3}, lambda rng: 3),
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: schema for name, (schema, _) in KINDS.items()},
+    "$defs": {
+        "Shape": {"type": "object", "anyOf": [{"$ref": "#/$defs/Shape"}]},
+        "Level": {"enum": [1, 2]},
+    },
+}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": SCHEMA}}]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "llama3_1"),
+        *("llama3_2", "deepseekv3_v4", "deepseekv3_v6", "deepseekv4_1_flash", "v3.2", "v4"),
+    ],
+)
+def test_generated_calls_are_read_back_from_the_real_template(name):
+    """V3.2 and V4 publish no template. Their markers differ from V4.1's only in their names."""
+    block = {"v3.2": "function_calls", "v4": "tool_calls"}.get(name)
+    source = published_template("deepseekv4_1_flash" if block else name)
+    dialect = Dialect(ChatTemplate(source, name, {"bos_token": ""}, ENDS))
+    writer, rng = TargetWriter(dialect), random.Random(name)
+    prompt = dialect.render([user("Hi")], TOOLS, asks=True)
+    is_llama, thinks = name.startswith("llama"), name in ("qwen3", "qwen3_5_think")
+    for _ in range(40):
+        calls = [
+            Call(
+                "f", {key: KINDS[key][1](rng) for key in rng.sample(list(KINDS), rng.randint(0, 5))}
+            )
+            for _ in range(1 if is_llama else rng.randint(1, 3))
+        ]
+        expected = Parts("So.\nHm." * thinks, "" if is_llama else rng.choice(["", "Well."]), calls)
+        listed = [{"type": "function", "function": vars(call)} for call in calls]
+        turn = assistant(expected.content, reasoning_content=expected.reasoning, tool_calls=listed)
+        whole, ((start, end, _),) = writer.write([user("Hi"), turn], TOOLS, [1])
+        reply = whole[start:end]
+        for ending in ENDS:
+            reply = reply.removesuffix(ending)
+        if block:
+            reply = reply.replace(f"{DSML} calls", DSML + block).replace(f"{DSML} ", DSML)
+        how = opens_thought(prompt), TOOLS
+        parts = split_reply(reply, *how, True, asks_for_bare_calls(prompt))
+        assert parts == expected
+        assert [json.dumps(call.arguments) for call in parts.calls] == [
+            json.dumps(call.arguments) for call in calls
+        ]
+        begun = split_reply(reply[: rng.randrange(len(reply))], *how, False)
+        assert parts.content.startswith(begun.content)
+        assert begun.calls == calls[: len(begun.calls)]
+
+
+ONE = [Call("f", {"count": 1})]
+AS_JSON = '{"name": "f", "parameters": {"count": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("reply", "calls"),
+    [
+        (f"<|python_tag|>{AS_JSON}; {AS_JSON}", ONE * 2),
+        (AS_JSON.replace('"', "'"), ONE),
+        (f"<tool_call>\n{AS_JSON}\n", ONE),
+        ('<tool_call>{"name": "f", "arguments": "{\\"count\\": 1}"}</tool_call>', ONE),
+        ('<tool_call>{"name": "f", "arguments": ""}</tool_call>', [Call("f", {})]),
+        ("<tool_call><function=f><parameter=count>1</function></tool_call>", ONE),
+        (
+            "<tool_call><function=f><parameter=count>\n1\n<parameter=size>\n1e999\n</function>",
+            [Call("f", {"count": 1, "size": "1e999"})],
+        ),
+        (f'<{DSML}tool_calls><{DSML}invoke name="f">{{"count": 1}}</{DSML}invoke>', ONE),
+    ],
+)
+def test_what_sglang_and_vllm_forgive_is_a_call(reply, calls):
+    assert split_reply(reply, False, TOOLS, True) == Parts("", "", calls)
+
+
+def test_a_call_ends_a_thought_that_is_never_closed():
+    reply = f"Hm.<tool_call>{AS_JSON}</tool_call>"
+    assert split_reply(reply, True, TOOLS, True) == Parts("Hm.", "", ONE)
+
+
+def test_plain_json_is_no_call_from_a_model_that_marks_its_calls():
+    prompt = ChatTemplate(published_template("qwen3"), "", {}, []).render([user("Hi")], TOOLS, True)
+    assert split_reply(AS_JSON, False, TOOLS, True, asks_for_bare_calls(prompt)).content == AS_JSON
 
 
 @pytest.mark.parametrize(
@@ -32,8 +160,10 @@ def test_a_rendered_turn_is_read_back(name):
     [
         '<tool_call>{"name": </tool_call>',
         '<tool_call>{"name": "f", "arguments": 3}</tool_call>',
-        "<tool_call><function=f><parameter=n>1</function></tool_call>",
+        "<tool_call><function=f>1</function></tool_call>",
         'cut off: <tool_call>{"name": "f"',
+        "cut off: <tool_call><function=f><parameter=text>rm -r /tmp/a",
+        '{"name": "Ada", "age": 36}',
     ],
 )
 def test_a_broken_call_stays_in_the_content(text):
@@ -41,6 +171,7 @@ def test_a_broken_call_stays_in_the_content(text):
 
 
 WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f"}', " ", "\n", "a", "<"]
+WORDS += [AS_JSON, "<|python_tag|>", "<function=f>", "</function>"]
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)

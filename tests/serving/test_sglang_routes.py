@@ -120,7 +120,9 @@ def test_an_update_waits_for_the_replies_under_way(server, models):
         server.call(
             "/update_weights_from_disk", {"model_path": str(models[1]), "weight_version": 1}
         )
-        assert old.result()["meta_info"]["weight_versions"] == [["0", 1000]]
+        assert old.result()["meta_info"]["weight_versions"] == [
+            {"version": "0", "start": 0, "end": 1000}
+        ]
 
 
 @pytest.mark.parametrize("mode", ["retract", "in_place"])
@@ -134,8 +136,10 @@ def test_a_pause_lets_new_weights_carry_a_reply_on(server, models, mode):
         assert not future.done()
         server.call("/continue_generation", {})
     answer = future.result()
-    (first, count), (second, _) = answer["meta_info"]["weight_versions"]
-    assert (first, second) == ("0", "1")
+    first, second = answer["meta_info"]["weight_versions"]
+    count = first["end"]
+    assert first == {"version": "0", "start": 0, "end": count}
+    assert second == {"version": "1", "start": count, "end": 1500}
     old, new = (inphase.load(each).logprobs([[9, *answer["output_ids"]]])[0] for each in models)
     assert logprobs(answer)[:count] == pytest.approx(old[:count], abs=1e-4)
     assert (logprobs(answer)[count:] == pytest.approx(new[count:], abs=1e-4)) == (mode == "retract")

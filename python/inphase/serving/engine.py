@@ -1,6 +1,7 @@
 """The engine's service on a thread of its own, as a sampler for the server's event loop."""
 
 import asyncio
+import math
 import queue
 import threading
 from collections import deque
@@ -16,6 +17,7 @@ from inphase.serving.requests import Delta, Finish, Refusal, Request
 
 T = TypeVar("T")
 _SLICE = 0.01  # seconds that the engine works between looks at its commands
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 @dataclass(eq=False)
@@ -148,7 +150,8 @@ class Engine:
             self._apply(self._updates.popleft())
         if self._tickets and not self._is_paused:
             for progress in self._service.run(_SLICE, only_begun=bool(self._updates)):
-                self._report(progress)
+                if progress.id in self._tickets:
+                    self._report(progress)
         self._send_mail()
 
     def _has_replies_under_way(self) -> bool:
@@ -195,6 +198,12 @@ class Engine:
     def _report(self, progress: _engine.Progress) -> None:
         ticket, reply = self._tickets[progress.id], progress.reply
         ticket.has_begun = True
+        if any(map(math.isnan, [*reply.logprobs, *progress.prompt_logprobs])):
+            del self._tickets[progress.id]
+            if not reply.ended:
+                self._service.cancel(progress.id)
+            self._mail.append((ticket, Refusal("the model's output is not finite", 500)))
+            return
         limit = ticket.request.max_new_tokens
         finish: Finish | None = None
         if reply.ended:
@@ -202,10 +211,10 @@ class Engine:
             del self._tickets[progress.id]
         delta = Delta(
             reply.tokens[:limit],
-            reply.logprobs[:limit],
+            [max(logprob, _LEAST_LOGPROB) for logprob in reply.logprobs[:limit]],
             finish,
             self.version,
-            progress.prompt_logprobs,
+            [max(logprob, _LEAST_LOGPROB) for logprob in progress.prompt_logprobs],
             progress.reused_tokens,
             reply.drafted,
             reply.accepted,

@@ -11,13 +11,13 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from inphase import chats
 from inphase.encoder import Encoder
-from inphase.files import Record
+from inphase.serving import known_fields
 from inphase.serving.answer import Answer
-from inphase.serving.reply_parts import Call, Parts, opens_thought, split_reply
+from inphase.serving.chat_prompt import ChatPrompt
+from inphase.serving.reply_parts import Parts, asks_for_bare_calls, split_reply
 from inphase.serving.requests import Fields, Refusal, Request, Sampler, Served
-from inphase.template import Tools
+from inphase.serving.tool_calls import Call
 
 MAX_CHOICES = 64
 Json = dict[str, Any]
@@ -33,15 +33,24 @@ class Completion(ABC):
 
     kind = chunk_kind = "text_completion"
 
-    def __init__(self, served: Served, fields: Fields, request: Request) -> None:
+    def __init__(
+        self, served: Served, fields: Fields, request: Request, has_tools: bool = False
+    ) -> None:
         self.streams = fields.get("stream", bool, False)
         self._served = served
-        self._reports_usage = fields.get("stream_options", dict, {}).get("include_usage")
-        self._head = {"id": f"cmpl-{secrets.token_hex(12)}", "created": int(time.time())}
+        options = Fields(fields.get("stream_options", dict, {})).only(known_fields.STREAM_OPTIONS)
+        self._reports_usage = options.get("include_usage", bool, False)
+        self._reports_all_usage = options.get("continuous_usage_stats", bool, False)
+        self._has_ids = fields.get("return_token_ids", bool, False)
+        name = fields.get("rid", str) or fields.get("request_id", str)
+        self._head = {"id": name or f"cmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = fields.get("model", str, "")
         seeds = ((request.seed + n) % 2**64 for n in range(fields.integer("n", 1, 1, MAX_CHOICES)))
         requests = (dataclasses.replace(request, seed=s, name=str(self._head["id"])) for s in seeds)
-        self.answers = [Answer(each, served.tokenizer) for each in requests]
+        # The markers of calls may be special tokens.
+        skips = fields.get("skip_special_tokens", bool, False) and not has_tools
+        keeps = fields.get("include_stop_str_in_output", bool) or fields.get("no_stop_trim", bool)
+        self.answers = [Answer(each, served.tokenizer, skips, bool(keeps)) for each in requests]
 
     async def whole(self, sampler: Sampler) -> Json:
         tasks = [asyncio.ensure_future(answer.complete(sampler)) for answer in self.answers]
@@ -50,16 +59,28 @@ class Completion(ABC):
         finally:
             for task in tasks:
                 task.cancel()
-        choices = [{"index": n, **self._choice(each)} for n, each in enumerate(self.answers)]
-        return {**self._head, "object": self.kind, "choices": choices, "usage": self._usage()}
+        choices = [
+            {"index": index, **self._choice(answer), **self._ids(answer, 0)}
+            for index, answer in enumerate(self.answers)
+        ]
+        whole = {**self._head, "object": self.kind, "choices": choices, "usage": self._usage()}
+        return whole | self._prompt_ids()
 
     async def events(self, sampler: Sampler) -> AsyncGenerator[Json, None]:
         head = {**self._head, "object": self.chunk_kind}
         for index, answer in enumerate(self.answers):
-            news = self._follower(answer)
+            news, sent = self._follower(answer), 0
             async with aclosing(answer.follow(sampler)) as steps:
                 async for _ in steps:
-                    yield {**head, "choices": [{"index": index, **news()}]}
+                    choice = {"index": index, **news(), **self._ids(answer, sent)}
+                    more = {"usage": self._usage()} if self._reports_all_usage else {}
+                    yield {
+                        **head,
+                        "choices": [choice],
+                        **more,
+                        **({} if sent else self._prompt_ids()),
+                    }
+                    sent = len(answer.tokens)
         if self._reports_usage:
             yield {**head, "choices": [], "usage": self._usage()}
 
@@ -69,6 +90,14 @@ class Completion(ABC):
     @abstractmethod
     def _follower(self, answer: Answer) -> Callable[[], Json]:
         """Each call gives what is new since the last."""
+
+    def _prompt_ids(self) -> Json:
+        """vLLM has them beside a chat's choices, and within a text's; here they are in both."""
+        return {"prompt_token_ids": self.answers[0].request.prompt} if self._has_ids else {}
+
+    def _ids(self, answer: Answer, first: int) -> Json:
+        ids = {"token_ids": answer.tokens[first:]} if self._has_ids else {}
+        return ids if first else ids | self._prompt_ids()
 
     def _spelt(self, tokens: list[int]) -> list[str]:
         return [self._served.tokenizer.decode([token]) for token in tokens]
@@ -86,17 +115,22 @@ class Completion(ABC):
 
 class TextCompletion(Completion):
     def __init__(self, served: Served, payload: object) -> None:
-        fields = Fields(payload)
-        fields.only_neutral({"suffix": "", "best_of": 1})
+        fields = Fields(payload).only(known_fields.COMPLETION)
         given = fields.values.get("prompt", "")
         if isinstance(given, list) and len(given) == 1 and type(given[0]) is not int:
             (given,) = given
         prompt = (
-            served.encode(given, add_special_tokens=True)
+            served.encode(given, fields.get("add_special_tokens", bool, True))
             if isinstance(given, str)
             else served.ids(given, "a prompt that is not one text")
         )
-        self._has_logprobs = fields.integer("logprobs", None, high=1) is not None
+        alternatives = fields.integer("logprobs", None)
+        if alternatives:
+            raise Refusal(
+                f"logprobs {alternatives} asks for the most likely tokens, which is not supported; "
+                "0 gives the log-probabilities of the sampled ones"
+            )
+        self._has_logprobs = alternatives is not None
         self._echoed = prompt if fields.get("echo", bool) else []
         score_from = 0 if self._has_logprobs and self._echoed else None
         limit = fields.integer("max_tokens", 16)
@@ -136,19 +170,22 @@ class ChatCompletion(Completion):
         payload: object,
         encode: Callable[[str], list[int]] | None = None,
     ) -> None:
-        fields = Fields(payload)
-        fields.only_neutral({"top_logprobs": 0, "response_format": {"type": "text"}})
-        self._tools = _tools_of(fields)
-        messages = chats.messages(
-            Record("the request", {"messages": None} | fields.values), "messages"
-        )
-        variables = fields.get("chat_template_kwargs", dict, {})
-        self.prompt_text = encoder.render_chat(messages, self._tools, variables)
+        fields = Fields(payload).only(known_fields.CHAT)
+        self._prompt = ChatPrompt(fields, encoder)
+        self.prompt_text = self._prompt.text
+        self._has_bare_calls = asks_for_bare_calls(self.prompt_text)
+        self._most_calls = None if fields.get("parallel_tool_calls", bool, True) else 1
+        self._splits_reasoning = fields.get("separate_reasoning", bool, True)
+        self._shows_reasoning = fields.get("include_reasoning", bool, True)
         self._has_logprobs = fields.get("logprobs", bool, False)
         self._call_prefix = f"call_{secrets.token_hex(8)}"
         limit = fields.integer("max_completion_tokens", fields.integer("max_tokens", None, 1), 1)
-        prompt = (encode or served.encode)(self.prompt_text)
-        super().__init__(served, fields, served.request(prompt, limit, fields, "seed"))
+        if fields.get("add_special_tokens", bool):
+            prompt = served.encode(self.prompt_text, add_special_tokens=True)
+        else:
+            prompt = (encode or served.encode)(self.prompt_text)
+        request = served.request(prompt, limit, fields, "seed")
+        super().__init__(served, fields, request, has_tools=bool(self._prompt.tools))
 
     def message(self, answer: Answer) -> Json:
         parts = self._parts(answer)
@@ -160,8 +197,11 @@ class ChatCompletion(Completion):
         return message
 
     def _parts(self, answer: Answer) -> Parts:
-        is_thinking = opens_thought(self.prompt_text)
-        return split_reply(answer.text, is_thinking, self._tools, bool(answer.finish))
+        prompt, text, is_whole = self._prompt, answer.text, bool(answer.finish)
+        is_thinking = prompt.is_thinking if self._splits_reasoning else None
+        parts = split_reply(text, is_thinking, prompt.tools, is_whole, self._has_bare_calls)
+        reasoning = parts.reasoning if self._shows_reasoning else ""
+        return Parts(reasoning, parts.content, parts.calls[: self._most_calls])
 
     def _call(self, index: int, call: Call) -> Json:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
@@ -201,13 +241,3 @@ class ChatCompletion(Completion):
             return {"delta": {name: value for name, value in delta.items() if value}, **ending}
 
         return news
-
-
-def _tools_of(fields: Fields) -> Tools:
-    tools = fields.get("tools", list, [])
-    if not all(isinstance(tool, dict) for tool in tools):
-        fields.refuse("tools", "a list of objects")
-    choice = fields.values.get("tool_choice", "auto")
-    if choice not in ("auto", "none"):
-        raise Refusal('tool_choice must be "auto" or "none": the sampler cannot force a call')
-    return chats.wrapped_tools(tools) if tools and choice == "auto" else None

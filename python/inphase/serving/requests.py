@@ -1,12 +1,13 @@
 """What is asked of a sampler and what comes back, whichever protocol carries it."""
 
 import secrets
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from inphase._engine import InputError
-from inphase.messages import brief
+from inphase.messages import brief, printable
+from inphase.serving.known_fields import NEUTRAL
 from inphase.source import ModelSource
 from inphase.tokenizer import Tokenizer
 
@@ -82,14 +83,22 @@ class Fields:
             self.refuse(name, f"a number from 0 to {high}")
         return float(value)
 
-    def only_neutral(self, neutral: dict[str, Any]) -> None:
-        """Refuses settings that would change the reply, and that the sampler lacks."""
-        for name, value in neutral.items():
-            if self.values.get(name, value) not in (value, [], {}, ""):
-                raise Refusal(f"{name} {brief(self.values[name])} is not supported")
+    def only(self, known: Collection[str]) -> "Fields":
+        """Refuses any other field, unless its value asks for nothing."""
+        for name, value in self.values.items():
+            neutral = NEUTRAL.get(name, False if name.startswith("return_") else "")
+            if name not in known and value not in (neutral, [], "") and not _is_empty(name, value):
+                shown = f" {brief(value)}" if name in NEUTRAL or neutral is False else ""
+                raise Refusal(f"{printable(name[:60])}{shown} is not supported")
+        return self
 
     def refuse(self, name: str, needs: str) -> NoReturn:
         raise Refusal(f"{name} must be {needs}, got {brief(self.values.get(name))}")
+
+
+def _is_empty(name: str, value: object) -> bool:
+    """An empty schema still asks for JSON, and empty search options for a search."""
+    return value == {} and name not in ("guided_json", "json_schema", "web_search_options")
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,8 @@ class Served:
         return self.source.tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        if len(text) > self.context * _MOST_CHARACTERS_IN_A_TOKEN:
+        is_too_long = len(text) > self.context * _MOST_CHARACTERS_IN_A_TOKEN
+        if is_too_long or self.tokenizer.is_far_longer(text, self.context):
             self._refuse_length(f"{len(text):,} characters")
         return self.tokenizer.encode(text, add_special_tokens)
 
@@ -127,8 +137,6 @@ class Served:
             raise Refusal("the prompt is empty; it needs a token")
         if room < (0 if limit == 0 else 1):
             self._refuse_length(f"{len(prompt):,} tokens")
-        fields.only_neutral({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}})
-        fields.only_neutral({"repetition_penalty": 1, "min_p": 0})
         if (top_p := fields.number("top_p", 1, high=1)) == 0:
             fields.refuse("top_p", "above 0")
         temperature = fields.number("temperature", 1, high=100)

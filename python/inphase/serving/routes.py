@@ -1,6 +1,7 @@
 """The server's routes for sampling and for steering it."""
 
 import asyncio
+from functools import partial
 
 from aiohttp import web
 
@@ -9,7 +10,7 @@ from inphase.serving.engine import Engine
 from inphase.serving.openai_api import ChatCompletion, TextCompletion, model_list
 from inphase.serving.requests import Fields, Refusal, Served
 from inphase.serving.sglang_api import Generation
-from inphase.serving.web import read_json, respond
+from inphase.serving.web import read_as, read_json, respond
 
 _SECONDS_TO_BE_HEALTHY = 20
 _PAUSES = ("abort", "retract", "in_place")
@@ -41,15 +42,15 @@ class Routes:
         ]
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        exchange = Generation(self._served, await read_json(request))
+        exchange = await read_as(request, partial(Generation, self._served))
         return await respond(request, exchange, self._engine.sample)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        exchange = TextCompletion(self._served, await read_json(request))
+        exchange = await read_as(request, partial(TextCompletion, self._served))
         return await respond(request, exchange, self._engine.sample)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        exchange = ChatCompletion(self._served, self._encoder, await read_json(request))
+        exchange = await read_as(request, partial(ChatCompletion, self._served, self._encoder))
         return await respond(request, exchange, self._engine.sample)
 
     async def _models(self, request: web.Request) -> web.Response:

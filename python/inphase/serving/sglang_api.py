@@ -6,30 +6,21 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from inphase.serving import known_fields
 from inphase.serving.answer import Answer
-from inphase.serving.requests import Fields, Refusal, Sampler, Served
+from inphase.serving.requests import Fields, Sampler, Served
 
 _USUAL_LIMIT = 128
-_PARAMETERS = {
-    *("max_new_tokens", "temperature", "top_p", "top_k", "sampling_seed"),
-    *("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "no_stop_trim"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "logit_bias"),
-    *("n", "min_new_tokens", "spaces_between_special_tokens"),
-}
-_LACKING = {"return_routed_experts": False, "return_hidden_states": False, "top_logprobs_num": 0}
-_LACKING |= dict.fromkeys(("image_data", "input_embeds", "lora_path", "token_ids_logprob"), False)
 
 
 class Generation:
     """Making one checks the request."""
 
     def __init__(self, served: Served, payload: object) -> None:
-        fields = Fields(payload)
-        fields.only_neutral(_LACKING)
+        fields = Fields(payload).only(known_fields.GENERATE)
         parameters = Fields(fields.values.get("sampling_params", {}), "sampling_params")
-        if unknown := parameters.values.keys() - _PARAMETERS:
-            raise Refusal(f"the sampling parameter {min(unknown)} is not supported")
-        parameters.only_neutral({"n": 1, "min_new_tokens": 0})
+        parameters.only(known_fields.SAMPLING_PARAMS)
+        self._tokenizer = served.tokenizer if fields.get("return_text_in_logprobs", bool) else None
         if "input_ids" in fields.values:
             prompt = served.ids(fields.values["input_ids"], "input_ids")
         else:
@@ -71,16 +62,16 @@ class Generation:
             "completion_tokens": count,
             "cached_tokens": latest.cached_tokens,
             "weight_version": latest.version,
-            "weight_versions": [
-                [v, len(list(run))] for v, run in itertools.groupby(answer.versions)
-            ],
+            "weight_versions": _version_spans(answer.versions, latest.version),
             "e2e_latency": answer.seconds,
         }
         if self._has_logprobs:
             start = answer.request.score_from
             scored = answer.request.prompt[-1 if start is None else start :]
-            meta_info["input_token_logprobs"] = _triples([None, *answer.prompt_logprobs], scored)
-            meta_info["output_token_logprobs"] = _triples(answer.logprobs, answer.tokens)
+            meta_info["input_token_logprobs"] = self._triples(
+                [None, *answer.prompt_logprobs], scored
+            )
+            meta_info["output_token_logprobs"] = self._triples(answer.logprobs, answer.tokens)
         if latest.drafted:
             steps = max(count - latest.accepted, 1)
             meta_info |= {
@@ -101,6 +92,17 @@ class Generation:
         finish = self.answer.finish
         return {"type": finish, **details[finish]} if finish else None
 
+    def _triples(self, logprobs: list[Any], tokens: list[int]) -> list[list[Any]]:
+        return [
+            [logprob, token, self._tokenizer and self._tokenizer.decode([token])]
+            for logprob, token in zip(logprobs, tokens, strict=False)
+        ]
 
-def _triples(logprobs: list[Any], tokens: list[int]) -> list[list[Any]]:
-    return [[logprob, token, None] for logprob, token in zip(logprobs, tokens, strict=False)]
+
+def _version_spans(versions: list[str], current: str) -> list[dict[str, Any]]:
+    """Which weights sampled which of the reply's tokens. Each end is exclusive."""
+    spans, end = [], 0
+    for version, run in itertools.groupby(versions):
+        start, end = end, end + len(list(run))
+        spans.append({"version": version, "start": start, "end": end})
+    return spans or [{"version": current, "start": 0, "end": 0}]

@@ -1,9 +1,10 @@
 """What the server and the episodes' recorder share of HTTP: bodies, errors and event streams."""
 
+import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -13,6 +14,8 @@ from inphase.limits import TOO_DEEP, is_too_deep
 from inphase.serving.requests import Refusal, Sampler
 
 MAX_BODY_BYTES = 16 << 20
+_QUICK_BODY_BYTES = 1 << 15
+T = TypeVar("T")
 
 
 class Exchange(Protocol):
@@ -39,16 +42,31 @@ async def listen(app: web.Application, host: str, port: int) -> tuple[web.AppRun
 
 
 async def read_json(request: web.Request) -> Any:
+    return await read_as(request, lambda value: value)
+
+
+async def read_as(request: web.Request, make: Callable[[Any], T]) -> T:
+    """What `make` makes of the body's JSON. A large one gets a thread, to hold up no other."""
     too_long = Refusal(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_long
     try:
-        value = json.loads(await request.read() or b"{}")
+        body = await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_long from None
+    except web.RequestPayloadError as error:
+        raise Refusal(f"the body is not JSON: {error}") from None
+    if len(body) <= _QUICK_BODY_BYTES:
+        return make(_parsed(body))
+    return await asyncio.to_thread(lambda: make(_parsed(body)))
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        value = json.loads(body or b"{}")
     except RecursionError:
         raise Refusal(f"the body is {TOO_DEEP}") from None
-    except (ValueError, web.RequestPayloadError) as error:
+    except ValueError as error:
         raise Refusal(f"the body is not JSON: {error}") from None
     if is_too_deep(value):
         raise Refusal(f"the body is {TOO_DEEP}")

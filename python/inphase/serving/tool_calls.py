@@ -1,0 +1,155 @@
+"""Reads tool calls as the models of each family write them.
+
+Each reader gets the text after its opening marker. It returns the calls there and the text after
+them, or None if there is no complete call, and what follows a complete one never changes it.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from inphase.serving.argument_types import DECODER, Parameters, from_json
+from inphase.template import Tools
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+
+
+Read = tuple[list[Call], str] | None
+Reader = Callable[
+    [str, Tools, bool], Read
+]  # of the text, the tools, and whether the reply is whole
+
+_BAR = "\uff5c"  # DeepSeek's markers have full-width bars
+_DSML = f"{_BAR}DSML{_BAR}"
+_DSML_BLOCKS = ("function_calls", "tool_calls", " calls")  # of V3.2, V4 and V4.1
+
+
+def _marker(words: str) -> str:
+    return f"<{_BAR}{words.replace(' ', chr(0x2581))}{_BAR}>"
+
+
+def _qwen(text: str, tools: Tools, is_whole: bool) -> Read:
+    """JSON or XML. A reply may end without the closing tag."""
+    text = text.lstrip()
+    closing = r"\s*(</tool_call>|\Z)" if is_whole else r"\s*</tool_call>"
+    if text.startswith("<function="):
+        if not (end := re.search(f"</function>{closing}", text)):
+            return None
+        functions = re.split(r"</function>\s*(?=<function=)", text[: end.start()])
+        return _all([_xml_call(each, tools) for each in functions], text[end.end() :])
+    value, rest = _json_start(text)
+    end = re.match(closing, rest)
+    return _all([_json_call(value)], rest[end.end() :]) if end else None
+
+
+def _xml_call(text: str, tools: Tools) -> Call | None:
+    if not (head := re.match(r"<function=([^>\n]+)>\s*", text)):
+        return None
+    name, body = head[1].strip(), text[head.end() :]
+    declared = Parameters(tools, name)
+    # A tag is part of a value, unless the value before it is closed, or the model plainly forgot.
+    tags: list[re.Match[str]] = []
+    for tag in re.finditer(r"<parameter=([^>\n]+)>", body):
+        before = body[tags[-1].end() if tags else 0 : tag.start()]
+        is_new = tag[1] in declared and all(tag[1] != each[1] for each in tags)
+        if not tags or before.rstrip().endswith("</parameter>") or (is_new and before[-1:] == "\n"):
+            tags.append(tag)
+    if body[: tags[0].start() if tags else None].strip():
+        return None
+    arguments = {}
+    for tag, following in zip(tags, [*tags[1:], None], strict=False):
+        value = body[tag.end() : following.start() if following else None]
+        if value.rstrip().endswith("</parameter>"):
+            value = value.rstrip().removesuffix("</parameter>")
+        value = value.removeprefix("\n").removesuffix("\n")
+        arguments[tag[1].strip()] = declared.typed(tag[1].strip(), value)
+    return Call(name, arguments)
+
+
+def llama_calls(text: str, tools: Tools, is_whole: bool) -> Read:
+    """JSON objects, parted by semicolons. Nothing closes them but the end of the reply."""
+    calls: list[Call] = []
+    while is_whole:
+        value, rest = _json_start(text.lstrip(" \n;"))
+        if value is None and not calls:
+            value, rest = from_json(text), ""
+        has_arguments = isinstance(value, dict) and value.keys() & {"parameters", "arguments"}
+        if not has_arguments or (call := _json_call(value)) is None:
+            break
+        calls.append(call)
+        text = rest
+    return (calls, text.lstrip(" \n;")) if calls else None
+
+
+def _dsml(text: str, tools: Tools, is_whole: bool) -> Read:
+    end = re.search(f"</{_DSML}({'|'.join(_DSML_BLOCKS)})>", text)
+    if end is None and not is_whole:
+        return None
+    invoke = rf'<{_DSML} ?invoke\s+name="([^"]+)"\s*(?:/>|>(.*?)</{_DSML} ?invoke>)'
+    found = re.findall(invoke, text[: end.start() if end else None], re.DOTALL)
+    return _all([_dsml_call(*each) for each in found], text[end.end() :] if end else "")
+
+
+def _dsml_call(name: str, body: str) -> Call | None:
+    if body.lstrip().startswith("{"):
+        return _json_call({"name": name, "arguments": body})
+    parameter = (
+        rf'<{_DSML} ?parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>'
+        rf"(.*?)</{_DSML} ?parameter>"
+    )
+    if re.sub(parameter, "", body, flags=re.DOTALL).strip():
+        return None
+    found = re.findall(parameter, body, re.DOTALL)
+    return Call(name, {key: x if is_text == "true" else from_json(x) for key, is_text, x in found})
+
+
+def _deepseek_v3(text: str, tools: Tools, is_whole: bool) -> Read:
+    """As V3.1 and V3.2-Exp write it, or with the type and a fenced block, as V3 does."""
+    inside, end, rest = text.partition(_marker("tool calls end"))
+    if not (end or is_whole):
+        return None
+    calls = []
+    for piece in inside.split(_marker("tool call end"))[:-1]:
+        name, _, arguments = piece.partition(_marker("tool call begin"))[2].partition(
+            _marker("tool sep")
+        )
+        if fenced := re.fullmatch(r"([^\n]+)\n```json\n(.*)\n```\s*", arguments, re.DOTALL):
+            name, arguments = fenced.groups()
+        calls.append(_json_call({"name": name.strip(), "arguments": arguments}))
+    return _all(calls, rest)
+
+
+def _json_start(text: str) -> tuple[Any, str]:
+    """The value that the text begins with, whose strings may hold any marker, and what follows."""
+    try:
+        value, end = DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return None, text
+    return value, text[end:]
+
+
+def _json_call(value: object) -> Call | None:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str) or not value["name"]:
+        return None
+    arguments = value.get("arguments", value.get("parameters"))
+    if isinstance(arguments, str):
+        arguments = from_json(arguments) if arguments.strip() else None
+    return Call(value["name"], arguments or {}) if isinstance(arguments, dict | None) else None
+
+
+def _all(calls: list[Call | None], rest: str) -> Read:
+    proper = [call for call in calls if call]
+    return (proper, rest) if proper and len(proper) == len(calls) else None
+
+
+READERS: dict[str, Reader] = {
+    "<tool_call>": _qwen,
+    "<|python_tag|>": llama_calls,
+    **{f"<{_DSML}{block}>": _dsml for block in _DSML_BLOCKS},
+    _marker("tool calls begin"): _deepseek_v3,
+}

@@ -1,0 +1,235 @@
+"""A field of a request is honoured, or refused."""
+
+import asyncio
+import json
+import math
+import threading
+from types import SimpleNamespace
+
+import aiohttp
+import openai
+import pytest
+from edge_support import assistant, make_encoder, published_template, user, write_model_files
+from inphase import InputError
+from inphase.serving import known_fields
+from inphase.serving.engine import Engine
+from inphase.serving.openai_api import ChatCompletion, TextCompletion
+from inphase.serving.requests import Delta, Refusal, Request, Served
+from inphase.serving.routes import Routes
+from inphase.serving.sglang_api import Generation
+from inphase.serving.web import listen, make_app
+from openai.types import completion_create_params as of_text
+from openai.types.chat import completion_create_params as of_chat
+from serving_support import tool
+from transformers import PreTrainedTokenizerFast
+
+BEGUN = [user("Q"), assistant("It is")]
+
+
+class Model:
+    """A folder's template and tokenizer, with a sampler that gives a set reply."""
+
+    def __init__(self, folder, template):
+        self.folder = write_model_files(folder / template, published_template(template))
+        self.encoder = make_encoder(self.folder)
+        self.served = Served(self.encoder.source, 4096)
+        self.reply = ""
+
+    async def sample(self, request):
+        for token in self.served.encode(self.reply + "<|im_end|>"):
+            yield Delta([token], [-1.0])
+
+    def chat(self, **fields):
+        return ChatCompletion(self.served, self.encoder, {"messages": [user("Q")]} | fields)
+
+    def choice(self, reply, **fields):
+        self.reply = reply
+        return asyncio.run(self.chat(**fields).whole(self.sample))["choices"][0]
+
+    def while_serving(self, work):
+        async def run():
+            app = make_app()
+            app.add_routes(Routes(self, self.served, self.encoder, "m").routes())
+            runner, port = await listen(app, "127.0.0.1", 0)
+            try:
+                return await work(f"http://127.0.0.1:{port}")
+            finally:
+                await runner.cleanup()
+
+        return asyncio.run(run())
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("fields"), "qwen3")
+
+
+CHANGING = {
+    **{"regex": "a", "guided_choice": ["a"], "guided_json": {}, "ebnf": "a", "stop_regex": "a"},
+    **{"structured_outputs": {"regex": "a"}, "min_tokens": 3, "bad_words": ["a"], "min_p": 0.1},
+    **{"use_beam_search": True, "allowed_token_ids": [9], "truncate_prompt_tokens": 1},
+    **{"prompt_logprobs": 0, "lora_path": "a", "chat_template": "a", "logit_bias": {"9": 1}},
+    **{"custom_logit_processor": "a", "return_hidden_states": True, "session_params": {"id": 1}},
+    **{"functions": [{"name": "f"}], "suffix": "a", "best_of": 2, "do_sample": False},
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_field_that_the_sampler_lacks_is_refused_on_every_route(name, qwen):
+    field = {name: CHANGING[name]}
+    for ask in (
+        lambda: qwen.chat(**field),
+        lambda: TextCompletion(qwen.served, {"prompt": "a"} | field),
+        lambda: Generation(qwen.served, {"text": "a"} | field),
+        lambda: Generation(qwen.served, {"text": "a", "sampling_params": field}),
+    ):
+        with pytest.raises(Refusal, match=f"{name}.* is not supported"):
+            ask()
+
+
+def test_each_field_of_the_openai_package_is_known_or_refused(qwen):
+    for types, known, ask in [
+        (of_chat, known_fields.CHAT, lambda field: qwen.chat(**field)),
+        (of_text, known_fields.COMPLETION, lambda field: TextCompletion(qwen.served, field)),
+    ]:
+        for name in types.CompletionCreateParamsBase.__annotations__.keys() - known:
+            with pytest.raises(Refusal, match=name):
+                ask({name: 7})
+
+
+def test_labels_and_neutral_values_pass(qwen):
+    idle = {"user": "u", "store": True, "regex": None, "bad_words": [], "return_meta_info": False}
+    plain = qwen.chat(seed=1, rid="a").answers[0].request
+    assert qwen.chat(**known_fields.NEUTRAL | idle, seed=1, rid="a").answers[0].request == plain
+
+
+@pytest.mark.parametrize(
+    ("fields", "theirs"),
+    [
+        ({"continue_final_message": True}, {"continue_final_message": True}),
+        (
+            {"chat_template_kwargs": {"continue_final_message": True}},
+            {"continue_final_message": True},
+        ),
+        ({"add_generation_prompt": False}, {}),
+        ({"reasoning_effort": "none"}, {"add_generation_prompt": True, "enable_thinking": False}),
+        ({"reasoning_effort": "high"}, {"add_generation_prompt": True}),
+    ],
+)
+def test_the_prompt_is_that_of_transformers(fields, theirs, qwen):
+    oracle = PreTrainedTokenizerFast.from_pretrained(qwen.folder)
+    expected = oracle.apply_chat_template(BEGUN, **theirs)["input_ids"]
+    assert qwen.chat(messages=BEGUN, **fields).answers[0].request.prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tools": [tool("f")]}, "does not write tools"),
+        ({"documents": [{"title": "a", "text": "b"}]}, "does not write documents"),
+        ({"reasoning_effort": "high"}, "has no effect"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "exclude each other"),
+        ({"chat_template_kwargs": {"tools": []}}, "belongs in the request"),
+    ],
+)
+def test_what_the_template_would_drop_is_refused(fields, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        Model(tmp_path, "smollm2").chat(**fields)
+
+
+def test_the_most_likely_tokens_are_refused(qwen):
+    with pytest.raises(Refusal, match="logprobs 1 asks for the most likely"):
+        TextCompletion(qwen.served, {"prompt": "a", "logprobs": 1})
+
+
+def test_fields_that_shape_the_reply(qwen):
+    reply = "<think>T</think>ab<|eot_id|>"
+
+    def message(**fields):
+        return tuple(qwen.choice(reply, **fields)["message"].values())[1:]
+
+    assert message() == ("ab<|eot_id|>", "T")
+    assert message(separate_reasoning=False) == (reply,)
+    assert message(include_reasoning=False) == ("ab<|eot_id|>",)
+    assert message(stop="a", include_stop_str_in_output=True) == ("a", "T")
+    assert qwen.choice("a<|eot_id|>", skip_special_tokens=True)["message"]["content"] == "a"
+    assert qwen.choice("a", return_token_ids=True)["token_ids"] == qwen.served.encode("a<|im_end|>")
+    twice = '<tool_call>{"name": "f"}</tool_call>' * 2
+    one = qwen.choice(twice, tools=[tool("f")], parallel_tool_calls=False)
+    assert len(one["message"]["tool_calls"]) == 1
+
+
+def test_a_thought_that_the_client_began_goes_on_as_reasoning(qwen):
+    begun = {"messages": [user("Q"), assistant("<think>\nSo")], "continue_final_message": True}
+    assert qwen.chat(**begun).prompt_text.endswith("assistant\n<think>\nSo")
+    message = qwen.choice("on.</think>A", **begun)["message"]
+    assert (message["reasoning_content"], message["content"]) == ("on.", "A")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_nothink", "llama3_1", "deepseekv4_1_flash"])
+def test_the_openai_client_gets_each_familys_call(template, tmp_path):
+    model = Model(tmp_path, template)
+    schema = {"properties": {"n": {"$ref": "#/$defs/N"}}, "$defs": {"N": {"enum": [1, 2]}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    arguments = {"n": 2, "code": 'print("</tool_call>")\n'}
+    turn = assistant("", tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
+    oracle = PreTrainedTokenizerFast.from_pretrained(model.folder)
+    whole = oracle.apply_chat_template([user("Q"), turn], tools=tools, tokenize=False)
+    reply = whole.removeprefix(model.chat(tools=tools).prompt_text).rstrip()
+    model.reply = reply[: reply.rindex("<")]  # without the end of the turn
+
+    async def ask(url):
+        request = {"model": "m", "messages": [user("Q")], "tools": tools}
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+            plain = await client.chat.completions.create(**request)
+            async with client.chat.completions.stream(**request) as stream:
+                return plain, await stream.get_final_completion()
+
+    for answer in model.while_serving(ask):
+        (call,) = answer.choices[0].message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("f", arguments)
+        assert answer.choices[0].finish_reason == "tool_calls"
+
+
+def test_a_huge_prompt_holds_up_no_other_request(tmp_path):
+    model = Model(tmp_path, "qwen3")
+    began, may_go_on, render = threading.Event(), threading.Event(), model.encoder.render_chat
+
+    def held(*arguments):
+        began.set()
+        assert may_go_on.wait(30)
+        return render(*arguments)
+
+    model.encoder.render_chat = held
+
+    async def ask(url):
+        async with aiohttp.ClientSession(url) as session:
+            body = {"messages": [user("a word " * 70_000)]}
+            huge = asyncio.ensure_future(session.post("/v1/chat/completions", json=body))
+            await asyncio.to_thread(began.wait, 30)
+            health = await session.get("/health")
+            may_go_on.set()
+            return health.status, (await (await huge).json())["error"]["code"]
+
+    assert model.while_serving(ask) == (200, "context_length_exceeded")
+
+
+@pytest.mark.parametrize("logprob", [math.nan, -math.inf])
+def test_no_answer_holds_a_number_that_json_lacks(logprob):
+    reply = SimpleNamespace(
+        tokens=[9], logprobs=[logprob], ended=True, truncated=True, drafted=0, accepted=0
+    )
+    progress = SimpleNamespace(id=0, reply=reply, prompt_logprobs=[], reused_tokens=0)
+    service = SimpleNamespace(submit=lambda *_: 0, run=lambda *_, **__: [progress])
+
+    async def sample():
+        engine = Engine(service, 1)
+        try:
+            return [delta.logprobs async for delta in engine.sample(Request([9], 1))]
+        except Refusal as refusal:
+            return refusal.status
+        finally:
+            engine.close()
+            await engine.ended
+
+    assert asyncio.run(sample()) == (500 if math.isnan(logprob) else [[-9999.0]])
