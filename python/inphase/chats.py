@@ -128,13 +128,15 @@ def _settle(message: Message) -> list[Message]:
         message["tool_calls"] = calls
     if message.get("audio") or message.get("images"):
         raise Needs("to be text (images, audio and video are not supported)", list(message))
+    if not isinstance(stated := message.get("reasoning_content", ""), str | list):
+        raise Needs('text as its "reasoning_content"', stated)
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
     if isinstance(reasoning, list):
         listed = sorted_parts(reasoning)
         parts.reasoning.pieces += listed.content.pieces + listed.reasoning.pieces
     elif isinstance(reasoning, str):
         parts.reasoning.pieces.insert(0, (reasoning, None))
-    if str(parts.reasoning):
+    if str(parts.reasoning) or "reasoning_content" in message:
         message["reasoning_content"] = str(parts.reasoning)
     if _has_parts(content, message["role"]) or (content is None and (calls or reasoning)):
         message["content"] = str(parts.content)

@@ -116,7 +116,8 @@ class ContentReader:
         has_reply = self._imitates and (
             content.label_is_a_turn or any(given.get(name) is not None for name in FULL_ANSWERS)
         )
-        if given.get("completion") is not None or (has_reply and word in _TRUTHS):
+        is_trls = given.get("completion") is not None and (self._imitates or word in _TRUTHS)
+        if is_trls or (has_reply and word in _TRUTHS):
             raise content.record.error(
                 "label",
                 f"is {word} beside a reply, as in rows for KTO, which is not supported; to "
@@ -186,6 +187,10 @@ class ContentReader:
                 content.segments = [(chat[0]["content"], weight_of(chat[0]))]
                 content.label_is_a_turn = True
                 return
+            if not ends_in_reply and content.label is None and record.fields.get("chosen"):
+                raise record.error(
+                    "chosen", "holds the reply; to learn it, give --label-key chosen"
+                )
             content.continues = ends_in_reply and _begins_reply(content, chat[-1])
             is_whole = ends_in_reply or (self._is_whole(form) and "assistant" in roles)
             if is_whole and not (content.continues and content.label is not None):
@@ -193,7 +198,10 @@ class ContentReader:
                 return
             if form.prompt_field in CHATS and form.label_field is None:
                 raise record.error(form.prompt_field, "has no assistant turn to learn from")
-        label = [content.label] if _is_message(content.label) else content.label
+        label = content.label
+        if isinstance(label, str) and label.startswith(("{'role'", "{'content'", "{'from'")):
+            label = unwrapped(label)  # one message, in a table's cell
+        label = [label] if _is_message(label) else label
         if form.label_field and isinstance(label, list) and label and _is_message(label[0]):
             content.answer = chats.messages(record, form.label_field, label)
         else:
@@ -201,9 +209,9 @@ class ContentReader:
 
     def _is_whole(self, form: Form) -> bool:
         """Whether a chat that ends in another's turn is all there is, and no prompt to a label."""
-        return form.prompt_field == "messages" or (
-            form.prompt_field in CHATS and form.label_field != self._label_key
-        )
+        is_named = form.label_field == self._label_key
+        is_label_of_a_chat = form.prompt_field == "messages" and self._label_key == "label"
+        return form.prompt_field in CHATS and (not is_named or is_label_of_a_chat)
 
 
 def label_field(content: Content) -> str:

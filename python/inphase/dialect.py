@@ -202,7 +202,7 @@ def _describes(chat: Sequence[Message], tools: list[dict[str, Any]]) -> bool:
     functions = (tool.get("function", tool) for tool in tools)
     names = [each.get("name") if isinstance(each, dict) else None for each in functions]
     system = chat[0]["content"] if chat[0]["role"] == "system" else ""
-    return all(isinstance(name, str) and name in system for name in names)
+    return all(f'"{name}"' in system or f"'{name}'" in system for name in names)
 
 
 def _refuse(part: str) -> None:

@@ -71,6 +71,8 @@ def _starts(record: Record) -> list[int]:
     seen: list[Any] = [1] * len(ids)
     if given.get("attention_mask") is not None:
         seen = _column(record, "attention_mask", len(ids))
+    if given.get("position_ids") is None and seen.count(1) + seen.count(0) == len(seen):
+        return []
     real = [index for index, bit in enumerate(seen) if bit not in (0, "0")]
     pairs = list(itertools.pairwise(real))
     starts = {after for before, after in pairs if seen[before] != seen[after]}

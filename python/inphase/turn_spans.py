@@ -43,8 +43,10 @@ class TargetWriter:
                     f"the chat template drops {part} from message {index + 1}, which is trained; "
                     "change the message, or give another template by --chat-template"
                 )
-            ranges += _weighted(chat[index], text, start, end, index)
-        return text, [each for each in ranges if each[0] < each[1]]
+            body_end = start + len(text[start:end].removesuffix(dialect.closing))
+            ranges += _weighted(chat[index], text, start, body_end, index)
+            ranges.append((body_end, end, weight_of(chat[index])))
+        return text, _joined(ranges)
 
     def prepared(self, chat: list[Message], turns: Sequence[int]) -> list[Message]:
         """With trained reasoning where the template can write it."""
@@ -220,6 +222,16 @@ def _holds(text: str, pieces: list[str]) -> bool:
     return False
 
 
+def _joined(ranges: Ranges) -> Ranges:
+    joined: Ranges = []
+    for start, end, weight in ranges:
+        if joined and joined[-1][1:] == (start, weight):
+            joined[-1] = joined[-1][0], end, weight
+        elif start < end:
+            joined.append((start, end, weight))
+    return joined
+
+
 def _weighted(message: Message, text: str, start: int, end: int, index: int) -> Ranges:
     weight = weight_of(message)
     parts: Ranges = []
@@ -245,7 +257,7 @@ def _weighted(message: Message, text: str, start: int, end: int, index: int) -> 
             ranges = [(a + shift, b + shift, factor) for a, b, factor in message.get(key, ())]
             parts = [(max(a, at), min(b, last), factor) for a, b, factor in ranges] + parts
     if message.get("is_prefilled") and parts:
-        start = next((last for _, last, factor in parts if not factor), start)
+        start = max(start, next((last for _, last, factor in parts if not factor), 0))
     filled: Ranges = []
     for first, last, factor in parts:
         if last > max(first, start):

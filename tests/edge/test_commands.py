@@ -63,7 +63,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(
     words, message, cli, job, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "bad.jsonl", [{"text": "a"}])
+    write_rows(tmp_path / "bad.jsonl", [{"body": "a"}])
     (cut,) = shutil.copytree(job["model"], tmp_path / "broken").glob("*.safetensors")
     cut.write_bytes(cut.read_bytes()[:-100])
     (tmp_path / "unknown").mkdir()
