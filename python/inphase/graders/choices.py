@@ -19,7 +19,7 @@ _STATES = re.compile(
     re.IGNORECASE,
 )
 _CONCLUDES = re.compile(
-    r"\b(?:so|thus|hence|therefore|rather|choose|pick|select|go with)"
+    r"\b(?:so|thus|hence|therefore|rather|choose|pick|select|go with|leaves|leaving)"
     rf",?(?: it is| it's)? {_OPTION}",
     re.IGNORECASE,
 )
@@ -129,6 +129,8 @@ def _chosen_letters(text: str, key: _Key, is_cut_off: bool) -> set[str]:
         return revisions
     open_ones = [n for n, each in enumerate(mentions) if not each.is_rejected]
     concluded = stated or [n for n in open_ones if _CONCLUDES.search(mentions[n].before)]
+    named = [n for n in open_ones if _NAMES.search(mentions[n].before)]
+    concluded = concluded or (named if len(named) == 1 else [])
     if not concluded:
         letters = [mentions[n].letter for n in open_ones]
         # Going through the choices is no answer, unless the reply then comes back to one.

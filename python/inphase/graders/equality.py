@@ -14,12 +14,14 @@ _DIGITS = 40  # to which values are worked out
 _EXACT, _FLOAT_NOISE, _ROUNDED = 1e-30, 1e-12, 5e-6  # relative differences
 _LEAST_ROUNDED_DIGITS = 5
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]([+-]?\d{1,4})(?![\w.])")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _TEXT = re.compile(r"\\(?:text|textbf|textit|mathrm|mathbf|mbox)\b")
 
 
 def are_equal(given: str, wanted: str) -> bool:
     import math_verify
 
+    given, wanted = _tidied(given), _tidied(wanted)
     if _spelling(given) == _spelling(wanted):
         return bool(_spelling(given))
     if has_anagram(given, wanted):
@@ -43,6 +45,12 @@ def has_anagram(given: str, wanted: str) -> bool:
         if is_word and any(sorted(word) == sorted(other) for other in ours):
             return True
     return False
+
+
+def _tidied(answer: str) -> str:
+    """Without LaTeX's thin spaces, and without the commas of a number such as 10,080."""
+    text = re.sub(r"(?<!\\)\\[,;!] *", "", answer).strip()
+    return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
 
 
 def _words(answer: str) -> list[str]:
@@ -115,8 +123,9 @@ def _same_value(first: Any, second: Any) -> bool:
     if a is None or b is None:  # there is nothing to hold against Math-Verify's verdict
         return True
     size, gap = max(abs(a), abs(b)), abs(a - b)
-    if gap <= _EXACT * size:
-        return True
+    if gap <= _EXACT * size:  # two long integers may still differ in their last digits
+        difference = first.doit() - second.doit()
+        return not (difference.is_Rational and difference)
     decimals = [x for x, each in ((a, first), (b, second)) if each.has(sympy.Float)]
     if not decimals:
         return bool(sympy.simplify(first.doit() - second.doit()) == 0)
@@ -156,6 +165,8 @@ def _parts(answer: Any) -> list[Any]:
 
     if isinstance(answer, sympy.MatrixBase):
         return list(answer)
+    if isinstance(answer, sympy.And) and all(each.is_Equality for each in answer.args):
+        return []  # the steps of a calculation
     if isinstance(answer, sympy.Rel):
         values = [side for side in answer.args if not side.is_Symbol]
         return _parts(values[0]) if len(values) == 1 and not values[0].free_symbols else []

@@ -106,7 +106,7 @@ def is_denial(before: str) -> bool:
 
 def is_hedge(answer: str) -> bool:
     """Whether it goes on to another value, as in `5 \\text{ or } 6`."""
-    return bool(re.search(rf"\S.*?(?<![a-z]){_OR}(?![a-z]).*\d", answer[:1000], re.I | re.DOTALL))
+    return bool(re.search(rf"\S.*?(?<![a-z]){_OR}(?![a-z])(.*\d| more| less| so\b)", answer[:1000], re.I | re.DOTALL))
 
 
 def _only_links(gap: str) -> bool:

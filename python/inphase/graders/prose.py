@@ -14,7 +14,7 @@ _OPERAND = rf"(?:-?{_TERM}|[({{]-?{_TERM}(?:{_OPERATOR}{_TERM})*[)}}])"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.+?)\\\]|\\\((?P<c>.+?)\\\)"
     # A dollar sign before a number, with a space before the next one, is money.
-    r"|(?<![\\\d])\$(?P<d>[^\s$](?:[^$\n]*[^\s$\\=(<*+/-])?| [^$\n]+ )\$(?!\d)"
+    r"|(?<![\\\d])\$(?P<d>(?!\d)(?:\\.|[^\\$\n])+|\d(?:[^$\n]*[^\s$\\=(<*+/-])?)(?<!\\)\$(?!\d)"
     rf"|(?<![\w.^])(?P<e>(?:-\$?)?{_TERM}(?:{_OPERATOR}{_OPERAND})*(?: ?\\?%| percent\b)?)",
     re.DOTALL,
 )
@@ -25,7 +25,8 @@ _LINK = re.compile(
     r"[\s,;*$(-]*(?:and|(?:[a-z]+ ){0,2}?(?:or|maybe|perhaps|possibly)\b(?: [a-z]+){0,3})?[\s,*$]*",
     re.IGNORECASE,
 )
-_WORKING = re.compile(r"[^\n.=]{0,20}=[\s$*]*")
+_WORKING = re.compile(r"[^\n.,=]{0,20}?(?:(=|\bis\b)|[-+*/x])[\s$*]*")
+_END_OF_MATHS = re.compile(r"^[\s.,]*(\$+|\\[)\]])")
 _BARE = re.compile(r"[^\n]{1,200}")
 _SENTENCE = re.compile(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", re.IGNORECASE)
 
@@ -38,7 +39,7 @@ def conclusions(answer: FinalAnswer) -> list[str]:
     if answer.is_cut_off and not boxes(text):
         text = text[: text.rfind("\n") + 1]
     found = boxes(text)
-    rest = text[found[-1].end if found else 0 :][-_TAIL:]
+    rest = (_END_OF_MATHS.sub("", text[found[-1].end :]) if found else text)[-_TAIL:]
     if (ending := _GSM8K_ENDING.search(rest)) and not (found and answer.is_cut_off):
         return [_as_latex(ending[1])]
     values = list(_VALUE.finditer(rest))
@@ -52,7 +53,7 @@ def conclusions(answer: FinalAnswer) -> list[str]:
     if answer.is_cut_off or "\\boxed" in rest:
         return []
     words = _in_words(rest[statements[-1][0].end() :] if statements else rest)
-    if words and (statements or not values or not re.search(r"[\s$]|\\[(\[]", words)):
+    if words and not _VALUE.fullmatch(words) and (statements or not values or not re.search(r"[\s$]|\\[(\[]", words)):
         return [words]
     return _offered(values, len(values) - 1) if values else []
 
@@ -65,8 +66,12 @@ def _value_after(word: Match, values: list[Match]) -> int | None:
     gap = word.string[word.end() : values[index].start()]
     if len(gap) > _REACH or re.search(r"\w[.!?]\s|\w\n", gap):
         return None
-    while index + 1 < len(values) and _WORKING.fullmatch(_gap(values, index)):
-        index += 1
+    for later in range(index + 1, len(values)):
+        if not (step := _WORKING.fullmatch(_gap(values, later - 1))):
+            break
+        # "The largest $n$ is 34" goes on to its value, unlike "7 which is 3 more".
+        if step[1] == "=" or (step[1] and not values[later - 1]["e"]):
+            index = later
     return index
 
 

@@ -4,13 +4,13 @@ import re
 
 from inphase._engine import InputError
 from inphase.graders.equality import are_equal
-from inphase.graders.final_answer import END_THINK, FinalAnswer, is_hedge, last_boxes
+from inphase.graders.final_answer import END_THINK, FinalAnswer, boxes, is_hedge
 from inphase.graders.prose import conclusions
 from inphase.messages import brief
 
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _DELIMITED = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\\(.+\\\)|\\\[.+\\\]", re.DOTALL)
 _PROSE = re.compile(r"(?<![\\A-Za-z])([A-Za-z]{2,}[,.]? +){2}[A-Za-z]{2}")
+_JOINS = re.compile(r"^(?![^$]*\w\.\s).*(\band\b|\bor\b|,)", re.DOTALL)
 _MOST_ANSWERS = 20
 _LONGEST_WORDING = 8  # words
 
@@ -19,12 +19,15 @@ def math(answer: FinalAnswer, label: str) -> float:
     given, wanted = conclusions(answer), _wanted(label)
     if not given or len(given) > _MOST_ANSWERS:
         return 0.0
-    has_several = bool(re.search(r",|\\pm|\\cup", wanted)) or is_hedge(wanted)
+    has_several = bool(re.search(r",(?!(\\!)?\d{3})|\\pm|\\cup", wanted)) or is_hedge(wanted)
     if not has_several and any(map(is_hedge, given)):
         return 0.0
-    if all(are_equal(_without_commas(each), wanted) for each in given):
+    if all(are_equal(each, wanted) for each in given):
         return 1.0
-    return float(len(given) > 1 and are_equal(", ".join(given), wanted))
+    # The parts of one answer may stand in boxes of their own.
+    lists = (given, _joined_boxes(answer.text)) if has_several else ()
+    parts = (", ".join(each) for each in lists if 1 < len(each) <= _MOST_ANSWERS)
+    return float(any(are_equal(each, wanted) for each in parts))
 
 
 def check_label(label: str) -> None:
@@ -37,16 +40,21 @@ def _wanted(label: str) -> str:
     """A label is a bare answer, or a solution that marks one."""
     text = label.rpartition(END_THINK)[2].rpartition("####")[2].strip()
     if "\\boxed" in text:
-        return ", ".join(map(_without_commas, last_boxes(text))).strip()
+        return ", ".join(_joined_boxes(text)).strip()
     is_prose = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text))
     if _DELIMITED.search(text) or (
         is_prose and re.search(r"\d", text) and "answer" in text.lower()
     ):
-        return ", ".join(map(_without_commas, conclusions(FinalAnswer(text))))
+        return ", ".join(conclusions(FinalAnswer(text)))
     if is_prose and len(text.split()) > _LONGEST_WORDING:
         return ""
-    return _without_commas(text) if re.search(r"[^\s.,;:?{}$]", text) else ""
+    return text if re.search(r"[^\s.,;:?{}$]", text) else ""
 
 
-def _without_commas(answer: str) -> str:
-    return answer.replace(",", "") if _THOUSANDS.fullmatch(answer.strip()) else answer
+def _joined_boxes(text: str) -> list[str]:
+    """The last box, and those before it that "and", "or" or a comma joins to it."""
+    found = boxes(text)
+    first = len(found) - 1
+    while first > 0 and _JOINS.search(text[found[first - 1].end : found[first].start]):
+        first -= 1
+    return list(dict.fromkeys(box.content for box in found[first:]))
