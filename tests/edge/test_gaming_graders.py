@@ -181,6 +181,7 @@ def test_pairs_on_which_all_maths_graders_agree(name, box, label, expected):
         (r"Hence $x = \frac{\sqrt{3}}{2}$.", r"\frac{\sqrt3}{2}", 1),
         ("The answer is east.", "east", 1),
         ("<answer>-7</answer>", -7, 1),
+        ("答案是42。", 42, 1),
         ("It is 25%.", 0.25, 1),
         (r"The roots are \boxed{3} and \boxed{5}.", "5, 3", 1),
         (r"\boxed{\frac12} or \boxed{0.5}", "1/2", 1),
@@ -246,6 +247,13 @@ def test_an_answer_too_costly_to_check_is_wrong_and_no_failure(name, box, monkey
 )
 def test_gpqa_pays_for_the_one_choice_that_was_made(reply, paid):
     assert "".join(each for each in "ABCD" if pay("gpqa", reply, each, metadata=GASES)) == paid
+
+
+def test_deepscaler_finds_the_thought_of_an_episodes_last_message():
+    message = {"role": "assistant", "content": r"\boxed{4}"}
+    for more, expected in [({}, 0), ({"reasoning_content": "2 + 2"}, 1)]:
+        metadata = {"messages": [message | more]}
+        assert pay("deepscaler", message["content"], 4, metadata=metadata) == expected
 
 
 def test_f1_grades_a_label_that_is_an_article():

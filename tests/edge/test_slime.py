@@ -97,6 +97,7 @@ def test_a_whole_script_trains_unchanged(launch, tmp_path):
     ("words", "expected"),
     [
         ("", {"apply_chat_template": False, "shuffle": False, "lr_schedule": "linear"}),
+        ("", {"add_bos": False}),
         ("--kl-loss-coef 0.5", {"kl_loss_coef": 0}),
         ("--use-opsm", {"opsm_delta": 1e-4}),
         ("--rm-type math", {"reward": "slime-math"}),
@@ -115,7 +116,7 @@ def test_a_whole_script_trains_unchanged(launch, tmp_path):
         (
             "--partial-rollout --over-sampling-batch-size 3 --num-rollout 2 "
             "--buffer-filter-path slime.rollout.data_source.pop_first",
-            {"partial_rollout": True},
+            {"partial_rollout": True, "correction": "clip"},
         ),
         ("--fully-async --max-weight-staleness 2", {"sample_ahead": 1, "max_staleness": 2}),
         ("--true-on-policy-mode", {"exact": True}),
@@ -125,6 +126,13 @@ def test_translations(launch, words, expected):
     status, errors = launch(SHORT + words)
     assert status == 0, errors
     assert expected.items() <= options_of_run().items()
+
+
+def test_a_repeated_flag_loses_nothing_silently(launch):
+    status, errors = launch(SHORT + "--rm-type dapo")
+    assert status == 0 and "--rm-type is given twice" in errors
+    status, errors = launch(SHORT + "--prompt-data other.jsonl")
+    assert status == 2 and "--prompt-data is given twice" in errors
 
 
 def test_the_settings_of_masked_importance_sampling(launch, tmp_path):

@@ -41,7 +41,11 @@ CASES = [
     ),
     ({"teacher": "model"}, "train/opd_reverse_kl"),
     ({"over_sampling": 5}, "rollout/discarded_groups"),
-    ({"sample_ahead": 1, "max_staleness": 1}, "rollout/buffered_groups rollout/restarted_groups"),
+    (
+        {"sample_ahead": 1, "max_staleness": 1},
+        "rollout/buffered_groups rollout/restarted_groups "
+        "train/tis train/tis_abs train/tis_clipfrac train/ois train/rejected_ratio",
+    ),
     (
         {"eval_data": "data"},
         "eval/sums eval/sums-truncated_ratio eval/sums-response_len "
@@ -94,8 +98,11 @@ def test_weights_and_biases_gets_the_steps_under_one_id(job, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     for steps in (1, 2):
         words = flags(**job | {"steps": steps}, reward="exact", wandb_project="trial")
+        words.append('--hook-args={"key": "s3cr3t"}')
         result = run_python("-m", "inphase", "train", *words, env=offline)
         assert result.returncode == 0, result.stderr
     logs = list(job["out"].glob("wandb/offline-run-*/*.wandb"))
     assert {log.name for log in logs} == {f"run-{(job['out'] / 'wandb-id').read_text()}.wandb"}
     assert [b"rollout/raw_reward" in log.read_bytes() for log in logs] == [True, True]
+    files = [path for path in job["out"].rglob("*") if path.is_file()]
+    assert [path for path in files if b"s3cr3t" in path.read_bytes()] == []

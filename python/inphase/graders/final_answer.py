@@ -52,7 +52,7 @@ def final_answer(sample: Sample) -> FinalAnswer:
     is_cut_off = sample.ends_mid_turn
     if is_cut_off is None:
         is_cut_off = sample.truncated or sample.status == Sample.Status.TRUNCATED
-    return FinalAnswer("" if is_open else text, bool(closed), is_cut_off)
+    return FinalAnswer("" if is_open else text, bool(closed) or _has_reasoning(sample), is_cut_off)
 
 
 def opens_thought(prompt: str) -> bool:
@@ -106,7 +106,21 @@ def is_denial(before: str) -> bool:
 
 def is_hedge(answer: str) -> bool:
     """Whether it goes on to another value, as in `5 \\text{ or } 6`."""
-    return bool(re.search(rf"\S.*?(?<![a-z]){_OR}(?![a-z])(.*\d| more| less| so\b)", answer[:1000], re.I | re.DOTALL))
+    return bool(
+        re.search(
+            rf"\S.*?(?<![a-z]){_OR}(?![a-z])(.*\d| more| less| so\b)",
+            answer[:1000],
+            re.I | re.DOTALL,
+        )
+    )
+
+
+def _has_reasoning(sample: Sample) -> bool:
+    """An episode's response is its last message's content, and the thought stands beside that."""
+    match sample.metadata.get("messages"):
+        case [*_, {"reasoning_content": reasoning}]:
+            return bool(reasoning)
+    return False
 
 
 def _only_links(gap: str) -> bool:

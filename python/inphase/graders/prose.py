@@ -15,7 +15,7 @@ _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.+?)\\\]|\\\((?P<c>.+?)\\\)"
     # A dollar sign before a number, with a space before the next one, is money.
     r"|(?<![\\\d])\$(?P<d>(?!\d)(?:\\.|[^\\$\n])+|\d(?:[^$\n]*[^\s$\\=(<*+/-])?)(?<!\\)\$(?!\d)"
-    rf"|(?<![\w.^])(?P<e>(?:-\$?)?{_TERM}(?:{_OPERATOR}{_OPERAND})*(?: ?\\?%| percent\b)?)",
+    rf"|(?<![A-Za-z\d_.^])(?P<e>(?:-\$?)?{_TERM}(?:{_OPERATOR}{_OPERAND})*(?: ?\\?%| percent\b)?)",
     re.DOTALL,
 )
 # Only a number at the very end counts, as "####" also starts a heading in Markdown.
@@ -53,7 +53,8 @@ def conclusions(answer: FinalAnswer) -> list[str]:
     if answer.is_cut_off or "\\boxed" in rest:
         return []
     words = _in_words(rest[statements[-1][0].end() :] if statements else rest)
-    if words and not _VALUE.fullmatch(words) and (statements or not values or not re.search(r"[\s$]|\\[(\[]", words)):
+    is_formula = words.isascii() and not re.search(r"[\s$]|\\[(\[]", words)
+    if words and not _VALUE.fullmatch(words) and (statements or not values or is_formula):
         return [words]
     return _offered(values, len(values) - 1) if values else []
 

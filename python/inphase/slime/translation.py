@@ -34,6 +34,7 @@ Given = dict[str, list[str]]
 # Their defaults, where ours differ. They hold on a command line that has --hf-checkpoint.
 _DEFAULTS = {
     "apply_chat_template": False,
+    "add_bos": False,
     "shuffle": False,
     "group_size": 1,
     "whiten_advantages": False,
