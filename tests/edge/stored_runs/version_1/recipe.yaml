@@ -1,0 +1,17 @@
+model: model
+data: rows.jsonl
+reward: reward.py:reward
+device: cpu
+algorithm: ppo
+steps: 4
+batch_size: 2
+group_size: 2
+max_new_tokens: 12
+over_sampling: 5
+partial_rollout: true
+sample_ahead: 1
+correction: none
+lr: 1e-2
+adam_eps: 1e-4
+tensorboard: false
+save_groups: 1

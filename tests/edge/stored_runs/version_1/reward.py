@@ -1,0 +1,2 @@
+def reward(sample):
+    return sum(sample.tokens) % 3
