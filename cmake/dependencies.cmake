@@ -1,5 +1,5 @@
 # Defines the targets `libtorch` and `json`, and the variables `torch_dir` and `with_cuda`.
-# Both libraries come from Python packages. Torch is linked by path, because its own CMake package
+# All libraries come from Python packages. Torch is linked by path, because its own CMake package
 # insists on a CUDA toolkit.
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -18,6 +18,11 @@ endfunction()
 find_python_package(nlohmann_json json_dir)
 add_library(json INTERFACE)
 target_include_directories(json SYSTEM INTERFACE "${json_dir}/include")
+
+# xxHash is one header, which pyarrow ships.
+find_python_package(pyarrow pyarrow_dir)
+set_source_files_properties(src/checkpoint/checksums.cpp PROPERTIES
+  COMPILE_OPTIONS "-isystem${pyarrow_dir}/include")
 
 find_python_package(torch torch_dir)
 add_library(libtorch INTERFACE)

@@ -8,6 +8,12 @@ import torch
 class InputError(ValueError):
     """A file, row or option is unusable. The message names the cause and is fit to show as is."""
 
+class DamagedCheckpoint(InputError):
+    """A checkpoint's files are not what was written."""
+
+class Diverged(RuntimeError):
+    """Training has wrecked the weights, or cannot update them. Nothing of that was saved."""
+
 class OutOfMemory(RuntimeError):
     """The device ran out of memory. The message names the options that use less."""
 
@@ -79,6 +85,8 @@ class ModelInfo:
     parameter_count: int
     experts: int  # routed ones in a layer; 0 in a dense model
     has_indexers: bool
+    balance_loss_coef: float  # of the loss that the config asks transformers to add
+    has_dropout: bool
 
 def inspect_model(folder: str, random_weights: bool = False) -> ModelInfo:
     """Check config.json against the tensor headers, without reading any weight."""
@@ -89,8 +97,13 @@ class Row:
     tokens: list[int]
     loss_mask: list[int]  # SFT: whether each token is a target; empty means all but the first
     max_new_tokens: int  # a prompt's own limit; 0 leaves it to the options
+    weights: list[float]  # SFT: for each token, a factor of its loss; empty means 1
     def __init__(
-        self, tokens: Sequence[int], loss_mask: Sequence[int] = (), max_new_tokens: int = 0
+        self,
+        tokens: Sequence[int],
+        loss_mask: Sequence[int] = (),
+        max_new_tokens: int = 0,
+        weights: Sequence[float] = (),
     ) -> None: ...
 
 class Reply:
@@ -287,10 +300,11 @@ def reload_weights(model: Model, folder: str) -> None: ...
 def replace_weights(model: Model, tensors: Mapping[str, torch.Tensor]) -> None: ...
 
 class Run:
-    """A training run. It resumes from the latest checkpoint under `out`, if there is one."""
+    """A training run. It resumes from the latest sound checkpoint under `out`, if there is one."""
 
     step: int  # steps done
     model: Model  # the live weights
+    remarks: list[str]  # on the damaged checkpoints that were set aside
     def __init__(
         self,
         model_folder: str,
@@ -303,6 +317,7 @@ class Run:
         model_name: str = "",  # by which an exported adapter names its base
         mesh: Mesh = ...,
         teacher_folder: str = "",
+        export_files: Mapping[str, str | None] = ...,  # texts by name; None leaves a file out
     ) -> None: ...
     def run(self, hooks: Any) -> bool:
         """Train to the last step, save and export: True. Or save on a stop request: False.
@@ -325,8 +340,22 @@ class CheckpointInfo:
     def moments(self) -> StoredTensors: ...
 
 def read_checkpoint(folder: str) -> CheckpointInfo: ...
-def latest_checkpoint(out: str) -> CheckpointInfo | None: ...
-def export_checkpoint(checkpoint: str, model_folder: str, folder: str, dtype: str = "") -> None:
+def checkpoint_folders(out: str) -> list[str]:
+    """A run's checkpoints, the newest first."""
+
+def latest_checkpoint(out: str) -> CheckpointInfo | None:
+    """The newest whose state.json is sound. Its tensors are verified only when they are used."""
+
+COMPANION_PATTERNS: list[str]  # of the files that an export copies from the starting model
+
+def export_checkpoint(
+    checkpoint: str,
+    model_folder: str,
+    folder: str,
+    dtype: str = "",
+    trained_in_float32: bool = False,
+    files: Mapping[str, str | None] = ...,
+) -> None:
     """Write a checkpoint's weights as a new Hugging Face folder, laid out like `model_folder`."""
 
 def export_adapter(checkpoint: str, model_folder: str, folder: str, model_name: str) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from inphase import commands, startup
-from inphase._engine import InputError, OutOfMemory, RanksLost
+from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
+from inphase.flag_actions import Once
 from inphase.messages import say, suggestion
 from inphase.options import (
     EvalOptions,
@@ -27,6 +28,8 @@ from inphase.schema import REQUIRED, Option, flag, options_of, parse_values
 from inphase.serve_options import ServeOptions
 from inphase.slime.translation import split_flags, translate
 from inphase.verification import Mismatch, verify
+
+_ROWS = ("data", "eval_data", "prompt")
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python must not flush to it again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (InputError, OutOfMemory, RanksLost, Mismatch, OSError) as error:
+    except (InputError, Diverged, OutOfMemory, RanksLost, Mismatch, OSError) as error:
         say(f"inphase: error: {error}", on_any_rank=True)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
@@ -157,4 +160,6 @@ def _flag_details(option: Option) -> dict[str, Any]:
     text = f"{option.help} ({default})".replace("%", "%%")
     if option.kind == "switch":
         return {"action": argparse.BooleanOptionalAction, "help": text}
-    return {"metavar": option.placeholder, "help": text}
+    # A later value overrides, as scripts expect, unless it may be meant to add to the earlier one.
+    may_add = option.kind in ("function", "integers", "names", "mapping") or option.name in _ROWS
+    return {"action": Once if may_add else "store", "metavar": option.placeholder, "help": text}

@@ -7,26 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from inphase import _engine
-from inphase._engine import InputError
+from inphase._engine import DamagedCheckpoint, InputError
 from inphase.data import prompt_set
 from inphase.encoder import Encoder
 from inphase.evaluation import Evaluation
+from inphase.export_files import export_files
 from inphase.files import Record, read_records
 from inphase.messages import say, show
 from inphase.notes import Notes
 from inphase.options import EvalOptions, ExportOptions, GenerateOptions
 from inphase.recipe import train_options
-from inphase.run_folder import MARKER, check_folder, json_safe
+from inphase.run_folder import MARKER, STARTING_MODEL, check_folder, json_safe
 from inphase.sample_maker import response_text
 from inphase.sampling import sampling_options
 from inphase.schema import with_defaults
 from inphase.source import ModelSource
 from inphase.stopping import StopRequest
-from inphase.training import Job
+from inphase.training import run_job
 
 
 def train(given: Mapping[str, Any], recipe: str | None) -> None:
-    Job(train_options(recipe, given)).run()
+    run_job(train_options(recipe, given))
 
 
 def evaluate(given: Mapping[str, Any]) -> None:
@@ -77,10 +78,36 @@ def export(given: Mapping[str, Any], run: str) -> None:
         raise InputError(f"--out {out} already exists; choose a new folder")
     if options.dtype and not options.merge:
         raise InputError("an adapter alone is always written in float32; drop --dtype")
-    checkpoint = _find_checkpoint(Path(run))
+    *newer, oldest = _checkpoint_folders(Path(run))
+    for folder in newer:
+        try:
+            return _export_checkpoint(Path(folder), options)
+        except DamagedCheckpoint as damage:
+            say(f"{damage}; taking the checkpoint before")
+    _export_checkpoint(Path(oldest), options)
+
+
+def _export_checkpoint(folder: Path, options: ExportOptions) -> None:
+    checkpoint = _engine.read_checkpoint(str(folder))
     notes = Notes.of_checkpoint(checkpoint)
+    source = _starting_model(notes, options.model, folder.resolve().parent.parent / STARTING_MODEL)
+    folders = checkpoint.folder, str(source.folder), options.out
+    if options.merge:
+        in_float32 = notes.options["dtype"] == "float32"
+        files = export_files(source, notes)
+        _engine.export_checkpoint(*folders, options.dtype or "", in_float32, files)
+    else:
+        _engine.export_adapter(*folders, source.name)
+    kind = "model" if options.merge else "adapter"
+    say(f"the {kind} of step {checkpoint.step} is in {Path(options.out)}")
+
+
+def _starting_model(notes: Notes, given: str | None, kept: Path) -> ModelSource:
+    name = given or notes.model
+    if kept.is_dir() and os.path.realpath(name) == os.path.realpath(notes.model):
+        name = str(kept)
     try:
-        source = ModelSource(options.model or notes.model, notes.options["random_weights"])
+        source = ModelSource(name, notes.options["random_weights"])
         source.fetch_weights()
     except InputError as error:
         raise InputError(
@@ -88,22 +115,16 @@ def export(given: Mapping[str, Any], run: str) -> None:
         ) from None
     if source.fingerprint() != notes.model_fingerprint:
         raise InputError(f"{source.name} differs from the model that the run started from")
-    folders = checkpoint.folder, str(source.folder), str(out)
-    if options.merge:
-        _engine.export_checkpoint(*folders, options.dtype or "")
-        notes.add_template_to(out)
-    else:
-        _engine.export_adapter(*folders, source.name)
-    say(f"the {'model' if options.merge else 'adapter'} of step {checkpoint.step} is in {out}")
+    return source
 
 
-def _find_checkpoint(folder: Path) -> _engine.CheckpointInfo:
+def _checkpoint_folders(folder: Path) -> list[str]:
+    """The newest first."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not the folder of a run or of a checkpoint")
     if not (folder / MARKER).exists():
-        return _engine.read_checkpoint(str(folder))
+        return [str(folder)]
     check_folder(folder)
-    checkpoint = _engine.latest_checkpoint(str(folder))
-    if checkpoint is None:
+    if not (folders := _engine.checkpoint_folders(str(folder))):
         raise InputError(f"the run {folder} has no checkpoint yet")
-    return checkpoint
+    return folders

@@ -1,4 +1,4 @@
-"""argparse keeps the last value of a repeated flag. These actions refuse to lose the first."""
+"""argparse keeps the last value of a repeated flag. This action refuses to lose the first."""
 
 import argparse
 from typing import Any
@@ -17,13 +17,6 @@ class Once(argparse.Action):
         earlier = getattr(namespace, self.dest)
         setattr(namespace, self.dest, values)
         _refuse_change(self, earlier, values)
-
-
-class SwitchOnce(argparse.BooleanOptionalAction):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        earlier = getattr(namespace, self.dest)
-        super().__call__(parser, namespace, values, option_string)
-        _refuse_change(self, earlier, getattr(namespace, self.dest))
 
 
 def _refuse_change(action: argparse.Action, earlier: object, now: object) -> None:

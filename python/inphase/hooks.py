@@ -1,10 +1,11 @@
 """What the engine's loop calls back: rows, and the bookkeeping after each step."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 from inphase import _engine
 from inphase.data import Dataset
@@ -15,8 +16,26 @@ from inphase.ranks import rank_count
 from inphase.rollouts import Rollouts
 from inphase.run_folder import MetricsLog
 from inphase.saved_replies import SavedReplies
+from inphase.stalls import StallWatch
 from inphase.stopping import StopRequest
+from inphase.time_limits import Overdue, call_within
 from inphase.trackers import Trackers
+
+# These run users' code while the weights are still those of the last whole step.
+_BEFORE_UPDATES = ("verdicts", "choose_buffered", "review", "advantages")
+_NO_LIMIT = 1e9  # seconds
+
+
+def _stoppable(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A stop signal breaks out of whatever runs under a time limit."""
+
+    def call(*arguments: object) -> Any:
+        try:
+            return call_within(_NO_LIMIT, partial(hook, *arguments))
+        except Overdue:
+            raise _engine.Interrupted from None
+
+    return call
 
 
 @dataclass(kw_only=True)
@@ -31,6 +50,7 @@ class Hooks:
     log: MetricsLog
     progress: Progress
     stop: StopRequest
+    stalls: StallWatch
     # On the first rank:
     trackers: Trackers | None = None
     saved_replies: SavedReplies | None = None
@@ -40,7 +60,9 @@ class Hooks:
 
     def for_engine(self) -> SimpleNamespace:
         own = {"rows": self.rows, "after_step": self.after_step, "should_stop": self.stop.is_set}
-        return SimpleNamespace(**own, **(self.rollouts.engine_hooks() if self.rollouts else {}))
+        others = self.rollouts.engine_hooks() if self.rollouts else {}
+        others |= {name: _stoppable(others[name]) for name in _BEFORE_UPDATES if others.get(name)}
+        return SimpleNamespace(**own, **others)
 
     def before_run(self, step: int) -> None:
         """Score the starting model, or make up an evaluation that a stop cut short."""
@@ -69,6 +91,7 @@ class Hooks:
             self.progress.step(step, metrics, seconds, self._step_tokens(metrics))
             if metrics.get("train/skipped"):
                 say(f"step {step}: the loss or gradient was not finite, so the update was skipped")
+            self.stalls.note(step, metrics)
             if self._is_due(step):
                 entry |= self._evaluate(step)
         finally:

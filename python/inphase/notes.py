@@ -4,8 +4,8 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from inphase._engine import CheckpointInfo, InputError
@@ -13,8 +13,8 @@ from inphase.data import Dataset
 from inphase.encoder import Encoder
 from inphase.files import Location
 from inphase.messages import brief, count
-from inphase.options import TrainOptions
-from inphase.rl_options import is_url
+from inphase.options import LayoutOptions, TrainOptions
+from inphase.rl_options import TrackingOptions, is_url
 from inphase.schema import flag, options_of
 from inphase.user_code import name_of
 
@@ -39,6 +39,17 @@ _FIXED = (
     "system_prompt",
     "apply_chat_template",
     "chat_template_kwargs",
+    "add_bos",
+)
+# These say how or where to compute, or what to record. The length is compared as a step count.
+_SAME_RESULT = (
+    *options_of(LayoutOptions),
+    *options_of(TrackingOptions),
+    *("steps", "epochs", "save_every", "save_minutes", "keep_checkpoints", "device"),
+    *("microbatch_tokens", "recompute", "optimizer_on_host", "share_prompts", "max_sequences"),
+    *("cache_gib", "cuda_graphs", "speculate", "draft_tokens", "draft_batch", "reward_workers"),
+    *("engines", "engine_gpus", "engine_urls", "weight_push", "engine_probe_timeout"),
+    "disable_dropout",
 )
 # Files can move, and are compared by their contents. The hooks' arguments may hold secrets.
 _LEFT_OUT = ("model", "data", "out", "chat_template", "hook_args")
@@ -55,9 +66,13 @@ class Notes:
     options: dict[str, Any]
     # Fingerprints of the model's tokenizer and template. A checkpoint may lack them.
     text_files: dict[str, str] = dataclasses.field(default_factory=dict)
+    code_files: dict[str, str] = dataclasses.field(default_factory=dict)  # the same, by option
+    stop_tokens: list[int] = dataclasses.field(default_factory=list)  # beside the model's own
 
     @classmethod
-    def of_run(cls, options: TrainOptions, encoder: Encoder, data: Dataset) -> Self:
+    def of_run(
+        cls, options: TrainOptions, encoder: Encoder, data: Dataset, stop_tokens: Sequence[int]
+    ) -> Self:
         names = [name for name in options_of(TrainOptions) if name not in _LEFT_OUT]
         values = {name: _as_noted(getattr(options, name)) for name in names}
         is_local = os.path.exists(Location.parse(data.name).path)
@@ -70,12 +85,16 @@ class Notes:
             chat_template=encoder.own_template,
             options=json.loads(json.dumps(values)),  # as they will be when read back
             text_files=_text_files(encoder),
+            code_files=_code_files(options),
+            stop_tokens=list(stop_tokens),
         )
 
     @classmethod
     def of_checkpoint(cls, checkpoint: CheckpointInfo) -> Self:
         try:
-            saved = {"text_files": {}} | json.loads(checkpoint.notes)
+            saved = {"text_files": {}, "code_files": {}} | json.loads(checkpoint.notes)
+            saved.setdefault("stop_tokens", saved["options"]["stop_token_ids"])
+            saved["options"] = _as_noted(saved["options"])
             return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{checkpoint.folder} was not saved by `inphase train`") from None
@@ -107,10 +126,16 @@ class Notes:
     def changes_from(self, saved: Self) -> list[str]:
         return [self._difference(saved, name) for name in self._changed(saved)]
 
-    def add_template_to(self, model_folder: Path) -> None:
-        """A model must be asked in the format that it was trained in."""
-        if self.chat_template is not None:
-            (model_folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
+    def changes_to_result(self, saved: Self) -> list[str]:
+        """Those that a finished run would have had to know of from its start."""
+        names = [name for name in self._changed(saved) if name not in _SAME_RESULT]
+        edited = [f"the file of {flag(name)} has changed" for name in self._edited_code(saved)]
+        return [*(self._difference(saved, name) for name in names), *edited]
+
+    def _edited_code(self, saved: Self) -> list[str]:
+        return [
+            name for name, now in self.code_files.items() if saved.code_files.get(name, now) != now
+        ]
 
     def _changed(self, saved: Self) -> list[str]:
         return [name for name, now in self.options.items() if saved.options.get(name, now) != now]
@@ -129,12 +154,25 @@ def _text_files(encoder: Encoder) -> dict[str, str]:
     if encoder.own_template is None:
         template = json.dumps(tokenizer.chat_template())
         found["chat template"] = hashlib.sha256(template.encode()).hexdigest()
+        if (for_tools := json.dumps(tokenizer.chat_template(has_tools=True))) != template:
+            found["chat template for tools"] = hashlib.sha256(for_tools.encode()).hexdigest()
+    return found
+
+
+def _code_files(options: TrainOptions) -> dict[str, str]:
+    found = {}
+    for name, declared in options_of(TrainOptions).items():
+        value = getattr(options, name)
+        is_named = declared.kind == "function" and isinstance(value, str)
+        if is_named and os.path.isfile(file := value.rpartition(":")[0]):
+            with open(file, "rb") as code:
+                found[name] = hashlib.file_digest(code, "sha256").hexdigest()
     return found
 
 
 def _as_noted(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _as_noted(each) for key, each in value.items()}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [_as_noted(each) for each in value]
     return name_of(value) if callable(value) or is_url(value) else value

@@ -259,10 +259,17 @@ class TrainOptions(
     eval_samples: int = option("Replies to each held-out row.", 1, at_least=1)
     eval_every: int = option("Also score them every N steps; 0 is off.", 0, at_least=0)
     eval_temperature: float = option("Temperature for held-out rows.", 0.0, at_least=0)
-    save_every: int = option(
-        "Save every N steps; 0 saves only at the end and on a stop.", 50, at_least=0
+    save_every: int = option("Save every N steps; 0 is off.", 50, at_least=0)
+    save_minutes: float = option(
+        "Also save before so much training would go unsaved; 0 is off.", 15.0, at_least=0
     )
-    keep_checkpoints: int = option("How many of the latest to keep; 0 is all.", 2, at_least=0)
+    keep_checkpoints: int = option(
+        "How many of the latest to keep, beside one saved by time; 0 is all.", 2, at_least=0
+    )
+    disable_dropout: bool = option(
+        "Train without the dropout that a config or an adapter asks for, as inphase has none.",
+        Derived("off for sft, else on", lambda o: o["algorithm"] != "sft"),
+    )
 
     def __post_init__(self) -> None:
         if self.steps and self.epochs:
@@ -311,7 +318,7 @@ class ExportOptions:
     out: str = option("The Hugging Face folder to create.", **_DIR)
     dtype: str | None = option(
         "Precision of the saved weights.",
-        Derived("each tensor's in the starting model", lambda _: None),
+        Derived("the starting model's, unless rounding would undo training", lambda _: None),
         choices=DTYPES,
     )
     merge: bool = option("Add a run's adapter into the model. Off writes the adapter alone.", True)

@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,8 +15,11 @@ from inphase.files import read_json_object
 
 MARKER = "inphase-run.json"
 FORMAT = 1
+STARTING_MODEL = "starting-model"
 
 Metrics = dict[str, Any]
+
+_locked: set[int] = set()  # descriptors
 
 
 def check_folder(folder: Path) -> None:
@@ -57,17 +61,30 @@ def claim_folder(folder: Path) -> Iterator[None]:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing to {folder}") from None
+        _locked.add(marker.fileno())
         try:
             if marker.tell() == 0:
                 print(json.dumps({"format": FORMAT}), file=marker, flush=True)
                 os.fsync(marker.fileno())
             yield
         finally:
-            if os.listdir(folder) == [MARKER]:
+            _locked.discard(marker.fileno())
+            if {*os.listdir(folder)} - {STARTING_MODEL} == {MARKER}:
+                shutil.rmtree(folder / STARTING_MODEL, ignore_errors=True)
                 (folder / MARKER).unlink()
                 with suppress(OSError):  # a parent that another run has since come to share
                     for path in created:
                         path.rmdir()
+
+
+def _drop_locks() -> None:
+    """A forked child shares its parent's locks, and would keep them if the run were killed."""
+    while _locked:
+        with open(os.devnull, "w") as nothing:
+            os.dup2(nothing.fileno(), _locked.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_drop_locks)
 
 
 class MetricsLog:

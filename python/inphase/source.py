@@ -15,30 +15,19 @@ from inphase.run_folder import MARKER
 from inphase.tokenizer import Tokenizer
 
 _INDEX = "model.safetensors.index.json"
-# What we read, and what an exported folder needs in order to load in other programs.
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "vocab.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    _INDEX,
-]
 
 
 class ModelSource:
     """Opening one reads only small files, so that bad input is found before a long download."""
 
-    def __init__(self, name: str, random_weights: bool = False) -> None:
+    def __init__(self, name: str, random_weights: bool = False, copy: str | None = None) -> None:
+        """With `copy`, the files are read from that folder in place of the named one."""
         self.random_weights = random_weights
-        self._on_hub = not os.path.exists(name) and _could_be_hub_id(name)
-        self.folder = _download(name, _SMALL_FILES) if self._on_hub else _model_folder(name)
+        self._on_hub = not copy and not os.path.exists(name) and _could_be_hub_id(name)
+        if self._on_hub:
+            self.folder = _download(name, _engine.COMPANION_PATTERNS).absolute()
+        else:
+            self.folder = _model_folder(copy or name).absolute()
         # The name under which a later command, in any directory, finds this model again.
         self.name = name if self._on_hub else os.path.abspath(name)
         self.info = _engine.inspect_model(str(self.folder), random_weights or self._on_hub)
@@ -81,6 +70,12 @@ class ModelSource:
                     file.seek(offset)
                     digest.update(file.read(block))
         return digest.hexdigest()
+
+    def files(self) -> list[str]:
+        """The names of all that loading and exporting read."""
+        found = (path for each in _engine.COMPANION_PATTERNS for path in self.folder.glob(each))
+        small = {str(path.relative_to(self.folder)) for path in found if path.is_file()}
+        return [*sorted(small), *([] if self.random_weights else self._weight_files())]
 
     def _weight_files(self) -> list[str]:
         if not (self.folder / _INDEX).exists():

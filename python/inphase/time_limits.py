@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import math
 import os
 import signal
 import struct
@@ -38,11 +39,14 @@ class _Limit:
     deadline: float
     strikes: int = 0
     is_over: bool = False
-    error: type[BaseException] = _Alarm
     trapped: list[FrameType] = field(default_factory=list)
 
     def has_passed(self) -> bool:
         return time.monotonic() >= self.deadline
+
+
+_timers: dict[_Limit, ctypes.c_void_p] = {}  # of the main thread's running calls
+_most_seconds = math.inf
 
 
 def call_within(seconds: float, call: Callable[[], T]) -> T:
@@ -53,7 +57,7 @@ def call_within(seconds: float, call: Callable[[], T]) -> T:
     limit, tracer = _Limit(time.monotonic() + seconds), sys.gettrace()
     is_main = threading.current_thread() is threading.main_thread()
     try:
-        with _timer(seconds) if is_main else nullcontext():
+        with _timer(limit, seconds) if is_main else nullcontext():
             value = _invoke(call, limit)
     except (Exception, _Alarm):
         if not limit.has_passed():
@@ -70,18 +74,16 @@ def call_within(seconds: float, call: Callable[[], T]) -> T:
     return value
 
 
-def break_out(error: type[BaseException], frame: FrameType | None) -> None:
-    """For a signal's handler: ends any running `call_within` at once, which then raises `error`."""
-    for limit, inside in _running_calls(frame):
-        limit.error = error
-        for each in inside:
-            _trap(each, limit)
-        raise error
+def shorten_limits(seconds: float) -> None:
+    """Leaves the main thread's running and later calls at most so long; `math.inf` lifts that.
 
-
-def running_call(frame: FrameType | None) -> object | None:
-    """What stands for the outermost `call_within` on that stack, for as long as it runs."""
-    return next((limit for limit, _ in _running_calls(frame)), None)
+    A signal's handler may call it.
+    """
+    global _most_seconds
+    _most_seconds = seconds
+    for limit, timer in [*_timers.items()][:1]:  # the outermost ends those inside it
+        if time.monotonic() + seconds < limit.deadline:
+            _set_timer(timer, limit, seconds)
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:
@@ -103,7 +105,7 @@ def _invoke(call: Callable[[], T], limit: _Limit) -> T:
 
 
 @contextmanager
-def _timer(seconds: float) -> Iterator[None]:
+def _timer(limit: _Limit, seconds: float) -> Iterator[None]:
     """Signals this thread after so long, and then again and again.
 
     It is the kernel's, since a thread of ours could not run while a regular expression or a huge
@@ -115,14 +117,21 @@ def _timer(seconds: float) -> Iterator[None]:
     if _LIBRT.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
-        interval, first = (
-            divmod(round(each * 1e9) + 1, 10**9)
-            for each in (min(seconds, _SECONDS_TO_CLEAN_UP), seconds)
-        )
-        _LIBRT.timer_settime(timer, 0, struct.pack("4l", *interval, *first), None)
+        _timers[limit] = timer
+        _set_timer(timer, limit, seconds if len(_timers) > 1 else min(seconds, _most_seconds))
         yield
     finally:
+        _timers.pop(limit, None)
         _LIBRT.timer_delete(timer)
+
+
+def _set_timer(timer: ctypes.c_void_p, limit: _Limit, seconds: float) -> None:
+    limit.deadline = min(limit.deadline, time.monotonic() + seconds)
+    interval, first = (
+        divmod(round(each * 1e9) + 1, 10**9)
+        for each in (min(seconds, _SECONDS_TO_CLEAN_UP), seconds)
+    )
+    _LIBRT.timer_settime(timer, 0, struct.pack("4l", *interval, *first), None)
 
 
 def _strike(number: int, frame: FrameType | None) -> None:
@@ -153,10 +162,10 @@ def _trap(frame: FrameType, limit: _Limit) -> None:
         return
     # Python stops tracing when a trace function raises, and drops it. That sets the trap again.
     limit.trapped.append(frame)
-    frame.f_trace = trace = partial(_raise, limit)
+    frame.f_trace = trace = partial(_raise)
     weakref.finalize(trace, _trap, frame, limit).atexit = False
     sys.settrace(lambda *_: None)
 
 
-def _raise(limit: _Limit, *_: Any) -> NoReturn:
-    raise limit.error
+def _raise(*_: Any) -> NoReturn:
+    raise _Alarm

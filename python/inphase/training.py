@@ -3,7 +3,8 @@
 import gc
 import math
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, chdir, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from inphase.data import Dataset, prompt_set, target_set
 from inphase.dry_run import DryRun
 from inphase.encoder import Encoder
 from inphase.evaluation import evaluations_of
-from inphase.files import read_records
+from inphase.export_files import export_files
+from inphase.files import read_json_object, read_records
 from inphase.hooks import Hooks
 from inphase.layouts import Layout, least_ranks
 from inphase.messages import count, is_first_rank, say, show
@@ -25,12 +27,14 @@ from inphase.recipe import TrainCommandOptions, train_options
 from inphase.rewards.reward import Reward
 from inphase.rl_rules import unused_options
 from inphase.rollouts import Rollouts, local_teacher
-from inphase.run_folder import Metrics, MetricsLog, check_folder, claim_folder
+from inphase.run_folder import STARTING_MODEL, Metrics, MetricsLog, check_folder, claim_folder
 from inphase.sampling import sampling_options
 from inphase.saved_replies import SavedReplies
 from inphase.schema import flag, parse_values
 from inphase.slime.arguments import hook_arguments
 from inphase.source import ModelSource
+from inphase.stalls import StallWatch
+from inphase.starting_model import kept_copy, may_be_replaced, update_copy
 from inphase.stopping import StopRequest
 from inphase.trackers import Trackers, check_trackers
 from inphase.user_code import forget_files
@@ -43,16 +47,22 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[
     and KeyboardInterrupt is raised; the same call then resumes it. A dry run has no steps.
     """
     path = None if recipe is None else os.fspath(recipe)
-    return Job(train_options(path, parse_values(TrainCommandOptions, options))).run()
+    return run_job(train_options(path, parse_values(TrainCommandOptions, options)))
+
+
+def run_job(options: TrainOptions) -> list[Metrics]:
+    with chdir(os.getcwd()):  # comes back, wherever users' code has gone
+        return Job(options).run()
 
 
 class Job:
     """Making one checks all of its input, and writes nothing."""
 
     def __init__(self, options: TrainOptions) -> None:
-        self._options = options
+        self._started_in = os.getcwd()
+        self._out = Path(options.out)  # as the user wrote it, for messages
+        self._folder = self._out.absolute()  # users' code may change the current directory
         self._is_dry = isinstance(options, TrainCommandOptions) and options.dry_run
-        self._out = Path(options.out)
         ranks = rank_count()
         if not self._is_dry:
             _engine.check_device(options.device)
@@ -61,25 +71,42 @@ class Job:
         if options.out:
             check_folder(self._out)
         lacks_weights = self._is_dry and not any(Path(options.model).glob("*.safetensors"))
-        self._source = ModelSource(options.model, options.random_weights or lacks_weights)
+        copy = kept_copy(self._folder, options.model) if options.out else None
+        self._source = ModelSource(options.model, options.random_weights or lacks_weights, copy)
+        if options.balance_loss_coef is None:
+            options = replace(options, balance_loss_coef=self._source.info.balance_loss_coef)
+        self._options = replace(options, out=options.out and str(self._folder))
+        self._check_dropout()
         self._layout = Layout.checked(options, ranks, self._source.folder, options.exact)
-        self._sampling = sampling_options(options, self._source, options.group_size)
-        self._encoder = encoder = Encoder(self._source, options)
+        self._encoder = Encoder(self._source, options)
         self._stop = StopRequest()
         self._teacher = local_teacher(options, self._source)
         check_trackers(options)
         forget_files()
-        args = hook_arguments(options, self._source)
+        args = hook_arguments(self._options, self._source)
+        reward = None
+        if options.reward is not None:  # it says what the rows must hold
+            reward = Reward(options.reward, self._source, options, args, options.sample_ahead > 0)
+        with chdir(self._started_in):
+            self._data = self._read_data(reward)
+        as_given = self._options
+        self._options = options = self._stopping_where_taught()
+        self._sampling = sampling_options(options, self._source, options.group_size)
         self._rollouts: Rollouts | None = None
-        self._data = self._read_data(encoder, args)
-        self._evaluations = evaluations_of(options, self._source, args)
+        if options.algorithm != "sft":
+            self._rollouts = Rollouts(options, self._source, self._data, reward, args, self._stop)
+        with chdir(self._started_in):
+            self._evaluations = evaluations_of(options, self._source, args)
         steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
         self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
         if not self._is_dry:
             self._source.fetch_weights()
             if self._teacher is not None:
                 self._teacher.fetch_weights()
-            self._notes = Notes.of_run(options, encoder, self._data)
+            with chdir(self._started_in):
+                self._notes = Notes.of_run(
+                    as_given, self._encoder, self._data, options.stop_token_ids
+                )
 
     def run(self) -> list[Metrics]:
         if self._is_dry:
@@ -93,19 +120,18 @@ class Job:
 
             def claim() -> None:
                 if is_first_rank():
-                    held.enter_context(claim_folder(self._out))
+                    held.enter_context(claim_folder(self._folder))
 
             mesh.together(claim)
             run = self._open_run(mesh)
-            log = MetricsLog(self._out, run.step, writes=is_first_rank())
+            log = MetricsLog(self._folder, run.step, writes=is_first_rank())
             with stop.listening():
                 finished = self._loop(run, mesh, log)
             if not finished:
                 saved = f"step {run.step} is saved, and the same command resumes from it"
-                say(f"stopped: {saved if run.step else 'no step was finished'}")
+                with suppress(OSError):  # after SIGHUP there is no terminal
+                    say(f"stopped: {saved if run.step else 'no step was finished'}")
                 stop.pass_on()
-            if is_first_rank():
-                self._notes.add_template_to(self._out / "model")
         if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
             say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
         say(f"the trained model is in {self._out / 'model'}")
@@ -115,61 +141,92 @@ class Job:
             stop.pass_on()
         return log.steps
 
-    def _read_data(self, encoder: Encoder, args: object) -> Dataset:
-        """Also loads the user's code, which says what the rows must hold."""
-        options, source = self._options, self._source
-        reward = None
-        if options.reward is not None:
-            reward = Reward(options.reward, source, options, args, options.sample_ahead > 0)
+    def _check_dropout(self) -> None:
+        """A run that has begun without dropout goes on without it."""
+        options = self._options
+        if options.disable_dropout or (options.out and _engine.checkpoint_folders(options.out)):
+            return
+        asked = "the model's config sets attention_dropout" if self._source.info.has_dropout else ""
+        if options.adapter and (path := Path(options.adapter, "adapter_config.json")).is_file():
+            config = read_json_object(path)
+            asked = (
+                "the adapter's config sets lora_dropout" if config.get("lora_dropout") else asked
+            )
+        if asked:
+            raise InputError(
+                f"{asked}, but inphase has no dropout; pass --disable-dropout to train without it"
+            )
+
+    def _read_data(self, reward: Reward | None) -> Dataset:
+        options, encoder = self._options, self._encoder
         records = read_records(options.data, options.prompt_key)
         if options.algorithm == "sft":
             return target_set(options.data, records, encoder, on_demand=True)
         label_rule = reward.label_rule if reward else None
-        data = prompt_set(
+        return prompt_set(
             options.data, records, encoder, options.max_new_tokens, label_rule, on_demand=True
         )
-        self._rollouts = Rollouts(options, source, data, reward, args, self._stop)
-        return data
+
+    def _stopping_where_taught(self) -> TrainOptions:
+        """A base model does not know the token with which a chat template ends a reply."""
+        options, ending = self._options, self._encoder.unstopped_ending()
+        if ending is None or ending in options.stop_token_ids:
+            return options
+        say(f"the chat template ends a reply with the token {ending}, so the model will stop there")
+        return replace(options, stop_token_ids=(*options.stop_token_ids, ending))
 
     def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options
         checkpoint = _engine.latest_checkpoint(options.out)
-        if checkpoint is None and (self._out / "model").exists():
+        if checkpoint is None and (self._folder / "model").exists():
             raise InputError(
                 f"{self._out} holds a trained model but no checkpoint to resume from, "
                 "and a new run would replace that model; use a new --out"
             )
         changes = [] if checkpoint is None else self._check_resume(checkpoint)
-        rows = len(self._data.examples)
-        folder, notes = str(self._source.folder), self._notes.to_json()
-        run = _engine.Run(
-            folder,
-            options.out,
-            options,
-            self._sampling,
-            self._steps,
-            rows,
-            notes,
-            self._source.name,
-            mesh,
-            str(self._teacher.folder) if self._teacher else "",
-        )
+        source = self._lasting_source(mesh)
+        is_copy = source.folder == self._folder / STARTING_MODEL
+        with chdir(self._started_in):
+            run = _engine.Run(
+                str(source.folder),
+                options.out,
+                options,
+                self._sampling,
+                self._steps,
+                len(self._data.examples),
+                self._notes.to_json(),
+                str(source.folder) if is_copy else source.name,
+                mesh,
+                str(self._teacher.folder) if self._teacher else "",
+                export_files(source, self._notes),
+            )
         self._introduce()
-        if run.step:
+        for remark in run.remarks:
+            say(remark)
+        if run.step == self._steps:
+            say(f"all of the {count(run.step, 'step')} had been trained before")
+        elif run.step:
             say("; ".join([f"resuming after step {run.step}", *changes]))
         return run
+
+    def _lasting_source(self, mesh: _engine.Mesh) -> ModelSource:
+        """The starting model, in a place where no other run replaces it."""
+        source = self._source
+        if source.folder.resolve() == (self._folder / STARTING_MODEL).resolve():
+            return source
+        mesh.together(lambda: update_copy(source, self._folder) if is_first_rank() else None)
+        if not may_be_replaced(source):
+            return source
+        copy = ModelSource(source.name, source.random_weights, str(self._folder / STARTING_MODEL))
+        if copy.fingerprint() != self._notes.model_fingerprint:
+            raise InputError(f"{source.name} was replaced while this run was starting; start again")
+        return copy
 
     def _introduce(self) -> None:
         options, layout = self._options, self._layout
         say(self._data.recognised)
         for evaluation in self._evaluations:
             say(evaluation.data.recognised)
-        ending = self._encoder.unstopped_ending()
-        if ending is not None and ending not in options.stop_token_ids:
-            say(
-                f"the chat template ends a reply with the token {ending}, at which this model "
-                f"does not stop; to sample from it, pass --stop-token-ids {ending}"
-            )
         rows = len(self._data.examples)
         say(
             f"{options.algorithm} on {count(rows, 'row')} for {count(self._steps, 'step')}: "
@@ -192,6 +249,11 @@ class Job:
             raise InputError(
                 f"{self._out} is already at step {checkpoint.step}, "
                 f"past the {count(self._steps, 'step')} asked for"
+            )
+        if checkpoint.step == self._steps and (changes := self._notes.changes_to_result(saved)):
+            raise InputError(
+                f"{self._out} has finished its {count(self._steps, 'step')} with other settings: "
+                f"{'; '.join(changes)}. Use a new --out to start anew, or raise --steps to go on"
             )
         return self._notes.changes_from(saved)
 
@@ -216,13 +278,14 @@ class Job:
                 log=log,
                 progress=held.enter_context(Progress(run.step, self._steps)),
                 stop=self._stop,
+                stalls=StallWatch(self._steps),
             )
 
             def start_tracking() -> None:
                 if is_first_rank():
-                    trackers = Trackers(self._options, self._out, self._notes.options)
+                    trackers = Trackers(self._options, self._folder, self._notes.options)
                     hooks.trackers = held.enter_context(closing(trackers))
-                    hooks.saved_replies = SavedReplies(self._out, run.step)
+                    hooks.saved_replies = SavedReplies(self._folder, run.step)
 
             try:
                 mesh.together(start_tracking)

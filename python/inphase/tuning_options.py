@@ -12,9 +12,10 @@ class SparsityOptions:
     routing_replay: bool = option(
         "Train each token through the experts that it was sampled with.", False
     )
-    balance_loss_coef: float = option(
+    balance_loss_coef: float | None = option(
         "Weight of the loss that evens out the experts' load. It adds a forward pass.",
-        0.0,
+        None,
+        shown_default="the config's router_aux_loss_coef with output_router_logits, else 0",
         at_least=0,
     )
     selection_bias_rate: float = option(

@@ -46,6 +46,7 @@ _RECIPE = {
     "adam_eps": 1e-2,
     "clip_grad": 0,
     "weight_decay": 0,
+    "disable_dropout": True,
 }
 
 

@@ -19,6 +19,8 @@ struct ModelInfo {
   int64_t parameter_count;
   int64_t experts;
   bool has_indexers;
+  double balance_loss_coef;
+  bool has_dropout;
 };
 
 ModelInfo inspect_model(const std::string& path, bool random_weights) {
@@ -34,7 +36,9 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
           config.eos_ids,
           model->parameters().element_count(),
           model->routing().experts,
-          std::ranges::any_of(sections_of(model->parameters()), of_indexer)};
+          std::ranges::any_of(sections_of(model->parameters()), of_indexer),
+          model->routing().configured_balance_coef,
+          config.text.differs("attention_dropout", 0)};
 }
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
@@ -72,7 +76,7 @@ std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector
 double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbatch_tokens) {
   const Model& model = *policy.model;
   const Tensor all = score(model, pack(model, as_examples(rows), microbatch_tokens), {}).logprobs;
-  return -all.mean(at::kDouble).item<double>();
+  return -(all.cpu() * target_factors(rows)).mean(at::kDouble).item<double>();
 }
 
 std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& rows,
@@ -86,7 +90,8 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
   std::vector<Microbatch> microbatches = pack(model, examples, microbatch_tokens);
   const SideLosses side_losses(model, microbatches);
   MetricSums sums;
-  const SupervisedLoss loss(upload(loss_weights(examples, LossMean::kToken), model.device()), sums);
+  const Tensor weights = loss_weights(examples, LossMean::kToken) * target_factors(rows);
+  const SupervisedLoss loss(upload(weights, model.device()), sums);
   accumulate_gradients(model, microbatches, {}, loss, parse_recompute(recompute));
 
   std::map<std::string, Tensor> result;
@@ -130,8 +135,10 @@ Speculation::Method method_of(const std::string& name) {
 
 void bind_requests(py::module_& module) {
   py::class_<Row>(module, "Row")
-      .def(py::init<Tokens, std::vector<uint8_t>, int64_t>(), "tokens"_a,
-           "loss_mask"_a = std::vector<uint8_t>(), "max_new_tokens"_a = 0)
+      .def(py::init<Tokens, std::vector<uint8_t>, int64_t, std::vector<float>>(), "tokens"_a,
+           "loss_mask"_a = std::vector<uint8_t>(), "max_new_tokens"_a = 0,
+           "weights"_a = std::vector<float>())
+      .def_readonly("weights", &Row::weights)
       .def_readonly("tokens", &Row::tokens)
       .def_readonly("loss_mask", &Row::loss_mask)
       .def_readonly("max_new_tokens", &Row::max_new_tokens);
@@ -206,7 +213,9 @@ void bind_model(py::module_& module) {
       .def_readonly("eos_ids", &ModelInfo::eos_ids)
       .def_readonly("parameter_count", &ModelInfo::parameter_count)
       .def_readonly("experts", &ModelInfo::experts)
-      .def_readonly("has_indexers", &ModelInfo::has_indexers);
+      .def_readonly("has_indexers", &ModelInfo::has_indexers)
+      .def_readonly("balance_loss_coef", &ModelInfo::balance_loss_coef)
+      .def_readonly("has_dropout", &ModelInfo::has_dropout);
   module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
 
   const int64_t microbatch_tokens = RunOptions().microbatch_tokens;

@@ -1,8 +1,10 @@
 #include <filesystem>
 
 #include "bindings/bindings.h"
+#include "checkpoint/checksums.h"
 #include "core/device.h"
 #include "parallel/mesh.h"
+#include "train/divergence.h"
 
 namespace inphase::bindings {
 namespace {
@@ -21,6 +23,10 @@ void raise(const char* type, const std::string& message) {
 void translate(std::exception_ptr exception) {
   try {
     std::rethrow_exception(std::move(exception));
+  } catch (const DamagedCheckpoint& error) {
+    raise("DamagedCheckpoint", error.what());
+  } catch (const Diverged& error) {
+    raise("Diverged", error.what());
   } catch (const InputError& error) {
     raise("InputError", error.what());
   } catch (const std::filesystem::filesystem_error& error) {
@@ -66,6 +72,8 @@ std::function<bool()> stop_check(py::handle callback) {
 
 PYBIND11_MODULE(_engine, module) {
   add_exception(module, "InputError", PyExc_ValueError);
+  add_exception(module, "DamagedCheckpoint", module.attr("InputError").ptr());
+  add_exception(module, "Diverged", PyExc_RuntimeError);
   add_exception(module, "OutOfMemory", PyExc_RuntimeError);
   add_exception(module, "RanksLost", PyExc_RuntimeError);
   add_exception(module, "Interrupted", PyExc_Exception);

@@ -1,6 +1,7 @@
 #include "rl/run.h"
 
 #include "bindings/run_options.h"
+#include "checkpoint/history.h"
 
 namespace inphase::bindings {
 namespace {
@@ -11,7 +12,7 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
                               py::handle options, const SamplingOptions& sampling, int64_t steps,
                               int64_t row_count, const std::string& notes,
                               const std::string& model_name, const Mesh& mesh,
-                              const std::string& teacher_folder) {
+                              const std::string& teacher_folder, const ExportFiles& export_files) {
   RunOptions run = read_run_options(options, sampling, mesh);
   run.model_folder = model_folder;
   run.model_name = model_name;
@@ -20,6 +21,7 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
   run.row_count = row_count;
   run.teacher_folder = teacher_folder;
   run.notes = notes;
+  run.export_files = export_files;
   const py::gil_scoped_release no_gil;
   return std::make_unique<Run>(std::move(run));
 }
@@ -66,20 +68,18 @@ ModelFolder starting_model(const Checkpoint& checkpoint, const std::string& fold
 }
 
 void export_checkpoint(const std::string& path, const std::string& model_folder,
-                       const std::string& folder, const std::string& dtype) {
+                       const std::string& folder, const std::string& dtype, bool trained_in_float32,
+                       const ExportFiles& files) {
   const Checkpoint checkpoint(path);
-  checkpoint.export_to(folder, starting_model(checkpoint, model_folder), {.dtype = dtype});
+  checkpoint.export_to(folder, starting_model(checkpoint, model_folder),
+                       {.dtype = dtype, .keeps_small_changes = trained_in_float32, .files = files});
 }
 
 void export_adapter(const std::string& path, const std::string& model_folder,
                     const std::string& folder, const std::string& model_name) {
   const Checkpoint checkpoint(path);
-  const std::optional<Adapter> adapter = checkpoint.adapter();
-  if (!adapter) {
-    refuse(path, " holds no adapter, because its run trained the whole model");
-  }
   require_vacant(folder);
-  adapter->write(folder, starting_model(checkpoint, model_folder).prefix(), model_name);
+  checkpoint.export_adapter(folder, starting_model(checkpoint, model_folder), model_name);
 }
 
 }  // namespace
@@ -88,7 +88,8 @@ void bind_run(py::module_& module) {
   py::class_<Run>(module, "Run")
       .def(py::init(&make_run), "model_folder"_a, "out"_a, "options"_a, "sampling"_a, "steps"_a,
            "row_count"_a, "notes"_a, "model_name"_a = "", "mesh"_a = Mesh(),
-           "teacher_folder"_a = "")
+           "teacher_folder"_a = "", "export_files"_a = ExportFiles())
+      .def_property_readonly("remarks", &Run::remarks)
       .def_property_readonly("step", &Run::step)
       .def_property_readonly("model", &Run::policy, py::return_value_policy::reference_internal)
       .def("run", run_with_hooks, "hooks"_a);
@@ -107,9 +108,19 @@ void bind_run(py::module_& module) {
   module.def(
       "read_checkpoint", [](const std::string& folder) { return Checkpoint(folder); }, "folder"_a);
   module.def(
-      "latest_checkpoint", [](const std::string& out) { return Checkpoint::latest(out); }, "out"_a);
+      "latest_checkpoint", [](const std::string& out) { return latest_checkpoint(out); }, "out"_a);
+  module.def(
+      "checkpoint_folders",
+      [](const std::string& out) {
+        const std::vector<Path> folders = list_checkpoints(out);
+        return std::vector<std::string>(folders.begin(), folders.end());
+      },
+      "out"_a);
+  module.attr("COMPANION_PATTERNS") =
+      std::vector<std::string>(kCompanionPatterns.begin(), kCompanionPatterns.end());
   module.def("export_checkpoint", export_checkpoint, "checkpoint"_a, "model_folder"_a, "folder"_a,
-             "dtype"_a = "", WithoutGil());
+             "dtype"_a = "", "trained_in_float32"_a = false, "files"_a = ExportFiles(),
+             WithoutGil());
   module.def("export_adapter", export_adapter, "checkpoint"_a, "model_folder"_a, "folder"_a,
              "model_name"_a, WithoutGil());
 }

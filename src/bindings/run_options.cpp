@@ -107,10 +107,11 @@ PolicyLossOptions read_policy_loss(const OptionReader& read) {
 }
 
 Tuning read_tuning(const OptionReader& read) {
-  Tuning tuning = {.balance_loss_coef = read.get<double>("balance_loss_coef"),
-                   .selection_bias_rate = read.get<double>("selection_bias_rate"),
-                   .indexer_loss_coef = read.get<double>("indexer_loss_coef"),
-                   .predictor_loss_coef = read.get<double>("mtp_loss_coef")};
+  Tuning tuning = {
+      .balance_loss_coef = read.get<std::optional<double>>("balance_loss_coef").value_or(0),
+      .selection_bias_rate = read.get<double>("selection_bias_rate"),
+      .indexer_loss_coef = read.get<double>("indexer_loss_coef"),
+      .predictor_loss_coef = read.get<double>("mtp_loss_coef")};
   tuning.has_predictor =
       tuning.predictor_loss_coef > 0 || read.get<std::string>("speculate") == "mtp";
   tuning.set_quantisation(read.get<std::string>("quantization"),
@@ -200,6 +201,7 @@ RunOptions read_run_options(py::handle options, SamplingOptions sampling, Mesh m
       .share_prompts = read.get<bool>("share_prompts"),
       .updates_per_step = read.get<int64_t>("updates_per_step"),
       .save_every = read.get<int64_t>("save_every"),
+      .save_seconds = 60 * read.get<double>("save_minutes"),
       .keep_checkpoints = read.get<int64_t>("keep_checkpoints"),
   };
 }

@@ -54,7 +54,9 @@ Adapter Adapter::among(const std::vector<std::string>& names,
   adapter.alpha_ = alpha;
   for (const std::string& name : names) {
     if (is_factor(name)) {
-      adapter.add(name, read(name));
+      const Tensor values = read(name);
+      require_finite(values, source.string(), name);
+      adapter.add(name, values);
     }
   }
   require(!adapter.modules_.empty(), source.string(), " holds no LoRA weights");

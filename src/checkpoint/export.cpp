@@ -1,10 +1,12 @@
 #include "checkpoint/export.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "checkpoint/export_plan.h"
+#include "checkpoint/export_precision.h"
 #include "checkpoint/int4_export.h"
 #include "core/error.h"
 
@@ -13,21 +15,26 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Configs, tokenizers, templates and licences; not weights in any format, which would be stale.
-bool is_companion(const fs::directory_entry& entry) {
-  constexpr std::array kExtensions = {".json", ".jinja", ".txt", ".model", ".tiktoken"};
-  const std::string name = entry.path().filename().string();
-  const bool wanted = std::ranges::count(kExtensions, entry.path().extension()) > 0 ||
-                      name.starts_with("LICENSE") || name.starts_with("NOTICE");
-  return wanted && entry.is_regular_file() && !name.ends_with(".index.json");
+/// Not weights in any format, nor their index, which would be stale.
+bool is_companion(const std::string& name) {
+  const auto matches = [&](const char* pattern) {
+    return ::fnmatch(pattern, name.c_str(), FNM_PATHNAME | FNM_PERIOD) == 0;
+  };
+  return std::ranges::any_of(kCompanionPatterns, matches) && !name.ends_with(".index.json");
 }
 
 void copy_companions(const Path& from, const Path& to) {
-  for (const auto& entry : fs::directory_iterator(from)) {
-    if (is_companion(entry)) {
-      const Path copy = to / entry.path().filename();
-      fs::copy_file(entry.path(), copy);
-      fs::permissions(copy, fs::perms::owner_write, fs::perm_options::add);
+  for (const Path& folder : {Path(), Path("additional_chat_templates")}) {
+    if (!fs::is_directory(from / folder)) {
+      continue;
+    }
+    for (const auto& entry : fs::directory_iterator(from / folder)) {
+      const Path name = folder / entry.path().filename();
+      if (is_companion(name.string()) && entry.is_regular_file()) {
+        fs::create_directories(to / folder);
+        fs::copy_file(entry.path(), to / name);
+        fs::permissions(to / name, fs::perms::owner_write, fs::perm_options::add);
+      }
     }
   }
 }
@@ -49,16 +56,16 @@ std::vector<std::string> plain_modules(const ModelFolder& source, const Shards& 
 
 /// Rewrites the config where the weights are now stored otherwise.
 void update_config(const Path& path, const ModelFolder& source, const Shards& shards,
-                   const ExportOptions& options) {
+                   const ExportOptions& options, const std::string& dtype) {
   const Json before = read_json_object(path);
   Json config = before;
   const auto update = [&](Json& fields) {
     fields.erase("quantization_config");
     fields.erase("expert_dtype");
-    if (!options.dtype.empty()) {
-      fields["dtype"] = options.dtype;
+    if (!dtype.empty()) {
+      fields["dtype"] = dtype;
       if (fields.contains("torch_dtype")) {
-        fields["torch_dtype"] = options.dtype;
+        fields["torch_dtype"] = dtype;
       }
     }
   };
@@ -113,11 +120,20 @@ void export_model(const ModelFolder& source, const WeightSource& weights, const 
   if (!options.replace) {
     require_vacant(destination);
   }
-  const Shards shards = plan_shards(source, weights, options);
+  const std::set<std::string> in_float32 = sections_needing_float32(source, weights, options);
+  const Shards shards = plan_shards(source, weights, options, in_float32);
 
   StagedFolder staged(destination);
   copy_companions(source.path(), staged.path());
-  update_config(staged.path() / "config.json", source, shards, options);
+  for (const auto& [name, text] : options.files) {
+    fs::remove_all(staged.path() / name);
+    if (text) {
+      File::create(staged.path() / name).append(text->data(), std::ssize(*text));
+    }
+  }
+  // transformers loads every tensor in the config's dtype, and so would do the rounding itself.
+  update_config(staged.path() / "config.json", source, shards, options,
+                in_float32.empty() ? options.dtype : "float32");
   for (const auto& [file, tensors] : shards) {
     write_safetensors(staged.path() / file, tensors);
   }

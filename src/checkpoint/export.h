@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "checkpoint/model_folder.h"
 
 namespace inphase {
@@ -13,13 +15,37 @@ struct Int4Training {
   at::ScalarType dtype;  // that they had before
 };
 
+/// Texts by name, in place of the source's. Without a text, that file or folder is left out.
+using ExportFiles = std::map<std::string, std::optional<std::string>>;
+
 struct ExportOptions {
   std::string dtype;     // of the model's tensors; empty keeps each one's published dtype
   bool replace = false;  // otherwise the destination must be absent or empty
   std::optional<Int4Training> int4;
   bool has_predictor = false;       // the new values include the MTP head's
   bool vectors_in_float32 = false;  // norms, biases and convs, as the engine holds them
+
+  /// The run computed with finer values than the published dtypes hold. Changed tensors then stay
+  /// in float32 where rounding would undo a noticeable part of the training.
+  bool keeps_small_changes = false;
+
+  ExportFiles files;
 };
+
+/// The files that go with a model's weights: configs, tokenizers, templates, code and licences.
+/// An export copies them, so they are also what is fetched from the hub.
+inline constexpr std::array kCompanionPatterns = {"*.json",
+                                                  "*.jinja",
+                                                  "*.txt",
+                                                  "*.py",
+                                                  "*.model",
+                                                  "*.model.v[0-9]",
+                                                  "*.tiktoken",
+                                                  "additional_chat_templates/*.jinja",
+                                                  "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+                                                  "[Nn][Oo][Tt][Ii][Cc][Ee]*",
+                                                  "COPYING*",
+                                                  "USE_POLICY*"};
 
 /// Refuses a destination that is neither absent nor empty.
 void require_vacant(const Path& destination);

@@ -1,7 +1,5 @@
 #include "checkpoint/export_plan.h"
 
-#include <set>
-
 #include "checkpoint/expert_names.h"
 #include "checkpoint/int4_export.h"
 #include "core/error.h"
@@ -32,16 +30,12 @@ std::string file_of(const StoredWeight& weight) {
   return weight.values.file.filename().string();
 }
 
-at::ScalarType plain_dtype(const StoredWeight& weight) {
-  return weight.is_quantised() ? at::kBFloat16 : weight.values.scalar_type();
-}
-
 class Planner {
  public:
   Planner(const ModelFolder& source, const WeightSource& weights, const ExportOptions& options)
       : source_(source), weights_(weights), options_(options) {}
 
-  void add(const Section& section, const ParameterSpec& spec) {
+  void add(const Section& section, const ParameterSpec& spec, bool in_float32) {
     const bool is_int4 = spec.quantisation.format == ops::Quantisation::Format::kInt4;
     const std::vector<Target> targets = source_.weights().empty()
                                             ? std::vector{fresh_target(section, spec)}
@@ -50,7 +44,7 @@ class Planner {
       if (!options_.dtype.empty() && spec.id_limit == 0) {
         target.dtype = parse_stored_dtype(options_.dtype);
       }
-      if (options_.vectors_in_float32 && !spec.is_matrix() && spec.id_limit == 0) {
+      if (in_float32 || (options_.vectors_in_float32 && !spec.is_matrix() && spec.id_limit == 0)) {
         target.dtype = at::kFloat;
       }
       if (is_int4 && options_.int4) {
@@ -151,14 +145,22 @@ class Planner {
 
 }  // namespace
 
-Shards plan_shards(const ModelFolder& source, const WeightSource& weights,
-                   const ExportOptions& options) {
+at::ScalarType plain_dtype(const StoredWeight& weight) {
+  return weight.is_quantised() ? at::kBFloat16 : weight.values.scalar_type();
+}
+
+std::unique_ptr<Model> declare_exported(const ModelFolder& source, const ExportOptions& options) {
   Tuning tuning = options.int4 ? options.int4->tuning : Tuning();
   tuning.has_predictor = options.has_predictor;
-  const auto model = source.declare({.tuning = tuning});
+  return source.declare({.tuning = tuning});
+}
+
+Shards plan_shards(const ModelFolder& source, const WeightSource& weights,
+                   const ExportOptions& options, const std::set<std::string>& in_float32) {
+  const auto model = declare_exported(source, options);
   Planner planner(source, weights, options);
   for (const SectionRef& ref : sections_of(model->parameters())) {
-    planner.add(ref.section(), ref.parameter->spec());
+    planner.add(ref.section(), ref.parameter->spec(), in_float32.contains(ref.section().name));
   }
   return planner.finish();
 }

@@ -62,10 +62,11 @@ void WeightSnapshot::export_to(const Path& destination) const {
 
 void reload_weights(Model& model, const ModelFolder& folder) {
   const std::map<std::string, SectionRef> refs = sections_by_name(model);
-  for (const auto& [name, ref] : refs) {
-    folder.parts_of(ref.section());
-  }
   const WeightSource stored = folder.stored_weights();
+  // Reading everything first leaves the model as it was if any tensor is refused.
+  for (const auto& [name, ref] : refs) {
+    stored(ref.section(), Box::all_of(ref.section().shape));
+  }
   for (const auto& [name, ref] : refs) {
     const Section& section = ref.section();
     ref.load([&](const Box& box) { return stored(section, box); });
@@ -84,6 +85,7 @@ void replace_weights(Model& model, const std::map<std::string, Tensor>& tensors)
     const at::IntArrayRef shape = found->second.section().shape;
     require(values.sizes() == shape, name, " has the shape ", values.sizes(),
             ", but the model's is ", shape);
+    require_finite(values, "the new weights", name);
   }
   for (const auto& [name, ref] : refs) {
     if (tensors.contains(name)) {

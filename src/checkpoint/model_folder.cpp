@@ -134,6 +134,7 @@ Tensor ModelFolder::read(const Section& section, const Box& box) const {
       const Box whole_rows = {wanted, Box::all_of(section.shape).columns};
       const Tensor values = weight->read({wanted.begin - rows.begin, wanted.size}, rows.size)
                                 .view(whole_rows.shape_in(section.shape));
+      require_finite(values, weight->values.file.string(), weight->name);
       pieces.push_back(box.meet(whole_rows).within(whole_rows).of(values));
     }
   }
@@ -173,6 +174,7 @@ void ModelFolder::check_tied_copies() const {
   if (const StoredWeight* head = tied_copy()) {
     const std::string embedding = prefix_ + kEmbeddingName;
     const Tensor table = find(embedding)->values.read();
+    require_finite(table, path_.string(), embedding);
     require(table.equal(head->values.read().to(table.scalar_type())), path_.string(),
             ": config.json ties the head to the embedding, but ", kHeadName, " differs from ",
             embedding, "; set tie_word_embeddings to false to use both");

@@ -3,6 +3,8 @@
 #include <iomanip>
 #include <sstream>
 
+#include "checkpoint/checksums.h"
+
 namespace inphase {
 namespace {
 
@@ -40,14 +42,15 @@ bool is_cut_like(const StoredTensor& piece, const StoredTensor& other) {
   return Box().shape_in(piece.shape) == Box().shape_in(other.shape);
 }
 
-}  // namespace
-
 Path piece_file(const Path& folder, const std::string& stem, int64_t rank, int64_t ranks) {
   const std::string number = c10::str("-", std::setw(5), std::setfill('0'), rank);
   return folder / c10::str(stem, ranks == 1 ? "" : number, ".safetensors");
 }
 
-void write_pieces(const Path& file, const std::vector<SavedTensor>& tensors, bool as_masters) {
+}  // namespace
+
+void CheckpointWriter::write_pieces(const std::string& stem,
+                                    const std::vector<SavedTensor>& tensors, bool as_masters) {
   std::vector<PendingTensor> pending;
   for (const SavedTensor& tensor : tensors) {
     if (!tensor.ref.is_first_holder()) {
@@ -61,8 +64,15 @@ void write_pieces(const Path& file, const std::vector<SavedTensor>& tensors, boo
            [part, as_masters] { return as_masters ? part.read() : part.value; }});
     }
   }
-  write_safetensors(file, std::move(pending));
-  File::open(file).sync();
+  const Path file = piece_file(folder, stem, rank, ranks);
+  checksums[file.filename().string()] = write_safetensors(file, std::move(pending));
+}
+
+void CheckpointWriter::write_json(const std::string& name, const Json& value) {
+  const std::string text = value.dump(2) + "\n";
+  HashedFile file(folder / name);
+  file.append(text.data(), std::ssize(text));
+  checksums[name] = file.finish();
 }
 
 StoredPieces::StoredPieces(const Path& folder, const std::string& stem, int64_t ranks)

@@ -14,11 +14,18 @@ struct SavedTensor {
   ops::MasterWeights owned;  // shaped like the parameter's owned rows
 };
 
-/// The file of one of `ranks` ranks.
-Path piece_file(const Path& folder, const std::string& stem, int64_t rank, int64_t ranks);
+/// Writes one rank's files of a checkpoint, and keeps their checksums.
+struct CheckpointWriter {
+  /// The pieces that this rank is the first holder of. Masters become float32.
+  void write_pieces(const std::string& stem, const std::vector<SavedTensor>& tensors,
+                    bool as_masters);
+  void write_json(const std::string& name, const Json& value);
 
-/// Writes the pieces that this rank is the first holder of. Masters become float32.
-void write_pieces(const Path& file, const std::vector<SavedTensor>& tensors, bool as_masters);
+  Path folder;
+  int64_t rank = 0;
+  int64_t ranks = 1;
+  std::map<std::string, std::string> checksums;  // by the files' names
+};
 
 /// The headers of all ranks' files.
 class StoredPieces {

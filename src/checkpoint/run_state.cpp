@@ -1,7 +1,5 @@
 #include "checkpoint/run_state.h"
 
-#include <charconv>
-#include <iomanip>
 #include <set>
 
 #include "core/device.h"
@@ -12,31 +10,44 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kFormatVersion = 1;
-constexpr const char* kCheckpointsFolder = "checkpoints";
+constexpr int64_t kFormatVersion = 2;
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kMastersStem = "weights";
 constexpr const char* kMomentsStem = "optimizer";
-constexpr std::string_view kStepPrefix = "step-";
 
-/// The checkpoints of a run, by step.
-std::map<int64_t, Path> list_checkpoints(const Path& out) {
-  std::map<int64_t, Path> found;
-  if (!fs::is_directory(out / kCheckpointsFolder)) {
-    return found;
+using Checksums = std::map<std::string, std::string>;
+
+/// Reports whatever `read` refuses as damage.
+void blame_the_files(const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const InputError& error) {
+    // A parser's message may quote bytes that are not UTF-8, which the ranks could not exchange.
+    const std::string text =
+        Json(error.what()).dump(-1, ' ', false, Json::error_handler_t::replace);
+    throw DamagedCheckpoint(Json::parse(text).get<std::string>());
   }
-  for (const auto& entry : fs::directory_iterator(out / kCheckpointsFolder)) {
-    const std::string name = entry.path().filename().string();
-    if (name.starts_with(kStepPrefix)) {
-      int64_t step = 0;
-      const char* end = name.data() + name.size();
-      const auto parsed = std::from_chars(name.data() + kStepPrefix.size(), end, step);
-      if (parsed.ec == std::errc() && parsed.ptr == end) {
-        found[step] = entry.path();
-      }
-    }
+}
+
+/// Of all other fields, as compact JSON with sorted keys.
+std::string checksum_of_state(Json fields) {
+  fields.erase("checksum");
+  return checksum_of(fields.dump());
+}
+
+Checksums read_checksums(const Json& fields, const Path& path) {
+  if (fields.value("format_version", Json()) == 1 && !fields.contains("checksum")) {
+    return {};
   }
-  return found;
+  require(fields.value("checksum", Json()) == checksum_of_state(fields), path.string(),
+          " is corrupt: it does not match its checksum");
+  const ConfigFields files = ConfigFields(fields, path.string()).object("files");
+  Checksums checksums;
+  for (const std::string& name : files.keys()) {
+    require(Path(name).filename() == name, path.string(), " lists a file outside its folder");
+    checksums[name] = files.text(name);
+  }
+  return checksums;
 }
 
 std::optional<Int4Training> read_int4(const ConfigFields& state) {
@@ -50,17 +61,13 @@ std::optional<Int4Training> read_int4(const ConfigFields& state) {
   return training;
 }
 
-RunState read_state(const Path& path) {
-  const Json fields = read_json_object(path);
+RunState read_state(const Json& fields, const Path& path) {
   const auto count = [&](const char* key) {
     const Json value = fields.value(key, Json());
     require(value.is_number_unsigned() && value.get<int64_t>() >= 0, path.string(),
             " is corrupt: '", key, "' is not a count");
     return value.get<int64_t>();
   };
-  const int64_t version = count("format_version");
-  require(version <= kFormatVersion, path.string(), " has format version ", version,
-          ", but this inphase reads up to ", kFormatVersion, "; upgrade inphase");
   const Json notes = fields.value("notes", Json());
   require(notes.is_string(), path.string(), " is corrupt: 'notes' is not a string");
   const ConfigFields typed(fields, path.string());
@@ -73,11 +80,13 @@ RunState read_state(const Path& path) {
       .random_weights = fields.value("random_weights", Json()) == true,
       .lora_alpha = fields.value("lora_alpha", Json(0)) == 0 ? 0 : typed.number("lora_alpha"),
       .int4 = read_int4(typed),
+      .keep = fields.contains("keep") ? count("keep") : 0,
+      .interim = typed.flag("interim", false),
       .notes = notes.get<std::string>(),
   };
 }
 
-void write_state(const Path& path, const RunState& state) {
+void write_state(const Path& path, const RunState& state, const Json& checksums) {
   Json fields = {{"format_version", kFormatVersion},
                  {"step", state.step},
                  {"updates", state.updates},
@@ -86,12 +95,16 @@ void write_state(const Path& path, const RunState& state) {
                  {"ranks", state.ranks},
                  {"random_weights", state.random_weights},
                  {"lora_alpha", state.lora_alpha},
+                 {"keep", state.keep},
+                 {"interim", state.interim},
+                 {"files", checksums},
                  {"notes", state.notes}};
   if (state.int4) {
     fields["int4"] = {{"group_size", state.int4->tuning.quantisation.int4_group},
                       {"only_experts", state.int4->tuning.quantise_only_experts},
                       {"dtype", state.int4->dtype == at::kFloat ? "float32" : "bfloat16"}};
   }
+  fields["checksum"] = checksum_of_state(fields);
   write_json(path, fields);
 }
 
@@ -106,62 +119,91 @@ std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   return masters;
 }
 
-void remove_all_but_last(const Path& out, int64_t keep) {
-  auto all = list_checkpoints(out);
-  while (keep > 0 && std::ssize(all) > keep) {
-    remove_folder(all.extract(all.begin()).mapped());
-  }
-}
-
 bool holds_predictor(const StoredPieces& masters) {
   return std::ranges::count(masters.names(), kPredictorTensor) > 0;
 }
 
 }  // namespace
 
-Checkpoint::Checkpoint(Path folder)
-    : folder_(std::move(folder)), state_(read_state(folder_ / kStateFile)) {}
+Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
+  const Path path = folder_ / kStateFile;
+  if (fs::exists(path)) {
+    File::open(path);  // a file that we may not read is refused, but is not damaged
+  }
+  Json fields;
+  blame_the_files([&] { fields = read_json_object(path); });
+  const Json version = fields.value("format_version", Json());
+  require(!version.is_number() || version <= kFormatVersion, path.string(), " has format version ",
+          version.dump(), ", but this inphase reads up to ", kFormatVersion, "; upgrade inphase");
+  blame_the_files([&] {
+    checksums_ = read_checksums(fields, path);
+    state_ = read_state(fields, path);
+  });
+}
 
-void Checkpoint::save(const Path& out, const RunState& state, Model& model,
-                      const std::vector<SavedTensor>& optimizer, int64_t keep,
-                      const std::function<void(const Path& folder)>& add_files) {
+void Checkpoint::save(const Path& destination, const RunState& state, Model& model,
+                      const std::vector<SavedTensor>& optimizer,
+                      const std::function<void(CheckpointWriter& writer)>& add_files) {
   const Mesh& mesh = model.mesh();
   const RankGroup& world = mesh.world;
   std::optional<StagedFolder> staged;  // the first rank's
   mesh.together([&] {
     if (world.is_first()) {
-      remove_leftovers(out / kCheckpointsFolder);
-      staged.emplace(out / kCheckpointsFolder /
-                     c10::str(kStepPrefix, std::setw(6), std::setfill('0'), state.step));
+      remove_leftovers(destination.parent_path());
+      staged.emplace(destination);
     }
   });
   const Json name = world.share(staged ? staged->path().filename().string() : "").front();
-  const Path folder = out / kCheckpointsFolder / name.get<std::string>();
+  CheckpointWriter writer = {destination.parent_path() / name.get<std::string>(), world.rank(),
+                             world.size()};
   mesh.together([&] {
-    const auto file = [&](const char* stem) {
-      return piece_file(folder, stem, world.rank(), world.size());
-    };
-    write_pieces(file(kMastersStem), saved_masters(model, state), /*as_masters=*/true);
-    write_pieces(file(kMomentsStem), optimizer, /*as_masters=*/false);
-    add_files(folder);
+    writer.write_pieces(kMastersStem, saved_masters(model, state), /*as_masters=*/true);
+    writer.write_pieces(kMomentsStem, optimizer, /*as_masters=*/false);
+    add_files(writer);
   });
+  Json checksums = Json::object();
+  for (const Json& of_rank : world.share(writer.checksums)) {
+    checksums.update(of_rank);
+  }
   mesh.together([&] {
     if (staged) {
       RunState written = state;
       written.ranks = world.size();
-      write_state(folder / kStateFile, written);
+      write_state(writer.folder / kStateFile, written, checksums);
       staged->commit();
-      remove_all_but_last(out, keep);
     }
   });
 }
 
-std::optional<Checkpoint> Checkpoint::latest(const Path& out) {
-  const auto all = list_checkpoints(out);
-  if (all.empty()) {
-    return std::nullopt;
+void Checkpoint::verify(int64_t rank, int64_t ranks) const {
+  if (checksums_.empty() && rank == 0) {
+    // Without checksums, only files that are missing, cut or malformed can be found.
+    blame_the_files([&] {
+      masters();
+      moments();
+    });
   }
-  return Checkpoint(all.rbegin()->second);
+  int64_t index = 0;
+  for (const auto& [name, checksum] : checksums_) {
+    if (index++ % ranks == rank) {
+      verify_file(folder_ / name, checksum);
+    }
+  }
+}
+
+void Checkpoint::verify_masters() const {
+  for (const auto& [name, checksum] : checksums_) {
+    if (name.starts_with(kMastersStem)) {
+      verify_file(folder_ / name, checksum);
+    }
+  }
+}
+
+bool Checkpoint::holds_other_files() const {
+  return std::ranges::any_of(fs::directory_iterator(folder_), [&](const auto& entry) {
+    const std::string name = entry.path().filename().string();
+    return name != kStateFile && !checksums_.contains(name);
+  });
 }
 
 StoredPieces Checkpoint::masters() const {
@@ -197,9 +239,21 @@ WeightSource Checkpoint::weights(const ModelFolder& source) const {
 
 void Checkpoint::export_to(const Path& destination, const ModelFolder& source,
                            ExportOptions options) const {
+  verify_masters();
+  options.keeps_small_changes |= state_.lora_alpha != 0;
   options.int4 = state_.int4;
   options.has_predictor = holds_predictor(masters());
   export_model(source, weights(source), destination, options);
+}
+
+void Checkpoint::export_adapter(const Path& destination, const ModelFolder& source,
+                                const std::string& model_name) const {
+  require(state_.lora_alpha != 0, folder_.string(),
+          " holds no adapter, because its run trained the whole model");
+  verify_masters();
+  if (const std::optional<Adapter> trained = adapter()) {
+    trained->write(destination, source.prefix(), model_name);
+  }
 }
 
 void Checkpoint::require_a_place_for_all(const StoredPieces& masters, const ModelFolder& source,

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "checkpoint/checksums.h"
 #include "checkpoint/export.h"
 #include "checkpoint/pieces.h"
 
@@ -17,21 +18,29 @@ struct RunState {
   bool random_weights = false;
   double lora_alpha = 0;  // 0 without an adapter
   std::optional<Int4Training> int4;
-  std::string notes;  // kept for the caller, and never read here
+  int64_t keep = 0;      // how many checkpoints the run was told to keep; 0 is all
+  bool interim = false;  // saved only because time had passed
+  std::string notes;     // kept for the caller, and never read here
 };
 
 /// One saved step: state.json, and tensors in the published names and shapes. See
 /// docs/checkpoints.md for the format.
 class Checkpoint {
  public:
+  /// Reads and verifies state.json. Throws DamagedCheckpoint, or refuses a later format.
   explicit Checkpoint(Path folder);
 
-  /// Writes `out`/checkpoints/step-N atomically, then removes all but the last `keep` (0: none).
-  /// All ranks call it, and write to one file system. Each may add files to the unfinished folder.
-  static void save(const Path& out, const RunState& state, Model& model,
-                   const std::vector<SavedTensor>& optimizer, int64_t keep,
-                   const std::function<void(const Path& folder)>& add_files);
-  static std::optional<Checkpoint> latest(const Path& out);
+  /// Writes the folder atomically. All ranks call it, and write to one file system. Each may add
+  /// files of its own.
+  static void save(const Path& destination, const RunState& state, Model& model,
+                   const std::vector<SavedTensor>& optimizer,
+                   const std::function<void(CheckpointWriter& writer)>& add_files);
+
+  /// Reads one rank's share of the files, and throws DamagedCheckpoint if any has changed.
+  void verify(int64_t rank, int64_t ranks) const;
+
+  /// Whether the folder holds anything that was not saved with it.
+  bool holds_other_files() const;
 
   const Path& folder() const { return folder_; }
   const RunState& state() const { return state_; }
@@ -40,8 +49,12 @@ class Checkpoint {
   WeightSource weights(const ModelFolder& source) const;
   std::optional<Adapter> adapter() const;
 
-  /// Those weights as a model folder, in INT4 if they were trained so.
+  /// Those weights as a model folder, in INT4 if they were trained so. It verifies them first.
   void export_to(const Path& destination, const ModelFolder& source, ExportOptions options) const;
+
+  /// The adapter alone, verified too. `model_name` is how it names its base.
+  void export_adapter(const Path& destination, const ModelFolder& source,
+                      const std::string& model_name) const;
 
   StoredPieces masters() const;
   StoredPieces moments() const;
@@ -52,11 +65,13 @@ class Checkpoint {
                const std::vector<SavedTensor>& optimizer) const;
 
  private:
+  void verify_masters() const;
   void require_a_place_for_all(const StoredPieces& masters, const ModelFolder& source,
                                const LoraOptions& lora) const;
 
   Path folder_;
   RunState state_;
+  std::map<std::string, std::string> checksums_;  // by the files' names; none in version 1
 };
 
 }  // namespace inphase

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
-#include "core/error.h"
+#include "checkpoint/checksums.h"
 
 namespace inphase {
 namespace {
@@ -142,6 +143,14 @@ Tensor StoredTensor::read(const Box& box) const {
   return box.within(rows).of(data);
 }
 
+void require_finite(const Tensor& values, const std::string& source, const std::string& name) {
+  if (values.is_floating_point() && values.numel() > 0) {
+    const auto [least, greatest] = at::aminmax(values);
+    require(std::isfinite(least.item<double>()) && std::isfinite(greatest.item<double>()), source,
+            ": ", name, " holds NaN or infinity; the weights are damaged, or their run diverged");
+  }
+}
+
 TensorIndex read_safetensors(const Path& file) {
   const File input = File::open(file);
   const int64_t file_bytes = input.size();
@@ -164,7 +173,7 @@ TensorIndex read_safetensors(const Path& file) {
   return index;
 }
 
-void write_safetensors(const Path& file, std::vector<PendingTensor> tensors) {
+std::string write_safetensors(const Path& file, std::vector<PendingTensor> tensors) {
   // Wider elements come first, which aligns every tensor without gaps.
   std::ranges::stable_sort(tensors, std::greater{}, [](const PendingTensor& tensor) {
     return element_bytes(tensor.header);
@@ -180,7 +189,7 @@ void write_safetensors(const Path& file, std::vector<PendingTensor> tensors) {
   std::string text = entries.dump();
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
 
-  File output = File::create(file);
+  HashedFile output(file);
   const int64_t header_bytes = std::ssize(text);
   output.append(&header_bytes, kLengthBytes);
   output.append(text.data(), header_bytes);
@@ -190,6 +199,7 @@ void write_safetensors(const Path& file, std::vector<PendingTensor> tensors) {
                 " does not have the size in its header");
     output.append(data.const_data_ptr(), header.bytes);
   }
+  return output.finish();
 }
 
 }  // namespace inphase

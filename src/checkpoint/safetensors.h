@@ -37,6 +37,9 @@ struct StoredTensor : TensorHeader {
   Tensor read_rows(Range rows, int64_t row_bytes) const;
 };
 
+/// Refuses weights with a NaN or an infinity. `source` says where they are from.
+void require_finite(const Tensor& values, const std::string& source, const std::string& name);
+
 using TensorIndex = std::map<std::string, StoredTensor>;
 
 /// Reads a file's header, and checks that it describes the file.
@@ -48,6 +51,7 @@ struct PendingTensor {
   std::function<Tensor()> contents;
 };
 
-void write_safetensors(const Path& file, std::vector<PendingTensor> tensors);
+/// Returns the file's checksum.
+std::string write_safetensors(const Path& file, std::vector<PendingTensor> tensors);
 
 }  // namespace inphase

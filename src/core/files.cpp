@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <system_error>
 #include <utility>
 
@@ -17,6 +18,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kMaxJsonBytes = int64_t{100} << 20;
 constexpr int kMaxJsonDepth = 64;
 constexpr std::string_view kHiddenPrefix = ".inphase-partial-";
+constexpr std::string_view kDisplacedPrefix = ".inphase-displaced-";
 
 [[noreturn]] void refuse_errno(const char* action, const Path& path) {
   const std::string reason = std::generic_category().message(errno);
@@ -28,15 +30,34 @@ Path hidden_sibling(const Path& folder, const char* purpose) {
          c10::str(kHiddenPrefix, purpose, "-", ::getpid(), "-", folder.filename().string());
 }
 
-/// Gives `to` whatever `from` holds under a name that `to` lacks.
+/// Gives `to` whatever `from` holds under a name that `to` lacks, and leaves `from` whole.
 void carry_over(const Path& from, const Path& to) {
-  if (!fs::is_directory(from)) {
-    return;
-  }
   for (const auto& entry : fs::directory_iterator(from)) {
-    if (const Path place = to / entry.path().filename(); !fs::exists(place)) {
-      fs::copy(entry.path(), place, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
+    const Path place = to / entry.path().filename();
+    if (!entry.is_symlink() && entry.is_directory() && !fs::is_regular_file(place)) {
+      fs::create_directory(place);
+      carry_over(entry.path(), place);
+    } else if (!fs::exists(place)) {
+      std::error_code has_no_links;
+      fs::create_hard_link(entry.path(), place, has_no_links);
+      if (has_no_links) {
+        fs::copy(entry.path(), place, fs::copy_options::copy_symlinks);
+      }
     }
+  }
+}
+
+/// Where a folder waits while it is replaced, on a file system that cannot swap two.
+Path displaced(const Path& folder) {
+  return folder.parent_path() / c10::str(kDisplacedPrefix, folder.filename().string());
+}
+
+/// Finishes or undoes a replacement of the folder, also one whose process was killed.
+void settle_replacement(const Path& folder) {
+  if (fs::exists(folder)) {
+    remove_folder(displaced(folder));
+  } else if (fs::exists(displaced(folder))) {
+    fs::rename(displaced(folder), folder);
   }
 }
 
@@ -164,14 +185,25 @@ StagedFolder::~StagedFolder() {
 }
 
 void StagedFolder::commit() {
-  for (const auto& entry : fs::directory_iterator(staging_)) {
+  for (const auto& entry : fs::recursive_directory_iterator(staging_)) {
     File::open(entry.path()).sync();
   }
-  carry_over(destination_, staging_);
+  settle_replacement(destination_);
+  const bool replaces = fs::is_directory(destination_);
+  if (replaces) {
+    carry_over(destination_, staging_);
+  }
   File::open(staging_).sync();
-  remove_folder(destination_);
-  fs::rename(staging_, destination_);
+  // After a swap, the old folder has the hidden name, and goes with this object.
+  if (!replaces || ::renameat2(AT_FDCWD, staging_.c_str(), AT_FDCWD, destination_.c_str(),
+                               RENAME_EXCHANGE) != 0) {
+    if (replaces) {
+      fs::rename(destination_, displaced(destination_));
+    }
+    fs::rename(staging_, destination_);
+  }
   File::open(destination_.parent_path()).sync();
+  settle_replacement(destination_);
 }
 
 void remove_folder(const Path& folder) {

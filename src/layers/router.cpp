@@ -101,18 +101,26 @@ Tensor Router::weigh(const Tensor& logits, const Tensor& scores, const Tensor& c
   return options_.scale == 1 ? weights : weights * options_.scale;
 }
 
-void Router::add_load(const Tensor& scores, const Tensor& choices, const ops::Batch& batch) const {
-  const Tensor chosen = at::zeros_like(scores).scatter_(1, choices, 1);
-  const Tensor by_row = at::stack({chosen, normalised(scores)}, 1);
+Tensor Router::balanced_probabilities(const Tensor& logits, const Tensor& scores) const {
+  return options_.pooled_balance ? logits.softmax(1) : normalised(scores);
+}
+
+void Router::add_load(const Tensor& probabilities, const Tensor& choices,
+                      const ops::Batch& batch) const {
+  const auto marked = [&](const Tensor& experts) {
+    return at::zeros_like(probabilities).scatter_(1, experts, 1);
+  };
+  const Tensor by_row = at::stack(
+      {marked(choices), probabilities, marked(best(probabilities, options_.per_token))}, 1);
   batch.routing.load[layer_].add_(
       (by_row * batch.row_counts.view({-1, 1, 1})).sum(0, /*keepdim=*/false, at::kDouble));
 }
 
-Tensor Router::attach_balance_loss(const Tensor& weights, const Tensor& scores,
+Tensor Router::attach_balance_loss(const Tensor& weights, const Tensor& probabilities,
                                    const ops::Batch& batch) const {
   const Tensor slopes = batch.routing.balance_slopes[layer_] / weight_->mesh().tp.size();
   Tensor alias = weights.detach();
-  record_backward("BalanceLoss", {weights, normalised(scores)}, {alias},
+  record_backward("BalanceLoss", {weights, probabilities}, {alias},
                   [slopes, counts = batch.row_counts](const Tensors& grads) {
                     return Tensors{grads[0], at::outer(counts, slopes)};
                   });
@@ -130,10 +138,11 @@ Routes Router::forward(const Tensor& x, const ops::Batch& batch) const {
     routing.chosen.select(1, layer_).copy_(routes.choices);
   }
   if (table_ == nullptr && routing.load.defined()) {
-    add_load(scores, routes.choices, batch);
+    add_load(balanced_probabilities(all, scores), routes.choices, batch);
   }
   if (table_ == nullptr && routing.balance_slopes.defined() && at::GradMode::is_enabled()) {
-    routes.weights = attach_balance_loss(routes.weights, scores, batch);
+    routes.weights =
+        attach_balance_loss(routes.weights, balanced_probabilities(all, scores), batch);
   }
   return routes;
 }

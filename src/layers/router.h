@@ -22,6 +22,11 @@ struct RouterOptions {
 
   /// If not 0, a table with so many rows gives each token id its experts.
   int64_t hashed_vocabulary = 0;
+
+  /// The config asks for transformers' balance loss, with this weight. That loss pools the tokens
+  /// of all layers, and takes the softmax of the logits whatever the scoring.
+  bool pooled_balance = false;
+  double configured_balance_coef = 0;
 };
 
 /// Each [rows, experts per token].
@@ -47,8 +52,12 @@ class Router {
   Tensor score(const Tensor& logits) const;
   Tensor choose(const Tensor& scores, const ops::Batch& batch) const;
   Tensor weigh(const Tensor& logits, const Tensor& scores, const Tensor& choices) const;
-  void add_load(const Tensor& scores, const Tensor& choices, const ops::Batch& batch) const;
-  Tensor attach_balance_loss(const Tensor& weights, const Tensor& scores,
+  Tensor balanced_probabilities(const Tensor& logits, const Tensor& scores) const;
+
+  /// Adds three rows for this layer: how often each expert was chosen, the sum of its
+  /// probabilities, and how often it was among the most probable.
+  void add_load(const Tensor& probabilities, const Tensor& choices, const ops::Batch& batch) const;
+  Tensor attach_balance_loss(const Tensor& weights, const Tensor& probabilities,
                              const ops::Batch& batch) const;
 
   RouterOptions options_;

@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "models/rope.h"
-#include "ops/dispatch.h"
 
 namespace inphase {
 namespace {
@@ -48,9 +47,6 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
   if (query_heads % key_heads != 0) {
     text.reject("num_key_value_heads", c10::str("a divisor of num_attention_heads, ", query_heads));
   }
-  if (text.differs("attention_dropout", 0)) {
-    ops::say_once("the config sets attention_dropout, but inphase has no dropout");
-  }
   const int64_t width =
       text.size("head_dim", defaults.head_width.value_or(config.hidden_width / query_heads));
   Rope rope = read_rope(config, width, defaults.rotary_share);
@@ -65,11 +61,9 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
 }
 
 MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_key) {
-  text.expect("attention_dropout", 0);
   const std::string key =
       !text.has(count_key) && text.has("num_local_experts") ? "num_local_experts" : count_key;
-  const RouterOptions router = {.experts = text.size(key),
-                                .per_token = text.size("num_experts_per_tok")};
+  RouterOptions router = {.experts = text.size(key), .per_token = text.size("num_experts_per_tok")};
   if (router.experts > kMaxExperts) {
     text.reject(key, c10::str("at most ", kMaxExperts));
   }
@@ -77,6 +71,13 @@ MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_k
     text.reject("num_experts_per_tok", c10::str("at most ", key, ", ", router.experts));
   }
   text.expect("router_jitter_noise", 0);
+  // transformers' DeepSeek-V3.2 has no balance loss.
+  router.pooled_balance =
+      text.flag("output_router_logits", false) && text.text("model_type", "") != "deepseek_v32";
+  const char* coef = "router_aux_loss_coef";
+  if (router.pooled_balance && (!text.has(coef) || text.differs(coef, 0))) {
+    router.configured_balance_coef = text.number(coef, 0.001);
+  }
   return {.router = router, .width = text.size("moe_intermediate_size")};
 }
 

@@ -1,6 +1,6 @@
 #include "rl/buffer.h"
 
-#include "core/error.h"
+#include "checkpoint/checksums.h"
 
 namespace inphase {
 namespace {
@@ -10,7 +10,7 @@ constexpr const char* kIndexFile = "buffer.json";
 constexpr const char* kArraysFile = "buffer.bin";
 
 /// Moves each binary value to the file, and leaves its place there.
-void move_arrays_out(Json& json, File& file, int64_t& end) {
+void move_arrays_out(Json& json, HashedFile& file, int64_t& end) {
   if (json.is_binary()) {
     const int64_t bytes = std::ssize(json.get_binary());
     file.append(json.get_binary().data(), bytes);
@@ -59,17 +59,18 @@ Buffer Buffer::read(const Path& folder) {
   }
 }
 
-void Buffer::write(const Path& folder) const {
+void Buffer::write(CheckpointWriter& writer) const {
   if (size() == 0) {
     return;
   }
   std::deque<Group> to_do = playing;
   to_do.insert(to_do.end(), unfinished.begin(), unfinished.end());
   Json json = {{"format_version", kFormatVersion}, {"unfinished", to_do}, {"ended", ended}};
-  File arrays = File::create(folder / kArraysFile);
+  HashedFile arrays(writer.folder / kArraysFile);
   int64_t end = 0;
   move_arrays_out(json, arrays, end);
-  write_json(folder / kIndexFile, json);
+  writer.checksums[kArraysFile] = arrays.finish();
+  writer.write_json(kIndexFile, json);
 }
 
 }  // namespace inphase

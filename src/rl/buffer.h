@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "checkpoint/pieces.h"
 #include "rl/group.h"
 
 namespace inphase {
@@ -10,7 +11,7 @@ namespace inphase {
 struct Buffer {
   /// What a checkpoint's folder holds of it, which may be nothing.
   static Buffer read(const Path& folder);
-  void write(const Path& folder) const;
+  void write(CheckpointWriter& writer) const;
 
   int64_t size() const { return std::ssize(unfinished) + under_way(); }
   int64_t under_way() const { return std::ssize(ended) + std::ssize(playing); }

@@ -58,15 +58,11 @@ std::vector<SavedTensor> Critic::masters() const {
   return masters;
 }
 
-void Critic::save(const Path& folder) const {
-  const RankGroup& world = model_->mesh().world;
-  const auto file = [&](const char* stem) {
-    return piece_file(folder, stem, world.rank(), world.size());
-  };
-  write_pieces(file(kMastersStem), masters(), /*as_masters=*/true);
-  write_pieces(file(kMomentsStem), trainee_.optimizer().state(), /*as_masters=*/false);
-  if (world.is_first()) {
-    write_json(folder / kStateFile, {{"updates", trainee_.optimizer().updates()}});
+void Critic::save(CheckpointWriter& writer) const {
+  writer.write_pieces(kMastersStem, masters(), /*as_masters=*/true);
+  writer.write_pieces(kMomentsStem, trainee_.optimizer().state(), /*as_masters=*/false);
+  if (writer.rank == 0) {
+    writer.write_json(kStateFile, {{"updates", trainee_.optimizer().updates()}});
   }
 }
 

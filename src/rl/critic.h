@@ -21,8 +21,8 @@ class Critic {
 
   Optimizer& optimizer() { return trainee_.optimizer(); }
 
-  /// Every rank adds its files to a checkpoint's folder.
-  void save(const Path& folder) const;
+  /// Every rank adds its files to a checkpoint.
+  void save(CheckpointWriter& writer) const;
 
   /// `publish` must follow, once all ranks have succeeded.
   void restore(const Checkpoint& checkpoint);

@@ -12,6 +12,7 @@ struct Row {
   Tokens tokens;
   std::vector<uint8_t> loss_mask;
   int64_t max_new_tokens = 0;
+  std::vector<float> weights;  // for each token, a factor of its loss; empty means 1
 };
 
 /// From the replies to the last prompts, at first none, to the next prompts, at last none.

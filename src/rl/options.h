@@ -57,9 +57,11 @@ struct RunOptions {
   bool share_prompts = true;
   int64_t updates_per_step = 1;
 
-  int64_t save_every = 0;        // 0: only at the end and on a stop
+  int64_t save_every = 0;        // in steps; 0 is off
+  double save_seconds = 0;       // the most training that may go unsaved; 0 is off
   int64_t keep_checkpoints = 0;  // 0: all
   std::string notes;             // carried by every checkpoint
+  ExportFiles export_files;
 
   /// The rows or groups of a step, counted from 0. An epoch's last batch may be short.
   int64_t batch_size_at(int64_t step) const {

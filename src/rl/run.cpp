@@ -2,12 +2,17 @@
 
 #include <cmath>
 
+#include "checkpoint/history.h"
 #include "rl/lesson.h"
 #include "rl/stopwatch.h"
 #include "sample/speculation.h"
 
 namespace inphase {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kMostSkippedInARow = 5;
 
 RunOptions validated(RunOptions options) {
   require(options.row_count > 0, "there are no rows to train on");
@@ -26,6 +31,23 @@ RunOptions validated(RunOptions options) {
 ModelFolder open_folder(const RunOptions& options) {
   return ModelFolder(options.model_folder,
                      options.random_weights ? std::optional(options.seed) : std::nullopt);
+}
+
+/// The first sample of each group.
+std::vector<Example> first_samples(const std::vector<Group>& groups) {
+  std::vector<Example> examples;
+  for (const Group& group : groups) {
+    if (group.samples.empty()) {
+      continue;
+    }
+    const Sample& sample = group.samples.front();
+    Example example = {sample.prompt, std::vector<uint8_t>(sample.prompt.size(), 0)};
+    std::ranges::copy(sample.reply.tokens, std::back_inserter(example.tokens));
+    std::ranges::copy(sample.loss_mask, std::back_inserter(example.loss_mask));
+    example.loss_mask.resize(example.tokens.size(), 1);
+    examples.push_back(std::move(example));
+  }
+  return examples;
 }
 
 double count_tokens(const std::vector<Example>& examples) {
@@ -74,12 +96,27 @@ std::vector<Prompt> as_prompts(const std::vector<Row>& rows) {
   return prompts;
 }
 
+Tensor target_factors(const std::vector<Row>& rows) {
+  std::vector<float> factors;
+  for (const Row& row : rows) {
+    require(row.weights.empty() || row.weights.size() == row.tokens.size(), "a row has ",
+            row.tokens.size(), " tokens, but ", row.weights.size(), " weights");
+    for (size_t index = 1; index < row.tokens.size(); ++index) {
+      if (row.loss_mask.empty() || row.loss_mask.at(index) != 0) {
+        factors.push_back(row.weights.empty() ? 1 : row.weights[index]);
+      }
+    }
+  }
+  return at::tensor(at::ArrayRef(factors));
+}
+
 Run::Run(RunOptions options)
     : options_(validated(std::move(options))),
       policy_(open_folder(options_), options_.load),
       companions_(policy_, options_),
       trainee_(*policy_.model, options_.optimizer, options_.recompute),
-      order_(options_.row_count, options_.shuffle, options_.seed) {
+      order_(options_.row_count, options_.shuffle, options_.seed),
+      divergence_(*policy_.model, std::max(1.0F, options_.sampling.distribution.temperature)) {
   check_speculation(*policy_.model, options_.sampling);
   if (!options_.out.empty()) {
     resume();
@@ -90,12 +127,15 @@ Run::Run(RunOptions options)
   if (options_.load.tuning.quantisation.format == ops::Quantisation::Format::kInt4) {
     state_.int4 = {options_.load.tuning, options_.load.dtype};
   }
+  state_.keep = options_.keep_checkpoints;
   state_.notes = options_.notes;
 }
 
 void Run::resume() {
+  const Resumption found = find_sound_checkpoint(options_.out, mesh());
+  remarks_ = found.remarks;
   mesh().together([&] {
-    if (const std::optional<Checkpoint> checkpoint = Checkpoint::latest(options_.out)) {
+    if (const std::optional<Checkpoint>& checkpoint = found.checkpoint) {
       checkpoint->restore(policy_.folder, *policy_.model, trainee_.optimizer().state());
       if (companions_.critic) {
         companions_.critic->restore(*checkpoint);
@@ -104,9 +144,6 @@ void Run::resume() {
       state_ = checkpoint->state();
     }
   });
-  require(!mesh().world.any(state_.step != mesh().world.least(state_.step)),
-          "the ranks see different checkpoints in ", options_.out.string(),
-          ", which must be on a file system that they all share");
   if (state_.step > 0) {
     policy_.model->parameters().publish();
     if (companions_.critic) {
@@ -115,7 +152,7 @@ void Run::resume() {
   }
   saved_step_ = state_.step;
   trainee_.optimizer().set_updates(state_.updates);
-  all_updates_ = all_updates();
+  checked_updates_ = all_updates_ = all_updates();
 }
 
 std::vector<Optimizer*> Run::optimizers() {
@@ -136,6 +173,7 @@ int64_t Run::all_updates() {
 
 bool Run::run(const Hooks& hooks) {
   Referee referee(mesh(), hooks);
+  saved_at_ = Clock::now();
   try {
     while (state_.step < options_.steps) {
       if (mesh().world.any(hooks.should_stop && hooks.should_stop())) {
@@ -145,10 +183,13 @@ bool Run::run(const Hooks& hooks) {
       if (hooks.after_step) {
         mesh().together([&] { hooks.after_step(state_.step, metrics); });
       }
-      if (options_.save_every > 0 && state_.step % options_.save_every == 0) {
-        save();
+      if (!options_.out.empty()) {
+        check_step(metrics);
+        save_if_due(metrics.at("perf/step_time"));
       }
     }
+  } catch (const Diverged&) {
+    throw;
   } catch (const Interrupted&) {
     save();
     return false;
@@ -172,33 +213,90 @@ bool Run::run(const Hooks& hooks) {
 
 void Run::export_results() const {
   // The checkpoint has the whole model under any layout, and gives it one tensor at a time.
-  const std::optional<Checkpoint> checkpoint = Checkpoint::latest(options_.out);
-  if (!checkpoint) {
-    refuse("the last checkpoint has gone from ", options_.out.string());
-  }
+  const Checkpoint checkpoint(checkpoint_folder(options_.out, state_.step));
   remove_leftovers(options_.out);
-  if (const std::optional<Adapter> adapter = checkpoint->adapter()) {
-    adapter->write(options_.out / "adapter", policy_.folder.prefix(), options_.model_name);
+  if (state_.lora_alpha != 0) {
+    checkpoint.export_adapter(options_.out / "adapter", policy_.folder, options_.model_name);
   }
-  checkpoint->export_to(options_.out / "model", policy_.folder, {.replace = true});
+  checkpoint.export_to(options_.out / "model", policy_.folder,
+                       {.replace = true,
+                        .keeps_small_changes = options_.load.dtype == at::kFloat,
+                        .files = options_.export_files});
 }
 
-void Run::save() {
+void Run::check_step(const Metrics& metrics) {
+  // SFT's own loss shows when to look. A wrecked policy finds its own replies likely, so under RL
+  // only the step that wrecked it can tell.
+  if (!options_.supervised ||
+      mesh().world.any(skipped_in_a_row_ > 0 ||
+                       divergence_.is_excessive(metrics.at("train/loss")))) {
+    require_sound_weights();
+  }
+  const bool learnt_nothing = state_.step == options_.steps && all_updates_ == 0;
+  if (skipped_in_a_row_ >= kMostSkippedInARow || (skipped_in_a_row_ > 0 && learnt_nothing)) {
+    give_up(c10::str("the loss or gradient has not been finite since step ",
+                     state_.step - skipped_in_a_row_ + 1));
+  }
+}
+
+void Run::require_sound_weights() {
+  if (checked_updates_ == all_updates_) {
+    return;
+  }
+  policy_.sampler.make_room_for_training();
+  if (const std::optional<std::string> fault = divergence_.find_fault()) {
+    give_up(*fault);
+  }
+  checked_updates_ = all_updates_;
+}
+
+void Run::give_up(const std::string& reason) const {
+  throw Diverged(c10::str(
+      "the run has diverged by step ", state_.step, ": ", reason, ". ",
+      saved_step_ > 0 ? c10::str("The checkpoint of step ", saved_step_, " is kept; resume from it")
+                      : std::string("Nothing was saved; start again"),
+      " with a lower --lr, or look for a fault in the rows, reward or loss"));
+}
+
+void Run::save_if_due(double step_seconds) {
+  if (state_.step == options_.steps ||
+      (options_.save_every > 0 && state_.step % options_.save_every == 0)) {
+    save();
+    return;
+  }
+  // It saves now if waiting for the end of another such step would be too late.
+  const double unsaved = std::chrono::duration<double>(Clock::now() - saved_at_).count();
+  if (options_.save_seconds > 0 &&
+      mesh().world.any(unsaved + step_seconds > options_.save_seconds)) {
+    save(/*interim=*/true);
+  }
+}
+
+void Run::save(bool interim) {
   const bool weights_are_ahead = all_updates() != all_updates_;
   if (options_.out.empty() || state_.step <= saved_step_ || weights_are_ahead) {
     return;
   }
-  const auto add_files = [&](const Path& folder) {
+  require_sound_weights();
+  const auto add_files = [&](CheckpointWriter& writer) {
     if (companions_.critic) {
-      companions_.critic->save(folder);
+      companions_.critic->save(writer);
     }
     if (mesh().world.is_first()) {
-      buffer_.write(folder);
+      buffer_.write(writer);
     }
   };
-  Checkpoint::save(options_.out, state_, *policy_.model, trainee_.optimizer().state(),
-                   options_.keep_checkpoints, add_files);
+  state_.interim = interim;
+  Checkpoint::save(checkpoint_folder(options_.out, state_.step), state_, *policy_.model,
+                   trainee_.optimizer().state(), add_files);
   saved_step_ = state_.step;
+  saved_at_ = Clock::now();
+  mesh().together([&] {
+    // While updates fail, the older checkpoints may be the only ones that training can go on from.
+    if (mesh().world.is_first() && skipped_in_a_row_ == 0) {
+      prune_checkpoints(options_.out, options_.keep_checkpoints);
+    }
+  });
 }
 
 Metrics Run::take_step(const Hooks& hooks, Referee& referee) {
@@ -209,11 +307,13 @@ Metrics Run::take_step(const Hooks& hooks, Referee& referee) {
   Buffer next_buffer = buffer_;
   Metrics metrics = options_.supervised ? supervised_step(hooks, next)
                                         : policy_step(hooks, referee, next, next_buffer);
+  divergence_.end_step();
   ++next.step;
   next.updates = trainee_.optimizer().updates();
   state_ = std::move(next);
   buffer_ = std::move(next_buffer);
   all_updates_ = all_updates();
+  skipped_in_a_row_ = metrics["train/skipped"] > 0 ? skipped_in_a_row_ + 1 : 0;
 
   metrics["perf/step_time"] = watch.lap();
   metrics.merge(greatest_use(mesh(), device));
@@ -222,15 +322,19 @@ Metrics Run::take_step(const Hooks& hooks, Referee& referee) {
 
 Metrics Run::supervised_step(const Hooks& hooks, RunState& next) {
   const std::vector<int64_t> indices = order_.take(options_.batch_size_at(state_.step), next);
-  const std::vector<Example> examples = as_examples(hooks.rows(indices));
+  const std::vector<Row> rows = hooks.rows(indices);
+  const std::vector<Example> examples = as_examples(rows);
   require(examples.size() == indices.size(), "got ", examples.size(), " rows for ", indices.size(),
           " indices");
   const Model& model = *policy_.model;
-  Stopwatch watch(model.device());
   policy_.sampler.make_room_for_training();
+  if (!options_.out.empty()) {
+    divergence_.begin_step(examples);
+  }
+  Stopwatch watch(model.device());
   MetricSums sums;
-  const SupervisedLoss loss(upload(loss_weights(examples, options_.loss_mean), model.device()),
-                            sums);
+  const Tensor weights = loss_weights(examples, options_.loss_mean) * target_factors(rows);
+  const SupervisedLoss loss(upload(weights, model.device()), sums);
   Metrics metrics = trainee_.update(pack(model, examples, options_.microbatch_tokens), {}, loss,
                                     sums, options_.schedule.rate(state_.step, options_.steps));
 
@@ -249,6 +353,9 @@ Metrics Run::policy_step(const Hooks& hooks, Referee& referee, RunState& next,
   const double waiting = watch.lap();
 
   policy_.sampler.make_room_for_training();
+  if (!options_.out.empty()) {
+    divergence_.begin_step(first_samples(groups));
+  }
   metrics.merge(Lesson(*policy_.model, companions_, options_, hooks, std::move(groups), state_.step)
                     .learn(trainee_));
   const double training = watch.lap();

@@ -10,7 +10,7 @@ SideLosses::SideLosses(const Model& model, std::vector<Microbatch>& microbatches
   }
   Tensor slopes;
   if (tuning.balance_loss_coef > 0) {
-    slopes = (relative_load() * tuning.balance_loss_coef / step_rows_).to(at::kFloat);
+    slopes = (balance_weights() * tuning.balance_loss_coef / step_rows_).to(at::kFloat);
   }
   if (tuning.indexer_loss_coef > 0) {
     index_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
@@ -26,7 +26,7 @@ SideLosses::SideLosses(const Model& model, std::vector<Microbatch>& microbatches
 }
 
 void SideLosses::count_load(const std::vector<Microbatch>& microbatches) {
-  load_ = at::zeros({model_.config().layers, 2, model_.routing().experts},
+  load_ = at::zeros({model_.config().layers, 3, model_.routing().experts},
                     model_.options().dtype(at::kDouble));
   for (const Microbatch& microbatch : microbatches) {
     ops::Batch batch = microbatch.batch;
@@ -42,13 +42,22 @@ Tensor SideLosses::relative_load() const {
   return load_.select(1, 0) * routing.experts / (step_rows_ * routing.per_token);
 }
 
+Tensor SideLosses::balance_weights() const {
+  const RouterOptions& routing = model_.routing();
+  if (!routing.pooled_balance) {
+    return relative_load();
+  }
+  const Tensor counts = load_.select(1, 2);
+  const Tensor layers = (counts.sum(1) > 0).sum().clamp_min(1);  // that have a learned router
+  return (counts.sum(0) * routing.experts / (layers.square() * step_rows_)).expand_as(counts);
+}
+
 std::map<std::string, double> SideLosses::report() const {
   std::map<std::string, double> metrics;
   if (load_.defined()) {
-    const Tensor relative = relative_load();
     metrics["train/balance_loss"] =
-        ((relative * load_.select(1, 1)).sum() / step_rows_).item<double>();
-    metrics["train/expert_load_max"] = relative.max().item<double>();
+        ((balance_weights() * load_.select(1, 1)).sum() / step_rows_).item<double>();
+    metrics["train/expert_load_max"] = relative_load().max().item<double>();
   }
   for (const auto& [name, own] : {std::pair("train/indexer_loss", index_loss_),
                                   std::pair("train/mtp_loss", prediction_loss_)}) {

@@ -24,9 +24,12 @@ class SideLosses {
   /// [layers, experts]: how often each was chosen, over the mean of that.
   Tensor relative_load() const;
 
+  /// [layers, experts]: the factor of each one's mean probability in the balance loss.
+  Tensor balance_weights() const;
+
   const Model& model_;
   int64_t step_rows_;
-  Tensor load_;  // of all ranks and layers
+  Tensor load_;  // of all ranks and layers, as `Router::add_load` fills it
   Tensor index_loss_;
   Tensor prediction_loss_;
 };

@@ -182,9 +182,7 @@ def test_a_template_file_serves_a_model_that_has_none(make_model, job, tmp_path,
     job |= {"data": write_rows(tmp_path / "chats", [{"messages": chat}]), "algorithm": "sft"}
     inphase.train(**job)
     end = byte_tokenizer().token_to_id("<|eot_id|>")
-    assert (
-        f"does not stop; to sample from it, pass --stop-token-ids {end}" in capsys.readouterr().err
-    )
+    assert f"the token {end}, so the model will stop there" in capsys.readouterr().err
     (row,) = targets(job["data"], job["model"], chat_template=job["chat_template"]).rows
     trained = PreTrainedTokenizerFast.from_pretrained(job["out"] / "model")
     assert row.tokens == trained.apply_chat_template(chat)["input_ids"]

@@ -69,7 +69,8 @@ def test_bad_input_gets_one_line_and_writes_nothing(
     (tmp_path / "unknown").mkdir()
     (tmp_path / "unknown/config.json").write_text(json.dumps(CONFIG | {"model_type": "mamba"}))
     before = snapshot(tmp_path)
-    status, out, err = cli("train", *flags(**job | {"out": "a/b/run"}, reward="exact"), *words)
+    usual = flags(**job | {"out": "a/b/run"}, reward="exact")
+    status, out, err = cli("train", *(x for x in usual if x.split("=")[0] not in words), *words)
     assert (status, out, err.count("\n")) == (2, "", 1), err
     assert err.startswith("inphase: error: ")
     assert message in err

@@ -139,8 +139,12 @@ def test_the_loss_mask_chooses_the_targets(model, job, tmp_path):
 
 
 def test_steps_that_are_not_finite_are_reported_in_valid_json(job, capsys):
-    diverging = {"steps": 3, "lr": 1e30, "optimizer": "sgd", "clip_grad": 0}
-    steps = inphase.train(**job | diverging, algorithm="sft")
+    factors = iter([1, 1, float("nan")])
+
+    def loss(args, batch, logits, reducer):
+        return sum(each.sum() for each in logits.log_probs) * next(factors), {}
+
+    steps = inphase.train(**job | {"steps": 3}, reward="exact", loss_hook=loss)
     assert steps == read_metrics(job["out"]) == json.loads(json.dumps(steps))
     assert (steps[0]["train/skipped"], steps[-1]["train/skipped"]) == (0, 1)
     assert steps[-1]["train/grad_norm"] is None

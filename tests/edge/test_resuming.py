@@ -8,6 +8,7 @@ import time
 import inphase
 import pytest
 from edge_support import flags, read_metrics, run_python, snapshot, start_python, write_rows
+from engine_runs import drop_checksums
 from inphase import InputError, _engine
 from inphase.run_folder import MARKER, claim_folder
 
@@ -162,6 +163,7 @@ def test_other_text_files_beside_the_same_weights_are_refused(
 def test_a_checkpoint_without_their_fingerprints_resumes(job):
     inphase.train(**job, algorithm="sft")
     path = job["out"] / "checkpoints/step-000002/state.json"
+    drop_checksums(path.parent)
     state = json.loads(path.read_text())
     notes = json.loads(state["notes"])
     del notes["text_files"]

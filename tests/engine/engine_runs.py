@@ -1,5 +1,6 @@
 """Drives `Run` with hooks that record what they see."""
 
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,6 +41,7 @@ OPTIONS = {
     "weight_decay": 0.0,
     "clip_grad": 0.0,
     "save_every": 0,
+    "save_minutes": 0,
     "keep_checkpoints": 0,
     "kl_loss_type": "k3",
     "optimizer_on_host": False,
@@ -65,6 +67,13 @@ SAMPLING = {
 
 def reward_of(reply):
     return sum(reply.tokens) % 7 / 2
+
+
+def drop_checksums(checkpoint):
+    """Makes it one of version 1, whose files may be edited."""
+    state = json.loads((checkpoint / "state.json").read_text())
+    kept = {k: x for k, x in state.items() if k not in ("keep", "interim", "files", "checksum")}
+    (checkpoint / "state.json").write_text(json.dumps(kept | {"format_version": 1}))
 
 
 class Job:

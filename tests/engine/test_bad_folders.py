@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-from edge_support import run_python
 from engine_models import (
     DEEPSEEK_V4,
     EMBEDDING,
@@ -230,11 +229,3 @@ def test_an_index_that_disagrees_with_its_shards(tmp_path, assert_refused, tenso
 def test_a_run_that_cannot_work(zoo, device, options, cause):
     with pytest.raises(InputError, match=cause):
         Job(zoo.folder("llama"), device, [Row([1, 2])], **options).run()
-
-
-def test_dropout_in_a_dense_config_does_not_pass_in_silence(tmp_path):
-    folder = write_folder(tmp_path / "model", LLAMA | {"attention_dropout": 0.1})
-    code = f"from inphase import _engine; _engine.inspect_model({folder!r}, random_weights=True)"
-    result = run_python("-c", code)
-    assert result.returncode == 0
-    assert result.stderr.count("sets attention_dropout, but inphase has no dropout") == 1

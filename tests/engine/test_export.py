@@ -81,12 +81,15 @@ def rounded(master, dtype):
     return (master.sign() * (master.abs() / step + 0.5).floor() * step).to(dtype)
 
 
-def test_a_trained_export_holds_the_masters_in_the_published_dtypes(device, tmp_path, release):
-    job = Job(str(release), device, [Row(s) for s in SEQUENCES], tmp_path / "out").finish()
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_trained_export_holds_the_values_that_the_run_used(device, tmp_path, release, dtype):
+    rows = [Row(s) for s in SEQUENCES]
+    job = Job(str(release), device, rows, tmp_path / "out", dtype=dtype, lr=1e-3).finish()
     before, masters = read_tensors(release), job.saved()
     assert masters.keys() == before.keys() - UNTRAINED.keys()
     assert not any(torch.equal(masters[name], before[name].float()) for name in masters)
     expected = {name: rounded(master, before[name].dtype) for name, master in masters.items()}
+    expected = masters if dtype == "float32" else expected
     assert_same_bits(read_tensors(job.out / "model"), expected | UNTRAINED)
     assert_transformers_agrees(job.out / "model", device)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from engine_models import random_sequences
 from engine_oracle import assert_same_bits
-from engine_runs import Job
+from engine_runs import Job, drop_checksums
 from inphase._engine import InputError, Model, Row, export_checkpoint
 
 PROMPTS = [Row(prompt) for prompt in random_sequences([3, 9, 2, 12, 4, 7, 5, 5, 8, 3, 6])]
@@ -179,8 +179,9 @@ def test_buffered_groups_of_another_size_are_sampled_anew(start):
         ("critic.json", lambda data: b"{}", "critic.json is corrupt"),
     ],
 )
-def test_damage_is_named(start, file, damage, message):
+def test_damage_is_named_even_without_checksums(start, file, damage, message):
     path = start(1, algorithm="ppo", **PARTIAL).finish().out / "checkpoints/step-000001" / file
+    drop_checksums(path.parent)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=message):
         start(2, algorithm="ppo", **PARTIAL)

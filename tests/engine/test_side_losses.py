@@ -3,12 +3,15 @@
 import contextlib
 from collections import defaultdict
 
+import inphase
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_models import CONFIGS, random_sequences, random_tensors
+from edge_support import write_rows
+from engine_models import CONFIGS, SPARSE, random_sequences, random_tensors, write_folder
 from engine_oracle import assert_all_close, gradients_of, load_oracle, sequence_logprobs
 from engine_runs import Job
+from inphase import _engine
 from inphase._engine import InputError, Model, Row, Tuning
 
 PREFIX, *ENDINGS = random_sequences([21, 60, 9, 2, 30])
@@ -76,6 +79,28 @@ def test_the_balance_loss_is_over_the_whole_step(zoo, device, name):
     assert job.metric("train/balance_loss") == pytest.approx([balance.item()], rel=1e-5)
     busiest = max(8 * shares.max().item() for _, shares, _ in loads(oracle, name))
     assert job.metric("train/expert_load_max") == pytest.approx([busiest], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_config_s_balance_loss_is_the_one_that_transformers_adds(device, tmp_path, name):
+    config = CONFIGS[name] | {"output_router_logits": True, "router_aux_loss_coef": 3.0}
+    folder = write_folder(tmp_path / "model", config, random_tensors(config))
+    sequences = random_sequences([20, 20, 20])
+    oracle, ids = load_oracle(folder), torch.tensor(sequences)
+    targets = ids[:, 1:].contiguous()
+    loss = oracle(ids[:, :-1], labels=targets, shift_labels=targets, use_cache=False).loss
+    expected = gradients_of(loss, oracle)
+
+    rows = [{"input_ids": sequence} for sequence in sequences]
+    options = {"model": folder, "data": write_rows(tmp_path / "rows.jsonl", rows), "steps": 1}
+    options |= {"algorithm": "sft", "device": device, "dtype": "float32", "microbatch_tokens": 20}
+    (step,) = inphase.train(**options, out=tmp_path / "run", adam_beta1=0, clip_grad=0)
+    total = step["train/loss"] + 3 * step.get("train/balance_loss", 0)
+    assert total == pytest.approx(loss.item(), rel=1e-5)
+    moments = _engine.latest_checkpoint(str(tmp_path / "run")).moments()
+    routers = [f"{router}.weight" for router in learned_routers(oracle)]
+    actual = {key: moments.read(f"{key}.exp_avg") for key in routers}
+    assert_all_close(actual, {key: expected[key] for key in routers}, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4"])

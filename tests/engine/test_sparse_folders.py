@@ -149,7 +149,6 @@ def test_a_table_that_names_no_expert_is_refused(device, tmp_path):
     [
         ("qwen3-moe", "num_experts_per_tok", 9),
         ("qwen3-moe", "mlp_only_layers", "all"),
-        *((name, "attention_dropout", 0.1) for name in SPARSE),
         *((name, "use_sliding_window", True) for name in SPARSE if "qwen" in name),
         *((name, "attn_output_gate", False) for name in ("qwen3-next", "qwen3.5-moe")),
         ("deepseek-v3.2", "scoring_func", "softmax"),

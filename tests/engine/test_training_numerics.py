@@ -8,10 +8,11 @@ from engine_models import CONFIGS, EMBEDDING, HEAD, random_sequences, random_ten
 from engine_oracle import assert_same_bits, load_oracle, relative_error
 from engine_runs import Job
 from engine_training_oracle import Trainer, assert_matches_oracle
-from inphase._engine import InputError, Row
+from inphase._engine import Diverged, InputError, Row
 
 ODD_TOKEN = 95
 ROWS = [Row(tokens) for tokens in random_sequences([20, 9, 30], vocabulary=ODD_TOKEN)]
+POISONED = Row([1, 2, 3, 4], weights=[1, 1, math.nan, 1])
 HYBRID = "wide-qwen3.5"
 
 
@@ -48,36 +49,29 @@ def test_bfloat16_samples_from_the_weights_that_it_just_updated(zoo, device, nam
     assert max(job.metric("train/train_rollout_logprob_abs_diff")) < 0.03
 
 
-def poisoned_folder(folder, name):
-    """A model that gives NaN only for a sequence with `ODD_TOKEN` as an input."""
-    config = CONFIGS[name] | {"tie_word_embeddings": False}
-    tensors = random_tensors(config)
-    tensors[EMBEDDING][ODD_TOKEN, 0] = math.nan
-    return write_folder(folder, config, tensors), tensors
-
-
-def test_a_non_finite_step_is_reported_and_changes_nothing(device, tmp_path):
-    folder, _ = poisoned_folder(tmp_path / "model", "qwen3.5")
+def test_a_non_finite_step_is_reported_and_changes_nothing(zoo, device, tmp_path):
+    folder = zoo.folder("qwen3.5")
     options = {"batch_size": 1, "save_every": 1, "weight_decay": 0.1}
-    rows = [ROWS[0], Row([1, ODD_TOKEN, 2, 3]), ROWS[1]]
+    rows = [ROWS[0], POISONED, ROWS[1]]
     job = Job(folder, device, rows, tmp_path / "with", **options).finish()
     assert job.metric("train/skipped") == [0, 1, 0]
     for file in ("weights", "optimizer"):
         assert_same_bits(job.saved(file, step=2), job.saved(file, step=1))
 
     spared = Job(folder, device, ROWS[:2], tmp_path / "without", steps=2, **options).finish()
-    torch.testing.assert_close(job.saved(), spared.saved(), rtol=0, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(job.saved(), spared.saved(), rtol=0, atol=1e-5)
 
 
 @pytest.mark.usefixtures("kernels_only")
 @pytest.mark.parametrize("algorithm", ["sft", "grpo"])
-def test_a_non_finite_step_is_skipped_in_bfloat16(device, tmp_path, algorithm):
-    folder, tensors = poisoned_folder(tmp_path / "model", HYBRID)
-    rows = [Row([1, ODD_TOKEN, 2, 3])]
-    options = {"dtype": "bfloat16", "algorithm": algorithm}
-    job = Job(folder, device, rows, tmp_path / "out", steps=1, **options).finish()
-    assert job.metric("train/skipped") == [1]
-    torch.testing.assert_close(job.saved(), tensors, rtol=0, atol=0, equal_nan=True)
+def test_a_non_finite_step_is_skipped_in_bfloat16(zoo, device, tmp_path, algorithm):
+    options = {"dtype": "bfloat16", "algorithm": algorithm, "save_every": 1}
+    job = Job(zoo.folder(HYBRID), device, [POISONED], tmp_path, steps=2, **options)
+    job.loss = lambda samples, rewards, known: (known["current_log_probs"].sum() * math.nan, {})
+    with pytest.raises(Diverged, match="not been finite since step 1"):
+        job.run()
+    assert job.metric("train/skipped") == [1, 1]
+    assert_same_bits(job.saved(step=1), random_tensors(CONFIGS[HYBRID]))
 
 
 @pytest.mark.parametrize("estimator", ["k3", "low_var_kl"])

@@ -42,6 +42,9 @@ def contents(*folders):
             }
         else:
             files[path.name] = json.loads(data) if path.suffix == ".json" else None
+    if "state.json" in files:  # with checksums, no mutation would get past the first check
+        del files["state.json"]["checksum"]
+        files["state.json"]["format_version"] = 1
     return files
 
 

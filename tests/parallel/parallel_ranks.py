@@ -26,6 +26,13 @@ def parity_reward(sample):
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 
 
+def once_not_finite(args, batch, logits, reducer):
+    """In the first step, and only for the last sample, which one replica holds."""
+    factor = 1.0 if hasattr(args, "has_failed") else float("nan")
+    args.has_failed = True
+    return sum(each.sum() for each in logits.log_probs) + factor * logits.log_probs[-1].sum(), {}
+
+
 async def two_turns(args, sample, sampling_params):
     sample.tokens = [3 + sample.group_index, 5]
     for _ in range(1 + sample.index % 2):

@@ -4,15 +4,13 @@ tests/engine checks one device against transformers.
 """
 
 import itertools
-import json
-from pathlib import Path
 
 import pytest
 import torch
 from edge_support import read_replies, write_rows
-from engine_models import EMBEDDING, SPARSE, random_tensors, read_tensors, write_folder
+from engine_models import SPARSE, read_tensors
 from parallel_checks import TOLERANCE, assert_same_training, errors_of, parse_layout, read_whole
-from parallel_ranks import Ranks, train
+from parallel_ranks import Ranks, once_not_finite, train
 
 AXES = ["dp2", "dp2+overlap", "dp2+fsdp", "tp2", "tp2+sp", "cp2", "pp2"]
 PAIRS = [f"{a}+{b}" for a, b in itertools.combinations(AXES, 2) if a[:2] != b[:2]]
@@ -202,18 +200,8 @@ def test_an_adapter_on_one_stage_only(jobs, tmp_path):
 
 
 def test_all_ranks_skip_a_step_that_is_not_finite_on_one(jobs, tmp_path):
-    config = json.loads(Path(jobs.model("hybrid-untied"), "config.json").read_text())
-    tensors = random_tensors(config)
-    tensors[EMBEDDING][100] = torch.nan
-    rows = [{"input_ids": ids} for ids in ([1, 2, 3], [4, 100, 5], [1, 2, 3], [4, 6, 5])]
-    options = jobs.options("hybrid") | {
-        "model": write_folder(tmp_path / "model", config, tensors),
-        "data": write_rows(tmp_path / "rows.jsonl", rows),
-        "eval_data": None,
-        "batch_size": 2,
-        "steps": 2,
-        "pp": 2,
-    }
+    options = jobs.options("hybrid-untied grpo") | {"eval_data": None, "steps": 2, "pp": 2}
+    options |= {"loss_hook": once_not_finite, "updates_per_step": 1}
     with Ranks(4, options | {"out": tmp_path / "run"}) as ranks:
         for steps in ranks.outcomes():
             assert [step["train/skipped"] for step in steps] == [1, 0]

@@ -79,6 +79,24 @@ def test_a_missing_file_of_pieces_is_named_by_all_ranks(jobs, tmp_path):
             assert "weights-00001.safetensors" in failure.message
 
 
+def test_all_ranks_pass_over_a_checkpoint_of_which_one_file_is_damaged(jobs, tmp_path):
+    options = jobs.options("hybrid") | {"out": tmp_path / "run", "eval_data": None, "pp": 2}
+    train(2, options | {"steps": 2})
+    path = tmp_path / "run/checkpoints/step-000002/weights-00001.safetensors"
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    with Ranks(2, options | {"lr": 1e9}) as ranks:
+        for failure in ranks.outcomes():
+            assert failure.kind == "Diverged"
+            assert "checkpoint of step 1 is kept" in failure.message
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == [
+        "damaged-step-000002",
+        "step-000001",
+    ]
+    train(2, options | {"pp": 1, "save_every": 0, "save_minutes": 1e-9})
+    train(1, options | {"pp": 1, "out": tmp_path / "alone"})
+    assert_same_training(tmp_path / "run", tmp_path / "alone", steps=(2, 3))
+
+
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(jobs, device, tmp_path):
     if device != "cpu":
         pytest.skip("only a CPU repeats its bits without --exact")

@@ -1,0 +1,53 @@
+"""The small files in which an export differs from the model that its run started from."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from inphase.files import read_json_object
+from inphase.notes import Notes
+from inphase.source import ModelSource
+
+Files = dict[str, str | None]  # texts by name; None leaves that file or folder out
+
+_GENERATION = "generation_config.json"
+_OF_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def export_files(source: ModelSource, notes: Notes) -> Files:
+    """A model must be asked in the format that it was trained in, and stop where it learnt to."""
+    stops = [*source.stop_tokens, *notes.stop_tokens]
+    return _stopping_at(stops, source.folder) | _with_template(notes.chat_template, source.folder)
+
+
+def _stopping_at(stops: list[int], folder: Path) -> Files:
+    """transformers, vLLM and SGLang all stop at each `eos_token_id` of the generation config."""
+    if (folder / _GENERATION).exists():
+        settings = read_json_object(folder / _GENERATION)
+    else:
+        config = read_json_object(folder / "config.json")
+        levels = config, config.get("text_config") or {}
+        settings = {k: x[k] for x in levels for k in _OF_CONFIG if x.get(k) is not None}
+    own = settings.get("eos_token_id")
+    own = [] if own is None else own if isinstance(own, list) else [own]
+    if set(stops) <= set(own):
+        return {}
+    # With this mark, transformers would take the file for a stale copy of config.json.
+    settings.pop("_from_model_config", None)
+    return {_GENERATION: _as_text(settings | {"eos_token_id": [*dict.fromkeys([*own, *stops])]})}
+
+
+def _with_template(template: str | None, folder: Path) -> Files:
+    """The model's own templates go, wherever they are stored, or some program would pick one."""
+    if template is None:
+        return {}
+    files: Files = dict.fromkeys(["additional_chat_templates", "chat_template.json"])
+    for name in ("tokenizer_config.json", "processor_config.json"):
+        settings = read_json_object(folder / name) if (folder / name).exists() else {}
+        if settings.pop("chat_template", None) is not None:
+            files[name] = _as_text(settings)
+    return files | {"chat_template.jinja": template}
+
+
+def _as_text(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, indent=2) + "\n"

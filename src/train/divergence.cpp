@@ -1,0 +1,102 @@
+#include "train/divergence.h"
+
+#include <cmath>
+#include <iomanip>
+
+#include "train/passes.h"
+
+namespace inphase {
+namespace {
+
+constexpr int64_t kMostProbeSequences = 8;
+constexpr int64_t kMostTargetsEach = 64;
+constexpr int64_t kProbeTokens = 1024;  // no further sequence is added beyond these
+
+// A uniform guess has a loss of ln(vocabulary). A rise by twice that, and by at least this many
+// nats a token, on text that was just trained on, is far beyond the spikes that runs recover from.
+constexpr double kLeastExcessiveRise = 20;
+constexpr double kMostWeightGrowth = 1000;
+
+/// The starts of a few examples from all over the step.
+std::vector<Example> choose_probe(std::span<const Example> examples) {
+  std::vector<Example> probe;
+  const size_t stride = ceil_div(std::ssize(examples), kMostProbeSequences);
+  int64_t tokens = 0;
+  for (size_t index = 0; index < examples.size() && tokens < kProbeTokens; index += stride) {
+    Example start = {examples[index].tokens, examples[index].loss_mask};
+    size_t end = 0;
+    for (int64_t targets = 0; end < start.tokens.size() && targets < kMostTargetsEach; ++end) {
+      targets += start.is_target(end) ? 1 : 0;
+    }
+    start.tokens.resize(end);
+    start.loss_mask.resize(std::min(end, start.loss_mask.size()));
+    if (start.target_count() > 0) {
+      tokens += std::ssize(start.tokens);
+      probe.push_back(std::move(start));
+    }
+  }
+  return probe;
+}
+
+}  // namespace
+
+void DivergenceCheck::begin_step(std::span<const Example> examples) {
+  next_probe_ = choose_probe(examples);
+  if (first_largest_weight_ == 0) {
+    first_largest_weight_ = std::max(1.0, largest_weight());
+  }
+  if (!first_loss_ && !next_probe_.empty()) {
+    const double loss = loss_on(next_probe_);
+    first_loss_ = std::isfinite(loss) ? loss : 0;
+  }
+}
+
+void DivergenceCheck::end_step() {
+  if (!next_probe_.empty()) {
+    probes_.push_front(std::exchange(next_probe_, {}));
+    probes_.resize(std::min<size_t>(probes_.size(), 2));
+  }
+}
+
+bool DivergenceCheck::is_excessive(double loss) const {
+  const double rise = std::max(kLeastExcessiveRise, 2 * std::log(model_.config().vocab_size));
+  return !(loss <= first_loss_.value_or(0) + rise);
+}
+
+std::optional<std::string> DivergenceCheck::find_fault() const {
+  const RankGroup& world = model_.mesh().world;
+  if (world.any(!(largest_weight() <= kMostWeightGrowth * first_largest_weight_))) {
+    return c10::str("the largest weight has grown more than ", kMostWeightGrowth, "-fold");
+  }
+  double loss = 0;
+  const auto fails = [&](const std::vector<Example>& probe) {
+    loss = loss_on(probe);
+    return world.any(is_excessive(loss));
+  };
+  if (probes_.empty() || !std::ranges::all_of(probes_, fails)) {
+    return std::nullopt;
+  }
+  return c10::str(std::setprecision(3), "the loss on tokens that it has just trained on rose from ",
+                  first_loss_.value_or(0), " to ", loss);
+}
+
+double DivergenceCheck::loss_on(const std::vector<Example>& probe) const {
+  const Traffic of_training = *model_.mesh().traffic;
+  const Tensor logprobs = score(model_, pack(model_, probe, kProbeTokens), {temperature_}).logprobs;
+  *model_.mesh().traffic = of_training;
+  return -logprobs.mean(at::kDouble).item<double>();
+}
+
+/// Among those that this rank updates. It is NaN if any of them is.
+double DivergenceCheck::largest_weight() const {
+  Tensors extremes = {at::zeros({}, model_.options().dtype(at::kFloat))};
+  for (const Parameter& parameter : model_.parameters()) {
+    if (!parameter.is_frozen()) {
+      const auto [least, greatest] = at::aminmax(parameter.owned().value);
+      extremes.insert(extremes.end(), {least, greatest});
+    }
+  }
+  return at::stack(extremes).abs().max().item<double>();
+}
+
+}  // namespace inphase

@@ -1,0 +1,179 @@
+"""A run's model/ is the model that it evaluated, as transformers loads it by default."""
+
+import json
+import shutil
+
+import huggingface_hub
+import inphase
+import pytest
+import torch
+import transformers
+from edge_support import CHATML, END_OF_TEXT, END_OF_TURN, write_rows
+from huggingface_hub.utils import filter_repo_objects
+from inphase import InputError, _engine
+from safetensors.torch import load_file, save_file
+
+TEXT = torch.randint(288, (8, 40), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def sft(job):
+    return job | {"algorithm": "sft"}
+
+
+@pytest.fixture
+def copy(model_dir, tmp_path):
+    return shutil.copytree(model_dir, tmp_path / "copy")
+
+
+@pytest.fixture(scope="module")
+def in_bfloat16(model_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bfloat16")
+    _engine.Model(str(model_dir), "cpu", "float32").export(str(folder), "bfloat16")
+    return folder
+
+
+def edit(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def load(folder, dtype="auto"):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def logprobs(model):
+    return model.float()(TEXT).logits[:, :-1].log_softmax(2).gather(2, TEXT[:, 1:, None])
+
+
+def dtypes(folder):
+    return {name: x.dtype for name, x in load_file(folder / "model.safetensors").items()}
+
+
+@pytest.mark.parametrize(
+    ("options", "stays_narrow"),
+    [
+        ({"lr": None}, False),
+        ({"lr": 4e-5}, False),
+        ({"lr": 1e-4}, True),
+        ({"lr": 1e-2}, True),
+        ({"lr": None, "lora_rank": 4}, False),
+        ({"lr": None, "lora_rank": 4, "dtype": "bfloat16"}, False),
+    ],
+    ids=str,
+)
+def test_rounding_costs_under_a_tenth_of_training(sft, in_bfloat16, cli, options, stays_narrow):
+    out = sft["out"]
+    inphase.train(**sft | {"model": in_bfloat16, "steps": 20} | options)
+    for name, flags in {"unrounded": {"dtype": "float32"}, "again": {}}.items():
+        assert cli("export", out, out=out / name, **flags)[0] == 0
+    before, trained = logprobs(load(in_bfloat16)), logprobs(load(out / "unrounded"))
+    error = (logprobs(load(out / "model")) - trained).abs().mean()
+    assert error < (trained - before).abs().mean() / 10
+
+    found = dtypes(out / "model")
+    assert found == dtypes(out / "again")
+    assert ({*found.values()} == {torch.bfloat16}) == stays_narrow
+    if "lora_rank" in options:
+        assert {dtype for name, dtype in found.items() if "proj" not in name} == {torch.bfloat16}
+
+
+def test_a_bfloat16_run_and_a_named_dtype_stay_narrow(sft, in_bfloat16, cli, tmp_path):
+    sft |= {"model": in_bfloat16, "lr": None}
+    inphase.train(**sft, dtype="bfloat16")
+    inphase.train(**sft | {"out": tmp_path / "wide"})
+    assert cli("export", tmp_path / "wide", out=tmp_path / "named", dtype="bfloat16")[0] == 0
+    for folder in (sft["out"] / "model", tmp_path / "named"):
+        assert {*dtypes(folder).values()} == {torch.bfloat16} == {load(folder).dtype}
+
+
+@pytest.mark.parametrize("generation", [None, {"eos_token_id": 0, "_from_model_config": True}])
+def test_a_base_model_taught_chatml_stops_at_the_end_of_its_turn(sft, copy, cli, generation):
+    edit(copy / "tokenizer_config.json", eos_token="<|endoftext|>", chat_template=None)
+    if generation:
+        (copy / "generation_config.json").write_text(json.dumps(generation))
+    out, template = sft["out"], copy.with_name("chatml.jinja")
+    template.write_text(CHATML)
+    write_rows(sft["data"], [{"prompt": "hi", "completion": "ok"}])
+    options = {"model": copy, "steps": 40, "lr": 1e-2, "chat_template": template}
+    steps = inphase.train(
+        **sft | options, eval_data=sft["data"], reward=lambda s: s.response == "ok"
+    )
+    assert steps[-1]["eval/sums"] == 1
+    assert cli("export", out, out=out / "again")[0] == 0
+
+    for folder in (out / "model", out / "again"):
+        tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), load(folder)
+        chat = [{"role": "user", "content": "hi"}]
+        asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        reply = model.generate(**asked, max_new_tokens=9)[0, asked["input_ids"].shape[1] :]
+        assert tokenizer.decode(reply) == "ok<|im_end|>"
+        assert model.generation_config.eos_token_id == [END_OF_TEXT, END_OF_TURN]
+
+
+def test_a_replaced_template_is_the_export_s_only_one(sft, copy, tmp_path):
+    (copy / "additional_chat_templates").mkdir()
+    (copy / "additional_chat_templates/tool_use.jinja").write_text(CHATML)
+    (template := tmp_path / "own.jinja").write_text(CHATML.replace("\n", ": "))
+    inphase.train(**sft | {"model": copy}, chat_template=template)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sft["out"] / "model")
+    assert tokenizer.chat_template == template.read_text()
+
+
+def test_an_export_from_a_hub_id_has_every_file_that_serving_needs(sft, copy, monkeypatch):
+    needed = ["processor_config.json", "added_tokens.json", "tokenizer.model", "LICENSE"]
+    needed += ["Licence.md", "USE_POLICY.md", "modeling.py", "additional_chat_templates/rag.jinja"]
+    for name in [*needed, "pytorch_model.bin", "original/consolidated.pth", "README.md"]:
+        (copy / name).parent.mkdir(exist_ok=True)
+        (copy / name).write_text("{}")
+    snapshot = copy.with_name("snapshot")
+
+    def download(hub_id, revision, allow_patterns):
+        names = [str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()]
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
+            (snapshot / name).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copy(copy / name, snapshot / name)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    inphase.train(**sft | {"model": "someone/tiny"})
+    assert [name for name in needed if not (sft["out"] / "model" / name).exists()] == []
+    assert not [*snapshot.rglob("*.bin"), *snapshot.rglob("*.pth")]
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_that_are_not_finite_are_refused_at_loading(sft, copy, value, dtype):
+    model = _engine.Model(str(copy), "cpu", "float32")
+    before = model.logprobs([[1, 2, 3]])
+    tensors = {k: (2 * x).to(dtype) for k, x in load_file(copy / "model.safetensors").items()}
+    tensors[name := "model.layers.1.mlp.up_proj.weight"][37, 5] = value
+    save_file(tensors, copy / "model.safetensors")
+    for use in (
+        lambda: inphase.load(copy),
+        lambda: inphase.train(**sft | {"model": copy}),
+        lambda: _engine.reload_weights(model, str(copy)),
+        lambda: _engine.replace_weights(model, tensors),
+    ):
+        with pytest.raises(InputError, match=f"{name} holds NaN or infinity"):
+            use()
+    assert model.logprobs([[1, 2, 3]]) == before
+
+
+def test_sft_does_not_drop_a_config_s_dropout_unasked(job, copy, tmp_path):
+    edit(copy / "config.json", attention_dropout=0.1)
+    job |= {"model": copy}
+    with pytest.raises(InputError, match=r"sets attention_dropout.*--disable-dropout"):
+        inphase.train(**job, algorithm="sft")
+    inphase.train(**job, algorithm="sft", disable_dropout=True)
+    assert len(inphase.train(**job | {"steps": 3}, algorithm="sft")) == 3
+    # Sampling has no dropout anywhere, and RL must train the distribution that it samples from.
+    inphase.train(**job | {"out": tmp_path / "grpo"}, reward="exact")
+    assert inphase.load(copy).logprobs([[1, 2]])
+
+
+def test_nor_an_adapter_s(sft, tmp_path):
+    inphase.train(**sft, lora_rank=2)
+    edit(sft["out"] / "adapter/adapter_config.json", lora_dropout=0.05)
+    with pytest.raises(InputError, match=r"sets lora_dropout.*--disable-dropout"):
+        inphase.train(**sft | {"out": tmp_path / "more"}, adapter=sft["out"] / "adapter")
