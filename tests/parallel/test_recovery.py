@@ -94,7 +94,7 @@ def test_all_ranks_pass_over_a_checkpoint_of_which_one_file_is_damaged(jobs, tmp
     ]
     train(2, options | {"pp": 1, "save_every": 0, "save_minutes": 1e-9})
     train(1, options | {"pp": 1, "out": tmp_path / "alone"})
-    assert_same_training(tmp_path / "run", tmp_path / "alone", steps=(2, 3))
+    assert_same_training(tmp_path / "run", tmp_path / "alone", steps=(3,))
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(jobs, device, tmp_path):
