@@ -144,7 +144,7 @@ def f(sample):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("method", ["spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_reward_file_may_use_a_pool(step, tmp_path, method):
     (tmp_path / f"{method}_pool.py").write_text(POOL.format(method))
     metrics = step(f"{tmp_path}/{method}_pool.py:f", reward_timeout=60)
