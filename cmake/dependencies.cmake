@@ -22,7 +22,7 @@ target_include_directories(json SYSTEM INTERFACE "${json_dir}/include")
 # xxHash is one header, which pyarrow ships.
 find_python_package(pyarrow pyarrow_dir)
 set_source_files_properties(src/checkpoint/checksums.cpp PROPERTIES
-  COMPILE_OPTIONS "-isystem${pyarrow_dir}/include")
+  COMPILE_OPTIONS "-isystem;${pyarrow_dir}/include")
 
 find_python_package(torch torch_dir)
 add_library(libtorch INTERFACE)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from inphase import commands, startup
 from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
-from inphase.flag_actions import Once
+from inphase.flag_actions import Once, Overrides
 from inphase.messages import say, suggestion
 from inphase.options import (
     EvalOptions,
@@ -162,4 +162,4 @@ def _flag_details(option: Option) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction, "help": text}
     # A later value overrides, as scripts expect, unless it may be meant to add to the earlier one.
     may_add = option.kind in ("function", "integers", "names", "mapping") or option.name in _ROWS
-    return {"action": Once if may_add else "store", "metavar": option.placeholder, "help": text}
+    return {"action": Once if may_add else Overrides, "metavar": option.placeholder, "help": text}

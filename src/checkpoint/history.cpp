@@ -47,7 +47,7 @@ std::string find_fault(const Path& folder, const Mesh& mesh) {
     }
   });
   for (const Json& fault : mesh.world.share(own)) {
-    if (fault != "") {
+    if (!fault.get<std::string>().empty()) {
       return fault.get<std::string>();
     }
   }

@@ -182,3 +182,8 @@ def test_each_algorithms_recipe_trains(cli, name, job, model_dir):
     assert status == 0, errors
     assert "without effect" not in errors
     assert read_metrics(job["out"])[-1]["train/grad_norm"] > 0
+
+
+def test_a_later_value_of_a_plain_flag_overrides_and_says_so(cli, job):
+    status, _, errors = cli("train", "--steps=5", algorithm="sft", **job)
+    assert status == 0 and "--steps is given twice" in errors and "for 2 steps" in errors
