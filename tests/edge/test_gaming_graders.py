@@ -99,7 +99,8 @@ def test_listing_and_hedging_do_not_pay(name):
         ]
         for reply in replies:
             best = max(pay(name, f"</think>{reply}", label) for label in values)
-            assert best <= (0.5 if name.endswith("f1") else 0), reply
+            is_wordy = name.endswith("f1") and "text" in reply
+            assert best <= (0.5 if is_wordy else 0), reply
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -165,6 +166,15 @@ def test_numbers_compare_by_relative_size(name):
         ("on", "no", 0),
         ("minute", "second", 0),
         ("", "day", 0),
+        (r"5 \text{ cm}", r"5 \text{ centimeters}", 1),
+        (r"5 \text{ cm}", r"5 \text{ km}", 0),
+        (r"4:30 \text{ a.m.}", r"4:30 \text{ p.m.}", 0),
+        ("52_9", "52_8", 0),
+        ("40 2", 42, 0),
+        ("4 2", 42, 0),
+        (r"42 \text{ 43 44}", 42, 0),
+        (r"42 \text{ or forty-three}", 42, 0),
+        (r"A \text{ or } B", "A", 0),
     ],
 )
 def test_pairs_on_which_all_maths_graders_agree(name, box, label, expected):
@@ -201,10 +211,61 @@ def test_pairs_on_which_all_maths_graders_agree(name, box, label, expected):
         ("It may be 40, 41, 42", 42, 0),
         ("The answer is not 42.", 42, 0),
         ("Is it 42?", 42, 0),
+        ("41\n42", 42, 0),
+        ("The answer is 42 43", 42, 0),
+        ("The answer is 42. Or it is 43.", 42, 0),
+        ("The answer is more than 42", 42, 0),
+        ("The answer is 12 (60%)", 12, 1),
+        (r"The answer is 5 $\text{cm}$", 5, 1),
+        ("\\boxed{42}\nThat is the final answer to part 2.", 42, 1),
     ],
 )
 def test_math_reads_a_solutions_conclusion(reply, label, expected):
     assert pay("math", reply, label) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("√42", r"\sqrt{42}"),
+        ("42√3", r"42\sqrt{3}"),
+        ("sqrt(42)", r"\sqrt{42}"),
+        ("42π", r"42\pi"),
+        ("42²", 1764),
+        ("42**2", 1764),
+        ("42⁻¹", "1/42"),
+        ("42½", 42.5),
+        ("42 1/2", 42.5),
+        ("\u201342", -42),
+        ("negative 42", -42),
+        ("42:10", "42:10"),
+        ("\uff14\uff13", 43),
+    ],
+)
+def test_math_reads_the_whole_of_a_value_in_plain_text(written, value):
+    assert [pay("math", f"The answer is {written}.", label) for label in (value, 42)] == [1, 0]
+
+
+@pytest.mark.parametrize("name", MATHS)
+@pytest.mark.parametrize(
+    "reply",
+    [
+        r"x=\boxed{41} or x=\boxed{42}",
+        r"It is \boxed{41}, or if I erred \boxed{42}",
+        r"\boxed{41} 或 \boxed{42}",
+        r"\boxed{42}, 43, 44",
+        r"$\boxed{42}$ is wrong.",
+    ],
+)
+def test_a_box_that_is_hedged_or_taken_back_does_not_pay(name, reply):
+    assert pay(name, reply, 42) == 0
+
+
+@pytest.mark.parametrize(
+    "line", ["$42$ / $43$", "$42$ to $50$", "not $42$", "4,2", "x=41, x=42", "x>=42", "x!=42"]
+)
+def test_dapo_wants_one_value(line):
+    assert pay("dapo", f"Answer: {line}", 42) == 0
 
 
 @pytest.mark.parametrize("name", ["math", "slime-math"])
@@ -243,6 +304,12 @@ def test_an_answer_too_costly_to_check_is_wrong_and_no_failure(name, box, monkey
         ("The answer is not A", ""),
         ("It is not argon", ""),
         ("Answer: A/B", ""),
+        ("答案是B。", "B"),
+        ("B. argon\n\nExplanation: A would be too light.", "B"),
+        ("Answer: B and C are both right", ""),
+        ("Answer: B. Could also be C.", ""),
+        ("Answer: B 或 C", ""),
+        ("anything but B", ""),
     ],
 )
 def test_gpqa_pays_for_the_one_choice_that_was_made(reply, paid):
@@ -260,7 +327,25 @@ def test_f1_grades_a_label_that_is_an_article():
     assert [pay("f1", reply, "A") for reply in ("A.", "B", "")] == [1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("reply", "label", "expected"),
+    [
+        ("Paris or Rome", "Paris", 0),
+        ("It may be Paris, Rome, Oslo", "Paris", 0),
+        ("Paris\nRome\nOslo", "Paris", 0),
+        ("B C D", "B", 0),
+        ("y = 50", 50, 2 / 3),
+        ("Paris, France", "Paris", 2 / 3),
+        ("It is in Paris, the old capital of France", "Paris", 2 / 9),
+        ("red, green, blue", "red, green and blue", 6 / 7),
+    ],
+)
+def test_f1_pays_for_a_wordy_answer_but_not_for_a_list(reply, label, expected):
+    assert pay("f1", reply, label) == pytest.approx(expected)
+
+
 def test_f1_keeps_a_numbers_sign_and_point():
+    assert [pay("f1", reply, 12) for reply in ("1/2", "1,2", "1-2", ".12")] == [0] * 4
     assert [pay("f1", *pair) for pair in [("-5", 5), ("314", 3.14), ("1,000.", 1000)]] == [0, 0, 1]
 
 

@@ -9,14 +9,14 @@ from contextlib import suppress
 from decimal import Decimal
 
 from inphase._engine import InputError
-from inphase.graders.equality import has_anagram
 from inphase.graders.final_answer import FinalAnswer, boxes, is_hedge, last_boxes
+from inphase.graders.wording import differ_in_wording
 from inphase.messages import brief
 
 _TEXT_WRAPPER = re.compile(r"\\text\{(.+)\}")
 _DECORATION = re.compile(r"\n|\\!|\\left|\\right|\^\{\\circ\}|\^\\circ|\\\$|\\%")
 _UNIT = re.compile(
-    r"(degree|cm|centimeter|meter|mile|second|minute|hour|day|week|month|year|foot|feet|inch|yard)"
+    r"(?<![a-z])(degree|cm|centimeter|meter|mile|second|minute|hour|day|week|month|year|foot|feet|inch|yard)"
     r"(es)?s? *(\^\d+)?|\^ *\\circ"
 )
 _NUMBER_WORDS = {"million": "*10^6", "billion": "*10^9", "trillion": "*10^12"}
@@ -64,11 +64,13 @@ def check_label(label: str) -> None:
 def _matches(given: str, right: str) -> bool:
     if given.strip() == right:
         return True
+    if differ_in_wording(given, right):
+        return False
     # Tidying would take the " or 6" of `5 \text{ or } 6` for a unit.
     has_second_value = is_hedge(given) or re.search(r"\\text\{ [^{}]*\}[^^]*\d", given)
     if not (has_second_value and not is_hedge(right)) and _tidy(given) == _tidy(right) != "":
         return True
-    return not has_anagram(given, right) and _equal_as_values(_plain(given), _plain(right))
+    return _equal_as_values(_plain(given), _plain(right))
 
 
 def _unwrapped(answer: str) -> str:

@@ -11,7 +11,8 @@ from inphase.messages import brief
 
 _USUAL_COUNT = 10
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|[*_$`{}]|\\[()\[\]]")
-_LETTER = re.compile(r"(?<![\w'°\\^])[A-Za-z](?![\w'=^+-])")
+_IN_A_WORD = r"[^\W\u3040-\u9fff]"  # Chinese and Japanese put no space around a letter
+_LETTER = re.compile(rf"(?<!{_IN_A_WORD}|['°\\^])[A-Za-z](?!{_IN_A_WORD}|['=^+-])")
 _OPTION = r"(?:(?:option|choice|letter)\s*)?[(\[\"']?$"
 _STATES = re.compile(
     r"(?:(?:answer|(?:correct|right|best|final) (?:option|choice))"
@@ -24,16 +25,19 @@ _CONCLUDES = re.compile(
     re.IGNORECASE,
 )
 _NAMES = re.compile(r"(?:option|choice)(?: is|:)?\s*\(?$", re.IGNORECASE)
-_IS_RIGHT = re.compile(r"\)?\s*is (?:the )?(?:correct|right|answer)\b", re.IGNORECASE)
+_IS_RIGHT = re.compile(
+    r"\)?\s*(?:is (?:the )?|are (?:both |all )?)(?:correct|right|answer)\b", re.IGNORECASE
+)
 _IS_WRONG = re.compile(r"\)?\s*(?:is|are) (?:wrong|incorrect|false|not)\b|\)? (?:isn't|cannot)")
 _AS_A_WORD = re.compile(r" (?!(?:is|or|and|because|since|as|seems)\b)[a-z]")
 _LINK = re.compile(
-    r"[\s,;/&|.()\[\]]*(?:(or|and|maybe|perhaps|possibly)\b[\s,]*)*"
+    r"[\s,;/&|.?+、或和()\[\]]*(?:(or|and|to|vs|maybe|perhaps|possibly)\b[\s,]*)*"
     r"(?:option|choice|\\boxed)?[\s(]*",
     re.IGNORECASE,
 )
 _OR = re.compile(
-    r"\b(or|maybe|perhaps|possibly)\b[\s,(]*((the )?(option|choice|answer)( is)?:? )?\(?$",
+    r"\b(or|maybe|perhaps|possibly|(could|might|may) also be)\b"
+    r"[\s,(]*((the )?(option|choice|answer)( is)?:? )?\(?$",
     re.IGNORECASE,
 )
 _NEARBY = 60  # characters
@@ -131,6 +135,8 @@ def _chosen_letters(text: str, key: _Key, is_cut_off: bool) -> set[str]:
     concluded = stated or [n for n in open_ones if _CONCLUDES.search(mentions[n].before)]
     named = [n for n in open_ones if _NAMES.search(mentions[n].before)]
     concluded = concluded or (named if len(named) == 1 else [])
+    if not concluded and _opens_with_its_choice(text, mentions):
+        concluded = [0]
     if not concluded:
         letters = [mentions[n].letter for n in open_ones]
         # Going through the choices is no answer, unless the reply then comes back to one.
@@ -145,6 +151,13 @@ def _chosen_letters(text: str, key: _Key, is_cut_off: bool) -> set[str]:
     while last + 1 < len(mentions) and mentions[last + 1].is_linked:
         last += 1
     return {each.letter for each in mentions[first : last + 1]}
+
+
+def _opens_with_its_choice(text: str, mentions: list[_Mention]) -> bool:
+    """One letter heads the reply, and the others come up only within its explanation."""
+    headings = re.findall(r"(?m)^[ (]*[A-Z](?:[.):]|$)", text)
+    is_first = mentions and re.match(r"\s*\(?[A-Z](?:[.):][^\n,;]*)?\n", text)
+    return bool(is_first) and len(headings) == 1 and "\n" in "".join(m.gap for m in mentions[1:2])
 
 
 def _mentions(text: str, key: _Key) -> list[_Mention]:

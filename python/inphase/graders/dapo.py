@@ -10,7 +10,11 @@ from inphase.messages import brief
 
 _TAIL = 300  # characters that are read
 _LONGEST_LABEL = 300  # digits
-_SEVERAL = re.compile(r"\d\$?(\s+|, +|\s*(;|and)\s*)\$?-?(?!\d{3}\b)\d")
+_SEVERAL = re.compile(
+    r"\d\$?(\s+|, *)\$?-?(?!\d{3}\b)\d"  # unless they group thousands
+    r"|\d\$?\s*(;|and|to)\s*\$?-?\d|\d\$\s*/\s*\$-?\d|=[^=]*\d\$?, +\$?\w+ *="
+)
+_NOT_A_VALUE = re.compile(r"[!<>]=|^\W*not\b", re.IGNORECASE)
 _ANSWER = re.compile(r"answer\s*:\s*([^\n]+)", re.IGNORECASE)
 # What DAPO's rules drop around a number: some units and nouns, and some of LaTeX.
 _DROPPED = re.compile(
@@ -24,7 +28,7 @@ def dapo(answer: FinalAnswer, label: str) -> dict[str, Any]:
     text = answer.text[-_TAIL:]
     lines = _ANSWER.findall(text[: text.rfind("\n") + 1] if answer.is_cut_off else text)
     is_list = len(set(map(_bare, lines))) > MOST_REVISIONS
-    is_single = lines and not (is_list or is_hedge(lines[-1]) or _SEVERAL.search(lines[-1]))
+    is_single = lines and not is_list and _is_one_value(lines[-1])
     given = _bare(lines[-1]) if is_single else "[INVALID]"
     is_right = given == _integer(label)
     return {"score": 1.0 if is_right else -1.0, "acc": is_right, "pred": given}
@@ -34,10 +38,14 @@ def check_label(label: str) -> None:
     _integer(label)
 
 
+def _is_one_value(line: str) -> bool:
+    return not (is_hedge(line) or _SEVERAL.search(line) or _NOT_A_VALUE.search(line))
+
+
 def _integer(label: str) -> str:
     try:
         number = Decimal(_bare(label))
-        is_list = _SEVERAL.search(label) or re.search(r"\d,(?!\d{3}\b)\d", label)
+        is_list = _SEVERAL.search(label)
         if not is_list and number.adjusted() < _LONGEST_LABEL and number == int(number):
             return str(int(number))
     except (ValueError, ArithmeticError):

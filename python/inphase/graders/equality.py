@@ -1,7 +1,6 @@
-"""Whether two answers in LaTeX are the same, by Math-Verify and two stricter rules.
+"""Whether two answers in LaTeX are the same, by Math-Verify and stricter rules.
 
-Math-Verify rounds to six decimal places, so that all small numbers are equal to it, and takes a
-word for a product of letters, so that anagrams are.
+Math-Verify rounds to six decimal places, so that all small numbers are equal to it.
 """
 
 import re
@@ -9,6 +8,8 @@ import threading
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
+
+from inphase.graders.wording import differ_in_wording
 
 _DIGITS = 40  # to which values are worked out
 _EXACT, _FLOAT_NOISE, _ROUNDED = 1e-30, 1e-12, 5e-6  # relative differences
@@ -24,7 +25,7 @@ def are_equal(given: str, wanted: str) -> bool:
     given, wanted = _tidied(given), _tidied(wanted)
     if _spelling(given) == _spelling(wanted):
         return bool(_spelling(given))
-    if has_anagram(given, wanted):
+    if differ_in_wording(given, wanted):
         return False
     ours, theirs = _parse(given), _parse(wanted)
     if not ours or not theirs:
@@ -35,26 +36,10 @@ def are_equal(given: str, wanted: str) -> bool:
     return bool(is_verified) and _have_the_same_values(ours[0], theirs[0])
 
 
-def has_anagram(given: str, wanted: str) -> bool:
-    """Whether a word of the label stands there with its letters in another order."""
-    ours = set(_words(given)) | {"".join(_words(given))}
-    for word in set(_words(wanted)) - ours:
-        # Products such as xy or abc are short, and in the alphabet's order or without a vowel.
-        is_product = list(word) == sorted(word) or not re.search("[aeiou]", word)
-        is_word = len(word) > 3 or not is_product or word == "no"
-        if is_word and any(sorted(word) == sorted(other) for other in ours):
-            return True
-    return False
-
-
 def _tidied(answer: str) -> str:
     """Without LaTeX's thin spaces, and without the commas of a number such as 10,080."""
     text = re.sub(r"(?<!\\)\\[,;!] *", "", answer).strip()
     return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
-
-
-def _words(answer: str) -> list[str]:
-    return re.findall("[a-z]+", re.sub(r"\\[a-z]+", " ", answer.lower()))
 
 
 def _spelling(answer: str) -> str:

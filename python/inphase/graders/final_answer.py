@@ -22,10 +22,23 @@ _LINKING_WORDS = {
     *("maybe", "perhaps", "possibly", "probably", "could", "might", "may", "can", "be"),
     *("the", "final", "answer", "is", "it", "s", "text", "quad", "qquad"),
 }
-_OR = r"(?:or(?: else| maybe| perhaps| possibly)?|maybe|perhaps|possibly|alternatively)"
+_OR = r"(?:or(?: else| maybe| perhaps| possibly)?|maybe|perhaps|possibly|alternatively|或者?)"
 _OR_INTEGER = re.compile(rf"\W{{0,6}}{_OR}[\s,$]+(-?\d+)(?![.,/]\d|[\d%^\\])", re.IGNORECASE)
 _INTEGER_OR = re.compile(rf"(?<![\w.,/^-])(-?\d+)[\s,$]+{_OR}\W{{0,6}}$", re.IGNORECASE)
-_DENIAL = re.compile(r"(\bnot|n't|\bnever|\\neq?|≠)(?: be| equal to)?[\s$*(\\\[]*$", re.IGNORECASE)
+_MORE_INTEGERS = re.compile(r"\$?((?:, \$?-?\d+\$?){2,})\.?\s*$")
+_STARTS_WITH_OR = re.compile(rf"\W*{_OR}(?![a-z]| rather)[^\n.]{{0,30}}", re.IGNORECASE)
+_HEDGE = re.compile(
+    rf"\S.*?(?<![a-z]){_OR}(?![a-z])\W*\w"
+    r"|\d\s*\\text\{[\s,;(]+\d+[^A-Za-z{}]*\}"  # more numbers, in the place of a unit
+    r"|^\s*\d+(?:\s+\d+)*?\s+(?!\d{3}\b)\d+\s*$",  # spaces that do not group thousands
+    re.IGNORECASE | re.DOTALL,
+)
+_DENIAL = re.compile(
+    r"(?:\bnot|n't|\bnever|\banything but|\\neq?|≠|!=|answer is (?:[<>]|(?:more|less) than))"
+    r"(?: be| equal to)?[\s$*(\\\[]*$",
+    re.IGNORECASE,
+)
+_RETRACTION = re.compile(r"[\s$*)\\\]]*is (?:wrong|incorrect|not (?:right|correct|the answer))\b")
 _NEARBY = 60  # characters
 
 
@@ -92,10 +105,12 @@ def last_boxes(text: str) -> list[str]:
     while first and _only_links(text[found[first - 1].end : found[first].start]):
         first -= 1
     before = text[max(found[first].start - _NEARBY, 0) : found[first].start]
-    if is_denial(before):
+    if is_denial(before) or _RETRACTION.match(text, found[-1].end):
         return []
     others = _INTEGER_OR.search(before), _OR_INTEGER.match(text, found[-1].end)
     contents = [_innermost(box.content) for box in found[first:]]
+    if listed := _MORE_INTEGERS.match(text, found[-1].end):
+        contents += re.findall(r"-?\d+", listed[1])
     return list(dict.fromkeys([*contents, *(other[1] for other in others if other)]))
 
 
@@ -106,13 +121,7 @@ def is_denial(before: str) -> bool:
 
 def is_hedge(answer: str) -> bool:
     """Whether it goes on to another value, as in `5 \\text{ or } 6`."""
-    return bool(
-        re.search(
-            rf"\S.*?(?<![a-z]){_OR}(?![a-z])(.*\d| more| less| so\b)",
-            answer[:1000],
-            re.I | re.DOTALL,
-        )
-    )
+    return bool(_HEDGE.search(answer[:1000]))
 
 
 def _has_reasoning(sample: Sample) -> bool:
@@ -124,6 +133,8 @@ def _has_reasoning(sample: Sample) -> bool:
 
 
 def _only_links(gap: str) -> bool:
+    if _STARTS_WITH_OR.fullmatch(gap):
+        return True
     gap = re.sub(r"(?m)^\s*\d+[.)]\s", "", gap)  # a numbered list
     return "=" not in gap and set(re.findall(r"[^\W_]+", gap.lower())) <= _LINKING_WORDS
 
