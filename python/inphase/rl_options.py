@@ -23,8 +23,7 @@ def is_url(choice: object) -> bool:
 def _default_correction(options: Mapping[str, Any]) -> str:
     sources = ("sample_ahead", "partial_rollout", "engines", "engine_urls")
     is_off_policy = any(map(options.get, sources))
-    is_seen_to = options.get("use_rollout_logprobs") or options.get("loss_hook")
-    return "clip" if is_off_policy and not is_seen_to else "none"
+    return "clip" if is_off_policy and not options.get("use_rollout_logprobs") else "none"
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,13 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
             o.use_rollout_logprobs and corrects,
             "--use-rollout-logprobs leaves nothing for --correction, --reject or --veto-below",
         ),
+        (
+            o.loss_hook
+            and o.correction != "none"
+            and (o.correction_level != "token" or o.correction_normalize),
+            "--loss-hook is corrected only token by token, and without --correction-normalize; "
+            "if it applies a correction of its own, pass --correction none",
+        ),
         (o.correction_low > o.correction_high, "--correction-low is above --correction-high"),
         (o.reject_low > o.reject_high, "--reject-low is above --reject-high"),
         (
@@ -112,7 +119,7 @@ def unused_options(options: "TrainOptions") -> list[str]:
 
 
 def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
-    of_loss = ["eps_clip", "eps_clip_c", "entropy_coef", "correction", "reject", "veto_below"]
+    of_loss = ["eps_clip", "eps_clip_c", "entropy_coef", "reject", "veto_below"]
     divides = o.algorithm in ("grpo", "gspo", "cispo")
     return [
         (["gae_lambda", "value_clip", "critic_lr", "critic_warmup_steps"], o.algorithm == "ppo"),

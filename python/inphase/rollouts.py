@@ -11,6 +11,7 @@ from inphase.engines.pool import EnginePool
 from inphase.engines.vetting import check_agreement
 from inphase.episodes.host import Host
 from inphase.episodes.players import player_of, served_by
+from inphase.messages import say
 from inphase.options import TrainOptions
 from inphase.rewards.filters import Filter
 from inphase.rewards.judge import Judge
@@ -36,6 +37,8 @@ class Rollouts:
         args: object,
         stop: StopRequest,
     ) -> None:
+        if options.kl_loss_coef and options.kl_loss_type == "k1" and not options.unbiased_kl:
+            say("as a loss, --kl-loss-type k1 restrains nothing; drop it, or add --unbiased-kl")
         renders = bool(options.generate_hook or (reward and reward.is_slimes))
         self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders)
         self._options = options

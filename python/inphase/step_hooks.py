@@ -9,8 +9,8 @@ import torch
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.messages import brief
+from inphase.options import TrainOptions
 from inphase.rewards.reward import outcome_of
-from inphase.rl_options import HookOptions
 from inphase.sample import Sample
 from inphase.sample_maker import SampleMaker
 from inphase.schema import flag
@@ -48,7 +48,8 @@ class NoLogits:
 class StepHooks:
     """Its methods are the engine's optional hooks. `given` names those that the options set."""
 
-    def __init__(self, options: HookOptions, args: Any, maker: SampleMaker) -> None:
+    def __init__(self, options: TrainOptions, args: Any, maker: SampleMaker) -> None:
+        self._options = options
         self._args = args
         self._maker = maker
         self._hooks = {
@@ -115,7 +116,7 @@ class StepHooks:
         self, samples: list[_engine.Sample], rewards: list[float], known: PerTarget
     ) -> tuple[torch.Tensor, dict[str, float]]:
         hook, batch = self._hooks["loss_hook"], _Batch(samples)
-        data = batch.as_slime_has_it(rewards, known)
+        data = _WatchedBatch(batch.as_slime_has_it(rewards, known))
         logits = NoLogits(data.pop("current_log_probs"), data.pop("entropy"))
 
         def reducer(values: torch.Tensor) -> torch.Tensor:
@@ -129,7 +130,17 @@ class StepHooks:
                     f"it must return a scalar that has a gradient, and a dict, not {brief(answer)}"
                 )
             named = {f"train/{name}": torch.as_tensor(x).item() for name, x in metrics.items()}
+        if self._options.correction != "none" and "rollout_log_probs" not in data.keys_read:
+            weights = self._importance_weights(known)
+            log_probs: Any = known["current_log_probs"]  # torch leaves this method untyped
+            log_probs.register_hook(lambda gradient: gradient * weights)
         return loss.reshape(()), named
+
+    def _importance_weights(self, known: PerTarget) -> torch.Tensor:
+        """Weighing each token's gradient by them is the same as weighing its loss."""
+        ratios = (known["log_probs"] - known["rollout_log_probs"]).clamp(-20, 20).exp().float()
+        clipped = ratios.clamp(self._options.correction_low, self._options.correction_high)
+        return clipped if self._options.correction == "clip" else ratios * (clipped == ratios)
 
     def _rewards_after(
         self, hook: Hook, by_group: list[list[Sample]], samples: list[Sample]
@@ -155,6 +166,21 @@ class StepHooks:
                 sample.reward = {key: fmean(known)} if key else fmean(known)
                 sample.status, sample.remove_sample = Sample.Status.FAILED, True
         return samples
+
+
+class _WatchedBatch(dict[str, Any]):
+    """A loss that reads the sampler's log-probabilities corrects itself, and must not be twice."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.keys_read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.keys_read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 class _Batch:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import inphase
 import pytest
+import torch
 from edge_support import parity
 from inphase import InputError, _engine
 from inphase.slime.stock import generate
@@ -14,7 +15,7 @@ def options_of(run):
     return json.loads(_engine.latest_checkpoint(str(run)).notes)["options"]
 
 
-def test_the_default_kl_loss_holds_the_model_near_its_start(job, tmp_path):
+def test_the_default_kl_loss_holds_the_model_near_its_start(job, tmp_path, capsys):
     def kl(name, **options):
         run = job | {"out": tmp_path / name, "steps": 40, "lr": 1e-2, "reward": parity}
         steps = inphase.train(**run, kl_loss_coef=1, **options)[-10:]
@@ -23,6 +24,7 @@ def test_the_default_kl_loss_holds_the_model_near_its_start(job, tmp_path):
     held, free = kl("default"), kl("k1", kl_loss_type="k1")
     print(f"KL {held:.3f} by default, and {free:.3f} with k1")
     assert held < 0.2 and free > 4 * held
+    assert capsys.readouterr().err.count("restrains nothing") == 1
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,27 @@ def test_replies_from_older_weights_are_corrected(job, tmp_path, stale, capsys):
     by_default = weights("default")
     assert "without effect" not in capsys.readouterr().err
     assert by_default == weights("clip", correction="clip") != weights("none", correction="none")
+
+
+@pytest.mark.parametrize("options", [{}, {"correction": "mask", "correction_high": 1.1}], ids=str)
+def test_a_loss_hook_is_corrected_once(job, tmp_path, options):
+    def plain(args, batch, logits, reducer):
+        return -reducer(torch.cat(logits.log_probs) * torch.cat(batch["advantages"]))
+
+    def correcting(args, batch, logits, reducer):
+        ratios = (torch.cat(batch["log_probs"]) - torch.cat(batch.get("rollout_log_probs"))).exp()
+        weights = ratios * (ratios <= 1.1) if options else ratios.clamp(max=2)
+        return -reducer(weights * torch.cat(logits.log_probs) * torch.cat(batch["advantages"]))
+
+    def trained(name, **more):
+        run = job | options | {"out": tmp_path / name, "steps": 3, "lr": 1e-2, "sample_ahead": 1}
+        steps = inphase.train(**run | more, reward=parity)
+        return [step["train/grad_norm"] for step in steps]
+
+    built_in = pytest.approx(trained("built-in"), rel=1e-3)
+    assert trained("plain", loss_hook=plain) == built_in
+    assert trained("correcting", loss_hook=correcting) == built_in
+    assert trained("none", loss_hook=plain, correction="none") != built_in
 
 
 @pytest.mark.parametrize(
