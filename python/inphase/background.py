@@ -7,11 +7,13 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
+from inphase.messages import first_line
 from inphase.stray_forks import ending_forks
 
 T = TypeVar("T")
@@ -21,6 +23,20 @@ def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
 
 
+@contextmanager
+def ordinary_errors() -> Iterator[None]:
+    """Whatever users' code raises within it leaves as an Exception, and fails only that call."""
+    try:
+        with ending_forks():
+            yield
+    except (Exception, asyncio.CancelledError, GeneratorExit):
+        raise
+    except SystemExit as error:
+        raise RuntimeError(f"it exited with status {error.code}") from None
+    except BaseException as error:
+        raise RuntimeError(first_line(error)).with_traceback(error.__traceback__) from None
+
+
 async def in_thread(call: Callable[[], T]) -> T:
     """On a thread of its own, which neither a cancellation nor the process's end waits for."""
     result: Future[T] = Future()
@@ -28,13 +44,11 @@ async def in_thread(call: Callable[[], T]) -> T:
     def run() -> None:
         if result.set_running_or_notify_cancel():
             try:
-                with ending_forks():
+                with ordinary_errors():
                     value = call()
                 result.set_result(value)
             except Exception as error:
                 result.set_exception(error)
-            except SystemExit as error:  # it would end the loop
-                result.set_exception(RuntimeError(f"it exited with status {error.code}"))
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(result)
@@ -44,8 +58,15 @@ async def in_thread(call: Callable[[], T]) -> T:
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """A forked process lacks its parent's thread, and gets a loop of its own."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="inphase-hooks", daemon=True).start()
+    threading.Thread(target=_keep_running, args=(loop,), name="inphase-hooks", daemon=True).start()
     return loop
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A task's `sys.exit` stops its loop. Once that runs again, whoever awaits the task gets it."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt), ending_forks():
+            loop.run_forever()
 
 
 class Pulse:

@@ -20,6 +20,7 @@ _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(\?)[\w.%-]+=[^\s'\"]*",
+        r"(--(?:[\w-]*-)?(?:api-?key|token|secret|password)['\"]?,? )[^\s,]+",
         r"(\burl: ?)/[^\s'\"]+",
         r"(\b(?:bearer|basic) )[\w.~+/=-]{6,}",
         r"((?:key|token|secret|passw(?:or)?d|pwd|auth|authorization|cookie|signature)"
@@ -80,7 +81,8 @@ def storable(failure: str) -> str:
         if not _PLAIN_WORD.fullmatch(word):
             break
         kept.append(word)
-        if _SECRET_NAME.search(word) and not word.startswith("--"):
+        # What follows a colon is most often a value, and a password may be a plain word.
+        if word.endswith(":") or (_SECRET_NAME.search(word) and "--reward-key" not in word):
             break
     if start and not all(map(_PLAIN_WORD.fullmatch, start.split()[:-1])):
         start = ""

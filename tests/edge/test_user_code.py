@@ -160,6 +160,52 @@ def test_files_are_found_after_one_has_changed_the_folder(step, tmp_path, monkey
     assert metrics["rollout/raw_reward"] == 4
 
 
+class TimedOut(BaseException):
+    """As func_timeout's and Math-Verify's are."""
+
+
+def times_out(sample):
+    if sample.index == 1:
+        raise TimedOut
+    return 2
+
+
+async def times_out_async(sample):
+    return times_out(sample)
+
+
+async def exits_in_a_task(sample):
+    async def check():
+        return sys.exit(3) if sample.index == 1 else 2
+
+    return await asyncio.create_task(check())
+
+
+@pytest.mark.parametrize(
+    ("reward", "workers", "raised"),
+    [
+        (times_out, 0, "TimedOut"),
+        (times_out, 2, "TimedOut"),
+        (times_out_async, 0, "TimedOut"),
+        (exits_in_a_task, 0, "SystemExit"),
+    ],
+)
+def test_what_is_no_exception_fails_only_its_own_sample(step, job, reward, workers, raised):
+    metrics = step(reward, reward_workers=workers, reward_timeout=20)
+    assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
+    assert f"raised {raised}" in read_replies(job["out"], 1)[0]["replies"][1]["failure"]
+
+
+def test_what_is_no_exception_fails_only_its_own_episode(step, job):
+    class Environment:
+        def __init__(self, sample):
+            self.step, self.reward = lambda message: None, lambda: times_out(sample)
+
+    metrics = step(None, environment=Environment, episode_timeout=20)
+    assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
+    assert "raised" in read_replies(job["out"], 1)[0]["replies"][1]["failure"]
+
+
 LEAKS = [
     "401 Client Error: Unauthorized for url: https://judge.example/v1/score?api_key={}",
     "HTTPSConnectionPool(host='a', port=443): Max retries exceeded with url: /hook/{} (Caused by",
@@ -170,6 +216,7 @@ LEAKS = [
     "Incorrect API key provided: {}. You can find yours at",
     "x-api-key: {}",
     "password={} was refused",
+    "judge --api-key {} failed",
 ]
 UNMARKED = ["Command '['curl', '-u', 'me:{}']' failed", "sent X-Team: {}", "the token {} expired"]
 
@@ -184,6 +231,11 @@ def test_no_secret_survives_redaction():
             stored = storable(f"raised OSError: {leak.format(secret)} (at grade.py:3)")
             assert secret not in stored
             assert stored.startswith("raised OSError: ") and stored.endswith("(at grade.py:3)")
+
+
+@pytest.mark.parametrize("leak", ["judge --api-key {} failed", "login denied: {}"])
+def test_a_password_that_is_a_plain_word_is_not_stored(leak):
+    assert "swordfish" not in storable(f"raised OSError: {leak.format('swordfish')}")
 
 
 def test_a_key_in_the_environment_is_known(monkeypatch):

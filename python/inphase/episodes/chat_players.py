@@ -15,7 +15,6 @@ from inphase.messages import brief
 from inphase.rl_options import EpisodeOptions
 from inphase.sample import Sample
 from inphase.serving.requests import Refusal, Served
-from inphase.stray_forks import ending_forks
 from inphase.template import Message
 from inphase.time_limits import Overdue, within
 from inphase.user_code import is_async, load_function, located, name_of, takes
@@ -27,11 +26,8 @@ if TYPE_CHECKING:
 async def _call(function: Callable[..., Any], *arguments: object) -> Any:
     """A plain function gets a thread, so that it holds up no other episode."""
     if is_async(function):
-        try:
-            with ending_forks():
-                return await function(*arguments)
-        except SystemExit as error:  # it would end the event loop
-            raise RuntimeError(f"it exited with status {error.code}") from None
+        with background.ordinary_errors():
+            return await function(*arguments)
     result = await background.in_thread(lambda: function(*arguments))
     return await result if inspect.isawaitable(result) else result
 

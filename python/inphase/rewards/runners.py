@@ -80,7 +80,9 @@ class OnLoop:
         try:
             with ending_forks():
                 return await self._call(argument)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:
             raise Raised from error  # after a cancellation of ours, nobody waits for this
 
 
@@ -88,7 +90,9 @@ def _call_blamed(call: Callable[[Any], Any], argument: Any) -> Any:
     try:
         with ending_forks():
             return call(argument)
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # the time-outs of func_timeout and Math-Verify are no Exception
         raise Raised from error
 
 

@@ -124,7 +124,7 @@ def serve() -> None:
             with ending_forks():
                 value = reward.call(argument)
                 value = loop.run_until_complete(value) if reward.is_async else value
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             answer = _framed((f"raised {located(error)}", None, None))
             continue
         try:
