@@ -1,6 +1,7 @@
-"""Times causal attention at head width 256 on a GPU: ours, then cuDNN's and PyTorch's flash.
+"""Times causal attention on a GPU: ours, then cuDNN's and PyTorch's flash.
 
-Forward and backward over 4 x 4096 tokens, with 8 query and 2 key heads. Only ours includes RoPE.
+Forward and backward over 16,384 tokens, with the heads of a model for each width. Only ours
+includes RoPE.
 """
 
 import json
@@ -10,7 +11,10 @@ from inphase._engine import testing
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
-ROWS, LENGTH, HEADS, KEY_HEADS, WIDTH = 4, 4096, 8, 2, 256
+TOKENS = 16_384
+# Query heads, key heads and width.
+Heads = tuple[int, int, int]
+HEADS = {"qwen3.5-0.8b": (8, 2, 256), "qwen3-1.7b": (16, 8, 128), "llama-3.2-1b": (32, 8, 64)}
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
@@ -18,22 +22,24 @@ def activations(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 
 
-def time_ours() -> float:
-    projected = activations(ROWS * LENGTH, (HEADS + 2 * KEY_HEADS) * WIDTH)
-    pull = activations(ROWS * LENGTH, HEADS * WIDTH)
-    layer = [], torch.rand(32, device="cuda"), (HEADS, KEY_HEADS, WIDTH), False
+def time_ours(heads: Heads, length: int) -> float:
+    query_heads, key_heads, width = heads
+    projected = activations(TOKENS, (query_heads + 2 * key_heads) * width)
+    pull = activations(TOKENS, query_heads * width)
+    layer = [], torch.rand(32, device="cuda"), heads, False
 
     def both() -> None:
-        output = testing.attention(projected, *layer, [(LENGTH, -1)] * ROWS)
+        output = testing.attention(projected, *layer, [(length, -1)] * (TOKENS // length))
         torch.autograd.grad(output, projected, pull)
 
     return do_bench(both, return_mode="median")
 
 
-def time_peer(backend: SDPBackend) -> float:
+def time_peer(backend: SDPBackend, heads: Heads, length: int) -> float:
+    query_heads, key_heads, width = heads
     q, k, v, pull = (
-        activations(ROWS, LENGTH, heads, WIDTH).transpose(1, 2)
-        for heads in (HEADS, KEY_HEADS, KEY_HEADS, HEADS)
+        activations(TOKENS // length, length, count, width).transpose(1, 2)
+        for count in (query_heads, key_heads, key_heads, query_heads)
     )
 
     def both() -> None:
@@ -45,5 +51,9 @@ def time_peer(backend: SDPBackend) -> float:
 
 
 if __name__ == "__main__":
-    times = {"inphase": time_ours()} | {name: time_peer(each) for name, each in PEERS.items()}
-    print(json.dumps({f"{name}_ms": round(time, 3) for name, time in times.items()}))
+    for model, heads in HEADS.items():
+        for length in (4096, TOKENS):
+            times = {"inphase": time_ours(heads, length)}
+            times |= {name: time_peer(each, heads, length) for name, each in PEERS.items()}
+            figures = {f"{name}_ms": round(time, 3) for name, time in times.items()}
+            print(json.dumps({"heads": model, "length": length, **figures}))

@@ -32,8 +32,15 @@ def flash_qla_rule() -> Rule:
     return rule
 
 
-def patch_transformers() -> None:
-    """Qwen3.5 gets fla's delta rule, conv and gated norm, and Liger's RMSNorm and SwiGLU."""
+def patch_qwen3() -> None:
+    """It gets Liger's RMSNorm, RoPE and SwiGLU."""
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+    apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False)
+
+
+def patch_qwen3_5() -> None:
+    """It gets fla's delta rule, conv and gated norm, and Liger's RMSNorm and SwiGLU."""
     rule = fla_rule(use_qk_l2norm_in_kernel=True)
     from fla.modules import FusedRMSNormGated
     from fla.modules.causal_conv1d import causal_conv1d

@@ -36,20 +36,33 @@ _SIZES = (
     "num_key_value_heads",
     "linear_num_value_heads",
 )
+_EXPERTS_OF_35B = {
+    "model_type": "qwen3_5_moe_text",
+    "tie_word_embeddings": False,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1e6,
+    "head_dim": 128,
+}
 SHAPES = {
     "qwen3.5-0.8b": _QWEN3_5 | dict(zip(_SIZES, (24, 1024, 3584, 8, 2, 16), strict=True)),
     "qwen3.5-4b": _QWEN3_5 | dict(zip(_SIZES, (32, 2560, 9216, 16, 4, 32), strict=True)),
     # One period of Qwen3.5-35B-A3B, so that it trains on one card.
     "qwen3.5-35b-4-layers": _QWEN3_5
     | dict(zip(_SIZES, (4, 2048, 512, 16, 2, 32), strict=True))
-    | {
-        "model_type": "qwen3_5_moe_text",
-        "tie_word_embeddings": False,
-        "num_experts": 256,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 512,
-        "shared_expert_intermediate_size": 512,
-    },
+    | _EXPERTS_OF_35B,
+    "qwen3.5-35b-a3b": _QWEN3_5
+    | dict(zip(_SIZES, (40, 2048, 512, 16, 2, 32), strict=True))
+    | _EXPERTS_OF_35B,
+    "qwen3-1.7b": _QWEN3 | dict(zip(_SIZES[:-1], (28, 2048, 6144, 16, 8), strict=True)),
 }
 
 WARMUP_STEPS = 2
@@ -78,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shortest", type=_positive, help="For rl: of a reply. Default: a sixteenth of --length.")
     add("--lora-rank", type=_positive, help="For train and rl. Default: train the whole model.")
     add("--exact", action="store_true", help="As in `inphase train`.")
-    add("--quantization", help="For train and rl: as in `inphase train`.")
+    add("--quantization", help="As in `inphase train`.")
     add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
     add("--steps", type=_positive, default=5, help="Timed steps of train and rl. Default: 5.")
@@ -171,7 +184,10 @@ class _Bench:
         if prompt_length < 1:
             raise InputError(f"--length must be above {context - prompt_length} for decode")
         options = self.options()
-        model = _engine.Model(self._folder, options.device, options.dtype, 0, options.exact)
+        tuning = _engine.Tuning(quantization=options.quantization)
+        model = _engine.Model(
+            self._folder, options.device, options.dtype, 0, options.exact, tuning=tuning
+        )
         sampling = _engine.SamplingOptions(max_sequences=batch)
         rows = [self._row(prompt_length, lead + _DECODE_STEPS + 1) for _ in range(batch)]
 

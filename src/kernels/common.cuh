@@ -29,12 +29,20 @@ struct Grid {
   unsigned cluster = 1;  // blocks that run together; more than one only on Hopper
 };
 
-/// An early start pays between the short kernels of a graph, and costs a little between long ones.
-inline bool starts_early(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &status));
-  return status == cudaStreamCaptureStatusActive;
-}
+/// How a kernel is launched on this card and stream. It also raises the kernel's limit of dynamic
+/// shared memory as far as the grid needs.
+class LaunchConfig {
+ public:
+  LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t stream);
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  const cudaLaunchConfig_t* get() const { return &config_; }
+
+ private:
+  cudaLaunchAttribute attributes_[3] = {};
+  cudaLaunchConfig_t config_;
+};
 
 /// On Hopper the kernel may start while those before it are still running. So every kernel calls
 /// `wait_for_earlier_kernels` before it touches anything that they read or write.
@@ -43,27 +51,28 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Argum
   if (grid.blocks.x == 0 || grid.blocks.y == 0) {
     return;
   }
-  if (grid.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)));
-  }
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = starts_early(stream) ? 1 : 0;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-  const unsigned count = !use_hopper_kernels() ? 0 : grid.cluster > 1 ? 2 : 1;
-  const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
-                                     stream,      attributes,   count};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  const LaunchConfig config(reinterpret_cast<const void*>(kernel), grid, stream);
+  check(cudaLaunchKernelEx(config.get(), kernel, arguments...));
 }
 
-/// Lets the next kernel start early, and waits until all earlier kernels' writes are visible.
-__device__ inline void wait_for_earlier_kernels() {
+/// The next kernel may start once every block has called this or ended.
+__device__ inline void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Waits until all earlier kernels' writes are visible.
+__device__ inline void wait_without_starting_next() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// The same, and the next kernel may start meanwhile.
+__device__ inline void wait_for_earlier_kernels() {
+  start_next_kernel();
+  wait_without_starting_next();
 }
 
 /// A kernel that is bound by memory takes its rows from the end. The matrix product before it wrote

@@ -1,4 +1,5 @@
 #include <cstdlib>
+#include <mutex>
 
 #include "kernels/common.cuh"
 
@@ -13,15 +14,82 @@ int attribute(cudaDeviceAttr which) {
   return value;
 }
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kMarkerThreads = 2 * kWarp;
+#else
+constexpr int kMarkerThreads = kWarp;
+#endif
+
+/// Never runs. Its launch bound tells the host which of the library's codes the driver has chosen.
+__global__ void __launch_bounds__(kMarkerThreads) marker_kernel() {}
+
+/// A build without sm_90a runs on Hopper too, but its Hopper kernels are empty.
+bool has_hopper_code() {
+  cudaFuncAttributes marker = {};
+  check(cudaFuncGetAttributes(&marker, marker_kernel));
+  return marker.maxThreadsPerBlock == 2 * kWarp;
+}
+
+/// An early start pays between the short kernels of a graph, and costs a little between long ones.
+bool starts_early(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status));
+  return status == cudaStreamCaptureStatusActive;
+}
+
+/// The limit never falls, since graphs hold earlier launches.
+void allow_shared_bytes(const void* kernel, size_t bytes) {
+  if (bytes == 0) {
+    return;
+  }
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  cudaFuncAttributes attributes = {};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  if (static_cast<int>(bytes) > attributes.maxDynamicSharedSizeBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(bytes)));
+  }
+}
+
 }  // namespace
+
+LaunchConfig::LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t stream)
+    : config_{grid.blocks, grid.threads, grid.shared_bytes, stream, attributes_, 0} {
+  allow_shared_bytes(kernel, grid.shared_bytes);
+  if (!use_hopper_kernels()) {
+    return;
+  }
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  };
+  if (grid.cluster > 1) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
+  }
+  if (starts_early(stream)) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+    // An SM divides its memory between L1 and shared memory anew only when it is idle. So a small
+    // kernel leaves room for the GEMMs that start beside it. A large one needs its L1.
+    if (static_cast<int>(grid.blocks.x * grid.blocks.y) <= 2 * multiprocessor_count()) {
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          cudaSharedmemCarveoutMaxShared;
+    }
+  }
+}
 
 int multiprocessor_count() {
   return attribute(cudaDevAttrMultiProcessorCount);
 }
 
 bool use_hopper_kernels() {
-  return attribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
-         std::getenv("INPHASE_PORTABLE_KERNELS") == nullptr;
+  if (attribute(cudaDevAttrComputeCapabilityMajor) != 9) {
+    return false;
+  }
+  static const bool is_built = has_hopper_code();
+  return is_built && std::getenv("INPHASE_PORTABLE_KERNELS") == nullptr;
 }
 
 }  // namespace inphase::kernels

@@ -35,6 +35,9 @@ struct alignas(16) AttentionChunk {
   }
 };
 
+/// Of a backward pass's scratch memory, for each query head.
+inline constexpr int64_t kQueryChunkBytes = 2 * 256 + 16;
+
 struct PackedAttention {
   Input q;  // [query rows, query heads * width]
   Input k;  // [key rows, key heads * width]

@@ -12,11 +12,20 @@ class RunningSoftmax {
   using Sums = Tile[kWidth / kTile];
 
   /// Returns the scores' weights, and rescales the output to go with them.
-  __device__ Operand update(Tile& scores, Sums& output) {
+  __device__ Operand update(const Tile& scores, Sums& output) {
+    Operand weights[1];
+    update({scores}, output, weights);
+    return weights[0];
+  }
+
+  /// The same for N times 64 keys at once.
+  template <int N>
+  __device__ void update(const Tile (&scores)[N], Sums& output, Operand (&weights)[N]) {
     Floats<2> highest = {-INFINITY, -INFINITY};
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) {
-      highest[Tile::half(i)] = fmaxf(highest[Tile::half(i)], scores[i]);
+    for (int i = 0; i < N * Tile::kSize; ++i) {
+      highest[Tile::half(i)] =
+          fmaxf(highest[Tile::half(i)], scores[i / Tile::kSize][i % Tile::kSize]);
     }
     // The peak may lag behind by a factor that floats have ample room for, so rescaling is rare.
     constexpr float kSlack = 4;
@@ -30,11 +39,15 @@ class RunningSoftmax {
       raise_peak(peak, output);
     }
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) {
-      scores[i] = exp2_fast(fmaf(scores[i], kScale, -peak_[Tile::half(i)]));
-      total_[Tile::half(i)] += scores[i];
+    for (int tile = 0; tile < N; ++tile) {
+      Tile powers;
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) {
+        powers[i] = exp2_fast(fmaf(scores[tile][i], kScale, -peak_[Tile::half(i)]));
+        total_[Tile::half(i)] += powers[i];
+      }
+      weights[tile] = to_operand(powers);
     }
-    return to_operand(scores);
   }
 
   /// Returns what each of the thread's two rows of the output must be multiplied by. Unless

@@ -7,6 +7,7 @@
 //                         a Panel, a StoredPanel or a Transposed
 //   Mma::set(sum, a, b)   starts sum = a * b
 //   Mma::wait(sums...)    must come before those sums are read, or their panels written
+//   Mma::wait<n>(sums...) does the same, but lets the latest n products run on
 namespace inphase::kernels {
 
 template <typename T>
@@ -41,7 +42,7 @@ struct PortableMma {
     add(sum, a, b);
   }
 
-  template <typename... Tiles>
+  template <int kLater = 0, typename... Tiles>
   __device__ static void wait(Tiles&... /*sums*/) {}
 
  private:
@@ -113,9 +114,9 @@ struct HopperMma {
     add</*kAdd=*/false>(sum, a, b);
   }
 
-  template <typename... Tiles>
+  template <int kLater = 0, typename... Tiles>
   __device__ static void wait(Tiles&... sums) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
     (pin(sums), ...);
   }
 

@@ -1,5 +1,6 @@
 #include <cudaTypedefs.h>
 
+#include "kernels/byte_map.cuh"
 #include "kernels/tma.cuh"
 
 namespace inphase::kernels {
@@ -13,23 +14,41 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-}  // namespace
-
-CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns, int block_rows) {
+CUtensorMap make_map(CUtensorMapDataType type, const void* data,
+                     std::initializer_list<MapDimension> dimensions) {
   static const auto encode = find_encoder();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t row_bytes = matrix.stride * sizeof(Bf16);
-  const cuuint32_t box[] = {kTile, static_cast<cuuint32_t>(block_rows)};
-  const cuuint32_t steps[] = {1, 1};
+  constexpr int kMostDimensions = 5;
+  cuuint64_t sizes[kMostDimensions] = {};
+  cuuint64_t strides[kMostDimensions] = {};
+  cuuint32_t box[kMostDimensions] = {};
+  const cuuint32_t steps[kMostDimensions] = {1, 1, 1, 1, 1};
+  int count = 0;
+  for (const MapDimension& dimension : dimensions) {
+    sizes[count] = dimension.size;
+    strides[count] = dimension.stride;
+    box[count++] = dimension.box;
+  }
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<Bf16*>(matrix.data), sizes,
-             &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, type, count, const_cast<void*>(data), sizes, strides + 1, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA: cuTensorMapEncodeTiled failed with " + std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns, int block_rows) {
+  constexpr int64_t kBytes = sizeof(Bf16);
+  return make_map(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, matrix.data,
+                  {{columns, kBytes, kTile}, {rows, matrix.stride * kBytes, block_rows}});
+}
+
+CUtensorMap make_byte_map(const void* data, std::initializer_list<MapDimension> dimensions) {
+  return make_map(CU_TENSOR_MAP_DATA_TYPE_UINT8, data, dimensions);
 }
 
 }  // namespace inphase::kernels

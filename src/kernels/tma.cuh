@@ -17,6 +17,37 @@ namespace inphase::kernels {
 /// is not written. With fewer `block_rows`, a block is that part of a Panel.
 CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns, int block_rows = kTile);
 
+/// The barriers of kSlots buffers that a producer fills in turn, for kReaders threads to read.
+template <int kSlots, int kReaders>
+class Ring {
+ public:
+  __device__ void init() {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      filled_[slot].init(1);
+      emptied_[slot].init(kReaders);
+    }
+  }
+
+  __device__ static int slot(int item) { return item % kSlots; }
+
+  /// Waits until the item's buffer is free, and returns the barrier for its fetches.
+  __device__ const Barrier& start_filling(int item, int bytes) {
+    if (item >= kSlots) {
+      emptied_[slot(item)].wait(item / kSlots - 1);
+    }
+    filled_[slot(item)].arrive_expecting(bytes);
+    return filled_[slot(item)];
+  }
+
+  __device__ void await(int item) { filled_[slot(item)].wait(item / kSlots); }
+
+  __device__ void release(int item) { emptied_[slot(item)].arrive(); }
+
+ private:
+  Barrier filled_[kSlots];
+  Barrier emptied_[kSlots];
+};
+
 #ifdef INPHASE_HOPPER_CODE
 
 __device__ inline void bulk_fetch(Panel& panel, const CUtensorMap& map, int row, int column,
@@ -52,37 +83,6 @@ __device__ void bulk_fetch(T& shared, const T& global, const Barrier& barrier) {
       "l"(&global), "n"(sizeof(T)), "r"(barrier.address())
       : "memory");
 }
-
-/// The barriers of kSlots buffers that a producer fills in turn, for kReaders threads to read.
-template <int kSlots, int kReaders>
-class Ring {
- public:
-  __device__ void init() {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      filled_[slot].init(1);
-      emptied_[slot].init(kReaders);
-    }
-  }
-
-  __device__ static int slot(int item) { return item % kSlots; }
-
-  /// Waits until the item's buffer is free, and returns the barrier for its fetches.
-  __device__ const Barrier& start_filling(int item, int bytes) {
-    if (item >= kSlots) {
-      emptied_[slot(item)].wait(item / kSlots - 1);
-    }
-    filled_[slot(item)].arrive_expecting(bytes);
-    return filled_[slot(item)];
-  }
-
-  __device__ void await(int item) { filled_[slot(item)].wait(item / kSlots); }
-
-  __device__ void release(int item) { emptied_[slot(item)].arrive(); }
-
- private:
-  Barrier filled_[kSlots];
-  Barrier emptied_[kSlots];
-};
 
 /// In a block of kConsumers + 1 warpgroups, thread 0 runs `init`. Then one thread of the last
 /// warpgroup runs `produce`, and the other warpgroups run `consume`.

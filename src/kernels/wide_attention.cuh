@@ -1,18 +1,12 @@
 #pragma once
 
-#include "kernels/tile_copy.cuh"
-#include "kernels/tile_mma.cuh"
-#include "kernels/tma.cuh"
+#include "kernels/hopper_attention.cuh"
 #include "kernels/wide_attention.h"
 
-// What the forward and backward kernels of wide attention share. Each block has two consumer
-// warpgroups that take turns on the tensor cores, and one thread that fetches for them.
+// What the forward and backward kernels of wide attention share.
 namespace inphase::kernels {
 
 inline constexpr int kQuarters = kWideHead / kTile;
-inline constexpr int kConsumers = 2;
-inline constexpr int kConsumerThreads = kConsumers * kWarpgroup;
-inline constexpr int kAttentionThreads = (kConsumers + 1) * kWarpgroup;
 
 inline constexpr float kScoreScale = 0.0625F;  // one over the root of the width
 inline constexpr float kScoreScaleLog2 = kScoreScale * kLog2E;
@@ -64,35 +58,6 @@ class ResidentHead {
   const HeadPanels& panels_;
   Operand held_[2];
 };
-
-/// Starts sums += weights * panels.
-__device__ inline void start_adding(HeadTiles& sums, const Operand& weights,
-                                    const HeadPanels& panels) {
-#pragma unroll
-  for (int i = 0; i < kQuarters; ++i) {
-    HopperMma::add(sums[i], weights, panels[i]);
-  }
-}
-
-__device__ inline void finish_adding(HeadTiles& sums) {
-  HopperMma::wait(sums[0], sums[1], sums[2], sums[3]);
-}
-
-/// A warpgroup writes its sums out through `staging`, each of a thread's two rows times its factor.
-__device__ inline void store_head(Bf16* first, int64_t stride, int rows, const HeadTiles& sums,
-                                  Floats<2> factors, HeadPanels& staging) {
-  named_barrier(1 + warpgroup_id(), kWarpgroup);
-#pragma unroll
-  for (int q = 0; q < kQuarters; ++q) {
-    store_operand(staging[q],
-                  make_operand([&](int i) { return sums[q][i] * factors[Tile::half(i)]; }));
-  }
-  named_barrier(1 + warpgroup_id(), kWarpgroup);
-#pragma unroll
-  for (int q = 0; q < kQuarters; ++q) {
-    store_rows<kWarpgroup>(first + q * kTile, stride, rows, staging[q]);
-  }
-}
 
 #endif
 

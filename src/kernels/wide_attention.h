@@ -10,8 +10,7 @@ inline constexpr int kWideHead = 256;
 
 void wide_attention_forward(const PackedAttention& op, cudaStream_t stream);
 
-// Bytes of scratch memory for each query head.
-inline constexpr int64_t kQueryChunkBytes = 2 * 256 + 16;
+/// Of scratch memory, for each query head.
 inline constexpr int64_t kPairBytes = 8192;
 
 struct WideAttentionBackward {

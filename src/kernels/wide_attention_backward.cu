@@ -9,65 +9,12 @@
 namespace inphase::kernels {
 namespace {
 
-/// For one chunk of queries and one head.
-struct alignas(16) QueryNotes {
-  float log_sum[kTile];  // in units of log2; infinite past the segment's end, which zeroes P
-  float output_dot[kTile];
-  int64_t first_pair;
-};
-static_assert(sizeof(QueryNotes) == kQueryChunkBytes && sizeof(StoredPanel) == kPairBytes);
-
-struct Maps {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-  CUtensorMap d_output;
-};
+static_assert(sizeof(StoredPanel) == kPairBytes);
 
 struct Arguments {
   PackedAttention op;
   WideAttentionBackward pass;
-
-  __device__ QueryNotes& notes(const AttentionChunk& segment, int query_chunk, int head) const {
-    const int64_t index = segment.first_query_chunk + query_chunk;
-    return static_cast<QueryNotes*>(pass.query_scratch)[index * op.query_heads + head];
-  }
 };
-
-constexpr int kNoteWarps = 8;
-
-__global__ void note_queries_kernel(Arguments args) {
-  wait_for_earlier_kernels();
-  const PackedAttention& op = args.op;
-  const AttentionChunk chunk = op.query_chunks[blockIdx.x / op.query_heads];
-  const int head = blockIdx.x % op.query_heads;
-  const int column = head * kWideHead + lane_id() * 8;
-  const int first_row = chunk.query_begin + chunk.index * kTile;
-  const int rows = chunk.query_count - chunk.index * kTile;
-  QueryNotes& notes = args.notes(chunk, chunk.index, head);
-  Floats<kTile / kNoteWarps> products;
-#pragma unroll
-  for (int i = 0; i < kTile / kNoteWarps; ++i) {
-    const int row = first_row + min(i * kNoteWarps + warp_id(), rows - 1);
-    products[i] =
-        dot(load(op.output.row(row) + column), load(args.pass.d_output.row(row) + column));
-  }
-#pragma unroll
-  for (int i = 0; i < kTile / kNoteWarps; ++i) {
-    const float product = warp_reduce(products[i]);
-    if (lane_id() == 0) {
-      notes.output_dot[i * kNoteWarps + warp_id()] = product;
-    }
-  }
-  if (const int row = threadIdx.x; row < kTile) {
-    notes.log_sum[row] = row < rows
-                             ? op.log_sums[int64_t{head} * op.query_rows + first_row + row] * kLog2E
-                             : INFINITY;
-  }
-  if (threadIdx.x == 0) {
-    notes.first_pair = chunk.first_pair;
-  }
-}
 
 constexpr size_t kKeySharedBytes = 212 * 1024;
 constexpr size_t kQuerySharedBytes = 196 * 1024;
@@ -96,47 +43,18 @@ struct KeyStorage {
 };
 static_assert(shared_bytes<KeyStorage>() <= kKeySharedBytes);
 
-/// A chunk of keys meets each query head of its group in each chunk of queries that sees it. All
-/// blocks start from the last chunk, so they read the same queries at about the same time.
-struct KeyBlock {
-  __device__ explicit KeyBlock(const Arguments& args)
-      : chunk(args.pass.key_chunks[blockIdx.x / args.op.key_heads]),
-        key_head(blockIdx.x % args.op.key_heads),
-        group_size(args.op.query_heads / args.op.key_heads) {}
+__device__ void store_grads(const KeyBlock& block, Output rows, const HeadTiles& sums, float factor,
+                            HeadPanels& staging) {
+  store_head(rows.row(block.first_row()) + block.key_head * kWideHead, rows.stride, block.rows(),
+             sums, {factor, factor}, staging);
+}
 
-  /// Calls visit(item, query chunk, head).
-  template <typename Visit>
-  __device__ void for_each_item(Visit visit) const {
-    int item = 0;
-#pragma unroll 1
-    for (int index = chunk.query_chunks() - 1; index >= chunk.first_seeing_chunk(); --index) {
-#pragma unroll 1
-      for (int member = 0; member < group_size; ++member) {
-        visit(item++, index, key_head * group_size + member);
-      }
-    }
-  }
-
-  __device__ int first_row() const {
-    return chunk.key_begin + chunk.index * kTile;
-  }
-
-  __device__ void store(Output rows, const HeadTiles& sums, float factor,
-                        HeadPanels& staging) const {
-    store_head(rows.row(first_row()) + key_head * kWideHead, rows.stride,
-               chunk.key_count - chunk.index * kTile, sums, {factor, factor}, staging);
-  }
-
-  AttentionChunk chunk;
-  int key_head;
-  int group_size;
-};
-
-__device__ void fetch_for_keys(KeyStorage& shared, const Arguments& args, const Maps& maps,
+__device__ void fetch_for_keys(KeyStorage& shared, const Arguments& args, const AttentionMaps& maps,
                                const KeyBlock& block) {
   const Barrier& resident = shared.key_ring.start_filling(0, 2 * sizeof(HeadPanels));
   bulk_fetch(shared.keys, maps.k, block.first_row(), block.key_head * kWideHead, resident);
   bulk_fetch(shared.values, maps.v, block.first_row(), block.key_head * kWideHead, resident);
+  const auto* notes = static_cast<const QueryNotes*>(args.pass.query_scratch);
   block.for_each_item([&](int item, int query_chunk, int head) {
     const int slot = item % kKeySlots;
     const int row = block.chunk.query_begin + query_chunk * kTile;
@@ -145,7 +63,8 @@ __device__ void fetch_for_keys(KeyStorage& shared, const Arguments& args, const 
     const Barrier& barrier =
         shared.query_ring.start_filling(item, sizeof(HeadPanels) + sizeof(QueryNotes));
     bulk_fetch(shared.queries[slot], maps.q, row, head * kWideHead, barrier);
-    bulk_fetch(shared.notes[slot], args.notes(block.chunk, query_chunk, head), barrier);
+    bulk_fetch(shared.notes[slot], notes[scratch_index(args.op, block.chunk, query_chunk, head)],
+               barrier);
   });
 }
 
@@ -179,7 +98,7 @@ __device__ void sum_value_grads(KeyStorage& shared, const Arguments& args, const
     finish_adding(d_values);
     shared.d_output_ring.release(item);
   });
-  block.store(args.pass.d_v, d_values, 1.0F, shared.keys);
+  store_grads(block, args.pass.d_v, d_values, 1.0F, shared.keys);
 }
 
 __device__ void sum_key_grads(KeyStorage& shared, const Arguments& args, const KeyBlock& block) {
@@ -207,7 +126,7 @@ __device__ void sum_key_grads(KeyStorage& shared, const Arguments& args, const K
     finish_adding(d_keys);
     shared.query_ring.release(item);
   });
-  block.store(args.pass.d_k, d_keys, kScoreScale, shared.values);
+  store_grads(block, args.pass.d_k, d_keys, kScoreScale, shared.values);
 }
 
 struct QueryStorage {
@@ -217,8 +136,8 @@ struct QueryStorage {
 };
 static_assert(shared_bytes<QueryStorage>() <= kQuerySharedBytes);
 
-__device__ void fetch_for_queries(QueryStorage& shared, const Arguments& args, const Maps& maps,
-                                  const QueryBlock& block) {
+__device__ void fetch_for_queries(QueryStorage& shared, const Arguments& args,
+                                  const AttentionMaps& maps, const QueryBlock& block) {
   const int count = block.chunk.visible_key_chunks();
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
@@ -257,11 +176,12 @@ __device__ void sum_query_grads(QueryStorage& shared, const Arguments& args,
 
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     key_gradients_kernel(const __grid_constant__ Arguments args,
-                         const __grid_constant__ Maps maps) {
+                         const __grid_constant__ AttentionMaps maps) {
 #ifdef INPHASE_HOPPER_CODE
   wait_for_earlier_kernels();
   KeyStorage& shared = shared_storage<KeyStorage>();
-  const KeyBlock block(args);
+  const KeyBlock block(args.op, args.pass.key_chunks[blockIdx.x / args.op.key_heads],
+                       static_cast<int>(blockIdx.x % args.op.key_heads));
   const auto init = [&] {
     shared.key_ring.init();
     shared.query_ring.init();
@@ -285,7 +205,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     query_gradients_kernel(const __grid_constant__ Arguments args,
-                           const __grid_constant__ Maps maps) {
+                           const __grid_constant__ AttentionMaps maps) {
 #ifdef INPHASE_HOPPER_CODE
   wait_for_earlier_kernels();
   QueryStorage& shared = shared_storage<QueryStorage>();
@@ -301,12 +221,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 void wide_attention_backward(const PackedAttention& op, const WideAttentionBackward& pass,
                              cudaStream_t stream) {
   const Arguments args = {op, pass};
-  const Maps maps = {make_panel_map(op.q, op.query_rows, op.query_heads * kWideHead),
-                     make_panel_map(op.k, op.key_rows, op.key_heads * kWideHead),
-                     make_panel_map(op.v, op.key_rows, op.key_heads * kWideHead),
-                     make_panel_map(pass.d_output, op.query_rows, op.query_heads * kWideHead)};
-  launch(note_queries_kernel, {dim3(op.query_chunk_count * op.query_heads), kNoteWarps * kWarp},
-         stream, args);
+  const AttentionMaps maps(op, pass.d_output);
+  note_queries(op, pass.d_output, static_cast<QueryNotes*>(pass.query_scratch), stream);
   launch(key_gradients_kernel,
          {dim3(pass.key_chunk_count * op.key_heads), kAttentionThreads, kKeySharedBytes}, stream,
          args, maps);

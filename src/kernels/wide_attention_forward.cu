@@ -10,12 +10,6 @@ namespace {
 constexpr int kSlots = 2;
 constexpr size_t kSharedBytes = (kConsumers + 2 * kSlots) * sizeof(HeadPanels) + 2 * alignof(Panel);
 
-struct Maps {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-};
-
 #ifdef INPHASE_HOPPER_CODE
 
 struct Storage {
@@ -28,7 +22,7 @@ struct Storage {
 };
 static_assert(shared_bytes<Storage>() == kSharedBytes);
 
-__device__ void produce(Storage& shared, const Maps& maps, const QueryBlock& block) {
+__device__ void produce(Storage& shared, const AttentionMaps& maps, const QueryBlock& block) {
   const Barrier& queries = shared.query_ring.start_filling(0, sizeof(shared.queries));
   for (int i = 0; i < kConsumers; ++i) {
     bulk_fetch(shared.queries[i], maps.q, block.first_row(), (block.first_head + i) * kWideHead,
@@ -83,7 +77,7 @@ __device__ void consume(Storage& shared, const PackedAttention& op, const QueryB
 
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     wide_attention_forward_kernel(const __grid_constant__ PackedAttention op,
-                                  const __grid_constant__ Maps maps) {
+                                  const __grid_constant__ AttentionMaps maps) {
 #ifdef INPHASE_HOPPER_CODE
   wait_for_earlier_kernels();
   Storage& shared = shared_storage<Storage>();
@@ -101,11 +95,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 }  // namespace
 
 void wide_attention_forward(const PackedAttention& op, cudaStream_t stream) {
-  const Maps maps = {make_panel_map(op.q, op.query_rows, op.query_heads * kWideHead),
-                     make_panel_map(op.k, op.key_rows, op.key_heads * kWideHead),
-                     make_panel_map(op.v, op.key_rows, op.key_heads * kWideHead)};
   launch(wide_attention_forward_kernel, {query_blocks(op), kAttentionThreads, kSharedBytes}, stream,
-         op, maps);
+         op, AttentionMaps(op));
 }
 
 }  // namespace inphase::kernels

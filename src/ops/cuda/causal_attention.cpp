@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "kernels/exact_attention.h"
+#include "kernels/narrow_attention.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -35,12 +36,50 @@ std::vector<AttentionChunk> list_chunks(const Segments& cut, const Segments& que
   return chunks;
 }
 
+/// The first of every two chunks of a segment.
+std::vector<AttentionChunk> even_chunks(std::vector<AttentionChunk> chunks) {
+  std::erase_if(chunks, [](const AttentionChunk& chunk) { return chunk.index % 2 != 0; });
+  return chunks;
+}
+
+int seeing_chunks(const AttentionChunk& keys) {
+  return keys.query_chunks() - keys.first_seeing_chunk();
+}
+
+/// Blocks that run together should share their queries, which then stay in the L2 cache. So the
+/// order is head by head, except that no block starts so late that it would end after all the
+/// others.
+std::vector<kernels::KeyWork> schedule(const std::vector<AttentionChunk>& key_chunks, int heads) {
+  int64_t all_work = 0;
+  for (const AttentionChunk& chunk : key_chunks) {
+    all_work += int64_t{heads} * seeing_chunks(chunk);
+  }
+  const int64_t blocks_at_once = kernels::multiprocessor_count();
+  std::vector<std::pair<int64_t, kernels::KeyWork>> by_start;
+  int64_t work_before = 0;
+  for (int32_t head = 0; head < heads; ++head) {
+    for (int32_t chunk = 0; chunk < std::ssize(key_chunks); ++chunk) {
+      const int64_t work = seeing_chunks(key_chunks[chunk]);
+      by_start.push_back(
+          {std::min(work_before, all_work - 2 * work * blocks_at_once), {chunk, head}});
+      work_before += work;
+    }
+  }
+  std::ranges::stable_sort(by_start, {}, [](const auto& entry) { return entry.first; });
+  std::vector<kernels::KeyWork> order(by_start.size());
+  std::ranges::transform(by_start, order.begin(), [](const auto& entry) { return entry.second; });
+  return order;
+}
+
+template <typename T>
+Tensor upload_list(std::vector<T> list, at::Device device) {
+  return upload(at::from_blob(list.data(), {std::ssize(list), sizeof(T)}, at::kByte), device);
+}
+
 template <typename Work>
 Tensor upload_by_work(std::vector<AttentionChunk> chunks, Work work, at::Device device) {
   std::ranges::stable_sort(chunks, std::greater{}, work);
-  return upload(
-      at::from_blob(chunks.data(), {std::ssize(chunks), sizeof(AttentionChunk)}, at::kByte),
-      device);
+  return upload_list(std::move(chunks), device);
 }
 
 const AttentionChunk* chunks_in(const Tensor& list) {
@@ -70,7 +109,7 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
       queries_(std::move(queries)),
       keys_(std::move(keys)),
       numerics_(numerics) {
-  if (!is_wide() && numerics == Numerics::kFast) {
+  if (!is_wide() && !is_narrow() && numerics == Numerics::kFast) {
     std::tie(output_, log_sums_, std::ignore, std::ignore, std::ignore) =
         at::_flash_attention_forward(
             q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries, queries_.max_length,
@@ -79,11 +118,14 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
   }
   const std::vector<AttentionChunk> chunks = list_chunks(queries_, queries_, keys_);
   pairs_ = chunks.back().first_pair + chunks.back().visible_key_chunks();
-  query_chunks_ = upload_by_work(chunks, &AttentionChunk::visible_key_chunks, q_.device());
+  query_chunks_ = upload_by_work(is_narrow() ? even_chunks(chunks) : chunks,
+                                 &AttentionChunk::visible_key_chunks, q_.device());
   output_ = empty(q_, q_.sizes());
   log_sums_ = empty(q_, {q_.size(1), q_.size(0)}, at::kFloat);
   if (is_wide()) {
     kernels::wide_attention_forward(describe(), stream());
+  } else if (is_narrow()) {
+    kernels::narrow_attention_forward(describe(), stream());
   } else {
     kernels::exact_attention(describe(), stream());
   }
@@ -91,6 +133,11 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
 
 bool CausalAttention::is_wide() const {
   return q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
+         kernels::use_hopper_kernels();
+}
+
+bool CausalAttention::is_narrow() const {
+  return q_.size(2) < kernels::kWideHead && numerics_ == Numerics::kFast &&
          kernels::use_hopper_kernels();
 }
 
@@ -126,13 +173,44 @@ CausalAttention::Gradients CausalAttention::flash_backward(const Tensor& d_outpu
 }
 
 CausalAttention::Gradients CausalAttention::backward(const Tensor& d_output) const {
-  const int64_t heads = q_.size(1);
-  if (!is_wide() || pairs_ * heads * kernels::kPairBytes > kMaxPairScratchBytes) {
-    return flash_backward(d_output);
+  if (is_narrow()) {
+    return narrow_backward(d_output);
   }
-  const auto seeing_chunks = [](const AttentionChunk& chunk) {
-    return chunk.query_chunks() - chunk.first_seeing_chunk();
+  const bool has_room = pairs_ * q_.size(1) * kernels::kPairBytes <= kMaxPairScratchBytes;
+  return is_wide() && has_room ? wide_backward(d_output) : flash_backward(d_output);
+}
+
+CausalAttention::Gradients CausalAttention::narrow_backward(const Tensor& d_output) const {
+  const Tensor query_chunks = upload_list(list_chunks(queries_, queries_, keys_), q_.device());
+  kernels::PackedAttention op = describe();
+  op.query_chunks = chunks_in(query_chunks);
+  op.query_chunk_count = narrow_int(query_chunks.size(0));
+
+  const std::vector<AttentionChunk> chunks = even_chunks(list_chunks(keys_, queries_, keys_));
+  const Tensor key_chunks = upload_list(chunks, q_.device());
+  const Tensor work = upload_list(schedule(chunks, op.key_heads), q_.device());
+  const Tensor query_scratch =
+      empty(q_, {op.query_chunk_count, op.query_heads, kernels::kQueryChunkBytes}, at::kByte);
+  const Tensor d_q_sums =
+      empty(q_, {op.query_chunk_count, op.query_heads, kernels::kChunkRows, op.width}, at::kFloat);
+  Gradients grads = {empty(q_, q_.sizes()), empty(k_, k_.sizes()), empty(v_, v_.sizes())};
+  const kernels::NarrowAttentionBackward pass = {
+      .d_output = input(d_output),
+      .key_chunks = chunks_in(key_chunks),
+      .work = static_cast<const kernels::KeyWork*>(work.const_data_ptr()),
+      .work_count = narrow_int(work.size(0)),
+      .query_scratch = query_scratch.data_ptr(),
+      .d_q_sums = pointer(d_q_sums),
+      .d_q = cuda::output(grads.q),
+      .d_k = cuda::output(grads.k),
+      .d_v = cuda::output(grads.v),
   };
+  kernels::narrow_attention_backward(op, pass, stream());
+  return grads;
+}
+
+CausalAttention::Gradients CausalAttention::wide_backward(const Tensor& d_output) const {
+  const int64_t heads = q_.size(1);
   const Tensor key_chunks =
       upload_by_work(list_chunks(keys_, queries_, keys_), seeing_chunks, q_.device());
   const Tensor query_scratch =

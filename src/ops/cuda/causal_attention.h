@@ -7,9 +7,8 @@
 namespace inphase::ops::cuda {
 
 /// Causal softmax attention over packed segments, with what its backward pass needs. A segment's
-/// queries are the last of its keys' tokens. Tensors are [rows, heads, width]. Wide heads on
-/// Hopper run our kernels, as does every forward pass in exact mode. The rest is ATen's flash
-/// attention.
+/// queries are the last of its keys' tokens. Tensors are [rows, heads, width]. Hopper
+/// runs our kernels, as does every forward pass in exact mode. The rest is ATen's flash attention.
 class CausalAttention {
  public:
   struct Gradients {
@@ -28,8 +27,11 @@ class CausalAttention {
 
  private:
   bool is_wide() const;
+  bool is_narrow() const;
   kernels::PackedAttention describe() const;
   Gradients flash_backward(const Tensor& d_output) const;
+  Gradients wide_backward(const Tensor& d_output) const;
+  Gradients narrow_backward(const Tensor& d_output) const;
 
   Tensor q_;
   Tensor k_;
