@@ -1,7 +1,7 @@
 """Times the GRPO step of `inphase bench rl` on a GPU: ours, then that of TRL's GRPOTrainer.
 
 TRL samples with transformers' `generate`, its default, and trains with the kernels of
-`peers.patch_transformers`, in bfloat16 and without recomputation. It needs the packages trl,
+`peers.patch_qwen3_5`, in bfloat16 and without recomputation. It needs the packages trl,
 fla-core and liger-kernel.
 """
 
@@ -20,7 +20,7 @@ import transformers
 from datasets import Dataset
 from inphase import cli
 from inphase.bench import SHAPES
-from peers import patch_transformers
+from peers import patch_qwen3_5
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from trl import GRPOConfig, GRPOTrainer
@@ -110,7 +110,7 @@ def time_trl(config: dict[str, Any], folder: str) -> dict[str, float]:
 def main() -> None:
     cli.main(["bench", "rl", "--model", MODEL, "--steps=1"])
     torch.cuda.empty_cache()
-    patch_transformers()
+    patch_qwen3_5()
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({"work": "trl", "model": MODEL, **time_trl(SHAPES[MODEL], folder)}))
 

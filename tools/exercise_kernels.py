@@ -29,6 +29,11 @@ def activations(*shape: int) -> torch.Tensor:
     return floats(*shape).bfloat16().requires_grad_()
 
 
+def on_hopper() -> bool:
+    forced_off = "INPHASE_PORTABLE_KERNELS" in os.environ
+    return torch.cuda.get_device_capability()[0] == 9 and not forced_off
+
+
 def go_back(result: torch.Tensor) -> None:
     result.backward(torch.randn_like(result))
 
@@ -76,11 +81,24 @@ def logits() -> None:
 
 def fused_products() -> None:
     """On other cards the first is a cuBLAS product, and the second is not there."""
-    if torch.cuda.get_device_capability()[0] != 9 or "INPHASE_PORTABLE_KERNELS" in os.environ:
+    if not on_hopper():
         return
     x, weight = floats(130, 328).bfloat16(), floats(520, 328).bfloat16()
     testing.score_product(x, weight, torch.arange(130, dtype=torch.int32, device="cuda"), 1.0)
     testing.swiglu_product(x, weight[:512], True)
+
+
+def skinny_gemms() -> None:
+    """The narrow weight is split over a cluster, and the wide one wraps the ring."""
+    if not on_hopper():
+        return
+    for rows, outputs in itertools.product((3, 40), (48, 9008)):
+        x, weight = floats(rows, 1096).bfloat16(), floats(outputs, 1096).bfloat16()
+        testing.skinny_gemm(x, weight, swiglu=True, adapter=(x[:, :24], weight[:, :24]))
+        testing.skinny_gemm(x, weight, floats(rows, outputs).bfloat16(), fp8=True)
+    x, gate_up, down = (floats(*size).bfloat16() for size in ((3, 72), (5, 80, 72), (5, 72, 40)))
+    routes = testing.route_top_k(floats(3, 5), 2, True, 1.0)
+    testing.skinny_experts(x, *routes, gate_up, down, x, x, x)
 
 
 def experts() -> None:
@@ -106,6 +124,7 @@ PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits, "expert
     f"attention-{width}": partial(attention, width) for width in (64, 128, 256)
 }
 PARTS |= {"sparse-attention": sparse_attention, "fused-products": fused_products}
+PARTS |= {"skinny-gemms": skinny_gemms}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -27,6 +27,7 @@ void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_testing(py::module_& module);
 void bind_mixer_testing(py::module_& testing);
+void bind_skinny_testing(py::module_& testing);
 void bind_sparse_testing(py::module_& testing);
 void bind_faults(py::module_& testing);
 

@@ -126,6 +126,7 @@ void bind_testing(py::module_& module) {
   testing.def("swiglu", ops::swiglu, WithoutGil());
   bind_mixer_testing(testing);
   bind_sparse_testing(testing);
+  bind_skinny_testing(testing);
   bind_faults(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("score_product", score_product, WithoutGil());

@@ -96,9 +96,13 @@ __device__ void add_token(Storage& shared, OpenChunk& open, const StepToken& tok
   const int column = threadIdx.x;
   const float g = token.g();
   const float beta = token.beta();
-  const Bf16 q = token.query(column);
-  const Bf16 k = token.key(column);
-  const Bf16 v = token.value(column);
+  const ConvColumn convs[] = {token.prepare_conv(token.query_start() + column),
+                              token.prepare_conv(token.key_start() + column),
+                              token.prepare_conv(token.value_start() + column)};
+  const Bf16 inputs[] = {token.input(convs[0]), token.input(convs[1]), token.input(convs[2])};
+  const Bf16 q = token.convolve(convs[0], inputs[0]);
+  const Bf16 k = token.convolve(convs[1], inputs[1]);
+  const Bf16 v = token.convolve(convs[2], inputs[2]);
   if (warp_id() == 0) {
     set_gates(
         shared.gates, entry + 1, [&](int row) { return row < entry ? open.g[row] : g; },

@@ -24,6 +24,7 @@ struct alignas(16) Shared {
 __global__ void __launch_bounds__(kStepThreads, 2)
     delta_step_kernel(const __grid_constant__ DeltaStep op, PendingWrites* pending, Output output) {
   __shared__ Shared shared;
+  start_next_kernel();
   const StepToken token(op);
   const int lane_column = 4 * lane_id();
   const int column = threadIdx.x % kWidth;
@@ -46,16 +47,21 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   const Floats<4> pending_key = fetch(stored.keys[warp_id()]);
   const Floats<4> pending_value = fetch(stored.values[warp_id()]);
   const float pending_decay = is_pending ? stored.log_decay[warp_id()] : 0.0F;
+  const float gain = op.norm[column];
+  // The first half of the block convolves v and k, and the second q.
+  const ConvColumn own_conv =
+      token.prepare_conv((first_half ? token.value_start() : token.query_start()) + column);
+  const ConvColumn key_conv = token.prepare_conv(token.key_start() + column);
   wait_for_earlier_kernels();
 
+  const Bf16 own_input = token.input(own_conv);
+  const Bf16 key_input = token.input(key_conv);
   const float z = token.z()[column];
   const float beta = token.beta();
   const float g = token.g();
+  (first_half ? shared.v : shared.q)[column] = token.convolve(own_conv, own_input);
   if (first_half) {
-    shared.v[column] = token.value(column);
-  } else {
-    shared.q[column] = token.query(column);
-    shared.k[column] = token.key(column);
+    shared.k[column] = token.convolve(key_conv, key_input);
   }
   store(shared.pending.keys[warp_id()] + lane_column, pending_key);
   store(shared.pending.values[warp_id()] + lane_column, pending_value);
@@ -102,7 +108,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   // The reduction's barriers also complete the notes.
   const float scale = rsqrtf(block_reduce(first_half ? mixed * mixed : 0.0F) / kWidth + op.eps);
   if (first_half) {
-    result = mixed * scale * op.norm[column] * silu(z);
+    result = mixed * scale * gain * silu(z);
   }
   if (due) {
     state.apply(shared.pending, token.state());

@@ -6,8 +6,15 @@
 
 namespace inphase::kernels {
 
-/// The token and the value head of a decode step's block. Its members may be read before earlier
-/// kernels have finished, but its functions read the projection.
+/// What the conv needs in one column, besides the token's own input.
+struct ConvColumn {
+  int column;
+  Floats<kConvWidth> taps;
+  Bf16 history[kConvWidth - 1];
+};
+
+/// The token and the value head of a decode step's block. Whatever reads the projection must
+/// wait until earlier kernels have finished.
 struct StepToken {
   /// The block takes `width` adjacent rows, and this is the one `ahead` of their first.
   __device__ explicit StepToken(const DeltaStep& step, int width = 1, int ahead = 0)
@@ -16,7 +23,9 @@ struct StepToken {
         head(blockIdx.x % op.value_heads),
         position(op.positions[row]),
         slot(op.slots[row]),
-        cache_index(int64_t{slot} * op.value_heads + head) {}
+        cache_index(int64_t{slot} * op.value_heads + head),
+        a_log(op.a_log[head]),
+        dt_bias(op.dt_bias[head]) {}
 
   // Where the head's parts begin, in the projection and in the conv's window.
   __device__ int query_start() const { return head / (op.value_heads / op.key_heads) * kHeadWidth; }
@@ -31,16 +40,41 @@ struct StepToken {
 
   __device__ float* state() const { return op.states + cache_index * kHeadWidth * kHeadWidth; }
 
-  __device__ float query(int column) const { return convolve(query_start() + column); }
-  __device__ float key(int column) const { return convolve(key_start() + column); }
-  __device__ float value(int column) const { return convolve(value_start() + column); }
+  /// Does not read the projection.
+  __device__ ConvColumn prepare_conv(int column) const {
+    ConvColumn conv = {column, load<kConvWidth>(op.conv + int64_t{column} * kConvWidth)};
+#pragma unroll
+    for (int tap = 0; tap < kConvWidth - 1; ++tap) {
+      conv.history[tap] = window(kConvWidth - 1 - tap)[column];
+    }
+    return conv;
+  }
+
+  __device__ Bf16 input(const ConvColumn& conv) const {
+    return op.projected.row(row)[conv.column];
+  }
+
+  /// The conv's output. Blocks that share a key head write the same value to the window, in the one
+  /// row that none of them reads.
+  __device__ float convolve(const ConvColumn& conv, Bf16 input) const {
+    float sum = 0;
+#pragma unroll
+    for (int tap = 0; tap < kConvWidth - 1; ++tap) {
+      sum = fmaf(conv.taps[tap], conv.history[tap], sum);
+    }
+    sum = fmaf(conv.taps[kConvWidth - 1], input, sum);
+    window(0)[conv.column] = input;
+    return Bf16{silu(sum)};  // rounded, as the trainer's conv kernel stores it
+  }
 
   __device__ const Bf16* z() const {
     return op.projected.row(row) + conv_columns() + head * kHeadWidth;
   }
-  __device__ float beta() const { return sigmoid(b_and_a()[head]); }
+  __device__ float beta() const {
+    return sigmoid(b_and_a()[head]);
+  }
   __device__ float g() const {
-    return log_decay_step(b_and_a()[op.value_heads + head], op.a_log[head], op.dt_bias[head]);
+    return log_decay_step(b_and_a()[op.value_heads + head], a_log, dt_bias);
   }
 
   const DeltaStep& op;
@@ -49,27 +83,18 @@ struct StepToken {
   int position;
   int slot;
   int64_t cache_index;
+  float a_log;
+  float dt_bias;
 
  private:
-  __device__ int key_columns() const { return op.key_heads * kHeadWidth; }
-  __device__ int conv_columns() const { return 2 * key_columns() + op.value_heads * kHeadWidth; }
+  __device__ int key_columns() const {
+    return op.key_heads * kHeadWidth;
+  }
+  __device__ int conv_columns() const {
+    return 2 * key_columns() + op.value_heads * kHeadWidth;
+  }
   __device__ const Bf16* b_and_a() const {
     return op.projected.row(row) + conv_columns() + op.value_heads * kHeadWidth;
-  }
-
-  /// The conv's output in one column. Blocks that share a key head write the same value to the
-  /// window, in the one row that none of them reads.
-  __device__ float convolve(int column) const {
-    const Floats<kConvWidth> taps = load<kConvWidth>(op.conv + int64_t{column} * kConvWidth);
-    const Bf16 input = op.projected.row(row)[column];
-    float sum = 0;
-#pragma unroll
-    for (int tap = 0; tap < kConvWidth - 1; ++tap) {
-      sum = fmaf(taps[tap], window(kConvWidth - 1 - tap)[column], sum);
-    }
-    sum = fmaf(taps[kConvWidth - 1], input, sum);
-    window(0)[column] = input;
-    return Bf16{silu(sum)};  // rounded, as the trainer's conv kernel stores it
   }
 };
 

@@ -166,9 +166,35 @@ __global__ void __launch_bounds__(kThreads) round_kernel(Fp8Rounding op) {
   }
 }
 
+/// For a decode step's few rows, where the time is one thread's: each takes only 8 values.
+__global__ void round_runs_kernel(Fp8Rounding op) {
+  const int row = blockIdx.y * (blockDim.x / kSide) + threadIdx.x / kSide;
+  const int column = blockIdx.x * kFp8Block + threadIdx.x % kSide * 8;
+  wait_for_earlier_kernels();
+  const Floats<8> x =
+      row < op.rows && column < op.columns ? load(op.x.row(row) + column) : Floats<8>{};
+  float peak = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    peak = fmaxf(peak, fabsf(x[i]));
+  }
+  const Scale scale = Scale::of(warp_reduce<Max>(peak, kSide));
+  *reinterpret_cast<uint2*>(op.plain.values + row * op.plain.stride + column) =
+      round_eight([&](int i) { return x[i]; }, scale);
+  if (threadIdx.x % kSide == 0) {
+    store_scale(op.plain, /*square=*/false, row, blockIdx.x, scale);
+  }
+}
+
 }  // namespace
 
 void round_to_fp8(const Fp8Rounding& op, cudaStream_t stream) {
+  if (!op.square_blocks && op.transposed.values == nullptr && op.rows <= 2 * kFp8Block) {
+    constexpr int kBlockRows = 4;
+    const dim3 blocks(blocks_for(op.columns, kFp8Block), op.plain.rows / kBlockRows);
+    launch(round_runs_kernel, {blocks, kBlockRows * kSide}, stream, op);
+    return;
+  }
   const dim3 blocks(blocks_for(op.columns, kFp8Block), blocks_for(op.rows, kFp8Block));
   launch(op.square_blocks ? round_kernel<true> : round_kernel<false>, {blocks, kThreads}, stream,
          op);

@@ -138,11 +138,28 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) 
   const int first_head = key_head * group_size + head_in_group;
   const int heads = min(kBlockHeads, group_size - head_in_group);
   const int split = blockIdx.y;
+  start_next_kernel();
   const int length = op.positions[row] + 1;
-  wait_for_earlier_kernels();
   if (split * kPageTokens >= length) {
+    // The next kernel takes this one's end for the end of all before it.
+    wait_without_starting_next();
     return;
   }
+  const int offset = warp_id() * kWarpTokens;
+  const auto first_token = [&](int page) {
+    return page * kPageTokens + offset < length
+               ? int64_t{op.cache.page_table.row(row)[page]} * kPageTokens + offset
+               : -1;
+  };
+  // Earlier steps wrote all but the latest token, so the first page can come as far as L2 already.
+  int64_t first = first_token(split);
+  const Output cached = lane_id() < kWarpTokens ? op.cache.keys : op.cache.values;
+#pragma unroll
+  for (int column = 0; first >= 0 && column < kWidth; column += 32) {
+    prefetch(cached.row(first + lane_id() % kWarpTokens) + key_head * kWidth + column);
+  }
+  int64_t next = first_token(split + op.splits);
+  wait_for_earlier_kernels();
 
   for (int index = threadIdx.x * 8; index < kBlockHeads * kWidth; index += kThreads * 8) {
     const bool real = index < heads * kWidth;
@@ -152,12 +169,13 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) 
   __syncthreads();
 
   WarpAttention<kWidth> attention;
-  const int offset = warp_id() * kWarpTokens;
-  for (int page = split; page * kPageTokens + offset < length; page += op.splits) {
-    const int64_t first = int64_t{op.cache.page_table.row(row)[page]} * kPageTokens + offset;
+  for (int page = split; first >= 0; page += op.splits) {
+    const int64_t after = first_token(page + 2 * op.splits);
     attention.add(shared.queries[lane_id() / 4], op.cache.keys.row(first) + key_head * kWidth,
                   op.cache.values.row(first) + key_head * kWidth, op.cache.keys.stride,
                   length - page * kPageTokens - offset);
+    first = next;
+    next = after;
   }
 
 #pragma unroll
@@ -213,26 +231,32 @@ __global__ void merge_kernel(PagedAttention op, Output output) {
   const int row = blockIdx.x / heads.query_heads;
   const int head = blockIdx.x % heads.query_heads;
   const int column = threadIdx.x;
+  start_next_kernel();
   const int used = min(op.splits, static_cast<int>(blocks_for(op.positions[row] + 1, kPageTokens)));
   const int64_t first_part = int64_t{blockIdx.x} * op.splits;
   wait_for_earlier_kernels();
 
+  // All loads come first, so that they are in flight together.
+  Floats<kMaxSplits> parts;
+#pragma unroll
+  for (int split = 0; split < kMaxSplits; ++split) {
+    parts[split] =
+        split < used ? op.partial_outputs[(first_part + split) * heads.width + column] : 0.0F;
+  }
+  const Bf16* gates = heads.projected.row(row) + heads.first_column(head) + heads.width;
+  const float gate = heads.gated ? sigmoid(gates[column]) : 1.0F;
   const float* scales = op.partial_scales + 2 * (first_part + lane_id());
   const float peak = lane_id() < used ? scales[0] : -INFINITY;
+  const float own_total = lane_id() < used ? scales[1] : 0.0F;
   const float highest = warp_reduce<Max>(peak);
   const float weight = lane_id() < used ? exp2_fast(peak - highest) : 0.0F;
-  const float total = warp_reduce(lane_id() < used ? weight * scales[1] : 0.0F);
+  const float total = warp_reduce(weight * own_total);
   float sum = 0;
-#pragma unroll 8
-  for (int split = 0; split < used; ++split) {
-    sum += __shfl_sync(kAllLanes, weight, split) *
-           op.partial_outputs[(first_part + split) * heads.width + column];
+#pragma unroll
+  for (int split = 0; split < kMaxSplits; ++split) {
+    sum += __shfl_sync(kAllLanes, weight, split) * parts[split];
   }
-  float result = used > 0 ? sum / total : 0.0F;
-  if (heads.gated) {
-    result *= sigmoid(heads.projected.row(row)[heads.first_column(head) + heads.width + column]);
-  }
-  output.row(row)[head * heads.width + column] = result;
+  output.row(row)[head * heads.width + column] = used > 0 ? sum / total * gate : 0.0F;
 }
 
 }  // namespace

@@ -93,6 +93,19 @@ __device__ Floats<8> normalize_and_rotate(const Rope& op, const Place& place, Fl
 __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCache cache) {
   const AttentionHeads& heads = op.heads;
   const Place place = locate(heads, head_count, blockIdx.x);
+  start_next_kernel();
+  int64_t row = place.row;
+  if (cache.page_table.data != nullptr) {
+    // In a decode step these reads would otherwise follow the projection one after another.
+    const int position = op.positions[row];
+    row = position < 0 ? -1
+                       : int64_t{cache.page_table.row(row)[position / kPageTokens]} * kPageTokens +
+                             position % kPageTokens;
+    prefetch(op.frequencies + (place.column & (op.pairs - 1)));
+    if (op.query_norm != nullptr) {
+      prefetch((place.head < heads.query_heads ? op.query_norm : op.key_norm) + place.column);
+    }
+  }
   wait_for_earlier_kernels();
   const Floats<8> x = load_head(heads, place);
   const Floats<8> turned = normalize_and_rotate(op, place, x);
@@ -103,14 +116,8 @@ __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCach
     store(q.row(place.row) + place.head * heads.width + place.column, turned);
     return;
   }
-  int64_t row = place.row;
-  if (cache.page_table.data != nullptr) {
-    const int position = op.positions[row];
-    if (position < 0) {
-      return;
-    }
-    row = int64_t{cache.page_table.row(row)[position / kPageTokens]} * kPageTokens +
-          position % kPageTokens;
+  if (row < 0) {
+    return;
   }
   const int key_head = place.head - heads.query_heads;
   if (key_head < heads.key_heads) {

@@ -7,8 +7,8 @@ namespace inphase::kernels {
 inline constexpr int kThinRows = 8;
 
 /// out = x * weight' + residual for at most kThinRows rows, where only the weight's bytes matter.
-/// The weight is read before earlier kernels have finished, so it must not be their result unless
-/// an ordinary launch lies between.
+/// It is for cards that lack the skinny GEMM's instructions. The weight is read before earlier
+/// kernels have finished, so it must not be their result unless an ordinary launch lies between.
 struct ThinProduct {
   Input x;
   Input weight;    // [outputs, inputs]

@@ -1,6 +1,7 @@
 #include "layers/experts.h"
 
 #include "core/autograd.h"
+#include "ops/skinny_gemm.h"
 #include "ops/swiglu.h"
 #include "parallel/collectives.h"
 
@@ -78,6 +79,29 @@ Experts::Experts(const LayerContext& context, const std::string& name, ExpertSha
 
 bool Experts::has_kernels() const {
   return gate_up_->spec().shape.back() % 8 == 0 && down_->spec().shape.back() % 8 == 0;
+}
+
+bool Experts::is_skinny([[maybe_unused]] const Tensor& x) const {
+  if constexpr (kCudaBuilt) {
+    return mesh_.tp.size() * mesh_.ep.size() == 1 && limit_ == ops::kNoLimit &&
+           !gate_up_->spec().quantisation.emulates_activations() &&
+           ops::cuda::SkinnyExperts::takes(x, numerics_);
+  }
+  return false;
+}
+
+Tensor Experts::forward_skinny([[maybe_unused]] const Tensor& x,
+                               [[maybe_unused]] const Routes& routes,
+                               [[maybe_unused]] const Tensor& residual,
+                               [[maybe_unused]] const SharedExpert& run_shared) const {
+  if constexpr (kCudaBuilt) {
+    const ops::cuda::SkinnyExperts routed(
+        x, {routes.choices, routes.weights},
+        {gate_up_->quantised().rounded.values, down_->quantised().rounded.values, own_experts_});
+    const auto [shared, shared_gate] = run_shared();
+    return routed.finish(residual, shared, shared_gate);
+  }
+  return {};
 }
 
 Tensor Experts::project_up(const ops::TokenCopies& copies, const Tensor& x) const {

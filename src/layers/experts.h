@@ -21,6 +21,15 @@ class Experts {
   /// All ranks of EP must call it together, with or without rows.
   Tensor forward(const Tensor& x, const Routes& routes, const Tensor& addend) const;
 
+  /// The result of an expert that every row takes, and its gate. Either may be undefined.
+  using SharedExpert = std::function<std::pair<Tensor, Tensor>()>;
+
+  /// Whether a decode step's rows can take `forward_skinny`, in which each row's experts must
+  /// differ.
+  bool is_skinny(const Tensor& x) const;
+  Tensor forward_skinny(const Tensor& x, const Routes& routes, const Tensor& residual,
+                        const SharedExpert& run_shared) const;
+
   bool has_kernels() const;
 
  private:

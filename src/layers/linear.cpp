@@ -2,6 +2,7 @@
 
 #include "core/autograd.h"
 #include "ops/fused_products.h"
+#include "ops/skinny_gemm.h"
 #include "ops/swiglu.h"
 
 namespace inphase {
@@ -55,15 +56,39 @@ void Linear::record(const Tensor& x, const Tensor& residual, const Tensor& low,
     const Tensor d_out = grads[0].contiguous();
     const Tensor d_x = ops::project_back(d_out, weight_->quantised(), input,
                                          has_grad ? weight_->grad() : Tensor());
-    if (lora_) {
-      d_x.add_(lora_->backward(lora_input, low, d_out));
-    }
-    return Tensors{d_x, added ? d_out : Tensor()};
+    return Tensors{lora_ ? lora_->backward(lora_input, low, d_out, d_x) : d_x,
+                   added ? d_out : Tensor()};
   };
   record_backward("Linear", {x, residual}, {product.out}, backward);
 }
 
+bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
+  if constexpr (kCudaBuilt) {
+    const ops::Quantisation& quantisation = weight_->spec().quantisation;
+    return !at::GradMode::is_enabled() && bias_ == nullptr &&
+           !quantisation.emulates_activations() && (!lora_ || quantisation.emulated) &&
+           ops::cuda::is_skinny(x, weight_->value(), numerics_);
+  }
+  return false;
+}
+
+Tensor Linear::forward_skinny([[maybe_unused]] const Tensor& x,
+                              [[maybe_unused]] const Tensor& residual,
+                              [[maybe_unused]] bool swiglu) const {
+  if constexpr (kCudaBuilt) {
+    return ops::cuda::skinny_gemm(x, weight_->quantised().rounded,
+                                  {.residual = residual,
+                                   .swiglu = swiglu,
+                                   .adapter_x = lora_ ? lora_->reduce(x) : Tensor(),
+                                   .adapter_weight = lora_ ? lora_->up() : Tensor()});
+  }
+  return {};
+}
+
 Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
+  if (is_skinny(x)) {
+    return forward_skinny(x, residual, /*swiglu=*/false);
+  }
   ops::Projection product = ops::project(x, weight_->quantised(), residual, numerics_, learns());
   Tensor low;
   if (lora_) {
@@ -76,6 +101,9 @@ Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
 }
 
 Tensor Linear::forward_gated(const Tensor& x) const {
+  if (is_skinny(x) && output_width() % 16 == 0) {
+    return forward_skinny(x, {}, /*swiglu=*/true);
+  }
   if constexpr (kCudaBuilt) {
     const bool is_plain = !lora_ && bias_ == nullptr &&
                           weight_->spec().quantisation.format == ops::Quantisation::Format::kNone;

@@ -42,6 +42,10 @@ class Linear {
  private:
   bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
 
+  /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first product.
+  bool is_skinny(const Tensor& x) const;
+  Tensor forward_skinny(const Tensor& x, const Tensor& residual, bool swiglu) const;
+
   /// `low` is the adapter's reduction of x.
   void record(const Tensor& x, const Tensor& residual, const Tensor& low,
               const ops::Projection& product) const;

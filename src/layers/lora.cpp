@@ -60,7 +60,8 @@ Tensor Lora::expand(const Tensor& low, const Tensor& base_output) const {
   return ops::project(low, up_->value(), base_output, numerics_);
 }
 
-Tensor Lora::backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const {
+Tensor Lora::backward(const Tensor& x, const Tensor& low, const Tensor& d_out,
+                      const Tensor& d_x) const {
   const Tensor whole = at::zeros_like(up_->grad());
   ops::accumulate_weight_grad(whole, d_out, low);
   for (const Section& section : up_->spec().sections) {
@@ -68,7 +69,7 @@ Tensor Lora::backward(const Tensor& x, const Tensor& low, const Tensor& d_out) c
   }
   const Tensor d_low = scaled(ops::project_back(d_out, up_->value()));
   ops::accumulate_weight_grad(down_->grad(), d_low, x);
-  return ops::project_back(d_low, down_->value());
+  return ops::project_back(d_low, down_->value(), d_x);
 }
 
 Tensor Lora::merged_with(const Tensor& base) const {

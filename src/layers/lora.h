@@ -19,8 +19,11 @@ class Lora {
   /// `base_output` plus the adapters' part.
   Tensor expand(const Tensor& low, const Tensor& base_output) const;
 
-  /// Adds to the gradients of A and B, and returns the adapters' part of the one for x.
-  Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out) const;
+  /// The weight of the second product, for a kernel that runs it with the base layer's.
+  const Tensor& up() const { return up_->value(); }
+
+  /// Adds to the gradients of A and B. Returns the one for x, of which `d_x` is the base's part.
+  Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out, const Tensor& d_x) const;
 
   // For a layer that uses its weight in pieces, and so needs the adapters added into it.
   Tensor merged_with(const Tensor& base) const;

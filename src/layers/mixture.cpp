@@ -40,6 +40,12 @@ Tensor Mixture::shared_factors(const Tensor& x) const {
 
 Tensor Mixture::forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
                         const Cache* /*cache*/) const {
+  if (batch.is_decode_step() && experts_.is_skinny(x)) {
+    return experts_.forward_skinny(x, router_.forward(x, batch), residual, [&] {
+      return std::pair{shared_ ? shared_->scaled(x, {}, {}) : Tensor(),
+                       shared_gate_ ? shared_gate_->forward(x) : Tensor()};
+    });
+  }
   const Tensor addend = shared_ ? shared_->scaled(x, shared_factors(x), residual) : residual;
   return experts_.forward(x, router_.forward(x, batch), addend);
 }

@@ -2,6 +2,7 @@
 
 #include "core/autograd.h"
 #include "ops/gemm.h"
+#include "ops/skinny_gemm.h"
 
 namespace inphase {
 namespace {
@@ -127,22 +128,36 @@ Tensor Router::attach_balance_loss(const Tensor& weights, const Tensor& probabil
   return alias;
 }
 
-Routes Router::forward(const Tensor& x, const ops::Batch& batch) const {
-  const Tensor all = logits(x);
-  const Tensor scores = score(all);
+Routes Router::route(const Tensor& logits, const ops::Batch& batch) const {
+  if constexpr (kCudaBuilt) {
+    const bool is_plain_top_k = options_.scoring == Scoring::kSoftmax && table_ == nullptr &&
+                                bias_ == nullptr && options_.kept_groups == options_.groups;
+    if (batch.is_decode_step() && is_plain_top_k &&
+        ops::cuda::has_top_k_kernel(logits, options_.per_token, numerics_)) {
+      const auto [choices, weights] =
+          ops::cuda::route_top_k(logits, options_.per_token, options_.normalise, options_.scale);
+      return {choices, weights};
+    }
+  }
+  const Tensor scores = score(logits);
   Routes routes = {.choices = choose(scores, batch)};
-  routes.weights = weigh(all, scores, routes.choices);
+  routes.weights = weigh(logits, scores, routes.choices);
 
   const ops::Routing& routing = batch.routing;
-  if (routing.chosen.defined()) {
-    routing.chosen.select(1, layer_).copy_(routes.choices);
-  }
   if (table_ == nullptr && routing.load.defined()) {
-    add_load(balanced_probabilities(all, scores), routes.choices, batch);
+    add_load(balanced_probabilities(logits, scores), routes.choices, batch);
   }
   if (table_ == nullptr && routing.balance_slopes.defined() && at::GradMode::is_enabled()) {
     routes.weights =
-        attach_balance_loss(routes.weights, balanced_probabilities(all, scores), batch);
+        attach_balance_loss(routes.weights, balanced_probabilities(logits, scores), batch);
+  }
+  return routes;
+}
+
+Routes Router::forward(const Tensor& x, const ops::Batch& batch) const {
+  Routes routes = route(logits(x), batch);
+  if (batch.routing.chosen.defined()) {
+    batch.routing.chosen.select(1, layer_).copy_(routes.choices);
   }
   return routes;
 }

@@ -50,6 +50,7 @@ class Router {
  private:
   Tensor logits(const Tensor& x) const;
   Tensor score(const Tensor& logits) const;
+  Routes route(const Tensor& logits, const ops::Batch& batch) const;
   Tensor choose(const Tensor& scores, const ops::Batch& batch) const;
   Tensor weigh(const Tensor& logits, const Tensor& scores, const Tensor& choices) const;
   Tensor balanced_probabilities(const Tensor& logits, const Tensor& scores) const;

@@ -33,8 +33,9 @@ struct Routing {
   Tensor given;   // int32 [rows, layers, experts per token]: replayed; -1 leaves the choice free
   Tensor chosen;  // the same shape: each router writes its own
 
-  /// Float64 [layers, 2, experts]: each router adds how often it chose each expert, and their
-  /// probabilities, over the tokens that `Batch::row_counts` stands for.
+  /// Float64 [layers, 3, experts]: each router adds how often it chose each expert, their
+  /// probabilities, and how often each was among the most probable, over the tokens that
+  /// `Batch::row_counts` stands for.
   Tensor load;
 
   /// Float32 [layers, experts]: the balance loss's gradient for each token's probabilities.

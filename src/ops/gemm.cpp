@@ -46,14 +46,15 @@ Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics) {
                     : at::mm(widen(x), widen(weight).t());
 }
 
-Tensor project_back(const Tensor& d_out, const Tensor& weight) {
+Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& addend) {
   const at::NoGradGuard no_grad;
   if constexpr (kCudaBuilt) {
     if (use_cublas(d_out, weight)) {
-      return cuda::project_back(d_out, weight);
+      return cuda::project_back(d_out, weight, addend);
     }
   }
-  return prefer_cpu_kernel(d_out) ? cpu::product(d_out, weight, {}) : at::mm(d_out, weight);
+  Tensor d_x = prefer_cpu_kernel(d_out) ? cpu::product(d_out, weight, {}) : at::mm(d_out, weight);
+  return addend.defined() ? d_x.add_(addend) : d_x;
 }
 
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x) {

@@ -12,8 +12,8 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
 /// The same in float32, whatever the dtype.
 Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics);
 
-/// The gradient of `project` for x.
-Tensor project_back(const Tensor& d_out, const Tensor& weight);
+/// The gradient of `project` for x, plus `addend` if that is defined.
+Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& addend = {});
 
 /// Adds the gradient of `project` for the weight to the float32 `grad`, without rounding it first.
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
@@ -26,7 +26,7 @@ void accumulate_group_grads(const Tensor& grad, const Tensor& d_out, const Tenso
 namespace cuda {
 Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics);
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
-Tensor project_back(const Tensor& d_out, const Tensor& weight);
+Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& addend);
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
 }  // namespace cuda
 

@@ -20,6 +20,10 @@ struct Quantisation {
   /// Rounds the factors alike, but multiplies them in the model's dtype. Only kFp8 can do without.
   bool emulated = true;
 
+  bool emulates_activations() const {
+    return emulated && (format == Format::kFp8 || format == Format::kMxFp8);
+  }
+
   /// An activation or a gradient, for a product that sums over `dim`.
   Tensor round_activation(const Tensor& x, int64_t dim) const;
 };

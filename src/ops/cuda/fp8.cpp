@@ -65,6 +65,12 @@ Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const
 
 }  // namespace
 
+Rounded round_runs_to_fp8(const Tensor& x) {
+  Rounded rounded = room_for(x, Fp8Blocks::kRuns);
+  round_into(x, Fp8Blocks::kRuns, rounded, {});
+  return rounded;
+}
+
 bool has_fp8_cores() {
   return kernels::use_hopper_kernels();
 }

@@ -9,6 +9,7 @@
 #include "kernels/thin_product.h"
 #include "ops/cuda/fp8.h"
 #include "ops/cuda/views.h"
+#include "ops/skinny_gemm.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -99,6 +100,9 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
 }  // namespace
 
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics) {
+  if (is_skinny(x, weight, numerics)) {
+    return skinny_gemm(x, {weight}, {.residual = residual});
+  }
   Tensor out = empty(x, {x.size(0), weight.size(0)});
   if (numerics == Numerics::kFast && x.size(0) <= kernels::kThinRows && x.size(1) % 32 == 0) {
     kernels::thin_product({input(x), input(weight), input(residual), narrow_int(x.size(0)),
@@ -111,6 +115,9 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
 }
 
 Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics) {
+  if (is_skinny(x, weight, numerics)) {
+    return skinny_gemm(x, {weight}, {.wide = true});
+  }
   Tensor out = empty(x, {x.size(0), weight.size(0)}, at::kFloat);
   multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, {}, numerics);
   return out;
@@ -124,9 +131,9 @@ void multiply_fp8(const Tensor& out, const Rounded& left, const Rounded& right, 
            {right.values, CUBLAS_OP_T, pointer(right.scales), scaling}, addend);
 }
 
-Tensor project_back(const Tensor& d_out, const Tensor& weight) {
+Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& addend) {
   Tensor d_x = empty(d_out, {d_out.size(0), weight.size(1)});
-  multiply(d_x, {d_out, CUBLAS_OP_N}, {weight, CUBLAS_OP_N}, {});
+  multiply(d_x, {d_out, CUBLAS_OP_N}, {weight, CUBLAS_OP_N}, addend);
   return d_x;
 }
 

@@ -1,0 +1,423 @@
+// A decode step is a chain of these GEMMs, and is as fast as memory only if the weights never stop
+// flowing. So a GEMM has about one block on each SM, and takes little enough of it that the next
+// kernels' blocks start beside it. Those fill their shared memory with weights while they wait for
+// x.
+//
+// A block has one warpgroup that multiplies, and two warps that fetch the weight and x for it.
+
+#include "kernels/skinny_stream.cuh"
+
+namespace inphase::kernels {
+namespace {
+
+constexpr int kConsumerWarps = kWarpgroup / kWarp;
+constexpr int kThreads = kWarpgroup + 2 * kWarp;
+constexpr int kAlignment = 8 * kPanelBytes;  // of a swizzled panel
+constexpr int kMostSplitBits = 3;            // a portable cluster has up to 8 blocks
+
+// A packet is four sums of each lane of a warp: 16 rows of the weight times 8 of x. The blocks of a
+// cluster own a tile's packets in turn, and each sends the others their parts.
+constexpr int kPacketBytes = kWarp * sizeof(float4);
+
+__host__ __device__ constexpr int inbox_bytes(int x_rows, int split_bits) {
+  const int packets = kConsumerWarps * x_rows / 8;
+  return split_bits == 0 ? 0 : kPacketBytes * (packets > 8 ? packets : 8);
+}
+
+#ifdef INPHASE_HOPPER_CODE
+
+/// The copy of this lane's token that goes to an expert, or -1.
+__device__ int find_copy(const SkinnyGemm& op, int expert) {
+  int found = -1;
+  const int first = lane_id() * op.experts.per_token;
+  const int end = lane_id() < op.rows ? first + op.experts.per_token : 0;
+#pragma unroll 8
+  for (int copy = first; copy < end; ++copy) {
+    found = __ldcg(op.experts.choices + copy) == expert ? copy : found;
+  }
+  return found;
+}
+
+/// The warpgroup that multiplies.
+template <int N, bool kFp8>
+class Consumer {
+ public:
+  /// `copy` is `find_copy`'s, if there are experts.
+  __device__ Consumer(const SkinnyGemm& op, const SkinnyPlan& plan, const SkinnyShare& share,
+                      Barrier& has_mail, int copy)
+      : op_(op),
+        plan_(plan),
+        share_(share),
+        has_mail_(has_mail),
+        inbox_(share.ring + plan.slots * plan.slot_bytes) {
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) {
+      const int row = Tile::column(i / 2 * 4 + i % 2);
+      const int own_copy = __shfl_sync(kAllLanes, copy, row);
+      const int result = op.experts.choices == nullptr ? row
+                         : op.swiglu                   ? blockIdx.y * op.rows + row
+                                                       : own_copy;
+      rows_[i] = row < op.rows && owner(i / 2) == share.rank ? result : -1;
+    }
+  }
+
+  __device__ void run() {
+#pragma unroll 1
+    for (int tile = share_.first_tile; tile < share_.end_tile; ++tile) {
+      locate(tile);
+      if (tile == share_.first_tile) {
+        wait_without_starting_next();
+      }
+      Bf16 residual[N / 2] = {};
+      if (op_.residual.data != nullptr) {
+        for_each_result(
+            [&](int i, int row, int column) { residual[i] = op_.residual.row(row)[column]; });
+      }
+      Sums sums = {};
+      if constexpr (kFp8) {
+        multiply_fp8(sums);
+      } else {
+        multiply(sums);
+      }
+      if (plan_.split_bits > 0) {
+        add_up_cluster(sums);
+      }
+      store(sums, residual);
+    }
+  }
+
+ private:
+  using Sums = Floats<N / 2>;
+
+  __device__ int packet(int group) const {
+    return group * kConsumerWarps + warp_id();
+  }
+  __device__ int owner(int group) const {
+    return packet(group) & ((1 << plan_.split_bits) - 1);
+  }
+
+  __device__ void locate(int tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int in_tile = Tile::row_of_half(half);
+      const int row = tile * plan_.tile_rows + in_tile;
+      const bool exists = in_tile < plan_.tile_rows && row < op_.weight_rows;
+      const int column = op_.swiglu ? row / 16 * 8 + row % 8 : row;
+      columns_[half] = exists ? column : -1;
+      if constexpr (kFp8) {
+        const int weight_row = column + (op_.swiglu ? half * op_.weight_rows / 2 : 0);
+        weight_scales_[half] = reinterpret_cast<const float2*>(
+            op_.scales.weight.row(exists ? weight_row / kPanelBytes : 0));
+        next_scales_[half] = weight_scales_[half][share_.first_stage];
+      }
+    }
+  }
+
+  /// Calls visit(i, row, column) for the sums that this thread stores.
+  template <typename Visit>
+  __device__ void for_each_result(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const int row = rows_[i / 4 * 2 + i % 2];
+      if (row >= 0 && columns_[Tile::half(i)] >= 0) {
+        visit(i, row, columns_[Tile::half(i)]);
+      }
+    }
+  }
+
+  __device__ uint32_t weight_panel(int panel) const {
+    return share_.ring + cursor_.slot * plan_.slot_bytes + panel * plan_.tile_rows * kPanelBytes;
+  }
+  __device__ uint32_t x_panel(int panel) const {
+    return weight_panel(kStagePanels) + panel * N * kPanelBytes;
+  }
+
+  __device__ void await_stage() const {
+    share_.barriers.has_weight[cursor_.slot].wait(cursor_.lap);
+    share_.barriers.has_x[cursor_.slot].wait(cursor_.lap);
+  }
+
+  __device__ void multiply(Sums& sums) {
+    // A product waits for the last one on the same sums, and these are too short to hide that.
+    Sums others = {};
+    int earlier_slot = -1;
+#pragma unroll 1
+    for (int stage = share_.first_stage; stage < share_.end_stage; ++stage) {
+      await_stage();
+      begin_products();
+      start_panels<N, false>(sums, others, {weight_panel(0), weight_panel(1)},
+                             {x_panel(0), x_panel(1)}, true);
+      commit_products();
+      await_products<1>();
+      if (earlier_slot >= 0) {
+        share_.barriers.is_free[earlier_slot].arrive();
+      }
+      earlier_slot = cursor_.slot;
+      cursor_.advance(plan_.slots);
+    }
+    await_products<0>();
+    pin(sums);
+    pin(others);
+    share_.barriers.is_free[earlier_slot].arrive();
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      sums[i] += others[i];
+    }
+  }
+
+  /// A panel is one block of scales.
+  __device__ void multiply_fp8(Sums& sums) {
+#pragma unroll 1
+    for (int stage = share_.first_stage; stage < share_.end_stage; ++stage) {
+      const float2 scales[2] = {next_scales_[0], next_scales_[1]};
+      if (stage + 1 < share_.end_stage) {
+        next_scales_[0] = weight_scales_[0][stage + 1];
+        next_scales_[1] = weight_scales_[1][stage + 1];
+      }
+      await_stage();
+      Sums unscaled[kStagePanels];
+      begin_products();
+      start_panels<N, true>(unscaled[0], unscaled[1], {weight_panel(0), weight_panel(1)},
+                            {x_panel(0), x_panel(1)}, false);
+      commit_products();
+      await_products<0>();
+      const auto* x_scales =
+          static_cast<const float*>(__cvta_shared_to_generic(x_panel(kStagePanels)));
+#pragma unroll
+      for (int panel = 0; panel < kStagePanels; ++panel) {
+        pin(unscaled[panel]);
+        if ((stage * kStagePanels + panel) * kPanelBytes < op_.main.row_bytes) {
+#pragma unroll
+          for (int i = 0; i < N / 2; ++i) {
+            const float2 own = scales[Tile::half(i)];
+            sums[i] += unscaled[panel][i] * (panel == 0 ? own.x : own.y) *
+                       at_column(x_scales + panel * op_.scales.x.stride, i);
+          }
+        }
+      }
+      share_.barriers.is_free[cursor_.slot].arrive();
+      cursor_.advance(plan_.slots);
+    }
+  }
+
+  /// Leaves each packet's whole sum with its owner. The parts are added in the order of the ranks.
+  __device__ void add_up_cluster(Sums& sums) const {
+    const int ranks = 1 << plan_.split_bits;
+    const auto place = [&](int group) {
+      return inbox_ + (packet(group) & -ranks) * kPacketBytes + lane_id() * 16;
+    };
+#pragma unroll
+    for (int group = 0; group < N / 8; ++group) {
+      asm volatile(
+          "{ .reg .b32 there, barrier; mapa.shared::cluster.u32 there, %0, %2; "
+          "mapa.shared::cluster.u32 barrier, %1, %2; "
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], "
+          "{%3, %4, %5, %6}, [barrier]; }" ::"r"(place(group) + share_.rank * kPacketBytes),
+          "r"(has_mail_.address()), "r"(owner(group)), "f"(sums[4 * group]),
+          "f"(sums[4 * group + 1]), "f"(sums[4 * group + 2]), "f"(sums[4 * group + 3])
+          : "memory");
+    }
+    has_mail_.wait(0);
+#pragma unroll
+    for (int group = 0; group < N / 8; ++group) {
+      if (owner(group) == share_.rank) {
+        const auto* parts = static_cast<const float*>(__cvta_shared_to_generic(place(group)));
+        Floats<4> sum = {};
+#pragma unroll 2
+        for (int rank = 0; rank < ranks; ++rank) {
+          const Floats<4> part = load<4>(parts + rank * (kPacketBytes / 4));
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            sum[i] += part[i];
+          }
+        }
+        memcpy(&sums[4 * group], &sum, sizeof(sum));
+      }
+    }
+  }
+
+  __device__ void store(const Sums& sums, const Bf16 (&residual)[N / 2]) const {
+    if (op_.swiglu) {
+      for_each_result([&](int i, int row, int column) {
+        if (Tile::half(i) == 0) {
+          const uint32_t rounded = pack_pair(sums[i], sums[i | 2]);  // as training rounds them
+          op_.out.row(row)[column] = silu(low_of(rounded)) * high_of(rounded);
+        }
+      });
+    } else if (op_.wide_out.data != nullptr) {
+      for_each_result([&](int i, int row, int column) { op_.wide_out.row(row)[column] = sums[i]; });
+    } else {
+      for_each_result([&](int i, int row, int column) {
+        op_.out.row(row)[column] = sums[i] + float{residual[i]};
+      });
+    }
+  }
+
+  const SkinnyGemm& op_;
+  const SkinnyPlan& plan_;
+  const SkinnyShare& share_;
+  Barrier& has_mail_;
+  uint32_t inbox_;
+  Cursor cursor_;
+
+  // Where this thread's sums go in the result, or -1:
+  int rows_[N / 4];
+  int columns_[2];
+
+  const float2* weight_scales_[2];  // of its two rows of the weight, by stage
+  float2 next_scales_[2];
+};
+
+#endif
+
+template <int N, bool kFp8>
+__global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
+    skinny_gemm_kernel(const __grid_constant__ SkinnyGemm op,
+                       const __grid_constant__ SkinnyPlan plan,
+                       const __grid_constant__ SkinnyMaps maps) {
+#ifdef INPHASE_HOPPER_CODE
+  __shared__ SlotBarriers barriers;
+  __shared__ Barrier has_mail;
+  const SkinnyShare share(plan, shared_address(&shared_storage<Panel>()), barriers);
+  if (threadIdx.x < kMaxSlots) {
+    barriers.has_weight[threadIdx.x].init(1);
+    barriers.has_x[threadIdx.x].init(1);
+    barriers.is_free[threadIdx.x].init(kWarpgroup);
+    if (threadIdx.x == 0) {
+      constexpr int kPackets = kConsumerWarps * N / 8;
+      const int owned = (kPackets - share.rank + (1 << plan.split_bits) - 1) >> plan.split_bits;
+      has_mail.init(1);
+      has_mail.arrive_expecting((owned << plan.split_bits) * kPacketBytes);
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // The experts' first GEMM waits for the choices before it lets the second one start. So that one
+  // can read them, and fetch its weights, at once.
+  const bool has_experts = op.experts.choices != nullptr;
+  if (has_experts && op.swiglu) {
+    wait_without_starting_next();
+  }
+  start_next_kernel();
+  int expert = 0;
+  int copy = -1;
+  if (has_experts) {
+    // There are blocks for every copy, but those of an expert's first copy serve all its copies.
+    expert = static_cast<int>(__ldcg(op.experts.choices + blockIdx.y));
+    copy = find_copy(op, expert);
+    if (__any_sync(kAllLanes, copy >= 0 && copy < static_cast<int>(blockIdx.y))) {
+      return;
+    }
+  }
+  if (plan.split_bits > 0) {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
+
+  // The shuffle tells the compiler that a whole warp takes the same branch.
+  const int warp = __shfl_sync(kAllLanes, warp_id(), 0);
+  if (warp < kConsumerWarps) {
+    Consumer<N, kFp8>(op, plan, share, has_mail, copy).run();
+  } else if (warp == kConsumerWarps) {
+    if (is_elected()) {
+      fetch_weights(op, plan, maps, share, expert);
+    }
+  } else if (is_elected()) {
+    fetch_x<N, kFp8>(op, plan, maps, share, has_experts && !op.swiglu ? blockIdx.y * op.rows : 0);
+  }
+#endif
+}
+
+int copies_of(const SkinnyGemm& op) {
+  return op.experts.choices != nullptr ? op.rows * op.experts.per_token : 1;
+}
+
+/// Gives each SM about as many rows of the weight. Where those would be too few for a tile, several
+/// SMs share more of them.
+SkinnyPlan divide(const SkinnyGemm& op) {
+  const auto stages_of = [](const SkinnyFactors& factors) {
+    return static_cast<int>(blocks_for(factors.row_bytes, kStagePanels * kPanelBytes));
+  };
+  SkinnyPlan plan = {.main_stages = stages_of(op.main)};
+  plan.stages = plan.main_stages + stages_of(op.adapter);
+  const auto block_rows = [&](int split_bits) {
+    const int64_t all_rows = int64_t{op.weight_rows} * copies_of(op) << split_bits;
+    return blocks_for(all_rows, multiprocessor_count());
+  };
+  while (plan.split_bits < kMostSplitBits && block_rows(plan.split_bits + 1) <= kTile &&
+         2 << plan.split_bits <= plan.stages) {
+    ++plan.split_bits;
+  }
+  int64_t rows = std::min<int64_t>(block_rows(plan.split_bits), op.weight_rows);
+  if (op.experts.choices != nullptr) {
+    // Many of these blocks end at once, so they must be short for the SMs to get even shares.
+    constexpr int kBlockStages = 16;
+    rows = std::min<int64_t>(rows, kTile * std::max(kBlockStages / plan.stages, 1));
+  }
+  const int multiple = op.swiglu ? 16 : 8;
+  plan.block_tiles = static_cast<int>(blocks_for(rows, kTile));
+  plan.tile_rows =
+      static_cast<int>(blocks_for(rows, int64_t{plan.block_tiles} * multiple) * multiple);
+  plan.tiles = static_cast<int>(blocks_for(op.weight_rows, plan.tile_rows));
+  return plan;
+}
+
+CUtensorMap map_weight(const SkinnyGemm& op, const SkinnyFactors& factors, int tile_rows) {
+  const int64_t stride = factors.weight.stride;
+  const int halves = op.swiglu ? 2 : 1;
+  const int64_t all_rows = int64_t{op.weight_rows} * std::max(op.experts.count, 1);
+  const int64_t groups = (all_rows - (op.swiglu ? op.weight_rows / 2 : 0)) / 8;
+  return make_byte_map(factors.weight.data, {{factors.row_bytes, 1, kPanelBytes},
+                                             {8, stride, 8},
+                                             {halves, op.weight_rows / 2 * stride, halves},
+                                             {groups, 8 * stride, tile_rows / 8 / halves}});
+}
+
+CUtensorMap map_x(const SkinnyGemm& op, const SkinnyFactors& factors, int box_rows) {
+  const int64_t rows = int64_t{op.rows} * (op.swiglu ? 1 : copies_of(op));
+  return make_byte_map(factors.x.data,
+                       {{factors.row_bytes, 1, kPanelBytes}, {rows, factors.x.stride, box_rows}});
+}
+
+template <int N>
+void run(const SkinnyGemm& op, cudaStream_t stream) {
+  const bool is_fp8 = op.scales.weight.data != nullptr;
+  SkinnyPlan plan = divide(op);
+  plan.slot_bytes = kStagePanels * (plan.tile_rows + N) * kPanelBytes + (is_fp8 ? kAlignment : 0);
+  // A product reads 64 rows from a panel's start, however few of them are the tile's.
+  const int overrun = std::max(kTile - plan.tile_rows - kStagePanels * N, 0) * kPanelBytes;
+  const int other_bytes = kAlignment + std::max(inbox_bytes(N, plan.split_bits), overrun);
+  const int block_stages =
+      plan.block_tiles * static_cast<int>(blocks_for(plan.stages, 1 << plan.split_bits));
+  // Half of an SM's shared memory leaves room for the next GEMM. Where x takes much of each slot, a
+  // long GEMM gains more from a deeper ring. The consumer frees a slot one stage late, so needs
+  // two.
+  const int budget = (N >= 32 && block_stages > 8 ? 150 : 112) * 1024;
+  plan.slots =
+      std::min({std::max((budget - other_bytes) / plan.slot_bytes, 2), block_stages, kMaxSlots});
+  plan.early_window = op.experts.choices != nullptr && op.swiglu ? kMaxSlots : 2;
+
+  SkinnyMaps maps = {{map_weight(op, op.main, plan.tile_rows)}, {map_x(op, op.main, N)}};
+  if (op.adapter.row_bytes > 0) {
+    maps.weight[1] = map_weight(op, op.adapter, plan.tile_rows);
+    maps.x[1] = map_x(op, op.adapter, N);
+  }
+  const dim3 blocks(blocks_for(plan.tiles, plan.block_tiles) << plan.split_bits, copies_of(op));
+  const size_t shared_bytes = plan.slots * plan.slot_bytes + other_bytes;
+  launch(is_fp8 ? skinny_gemm_kernel<N, true> : skinny_gemm_kernel<N, false>,
+         {blocks, kThreads, shared_bytes, 1U << plan.split_bits}, stream, op, plan, maps);
+}
+
+}  // namespace
+
+void skinny_gemm(const SkinnyGemm& op, cudaStream_t stream) {
+  if (op.rows > 0) {
+    (op.rows <= 8    ? run<8>
+     : op.rows <= 16 ? run<16>
+     : op.rows <= 32 ? run<32>
+                     : run<64>)(op, stream);
+  }
+}
+
+}  // namespace inphase::kernels

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "ops/quantised.h"
+
+// The kernels of small decode steps on Hopper: GEMMs of a few rows, and a layer of experts made of
+// them. None records a gradient.
+namespace inphase::ops::cuda {
+
+/// Whether x [rows, in] times a weight [out, in] can run as a skinny GEMM.
+bool is_skinny(const Tensor& x, const Tensor& weight, Numerics numerics);
+
+struct SkinnyOptions {
+  Tensor residual;      // is added to the result
+  bool swiglu = false;  // of the result, whose width must be a multiple of 16
+  bool wide = false;    // the result is float32
+
+  // LoRA's second product, adapter_x * adapter_weight', is added too. Not to FP8.
+  Tensor adapter_x;
+  Tensor adapter_weight;
+};
+
+/// The weight is in bfloat16, or in FP8 with its scales; then x is rounded as in training.
+Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& options);
+
+/// Each [rows, experts per token]. A row's experts differ from each other.
+struct TopK {
+  Tensor choices;  // int64
+  Tensor weights;  // float32
+};
+
+bool has_top_k_kernel(const Tensor& logits, int64_t per_token, Numerics numerics);
+
+/// The likeliest experts under a softmax of the float32 logits [rows, experts], which with
+/// `normalise` is over the chosen ones alone. Ties go to the lower number.
+TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double scale);
+
+/// A layer's routed SwiGLU networks, on a few rows. Nothing is sorted or gathered.
+class SkinnyExperts {
+ public:
+  /// Each [experts * out, in].
+  struct Weights {
+    Tensor gate_up;
+    Tensor down;
+    int64_t experts;
+  };
+
+  static bool takes(const Tensor& x, Numerics numerics);
+
+  /// Runs the first GEMM. The second fetches its weights during whatever is launched in between.
+  SkinnyExperts(const Tensor& x, TopK routes, Weights weights);
+
+  /// The weighted sum of each row's experts, plus the residual and the shared expert's result. The
+  /// sigmoid of `shared_gate`'s first column weighs that. Any of the three may be undefined.
+  Tensor finish(const Tensor& residual, const Tensor& shared, const Tensor& shared_gate) const;
+
+ private:
+  Tensor project(const Tensor& x, const Tensor& weight, bool is_first) const;
+
+  TopK routes_;
+  Weights weights_;
+  Tensor inner_;
+};
+
+}  // namespace inphase::ops::cuda

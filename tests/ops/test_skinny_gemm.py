@@ -1,0 +1,113 @@
+"""The kernels of small decode steps, against float64."""
+
+import float64
+import pytest
+import torch
+import torch.nn.functional as F
+from inphase._engine import testing
+from test_quantised import make_inputs, round_blocks
+
+pytestmark = pytest.mark.gpu
+
+ROWS = [1, 3, 8, 9, 16, 17, 32, 33, 64]
+# Outputs and inputs. Blocks get one strip or many passes, and rows end within a chunk.
+SHAPES = [(8, 8), (264, 136), (1024, 3584), (8256, 1024), (2560, 9216), (40_016, 1096)]
+
+
+@pytest.fixture(autouse=True)
+def on_hopper():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the skinny GEMM is for Hopper")
+
+
+def randn(*shape):
+    return torch.randn(shape, device="cuda").bfloat16()
+
+
+def swiglu(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def worst_row(actual, expected):
+    return ((actual.double() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_product_of_small_whole_numbers_is_exact(shape):
+    weight = torch.randint(-4, 5, shape, device="cuda").bfloat16()
+    for rows in ROWS:
+        x = torch.randint(-4, 5, (rows, shape[1]), device="cuda").bfloat16()
+        residual = torch.randint(-4, 5, (rows, shape[0]), device="cuda").bfloat16()
+        exact = x.double() @ weight.double().T
+        assert torch.equal(testing.skinny_gemm(x, weight, wide=True).double(), exact)
+        added = testing.skinny_gemm(x, weight, residual=residual)
+        assert torch.equal(added, (exact + residual).bfloat16())
+
+
+@pytest.mark.parametrize("rank", [0, 8, 96, 136])
+@pytest.mark.parametrize("shape", [(16, 72), (272, 1096), (7168, 1024), (18_432, 2560)], ids=str)
+def test_an_adapter_and_the_swiglu_run_in_the_same_kernel(shape, rank):
+    x, weight, low, up = (
+        torch.randint(-4, 5, size, device="cuda").bfloat16() / 16
+        for size in ((64, shape[1]), shape, (64, rank), (shape[0], rank))
+    )
+    exact = (x.double() @ weight.double().T + low.double() @ up.double().T).bfloat16()
+    for rows in ROWS:
+        adapter = (low[:rows], up) if rank else None
+        assert torch.equal(testing.skinny_gemm(x[:rows], weight, adapter=adapter), exact[:rows])
+        gated = testing.skinny_gemm(x[:rows], weight, swiglu=True, adapter=adapter)
+        assert worst_row(gated, swiglu(exact[:rows].double())) < 2**-8
+
+
+@pytest.mark.parametrize("shape", [(272, 136), (1024, 3584), (12_352, 2560)], ids=str)
+def test_fp8_rounds_as_training_does(shape):
+    x, weight, residual, _ = make_inputs(64, shape[1], shape[0], "cuda")
+    exact = round_blocks(x, 1, 128) @ round_blocks(weight, 128, 128).T
+    for rows in ROWS:
+        wide = testing.skinny_gemm(x[:rows], weight, wide=True, fp8=True)
+        # Hopper adds up each run of FP8 products in about 14 bits.
+        assert worst_row(wide, exact[:rows]) < 5e-4
+    added = testing.skinny_gemm(x, weight, residual=residual, fp8=True)
+    assert float64.relative_error(added, exact + residual) < 0.003
+    gated = testing.skinny_gemm(x, weight, swiglu=True, fp8=True)
+    assert float64.relative_error(gated, swiglu(exact)) < 0.005
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+@pytest.mark.parametrize(
+    ("experts", "per_token"), [(4, 4), (61, 3), (256, 8), (1024, 10), (96, 32)]
+)
+def test_routing_takes_the_likeliest_and_the_lower_of_two_equals(experts, per_token, normalise):
+    logits = torch.randn(40, experts, device="cuda").mul(4).round() / 2
+    choices, weights = testing.route_top_k(logits, per_token, normalise, 2.5)
+    assert torch.equal(choices, logits.argsort(dim=1, descending=True, stable=True)[:, :per_token])
+    exact = logits.double().softmax(1).gather(1, choices)
+    exact /= exact.sum(1, keepdim=True) if normalise else 1
+    torch.testing.assert_close(weights.double(), 2.5 * exact, rtol=1e-5, atol=0)
+
+
+def test_a_row_of_nan_logits_gets_real_experts_and_nan_weights():
+    logits = torch.full((1, 64), torch.nan, device="cuda")
+    choices, weights = testing.route_top_k(logits, 4, True, 1.0)
+    assert choices.tolist() == [[0, 1, 2, 3]]
+    assert weights.isnan().all()
+
+
+@pytest.mark.parametrize("rows", ROWS[:5])
+@pytest.mark.parametrize("shape", [(5, 3, 72, 40), (24, 8, 2048, 512)], ids=str)
+def test_experts_of_a_few_rows(shape, rows):
+    experts, per_token, hidden, width = shape
+    gate_up = randn(experts, 2 * width, hidden) / hidden**0.5
+    down = randn(experts, hidden, width) / width**0.5
+    x, residual, shared, gate = (randn(rows, columns) for columns in (hidden, hidden, hidden, 8))
+    weights, choices = torch.rand(rows, experts, device="cuda").topk(per_token)
+
+    inner = swiglu(torch.einsum("rh,eoh->reo", x.double(), gate_up.double()))
+    outputs = torch.einsum("rei,ehi->reh", inner, down.double())
+    routed = (outputs.take_along_dim(choices[..., None], 1) * weights[..., None]).sum(1)
+    layer = x, choices, weights, gate_up, down
+    assert float64.relative_error(testing.skinny_experts(*layer, None, None, None), routed) < 0.006
+    exact = routed + residual + shared.double() * gate[:, :1].double().sigmoid()
+    whole = testing.skinny_experts(*layer, residual, shared, gate)
+    assert float64.relative_error(whole, exact) < 0.006
