@@ -1,11 +1,15 @@
 """A row's messages, from the spellings of other programs to the one that templates take."""
 
+import re
 from typing import Any
 
+from inphase import fields
+from inphase.field_names import MEDIA
 from inphase.files import Record, unwrapped
 from inphase.message_parts import Parts, content_text, function_calls, sorted_parts, tool_call
 from inphase.messages import brief
 from inphase.template import REASONING_KEYS, Message, Tools
+from inphase.turn_items import ITEM_TYPES, as_message, with_thoughts_joined
 from inphase.turn_weights import Needs, Ranges, settle_weights, weight_of
 
 # Templates skip a message whose role they do not know, without a word.
@@ -19,6 +23,7 @@ _OTHER_ROLES = {
     **dict.fromkeys((*_RESULTS, "ipython"), "tool"),
 }
 _KEYS = {"from": "role", "value": "content", "role": "role", "content": "content"}
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 def messages(record: Record, field: str, value: Any = None) -> list[Message]:
@@ -33,7 +38,30 @@ def messages(record: Record, field: str, value: Any = None) -> list[Message]:
         except Needs as fault:
             needs, got = fault.args
             raise record.error(field, f"message {number} needs {needs}, got {brief(got)}") from None
-    return chat
+    return with_thoughts_joined(chat)
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and (
+        any(key.strip().lower() in ("role", "from") for key in value)
+        or value.get("type") in ITEM_TYPES
+    )
+
+
+def without_repeat(
+    given: str | list[Message], answer: list[Message]
+) -> tuple[str | list[Message], list[Message]]:
+    """In TRL's preference sets, a reply may be the whole chat, with the prompt at its start."""
+    chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    own, first = (int(each[0]["role"] == "system") for each in (chat, answer))
+    end = first + len(chat) - own
+    asked, repeated = (
+        [(each["role"], each["content"].strip()) for each in part]
+        for part in (chat[own:], answer[first:end])
+    )
+    if not asked or asked != repeated or end == len(answer):
+        return given, answer
+    return [*(answer[:first] or chat[:own]), *chat[own:]], answer[end:]
 
 
 def alpaca_history(record: Record) -> list[Message]:
@@ -56,6 +84,12 @@ def wrapped_tools(tools: Tools) -> Tools:
     ]
 
 
+def take_tools(record: Record, chat: list[Message]) -> list[dict[str, Any]]:
+    """Removes those that messages carry, as DeepSeek's do, since few templates look there."""
+    holders = (Record(record.place, {"tools": x.pop("tools")}) for x in chat if "tools" in x)
+    return [tool for each in holders for tool in wrapped_tools(fields.tools(each)) or ()]
+
+
 def continued(start: Message, rest: Message) -> Message:
     """One turn, of which `start` is given to the model and `rest` is learnt."""
     given = len(start["content"])
@@ -73,7 +107,7 @@ def _append(chat: list[Message], item: object) -> None:
     if len(given) == 2 and given.get("role") in _ROLES and isinstance(given.get("content"), str):
         chat.append(given.copy())
         return
-    message = _respelt(given)
+    message = as_message(_respelt(given))
     if "role" not in message and (turns := _rounds(message)):
         for turn in turns:
             _append(chat, turn)
@@ -83,7 +117,12 @@ def _append(chat: list[Message], item: object) -> None:
         raise Needs(f'a "role" out of {", ".join(_ROLES)}', message.get("role", given))
     message["role"] = _OTHER_ROLES.get(role, role)
     if role in _CALLERS:
-        message["tool_calls"] = function_calls(message.pop("content", None))
+        calls = message.pop("content", None)
+        if isinstance(calls, str):
+            if thought := _THOUGHT.match(calls):  # LLaMA-Factory lets a call begin with one
+                message["reasoning_content"], calls = thought[1].strip(), calls[thought.end() :]
+            calls = calls.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
+        message["tool_calls"] = function_calls(calls)
     elif "function_call" in message and not message.get("tool_calls"):
         message["tool_calls"] = function_calls(message.pop("function_call"))
     results = _settle(message)
@@ -126,7 +165,7 @@ def _settle(message: Message) -> list[Message]:
         raise Needs('a list of objects as its "tool_calls"', calls)
     if calls := [*parts.calls, *map(tool_call, calls)]:
         message["tool_calls"] = calls
-    if message.get("audio") or message.get("images"):
+    if any(map(message.get, MEDIA)):
         raise Needs("to be text (images, audio and video are not supported)", list(message))
     if not isinstance(stated := message.get("reasoning_content", ""), str | list):
         raise Needs('text as its "reasoning_content"', stated)
@@ -164,6 +203,8 @@ def _add_calls(turn: Message, calling: Message) -> None:
         whole: Ranges = [(0, len(turn["content"]), before)]
         turn.setdefault("content_weights", whole)
         turn["loss_weight"] = weight
+    if thought := calling.get("reasoning_content"):
+        turn["reasoning_content"] = f"{turn.get('reasoning_content', '')}\n{thought}".lstrip("\n")
     turn["tool_calls"] = turn.get("tool_calls", []) + calling["tool_calls"]
 
 

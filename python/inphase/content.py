@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase import chats, fields
-from inphase.field_names import CHATS, FULL_ANSWERS, MASKS, MEDIA, SHORT_ANSWERS, SYSTEMS
+from inphase.field_names import (
+    CHATS,
+    CHOICES,
+    FULL_ANSWERS,
+    MASKS,
+    MEDIA,
+    SHORT_ANSWERS,
+    SYSTEMS,
+    TOKEN_WEIGHTS,
+)
 from inphase.files import Record, unwrapped
 from inphase.forms import ALPACA, SHAREGPT, TEXT, TOKEN_IDS, VERL, Form, Recogniser, missing
 from inphase.messages import brief
@@ -13,7 +22,7 @@ from inphase.null_keys import is_filled, without_nulls
 from inphase.template import Message, Tools
 from inphase.text_options import TextOptions
 from inphase.token_rows import read_tokens
-from inphase.turn_weights import weight_of
+from inphase.turn_weights import row_weight, weight_of
 
 _USUAL_LABELS = {"instruction": "output", "question": "answer", "problem": "answer"}
 _TRUTHS = ("true", "false")
@@ -35,6 +44,7 @@ class Content:
     segments: list[tuple[str, float]] | None = None  # texts for no template, with their weights
     ids: list[int] | None = None  # in place of all text
     weights: list[float] | None = None  # of each id's loss
+    weight: float = 1  # of the whole row's
 
 
 class ContentReader:
@@ -59,6 +69,7 @@ class ContentReader:
         content = Content(stored, record, form, self._imitates, label)
         if form.has_extras:
             self._refuse_untrainable(record, form)
+            content.weight = row_weight(record) if self._imitates else 1
         if form.name == TOKEN_IDS:
             content.ids, weights = read_tokens(record, self._vocab_size, self._imitates)
             content.weights = weights if self._imitates else None
@@ -71,6 +82,8 @@ class ContentReader:
             self._find_answer(content)
         else:
             self._take_off_answer(content)
+        if content.tools:
+            self._refuse_unseen_tools(content)
         if label is not None and form.label_field == "label":
             self._refuse_verdict(content)
         return content
@@ -103,9 +116,21 @@ class ContentReader:
         if record.fields.get("kto_tag") is not None:
             raise record.error("kto_tag", "marks a row for KTO, which is not supported")
         if self._imitates and form.name != TOKEN_IDS:
-            for name in MASKS:
-                if unwrapped(record.fields.get(name)):
-                    raise record.error(name, 'is a mask of tokens, and needs their "input_ids"')
+            for name in (*MASKS, *TOKEN_WEIGHTS):
+                if unwrapped(record.fields.get(name)) not in (None, []):
+                    raise record.error(name, 'weighs single tokens, and needs their "input_ids"')
+
+    def _refuse_unseen_tools(self, content: Content) -> None:
+        """A prompt that was rendered beforehand names its tools itself."""
+        text = content.given
+        if not isinstance(text, str) or isinstance(content.answer, list) or self._wraps_strings():
+            return
+        if not all(name and name in text for name in fields.tool_names(content.tools)):
+            raise content.record.error(
+                "tools",
+                "are not in the prompt, and no chat template is applied to write them; "
+                "apply one, or remove the field",
+            )
 
     def _refuse_verdict(self, content: Content) -> None:
         """Beside a reply, a label of true or false says whether that reply is a good one."""
@@ -131,6 +156,9 @@ class ContentReader:
         is_chat = isinstance(value, list) or field == "messages" or form.name == SHAREGPT
         if is_chat:
             value = unwrapped(value)
+        variables = fields.template_variables(record) if form.has_extras else {}
+        if "tools" in variables:  # as in TRL, they take the place of the row's
+            record = Record(record.place, record.fields | {"tools": variables.pop("tools")})
         tools = fields.tools(record) if form.has_extras else None
         if (is_chat or tools) and is_filled([value, content.label], tools):
             value, tools = without_nulls(value), without_nulls(tools)
@@ -139,8 +167,13 @@ class ContentReader:
         if form.has_extras:
             is_bare = form.name == SHAREGPT or record.fields.get("tools") is None
             content.tools = chats.wrapped_tools(tools) if is_bare else tools
-            content.variables = fields.template_variables(record)
             content.given = self._with_earlier_turns(record, form, content.given)
+            if variables.pop("continue_final_message", False) and isinstance(content.given, list):
+                content.given[-1]["prefix"] = True
+            content.variables = variables or None
+        if isinstance(content.given, list) and (more := chats.take_tools(record, content.given)):
+            own = content.tools or []
+            content.tools = own + [tool for tool in more if tool not in own]
 
     def _with_earlier_turns(
         self, record: Record, form: Form, given: str | list[Message]
@@ -201,11 +234,18 @@ class ContentReader:
         label = content.label
         if isinstance(label, str) and label.startswith(("{'role'", "{'content'", "{'from'")):
             label = unwrapped(label)  # one message, in a table's cell
-        label = [label] if _is_message(label) else label
-        if form.label_field and isinstance(label, list) and label and _is_message(label[0]):
-            content.answer = chats.messages(record, form.label_field, label)
-        else:
-            content.answer = self.label_text(content)
+        label = [label] if chats.is_message(label) else label
+        if form.label_field and isinstance(label, list) and label and chats.is_message(label[0]):
+            answer = chats.messages(record, form.label_field, label)
+            content.given, content.answer = chats.without_repeat(chat, answer)
+            return
+        text = self.label_text(content)
+        _refuse_index(content, text)
+        if (
+            thought := fields.optional_text(record, "reasoning_content")
+        ) and "</think>" not in text:
+            text = f"<think>\n{thought.strip()}\n</think>\n\n{text}"
+        content.answer = text
 
     def _is_whole(self, form: Form) -> bool:
         """Whether a chat that ends in another's turn is all there is, and no prompt to a label."""
@@ -220,8 +260,17 @@ def label_field(content: Content) -> str:
     return form.prompt_field if content.label_is_a_turn else form.label_field or "label"
 
 
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and any(key.strip().lower() in ("role", "from") for key in value)
+def _refuse_index(content: Content, answer: str) -> None:
+    """Sets count their choices from 0 or from 1, and a row does not say which."""
+    for name in content.form.context_fields if answer.isdecimal() else ():
+        listed = fields.choices(content.record, name) if name in CHOICES else None
+        places = map(str, range(len(listed) + 1)) if listed else ()
+        if listed and answer in places and answer not in (*listed, *listed.values()):
+            raise content.record.error(
+                label_field(content),
+                f'is {answer}, the place of one of the "{name}"; to learn it, give its letter or '
+                "its text",
+            )
 
 
 def _begins_reply(content: Content, last: Message) -> bool:
@@ -237,7 +286,11 @@ def _text(record: Record, form: Form) -> str:
     text = fields.label_text(value)
     if text is not None:
         for name in form.context_fields:
-            more = fields.context_text(record, name)
+            listed = fields.choices(record, name) if name in CHOICES else None
+            if listed is None:
+                more = fields.context_text(record, name)
+            else:
+                more = fields.choices_text(listed, text)
             # Beside a finished prompt, such a field may be what the prompt was made from.
             if more and ((form.name, name) == (ALPACA, "input") or more.strip() not in text):
                 text = f"{text}\n{more}" if text.strip() else more

@@ -3,7 +3,7 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -85,6 +85,7 @@ class _Findings:
 
     page: Page
     uses_template: bool
+    part_counts: dict[int, int]  # by index, of the rows that are learnt in several parts
 
 
 class _Task(ABC):
@@ -111,7 +112,8 @@ class _Task(ABC):
     def _encode_all(self, records: Iterable[Record]) -> Sequence[Example]:
         examples = []
         page = Page(self._longest)
-        for index, content in enumerate(map(self._read, records)):
+        contents = (part for record in records for part in self._read(record))
+        for index, content in enumerate(contents):
             example = self._example(content)
             if page.admit(index, content, example.length):
                 self._note(content, example.length, page)
@@ -123,12 +125,18 @@ class _Task(ABC):
     def _defer(self, records: Iterable[Record]) -> Sequence[Example]:
         bounds = LengthBounds(self._encoder, self._longest, lambda row: self._example(row).length)
         rows: list[bytes] = []
+        parts: dict[int, int] = {}
 
         def keep(piece: list[bytes], findings: _Findings) -> None:
             self._encoder.uses_template |= findings.uses_template
             self._ledger.add(findings.page)
-            left_out = findings.page.left_out
-            rows.extend(row for index, row in enumerate(piece) if index not in left_out)
+            counts = findings.part_counts
+            listed = ((row, n) for at, row in enumerate(piece) for n in range(counts.get(at, 1)))
+            for index, (row, part) in enumerate(listed):
+                if index not in findings.page.left_out:
+                    if part:
+                        parts[len(rows)] = part
+                    rows.append(row)
 
         def check_later(piece: list[bytes]) -> _Findings:
             return self._check(piece, bounds.branch())
@@ -140,19 +148,26 @@ class _Task(ABC):
         with closing(map_on_forks(check_later, pieces, fork_count())) as checked:
             for piece, findings in checked:
                 keep(piece, findings)
-        return EncodedOnDemand(rows, self._late_example)
+        return EncodedOnDemand(rows, parts, self._late_example)
 
     def _check(self, piece: list[bytes], bounds: LengthBounds) -> _Findings:
         page = Page(self._longest)
-        contents = map(self._read, map(unpacked, piece))
-        for index, (content, bound) in enumerate(bounds.of(contents)):
+        part_counts = {}
+
+        def contents() -> Iterator[Content]:
+            for index, parts in enumerate(map(self._read, map(unpacked, piece))):
+                if len(parts) > 1:
+                    part_counts[index] = len(parts)
+                yield from parts
+
+        for index, (content, bound) in enumerate(bounds.of(contents())):
             if page.admit(index, content, bound):
                 self._note(content, bound, page)
         page.close()
-        return _Findings(page, self._encoder.uses_template)
+        return _Findings(page, self._encoder.uses_template, part_counts)
 
-    def _late_example(self, record: Record) -> Example:
-        content = self._read(record)
+    def _late_example(self, record: Record, part: int) -> Example:
+        content = self._read(record)[part]
         example = self._example(content)
         if example.length > self._longest:
             raise InputError(
@@ -164,8 +179,6 @@ class _Task(ABC):
     def _note(self, content: Content, length: int, page: Page) -> None:
         """Of a row that is kept. In a deferred set, `length` is an upper bound."""
         place = content.record.place
-        for remark in self._encoder.remarks(content):
-            page.remarks.add(remark, place)
         if isinstance(content.label, str) and _FORMATTED_NUMBER.fullmatch(content.label):
             remark = "a label looks like a number that a spreadsheet formatted, and is kept as text"
             page.remarks.add(remark, place)
@@ -174,8 +187,8 @@ class _Task(ABC):
         self._ledger.remarks.say(self._name)
 
     @abstractmethod
-    def _read(self, record: Record) -> Content:
-        """Makes all the checks that are quick."""
+    def _read(self, record: Record) -> list[Content]:
+        """The rows that it becomes. Makes all the checks that are quick."""
 
     def _example(self, content: Content) -> Example:
         try:
@@ -205,7 +218,7 @@ class _Prompts(_Task):
         self._max_new_tokens = max_new_tokens
         self._label_rule = label_rule
 
-    def _read(self, record: Record) -> Content:
+    def _read(self, record: Record) -> list[Content]:
         content = self._reader.read(record)
         metadata = _metadata(content)
         try:
@@ -218,7 +231,7 @@ class _Prompts(_Task):
                 check(text)
             except InputError as error:
                 raise content.record.error(label_field(content), str(error)) from None
-        return content
+        return [content]
 
     def _encode(self, content: Content) -> Example:
         record = content.record
@@ -253,11 +266,13 @@ class _Targets(_Task):
         max_length = _max_length(encoder)
         super().__init__(name, encoder, max_length, f"more tokens than --max-length {max_length}")
 
-    def _read(self, record: Record) -> Content:
-        return self._encoder.target_reader.read(record)
+    def _read(self, record: Record) -> list[Content]:
+        return self._encoder.by_rounds(self._encoder.target_reader.read(record))
 
     def _encode(self, content: Content) -> Example:
         tokens, weights = self._encoder.encode_targets(content, self._longest)
+        if content.weight != 1:
+            weights = [content.weight * weight for weight in weights]
         # Nothing comes before the first token to predict it from.
         mask = [0, *map(bool, weights[1:])]
         row = Row(tokens, mask) if set(weights) <= {0, 1} else Row(tokens, mask, weights=weights)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from inphase._engine import InputError
+from inphase.fields import tool_names
 from inphase.template import REASONING_KEYS, ChatTemplate, Message, Tools
 
 # Private-use characters, which survive `trim` and `tojson` and which no chat holds.
@@ -100,12 +101,24 @@ class Dialect:
         return None
 
     @cached_property
-    def forgets_reasoning(self) -> bool:
+    def doubles_thoughts(self) -> bool:
+        """Whether it puts an empty thought before a text that has one."""
+        thinking = turn("assistant", "<think>\nT\n</think>\n\nA")
+        text = self.attempt([turn("user", QUESTION), thinking])
+        return text.partition(QUESTION)[2].count("</think>") > 1
+
+    def forgets_reasoning(self, has_tools: bool) -> bool:
         """Whether reasoning is left out once the user has spoken again."""
+        return self._forgets_reasoning[has_tools]
+
+    @cached_property
+    def _forgets_reasoning(self) -> list[bool]:
+        """Without tools, and with them: DeepSeek's then keeps it."""
         thinking = turn("assistant", f"<think>\n{REPLY}\n</think>\n\nA")
         if self.reasoning_key:
             thinking = turn("assistant", "A", reasoning_content=REPLY)
-        return not self._writes([turn("user", "Q"), thinking, turn("user", "And?")])
+        chat = [turn("user", "Q"), thinking, turn("user", "And?")]
+        return [not self._writes(chat, tools) for tools in (None, _tools())]
 
     def _spelt(self, message: Message) -> Message:
         if "reasoning_content" in message and self.reasoning_key:
@@ -199,10 +212,8 @@ def _with_calls_spelt(message: Message, as_text: bool, as_none: bool) -> Message
 
 def _describes(chat: Sequence[Message], tools: list[dict[str, Any]]) -> bool:
     """Some sets spell the tools out in the system turn, and list them beside it."""
-    functions = (tool.get("function", tool) for tool in tools)
-    names = [each.get("name") if isinstance(each, dict) else None for each in functions]
     system = chat[0]["content"] if chat[0]["role"] == "system" else ""
-    return all(f'"{name}"' in system or f"'{name}'" in system for name in names)
+    return all(f'"{name}"' in system or f"'{name}'" in system for name in tool_names(tools))
 
 
 def _refuse(part: str) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,12 +11,14 @@ from inphase import chats
 from inphase._engine import InputError
 from inphase.content import Content, ContentReader
 from inphase.dialect import Dialect
-from inphase.files import read_text
+from inphase.files import Record, read_text
+from inphase.rounds import split_chat, thinking_rounds
 from inphase.source import ModelSource
 from inphase.template import ChatTemplate, Message, Tools
 from inphase.text_options import TextOptions
+from inphase.thoughts import has_reasoning
 from inphase.tokenizer import UNCOUNTED, Tokenizer
-from inphase.turn_spans import TargetWriter, has_reasoning
+from inphase.turn_spans import TargetWriter
 from inphase.turn_weights import is_trained
 
 _EDGE = 64  # characters, more than any special token has
@@ -37,6 +39,8 @@ class Encoder:
     def __init__(self, source: ModelSource, options: TextOptions) -> None:
         self.source = source
         self.options = options
+        if "tools" in (options.chat_template_kwargs or {}):
+            raise InputError('--chat-template-kwargs cannot set "tools"; give each row its own')
         self.own_template = read_text(options.chat_template) if options.chat_template else None
         self.prompt_reader, self.target_reader = (
             ContentReader(options, source.info.vocab_size, imitates, self._wraps_strings)
@@ -114,6 +118,8 @@ class Encoder:
         ]
 
     def learns_nothing(self, content: Content) -> bool:
+        if not content.weight:
+            return True
         if content.weights is not None:
             return not any(content.weights[1:])
         if content.segments is not None:
@@ -122,24 +128,24 @@ class Encoder:
             return False
         return not any(map(is_trained, reversed(content.answer or self._chat(content))))
 
-    def remarks(self, content: Content) -> list[str]:
-        """On the parts of a row that the model is not shown, as it would not be when it is used."""
-        if content.ids is not None or (isinstance(content.given, str) and not content.tools):
-            return []
-        if self._is_plain(content):
-            return ['no chat template is applied to write the "tools"'] if content.tools else []
-        if not content.imitates or len(content.given) + len(content.answer or "") < 4:
-            return []
+    def by_rounds(self, content: Content) -> list[Content]:
+        """A row to imitate, as several if the template would forget some of its reasoning."""
+        if not isinstance(content.answer or content.given, list):
+            return [content]
         chat = self._chat(content)
-        turns = self._trained_turns(content, chat)
-        if thinking := [index for index in turns[:-1] if has_reasoning(chat[index])]:
-            is_past = any(each["role"] == "user" for each in chat[thinking[0] : turns[-1]])
-            if is_past and self._format_of(content.tools, content.variables)[0].forgets_reasoning:
-                return [
-                    "reasoning before the last question is not trained, as the chat template "
-                    "leaves it out (to train it, give each round a row of its own),"
-                ]
-        return []
+        turns = self._trained_turns(content, chat) if any(map(has_reasoning, chat[:-1])) else []
+        if not turns or not (rounds := thinking_rounds(chat, turns)):
+            return [content]
+        with _blaming(content):
+            dialect, _ = self._format_of(content.tools, content.variables)
+        if not dialect.forgets_reasoning(bool(content.tools)):
+            return [content]
+        parts = split_chat(chat, turns, rounds)
+        record, rows = content.record, []
+        for number, part in enumerate(parts, start=1):
+            own = Record(f"{record.place} (part {number})", record.fields) if parts[1:] else record
+            rows.append(replace(content, record=own, given=part, answer=None, continues=False))
+        return rows
 
     def repeats(self, content: Content) -> int:
         """How many times the row's text is written out."""

@@ -11,19 +11,26 @@ PROMPTS = (
 )
 SHORT_ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer")
 FULL_ANSWERS = ("completion", "response", "output", "solution")
-OTHER_ANSWERS = ("target", "targets", "answer_key")
-SYSTEMS = ("system", "system_prompt")
+OTHER_ANSWERS = ("target", "targets", "answer_key", "generation", "content")
+SYSTEMS = ("system", "system_prompt", "system_message", "instructions")
 TOOLS = ("tools", "functions")
 
 # Every one of these that a row has counts.
-CONTEXTS = ("input", "context")
-VARIABLES = ("chat_template_kwargs", "enable_thinking")
-MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+QUESTIONS = ("question", "problem", "query")  # beside an instruction
+CHOICES = ("choices", "options")
+CONTEXTS = ("input", "context", "article", "passage", *CHOICES)
+VARIABLES = (
+    *("chat_template_kwargs", "enable_thinking"),
+    *("reasoning_effort", "continue_final_message"),
+)
+MASKS = ("loss_mask", "completion_mask", "assistant_masks", "response_mask")
 TOKEN_WEIGHTS = ("loss_weights", "loss_scale")
-TOKEN_FIELDS = ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS, *TOKEN_WEIGHTS)
+LABELS = ("labels", "shift_labels")
+TOKEN_FIELDS = (*LABELS, "attention_mask", "position_ids", "seq_lengths", *MASKS, *TOKEN_WEIGHTS)
 MEDIA = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
 OTHERS = (
     *("input_ids", "label", "kto_tag", "max_new_tokens", "metadata"),
+    *("loss_weight", "reasoning_content"),
     *("history", "reward_model", "extra_info", "data_source"),
 )
 KNOWN = frozenset(PROMPTS + SHORT_ANSWERS + FULL_ANSWERS + OTHER_ANSWERS + SYSTEMS + TOOLS).union(

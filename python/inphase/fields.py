@@ -1,7 +1,9 @@
 """The fields of a data row: each checked, and brought to one form."""
 
 import json
+import re
 from decimal import Decimal
+from string import ascii_uppercase
 from typing import Any
 
 from inphase.field_names import TOOLS
@@ -52,23 +54,52 @@ def segments(record: Record, field: str) -> list[tuple[str, float]]:
     return [(each["text"], float(each["label"])) for each in value]
 
 
-def template_variables(record: Record) -> dict[str, Any] | None:
+def template_variables(record: Record) -> dict[str, Any]:
     given = unwrapped(record.fields.get("chat_template_kwargs")) or {}
     if not isinstance(given, dict):
         raise record.error("chat_template_kwargs", f"must be an object, got {brief(given)}")
     variables = {name: value for name, value in given.items() if value is not None}
-    if (thinks := record.fields.get("enable_thinking")) is not None:
-        word = str(thinks).strip().lower()
-        if word not in ("true", "false", "1", "0"):
-            raise record.error("enable_thinking", f"must be true or false, got {brief(thinks)}")
-        variables["enable_thinking"] = word in ("true", "1")
-    return variables or None
+    for name in ("enable_thinking", "continue_final_message"):
+        if (switch := record.fields.get(name)) is not None:
+            word = str(switch).strip().lower()
+            if word not in ("true", "false", "1", "0"):
+                raise record.error(name, f"must be true or false, got {brief(switch)}")
+            variables[name] = word in ("true", "1")
+    if effort := optional_text(record, "reasoning_effort"):
+        variables["reasoning_effort"] = effort
+    return variables
+
+
+def choices(record: Record, field: str) -> dict[str, str] | None:
+    """By their letters, from a list, an object, or ARC's two lists. None if they are one text."""
+    value = unwrapped(record.fields[field])
+    if isinstance(value, dict) and isinstance(value.get("label"), list):
+        texts = value["text"] if isinstance(value.get("text"), list) else []
+        value = dict(zip(map(str, value["label"]), texts, strict=False)) or value
+    elif isinstance(value, list) and len(value) <= len(ascii_uppercase):
+        value = dict(zip(ascii_uppercase, value, strict=False))
+    if not isinstance(value, dict) or any(len(letter) != 1 for letter in value):
+        return None
+    found = {letter: label_text(text) for letter, text in value.items() if text is not None}
+    return None if None in found.values() else {k: str(text) for k, text in found.items()}
+
+
+def choices_text(listed: dict[str, str], question: str) -> str:
+    """A line for each, unless the question lists them. It may well name them all in passing."""
+    marked = [re.match(rf"\(?{re.escape(letter)}[).:]", text) for letter, text in listed.items()]
+    is_listed = all(marked) or all(
+        re.search(rf"(?m)(\b{re.escape(letter)}[).:]|^\W*\d*\W)\s*{re.escape(text)}", question)
+        for letter, text in listed.items()
+    )
+    if is_listed and all(text in question for text in listed.values()):
+        return ""
+    return "\n".join(text if all(marked) else f"{key}. {text}" for key, text in listed.items())
 
 
 def context_text(record: Record, field: str) -> str:
     """One text, or a list of passages."""
     value = record.fields[field]
-    if field == "context" and isinstance(value, str) and value.startswith(("['", '["', "[]")):
+    if field != "input" and isinstance(value, str) and value.startswith(("['", '["', "[]")):
         value = unwrapped(value)
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return "\n".join(value)
@@ -139,6 +170,11 @@ def tools(record: Record) -> Tools:
     if name == "tools":
         raise record.error(name, f"must be a list of objects, got {brief(value)}")
     return None  # "functions" also names source code in sets for programming
+
+
+def tool_names(listed: Tools) -> list[str]:
+    functions = (tool.get("function", tool) for tool in listed or ())
+    return [str(each.get("name", "")) if isinstance(each, dict) else "" for each in functions]
 
 
 def label_text(label: object) -> str | None:

@@ -14,7 +14,8 @@ ALPACA, SHAREGPT, TOKEN_IDS, VERL = "Alpaca", "ShareGPT", "token ids", "verl"
 TEXT = "text"
 # The fields, besides a prompt and a label, that bear on a row's tokens.
 _OF_CHATS = {*field_names.TOOLS, *field_names.SYSTEMS, *field_names.VARIABLES, "history"}
-_EXTRAS = {*_OF_CHATS, *field_names.MEDIA, *field_names.MASKS, "kto_tag"}
+_EXTRAS = {*_OF_CHATS, *field_names.MEDIA, *field_names.MASKS, *field_names.TOKEN_WEIGHTS}
+_EXTRAS |= {"kto_tag", "loss_weight"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +30,10 @@ class Form:
     def used(self, imitates: bool, has_label: bool) -> set[str]:
         """The fields that are read, as the row spells them."""
         used = {self.prompt_field, *self.context_fields, *field_names.MEDIA, "metadata"}
-        if not imitates:
-            used.add("max_new_tokens")
+        used.add("loss_weight" if imitates else "max_new_tokens")
         if has_label and self.label_field:
             used.add(self.label_field)
+            used.update(["reasoning_content"] if imitates else [])
         if self.name == TOKEN_IDS:
             used.update(field_names.TOKEN_FIELDS if imitates else ["attention_mask"])
         elif self.name != TEXT:
@@ -69,10 +70,9 @@ class Recogniser:
         named = (options.prompt_key, "input_ids", "messages")
         answers = FULL_ANSWERS + SHORT_ANSWERS if imitates else SHORT_ANSWERS + FULL_ANSWERS
         self._prompts = ("input_ids", *PROMPTS) if options.prompt_key == "prompt" else named
+        others = (name for name in field_names.OTHER_ANSWERS if name != folded(options.prompt_key))
         self._labels = (
-            ("label", *answers, *field_names.OTHER_ANSWERS)
-            if options.label_key == "label"
-            else (options.label_key,)
+            ("label", *answers, *others) if options.label_key == "label" else (options.label_key,)
         )
         self._readings: dict[tuple[str, ...], _Reading] = {}
 
@@ -141,7 +141,9 @@ class Recogniser:
 
     def _form(self, prompt: str, label: str | None, spellings: dict[str, str]) -> Form:
         is_recognised = self._options.prompt_key == "prompt" and prompt not in CHATS
-        contexts = [name for name in field_names.CONTEXTS if is_recognised and name in spellings]
+        questions = field_names.QUESTIONS if prompt == "instruction" else ()
+        added = (*questions, *field_names.CONTEXTS) if is_recognised else ()
+        contexts = [name for name in added if name in spellings]
         others = tuple(name for name in contexts if name not in (prompt, label))
         has_extras = not _EXTRAS.isdisjoint(spellings)
         return Form(self._name(prompt, label), prompt, label, spellings, others, has_extras)

@@ -10,7 +10,7 @@ from inphase.template import Message
 from inphase.turn_weights import Needs, Ranges, stated_weight
 
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
-_REASONING_TYPES = ("reasoning", "reasoning_text", "thinking")
+_REASONING_TYPES = ("reasoning", "reasoning_text", "summary_text", "thinking")
 _TEXT_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
 
 

@@ -5,6 +5,7 @@ arguments that no call had. A row that was written by hand may mean its nulls, s
 only from a row that shows the signs of having been filled.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 _MAY_BE_NULL_IN_A_SCHEMA = ("default", "const")
@@ -17,7 +18,30 @@ def without_nulls(value: Any) -> Any:
 
 
 def is_filled(chats: list[Any], tools: Any) -> bool:
-    return _has_stray_null(tools) or any(map(_chat_is_filled, chats))
+    if _has_stray_null(tools) or any(map(_chat_is_filled, chats)):
+        return True
+    return bool(tools) and any(_has_stray_argument(call, tools) for call in _functions(chats))
+
+
+def _functions(value: Any) -> Iterator[dict[str, Any]]:
+    """Of all the calls or tools within a value."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _functions(item)
+    elif isinstance(value, dict):
+        if isinstance(function := value.get("function", value), dict) and "role" not in value:
+            yield function
+        yield from _functions(value.get("tool_calls"))
+
+
+def _has_stray_argument(call: dict[str, Any], tools: Any) -> bool:
+    """A null for a parameter that the tool does not have."""
+    if not isinstance(arguments := call.get("arguments"), dict):
+        return False
+    nulls = {key for key, value in arguments.items() if value is None}
+    schemas = (x.get("parameters") for x in _functions(tools) if x.get("name") == call.get("name"))
+    declared = (each.get("properties") for each in schemas if isinstance(each, dict))
+    return bool(nulls) and any(isinstance(each, dict) and nulls - each.keys() for each in declared)
 
 
 def _chat_is_filled(chat: Any) -> bool:

@@ -1,7 +1,7 @@
 """The rows of a large set, held at about their size in the file."""
 
 import marshal
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -36,12 +36,16 @@ def unpacked(row: bytes) -> Record:
 
 
 class EncodedOnDemand(Sequence[T]):
-    def __init__(self, rows: list[bytes], encode: Callable[[Record], T]) -> None:
+    """A row that is learnt in parts is listed once for each, and `parts` has their numbers."""
+
+    def __init__(
+        self, rows: list[bytes], parts: Mapping[int, int], encode: Callable[[Record, int], T]
+    ) -> None:
         self._length = len(rows)
 
         @lru_cache(maxsize=4096)  # a step asks for its rows again, for their rewards
         def encoded(index: int) -> T:
-            return encode(unpacked(rows[index]))
+            return encode(unpacked(rows[index]), parts.get(index, 0))
 
         self._encoded = encoded
 
@@ -51,4 +55,4 @@ class EncodedOnDemand(Sequence[T]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self._encoded(each) for each in range(len(self))[index]]
-        return self._encoded(index)
+        return self._encoded(range(len(self))[index])

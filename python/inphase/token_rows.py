@@ -5,23 +5,26 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from inphase import fields
-from inphase.field_names import MASKS, TOKEN_WEIGHTS
+from inphase.field_names import LABELS, MASKS, TOKEN_WEIGHTS
 from inphase.files import Record, unwrapped
 from inphase.messages import brief
 
 _IGNORED = -100  # transformers' label for a token that is not trained
 _BITS = (0, 1, "0", "1")
-_PER_TOKEN = ("input_ids", "labels", "attention_mask", *MASKS, *TOKEN_WEIGHTS)
+_PER_TOKEN = ("input_ids", *LABELS, "attention_mask", *MASKS, *TOKEN_WEIGHTS)
 
 
 def read_tokens(record: Record, vocab_size: int, imitates: bool) -> tuple[list[int], list[float]]:
     """The ids without padding, and the factor of each one's loss."""
     ids = fields.token_ids(record, vocab_size)
     weights: list[float] = [1] * len(ids)
-    for name in ("labels", *MASKS, *TOKEN_WEIGHTS):
-        if record.fields.get(name) is None or not (imitates or name in ("labels", *MASKS[1:])):
+    for name in (*LABELS, *MASKS, *TOKEN_WEIGHTS):
+        if record.fields.get(name) is None or not (imitates or name in (*LABELS, *MASKS[1:])):
             continue
-        factors = _labelled(record, ids) if name == "labels" else _factors(record, name, len(ids))
+        if name in LABELS:
+            factors = _labelled(record, name, ids)
+        else:
+            factors = _factors(record, name, len(ids))
         weights = [weight * factor for weight, factor in zip(weights, factors, strict=True)]
         if not imitates and not factors[0] and any(factors):
             raise record.error(name, "marks a reply within the ids, so the row is one for SFT")
@@ -107,13 +110,13 @@ def _factors(record: Record, name: str, length: int) -> list[float]:
     return list(map(int, values))
 
 
-def _labelled(record: Record, ids: list[int]) -> list[float]:
-    labels = _column(record, "labels", len(ids))
+def _labelled(record: Record, name: str, ids: list[int]) -> list[float]:
+    labels = _column(record, name, len(ids))
+    rule = f"its token's own id or {_IGNORED}, and is not shifted"
+    if shift := int(name == "shift_labels"):
+        labels, rule = [_IGNORED, *labels[:-1]], f"the next token's id or {_IGNORED}"
     for index, (label, token) in enumerate(zip(labels, ids, strict=True)):
         if label not in (_IGNORED, token) and index:  # nothing predicts the first token
-            raise record.error(
-                "labels",
-                f"has {brief(label)} at index {index}, where the id is {token}; a label is its "
-                f"token's own id or {_IGNORED}, and is not shifted",
-            )
+            problem = f"has {brief(label)} at index {index - shift}, where the id is {token}"
+            raise record.error(name, f"{problem}; a label is {rule}")
     return [int(label != _IGNORED) for label in labels]

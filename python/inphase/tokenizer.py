@@ -19,6 +19,7 @@ from inphase.messages import first_line
 UNCOUNTED = 2**62  # stands for the length of a text that is far longer than any limit
 _PIECE_LENGTH = 2**16
 _MOST_IDS_FROM_A_CUT = 64  # a cut through a special token leaves its letters
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
@@ -32,16 +33,19 @@ class Tokenizer:
         # A file saved in mid-use remembers these, and would cut or pad rows without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._config = self._read("special_tokens_map.json") | self._read("tokenizer_config.json")
+        self._config = self._read("tokenizer_config.json")
+        if "added_tokens_decoder" in self._config:
+            self._add_tokens(self._config["added_tokens_decoder"])
+        else:  # as in transformers, only an older folder's map counts, and it comes first
+            self._config |= self._read("special_tokens_map.json")
 
     @property
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, which templates use as variables."""
-        texts = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in self._config.items()
-            if name.endswith("_token")
-        }
+        named = {name: token for name, token in self._config.items() if name.endswith("_token")}
+        if isinstance(extra := self._config.get("extra_special_tokens"), dict):
+            named |= extra
+        texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in named.items()}
         return {name: text for name, text in texts.items() if isinstance(text, str)}
 
     @property
@@ -138,6 +142,17 @@ class Tokenizer:
             held = {str(x.get("name")): x.get("template") for x in held if isinstance(x, dict)}
         named = held if isinstance(held, dict) else {"default": held}
         return {name: text for name, text in named.items() if isinstance(text, str)}
+
+    def _add_tokens(self, by_id: Any) -> None:
+        """Those that only the config lists. transformers gives them the next ids, in order."""
+        try:
+            for _, token in sorted(by_id.items(), key=lambda pair: int(pair[0])):
+                if self._tokenizer.token_to_id(token["content"]) is None:
+                    flags = {name: token[name] for name in _TOKEN_FLAGS if name in token}
+                    self._tokenizer.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            path = self._folder / "tokenizer_config.json"
+            raise InputError(f'{path}: "added_tokens_decoder" must map ids to tokens') from None
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         utf8_size(text)

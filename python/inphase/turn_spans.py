@@ -8,9 +8,9 @@ from os.path import commonprefix
 from inphase._engine import InputError
 from inphase.dialect import QUESTION, REPLY, Dialect, turn
 from inphase.template import REASONING_KEYS, Message, Tools
+from inphase.thoughts import END_THINK, THINK, has_reasoning, inlined, keyed, said_once
 from inphase.turn_weights import RANGE_KEYS, Ranges, weight_of
 
-_THINK, _END_THINK = "<think>", "</think>"
 _WORD = re.compile(r"\w+", re.ASCII)  # no template escapes these
 
 
@@ -22,23 +22,18 @@ class TargetWriter:
         """The chat's text, and the ranges of it that the given turns train, with their weights.
 
         Templates are made for showing a model its past, so many cut reasoning out of a turn. The
-        turns of the last round that lose theirs are written as the model would have written them.
+        turns that lose theirs are written as the model would have written them.
         """
         dialect = self._dialect
         chat = self.prepared(chat, turns)
         text = dialect.render(chat, tools)
         spans = {index: self._span(text, chat, tools, index) for index in turns}
-        last_round = max((i for i, each in enumerate(chat) if each["role"] == "user"), default=0)
-        lossy = [
-            index
-            for index, (start, end) in spans.items()
-            if index > last_round and _lost_part(chat[index], text[start:end], True)
-        ]
+        lossy = [i for i, (start, end) in spans.items() if _lost_part(chat[i], text[start:end])]
         if any(map(has_reasoning, (chat[index] for index in lossy))):
             text, spans = self._written_out(chat, tools, turns, lossy)
         ranges: Ranges = []
         for index, (start, end) in spans.items():
-            if part := _lost_part(chat[index], text[start:end], index > last_round):
+            if part := _lost_part(chat[index], text[start:end]):
                 raise InputError(
                     f"the chat template drops {part} from message {index + 1}, which is trained; "
                     "change the message, or give another template by --chat-template"
@@ -49,15 +44,16 @@ class TargetWriter:
         return text, _joined(ranges)
 
     def prepared(self, chat: list[Message], turns: Sequence[int]) -> list[Message]:
-        """With trained reasoning where the template can write it."""
-        thinking = [index for index in turns if has_reasoning(chat[index])]
-        if not thinking:
-            return chat
-        if thinking[-1] == turns[-1] and self._dialect.forgets_reasoning:
-            later = (i for i in range(turns[-1] + 1, len(chat)) if chat[i]["role"] == "user")
-            chat = chat[: next(later, None)]  # a question with no trained reply would cost it
-        if self._dialect.reasoning_key is None:
-            return [_inlined(each) if i in thinking else each for i, each in enumerate(chat)]
+        """With reasoning where the template can write it, in one thought for each turn."""
+        dialect, chat = self._dialect, list(chat)
+        for index, message in enumerate(chat):
+            if message["role"] != "assistant" or not has_reasoning(message):
+                continue
+            message = said_once(message)
+            if dialect.reasoning_key is None:
+                chat[index] = inlined(message) if index in turns else message
+            else:
+                chat[index] = keyed(message) if dialect.doubles_thoughts else message
         return chat
 
     def _written_out(
@@ -75,7 +71,7 @@ class TargetWriter:
             written += text[reached:start]
             reply, reached = text[start:end], end
             if index in lossy and QUESTION in reply:
-                own = _inlined(chat[index])["content"]
+                own = inlined(chat[index])["content"]
                 written, own = self._opened(written, own, marked[:index], tools)
                 reply = own + reply.partition(QUESTION)[2]
             spans[index] = len(written), len(written) + len(reply)
@@ -87,17 +83,17 @@ class TargetWriter:
     ) -> tuple[str, str]:
         """The text before a reply as it is when the model is asked, and what the model adds."""
         asked = self._dialect.render(earlier, tools, asks=True)
-        if asked.rstrip().endswith(_END_THINK):
+        if asked.rstrip().endswith(END_THINK):
             raise InputError(
                 "it has reasoning, but the chat template has thinking switched off; switch it on "
                 'by --chat-template-kwargs, as in {"enable_thinking": true} or {"thinking": true}'
             )
-        if not asked.rstrip().endswith(_THINK):
+        if not asked.rstrip().endswith(THINK):
             return before, reply
-        opening = asked[asked.rindex(_THINK) :]
+        opening = asked[asked.rindex(THINK) :]
         if not before.endswith(opening):
             before = re.sub(r"(<think>\s*)?(</think>\s*)?\Z", "", before, count=1) + opening
-        return before, reply.lstrip().removeprefix(_THINK).lstrip("\n")
+        return before, reply.lstrip().removeprefix(THINK).lstrip("\n")
 
     def _span(self, text: str, chat: list[Message], tools: Tools, index: int) -> tuple[int, int]:
         """How a turn is rendered depends on its neighbours: Qwen drops reasoning before the last
@@ -132,8 +128,8 @@ class TargetWriter:
         opening = before.rfind(header) if header else -1
         is_near = opening >= 0 and before[opening + len(header) :] in gaps
         if is_near and text.startswith(before[:opening] + header):
-            closed = header + _END_THINK  # as DeepSeek's asks for a reply with no thought
-            given = (generation_prompt, *([] if header.endswith(_THINK) else [closed]), header)
+            closed = header + END_THINK  # as DeepSeek's asks for a reply with no thought
+            given = (generation_prompt, *([] if header.endswith(THINK) else [closed]), header)
             return opening + len(next(each for each in given if text.startswith(each, opening)))
         asked = self._dialect.attempt(earlier, tools, asks=True)
         is_open = asked != self._dialect.attempt(earlier, tools)
@@ -172,41 +168,25 @@ class TargetWriter:
         return REPLY in self._dialect.attempt(chat)
 
 
-def has_reasoning(message: Message) -> bool:
-    return bool(message.get("reasoning_content")) or _END_THINK in message["content"]
-
-
-def _inlined(message: Message) -> Message:
-    """With its reasoning at the start of its text, as a model writes it."""
-    if not message.get("reasoning_content"):
-        return message
-    opening = f"{_THINK}\n"
-    thought = f"{opening}{message['reasoning_content']}\n{_END_THINK}\n\n"
-    ranges = [
-        (start + len(before), end + len(before), factor)
-        for key, before in (("reasoning_weights", opening), ("content_weights", thought))
-        for start, end, factor in message.get(key, ())
-    ]
-    kept = {k: x for k, x in message.items() if k not in (*REASONING_KEYS, "reasoning_weights")}
-    return kept | {"content": thought + message["content"], "content_weights": ranges}
-
-
-def _lost_part(message: Message, written: str, with_reasoning: bool) -> str | None:
+def _lost_part(message: Message, written: str) -> str | None:
     """Templates may trim a text, or respell the tags of its thought."""
-    *thoughts, answer = message["content"].split(_END_THINK)
-    thoughts = [*"".join(thoughts[:1]).split(_THINK), *thoughts[1:]]
-    if not _holds(written, answer.split(_THINK)):
+    *thoughts, answer = message["content"].split(END_THINK)
+    thoughts = [*"".join(thoughts[:1]).split(THINK), *thoughts[1:]]
+    if not _holds(written, answer.split(THINK)):
         return "the text"
     reasoning = [message.get("reasoning_content", ""), *thoughts]
-    if with_reasoning and not all(_holds(written, [each]) for each in reasoning):
+    if not all(_holds(written, [each, *answer.split(THINK)]) for each in reasoning if each):
         return "the reasoning"
     functions = [call["function"] for call in message.get("tool_calls", ())]
     names = [word for each in functions for word in _WORD.findall(each["name"])]
     if not _holds(written, names):
         return "a tool call"
-    arguments = (each["arguments"] for each in functions if isinstance(each["arguments"], dict))
-    keys = {key for each in arguments for key in each if _WORD.fullmatch(key)}
-    return None if all(key in written for key in keys) else "a tool call's arguments"
+    for arguments in (each["arguments"] for each in functions):
+        pairs = arguments.items() if isinstance(arguments, dict) else [("", arguments)]
+        texts = (f"{key} {value}" if isinstance(value, str) else key for key, value in pairs)
+        if not all(_holds(written, _WORD.findall(text)) for text in texts):
+            return "a tool call's arguments"
+    return None
 
 
 def _holds(text: str, pieces: list[str]) -> bool:
@@ -241,13 +221,11 @@ def _weighted(message: Message, text: str, start: int, end: int, index: int) -> 
         if not whole.strip() or not any(message.get(each) for each in RANGE_KEYS.values()):
             continue
         # The start of a thought may lie in the generation prompt, before the turn's own text.
-        stripped = whole.strip().removeprefix(_THINK).lstrip()
+        stripped = whole.strip().removeprefix(THINK).lstrip()
         at = text.rfind(stripped, start, reached)
         if text_key == "content" and "tool_calls" in message:  # their arguments may repeat it
-            at = (
-                text.find(stripped, start + text[start:end].find(_END_THINK) + 1) if at >= 0 else at
-            )
-        if at < 0 and message.get(key) and (text_key == "content" or _END_THINK in text[start:end]):
+            at = text.find(stripped, start + text[start:end].find(END_THINK) + 1) if at >= 0 else at
+        if at < 0 and message.get(key) and (text_key == "content" or END_THINK in text[start:end]):
             raise InputError(
                 f"the chat template rewrites message {index + 1}, so its weighted parts cannot be "
                 'found; give its reasoning as "reasoning_content"'

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from inphase.files import unwrapped
+from inphase.files import Record, unwrapped
+from inphase.messages import brief
 from inphase.template import Message
 
 Ranges = list[tuple[int, int, float]]
@@ -41,6 +42,15 @@ def stated_weight(holder: dict[str, Any], keys: Sequence[str] = _OF_A_REPLY) -> 
     """The product of those of the keys that a message or a part of one has."""
     factors = [_factor(key, holder[key]) for key in keys if holder.get(key) is not None]
     return math.prod(factors) if factors else None
+
+
+def row_weight(record: Record) -> float:
+    try:
+        weight = stated_weight(record.fields, ["loss_weight"])
+    except Needs as fault:
+        problem = f"must be a number from 0 to a million, got {brief(fault.args[1])}"
+        raise record.error("loss_weight", problem) from None
+    return 1 if weight is None else weight
 
 
 def settle_weights(message: Message, of_parts: dict[str, Ranges]) -> None:

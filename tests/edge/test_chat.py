@@ -86,13 +86,13 @@ def test_only_what_follows_the_generation_prompt_is_trained(learn, template, exp
 
 
 @pytest.mark.parametrize("template", QWEN_THINKING)
-def test_reasoning_that_the_template_drops_is_not_trained(learn, template):
-    first = assistant("<think>\nold idea\n</think>\n\nA1")
+def test_the_template_may_drop_the_reasoning_of_an_untrained_turn(learn, template):
+    first = assistant("<think>\nold idea\n</think>\n\nA1", weight=0)
     second = assistant("A2", reasoning_content="new idea")
     text, trained = learn(template, [user("Q1"), first, user("Q2"), second])
     assert "old idea" not in text
     opening = "" if template == "qwen3_5_think" else "<think>\n"
-    assert trained == ["A1<|im_end|>", f"{opening}new idea\n</think>\n\nA2<|im_end|>"]
+    assert trained == [f"{opening}new idea\n</think>\n\nA2<|im_end|>"]
 
 
 @pytest.mark.parametrize("template", WITH_TOOLS)

@@ -50,6 +50,7 @@ def varied_rows(count):
         lambda: {"prompt": text(), "label": text()},
         lambda: {"messages": [user(text()), assistant(text(), reasoning_content=text())]},
         lambda: {"messages": [user(text()), assistant(text())] * rng.randint(1, 3)},
+        lambda: {"messages": [user(text()), assistant(text(), reasoning_content=text())] * 3},
         lambda: {"input_ids": [9] * rng.randint(2, 1500)},
         tool_chat,
     ]

@@ -10,8 +10,10 @@ from edge_support import assistant, make_encoder, user, write_model_files
 from inphase import InputError
 from inphase.dialect import Dialect
 from inphase.files import Record
+from inphase.rounds import split_chat, thinking_rounds
 from inphase.template import ChatTemplate
 from inphase.turn_spans import TargetWriter
+from inphase.turn_weights import is_trained
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -30,6 +32,8 @@ CALLING = [user("Ask1"), assistant("", tool_calls=[CALL]), RESULT, assistant("Re
 THINKING = [
     [user("Ask1"), assistant("Reply2", reasoning_content="Idea")],
     [user("Ask1"), assistant("<think>Idea</think>Reply2")],
+    [user("Ask1"), assistant("<think>Idea</think>Reply2", reasoning_content="Idea")],
+    [user("Ask1"), assistant("<think>Idea</think>Reply2", reasoning_content="")],
 ]
 
 
@@ -53,7 +57,7 @@ def test_a_published_template(path):
 
     def write(chat, tools=None):
         dialect.refuse_losses(chat, tools)
-        turns = [index for index, each in enumerate(chat) if each["role"] == "assistant"]
+        turns = [index for index, each in enumerate(chat) if is_trained(each)]
         text, ranges = writer.write(chat, tools, turns)
         trained = [text[start:end] for start, end, _ in ranges]
         assert len(trained) == len(turns)
@@ -79,13 +83,17 @@ def test_a_published_template(path):
         ):
             assert [each.strip() for each in trained] == [text[a:b].strip() for a, b in blocks]
 
-    for chat in THINKING:
+    for chat in (*THINKING, THINKING[0] + THINKING[1]):
+        turns = range(1, len(chat), 2)
+        rounds = thinking_rounds(chat, turns) if dialect.forgets_reasoning(False) else []
         try:
-            _, (reply,) = write(chat)
+            replies = [each for part in split_chat(chat, turns, rounds) for each in write(part)[1]]
         except InputError as error:
             assert "thinking switched off" in str(error)
         else:
-            assert re.search("Idea.*Reply2", reply, re.DOTALL)
+            assert len(replies) == len(turns)
+            assert all(re.search("Idea.*Reply2", reply, re.DOTALL) for reply in replies)
+            assert all(x.count("Idea") == 1 >= x.count("</think>") for x in replies)
 
     theirs, _ = of_transformers(source, CALLING, TOOLS)
     is_whole = theirs and all(word in theirs for word in ("A city.", "Oslo", "Sunny"))
@@ -130,4 +138,32 @@ def test_the_template_is_the_one_that_transformers_picks(in_config, files, tools
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         [user("Q")], tools=tools, add_generation_prompt=True
     )
+    assert encoder.encode_prompt(content).tokens == expected["input_ids"]
+
+
+def added(content):
+    return {"content": content, "special": True, "normalized": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_map"),
+    [
+        ({}, {"eos_token": "<|eot_id|>"}),
+        ({"bos_token": None}, {"bos_token": {"content": "<|endoftext|>"}}),
+        ({"added_tokens_decoder": {}}, {"eos_token": "<|eot_id|>", "pad_token": "<|eot_id|>"}),
+        ({"extra_special_tokens": {"turn_token": "<|eot_id|>"}}, {}),
+        ({"added_tokens_decoder": {"270": added("<b>"), "269": added("<a>")}}, {}),
+    ],
+)
+def test_special_tokens_are_those_that_transformers_reads(settings, in_map, tmp_path):
+    template = (
+        "{{ bos_token }}<a>{{ messages[0].content }}<b>{{ eos_token ~ pad_token ~ turn_token }}"
+    )
+    folder = write_model_files(tmp_path / "model", template)
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    (folder / "special_tokens_map.json").write_text(json.dumps(in_map))
+    encoder = make_encoder(folder)
+    content = encoder.prompt_reader.read(Record("", {"prompt": "Q"}))
+    expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template([user("Q")])
     assert encoder.encode_prompt(content).tokens == expected["input_ids"]

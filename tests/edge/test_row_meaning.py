@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 
 import inphase
 import pytest
@@ -79,6 +80,7 @@ CALLING = chat(
     tools=[{"type": "function", "function": ADD}],
 )
 CALL_TEXTS = [json.dumps(call(a=n)["function"]) for n in (1, 2)]
+CHOOSING = "x or y?\nA. x\nB. y"
 THINKING = chat(user("Q"), assistant("A", reasoning_content="T"))
 
 
@@ -93,6 +95,56 @@ def calling(*middle, **more):
         ({"question": "I", "context": ["B", "C"], "answer": 1}, {"prompt": "I\nB\nC", "label": 1}),
         ({"prompt": "I", "input": "C", "output": "A"}, {"prompt": "I\nC", "label": "A"}),
         ({"prompt": "C? I", "context": "C?", "label": "A"}, {"prompt": "C? I", "label": "A"}),
+        ({"article": "C", "question": "I", "answer": "A"}, {"prompt": "I\nC", "label": "A"}),
+        ({"instruction": "I", "question": "C", "answer": "A"}, {"prompt": "I\nC", "label": "A"}),
+        ({"prompt": "Q", "generation": "A"}, {"prompt": "Q", "label": "A"}),
+        *(
+            ({"question": "x or y?", "answer": "B"} | choices, {"prompt": CHOOSING, "label": "B"})
+            for choices in (
+                {"choices": ["x", "y"]},
+                {"choices": "['x' 'y']"},
+                {"choices": {"text": ["x", "y"], "label": ["A", "B"]}},
+                {"options": {"A": "x", "B": "y", "C": None}},
+                {"options": ["A. x", "B. y"]},
+                {"options": ["x", "y"], "question": CHOOSING},
+            )
+        ),
+        ({"input": "Q", "reasoning_content": "T", "content": "A"}, THINKING),
+        (
+            {"instructions": "S", "input": "Q", "output": "A"},
+            chat(SYSTEM, user("Q"), assistant("A")),
+        ),
+        (chat(user("Q"), assistant("T", channel="analysis"), assistant("A")), THINKING),
+        (
+            {
+                "input": [user([{"type": "input_text", "text": "Q"}])],
+                "output": [
+                    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "T"}]},
+                    assistant([{"type": "output_text", "text": "A"}], type="message"),
+                ],
+            },
+            THINKING,
+        ),
+        (
+            calling(
+                assistant("So"),
+                *(
+                    {"type": "function_call", "name": "add", "arguments": f'{{"a": {n}}}'}
+                    for n in (1, 2)
+                ),
+                {"type": "function_call_output", "call_id": "c", "output": "R"},
+            ),
+            CALLING,
+        ),
+        (
+            calling({"from": "function_call", "value": f"<think>\nT\n</think>\n{CALL_TEXTS[0]}"}),
+            calling(assistant("", reasoning_content="T", tool_calls=[call(a=1)])),
+        ),
+        (CALLING | {"tools": None, "chat_template_kwargs": {"tools": CALLING["tools"]}}, CALLING),
+        (
+            chat(SYSTEM | {"tools": [ADD]}, *CALLING["messages"]),
+            CALLING | chat(SYSTEM, *CALLING["messages"]),
+        ),
         ({"system": "S", "question": "Q", "answer": "A"}, chat(SYSTEM, user("Q"), assistant("A"))),
         (
             chat(user("Q"), assistant("A"), system_prompt="S", images=[]),
@@ -173,6 +225,11 @@ DETAIL = [{"begin_offset": 2, "end_offset": 3, "train": True}]
     ("row", "ending"),
     [
         (chat(user("Q"), assistant("A", loss_weight=0.5)), f"⟦A{END}⟧0.5\n"),
+        (chat(user("Q"), assistant("A", weight=4), loss_weight=0.5), f"⟦A{END}⟧2.0\n"),
+        (
+            chat(user("Q"), assistant("T", channel="analysis", weight=0), assistant("A")),
+            f"⟦<think>\n⟧T⟦\n</think>\n\nA{END}⟧\n",
+        ),
         (chat(user("Q"), assistant("A", loss=True, loss_scale=2)), f"⟦A{END}⟧2.0\n"),
         (
             chat(user("Q") | {"train": True}, assistant("A", train=False)),
@@ -233,13 +290,44 @@ def test_reasoning_that_a_template_would_cut_is_trained(template, reply, ending,
     assert ending in learnt(chat(user("Q"), reply), template)
 
 
+def test_a_thought_in_the_text_keeps_its_weights_where_the_template_wants_a_key(learnt):
+    parts = [text_part("<think>\nx", train=False), text_part("y\n</think>\n\nA")]
+    shown = learnt(chat(user("Q"), assistant([*parts, text_part("B", train=False)])), "qwen3_8")
+    assert shown.endswith(f"assistant\n<think>\nx⟦y\n</think>\n\nA⟧B⟦{END}⟧\n")
+
+
 def test_a_question_after_the_last_reply_does_not_cost_its_reasoning(learnt):
     assert learnt(chat(*THINKING["messages"], user("And?")), "qwen3") == learnt(THINKING, "qwen3")
 
 
-def test_reasoning_of_earlier_rounds_is_counted(learnt, capsys):
-    learnt(chat(*THINKING["messages"] * 2), "qwen3")
-    assert "reasoning before the last question is not trained" in capsys.readouterr().err
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_thinking_2507"])
+def test_a_round_whose_reasoning_would_be_forgotten_is_a_row_of_its_own(
+    template, folders, tmp_path
+):
+    messages = [
+        *(user("Q1"), assistant("<think>\nT1\n</think>\n\nA1")),
+        *(user("Q2"), assistant("A2", reasoning_content="T2", weight=0)),
+        *(user("Q3"), assistant("A3", reasoning_content="T3")),
+    ]
+    data = targets(write_rows(tmp_path / "a", [chat(*messages)]), folders(template))
+    oracle = PreTrainedTokenizerFast.from_pretrained(folders(template))
+    for row, end in zip(data.rows, (2, 6), strict=True):
+        assert row.tokens == oracle.apply_chat_template(messages[:end])["input_ids"]
+        asked = oracle.apply_chat_template(messages[: end - 1], add_generation_prompt=True)
+        given = len(asked["input_ids"])
+        assert row.loss_mask == [0] * given + [1] * (len(row.tokens) - given - 1) + [0]
+        assert f"T{end // 2}" in oracle.decode(row.tokens[given:])
+    assert [each.place[-12:] for each in data.examples] == ["a:1 (part 1)", "a:1 (part 2)"]
+
+
+@pytest.mark.parametrize(
+    ("template", "first"),
+    [("qwen2_5", "<think>T</think>A"), ("qwen3", "<think>\n\n</think>\n\nA"), ("qwen3", "A")],
+)
+def test_a_chat_that_loses_no_reasoning_stays_whole(template, first, learnt):
+    assert (
+        learnt(chat(user("Q"), assistant(first), *THINKING["messages"]), template).count("⟦") == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -271,6 +359,12 @@ def test_a_row_sets_its_own_template_variables(more, folders, tmp_path):
         ({"input_ids": [9, 10], "position_ids": [0, 5]}, "qwen3", "must count up"),
         (chat(user("Q"), assistant("A"), user("Q"), chosen="B"), "qwen3", "--label-key chosen"),
         (chat(user("Q"), assistant("A", reasoning_content={})), "qwen3", 'its "reasoning_content"'),
+        (chat(user("Q"), assistant("A"), loss_scale=[0, 1]), "qwen3", 'needs their "input_ids"'),
+        (chat(user("Q"), assistant("A"), loss_weight=-1), "qwen3", '"loss_weight" must be'),
+        (chat(user("Q") | {"image": "a.png"}, assistant("A")), "qwen3", "images, audio and video"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "qwen3", "give its letter"),
+        ({"input_ids": [9, 10], "response_mask": [1]}, "qwen3", "has 1 entries"),
+        ({"prompt": "Q", "label": "A", "tools": [ADD]}, None, "are not in the prompt"),
         (CALLING, "llama3", "does not write tools"),
         (CALLING | {"tools": None}, "smollm2", "does not write tool calls"),
         (
@@ -292,6 +386,38 @@ def test_the_chosen_reply_is_learnt_when_it_is_named(learnt):
     assert text.count("⟦") == 1 and text.endswith(f"⟦B{END}⟧\n")
 
 
+@pytest.mark.parametrize("prompt", ["Q", [user("Q")], [SYSTEM, user("Q")]])
+def test_a_prompt_that_the_chosen_chat_repeats_is_used_once(prompt, learnt):
+    row = {"prompt": prompt, "chosen": [user("Q"), assistant("A")]}
+    assert learnt(row, label_key="chosen") == learnt({"prompt": prompt, "label": "A"})
+
+
+def test_a_rendered_prompt_may_have_its_tools_beside_it(learnt):
+    assert learnt({"prompt": "Use add.", "label": "A", "tools": [ADD]}, None) == f"Use add.⟦A{END}⟧"
+
+
+def test_tools_among_the_options_variables_are_not_passed_over(model_dir):
+    with pytest.raises(InputError, match='cannot set "tools"'):
+        make_encoder(model_dir, chat_template_kwargs={"tools": [ADD]})
+
+
+@pytest.mark.parametrize("mask", [{"shift_labels": [-100, 11, -100]}, {"response_mask": [0, 0, 1]}])
+def test_other_masks_of_ids(mask, model_dir, tmp_path):
+    (row,) = targets(
+        write_rows(tmp_path / "a", [{"input_ids": [9, 10, 11]} | mask]), model_dir
+    ).rows
+    assert row.loss_mask == [0, 0, 1]
+
+
+def test_a_template_that_cuts_an_arguments_value_is_refused(tmp_path):
+    source = published_template("qwen3").replace(
+        "arguments | tojson", "arguments | tojson | truncate(40)"
+    )
+    row = chat(user("Q"), assistant("", tool_calls=[call(a="a long way " * 9 + "to Oslo")]))
+    with pytest.raises(InputError, match="drops a tool call's arguments"):
+        targets(write_rows(tmp_path / "a", [row]), write_model_files(tmp_path / "m", source))
+
+
 def test_a_true_or_false_answer_is_still_an_answer(learnt):
     assert learnt({"question": "Q", "label": True}).endswith(f"⟦true{END}⟧\n")
 
@@ -304,6 +430,14 @@ def test_a_reply_goes_on_with_the_turn_that_a_prompt_ends_in(template, folders, 
     oracle = PreTrainedTokenizerFast.from_pretrained(folders(template))
     expected = oracle.apply_chat_template(begun, continue_final_message=True)["input_ids"]
     assert (example.label, example.row.tokens) == (12, expected)
+
+
+def test_a_row_may_ask_to_continue_its_final_message(folders, tmp_path):
+    begun = [user("Q"), assistant("Step 1:")]
+    path = write_rows(tmp_path / "a", [chat(*begun, continue_final_message=True)])
+    oracle = PreTrainedTokenizerFast.from_pretrained(folders("qwen2_5"))
+    expected = oracle.apply_chat_template(begun, continue_final_message=True)["input_ids"]
+    assert prompts(path, folders("qwen2_5")).rows[0].tokens == expected
 
 
 def test_a_stated_answer_outranks_a_chats_last_turn(folders, tmp_path):
@@ -374,7 +508,7 @@ def test_ids_to_be_answered_lose_their_padding_and_may_hold_no_reply(model_dir, 
 @pytest.mark.parametrize(
     "template", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "deepseek_r1_distill"]
 )
-def test_random_chats_train_their_chosen_words_and_no_other(template, learnt):
+def test_random_chats_train_their_chosen_words_and_no_other(template, folders, tmp_path):
     """Each word is unique, and says whether it is to be trained."""
     rng, numbers = random.Random(template), itertools.count()
 
@@ -382,6 +516,9 @@ def test_random_chats_train_their_chosen_words_and_no_other(template, learnt):
         return (
             f"{'YES' if is_trained else 'NO'}{next(numbers)}{rng.choice(['.', 'é', '😀', '<b>'])}"
         )
+
+    def marks(text, kind="YES|NO"):
+        return sorted(re.findall(rf"(?:{kind})\d+", text))
 
     for _ in range(20):
         messages, rounds = [], rng.randint(1, 3)
@@ -392,14 +529,14 @@ def test_random_chats_train_their_chosen_words_and_no_other(template, learnt):
                 reply["content"] = [
                     text_part(words(x) + "\n", train=x) for x in (True, False, True)
                 ]
-            if not left and rng.random() < 0.6:
-                reply[rng.choice(["reasoning", "reasoning_content", "thinking"])] = words(True)
+            if rng.random() < 0.6:
+                reply[rng.choice(["reasoning", "reasoning_content", "thinking"])] = words(on)
             messages += [user(words(False)), reply]
-        shown = learnt(chat(*messages), template)
-        trained = "".join(part.partition("⟧")[0] for part in shown.split("⟦")[1:])
-        assert "NO" not in trained
-        assert trained.count("YES") == shown.count("YES") == json.dumps(messages).count("YES")
-        assert shown.count("NO") == json.dumps(messages).count("NO")
+        rows = targets(write_rows(tmp_path / "a", [chat(*messages)]), folders(template)).rows
+        trained = [token for row in rows for token in itertools.compress(row.tokens, row.loss_mask)]
+        said = json.dumps([each["content"] for each in messages])
+        assert marks(byte_tokenizer().decode(trained)) == marks(json.dumps(messages), "YES")
+        assert set(marks(said)) <= set(marks(byte_tokenizer().decode(rows[-1].tokens)))
 
 
 @pytest.mark.parametrize("read", [prompts, targets])

@@ -1,5 +1,6 @@
 """A set gives the same tokens from whichever format `datasets` wrote it to."""
 
+import json
 import random
 
 import pytest
@@ -24,7 +25,7 @@ ARGUMENTS = {"n": 7, "text": "a 'b' \"c\"\n", "words": ["x", "y z"], "on": True,
 
 def random_rows(kind, rng):
     def text():
-        return "".join(rng.choices(["a", "é", " ", "\n", "'", '"', ",", "|", "\\", "]"], k=8)) + "."
+        return "".join(rng.choices([*"aé \n\r\t'\",|\\]", "\r\n"], k=8)) + "."
 
     def tool_chat(names):
         properties = {name: {"type": "string"} for name in names}
@@ -54,6 +55,7 @@ def random_rows(kind, rng):
         lambda: {"question": text(), "answer": text(), "system": text(), "enable_thinking": False},
         lambda: {"messages": [user(text()), assistant(text())] * rng.randint(1, 2)},
         lambda: {"text": text()},
+        lambda: {"question": text(), "choices": [text(), text(), text()], "answer": "B"},
     ]
     return [rng.choice(makers)() for _ in range(30)]
 
@@ -88,6 +90,37 @@ def test_a_prompt_of_several_turns_is_a_chat_in_every_format(model_dir, tmp_path
     for path in written(rows, tmp_path):
         (example,) = prompts(path, model_dir).examples
         assert (example.prompt, example.label) == (rows[0]["prompt"], "7")
+
+
+def test_values_of_several_types_may_share_a_column(model_dir, tmp_path):
+    replies = ['Say "é"\n', [{"type": "text", "text": "A"}], "7"]
+    rows = [{"messages": [user("Q"), assistant(reply)]} for reply in replies]
+    rows += [{"question": "Q", "answer": answer} for answer in ("a", 7, "b c")]
+    expected = [
+        each.tokens for each in targets(write_rows(tmp_path / "plain", rows), model_dir).rows
+    ]
+    for path in written(rows, tmp_path, on_mixed_types="use_json"):
+        assert [each.tokens for each in targets(path, model_dir).rows] == expected, path.name
+
+
+def test_a_text_in_quotes_keeps_them_in_a_table(model_dir, tmp_path):
+    rows = [{"prompt": [user('"Q"'), assistant("1")], "label": x} for x in ('"a"', "2", "b")]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
+    assert [record.fields for record in read_records(str(tmp_path / "a.csv"))] == rows
+
+
+def test_a_lone_call_does_not_get_the_arguments_of_the_other_rows(tmp_path):
+    folder = write_model_files(tmp_path / "model", published_template("qwen3"))
+
+    def row(name):
+        tool = {"name": name, "parameters": {"properties": {name: {"type": "integer"}}}}
+        calling = assistant("", tool_calls=[{"function": {"name": name, "arguments": {name: 1}}}])
+        return {"prompt": [user("Q")], "completion": [calling], "tools": json.dumps([tool])}
+
+    rows = [row("a"), row("b")]
+    expected = [each.tokens for each in targets(write_rows(tmp_path / "plain", rows), folder).rows]
+    for path in written(rows, tmp_path):
+        assert [each.tokens for each in targets(path, folder).rows] == expected, path.name
 
 
 def test_a_null_that_was_written_by_hand_is_kept(tmp_path):

@@ -24,6 +24,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _DATA_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".arrow")
 _COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+# In a table whose lines end in line feeds, a carriage return is part of a cell's text.
+_HEADER_OF_LINE_FEEDS = re.compile(rb"(?=.*\w)[^\r\n{\[]+\n")
 
 
 def data_suffix(name: str) -> str:
@@ -50,7 +52,8 @@ def file_records(name: str, path: str, prompt_key: str) -> Iterator[Record]:
 
                 yield from arrow_records(name, file)
             else:
-                yield from _text_records(name, text_chunks(name, file), prompt_key)
+                keeps_returns = bool(_HEADER_OF_LINE_FEEDS.match(file.peek()))
+                yield from _text_records(name, text_chunks(name, file, keeps_returns), prompt_key)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         cause = getattr(error, "strerror", None) or f"it is cut or corrupt ({first_line(error)})"
         raise InputError(f"cannot read {name}: {cause}") from None

@@ -9,6 +9,7 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.field_names import CHATS, KNOWN, folded, names_a_prompt
+from inphase.files.json_columns import with_json_columns_read
 from inphase.files.json_text import without_repeats
 from inphase.files.nested_text import unwrapped
 from inphase.files.record import Record
@@ -41,7 +42,8 @@ class _Header:
 def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     lines = itertools.chain.from_iterable(_lines_by_chunk(name, chunks))
-    top = _top_lines(lines)
+    stored_top = _top_lines(lines)
+    top = [line.replace("\r", "") for line in stored_top]
     separators = "\t" + _SEPARATORS if ".tsv" in name.lower() else _SEPARATORS
     candidates = [
         _header(index, line, separator)
@@ -59,8 +61,8 @@ def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator
             f"{name}: passed over {count(len(title), 'line')} above the header on line "
             f"{header.index + 1}, first {brief(title[0])}"
         )
-    body = itertools.chain(top[header.index + 1 :], lines)
-    yield from _records(name, header, _cell_rows(name, header, body))
+    body = itertools.chain(stored_top[header.index + 1 :], lines)
+    yield from with_json_columns_read(_records(name, header, _cell_rows(name, header, body)))
 
 
 def _chosen(candidates: list[_Header], top: list[str], prompt_key: str) -> _Header:
@@ -141,7 +143,7 @@ def _cell_rows(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tup
             return
         except csv.Error as error:
             # Many programs write TSV without any quoting, so a quote there can be plain text.
-            cells = taken[0].removesuffix("\n").split("\t")
+            cells = taken[0].rstrip("\r\n").split("\t")
             if header.separator != "\t" or len(taken) > 1 or len(cells) != len(header.names):
                 raise InputError(
                     f"{name}:{line}: a quoted cell does not end properly ({error}); "
@@ -188,6 +190,6 @@ def _value(name: str, cell: str) -> Any:
     if _OTHER_CHAT.match(cell) and folded(name) not in CHATS:
         chat = unwrapped(cell)
         turns = [unwrapped(turn) for turn in chat] if isinstance(chat, list) else [None]
-        if all(isinstance(turn, dict) and "role" in turn for turn in turns):
+        if all(isinstance(turn, dict) and turn.keys() & {"role", "type"} for turn in turns):
             return turns
     return cell or None

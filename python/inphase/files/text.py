@@ -35,7 +35,7 @@ def read_text(path: str | Path, limit: int = MAX_TEXT_LENGTH) -> str:
     return "".join(chunks)
 
 
-def text_chunks(name: str, file: io.BufferedReader) -> Iterator[str]:
+def text_chunks(name: str, file: io.BufferedReader, keeps_returns: bool = False) -> Iterator[str]:
     """The same text in pieces. It never seeks, so a pipe will do."""
     start = file.peek()
     for magic, kind in _BINARY_FORMATS.items():
@@ -45,7 +45,9 @@ def text_chunks(name: str, file: io.BufferedReader) -> Iterator[str]:
     encoding = next(marked, "utf-8")
     # Faults are let through as surrogates, which tells the line that they are on.
     errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder(encoding)(errors), translate=not keeps_returns
+    )
     invalid = f"not valid {encoding.upper()}; save the file as UTF-8"
     line, is_first, is_last = 1, True, False
     while not is_last:
