@@ -5,9 +5,11 @@ import json
 import math
 import threading
 from types import SimpleNamespace
+from typing import Literal
 
 import aiohttp
 import openai
+import pydantic
 import pytest
 from edge_support import assistant, make_encoder, published_template, user, write_model_files
 from inphase import InputError
@@ -137,6 +139,28 @@ def test_what_the_template_would_drop_is_refused(fields, message, tmp_path):
         Model(tmp_path, "smollm2").chat(**fields)
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"reasoning_effort": "low"}, "only switches thinking on or off"),
+        ({"tools": [{"type": "custom", "name": "f"}]}, 'of the type "function"'),
+    ],
+)
+def test_what_would_be_taken_for_something_else_is_refused(fields, message, qwen):
+    with pytest.raises(Refusal, match=message):
+        qwen.chat(**fields)
+
+
+def test_tools_within_a_message_are_the_requests(qwen):
+    system, tools = {"role": "system", "content": "S"}, [tool("f")]
+    within = {"messages": [system | {"tools": tools}, user("Q")]}
+    oracle = PreTrainedTokenizerFast.from_pretrained(qwen.folder)
+    assert qwen.chat(**within).prompt_text == oracle.apply_chat_template(
+        [system, user("Q")], tools=tools, add_generation_prompt=True, tokenize=False
+    )
+    assert qwen.choice('<tool_call>{"name": "f"}</tool_call>', **within)["message"]["tool_calls"]
+
+
 def test_the_most_likely_tokens_are_refused(qwen):
     with pytest.raises(Refusal, match="logprobs 1 asks for the most likely"):
         TextCompletion(qwen.served, {"prompt": "a", "logprobs": 1})
@@ -189,6 +213,48 @@ def test_the_openai_client_gets_each_familys_call(template, tmp_path):
         (call,) = answer.choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("f", arguments)
         assert answer.choices[0].finish_reason == "tool_calls"
+
+
+def test_a_strict_tool_is_called_only_as_its_schema_allows(qwen):
+    class Move(pydantic.BaseModel):
+        steps: int
+        way: Literal["up", "down"]
+
+    async def ask(url):
+        request = {"model": "m", "messages": [user("Q")]}
+        request["tools"] = [openai.pydantic_function_tool(Move)]
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+            plain = await client.chat.completions.parse(**request)
+            async with client.chat.completions.stream(**request) as stream:
+                return [x.choices[0].message for x in (plain, await stream.get_final_completion())]
+
+    def messages(**arguments):
+        qwen.reply = (
+            f"<tool_call>{json.dumps({'name': 'Move', 'arguments': arguments})}</tool_call>"
+        )
+        return qwen.while_serving(ask)
+
+    for message in messages(steps=2, way="up"):
+        assert message.tool_calls[0].function.parsed_arguments == Move(steps=2, way="up")
+    for wrong in ({"steps": 2}, {"steps": 2, "way": "left"}, {"steps": 2, "way": "up", "more": 1}):
+        for message in messages(**wrong):
+            assert (message.tool_calls or None, message.content) == (None, qwen.reply)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "dict"}, "no JSON Schema"),
+        ({"pattern": "("}, "no JSON Schema"),
+        ({"$ref": "other.json"}, "leads out of its schema"),
+    ],
+)
+def test_a_strict_schema_that_cannot_be_checked_is_refused(schema, message, qwen):
+    function = {"name": "f", "parameters": schema}
+    reply = '<tool_call>{"name": "f"}</tool_call>'
+    assert qwen.choice(reply, tools=[{"function": function}])["finish_reason"] == "tool_calls"
+    with pytest.raises(Refusal, match=message):
+        qwen.choice(reply, tools=[{"function": function | {"strict": True}}])
 
 
 def test_a_huge_prompt_holds_up_no_other_request(tmp_path):

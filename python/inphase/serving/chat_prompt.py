@@ -5,16 +5,21 @@ from typing import Any
 from inphase import chats
 from inphase.encoder import Encoder
 from inphase.files import Record
+from inphase.messages import brief
 from inphase.serving.reply_parts import opens_thought
 from inphase.serving.requests import Fields, Refusal
+from inphase.serving.strict_tools import check_schemas
 from inphase.template import Tools
+
+# These ask for no thought, or set no bound to it.
+_UNBOUNDED = (None, "none", "medium", "high", "xhigh", "max")
 
 
 class ChatPrompt:
     def __init__(self, fields: Fields, encoder: Encoder) -> None:
-        self.tools = _tools_of(fields)
         record = Record("the request", {"messages": None} | fields.values)
         messages = chats.messages(record, "messages")
+        self.tools = _tools_of(fields, chats.take_tools(record, messages))
         variables = dict(fields.get("chat_template_kwargs", dict, {}))
         if taken := variables.keys() & {"messages", "tools"}:
             raise Refusal(f"{min(taken)} belongs in the request, not in chat_template_kwargs")
@@ -38,6 +43,11 @@ class ChatPrompt:
             raise Refusal(
                 "reasoning_effort has no effect with this chat template and its variables"
             )
+        if effort not in _UNBOUNDED and self.text == render(documents | _thinking("high")):
+            raise Refusal(
+                f"reasoning_effort cannot be {brief(effort)}: this chat template only switches "
+                "thinking on or off"
+            )
         begun = messages[-1]["content"] if continues else ""
         is_open = begun.lstrip().startswith("<think>") and "</think>" not in begun
         self.is_thinking = is_open or opens_thought(self.text)
@@ -54,15 +64,19 @@ def _thinking(effort: str | None) -> dict[str, Any]:
     return switches | {"reasoning_effort": effort} if thinks else switches
 
 
-def _tools_of(fields: Fields) -> Tools:
+def _tools_of(fields: Fields, of_messages: list[dict[str, Any]]) -> Tools:
     tools = fields.get("tools", list, [])
     if not all(isinstance(tool, dict) for tool in tools):
         fields.refuse("tools", "a list of objects")
+    if any(tool.get("type") not in (None, "function") for tool in tools):
+        fields.refuse("tools", 'of the type "function"')
     wrapped = chats.wrapped_tools(tools) or []
+    wrapped += [tool for tool in of_messages if tool not in wrapped]
     if not all(
         isinstance(each["function"], dict) and "name" in each["function"] for each in wrapped
     ):
         fields.refuse("tools", "functions, each with a name")
+    check_schemas(wrapped)
     choice = fields.values.get("tool_choice", "auto")
     if choice not in ("auto", "none"):
         raise Refusal('tool_choice must be "auto" or "none": the sampler cannot force a call')

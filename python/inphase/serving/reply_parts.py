@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from inphase.serving.answer import unfinished_end
-from inphase.serving.tool_calls import READERS, Call, llama_calls
+from inphase.serving.strict_tools import fits
+from inphase.serving.tool_calls import READERS, Call, Read, llama_calls
 from inphase.template import Tools
 
 _THINK, _END_THINK = "<think>", "</think>"
@@ -61,6 +62,10 @@ def _without_start_of(markers: Iterable[str], text: str) -> str:
     return text[: len(text) - unfinished_end(text, markers)]
 
 
+def _allowed(read: Read, tools: Tools) -> Read:
+    return read if read and all(fits(c.name, c.arguments, tools) for c in read[0]) else None
+
+
 def _split_calls(
     text: str, tools: Tools, is_whole: bool, has_bare_calls: bool
 ) -> tuple[str, list[Call]]:
@@ -70,11 +75,11 @@ def _split_calls(
     if has_bare_calls and text.lstrip().startswith("{"):
         if not is_whole:
             return "", []
-        calls, text = llama_calls(text, tools, True) or ([], text)
+        calls, text = _allowed(llama_calls(text, tools, True), tools) or ([], text)
     while opening := _OPENING.search(text):
         content += text[: opening.start()]
         text = text[opening.end() :]
-        if read := READERS[opening[0]](text, tools, is_whole):
+        if read := _allowed(READERS[opening[0]](text, tools, is_whole), tools):
             calls, text = calls + read[0], read[1]
         elif is_whole:
             content += opening[0]
