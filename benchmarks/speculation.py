@@ -6,7 +6,9 @@ both kinds of step at published shapes, whose large vocabulary makes each guess 
 """
 
 import argparse
+import itertools
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -82,8 +84,18 @@ def measure(model: Model, prompts: list[Row], **settings: Any) -> tuple[float, f
 
 
 def step_milliseconds(model: Model, batch: int, **settings: Any) -> float:
-    seconds, _ = measure(model, [Row([token, 1]) for token in range(batch)], **settings)
-    return 1000 * seconds / model.sampler_stats()["decode_steps"]
+    """The median. Random weights repeat themselves when cold, so the text has guesses to give."""
+    times: list[float] = []
+
+    def note_time() -> bool:
+        times.append(time.perf_counter())
+        return False
+
+    options = SamplingOptions(max_new_tokens=REPLY_TOKENS, temperature=0.01, **settings)
+    replies = model.generate([Row([token] * 4) for token in range(batch)], options, note_time)
+    if settings and sum(reply.drafted for reply in replies) < batch * len(times):
+        print(f"Note: too few steps had guesses with {settings}")
+    return 1000 * statistics.median(b - a for a, b in itertools.pairwise(times))
 
 
 def time_steps(shape: str) -> None:
@@ -92,8 +104,11 @@ def time_steps(shape: str) -> None:
         model = Model(folder, "cuda", "bfloat16", 0, tuning=Tuning(has_predictor=True))
     for batch in BATCHES:
         plain = step_milliseconds(model, batch)
-        guessing = step_milliseconds(model, batch, speculate="mtp", draft_batch=batch)
-        print(f"| {shape} | {batch} | {plain:.2f} | {guessing:.2f} | {guessing / plain:.2f} |")
+        text, head = (
+            step_milliseconds(model, batch, speculate=method, draft_batch=batch) / plain
+            for method in ("ngram", "mtp")
+        )
+        print(f"| {shape} | {batch} | {plain:.2f} | {text:.2f} | {head:.2f} |")
 
 
 def main() -> None:
@@ -124,7 +139,7 @@ def main() -> None:
                 f"| {plain / always:.2f} | {plain / chosen:.2f} |"
             )
     if args.device == "cuda":
-        print("\n| Shape | Batch | Plain step, ms | With 3 guesses of the head | Ratio |")
+        print("\n| Shape | Batch | Plain step, ms | With 3 guesses from text | From the head |")
         print("|---|---|---|---|---|")
         for shape in ("qwen3.5-0.8b", "qwen3.5-4b"):
             time_steps(shape)

@@ -256,8 +256,12 @@ class Model:
         """`group_size` replies for each prompt, prompt by prompt. Ctrl-C interrupts it."""
     def converse(
         self, partner: Any, options: SamplingOptions, should_stop: Callable[[], bool]
-    ) -> None:
-        """Answer the rows of the first rank's `partner.converse(replies)` until it has none."""
+    ) -> float:
+        """Answer the first rank's episodes, and return the prefix cache's hit rate.
+
+        `partner.converse` gets replies by (episode, turn). It returns a list of such keys, each
+        with a new row, and the number of episodes that have not ended.
+        """
     def sampler_stats(self) -> dict[str, float]:
         """Of the latest `generate`: prefill_tokens, decode_steps, preemptions, cache_bytes."""
     def gradients(

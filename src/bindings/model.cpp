@@ -1,7 +1,9 @@
 #include "bindings/bindings.h"
+#include "bindings/conversation.h"
 #include "bindings/sampler_stats.h"
 #include "core/device.h"
 #include "core/error.h"
+#include "rl/conversation.h"
 #include "rl/replicas.h"
 #include "rl/run.h"
 #include "train/side_losses.h"
@@ -112,12 +114,9 @@ std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
   return sample_everywhere(policy, as_prompts(prompts), options, {stop_check(should_stop)}).replies;
 }
 
-void converse_with(Policy& policy, py::handle partner, const SamplingOptions& options,
-                   py::handle should_stop) {
-  const auto next = method<std::vector<Row>>(partner, "converse");
-  converse(
-      policy, options, [&](const std::vector<Reply>& replies) { return as_prompts(next(replies)); },
-      stop_check(should_stop));
+double converse_with(Policy& policy, py::handle partner, const SamplingOptions& options,
+                     py::handle should_stop) {
+  return converse(policy, options, conversation_with(partner), stop_check(should_stop));
 }
 
 void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {

@@ -1,5 +1,6 @@
 #include "rl/run.h"
 
+#include "bindings/conversation.h"
 #include "bindings/run_options.h"
 #include "checkpoint/history.h"
 
@@ -54,8 +55,7 @@ bool run_with_hooks(Run& run, py::handle object) {
     connect(hooks.drop_episodes, episodes, "drop");
     connect(hooks.publish_weights, object, "publish_weights");
     if (!hooks.publish_weights) {
-      hooks.converse = [next = method<std::vector<Row>>(episodes, "converse")](
-                           const std::vector<Reply>& replies) { return as_prompts(next(replies)); };
+      hooks.converse = conversation_with(episodes);
     }
   }
   const py::gil_scoped_release no_gil;

@@ -1,6 +1,7 @@
 #include "ops/gemm.h"
 
 #include "core/error.h"
+#include "ops/batch_invariance.h"
 #include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
@@ -26,7 +27,8 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
       return cuda::project(x, weight, residual, numerics);
     }
   }
-  if (numerics == Numerics::kExact ? cpu::takes(x) : prefer_cpu_kernel(x)) {
+  const bool needs_one_order = numerics == Numerics::kExact || BatchInvariantCpuGemms::are_on();
+  if (needs_one_order ? cpu::takes(x) : prefer_cpu_kernel(x)) {
     return cpu::product(x, weight.t(), residual);
   }
   require(numerics == Numerics::kFast || x.is_cpu(),

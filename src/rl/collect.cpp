@@ -1,19 +1,15 @@
 #include "rl/collect.h"
 
-#include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
 #include <atomic>
 #include <condition_variable>
-#include <future>
 
 #include "core/error.h"
+#include "rl/sampling_thread.h"
 
 namespace inphase {
 namespace {
-
-constexpr std::chrono::milliseconds kStopPollInterval(20);
 
 struct FinishedGroup {
   int64_t prompt;
@@ -80,11 +76,8 @@ std::vector<Reply> generate_overlapped(Sampler& sampler, const std::vector<Promp
           },
       .has_enough = [&] { return enough.load(); },
   };
-  const at::Device device = sampler.device();
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  std::future<std::vector<Reply>> sampling = std::async(std::launch::async, [&] {
+  std::future<std::vector<Reply>> sampling = start_sampling_thread(sampler.device(), [&] {
     const auto close = c10::make_scope_exit([&] { queue.close(); });
-    const c10::StreamGuard guard(stream);
     return sampler.generate(prompts, options, relay);
   });
   // On an exception this ends the sampling, and then the future waits for its thread.

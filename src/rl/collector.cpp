@@ -1,5 +1,6 @@
 #include "rl/collector.h"
 
+#include "rl/conversation.h"
 #include "rl/replicas.h"
 #include "rl/stopwatch.h"
 
@@ -16,8 +17,10 @@ std::vector<const Group*> first_of(const std::deque<Group>& groups, int64_t coun
   return pointers;
 }
 
-Prompt as_prompt(const Group& group) {
-  Prompt prompt = {group.prompt, group.max_new_tokens};
+Prompt as_prompt(const Group& group, const ReplyMemory& memory) {
+  Prompt prompt = {.tokens = group.prompt,
+                   .max_new_tokens = group.max_new_tokens,
+                   .earlier = memory.recall(group.row)};
   for (const Sample& sample : group.samples) {
     prompt.begun.push_back(sample.reply);
   }
@@ -41,7 +44,8 @@ int64_t extend(Group& group, std::span<Reply> replies, int64_t version) {
 }  // namespace
 
 Collector::Collector(Policy& policy, const RunOptions& options, const Hooks& hooks,
-                     Referee& referee, DataOrder& order, RunState& state, Buffer& buffer)
+                     Referee& referee, DataOrder& order, RunState& state, Buffer& buffer,
+                     ReplyMemory& memory)
     : policy_(policy),
       options_(options),
       hooks_(hooks),
@@ -49,6 +53,7 @@ Collector::Collector(Policy& policy, const RunOptions& options, const Hooks& hoo
       order_(order),
       state_(state),
       buffer_(buffer),
+      memory_(memory),
       metrics_{{"perf/rollout_time", 0}, {"perf/reward_time", 0}} {}
 
 std::vector<Group> Collector::collect() {
@@ -137,6 +142,8 @@ void Collector::sample_until(int64_t groups_under_way) {
     SamplingOptions sampling = options_.sampling;
     const RandomKey random = RandomKey(options_.seed).with("rollout").with(state_.step);
     sampling.seed = (waves_ == 0 ? random : random.with(waves_)).bits();
+    // Where the order in which groups end decides which are trained, they start in the data's.
+    sampling.longest_first = !collect.is_dynamic() && collect.steps_ahead == 0;
     if (waves_++ == 0 && hooks_.publish_weights) {
       publish_weights();
     }
@@ -195,7 +202,8 @@ void Collector::add_rows(std::vector<Group>& wave, int64_t count) {
 
 void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOptions& sampling) {
   std::vector<Prompt> prompts(wave.size());
-  std::ranges::transform(wave, prompts.begin(), as_prompt);
+  std::ranges::transform(wave, prompts.begin(),
+                         [&](const Group& group) { return as_prompt(group, memory_); });
 
   std::vector<int64_t> own_ended;
   Watcher watcher = {hooks_.should_stop};
@@ -239,6 +247,7 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
   for (const int64_t index : sampled.ended) {
     has_ended[index] = true;
     referee_.note_submitted(wave[index].id);
+    memory_.remember(wave[index], /*keeps_tokens=*/sampling.speculation.is_on());
     buffer_.ended.push_back(std::move(wave[index]));
   }
   for (size_t index = 0; index < wave.size(); ++index) {
@@ -257,7 +266,8 @@ void Collector::play(std::vector<Group> wave, const SamplingOptions& sampling) {
     return Json();
   });
   if (hooks_.converse) {
-    converse(policy_, sampling, hooks_.converse, hooks_.should_stop);
+    metrics_["perf/prefix_cache_hit_rate"] =
+        converse(policy_, sampling, hooks_.converse, hooks_.should_stop);
   }
   std::ranges::move(wave, std::back_inserter(buffer_.playing));
 }

@@ -5,6 +5,7 @@
 #include "rl/options.h"
 #include "rl/policy.h"
 #include "rl/referee.h"
+#include "rl/reply_memory.h"
 
 namespace inphase {
 
@@ -14,7 +15,7 @@ class Collector {
  public:
   /// It moves `state` past the rows that it takes, and leaves what it does not need in `buffer`.
   Collector(Policy& policy, const RunOptions& options, const Hooks& hooks, Referee& referee,
-            DataOrder& order, RunState& state, Buffer& buffer);
+            DataOrder& order, RunState& state, Buffer& buffer, ReplyMemory& memory);
 
   /// The groups, judged and in the order of their rows.
   std::vector<Group> collect();
@@ -43,6 +44,7 @@ class Collector {
   DataOrder& order_;
   RunState& state_;
   Buffer& buffer_;
+  ReplyMemory& memory_;
   int64_t waves_ = 0;
   int64_t sampled_tokens_ = 0;
   int64_t dropped_ = 0;

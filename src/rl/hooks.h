@@ -15,8 +15,14 @@ struct Row {
   std::vector<float> weights;  // for each token, a factor of its loss; empty means 1
 };
 
-/// From the replies to the last prompts, at first none, to the next prompts, at last none.
-using Conversation = std::function<std::vector<Prompt>(const std::vector<Reply>& replies)>;
+struct Requests {
+  std::vector<Turn> turns;
+  int64_t episodes = 0;  // that have not ended
+};
+
+/// Hands answers to their episodes, and returns what those have asked since the last call. If that
+/// is nothing, it may first wait for a moment.
+using Conversation = std::function<Requests(const std::vector<Answer>& answers)>;
 
 /// A caller's second look at a step's samples. Each list is empty, or has a value for each sample.
 struct Review {

@@ -136,29 +136,4 @@ Sampled sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
       leads_replica(mesh) ? Json{{"replies", share.replies}, {"ended", share.ended}} : Json()));
 }
 
-void converse(Policy& policy, SamplingOptions options, const Conversation& conversation,
-              const std::function<bool()>& should_stop) {
-  const RandomKey random(options.seed);
-  options.group_size = 1;
-  std::vector<Reply> replies;
-  for (uint64_t turn = 0;; ++turn) {
-    const Json requests = ask_first_rank(policy.model->mesh(), [&] {
-      Json list = Json::array();
-      for (const Prompt& prompt : conversation(replies)) {
-        list.push_back(Json::array({to_bytes(prompt.tokens), prompt.max_new_tokens}));
-      }
-      return list;
-    });
-    if (requests.empty()) {
-      return;
-    }
-    std::vector<Prompt> prompts;
-    for (const Json& request : requests) {
-      prompts.push_back({from_bytes<int32_t>(request[0]), request[1].get<int64_t>()});
-    }
-    options.seed = random.with(turn).bits();
-    replies = sample_everywhere(policy, prompts, options, {should_stop}).replies;
-  }
-}
-
 }  // namespace inphase

@@ -30,8 +30,4 @@ Sampled sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
                           SamplingOptions options, const Watcher& watcher,
                           const std::function<void()>& meanwhile = {});
 
-/// Answers the first rank's conversation until it has no more prompts.
-void converse(Policy& policy, SamplingOptions options, const Conversation& conversation,
-              const std::function<bool()>& should_stop);
-
 }  // namespace inphase

@@ -347,7 +347,7 @@ Metrics Run::supervised_step(const Hooks& hooks, RunState& next) {
 Metrics Run::policy_step(const Hooks& hooks, Referee& referee, RunState& next,
                          Buffer& next_buffer) {
   Stopwatch watch(policy_.model->device());
-  Collector collector(policy_, options_, hooks, referee, order_, next, next_buffer);
+  Collector collector(policy_, options_, hooks, referee, order_, next, next_buffer, reply_memory_);
   std::vector<Group> groups = collector.collect();
   Metrics metrics = collector.metrics();
   const double waiting = watch.lap();

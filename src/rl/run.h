@@ -51,6 +51,7 @@ class Run {
   Companions companions_;
   Trainee trainee_;
   DataOrder order_;
+  ReplyMemory reply_memory_;
   DivergenceCheck divergence_;
   std::vector<std::string> remarks_;
 

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "kernels/chunk.h"
+#include "ops/batch_invariance.h"
 #include "sample/prefill.h"
 #include "sample/speculation.h"
 
@@ -12,7 +13,23 @@ namespace {
 // Positions and page numbers are 32-bit, and this leaves them ample room.
 constexpr int64_t kMaxNewTokens = int64_t{1} << 24;
 
+/// The stages of a pipeline must all treat their prefix caches alike.
+bool keeps_states(const Model& model, const CacheCapacity& capacity) {
+  return capacity.prefix_slots > 0 && model.mesh().pp.any(model.cache_layout().slot_bytes() > 0);
+}
+
 }  // namespace
+
+void check_options(const Model& model, const SamplingOptions& options) {
+  options.distribution.validate();
+  require(!options.keep_routes || model.routing().experts > 0,
+          "--routing-replay needs a model with experts");
+  for (const auto& [name, value] : {std::pair("group_size", options.group_size),
+                                    std::pair("max_sequences", options.max_sequences),
+                                    std::pair("prefill_tokens", options.prefill_tokens)}) {
+    require(value > 0, name, " must be positive, but is ", value);
+  }
+}
 
 void check_prompt(const Model& model, const Prompt& prompt, size_t index,
                   const SamplingOptions& options) {
@@ -37,7 +54,7 @@ Batcher::Batcher(const Model& model, Decoder& decoder, Governor& governor, Cache
       governor_(governor),
       capacity_(capacity),
       options_(std::move(options)),
-      scheduler_(capacity, model.cache_layout().slot_bytes() > 0) {
+      scheduler_(capacity, keeps_states(model, capacity)) {
   check_speculation(model, options_);
   governor_.judge(options_.speculation);
 }
@@ -51,6 +68,8 @@ SamplerStats Batcher::stats() const {
 
 bool Batcher::advance(bool only_begun) {
   const at::NoGradGuard no_grad;
+  // Batches depend on timing and on earlier steps, but a resumed run on a CPU must repeat.
+  const ops::BatchInvariantCpuGemms batch_invariant;
   if (const std::vector<Siblings> admitted = scheduler_.admit(only_begun); !admitted.empty()) {
     stats_.prefill_tokens += prefill(model_, decoder_.cache(), scheduler_, admitted, options_);
     std::vector<Sequence*> started;

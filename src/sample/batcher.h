@@ -13,7 +13,8 @@ struct SamplerStats {
   int64_t cache_bytes = 0;
 };
 
-/// Refuses a prompt or options that cannot be sampled. `index` names the prompt in the message.
+// These refuse what cannot be sampled. `index` names the prompt in the message.
+void check_options(const Model& model, const SamplingOptions& options);
 void check_prompt(const Model& model, const Prompt& prompt, size_t index,
                   const SamplingOptions& options);
 
@@ -25,6 +26,7 @@ class Batcher {
           SamplingOptions options);
 
   Scheduler& scheduler() { return scheduler_; }
+  const CacheCapacity& capacity() const { return capacity_; }
   SamplerStats stats() const;
 
   /// Admits what fits, and takes a step. Returns false if there was nothing that it could run.

@@ -7,6 +7,28 @@
 #include "kernels/chunk.h"
 
 namespace inphase {
+namespace {
+
+/// The most that the slots of a prefix-caching sampler may take.
+int64_t bytes_for_slots(const CacheLayout& layout, int64_t context, int64_t budget_bytes) {
+  const int64_t longest_bytes = ceil_div(context, kernels::kPageTokens) * layout.page_bytes();
+  return std::min(budget_bytes / 2, budget_bytes - longest_bytes);
+}
+
+CacheCapacity with_pages_that_fit(CacheCapacity capacity, const CacheLayout& layout,
+                                  int64_t budget_bytes) {
+  if (layout.page_bytes() > 0) {
+    const int64_t for_pages = budget_bytes - capacity.all_slots() * layout.slot_bytes();
+    capacity.pages = std::min(capacity.pages, for_pages / layout.page_bytes());
+  }
+  return capacity;
+}
+
+}  // namespace
+
+int64_t CacheCapacity::longest_sequence() const {
+  return std::min(pages, pages_per_sequence) * kernels::kPageTokens;
+}
 
 CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>& prompts,
                             const SamplingOptions& options, int64_t budget_bytes) {
@@ -58,19 +80,31 @@ CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
   require(seat_bytes + longest_bytes <= budget_bytes, "a sequence of ", context, " tokens needs ",
           seat_bytes + longest_bytes, " bytes of cache, but there are only ", budget_bytes,
           "; lower --max-length or raise --cache-gib");
-  const int64_t for_slots = std::min(budget_bytes / 2, budget_bytes - longest_bytes);
+  const int64_t for_slots = bytes_for_slots(layout, context, budget_bytes);
   const int64_t seats =
       std::clamp<int64_t>(for_slots / std::max<int64_t>(seat_bytes, 1), 1, options.max_sequences);
-  CacheCapacity capacity = {.slots = seats,
-                            .pages = 2 * seats * longest_pages,
-                            .pages_per_sequence = longest_pages,
-                            .prefix_slots = 2 * seats,
-                            .backup_slots = std::min(seats, options.speculation.most_rows())};
-  if (layout.page_bytes() > 0) {
-    const int64_t for_pages = budget_bytes - capacity.all_slots() * layout.slot_bytes();
-    capacity.pages = std::min(capacity.pages, for_pages / layout.page_bytes());
-  }
-  return capacity;
+  const CacheCapacity capacity = {.slots = seats,
+                                  .pages = 2 * seats * longest_pages,
+                                  .pages_per_sequence = longest_pages,
+                                  .prefix_slots = 2 * seats,
+                                  .backup_slots = std::min(seats, options.speculation.most_rows())};
+  return with_pages_that_fit(capacity, layout, budget_bytes);
+}
+
+CacheCapacity plan_turn_capacity(const CacheLayout& layout, int64_t context, int64_t episodes,
+                                 SamplingOptions options, int64_t budget_bytes) {
+  constexpr int64_t kGrowth = 4;
+  options.max_sequences = std::min(options.max_sequences, episodes);
+  CacheCapacity capacity = plan_service_capacity(layout, context, options, budget_bytes);
+  // An episode that waits for a tool or a seat keeps its two prefixes too.
+  const int64_t affordable =
+      bytes_for_slots(layout, context, budget_bytes) / std::max<int64_t>(layout.slot_bytes(), 1);
+  capacity.prefix_slots += std::clamp<int64_t>(affordable - capacity.all_slots(), 0,
+                                               2 * episodes - capacity.prefix_slots);
+  capacity.pages_per_sequence =
+      static_cast<int64_t>(std::bit_ceil<uint64_t>(kGrowth * capacity.pages_per_sequence));
+  capacity.pages = episodes * capacity.pages_per_sequence;
+  return with_pages_that_fit(capacity, layout, budget_bytes);
 }
 
 }  // namespace inphase

@@ -14,13 +14,16 @@ struct CacheCapacity {
 
   int64_t all_slots() const { return slots + prefix_slots + backup_slots; }
 
+  int64_t longest_sequence() const;
+
   int64_t bytes(const CacheLayout& layout) const {
     return all_slots() * layout.slot_bytes() + pages * layout.page_bytes();
   }
 
   bool covers(const CacheCapacity& other) const {
     return slots >= other.slots && pages >= other.pages &&
-           pages_per_sequence >= other.pages_per_sequence && backup_slots >= other.backup_slots;
+           pages_per_sequence >= other.pages_per_sequence && prefix_slots >= other.prefix_slots &&
+           backup_slots >= other.backup_slots;
   }
 };
 
@@ -32,5 +35,10 @@ CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>
 /// The cache for prompts that are yet to come, of up to `context` tokens with their replies.
 CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
                                     const SamplingOptions& options, int64_t budget_bytes);
+
+/// The same for the turns of so many episodes. Each gets room to grow past `context` tokens, as far
+/// as the budget allows.
+CacheCapacity plan_turn_capacity(const CacheLayout& layout, int64_t context, int64_t episodes,
+                                 SamplingOptions options, int64_t budget_bytes);
 
 }  // namespace inphase

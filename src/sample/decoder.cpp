@@ -36,7 +36,8 @@ void Step::report_to(Scheduler& scheduler) const {
 Decoder::Decoder(const Model& model, CacheCapacity capacity)
     : model_(model),
       capacity_(capacity),
-      cache_(model.cache_layout(), capacity.all_slots(), capacity.pages, model.device()) {
+      cache_(model.cache_layout(), capacity.all_slots(), capacity.pages, model.device()),
+      draft_vocabulary_(model) {
   const auto integers = at::device(model.device()).dtype(at::kInt);
   const int64_t rows = padded_batch(capacity.slots, model);
   latest_tokens_ = at::zeros({capacity.all_slots() + 1}, integers);
@@ -44,7 +45,7 @@ Decoder::Decoder(const Model& model, CacheCapacity capacity)
   step_results_ = at::empty({2 * rows}, integers);
   step_routes_ = empty_routes(model, rows, model.device());
   if (model.has_decode_kernels() && capacity.backup_slots > 0) {
-    draft_checker_ = std::make_unique<DraftChecker>(model, cache_, capacity);
+    draft_checker_ = std::make_unique<DraftChecker>(model, cache_, draft_vocabulary_, capacity);
   }
 }
 

@@ -26,6 +26,7 @@ class Decoder {
 
   const CacheCapacity& capacity() const { return capacity_; }
   Cache& cache() { return cache_; }
+  DraftVocabulary& draft_vocabulary() { return draft_vocabulary_; }
 
   /// Null unless there is room for speculation, and it can run on the decode kernels.
   DraftChecker* draft_checker() { return draft_checker_.get(); }
@@ -44,6 +45,7 @@ class Decoder {
   const Model& model_;
   CacheCapacity capacity_;
   Cache cache_;
+  DraftVocabulary draft_vocabulary_;
   Tensor latest_tokens_;  // int32 [all slots + 1]; padding rows use the last
 
   Tensor step_inputs_;

@@ -14,9 +14,11 @@ DraftChecker::Buffer::Buffer(const Tensor& all, int64_t sequences, int64_t width
                          3 * sequences * width)
                   .view({3, sequences, width})) {}
 
-DraftChecker::DraftChecker(const Model& model, Cache& cache, CacheCapacity capacity)
+DraftChecker::DraftChecker(const Model& model, Cache& cache, const DraftVocabulary& vocabulary,
+                           CacheCapacity capacity)
     : model_(model),
       cache_(cache),
+      vocabulary_(vocabulary),
       pages_per_sequence_(capacity.pages_per_sequence),
       padding_slot_(static_cast<int32_t>(capacity.all_slots() - 1)) {
   const int64_t rows = padded_batch(capacity.backup_slots, model) * kMostDraftRows;
@@ -40,9 +42,9 @@ void DraftChecker::guess(const Buffer& buffer) const {
       batch.positions = column(buffer.inputs.positions, ahead - 2);
       hidden = predictor.forward(hidden, model_.embedding().embed(batch.tokens), batch, &cache_);
     }
-    const Tensor logits = model_.head().logits(hidden);
-    batch.tokens = ops::sample_tokens(logits, {}, {.temperature = 0}).tokens;
-    tokens.select(1, ahead).copy_(batch.tokens);
+    Tensor given = tokens.select(1, ahead);
+    batch.tokens = at::where(given == kLeftToHead, vocabulary_.likeliest(hidden), given);
+    given.copy_(batch.tokens);
   }
 }
 

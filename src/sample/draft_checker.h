@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sample/capacity.h"
+#include "sample/drafts.h"
 #include "sample/kernel_step.h"
 
 namespace inphase {
@@ -10,11 +11,11 @@ namespace inphase {
 /// plain steps can follow or precede it.
 class DraftChecker {
  public:
-  DraftChecker(const Model& model, Cache& cache, CacheCapacity capacity);
+  DraftChecker(const Model& model, Cache& cache, const DraftVocabulary& vocabulary,
+               CacheCapacity capacity);
 
   /// Returns int32 [3, padded sequences, rows of each] on the host: the token that each row read,
-  /// the one drawn after it, and the bits of that one's log-probability. With the MTP head, only
-  /// the lengths of `drafts` count.
+  /// the one drawn after it, and the bits of that one's log-probability.
   Tensor check(const std::vector<Sequence*>& sequences, const std::vector<Tokens>& drafts,
                const SamplingOptions& options);
 
@@ -38,6 +39,7 @@ class DraftChecker {
 
   const Model& model_;
   const Cache& cache_;
+  const DraftVocabulary& vocabulary_;
   int64_t pages_per_sequence_;
   int32_t padding_slot_;  // a backup slot, since this kind of step has no other use for those
   Tensor buffer_;

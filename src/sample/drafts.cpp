@@ -6,33 +6,45 @@
 namespace inphase {
 namespace {
 
-constexpr int64_t kShortestMatch = 2;
-constexpr int64_t kLongestMatch = 8;
+constexpr int64_t kLongestContext = NgramIndex::kContextLengths.back();
 
 }  // namespace
 
-Tokens look_up_draft(const Tokens& history, int64_t count) {
-  int64_t longest = kShortestMatch - 1;
-  int64_t source = 0;
-  for (int64_t end = std::ssize(history) - 1; end > longest && longest < kLongestMatch; --end) {
-    const auto earlier = std::make_reverse_iterator(history.begin() + end);
-    const auto stop = earlier + std::min(end, kLongestMatch);
-    if (const int64_t length = std::mismatch(earlier, stop, history.rbegin()).first - earlier;
-        length > longest) {
-      longest = length;
-      source = end;
+void count_ngrams(Job& job) {
+  const Tokens& prompt = job.prompt.tokens;
+  if (!job.ngrams) {
+    job.ngrams.emplace().add(prompt);
+    const int64_t context = std::min(std::ssize(prompt), kLongestContext);
+    for (size_t index = 0; job.prompt.earlier && index < job.prompt.earlier->tokens.size();
+         ++index) {
+      Tokens text = job.prompt.earlier->tokens[index];
+      text.insert(text.begin(), prompt.end() - context, prompt.end());
+      job.ngrams->add(text, context);
     }
   }
+  for (Sequence& member : job.members) {
+    const int64_t length = std::ssize(member.reply.tokens);
+    const int64_t first = std::ssize(prompt) + std::exchange(member.counted, length);
+    const int64_t context = std::min(first, kLongestContext);
+    job.ngrams->add(member.tokens(first - context, std::ssize(prompt) + length), context);
+  }
+}
+
+Tokens look_up_draft(const Sequence& sequence, int64_t count, bool has_head) {
+  const int64_t end = sequence.position() + 1;
   Tokens draft;
-  // What runs past the history's end goes round again, as a repetition would.
-  for (int64_t index = 0; source > 0 && index < count; ++index) {
-    draft.push_back(history[source + index % (std::ssize(history) - source)]);
+  if (const std::optional<NgramIndex>& ngrams = sequence.job->ngrams) {
+    draft = ngrams->guess(sequence.tokens(std::max<int64_t>(end - kLongestContext, 0), end), count,
+                          has_head ? kLongestContext : 0);
+  }
+  if (has_head) {
+    draft.resize(count, kLeftToHead);
   }
   return draft;
 }
 
-void predict_drafts(const Model& model, const Cache& cache, const std::vector<Sequence*>& sequences,
-                    std::vector<Tokens>& drafts) {
+void predict_drafts(const Model& model, const Cache& cache, const DraftVocabulary& vocabulary,
+                    const std::vector<Sequence*>& sequences, std::vector<Tokens>& drafts) {
   const at::Device device = model.device();
   const Predictor& predictor = *model.predictor();
   std::vector<int64_t> active(sequences.size());
@@ -59,9 +71,11 @@ void predict_drafts(const Model& model, const Cache& cache, const std::vector<Se
       x = predictor.forward(x, model.embedding().embed(batch.tokens), batch, &cache);
       hidden.index_copy_(0, rows, x);
     }
-    const Tensor likeliest = model.head().logits(x).argmax(1).to(at::kCPU, at::kInt);
+    const Tensor likeliest = vocabulary.likeliest(x).cpu();
     for (size_t row = 0; row < active.size(); ++row) {
-      drafts[active[row]][depth] = likeliest.const_data_ptr<int32_t>()[row];
+      if (int32_t& guess = drafts[active[row]][depth]; guess == kLeftToHead) {
+        guess = likeliest.const_data_ptr<int32_t>()[row];
+      }
     }
   }
 }

@@ -6,15 +6,24 @@
 
 namespace inphase {
 
+using kernels::kPageTokens;
+
 PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
   auto best = entries_.end();
   int64_t most_pages = 0;
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    // Histories share their beginnings, so the last page that must match rules most of them out.
+    const int64_t end = (has_state_ ? std::ssize(entry->pages) : most_pages + 1) * kPageTokens;
+    if (end <= most_pages * kPageTokens ||
+        end > std::min(std::ssize(tokens), std::ssize(entry->tokens)) ||
+        !std::ranges::equal(tokens.first(end).last(kPageTokens),
+                            std::span(entry->tokens).first(end).last(kPageTokens))) {
+      continue;
+    }
     const int64_t common = std::ranges::mismatch(tokens, entry->tokens).in1 - tokens.begin();
-    const int64_t pages = common / kernels::kPageTokens;
-    if (pages > most_pages && (!has_state_ || pages == std::ssize(entry->pages))) {
+    if (common >= end) {
       best = entry;
-      most_pages = pages;
+      most_pages = common / kPageTokens;
     }
   }
   if (best == entries_.end()) {
@@ -24,7 +33,8 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
   return {std::span(best->pages).first(most_pages), best->slot};
 }
 
-std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<const int32_t> pages) {
+std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<const int32_t> pages,
+                                                   std::optional<int64_t> episode) {
   if (find(tokens).pages.size() == pages.size() || (slots_.free_count() == 0 && !evict())) {
     return std::nullopt;
   }
@@ -32,8 +42,16 @@ std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<cons
     pages_.share(page);
   }
   entries_.push_back(
-      {next_id_++, std::move(tokens), {pages.begin(), pages.end()}, slots_.acquire()});
+      {next_id_++, std::move(tokens), {pages.begin(), pages.end()}, slots_.acquire(), episode});
   return Added{entries_.back().id, entries_.back().slot};
+}
+
+void PrefixCache::demote(int64_t episode) {
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    if (const auto entry = next++; entry->episode == episode) {
+      entries_.splice(entries_.begin(), entries_, entry);
+    }
+  }
 }
 
 void PrefixCache::remove(int64_t entry) {

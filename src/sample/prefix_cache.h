@@ -30,7 +30,11 @@ class PrefixCache {
   };
 
   /// Nothing if it has those tokens already, or no slot can be had.
-  std::optional<Added> add(Tokens tokens, std::span<const int32_t> pages);
+  std::optional<Added> add(Tokens tokens, std::span<const int32_t> pages,
+                           std::optional<int64_t> episode);
+
+  /// Makes an episode's entries the first to be evicted.
+  void demote(int64_t episode);
 
   /// An entry that has gone is no fault.
   void remove(int64_t entry);
@@ -44,6 +48,7 @@ class PrefixCache {
     Tokens tokens;
     std::vector<int32_t> pages;
     int32_t slot;
+    std::optional<int64_t> episode;
   };
 
   void erase(std::list<Entry>::iterator entry);

@@ -20,6 +20,12 @@ struct Reply {
   int64_t accepted = 0;
 };
 
+/// A prompt's replies from the last time that it was sampled.
+struct EarlierReplies {
+  int64_t longest = 0;
+  std::vector<Tokens> tokens;  // perhaps not of all
+};
+
 struct Prompt {
   Tokens tokens;
   int64_t max_new_tokens = 0;  // 0 leaves it to the options
@@ -27,6 +33,27 @@ struct Prompt {
 
   /// On request, the tokens after this one are scored, at temperature 1.
   std::optional<int64_t> score_from;
+
+  // These only bear on speed.
+  std::shared_ptr<const EarlierReplies> earlier;
+  std::optional<int64_t> episode;  // whose earlier prompts this one supersedes in the prefix cache
+};
+
+/// With the seed, this decides a turn's draws, so the order in which turns come does not.
+struct TurnId {
+  int64_t episode = 0;
+  int64_t number = 0;  // among the episode's requests
+};
+
+/// One request of an episode.
+struct Turn {
+  TurnId id;
+  Prompt prompt;
+};
+
+struct Answer {
+  TurnId id;
+  Reply reply;
 };
 
 struct Speculation {
@@ -57,6 +84,9 @@ struct SamplingOptions {
   Speculation speculation;
 
   bool keep_routes = false;
+
+  /// The prompts whose replies are likely to be longest start first, so that they do not end alone.
+  bool longest_first = true;
 
   int64_t reply_limit(const Prompt& prompt) const {
     return prompt.max_new_tokens > 0 ? prompt.max_new_tokens : max_new_tokens;

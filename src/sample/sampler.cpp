@@ -1,41 +1,43 @@
 #include "sample/sampler.h"
 
+#include <numeric>
+
 #include "core/device.h"
 #include "core/error.h"
 
 namespace inphase {
 namespace {
 
-void validate(const Model& model, const std::vector<Prompt>& prompts,
-              const SamplingOptions& options) {
-  options.distribution.validate();
-  require(!options.keep_routes || model.routing().experts > 0,
-          "--routing-replay needs a model with experts");
-  for (const auto& [name, value] : {std::pair("group_size", options.group_size),
-                                    std::pair("max_sequences", options.max_sequences),
-                                    std::pair("prefill_tokens", options.prefill_tokens)}) {
-    require(value > 0, name, " must be positive, but is ", value);
-  }
-  for (size_t index = 0; index < prompts.size(); ++index) {
-    check_prompt(model, prompts[index], index, options);
-  }
-}
-
 /// The ranks of a replica each run the same schedule, so they all take the least, or all refuse.
-CacheCapacity agree_on_capacity(const Model& model, const std::vector<Prompt>& prompts,
-                                const SamplingOptions& options, int64_t budget) {
+CacheCapacity agree_on_capacity(const Model& model, const std::function<CacheCapacity()>& plan) {
   CacheCapacity capacity;
   std::string refusal = "the longest sequence does not fit in another rank's sampling cache";
   try {
-    capacity = plan_capacity(model.cache_layout(), prompts, options, budget);
+    capacity = plan();
   } catch (const InputError& error) {
     capacity = {};  // GCC may have built part of the result in place
     refusal = error.what();
   }
-  capacity.slots = model.mesh().least_in_replica(capacity.slots);
-  capacity.pages = model.mesh().least_in_replica(capacity.pages);
+  for (int64_t* count : {&capacity.slots, &capacity.pages, &capacity.prefix_slots}) {
+    *count = model.mesh().least_in_replica(*count);
+  }
   require(capacity.slots > 0, refusal);
   return capacity;
+}
+
+/// The prompts' numbers, in the order in which they are to start.
+std::vector<int64_t> starting_order(const std::vector<Prompt>& prompts,
+                                    const SamplingOptions& options) {
+  std::vector<int64_t> order(prompts.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (options.longest_first) {
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t index) {
+      const Prompt& prompt = prompts[index];
+      const int64_t limit = options.reply_limit(prompt);
+      return prompt.earlier ? std::min(prompt.earlier->longest, limit) : limit;
+    });
+  }
+  return order;
 }
 
 std::vector<Reply> replies_of(const Job& job) {
@@ -63,32 +65,50 @@ int64_t Sampler::held_bytes() const {
   return decoder_ ? decoder_->capacity().bytes(model_.cache_layout()) : 0;
 }
 
-CacheCapacity Sampler::prepare_decoder(const std::vector<Prompt>& prompts,
-                                       const SamplingOptions& options) {
+std::unique_ptr<Batcher> Sampler::open(const Planner& plan, const SamplingOptions& options) {
   // The rest of the memory is for the activations of prefill and for logits.
   const int64_t budget = options.cache_bytes > 0
                              ? options.cache_bytes
                              : (available_bytes(model_.device()) + held_bytes()) / 5 * 4;
-  const CacheCapacity capacity = agree_on_capacity(model_, prompts, options, budget);
+  const CacheCapacity capacity = agree_on_capacity(model_, [&] { return plan(budget); });
   if (!decoder_ || !decoder_->capacity().covers(capacity) || held_bytes() > budget) {
     release();
     decoder_ = std::make_unique<Decoder>(model_, capacity);
   }
-  return capacity;
+  // Scheduling follows the plan, not a larger cache left by an earlier call, so that it repeats.
+  return std::make_unique<Batcher>(model_, *decoder_, governor_, capacity, options);
+}
+
+std::unique_ptr<Batcher> Sampler::open_for_turns(int64_t length, int64_t episodes,
+                                                 const SamplingOptions& options) {
+  const int64_t context = std::max(turn_length_, length);
+  std::unique_ptr<Batcher> batcher = open(
+      [&](int64_t budget) {
+        return plan_turn_capacity(model_.cache_layout(), context, episodes, options, budget);
+      },
+      options);
+  turn_length_ = context;
+  return batcher;
 }
 
 std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
                                      const SamplingOptions& options, const Watcher& watcher) {
-  validate(model_, prompts, options);
+  check_options(model_, options);
+  for (size_t index = 0; index < prompts.size(); ++index) {
+    check_prompt(model_, prompts[index], index, options);
+  }
   stats_ = {};
   if (prompts.empty()) {
     return {};
   }
-  // Scheduling follows the plan, not a larger cache left by an earlier call, so that it repeats.
-  const CacheCapacity capacity = prepare_decoder(prompts, options);
-  Batcher batcher(model_, *decoder_, governor_, capacity, options);
-  Scheduler& scheduler = batcher.scheduler();
-  for (int64_t index = 0; index < std::ssize(prompts); ++index) {
+  const std::unique_ptr<Batcher> batcher = open(
+      [&](int64_t budget) {
+        return plan_capacity(model_.cache_layout(), prompts, options, budget);
+      },
+      options);
+  Scheduler& scheduler = batcher->scheduler();
+  const std::vector<int64_t> prompt_of_job = starting_order(prompts, options);
+  for (const int64_t index : prompt_of_job) {
     scheduler.add(prompts[index], options, options.first_prompt + index);
   }
   for (Course course = Course::kGoOn; course == Course::kGoOn && !scheduler.finished();) {
@@ -97,22 +117,23 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
       throw Interrupted();
     }
     if (course == Course::kSetAside) {
-      batcher.settle();
+      batcher->settle();
     } else {
-      const bool has_run = batcher.advance();
+      const bool has_run = batcher->advance();
       TORCH_CHECK(has_run, "the sampler has nothing that it can run");
     }
-    for (const int64_t prompt : scheduler.take_finished_jobs()) {
+    for (const int64_t job : scheduler.take_finished_jobs()) {
       if (watcher.on_group) {
-        watcher.on_group(prompt, replies_of(scheduler.jobs().at(prompt)));
+        watcher.on_group(prompt_of_job[job], replies_of(scheduler.jobs().at(job)));
       }
     }
   }
-  stats_ = batcher.stats();
-  std::vector<Reply> replies;
+  stats_ = batcher->stats();
+  std::vector<Reply> replies(prompts.size() * options.group_size);
   for (auto& [id, job] : scheduler.jobs()) {
+    int64_t place = prompt_of_job[id] * options.group_size;
     for (Sequence& member : job.members) {
-      replies.push_back(std::move(member.reply));
+      replies[place++] = std::move(member.reply);
     }
   }
   return replies;

@@ -27,9 +27,14 @@ class Sampler {
   std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& options,
                               const Watcher& watcher = {});
 
+  /// For turns of so many episodes, of at least `length` tokens. It serves until the next call.
+  std::unique_ptr<Batcher> open_for_turns(int64_t length, int64_t episodes,
+                                          const SamplingOptions& options);
+
+  const Model& model() const { return model_; }
   at::Device device() const { return model_.device(); }
 
-  /// Of the latest call.
+  /// Of the latest `generate`.
   const SamplerStats& stats() const { return stats_; }
 
   /// Gives the cache's memory back, unless it is so small a part that training will not miss it.
@@ -39,13 +44,16 @@ class Sampler {
   void release();
 
  private:
-  CacheCapacity prepare_decoder(const std::vector<Prompt>& prompts, const SamplingOptions& options);
+  using Planner = std::function<CacheCapacity(int64_t budget_bytes)>;
+
+  std::unique_ptr<Batcher> open(const Planner& plan, const SamplingOptions& options);
   int64_t held_bytes() const;
 
   const Model& model_;
   std::unique_ptr<Decoder> decoder_;
   Governor governor_;
   SamplerStats stats_;
+  int64_t turn_length_ = 0;  // the most that room was asked for, which later episodes will need too
 };
 
 }  // namespace inphase

@@ -188,7 +188,7 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
     return;
   }
   Reply& reply = sequence.reply;
-  const Job& job = *sequence.job;
+  Job& job = *sequence.job;
   reply.tokens.push_back(token);
   reply.logprobs.push_back(logprob);
   const bool stopped = std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end();
@@ -199,6 +199,7 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
     stop(sequence);
     if (job.has_ended()) {
       finished_jobs_.push_back(job.id);
+      job.ngrams.reset();
     }
   }
 }
@@ -209,11 +210,14 @@ void Scheduler::remember(Sequence& sequence, int64_t length, Copies& copies) {
   }
   // The prompt's entry stays, since the next turn may spell the reply otherwise.
   const bool is_in_reply = length >= sequence.prompt_length();
+  const std::optional<int64_t> episode = sequence.job->prompt.episode;
   if (is_in_reply) {
     prefixes_.remove(sequence.latest_prefix);
+  } else if (episode) {
+    prefixes_.demote(*episode);
   }
   const auto pages = std::span(sequence.pages).first(length / kPageTokens);
-  const auto added = prefixes_.add(sequence.tokens(0, length), pages);
+  const auto added = prefixes_.add(sequence.tokens(0, length), pages, episode);
   if (!added) {
     return;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/random.h"
+#include "sample/ngram_index.h"
 #include "sample/request.h"
 
 namespace inphase {
@@ -16,6 +17,7 @@ struct Sequence {
 
   /// Tokens that decode steps were launched for. The reply lacks one while a step is in flight.
   int64_t issued = 0;
+  int64_t counted = 0;  // tokens of the reply that its job's n-grams include
 
   // While it runs:
   int32_t slot = -1;
@@ -48,7 +50,8 @@ struct Job {
   Tokens stop_tokens;
   std::vector<Sequence> members;
   std::vector<float> prompt_logprobs;
-  int64_t reused_tokens = 0;  // of the prompt, from the prefix cache
+  int64_t reused_tokens = 0;         // of the prompt, from the prefix cache
+  std::optional<NgramIndex> ngrams;  // from its first speculative step to its end
 
   bool has_ended() const { return std::ranges::all_of(members, &Reply::ended, &Sequence::reply); }
 

@@ -1,5 +1,7 @@
 #include "sample/speculation.h"
 
+#include <set>
+
 #include "core/device.h"
 #include "kernels/delta_recent.h"
 #include "sample/cached_pass.h"
@@ -20,14 +22,15 @@ int64_t room_for_draft(const Sequence& sequence, int64_t wanted) {
              : std::min({wanted, in_page, sequence.limit - sequence.issued - 1});
 }
 
-/// Where the MTP head is to guess, the drafts only have their lengths so far.
 std::vector<Tokens> plan_drafts(const std::vector<Sequence*>& sequences, Method method,
                                 int64_t wanted) {
+  std::set<const Job*> counted;
   std::vector<Tokens> drafts(sequences.size());
   std::ranges::transform(sequences, drafts.begin(), [&](const Sequence* own) {
-    const int64_t count = room_for_draft(*own, wanted);
-    return method == Method::kPredictor ? Tokens(count)
-                                        : look_up_draft(own->tokens(0, own->position() + 1), count);
+    if (counted.insert(own->job).second) {
+      count_ngrams(*own->job);
+    }
+    return look_up_draft(*own, room_for_draft(*own, wanted), method == Method::kPredictor);
   });
   return drafts;
 }
@@ -178,14 +181,17 @@ int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
                   std::vector<Sequence*> sequences, const SamplingOptions& options,
                   bool with_drafts) {
   sort_by_distribution(sequences);
+  const Method method = options.speculation.method;
+  if (method == Method::kPredictor) {
+    decoder.draft_vocabulary().follow(sequences);
+  }
   if (DraftChecker* checker = decoder.draft_checker()) {
     return speculate_on_kernels(*checker, scheduler, sequences, options);
   }
-  const Method method = options.speculation.method;
   std::vector<Tokens> drafts =
       plan_drafts(sequences, method, with_drafts ? options.speculation.draft_tokens : 0);
   if (method == Method::kPredictor) {
-    predict_drafts(model, decoder.cache(), sequences, drafts);
+    predict_drafts(model, decoder.cache(), decoder.draft_vocabulary(), sequences, drafts);
   }
   Round round(model, decoder, std::move(sequences), std::move(drafts));
   round.verify();

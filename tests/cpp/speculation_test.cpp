@@ -2,16 +2,58 @@
 
 #include "sample/drafts.h"
 #include "sample/governor.h"
+#include "sample/scheduler.h"
 
 namespace inphase {
 namespace {
 
-TEST(Lookup, FollowsTheLongestAndThenTheLatestMatch) {
-  EXPECT_EQ(look_up_draft({1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3}, 2), (Tokens{4, 5}));
-  EXPECT_EQ(look_up_draft({2, 3, 4, 2, 3, 6, 7, 2, 3}, 2), (Tokens{6, 7}));
-  EXPECT_EQ(look_up_draft({8, 1, 2, 1, 2}, 5), (Tokens{1, 2, 1, 2, 1}));
-  EXPECT_EQ(look_up_draft({3, 4, 5, 3}, 2), Tokens());
-  EXPECT_EQ(look_up_draft({3}, 2), Tokens());
+Tokens guess_from_itself(const Tokens& text, int64_t count) {
+  NgramIndex index;
+  index.add(text);
+  return index.guess(text, count);
+}
+
+TEST(Ngrams, FollowTheLongestContextThenTheMajorityThenTheLatest) {
+  EXPECT_EQ(guess_from_itself({0, 1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 0, 1, 2, 3}, 2), (Tokens{4, 5}));
+  EXPECT_EQ(guess_from_itself({2, 3, 4, 10, 2, 3, 4, 11, 2, 3, 6, 12, 2, 3}, 1), Tokens{4});
+  EXPECT_EQ(guess_from_itself({2, 3, 4, 2, 3, 6, 7, 2, 3}, 2), (Tokens{6, 7}));
+  EXPECT_EQ(guess_from_itself({8, 1, 2, 1, 2}, 5), (Tokens{1, 2, 1, 2, 1}));
+  EXPECT_EQ(guess_from_itself({3, 4, 5, 3}, 2), Tokens());
+  EXPECT_EQ(guess_from_itself({3}, 2), Tokens());
+}
+
+/// A job of two replies to the prompt {1, 2}, which have come this far.
+Job& job_with(Scheduler& scheduler, const Tokens& own, const Tokens& sibling,
+              const Tokens& earlier) {
+  Job& job = scheduler.add(
+      {.tokens = {1, 2},
+       .begun = {{.tokens = own}, {.tokens = sibling}},
+       .earlier = std::make_shared<EarlierReplies>(EarlierReplies{.tokens = {earlier}})},
+      {.group_size = 2}, 0);
+  count_ngrams(job);
+  return job;
+}
+
+TEST(Drafts, ComeFromSiblingsAndFromEarlierReplies) {
+  Scheduler scheduler({});
+  const auto draft = [&](const Tokens& own) {
+    return look_up_draft(job_with(scheduler, own, {5, 6, 7, 8}, {9, 10, 11}).members[0], 3, false);
+  };
+  EXPECT_EQ(draft({4, 5, 6}), (Tokens{7, 8}));
+  EXPECT_EQ(draft({9}), (Tokens{10, 11}));
+  EXPECT_EQ(draft({12}), Tokens());
+}
+
+TEST(Drafts, OverruleTheHeadOnlyAfterALongMatch) {
+  Scheduler scheduler({});
+  Tokens sibling(20);
+  std::iota(sibling.begin(), sibling.end(), 100);
+  const auto draft = [&](int64_t first) {
+    const Tokens own(sibling.begin() + first, sibling.end() - 2);
+    return look_up_draft(job_with(scheduler, own, sibling, {}).members[0], 3, true);
+  };
+  EXPECT_EQ(draft(2), (Tokens{118, 119, kLeftToHead}));
+  EXPECT_EQ(draft(3), Tokens(3, kLeftToHead));
 }
 
 /// Speculation gives two tokens a step, in a time that grows with the batch.

@@ -61,6 +61,7 @@ SAMPLING = {
     "top_p": 1.0,
     "speculate": "none",
     "draft_batch": 0,
+    "max_sequences": 256,
     "stop_tokens": range(0, 96, 8),
 }
 

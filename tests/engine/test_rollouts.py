@@ -76,6 +76,29 @@ def test_over_sampling_trains_on_the_first_groups_to_end(start):
     assert step.metrics["rollout/discarded_groups"] == 6
 
 
+def test_a_later_epoch_starts_the_rows_whose_replies_were_longest(zoo, device):
+    class Ordered(Job):
+        def submit(self, group):
+            ended.append((group.row, max(len(sample.reply.tokens) for sample in group.samples)))
+            super().submit(group)
+
+    ended, count = [], len(PROMPTS)
+    options = GRPO | {"batch_size": count, "max_sequences": 1, "stop_tokens": list(range(8))}
+    Ordered(zoo.folder("llama"), device, PROMPTS, steps=2, **options).finish()
+    longest = dict(ended[:count])
+    assert [longest[row] for row, _ in ended[count:]] == sorted(longest.values(), reverse=True)
+    assert [length for _, length in ended[:count]] != sorted(longest.values(), reverse=True)
+
+
+def test_the_last_epochs_replies_are_drafts(zoo, device):
+    """The weights stand still and sampling is greedy, so the replies come again."""
+    options = GRPO | {"batch_size": len(PROMPTS), "lr": 1e-12, "top_k": 1}
+    options |= {"speculate": "ngram", "draft_batch": 256, "stop_tokens": []}
+    job = Job(zoo.folder("llama"), device, PROMPTS, steps=2, **options).finish()
+    first, second = job.metric("rollout/spec_accept_length")
+    assert (first < 2.5, second > 3.5) == (True, True), (first, second)
+
+
 def test_partial_rollouts_lose_no_row(start):
     job = start(8, **PARTIAL).finish()
     taken = sum(len(step.indices) for step in job.history)

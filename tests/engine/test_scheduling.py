@@ -65,6 +65,15 @@ def test_a_waiting_prompt_takes_over_a_finished_one_s_slot(zoo):
     assert model.sampler_stats()["decode_steps"] == 30
 
 
+def test_the_longest_reply_starts_first_and_keeps_its_place_and_draws(zoo):
+    model = zoo.load("llama")
+    rows = [Row([2], max_new_tokens=5)] * 6 + [Row([1], max_new_tokens=30)]
+    replies = generate(model, rows, max_sequences=2)
+    assert model.sampler_stats()["decode_steps"] == 30
+    alike = generate(model, [Row(row.tokens, max_new_tokens=30) for row in rows])
+    assert [r.tokens for r in replies] == [r.tokens[:5] for r in alike[:6]] + [alike[6].tokens]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_preemption_changes_no_reply(zoo, name):
     model = zoo.load(name)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,27 @@ def test_the_head_changes_no_reply(with_head, device, name, batch):
     assert assert_same_replies(model, PROMPTS, speculation, **options)[1] > 0
 
 
+def test_a_groups_other_replies_are_drafts(zoo):
+    """With one seat, the second greedy reply can copy all of the first."""
+    options = {"temperature": 0, "group_size": 2, "max_sequences": 1, "max_new_tokens": 40}
+    sampling = SamplingOptions(speculate="ngram", draft_batch=1, **options)
+    first, second = zoo.load("qwen3.5").generate([Row([3, 1, 4])], sampling)
+    assert (second.accepted, second.drafted, first.accepted < 20) == (30, 30, True)
+
+
+def test_a_head_drafts_a_large_vocabularys_rare_tokens_once_it_has_seen_them(device, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3.5"] | {"vocab_size": 66_000}))
+    cycle = [65_000, 9, 40_000, 50_000, 7]
+    rows = [Row((cycle * 4)[start:]) for start in range(5)]
+    options = {"random_weights": True, "mtp_loss_coef": 1.0, "lr": 0.03, "batch_size": 5}
+    Job(str(tmp_path), device, rows, tmp_path / "run", steps=40, **options).finish()
+    model = Model(str(tmp_path / "run/model"), device, "float32", tuning=HEAD)
+    # The text stays too short for n-grams to help.
+    sampling = {"temperature": 0, "max_new_tokens": 10}
+    speculation = {"speculate": "mtp", "draft_batch": 1, "draft_tokens": 1}
+    assert assert_same_replies(model, [Row(cycle)], speculation, **sampling) == (5, 5)
+
+
 def test_exact_mode_keeps_every_bit(zoo, device):
     if device != "cpu":
         pytest.skip("a GPU's exact mode refuses speculation")
@@ -102,6 +124,21 @@ def test_sampled_pairs_follow_the_models_distribution(zoo):
     assert torch.special.gammaincc(common.sum() / 2, chi_square / 2) > 1e-3
 
 
+def draft_from_text(history, count):
+    """What has followed the last 16 tokens, by a running majority vote, overrules the head."""
+    text = list(history)
+    for _ in range(count):
+        winner, lead = None, 0
+        for place in range(16, len(history)):
+            if history[place - 16 : place] == text[-16:]:
+                lead += 1 if history[place] == winner else -1
+                winner, lead = (winner, lead) if lead > 0 else (history[place], 1)
+        if winner is None:
+            break
+        text.append(winner)
+    return text[len(history) :]
+
+
 class ReferenceHead(torch.nn.Module):
     """transformers has no MTP, but its one-layer model is the head's layer and last norm."""
 
@@ -129,10 +166,12 @@ class ReferenceHead(torch.nn.Module):
     def draft(self, history, count):
         tokens = torch.tensor(history)
         hidden = self.hidden(tokens[:-1])
-        for _ in range(count):
+        from_text = draft_from_text(history, count)
+        for depth in range(count):
             last = self.outputs(hidden, tokens[1:])[-1:]
             hidden = torch.cat([hidden, last])
-            tokens = torch.cat([tokens, self.trunk.lm_head(last).argmax(1)])
+            guess = from_text[depth : depth + 1] or self.trunk.lm_head(last).argmax(1).tolist()
+            tokens = torch.cat([tokens, torch.tensor(guess)])
         return tokens[len(history) :].tolist()
 
 
@@ -168,7 +207,7 @@ def test_a_trained_head_drafts_as_its_formula_does(with_head, device, tmp_path):
     reference = ReferenceHead(folder, read_tensors(tmp_path / "model"))
     prompt, limit = CYCLE * 7, 40
     settings = {"max_new_tokens": limit, "temperature": 1.5, "speculate": "mtp", "draft_batch": 4}
-    replies = model.generate([Row(prompt)], SamplingOptions(group_size=4, **settings))
+    replies = model.generate([Row(prompt)] * 4, SamplingOptions(**settings))
     for reply in replies:
         done = accepted = drafted = lag = 0
         while done < limit:

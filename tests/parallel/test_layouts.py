@@ -33,6 +33,7 @@ COVERING = [
     ("dp2+fsdp+tp2+sp+pp2", "hybrid grpo ppo teacher"),
     ("dp2+tp2+ep2", "qwen3-moe grpo ppo lora replay"),
     ("tp2+pp2", "hybrid grpo hooks"),
+    ("dp2+fsdp+ep2", "qwen3.5-moe grpo hooks"),
     ("dp2+tp4", "llama-biases"),
     ("tp2+sp+pp2", "llama-biases grpo lora"),
     ("dp2+ep2", "qwen3-moe grpo replay aux"),

@@ -101,6 +101,29 @@ def test_a_rewritten_history_splits_into_pieces_that_count_once(job):
     assert step["train/pg_loss"] == pytest.approx(0, abs=1e-6)
 
 
+def test_a_slow_tool_holds_up_no_other_episode_and_histories_stay_cached(job):
+    ended = []
+
+    class Slow:
+        def __init__(self, sample):
+            self.index = sample.index
+
+        async def step(self, message):
+            while self.index == 0 and len(ended) < 3:
+                await asyncio.sleep(0.01)
+            return "the tool has many words to say " * 2
+
+        def reward(self):
+            ended.append(self.index)
+            return self.index % 2
+
+    options = {"steps": 1, "batch_size": 1, "max_turns": 10, "max_length": 2000}
+    (step,) = inphase.train(**job | options, environment=Slow)
+    assert ended[3:] == [0]
+    assert step["perf/prefix_cache_hit_rate"] > 0.6
+    assert step["train/train_rollout_logprob_abs_diff"] < 1e-4
+
+
 def test_a_plain_agent_may_stream(job):
     def agent(sample, url):
         with openai.OpenAI(base_url=url, api_key="unused") as client:

@@ -2,10 +2,8 @@
 
 import asyncio
 import queue
-import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from inphase import _engine, background
@@ -19,16 +17,12 @@ from inphase.user_code import blamed
 if TYPE_CHECKING:
     from inphase.engines.pool import EnginePool
 
-# Seconds that requests wait for the episodes that are busy with something else, such as a tool.
-_PATIENCE = 1.0
+# Seconds to wait for news before looking for a request to stop, or for the sampler's next replies.
 _MOMENT = 0.02
+_INSTANT = 0.002
 
-
-@dataclass(frozen=True)
-class _Request:
-    episode: int
-    row: _engine.Row
-    reply: Future[_engine.Reply] = field(default_factory=Future)
+_TurnId = tuple[int, int]  # the episode's number, and the request's among its own
+_Request = tuple[_TurnId, _engine.Row]
 
 
 class Host:
@@ -48,8 +42,10 @@ class Host:
         self._stop = stop
         self._pool = pool
         self._groups: dict[int, dict[Episode, Future[object]]] = {}
-        self._events: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
-        self._asked: list[_Request] = []
+        # Without a pool: requests and the outcomes of ended episodes, as they come.
+        self._events: queue.SimpleQueue[_Request | Future[object]] = queue.SimpleQueue()
+        self._awaited: dict[_TurnId, Future[_engine.Reply]] = {}
+        self._playing = 0
 
     def start(self, groups: list[_engine.Group]) -> None:
         size, ask = self._maker.group_size, self._pool.ask if self._pool else self._ask
@@ -60,15 +56,23 @@ class Host:
                 episode = Episode(group.id * size + member, group, sample, ask)
                 playing[episode] = background.start(self._player.play(episode))
                 if self._pool is None:
-                    playing[episode].add_done_callback(lambda _: self._events.put(None))
+                    self._playing += 1
+                    playing[episode].add_done_callback(self._events.put)
 
-    def converse(self, replies: list[_engine.Reply]) -> list[_engine.Row]:
-        for request, reply in zip(self._asked, replies, strict=True):
-            if request.reply.set_running_or_notify_cancel():
-                request.reply.set_result(reply)
-        # The order decides the random draws, and so must not depend on timing.
-        self._asked = sorted(self._gather_requests(), key=lambda request: request.episode)
-        return [request.row for request in self._asked]
+    def converse(self, replies: dict[_TurnId, _engine.Reply]) -> tuple[list[_Request], int]:
+        """Returns the new requests, and how many episodes have not ended."""
+        for turn, reply in replies.items():
+            if (awaited := self._awaited.pop(turn)).set_running_or_notify_cancel():
+                awaited.set_result(reply)
+        try:
+            events = [self._events.get(timeout=_INSTANT)]
+        except queue.Empty:
+            return [], self._playing
+        events += [self._events.get() for _ in range(self._events.qsize())]
+        for outcome in (event for event in events if isinstance(event, Future)):
+            self._playing -= 1
+            outcome.result()  # a failure ends the run at once
+        return [event for event in events if not isinstance(event, Future)], self._playing
 
     def finish(self, group: int) -> list[_engine.Sample]:
         playing = self._groups[group]
@@ -92,35 +96,12 @@ class Host:
     def close(self) -> None:
         for group in list(self._groups):
             self.drop(group)
-        self._asked, self._events = [], queue.SimpleQueue()
+        self._events, self._awaited, self._playing = queue.SimpleQueue(), {}, 0
         with suppress(TimeoutError):
             background.start(self._player.close()).result(timeout=5)
 
     async def _ask(self, episode: Episode, prompt: list[int], limit: int) -> Turn:
-        request = _Request(episode.number, _engine.Row(prompt, max_new_tokens=limit))
-        self._events.put(request)
-        return Turn(prompt, await asyncio.wrap_future(request.reply))
-
-    def _gather_requests(self) -> list[_Request]:
-        requests: list[_Request] = []
-        deadline = None
-        while True:
-            self._stop.raise_if_set()
-            with suppress(queue.Empty):
-                if request := self._events.get(timeout=_MOMENT):
-                    requests.append(request)
-                    deadline = deadline or time.monotonic() + _PATIENCE
-            if self._events.empty():
-                is_late = deadline and time.monotonic() > deadline
-                if self._are_all_waiting({each.episode for each in requests}) or is_late:
-                    return requests
-
-    def _are_all_waiting(self, askers: set[int]) -> bool:
-        are_waiting = True
-        for playing in self._groups.values():
-            for episode, outcome in playing.items():
-                if outcome.done():
-                    outcome.result()  # a failure ends the run at once
-                else:
-                    are_waiting &= episode.number in askers
-        return are_waiting
+        turn = (episode.number, episode.requests - 1)
+        awaited = self._awaited[turn] = Future[_engine.Reply]()
+        self._events.put((turn, _engine.Row(prompt, max_new_tokens=limit)))
+        return Turn(prompt, await asyncio.wrap_future(awaited))

@@ -1,0 +1,124 @@
+"""Episodes in the run's own sampler: each keeps its cache, and none waits for another."""
+
+import random
+import time
+
+import pytest
+import torch
+from engine_models import SPARSE
+from engine_oracle import next_token_logits
+from inphase._engine import InputError, Interrupted, Row, SamplingOptions
+
+
+class Partner:
+    """Plays episodes whose every turn adds the reply and some more tokens to the history."""
+
+    def __init__(self, prompts, turns, limit=20, added=30, delay=lambda episode: 0):
+        self.limit, self.added, self.turns, self.delay = limit, added, turns, delay
+        self.prompts = {(episode, 0): prompt for episode, prompt in enumerate(prompts)}
+        self.due = dict.fromkeys(self.prompts, 0)
+        self.replies = {}
+        self.playing = len(prompts)
+
+    def converse(self, replies):
+        self.replies |= replies
+        for (episode, turn), reply in replies.items():
+            if turn + 1 == self.turns:
+                self.playing -= 1
+                continue
+            history = self.prompts[episode, turn] + reply.tokens + [episode + 1] * self.added
+            self.prompts[episode, turn + 1] = history
+            self.due[episode, turn + 1] = time.monotonic() + self.delay(episode)
+        time.sleep(0.001)
+        ready = [key for key, moment in self.due.items() if self.is_ready(key, moment)]
+        for key in ready:
+            del self.due[key]
+        rows = [(key, Row(self.prompts[key], max_new_tokens=self.limit)) for key in ready]
+        return rows, self.playing
+
+    def is_ready(self, key, moment):
+        return moment <= time.monotonic()
+
+    def play(self, model, **options):
+        self.hit_rate = model.converse(self, SamplingOptions(**options), lambda: False)
+        return self
+
+    def sampled(self):
+        return {key: (reply.tokens, reply.logprobs) for key, reply in self.replies.items()}
+
+    def prefilled(self):
+        return round((1 - self.hit_rate) * sum(map(len, self.prompts.values())))
+
+
+def prompts_of(*lengths):
+    rng = random.Random(0)
+    return [rng.choices(range(90), k=length) for length in lengths]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "qwen3.5-moe", *SPARSE])
+@pytest.mark.parametrize("speculate", ["none", "ngram"])
+def test_cached_turns_have_the_models_log_probabilities(zoo, name, speculate):
+    """The histories grow past the first cache, which is then made anew in mid-turn."""
+    partner = Partner(prompts_of(1, 5, 30), turns=5, limit=25, added=45, delay=lambda n: n / 100)
+    partner.play(zoo.load(name), speculate=speculate, draft_batch=4)
+    assert len(partner.replies) == 15
+    for key, reply in partner.replies.items():
+        with torch.no_grad():
+            (logits,) = next_token_logits(zoo.oracle(name), [partner.prompts[key] + reply.tokens])
+        expected = logits[-25:].log_softmax(1)[range(25), reply.tokens]
+        assert reply.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("seats", [2, 256])
+def test_a_turn_prefills_only_what_is_new_and_the_rest_of_a_page(zoo, name, seats):
+    partner = Partner(prompts_of(*[300] * 8), turns=8).play(zoo.load(name), max_sequences=seats)
+    assert 8 * 299 < partner.prefilled() <= 8 * (300 + 7 * (30 + 64))
+
+
+def test_episodes_that_begin_alike_share_their_prompts_prefill(zoo):
+    partner = Partner(prompts_of(270) * 6, turns=1).play(zoo.load("qwen3.5"))
+    assert partner.prefilled() == 256 + 6 * 13
+    assert len({tuple(reply.tokens) for reply in partner.replies.values()}) == 6
+
+
+def test_a_stalled_episode_holds_up_no_other_and_keeps_its_cache(zoo):
+    class Stalling(Partner):
+        def is_ready(self, key, moment):
+            return key != (0, 1) or self.playing == 1
+
+    partner = Stalling(prompts_of(400, 70, 70, 70), turns=6).play(zoo.load("qwen3.5"))
+    assert list(partner.replies)[-5:] == [(0, turn) for turn in range(1, 6)]
+    assert partner.prefilled() <= 610 + 4 * 5 * (30 + 64)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe"])
+def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
+    if device != "cpu":
+        pytest.skip("a GPU rounds by the batch, unless it is in exact mode")
+    rng, model, prompts = random.Random(1), zoo.load(name), prompts_of(3, 70, 70, 130, 9)
+    usual = Partner(prompts, 4).play(model).sampled()
+    model.generate([Row([1] * 400)], SamplingOptions(max_new_tokens=1))
+    scarce = 4 * model.sampler_stats()["cache_bytes"]
+    for options in ({}, {"max_sequences": 2}, {"cache_bytes": scarce}):
+        partner = Partner(prompts, 4, delay=lambda _: rng.random() / 30)
+        assert partner.play(model, **options).sampled() == usual
+    assert Partner(prompts, 4).play(model, seed=1).sampled() != usual
+
+
+def test_failures_and_stops_end_it_and_leave_the_model_usable(zoo):
+    class Failing(Partner):
+        def converse(self, replies):
+            return super().converse(replies) if not replies else 1 / 0
+
+    model = zoo.load("qwen3.5")
+    with pytest.raises(ZeroDivisionError):
+        Failing(prompts_of(5, 9), 3).play(model)
+    with pytest.raises(InputError, match="outside the model's vocabulary"):
+        Partner([[1], [10**6]], 3).play(model)
+    with pytest.raises(InputError, match="bytes of cache"):
+        Partner([[1]], 3).play(model, cache_bytes=100)
+    partner = Partner(prompts_of(5, 9), 3)
+    with pytest.raises(Interrupted):
+        model.converse(partner, SamplingOptions(), lambda: len(partner.replies) > 1)
+    assert len(Partner(prompts_of(5, 9), 3).play(model).replies) == 6
