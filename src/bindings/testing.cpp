@@ -5,6 +5,7 @@
 #include "checkpoint/model_folder.h"
 #include "core/random.h"
 #include "ops/adamw.h"
+#include "ops/copy_blocks.h"
 #include "ops/fused_products.h"
 #include "ops/gemm.h"
 #include "ops/logits.h"
@@ -123,6 +124,7 @@ void bind_testing(py::module_& module) {
   py::module_ testing = module.def_submodule("testing");
   testing.def("rms_norm", rms_norm, WithoutGil());
   testing.def("project", project, WithoutGil());
+  testing.def("copy_blocks", ops::copy_blocks, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
   bind_mixer_testing(testing);
   bind_sparse_testing(testing);

@@ -24,6 +24,8 @@ __host__ __device__ constexpr int inbox_bytes(int x_rows, int split_bits) {
   return split_bits == 0 ? 0 : kPacketBytes * (packets > 8 ? packets : 8);
 }
 
+enum class Arithmetic { kBf16, kBf16InOrder, kFp8 };
+
 #ifdef INPHASE_HOPPER_CODE
 
 /// The copy of this lane's token that goes to an expert, or -1.
@@ -39,7 +41,7 @@ __device__ int find_copy(const SkinnyGemm& op, int expert) {
 }
 
 /// The warpgroup that multiplies.
-template <int N, bool kFp8>
+template <int N, Arithmetic kArithmetic>
 class Consumer {
  public:
   /// `copy` is `find_copy`'s, if there are experts.
@@ -88,6 +90,7 @@ class Consumer {
 
  private:
   using Sums = Floats<N / 2>;
+  static constexpr bool kFp8 = kArithmetic == Arithmetic::kFp8;
 
   __device__ int packet(int group) const {
     return group * kConsumerWarps + warp_id();
@@ -145,8 +148,13 @@ class Consumer {
     for (int stage = share_.first_stage; stage < share_.end_stage; ++stage) {
       await_stage();
       begin_products();
-      start_panels<N, false>(sums, others, {weight_panel(0), weight_panel(1)},
-                             {x_panel(0), x_panel(1)}, true);
+      if constexpr (kArithmetic == Arithmetic::kBf16InOrder) {
+        start_panel<N>(sums, weight_panel(0), x_panel(0));
+        start_panel<N>(sums, weight_panel(1), x_panel(1));
+      } else {
+        start_panels<N, false>(sums, others, {weight_panel(0), weight_panel(1)},
+                               {x_panel(0), x_panel(1)}, true);
+      }
       commit_products();
       await_products<1>();
       if (earlier_slot >= 0) {
@@ -270,7 +278,7 @@ class Consumer {
 
 #endif
 
-template <int N, bool kFp8>
+template <int N, Arithmetic kArithmetic>
 __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
     skinny_gemm_kernel(const __grid_constant__ SkinnyGemm op,
                        const __grid_constant__ SkinnyPlan plan,
@@ -318,13 +326,14 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
   // The shuffle tells the compiler that a whole warp takes the same branch.
   const int warp = __shfl_sync(kAllLanes, warp_id(), 0);
   if (warp < kConsumerWarps) {
-    Consumer<N, kFp8>(op, plan, share, has_mail, copy).run();
+    Consumer<N, kArithmetic>(op, plan, share, has_mail, copy).run();
   } else if (warp == kConsumerWarps) {
     if (is_elected()) {
       fetch_weights(op, plan, maps, share, expert);
     }
   } else if (is_elected()) {
-    fetch_x<N, kFp8>(op, plan, maps, share, has_experts && !op.swiglu ? blockIdx.y * op.rows : 0);
+    fetch_x<N, kArithmetic == Arithmetic::kFp8>(
+        op, plan, maps, share, has_experts && !op.swiglu ? blockIdx.y * op.rows : 0);
   }
 #endif
 }
@@ -345,11 +354,15 @@ SkinnyPlan divide(const SkinnyGemm& op) {
     const int64_t all_rows = int64_t{op.weight_rows} * copies_of(op) << split_bits;
     return blocks_for(all_rows, multiprocessor_count());
   };
-  while (plan.split_bits < kMostSplitBits && block_rows(plan.split_bits + 1) <= kTile &&
-         2 << plan.split_bits <= plan.stages) {
+  while (!op.in_order && plan.split_bits < kMostSplitBits &&
+         block_rows(plan.split_bits + 1) <= kTile && 2 << plan.split_bits <= plan.stages) {
     ++plan.split_bits;
   }
   int64_t rows = std::min<int64_t>(block_rows(plan.split_bits), op.weight_rows);
+  if (op.in_order) {
+    // Every block then reads all of x, so many rows of it call for fewer blocks.
+    rows = std::max<int64_t>(rows, op.rows / 2);
+  }
   if (op.experts.choices != nullptr) {
     // Many of these blocks end at once, so they must be short for the SMs to get even shares.
     constexpr int kBlockStages = 16;
@@ -405,8 +418,10 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
   }
   const dim3 blocks(blocks_for(plan.tiles, plan.block_tiles) << plan.split_bits, copies_of(op));
   const size_t shared_bytes = plan.slots * plan.slot_bytes + other_bytes;
-  launch(is_fp8 ? skinny_gemm_kernel<N, true> : skinny_gemm_kernel<N, false>,
-         {blocks, kThreads, shared_bytes, 1U << plan.split_bits}, stream, op, plan, maps);
+  const auto kernel = is_fp8        ? skinny_gemm_kernel<N, Arithmetic::kFp8>
+                      : op.in_order ? skinny_gemm_kernel<N, Arithmetic::kBf16InOrder>
+                                    : skinny_gemm_kernel<N, Arithmetic::kBf16>;
+  launch(kernel, {blocks, kThreads, shared_bytes, 1U << plan.split_bits}, stream, op, plan, maps);
 }
 
 }  // namespace

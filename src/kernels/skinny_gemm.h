@@ -43,6 +43,10 @@ struct SkinnyGemm {
     int count;
   } experts;
 
+  /// Each sum runs over the inner dimension in order, as in an unsplit GEMM of any size. Not for
+  /// FP8.
+  bool in_order;
+
   bool swiglu;  // the weight's first half is the gate's, and the result is half as wide
   Input residual;
   Output out;

@@ -47,20 +47,30 @@ __device__ void start_step(Floats<N / 2>& sums, uint64_t weight, uint64_t x, boo
 #undef INPHASE_WGMMA_AS
 #undef INPHASE_WGMMA
 
-/// Starts a product of panels into each of two sums, in turns. Panels are addresses in shared
-/// memory.
+/// Of 32 bytes of each row of a panel, which is an address in shared memory. The fields count 16
+/// bytes.
+__device__ inline uint64_t describe_step(uint32_t panel, int step) {
+  constexpr uint64_t kEightRows = 8 * kPanelBytes / 16;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | ((panel & 0x3ffffU) / 16 + 2 * step);
+}
+
+/// Starts to add a product of bfloat16 panels.
+template <int N>
+__device__ void start_panel(Floats<N / 2>& sums, uint32_t weight, uint32_t x) {
+#pragma unroll
+  for (int step = 0; step < kPanelBytes / 32; ++step) {
+    start_step<N, false>(sums, describe_step(weight, step), describe_step(x, step), true);
+  }
+}
+
+/// Starts a product of panels into each of two sums, in turns.
 template <int N, bool kFp8>
 __device__ void start_panels(Floats<N / 2>& first, Floats<N / 2>& second, uint2 weights, uint2 xs,
                              bool adds) {
 #pragma unroll
   for (int step = 0; step < kPanelBytes / 32; ++step) {
-    // A descriptor's fields count 16 bytes.
-    const auto describe = [&](uint32_t panel) {
-      constexpr uint64_t kEightRows = 8 * kPanelBytes / 16;
-      constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-      return kSwizzle128 | kEightRows << 32 | kEightRows << 16 |
-             ((panel & 0x3ffffU) / 16 + 2 * step);
-    };
+    const auto describe = [&](uint32_t panel) { return describe_step(panel, step); };
     start_step<N, kFp8>(first, describe(weights.x), describe(xs.x), adds || step > 0);
     start_step<N, kFp8>(second, describe(weights.y), describe(xs.y), adds || step > 0);
   }

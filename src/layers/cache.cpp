@@ -2,6 +2,7 @@
 
 #include "core/device.h"
 #include "kernels/chunk.h"
+#include "ops/copy_blocks.h"
 
 namespace inphase {
 namespace {
@@ -27,19 +28,6 @@ Tensors allocate(const std::vector<CacheLayout::Entry>& entries, int64_t tokens,
     tensors.push_back(at::empty(shape, at::device(device).dtype(entry.dtype)));
   }
   return tensors;
-}
-
-/// Copies within tensors that each consist of `count` blocks of rows.
-void copy_blocks(const Tensors& tensors, int64_t count, const Copies& copies, at::Device device) {
-  if (copies.from.empty()) {
-    return;
-  }
-  const Tensor from = upload(copies.from, device);
-  const Tensor to = upload(copies.to, device);
-  for (const Tensor& tensor : tensors) {
-    const Tensor blocks = tensor.unflatten(0, {count, tensor.size(0) / count});
-    blocks.index_copy_(0, to, blocks.index_select(0, from));
-  }
 }
 
 void clear_rows(const Tensors& tensors, const std::vector<int64_t>& rows, at::Device device) {
@@ -95,11 +83,11 @@ void Cache::restore_slots(const Copies& copies) {
 }
 
 void Cache::copy_slots(const Copies& copies) {
-  copy_blocks(per_slot_, slots_, copies, device_);
+  ops::copy_blocks(per_slot_, slots_, copies.from, copies.to);
 }
 
 void Cache::copy_pages(const Copies& copies) {
-  copy_blocks(per_token_, pages_, copies, device_);
+  ops::copy_blocks(per_token_, pages_, copies.from, copies.to);
 }
 
 }  // namespace inphase

@@ -65,9 +65,12 @@ void Linear::record(const Tensor& x, const Tensor& residual, const Tensor& low,
 bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
   if constexpr (kCudaBuilt) {
     const ops::Quantisation& quantisation = weight_->spec().quantisation;
-    return !at::GradMode::is_enabled() && bias_ == nullptr &&
+    // Training rounds between a base's product and an adapter's, and adds up FP8 in another order.
+    const bool has_right_bits = numerics_ == ops::Numerics::kFast ||
+                                (!lora_ && quantisation.format == ops::Quantisation::Format::kNone);
+    return !at::GradMode::is_enabled() && bias_ == nullptr && has_right_bits &&
            !quantisation.emulates_activations() && (!lora_ || quantisation.emulated) &&
-           ops::cuda::is_skinny(x, weight_->value(), numerics_);
+           ops::cuda::is_skinny(x, weight_->value());
   }
   return false;
 }
@@ -80,7 +83,8 @@ Tensor Linear::forward_skinny([[maybe_unused]] const Tensor& x,
                                   {.residual = residual,
                                    .swiglu = swiglu,
                                    .adapter_x = lora_ ? lora_->reduce(x) : Tensor(),
-                                   .adapter_weight = lora_ ? lora_->up() : Tensor()});
+                                   .adapter_weight = lora_ ? lora_->up() : Tensor(),
+                                   .numerics = numerics_});
   }
   return {};
 }

@@ -43,7 +43,10 @@ Tensor TokenTable::embed(const Tensor& tokens) const {
   const at::NoGradGuard no_grad;
   const Gathered gathered({weight_});
   if (own_tokens().size == vocabulary()) {
-    return weight_->value().index_select(0, tokens);
+    // On a GPU, index_select takes up to 16 rows one after another.
+    const Tensor& table = weight_->value();
+    return table.is_cuda() ? table.gather(0, tokens.unsqueeze(1).expand({-1, table.size(1)}))
+                           : table.index_select(0, tokens);
   }
   const Tensor rows = own_rows(tokens);
   const Tensor found = weight_->value().index_select(0, rows.clamp_min(0));

@@ -7,7 +7,7 @@
 namespace inphase::ops::cuda {
 
 /// Whether x [rows, in] times a weight [out, in] can run as a skinny GEMM.
-bool is_skinny(const Tensor& x, const Tensor& weight, Numerics numerics);
+bool is_skinny(const Tensor& x, const Tensor& weight);
 
 struct SkinnyOptions {
   Tensor residual;      // is added to the result
@@ -17,6 +17,8 @@ struct SkinnyOptions {
   // LoRA's second product, adapter_x * adapter_weight', is added too. Not to FP8.
   Tensor adapter_x;
   Tensor adapter_weight;
+
+  Numerics numerics = Numerics::kFast;  // exact only without FP8 and an adapter
 };
 
 /// The weight is in bfloat16, or in FP8 with its scales; then x is rounded as in training.

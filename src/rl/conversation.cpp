@@ -40,9 +40,15 @@ class Mailbox {
     answers_.push_back(std::move(answer));
   }
 
+  /// A few at a time, so that the first episodes can ask again before the last have their answers.
   std::vector<Answer> take_answers() {
+    constexpr size_t kMostAnswers = 16;
     const std::scoped_lock lock(mutex_);
-    return std::exchange(answers_, {});
+    std::vector<Answer> taken;
+    for (; !answers_.empty() && taken.size() < kMostAnswers; answers_.pop_front()) {
+      taken.push_back(std::move(answers_.front()));
+    }
+    return taken;
   }
 
   /// Holds the present exception back until all ranks can stop together.
@@ -63,7 +69,7 @@ class Mailbox {
   std::mutex mutex_;
   std::condition_variable changed_;
   Requests requests_ = {.episodes = 1};  // until the first news
-  std::vector<Answer> answers_;
+  std::deque<Answer> answers_;
   std::exception_ptr failure_;
 };
 

@@ -63,7 +63,7 @@ void Decoder::take_over(const std::vector<Sequence*>& sequences) {
 
 Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms,
                        const RowDistributions& distributions, const SamplingOptions& options) {
-  batch.tokens = latest_tokens_.index_select(0, batch.slots);
+  batch.tokens = latest_tokens_.gather(0, batch.slots);
   const int64_t rows = batch.tokens.size(0);
   Tensor results = step_results_.narrow(0, 0, 2 * rows).view({2, rows});
   if (options.keep_routes) {
@@ -75,7 +75,7 @@ Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms,
     results.zero_();
   }
   model_.mesh().pp.all_reduce(results);  // from the last stage to all
-  latest_tokens_.index_copy_(0, batch.slots.to(at::kLong), results[0]);
+  latest_tokens_.scatter_(0, batch.slots, results[0]);
   return results;
 }
 

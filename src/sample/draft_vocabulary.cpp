@@ -43,7 +43,7 @@ Tensor DraftVocabulary::likeliest(const Tensor& hidden) const {
   const Tensor logits = ids_.defined() ? ops::project(hidden, weight_, {}, model_.numerics())
                                        : model_.head().logits(hidden);
   const Tensor best = ops::sample_tokens(logits, {}, {.temperature = 0}).tokens;
-  return ids_.defined() ? ids_.index_select(0, best) : best;
+  return ids_.defined() ? ids_.gather(0, best) : best;
 }
 
 }  // namespace inphase

@@ -7,7 +7,7 @@ import pytest
 import torch
 from engine_models import SPARSE
 from engine_oracle import next_token_logits
-from inphase._engine import InputError, Interrupted, Row, SamplingOptions
+from inphase._engine import InputError, Interrupted, Model, Row, SamplingOptions
 
 
 class Partner:
@@ -104,6 +104,18 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
         partner = Partner(prompts, 4, delay=lambda _: rng.random() / 30)
         assert partner.play(model, **options).sampled() == usual
     assert Partner(prompts, 4).play(model, seed=1).sampled() != usual
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", ["wide-qwen3.5", "wide-qwen3.5-moe"])
+@pytest.mark.usefixtures("kernels_only")
+def test_cached_turns_on_the_kernels_agree_with_the_trainer(zoo, device, name, exact):
+    model = Model(zoo.folder(name), device, "bfloat16", exact=exact)
+    partner = Partner(prompts_of(1, 64, 65, 130), 3, limit=40, delay=lambda n: n / 100).play(model)
+    assert partner.hit_rate > 0.3
+    for key, reply in partner.replies.items():
+        scored = torch.tensor(model.logprobs([partner.prompts[key] + reply.tokens])[0][-40:])
+        assert (scored - torch.tensor(reply.logprobs)).abs().mean() <= (0 if exact else 0.05)
 
 
 def test_failures_and_stops_end_it_and_leave_the_model_usable(zoo):

@@ -45,6 +45,17 @@ def test_a_product_of_few_rows_with_a_residual(device, rows, inputs):
     assert float64.relative_error(testing.project(x, weight, residual, False), expected) < 0.003
 
 
+@pytest.mark.parametrize("targets", [[1, 2, 5], [3, 2, 0]], ids=["apart", "overlapping"])
+@pytest.mark.parametrize("widths", [[4, 0, 100_000] + [8] * 130, [3, 8]], ids=["aligned", "odd"])
+def test_blocks_are_all_read_before_any_is_written(device, widths, targets):
+    tensors = [torch.randn(6 * 2, width, device=device) for width in widths]
+    expected = [tensor.unflatten(0, (6, 2)).clone() for tensor in tensors]
+    testing.copy_blocks(tensors, 6, [0, 0, 3], targets)
+    for tensor, blocks in zip(tensors, expected, strict=True):
+        blocks[targets] = blocks[[0, 0, 3]]
+        assert torch.equal(tensor, blocks.flatten(0, 1))
+
+
 def exact_adamw(start, grads, lr, weight_decay):
     weights = start.double().requires_grad_()
     optimizer = torch.optim.AdamW([weights], lr=lr, weight_decay=weight_decay)

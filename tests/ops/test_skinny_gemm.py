@@ -45,6 +45,15 @@ def test_a_product_of_small_whole_numbers_is_exact(shape):
         assert torch.equal(added, (exact + residual).bfloat16())
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_in_exact_mode_a_few_rows_have_the_bits_of_many(shape):
+    x, weight, residual = randn(1000, shape[1]), randn(*shape), randn(1000, shape[0])
+    plain, added = (testing.project(x, weight, each, True) for each in (None, residual))
+    for rows in ROWS:
+        assert torch.equal(testing.project(x[:rows], weight, None, True), plain[:rows])
+        assert torch.equal(testing.project(x[:rows], weight, residual[:rows], True), added[:rows])
+
+
 @pytest.mark.parametrize("rank", [0, 8, 96, 136])
 @pytest.mark.parametrize("shape", [(16, 72), (272, 1096), (7168, 1024), (18_432, 2560)], ids=str)
 def test_an_adapter_and_the_swiglu_run_in_the_same_kernel(shape, rank):

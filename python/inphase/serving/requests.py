@@ -122,10 +122,11 @@ class Served:
 
     def ids(self, given: object, name: str) -> list[int]:
         size = self.source.info.vocab_size
-        if not isinstance(given, list) or not all(type(token) is int for token in given):
+        if not isinstance(given, list) or not set(map(type, given)) <= {int}:
             raise Refusal(f"{name} must be a list of token ids, got {brief(given)}")
-        if strays := [token for token in given if not 0 <= token < size]:
-            raise Refusal(f"the id {brief(strays[0])} is outside the model's vocabulary of {size}")
+        if given and not 0 <= min(given) <= max(given) < size:
+            stray = next(token for token in given if not 0 <= token < size)
+            raise Refusal(f"the id {brief(stray)} is outside the model's vocabulary of {size}")
         return given
 
     def request(

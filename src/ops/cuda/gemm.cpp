@@ -100,8 +100,8 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
 }  // namespace
 
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics) {
-  if (is_skinny(x, weight, numerics)) {
-    return skinny_gemm(x, {weight}, {.residual = residual});
+  if (is_skinny(x, weight)) {
+    return skinny_gemm(x, {weight}, {.residual = residual, .numerics = numerics});
   }
   Tensor out = empty(x, {x.size(0), weight.size(0)});
   if (numerics == Numerics::kFast && x.size(0) <= kernels::kThinRows && x.size(1) % 32 == 0) {
@@ -115,8 +115,8 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
 }
 
 Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics) {
-  if (is_skinny(x, weight, numerics)) {
-    return skinny_gemm(x, {weight}, {.wide = true});
+  if (is_skinny(x, weight)) {
+    return skinny_gemm(x, {weight}, {.wide = true, .numerics = numerics});
   }
   Tensor out = empty(x, {x.size(0), weight.size(0)}, at::kFloat);
   multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, {}, numerics);

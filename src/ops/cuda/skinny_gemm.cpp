@@ -8,9 +8,9 @@
 namespace inphase::ops::cuda {
 namespace {
 
-bool suits_kernel(const Tensor& x, int64_t most_rows, Numerics numerics) {
-  return numerics == Numerics::kFast && x.is_cuda() && x.scalar_type() == at::kBFloat16 &&
-         x.size(0) <= most_rows && x.size(1) % 8 == 0 && kernels::use_hopper_kernels();
+bool suits_kernel(const Tensor& x, int64_t most_rows) {
+  return x.is_cuda() && x.scalar_type() == at::kBFloat16 && x.size(0) <= most_rows &&
+         x.size(1) % 8 == 0 && kernels::use_hopper_kernels();
 }
 
 kernels::Rows<const uint8_t> bytes_of(const Tensor& matrix) {
@@ -32,8 +32,8 @@ kernels::Rows<const float> scales_of(const Rounded& matrix) {
 
 }  // namespace
 
-bool is_skinny(const Tensor& x, const Tensor& weight, Numerics numerics) {
-  return suits_kernel(x, kernels::kSkinnyRows, numerics) && weight.size(0) % 8 == 0;
+bool is_skinny(const Tensor& x, const Tensor& weight) {
+  return suits_kernel(x, kernels::kSkinnyRows) && weight.size(0) % 8 == 0;
 }
 
 Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& options) {
@@ -46,6 +46,7 @@ Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& 
       .rows = narrow_int(x.size(0)),
       .weight_rows = narrow_int(weight.values.size(0)),
       .scales = {scales_of(left), scales_of(weight)},
+      .in_order = options.numerics == Numerics::kExact,
       .swiglu = options.swiglu,
       .residual = input(options.residual),
   };
@@ -79,7 +80,7 @@ TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double
 }
 
 bool SkinnyExperts::takes(const Tensor& x, Numerics numerics) {
-  return suits_kernel(x, kernels::kSkinnyTokens, numerics);
+  return numerics == Numerics::kFast && suits_kernel(x, kernels::kSkinnyTokens);
 }
 
 SkinnyExperts::SkinnyExperts(const Tensor& x, TopK routes, Weights weights)
