@@ -111,7 +111,7 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
 @pytest.mark.usefixtures("kernels_only")
 def test_cached_turns_on_the_kernels_agree_with_the_trainer(zoo, device, name, exact):
     model = Model(zoo.folder(name), device, "bfloat16", exact=exact)
-    partner = Partner(prompts_of(1, 64, 65, 130), 3, limit=40, delay=lambda n: n / 100).play(model)
+    partner = Partner(prompts_of(130, 65, 64, 1), 3, limit=40, delay=lambda n: n / 100).play(model)
     assert partner.hit_rate > 0.3
     for key, reply in partner.replies.items():
         scored = torch.tensor(model.logprobs([partner.prompts[key] + reply.tokens])[0][-40:])

@@ -1,12 +1,11 @@
-"""A tool that is `strict` is only ever called with arguments that fit its schema."""
+"""A tool that is `strict` is only ever called with arguments that fit its schema.
+
+jsonschema is slow to import, and few requests need it.
+"""
 
 import json
 from functools import lru_cache
 from typing import Any
-
-import jsonschema
-import referencing
-from referencing.exceptions import Unresolvable
 
 from inphase.messages import brief
 from inphase.serving.requests import Refusal
@@ -15,6 +14,8 @@ from inphase.template import Tools
 
 def check_schemas(tools: Tools) -> None:
     for function in _strict(tools):
+        import jsonschema
+
         try:
             _validator(json.dumps(function.get("parameters") or {}))
         except jsonschema.SchemaError as error:
@@ -25,7 +26,11 @@ def check_schemas(tools: Tools) -> None:
 
 
 def fits(name: str, arguments: dict[str, Any], tools: Tools) -> bool:
-    schemas = (each.get("parameters") or {} for each in _strict(tools) if each["name"] == name)
+    schemas = [each.get("parameters") or {} for each in _strict(tools) if each["name"] == name]
+    if not schemas:
+        return True
+    from referencing.exceptions import Unresolvable
+
     try:
         return all(_validator(json.dumps(schema)).is_valid(arguments) for schema in schemas)
     except (Unresolvable, RecursionError):
@@ -41,6 +46,9 @@ def _strict(tools: Tools) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=256)
 def _validator(text: str) -> Any:
+    import jsonschema
+    import referencing
+
     schema = json.loads(text)
     kind = jsonschema.Draft202012Validator
     if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
