@@ -21,6 +21,7 @@ from inphase.run_folder import MARKER, STARTING_MODEL, check_folder, json_safe
 from inphase.sample_maker import response_text
 from inphase.sampling import sampling_options
 from inphase.schema import with_defaults
+from inphase.shell import interruptible_system
 from inphase.source import ModelSource
 from inphase.stopping import StopRequest
 from inphase.training import run_job
@@ -33,10 +34,11 @@ def train(given: Mapping[str, Any], recipe: str | None) -> None:
 def evaluate(given: Mapping[str, Any]) -> None:
     options = with_defaults(EvalOptions, given)
     source = ModelSource(options.model, options.random_weights)
-    evaluation = Evaluation(options, source)
-    model = source.load(options)
-    say(evaluation.data.recognised)
-    results = evaluation.measure(model, StopRequest())
+    with interruptible_system():
+        evaluation = Evaluation(options, source)
+        model = source.load(options)
+        say(evaluation.data.recognised)
+        results = evaluation.measure(model, StopRequest())
     print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
 
 
@@ -107,7 +109,8 @@ def _starting_model(notes: Notes, given: str | None, kept: Path) -> ModelSource:
     if kept.is_dir() and os.path.realpath(name) == os.path.realpath(notes.model):
         name = str(kept)
     try:
-        source = ModelSource(name, notes.options["random_weights"])
+        revision = notes.model_revision if name == notes.model else None
+        source = ModelSource(name, notes.options["random_weights"], revision=revision)
         source.fetch_weights()
     except InputError as error:
         raise InputError(

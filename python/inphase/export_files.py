@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from inphase.encoder import Encoder
 from inphase.files import read_json_object
 from inphase.notes import Notes
+from inphase.schema import with_defaults
 from inphase.source import ModelSource
+from inphase.text_options import TextOptions
 
 Files = dict[str, str | None]  # texts by name; None leaves that file or folder out
 
@@ -16,8 +19,19 @@ _OF_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def export_files(source: ModelSource, notes: Notes) -> Files:
     """A model must be asked in the format that it was trained in, and stop where it learnt to."""
-    stops = [*source.stop_tokens, *notes.stop_tokens]
+    stops = [*source.stop_tokens, *_further_stops(source, notes)]
     return _stopping_at(stops, source.folder) | _with_template(notes.chat_template, source.folder)
+
+
+def _further_stops(source: ModelSource, notes: Notes) -> list[int]:
+    """Where a checkpoint does not list them, its template tells."""
+    if notes.stop_tokens is not None:
+        return notes.stop_tokens
+    variables = {"chat_template_kwargs": notes.options["chat_template_kwargs"]}
+    encoder = Encoder(source, with_defaults(TextOptions, variables))
+    encoder.own_template, encoder.uses_template = notes.chat_template, True
+    ending = encoder.unstopped_ending()
+    return [*notes.options["stop_token_ids"], *([] if ending is None else [ending])]
 
 
 def _stopping_at(stops: list[int], folder: Path) -> Files:

@@ -21,21 +21,10 @@ from inphase.stopping import StopRequest
 from inphase.time_limits import Overdue, call_within
 from inphase.trackers import Trackers
 
-# These run users' code while the weights are still those of the last whole step.
-_BEFORE_UPDATES = ("verdicts", "choose_buffered", "review", "advantages")
+_OF_USERS = ("verdicts", "choose_buffered", "review", "advantages", "loss")
 _NO_LIMIT = 1e9  # seconds
-
-
-def _stoppable(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A stop signal breaks out of whatever runs under a time limit."""
-
-    def call(*arguments: object) -> Any:
-        try:
-            return call_within(_NO_LIMIT, partial(hook, *arguments))
-        except Overdue:
-            raise _engine.Interrupted from None
-
-    return call
+# Once a step has changed the weights, only its end can be saved, and is worth waiting for.
+_SECONDS_IN_MID_STEP = 20
 
 
 @dataclass(kw_only=True)
@@ -51,17 +40,20 @@ class Hooks:
     progress: Progress
     stop: StopRequest
     stalls: StallWatch
+    has_critic: bool  # which is updated before the policy
     # On the first rank:
     trackers: Trackers | None = None
     saved_replies: SavedReplies | None = None
     _baseline: dict[str, float] = field(default_factory=dict)
     _step_started: float = 0.0
     _row_tokens: int = 0
+    _has_updated: bool = False
 
     def for_engine(self) -> SimpleNamespace:
         own = {"rows": self.rows, "after_step": self.after_step, "should_stop": self.stop.is_set}
         others = self.rollouts.engine_hooks() if self.rollouts else {}
-        others |= {name: _stoppable(others[name]) for name in _BEFORE_UPDATES if others.get(name)}
+        for name in filter(others.get, _OF_USERS):
+            others[name] = partial(self._call_stoppably, name, others[name])
         return SimpleNamespace(**own, **others)
 
     def before_run(self, step: int) -> None:
@@ -103,7 +95,18 @@ class Hooks:
                 self.saved_replies.write(step, self.rollouts.shown)
         self._begin_step(step)
 
+    def _call_stoppably(self, name: str, hook: Callable[..., Any], *arguments: object) -> Any:
+        """A stop signal breaks out of whatever runs under a time limit."""
+        is_mid_step = name == "loss" and (self.has_critic or self._has_updated)
+        self._has_updated |= name == "loss"
+        least_seconds = _SECONDS_IN_MID_STEP if is_mid_step else 0
+        try:
+            return call_within(_NO_LIMIT, partial(hook, *arguments), least_seconds)
+        except Overdue:
+            raise _engine.Interrupted from None
+
     def _begin_step(self, steps_done: int) -> None:
+        self._has_updated = False
         if self.rollouts:
             self.rollouts.begin_step(steps_done)
         self._step_started = time.perf_counter()

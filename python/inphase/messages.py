@@ -7,6 +7,7 @@ import reprlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from inphase.redaction import redacted
 
@@ -82,7 +83,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's exception as part of a one-line message."""
-    name, lines = type(error).__name__, str(error).strip().splitlines()
+    name, lines = type(error).__name__, []
+    with suppress(Exception):  # its own `__str__` may fail
+        lines = str(error).strip().splitlines()
     return f"{name}: {printable(redacted(lines[0][:_LONGEST_QUOTE]))}" if lines else name
 
 

@@ -66,12 +66,19 @@ class Notes:
     options: dict[str, Any]
     # Fingerprints of the model's tokenizer and template. A checkpoint may lack them.
     text_files: dict[str, str] = dataclasses.field(default_factory=dict)
-    code_files: dict[str, str] = dataclasses.field(default_factory=dict)  # the same, by option
-    stop_tokens: list[int] = dataclasses.field(default_factory=list)  # beside the model's own
+    # The same of what options name, such as a reward's code, by option.
+    contents: dict[str, str] = dataclasses.field(default_factory=dict)
+    stop_tokens: list[int] | None = None  # beside the model's own; format 1 does not have them
+    model_revision: str | None = None  # the commit, if the model is on the hub
 
     @classmethod
     def of_run(
-        cls, options: TrainOptions, encoder: Encoder, data: Dataset, stop_tokens: Sequence[int]
+        cls,
+        options: TrainOptions,
+        encoder: Encoder,
+        data: Dataset,
+        stop_tokens: Sequence[int],
+        contents: dict[str, str],
     ) -> Self:
         names = [name for name in options_of(TrainOptions) if name not in _LEFT_OUT]
         values = {name: _as_noted(getattr(options, name)) for name in names}
@@ -85,17 +92,18 @@ class Notes:
             chat_template=encoder.own_template,
             options=json.loads(json.dumps(values)),  # as they will be when read back
             text_files=_text_files(encoder),
-            code_files=_code_files(options),
+            contents=contents,
             stop_tokens=list(stop_tokens),
+            model_revision=encoder.source.revision,
         )
 
     @classmethod
     def of_checkpoint(cls, checkpoint: CheckpointInfo) -> Self:
         try:
-            saved = {"text_files": {}, "code_files": {}} | json.loads(checkpoint.notes)
-            saved.setdefault("stop_tokens", saved["options"]["stop_token_ids"])
+            saved = json.loads(checkpoint.notes)
             saved["options"] = _as_noted(saved["options"])
-            return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
+            names = {field.name for field in dataclasses.fields(cls)} & saved.keys()
+            return cls(**{name: saved[name] for name in names})
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{checkpoint.folder} was not saved by `inphase train`") from None
 
@@ -124,18 +132,18 @@ class Notes:
         return found
 
     def changes_from(self, saved: Self) -> list[str]:
-        return [self._difference(saved, name) for name in self._changed(saved)]
+        return [*self._changes(saved).values()]
 
     def changes_to_result(self, saved: Self) -> list[str]:
         """Those that a finished run would have had to know of from its start."""
-        names = [name for name in self._changed(saved) if name not in _SAME_RESULT]
-        edited = [f"the file of {flag(name)} has changed" for name in self._edited_code(saved)]
-        return [*(self._difference(saved, name) for name in names), *edited]
+        return [text for name, text in self._changes(saved).items() if name not in _SAME_RESULT]
 
-    def _edited_code(self, saved: Self) -> list[str]:
-        return [
-            name for name, now in self.code_files.items() if saved.code_files.get(name, now) != now
-        ]
+    def _changes(self, saved: Self) -> dict[str, str]:
+        found = {name: self._difference(saved, name) for name in self._changed(saved)}
+        for name, now in self.contents.items():
+            if saved.contents.get(name, now) != now:
+                found.setdefault(name, f"the content of {flag(name)} has changed")
+        return found
 
     def _changed(self, saved: Self) -> list[str]:
         return [name for name, now in self.options.items() if saved.options.get(name, now) != now]
@@ -156,17 +164,6 @@ def _text_files(encoder: Encoder) -> dict[str, str]:
         found["chat template"] = hashlib.sha256(template.encode()).hexdigest()
         if (for_tools := json.dumps(tokenizer.chat_template(has_tools=True))) != template:
             found["chat template for tools"] = hashlib.sha256(for_tools.encode()).hexdigest()
-    return found
-
-
-def _code_files(options: TrainOptions) -> dict[str, str]:
-    found = {}
-    for name, declared in options_of(TrainOptions).items():
-        value = getattr(options, name)
-        is_named = declared.kind == "function" and isinstance(value, str)
-        if is_named and os.path.isfile(file := value.rpartition(":")[0]):
-            with open(file, "rb") as code:
-                found[name] = hashlib.file_digest(code, "sha256").hexdigest()
     return found
 
 

@@ -1,9 +1,11 @@
 """Keeps keys and passwords out of messages and stored files.
 
 A library's exception may quote a URL, a header or a command line. For the terminal, whatever looks
-like a secret is taken out. No such search finds them all, so a file gets only plain words.
+like a secret is taken out. No such search finds them all, so a file gets only plain words,
+and of an exception only those that stand in the code which raised it.
 """
 
+import linecache
 import os
 import re
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -72,13 +74,16 @@ def redacted(text: str) -> str:
 
 
 def storable(failure: str) -> str:
-    """An exception's type and place, and its message as far as that is plain prose."""
+    """An exception's type and place, and its message as far as that is plain, fixed prose."""
     parts = _RAISED.fullmatch(failure)
     assert parts is not None
     start, message, place = parts.groups("")
-    kept = []
+    code = _code_at(place) if start.endswith(": ") else None
+    kept: list[str] = []
     for word in (words := redacted(message).split()):
-        if not _PLAIN_WORD.fullmatch(word):
+        so_far = re.escape(" ".join([*kept, word]))
+        is_fixed = code is None or re.search(rf"['\"]{so_far}(?!\w)", code)
+        if not (is_fixed and _PLAIN_WORD.fullmatch(word)):
             break
         kept.append(word)
         # What follows a colon is most often a value, and a password may be a plain word.
@@ -87,6 +92,15 @@ def storable(failure: str) -> str:
     if start and not all(map(_PLAIN_WORD.fullmatch, start.split()[:-1])):
         start = ""
     return start + " ".join(kept if kept == words else [*kept, HIDDEN]) + place
+
+
+def _code_at(place: str) -> str:
+    """The line that " (at FILE:LINE)" names, and the next, where a long message begins."""
+    file, _, line = place.removeprefix(" (at ").removesuffix(")").rpartition(":")
+    if not os.path.isfile(file):
+        return ""
+    linecache.checkcache(file)
+    return linecache.getline(file, int(line)) + linecache.getline(file, int(line) + 1)
 
 
 def _is_secret_variable(name: str) -> bool:

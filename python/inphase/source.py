@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from inphase import _engine
@@ -20,16 +21,27 @@ _INDEX = "model.safetensors.index.json"
 class ModelSource:
     """Opening one reads only small files, so that bad input is found before a long download."""
 
-    def __init__(self, name: str, random_weights: bool = False, copy: str | None = None) -> None:
-        """With `copy`, the files are read from that folder in place of the named one."""
+    def __init__(
+        self,
+        name: str,
+        random_weights: bool = False,
+        copy: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        """With `copy`, the files are read from that folder in place of the named one.
+
+        A hub id is taken at `revision`, if the hub still has that.
+        """
         self.random_weights = random_weights
         self._on_hub = not copy and not os.path.exists(name) and _could_be_hub_id(name)
         if self._on_hub:
-            self.folder = _download(name, _engine.COMPANION_PATTERNS).absolute()
+            self.folder = _download_small_files(name, revision).absolute()
         else:
             self.folder = _model_folder(copy or name).absolute()
         # The name under which a later command, in any directory, finds this model again.
         self.name = name if self._on_hub else os.path.abspath(name)
+        # A snapshot is named after its commit, which keeps weights and config together.
+        self.revision = self.folder.name if self._on_hub else None
         self.info = _engine.inspect_model(str(self.folder), random_weights or self._on_hub)
         has_tokenizer = (self.folder / "tokenizer.json").exists()
         self.tokenizer = Tokenizer(self.folder) if has_tokenizer else None
@@ -43,8 +55,7 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         if self._on_hub and not self.random_weights:
-            # A snapshot is named after its commit, which keeps weights and config together.
-            _download(self.name, self._weight_files(), revision=self.folder.name)
+            _download(self.name, self._weight_files(), self.revision)
             _engine.inspect_model(str(self.folder))
 
     def load(self, options: ModelOptions) -> _engine.Model:
@@ -106,6 +117,13 @@ def _model_folder(name: str) -> Path:
     if (folder.parent.parent / MARKER).exists() and folder.parent.name == "checkpoints":
         raise InputError(f"{name} is a checkpoint; make a model of it with `inphase export`")
     return folder
+
+
+def _download_small_files(hub_id: str, revision: str | None) -> Path:
+    if revision is not None:
+        with suppress(InputError):
+            return _download(hub_id, _engine.COMPANION_PATTERNS, revision)
+    return _download(hub_id, _engine.COMPANION_PATTERNS)
 
 
 def _download(hub_id: str, files: list[str], revision: str | None = None) -> Path:

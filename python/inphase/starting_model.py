@@ -1,4 +1,4 @@
-"""A run's own copy of a starting model that another run may replace.
+"""Keeps hold of a starting model that another run, or its publisher, may replace.
 
 Resuming and exporting need the very weights that a run began with, and RUN/model is rewritten
 whenever that run is trained further.
@@ -22,6 +22,13 @@ def kept_copy(run: Path, model: str) -> str | None:
         return None
     origin = Notes.of_checkpoint(checkpoint).model
     return str(copy) if os.path.realpath(origin) == os.path.realpath(model) else None
+
+
+def first_revision(run: Path, model: str) -> str | None:
+    """The commit at which the run took this model from the hub, which may have moved on since."""
+    checkpoint = None if os.path.exists(model) else _engine.latest_checkpoint(str(run))
+    notes = Notes.of_checkpoint(checkpoint) if checkpoint else None
+    return notes.model_revision if notes and notes.model == model else None
 
 
 def may_be_replaced(source: ModelSource) -> bool:

@@ -129,7 +129,9 @@ class StepHooks:
                 raise InputError(
                     f"it must return a scalar that has a gradient, and a dict, not {brief(answer)}"
                 )
-            named = {f"train/{name}": torch.as_tensor(x).item() for name, x in metrics.items()}
+            named = {
+                f"train/{name}": _on_cpu(x, torch.float64).item() for name, x in metrics.items()
+            }
         if self._options.correction != "none" and "rollout_log_probs" not in data.keys_read:
             weights = self._importance_weights(known)
             log_probs: Any = known["current_log_probs"]  # torch leaves this method untyped
@@ -188,13 +190,12 @@ class _Batch:
 
     def __init__(self, samples: list[_engine.Sample]) -> None:
         self._samples = samples
-        self._masks = [torch.tensor(sample.loss_mask, dtype=torch.int32) for sample in samples]
+        self._masks = [_on_cpu(sample.loss_mask, torch.int32) for sample in samples]
         self._lengths = [len(mask) for mask in self._masks]
         self.is_target = torch.cat(self._masks).bool()
 
     def as_slime_has_it(self, rewards: list[float], known: PerTarget) -> dict[str, Any]:
-        tokens = [torch.tensor(sample.prompt + sample.reply.tokens) for sample in self._samples]
-        zeros = torch.zeros(len(self.is_target))
+        tokens = [_on_cpu(each.prompt + each.reply.tokens, torch.int64) for each in self._samples]
         return {
             "tokens": tokens,
             "unconcat_tokens": tokens,
@@ -203,17 +204,23 @@ class _Batch:
             "loss_masks": self._masks,
             "rewards": rewards,
             "raw_reward": [sample.grade.reward for sample in self._samples],
-            **{
-                name: list(torch.split(zeros.masked_scatter(self.is_target, values), self._lengths))
-                for name, values in known.items()
-            },
+            **{name: self._by_reply(values) for name, values in known.items()},
         }
 
+    def _by_reply(self, values: torch.Tensor) -> list[torch.Tensor]:
+        spread = values.new_zeros(len(self.is_target)).masked_scatter(self.is_target, values)
+        return list(torch.split(spread, self._lengths))
+
     def at_targets(self, per_reply: Any) -> torch.Tensor:
-        parts = [torch.as_tensor(part).detach().cpu().double() for part in per_reply]
+        parts = [_on_cpu(part, torch.float64).detach() for part in per_reply]
         if [part.shape for part in parts] != [(length,) for length in self._lengths]:
             raise InputError("it must give one tensor for each sample, as long as its response")
         return torch.cat(parts)[self.is_target]
+
+
+def _on_cpu(values: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A file that loads a reward model may have changed torch's default device and dtype."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu")
 
 
 def _numbers(values: Any, count: int) -> list[float]:

@@ -1,15 +1,18 @@
 """Turns the signals that would end a run into a flag, so that it can save before it ends."""
 
+import importlib
+import inspect
 import math
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
 from inphase._engine import Interrupted
+from inphase.patching import patched
 from inphase.time_limits import shorten_limits
 
 _ALWAYS_TAKEN = (signal.SIGINT, signal.SIGTERM)
@@ -17,7 +20,11 @@ _ALWAYS_TAKEN = (signal.SIGINT, signal.SIGTERM)
 _TAKEN_IF_FREE = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _SECONDS_TO_RETURN = 0.5  # for a user's function that is running when the signal comes
 
-_replaced_handlers: dict[int, Any] = {}
+# `signal.signal` and `signal.getsignal` call this module's, under whatever name they were imported.
+_C_SIGNAL = importlib.import_module("_signal")
+_set_handler, _get_handler = _C_SIGNAL.signal, _C_SIGNAL.getsignal
+
+_replaced_handlers: dict[int, Any] = {}  # the program's own
 _forking = threading.local()
 
 
@@ -40,19 +47,27 @@ class StopRequest:
             return
         free = [number for number in _TAKEN_IF_FREE if signal.getsignal(number) is signal.SIG_DFL]
         for number in (*_ALWAYS_TAKEN, *free):
-            previous = signal.signal(number, self._handle)
-            _replaced_handlers[number] = signal.SIG_DFL if previous is None else previous
+            previous = _set_handler(number, self._handle)
+            _replaced_handlers[number] = _C_SIGNAL.SIG_DFL if previous is None else previous
         try:
-            yield
+            with (
+                patched(_C_SIGNAL, "signal", _set_programs_handler),
+                patched(_C_SIGNAL, "getsignal", _get_programs_handler),
+            ):
+                yield
         finally:
             _restore_handlers()
             shorten_limits(math.inf)
 
     def pass_on(self) -> NoReturn:
         """Do what the signal would have done, so that a script does not carry on as if done."""
-        if self._signal in (None, signal.SIGINT):
+        number = self._signal or signal.SIGINT
+        if self._signal and callable(handler := signal.getsignal(number)):
+            with suppress(SystemExit):  # its status might say that the run is done
+                handler(number, inspect.currentframe())
+        if number == signal.SIGINT:
             raise KeyboardInterrupt
-        raise SystemExit(128 + (self._signal or 0))
+        raise SystemExit(128 + number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._signal is None:
@@ -63,9 +78,25 @@ class StopRequest:
             raise KeyboardInterrupt
 
 
+def _is_ours(number: int) -> bool:
+    return number in _ALWAYS_TAKEN and number in _replaced_handlers
+
+
+def _get_programs_handler(number: int) -> Any:
+    return _replaced_handlers[number] if _is_ours(number) else _get_handler(number)
+
+
+def _set_programs_handler(number: int, handler: Any) -> Any:
+    """Many libraries set a handler when they are first used. It is called once the run is saved."""
+    if not _is_ours(number) or threading.current_thread() is not threading.main_thread():
+        return _set_handler(number, handler)
+    previous, _replaced_handlers[number] = _replaced_handlers[number], handler
+    return previous
+
+
 def _restore_handlers() -> None:
     while _replaced_handlers:
-        signal.signal(*_replaced_handlers.popitem())
+        _set_handler(*_replaced_handlers.popitem())
 
 
 def _hold_signals() -> None:

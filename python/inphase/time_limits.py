@@ -37,6 +37,7 @@ class _Alarm(BaseException):
 @dataclass(eq=False)
 class _Limit:
     deadline: float
+    least_seconds: float
     strikes: int = 0
     is_over: bool = False
     trapped: list[FrameType] = field(default_factory=list)
@@ -44,17 +45,21 @@ class _Limit:
     def has_passed(self) -> bool:
         return time.monotonic() >= self.deadline
 
+    def shortened(self) -> float:
+        return max(_most_seconds, self.least_seconds)
+
 
 _timers: dict[_Limit, ctypes.c_void_p] = {}  # of the main thread's running calls
 _most_seconds = math.inf
 
 
-def call_within(seconds: float, call: Callable[[], T]) -> T:
+def call_within(seconds: float, call: Callable[[], T], least_seconds: float = 0) -> T:
     """Whatever a late call returns or raises, the result is Overdue.
 
     Only the main thread can be interrupted. On another, the call runs to its end.
+    `shorten_limits` leaves it `least_seconds`.
     """
-    limit, tracer = _Limit(time.monotonic() + seconds), sys.gettrace()
+    limit, tracer = _Limit(time.monotonic() + seconds, least_seconds), sys.gettrace()
     is_main = threading.current_thread() is threading.main_thread()
     try:
         with _timer(limit, seconds) if is_main else nullcontext():
@@ -82,8 +87,8 @@ def shorten_limits(seconds: float) -> None:
     global _most_seconds
     _most_seconds = seconds
     for limit, timer in [*_timers.items()][:1]:  # the outermost ends those inside it
-        if time.monotonic() + seconds < limit.deadline:
-            _set_timer(timer, limit, seconds)
+        if time.monotonic() + (left := limit.shortened()) < limit.deadline:
+            _set_timer(timer, limit, left)
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:
@@ -118,7 +123,7 @@ def _timer(limit: _Limit, seconds: float) -> Iterator[None]:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         _timers[limit] = timer
-        _set_timer(timer, limit, seconds if len(_timers) > 1 else min(seconds, _most_seconds))
+        _set_timer(timer, limit, seconds if len(_timers) > 1 else min(seconds, limit.shortened()))
         yield
     finally:
         _timers.pop(limit, None)

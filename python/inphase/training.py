@@ -16,6 +16,7 @@ from inphase.encoder import Encoder
 from inphase.evaluation import evaluations_of
 from inphase.export_files import export_files
 from inphase.files import read_json_object, read_records
+from inphase.fingerprints import code_fingerprints
 from inphase.hooks import Hooks
 from inphase.layouts import Layout, least_ranks
 from inphase.messages import count, is_first_rank, say, show
@@ -31,10 +32,11 @@ from inphase.run_folder import STARTING_MODEL, Metrics, MetricsLog, check_folder
 from inphase.sampling import sampling_options
 from inphase.saved_replies import SavedReplies
 from inphase.schema import flag, parse_values
+from inphase.shell import interruptible_system
 from inphase.slime.arguments import hook_arguments
 from inphase.source import ModelSource
 from inphase.stalls import StallWatch
-from inphase.starting_model import kept_copy, may_be_replaced, update_copy
+from inphase.starting_model import first_revision, kept_copy, may_be_replaced, update_copy
 from inphase.stopping import StopRequest
 from inphase.trackers import Trackers, check_trackers
 from inphase.user_code import forget_files
@@ -51,7 +53,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[
 
 
 def run_job(options: TrainOptions) -> list[Metrics]:
-    with chdir(os.getcwd()):  # comes back, wherever users' code has gone
+    with chdir(os.getcwd()), interruptible_system():  # comes back, wherever users' code has gone
         return Job(options).run()
 
 
@@ -72,7 +74,9 @@ class Job:
             check_folder(self._out)
         lacks_weights = self._is_dry and not any(Path(options.model).glob("*.safetensors"))
         copy = kept_copy(self._folder, options.model) if options.out else None
-        self._source = ModelSource(options.model, options.random_weights or lacks_weights, copy)
+        revision = first_revision(self._folder, options.model) if options.out else None
+        is_random = options.random_weights or lacks_weights
+        self._source = ModelSource(options.model, is_random, copy, revision)
         if options.balance_loss_coef is None:
             options = replace(options, balance_loss_coef=self._source.info.balance_loss_coef)
         self._options = replace(options, out=options.out and str(self._folder))
@@ -105,7 +109,7 @@ class Job:
                 self._teacher.fetch_weights()
             with chdir(self._started_in):
                 self._notes = Notes.of_run(
-                    as_given, self._encoder, self._data, options.stop_token_ids
+                    as_given, self._encoder, self._data, options.stop_token_ids, self._contents()
                 )
 
     def run(self) -> list[Metrics]:
@@ -128,9 +132,8 @@ class Job:
             with stop.listening():
                 finished = self._loop(run, mesh, log)
             if not finished:
-                saved = f"step {run.step} is saved, and the same command resumes from it"
                 with suppress(OSError):  # after SIGHUP there is no terminal
-                    say(f"stopped: {saved if run.step else 'no step was finished'}")
+                    say(f"stopped: {self._what_is_saved(run)}")
                 stop.pass_on()
         if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
             say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
@@ -140,6 +143,20 @@ class Job:
         if stop.is_set():
             stop.pass_on()
         return log.steps
+
+    def _contents(self) -> dict[str, str]:
+        found = code_fingerprints(self._options, salt=self._data.fingerprint)
+        if self._teacher is not None:
+            found["teacher"] = self._teacher.fingerprint()
+        held_out = [each.data.fingerprint for each in self._evaluations]
+        if self._options.eval_data is not None:
+            found["eval_data"] = held_out.pop(0)
+        return found | {"eval_sets": " ".join(held_out)}
+
+    def _what_is_saved(self, run: _engine.Run) -> str:
+        if checkpoint := _engine.latest_checkpoint(self._options.out):
+            return f"step {checkpoint.step} is saved, and the same command resumes from it"
+        return "no step could be saved" if run.step else "no step was finished"
 
     def _check_dropout(self) -> None:
         """A run that has begun without dropout goes on without it."""
@@ -279,6 +296,7 @@ class Job:
                 progress=held.enter_context(Progress(run.step, self._steps)),
                 stop=self._stop,
                 stalls=StallWatch(self._steps),
+                has_critic=self._options.algorithm == "ppo",
             )
 
             def start_tracking() -> None:

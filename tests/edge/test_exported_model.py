@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from edge_support import CHATML, END_OF_TEXT, END_OF_TURN, write_rows
+from engine_runs import drop_checksums
 from huggingface_hub.utils import filter_repo_objects
 from inphase import InputError, _engine
 from safetensors.torch import load_file, save_file
@@ -109,6 +110,17 @@ def test_a_base_model_taught_chatml_stops_at_the_end_of_its_turn(sft, copy, cli,
         reply = model.generate(**asked, max_new_tokens=9)[0, asked["input_ids"].shape[1] :]
         assert tokenizer.decode(reply) == "ok<|im_end|>"
         assert model.generation_config.eos_token_id == [END_OF_TEXT, END_OF_TURN]
+
+
+def test_so_does_one_from_a_checkpoint_that_lists_no_stop_tokens(sft, copy, cli, tmp_path):
+    edit(copy / "tokenizer_config.json", eos_token="<|endoftext|>")
+    inphase.train(**sft | {"model": copy}, stop_token_ids=[7])
+    drop_checksums(folder := sft["out"] / "checkpoints/step-000002")
+    notes = json.loads(_engine.read_checkpoint(str(folder)).notes)
+    del notes["stop_tokens"]
+    edit(folder / "state.json", notes=json.dumps(notes))
+    assert cli("export", folder, out=tmp_path / "export")[0] == 0
+    assert load(tmp_path / "export").generation_config.eos_token_id == [END_OF_TEXT, 7, END_OF_TURN]
 
 
 def test_a_replaced_template_is_the_export_s_only_one(sft, copy, tmp_path):

@@ -1,5 +1,6 @@
 """Whatever happens to a run, it keeps its work and its user's files, or stops and says why."""
 
+import itertools
 import json
 import math
 import multiprocessing
@@ -13,10 +14,12 @@ import threading
 import time
 from pathlib import Path
 
+import huggingface_hub
 import inphase
 import pytest
-from edge_support import parity, read_metrics, snapshot
-from inphase import InputError, _engine
+import torch
+from edge_support import parity, read_metrics, snapshot, write_rows
+from inphase import InputError, _engine, hooks
 from inphase._engine import Diverged
 from inphase.run_folder import claim_folder
 
@@ -167,7 +170,13 @@ def waits_for_a_program():
     subprocess.run([sys.executable, "-c", "import time; time.sleep(600)"])
 
 
-@pytest.mark.parametrize("hang", [sleeps, swallows_everything, holds_the_gil, waits_for_a_program])
+def waits_for_a_shell():
+    os.system("sleep 600")
+
+
+@pytest.mark.parametrize(
+    "hang", [sleeps, swallows_everything, holds_the_gil, waits_for_a_program, waits_for_a_shell]
+)
 def test_a_signal_saves_while_a_reward_hangs(job, hang):
     reward = in_second_step(lambda: (signal.raise_signal(signal.SIGTERM), hang()))
     with pytest.raises(SystemExit):
@@ -184,6 +193,82 @@ def test_a_signal_saves_while_a_filter_hangs(job):
     with pytest.raises(SystemExit):
         inphase.train(**job, reward=parity, dynamic_filter=keeps, shuffle=False)
     assert saved(job["out"]) == ["step-000001"]
+
+
+def test_ctrl_c_is_heard_while_a_reward_waits_for_a_shell(job):
+    reward = in_second_step(lambda: os.system(f"kill -INT {os.getpid()}"))
+    with pytest.raises(KeyboardInterrupt):
+        inphase.train(**job, reward=reward, shuffle=False)
+    assert saved(job["out"]) == ["step-000001"]
+
+
+def loss_that(action, at_call):
+    calls = itertools.count(1)
+
+    def loss(args, batch, logits, reducer):
+        if next(calls) == at_call:
+            signal.raise_signal(signal.SIGTERM)
+            action()
+        return -reducer(torch.cat(logits.log_probs) * torch.cat(batch["advantages"]))
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("options", "at_call", "action", "step"),
+    [
+        ({"updates_per_step": 2}, 3, sleeps, 1),
+        ({"updates_per_step": 2}, 4, lambda: time.sleep(1), 2),
+        ({"algorithm": "ppo"}, 2, lambda: time.sleep(1), 2),
+    ],
+    ids=["hangs", "is slow in mid-step", "is slow after the critic"],
+)
+def test_a_signal_during_a_loss_hook_saves(job, tmp_path, options, at_call, action, step):
+    job |= options | {"reward": parity, "steps": 3}
+    with pytest.raises(SystemExit):
+        inphase.train(**job, loss_hook=loss_that(action, at_call))
+    assert saved(job["out"]) == [f"step-{step:06}"]
+    inphase.train(**job, loss_hook=loss_that(None, 0))
+    inphase.train(**job | {"out": tmp_path / "unbroken"}, loss_hook=loss_that(None, 0))
+    assert weights(job["out"] / "model") == weights(tmp_path / "unbroken/model")
+
+
+def test_a_loss_hook_that_hangs_in_mid_step_is_left_for_the_last_checkpoint(
+    job, monkeypatch, capsys
+):
+    monkeypatch.setattr(hooks, "_SECONDS_IN_MID_STEP", 0.6)
+    job |= {"reward": parity, "steps": 4, "updates_per_step": 2, "save_every": 2}
+    with pytest.raises(SystemExit):
+        inphase.train(**job, loss_hook=loss_that(sleeps, 8))
+    assert saved(job["out"]) == ["step-000002"]
+    assert "stopped: step 2 is saved" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("kind", ["exits", "default", "ignores"])
+def test_a_reward_s_own_handler_does_not_keep_the_run_from_saving(job, number, kind):
+    seen = []
+
+    def exits(*_):
+        seen.append(saved(job["out"]))
+        sys.exit(0)
+
+    def sets_handler_and_hangs():
+        assert set_handler(number, handler) is outer and signal.getsignal(number) is handler
+        signal.raise_signal(number)
+        sleeps()
+
+    handler = {"exits": exits, "default": signal.SIG_DFL, "ignores": signal.SIG_IGN}[kind]
+    set_handler, outer = signal.signal, signal.getsignal(number)
+    try:
+        with pytest.raises((SystemExit, KeyboardInterrupt)) as ending:
+            inphase.train(**job, reward=in_second_step(sets_handler_and_hangs), shuffle=False)
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.signal(number, outer)
+    assert getattr(ending.value, "code", 130) == 128 + number
+    assert saved(job["out"]) == ["step-000001"]
+    assert seen == ([["step-000001"]] if kind == "exits" else [])
 
 
 def test_a_reward_s_forked_children_end_as_in_plain_python(job):
@@ -305,8 +390,56 @@ def test_a_finished_run_is_refused_other_settings(job, tmp_path, capsys):
     assert inphase.train(**job, save_every=7, microbatch_tokens=100) == steps
     assert "had been trained before" in capsys.readouterr().err
     code.write_text("def reward(sample):\n    return 0\n")
-    with pytest.raises(InputError, match="the file of --reward has changed"):
+    with pytest.raises(InputError, match="the content of --reward has changed"):
         inphase.train(**job)
+
+
+@pytest.mark.parametrize("name", ["module", "lambda", "url", "hook_args", "teacher", "eval_data"])
+def test_and_other_contents_under_the_same_settings(
+    job, name, make_model, serve, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    server = serve(lambda request: (200, 1))
+
+    def version(number):
+        sys.modules.pop("versioned", None)
+        Path("versioned.py").write_text(f"def reward(sample):\n    return {'1' * number}")
+        write_rows(Path("held.jsonl"), [{"prompt": "a", "label": number}])
+        if name == "teacher":
+            shutil.copytree(make_model(seed=number), "teacher", dirs_exist_ok=True)
+        own = {
+            "module": {"reward": "versioned.reward"},
+            "lambda": {"reward": eval(f"lambda sample: sample.tokens[-1] in {{'a', {number}}}")},
+            "url": {"reward": f"{server}/judge/{number}"},
+            "hook_args": {"hook_args": {"penalty": number}},
+            "teacher": {"teacher": "teacher"},
+            "eval_data": {"eval_data": "held.jsonl"},
+        }
+        return job | {"reward": parity, "steps": 1} | own[name]
+
+    steps = inphase.train(**version(1))
+    assert inphase.train(**version(1)) == steps
+    with pytest.raises(
+        InputError, match=r"other settings: the content of --[a-z-]+ has changed\. "
+    ):
+        inphase.train(**version(2))
+
+
+def test_a_run_is_safe_from_a_new_commit_on_the_hub(sft, make_model, cli, tmp_path, monkeypatch):
+    commits = [sft["model"]]
+
+    def download(hub_id, revision, allow_patterns):
+        number = len(commits) - 1 if revision is None else int(revision)
+        return str(shutil.copytree(commits[number], tmp_path / str(number), dirs_exist_ok=True))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    inphase.train(**sft | {"model": "someone/tiny"})
+    commits.append(make_model(seed=1))
+    inphase.train(**sft | {"model": "someone/tiny", "steps": 3})
+    assert cli("export", sft["out"], out=tmp_path / "export")[0] == 0
+    inphase.train(**sft | {"steps": 3, "out": tmp_path / "unbroken"})
+    expected = weights(tmp_path / "unbroken/model")
+    assert weights(sft["out"] / "model") == weights(tmp_path / "export") == expected
 
 
 @pytest.mark.parametrize("when", ["at import", "when called"])

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import re
+import select
 import signal
 import string
 import sys
@@ -11,6 +12,7 @@ import time
 
 import inphase
 import pytest
+import torch
 from edge_support import parity, read_replies
 from inphase import InputError
 from inphase.redaction import redacted, storable
@@ -80,6 +82,24 @@ def test_nor_does_it_in_an_async_reward(step, tries):
 
     metrics = step(reward, reward_timeout=0.3)
     assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
+
+
+def test_a_shell_that_overruns_is_killed_with_all_that_it_started(step, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (tmp_path / "runs.py").write_text(
+        "from os import system\n"
+        f"f = lambda s: system('(sleep 600; true) >{pipe} | cat') if s.index == 1 else 2"
+    )
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        metrics = step(f"{tmp_path}/runs.py:f", reward_timeout=1)
+        assert select.select([reader], [], [], 20)[0] and reader.read() == b""
+    assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
+
+
+@pytest.mark.parametrize("command", ["true", "exit 3", "kill $$", b'test "$PWD" = "`pwd`"', "?"])
+def test_a_shells_status_is_the_c_librarys(step, command):
+    assert step(lambda sample: os.system(command))["rollout/raw_reward"] == os.system(command)
+    assert os.system.__module__ == "posix"
 
 
 def test_an_overrun_may_clean_up():
@@ -160,6 +180,32 @@ def test_files_are_found_after_one_has_changed_the_folder(step, tmp_path, monkey
     assert metrics["rollout/raw_reward"] == 4
 
 
+def test_torchs_defaults_that_a_reward_sets_change_no_weight(job, tmp_path):
+    def advantages(args, data):
+        pairs = zip(data["rewards"], data["response_lengths"], strict=True)
+        data["advantages"] = [[reward] * length for reward, length in pairs]
+
+    def loss(args, batch, logits, reducer):
+        return -reducer(torch.cat(logits.log_probs) * torch.cat(batch["advantages"])), {"x": 0.1}
+
+    def loads_a_model(sample):
+        torch.set_grad_enabled(False)
+        torch.set_default_dtype(torch.bfloat16)
+        torch.set_default_device("meta")
+        return parity(sample)
+
+    job |= {"advantage_hook": advantages, "loss_hook": loss}
+    inphase.train(**job | {"out": tmp_path / "plain"}, reward=parity)
+    try:
+        assert inphase.train(**job, reward=loads_a_model)[-1]["train/x"] == 0.1
+    finally:
+        torch.set_default_device(None)
+        torch.set_default_dtype(torch.float32)
+        torch.set_grad_enabled(True)
+    weights = [out / "model/model.safetensors" for out in (job["out"], tmp_path / "plain")]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
+
+
 class TimedOut(BaseException):
     """As func_timeout's and Math-Verify's are."""
 
@@ -167,6 +213,17 @@ class TimedOut(BaseException):
 def times_out(sample):
     if sample.index == 1:
         raise TimedOut
+    return 2
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        return self.never_set
+
+
+def raises_what_has_no_text(sample):
+    if sample.index == 1:
+        raise Unprintable
     return 2
 
 
@@ -187,6 +244,7 @@ async def exits_in_a_task(sample):
         (times_out, 0, "TimedOut"),
         (times_out, 2, "TimedOut"),
         (times_out_async, 0, "TimedOut"),
+        (raises_what_has_no_text, 0, "Unprintable"),
         (exits_in_a_task, 0, "SystemExit"),
     ],
 )
@@ -236,6 +294,22 @@ def test_no_secret_survives_redaction():
 @pytest.mark.parametrize("leak", ["judge --api-key {} failed", "login denied: {}"])
 def test_a_password_that_is_a_plain_word_is_not_stored(leak):
     assert "swordfish" not in storable(f"raised OSError: {leak.format('swordfish')}")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_only_words_that_the_code_spells_out_are_stored(step, job, cli, tmp_path, workers):
+    (tmp_path / "logs_in.py").write_text(
+        "def f(sample, word='swordfish'):\n"
+        "    if sample.index == 0:\n"
+        "        raise OSError(f'the judge rejected {word} today')\n"
+        "    return {}[word] if sample.index == 2 else 1\n"
+    )
+    step(f"{tmp_path}/logs_in.py:f", reward_workers=workers)
+    first, second = (group["replies"][0]["failure"] for group in read_replies(job["out"], 1))
+    assert first.startswith("raised OSError: the judge rejected ... (at ")
+    assert second.startswith("raised KeyError: ... (at ")
+    cli()  # the terminal has the whole line
+    assert_nowhere("swordfish", job, cli)
 
 
 def test_a_key_in_the_environment_is_known(monkeypatch):

@@ -23,6 +23,8 @@ def are_equal(given: str, wanted: str) -> bool:
     import math_verify
 
     given, wanted = _tidied(given), _tidied(wanted)
+    if ":" not in wanted:  # 3:00 is 3 o'clock
+        given = re.sub(r"(?<=\d):00\b", "", given)
     if _spelling(given) == _spelling(wanted):
         return bool(_spelling(given))
     if differ_in_wording(given, wanted):

@@ -10,7 +10,7 @@ _REACH = 50  # characters from the word "answer" to its value
 _DIGITS = r"(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)"
 _NUMBER = rf"(?:{_DIGITS}(?:\.\d+|,\d\d?(?![\d,]))?|\.\d+)(?:[eE][+-]?\d+)?"
 _SYMBOL = r"(?:\\[dt]?frac\{[^{}]+\}\{[^{}]+\}|\\sqrt\{[^{}]+\}|\\pi\b)"
-_TERM = rf"(?:{_SYMBOL}+|{_NUMBER}(?::(?!00)\d+|{_SYMBOL}*))"
+_TERM = rf"(?:{_SYMBOL}+|{_NUMBER}(?::\d+|{_SYMBOL}*))"
 # Mathematics in plain text, and its LaTeX. Unread, each would leave a number with another value.
 _PLAIN_MATHS = [
     (re.compile(pattern), latex)

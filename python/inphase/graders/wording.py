@@ -1,8 +1,10 @@
 """What tells two answers apart, but is lost when they are read as mathematics.
 
-A parser takes a word for a product of letters, and drops units and a number's base.
+A parser takes a word for a product of letters, a time of day for a ratio, and drops units and a
+number's base.
 """
 
+import math
 import re
 
 # Each entry has the spellings of one unit. A word that is not here tells nothing apart.
@@ -19,6 +21,7 @@ _UNITS = [
 ]
 _ENDS_IN_UNIT = re.compile(r"[\d}][\s~\\,]*\\(?:text|mathrm|mbox)\{([A-Za-z. ~]+)\}[\d^{}]*$")
 _ENDS_IN_BASE = re.compile(r"\d_\{?(\d+)\}?$")
+_CLOCK = re.compile(r"(?<![\d:.])([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?(?![\d:]|\.\d)")
 
 
 def differ_in_wording(given: str, wanted: str) -> bool:
@@ -27,7 +30,7 @@ def differ_in_wording(given: str, wanted: str) -> bool:
         ours, theirs = part(given.strip()), part(wanted.strip())
         if ours and theirs and ours != theirs:
             return True
-    return _has_anagram(given, wanted)
+    return _is_another_time(given, wanted) or _has_anagram(given, wanted)
 
 
 def _unit(answer: str) -> re.Pattern[str] | None:
@@ -40,6 +43,18 @@ def _unit(answer: str) -> re.Pattern[str] | None:
 def _base(answer: str) -> str | None:
     found = _ENDS_IN_BASE.search(answer)
     return found[1] if found else None
+
+
+def _is_another_time(given: str, wanted: str) -> bool:
+    """A label that is a ratio is in its lowest terms, so 4:30 is a time, and no fraction."""
+    ours, theirs = _times(given), _times(wanted)
+    is_time = any(math.gcd(*each) > 1 for each in theirs)
+    return ours != theirs and bool(is_time or (ours and theirs))
+
+
+def _times(answer: str) -> set[tuple[int, ...]]:
+    found = _CLOCK.findall(re.sub(r"\\[!,;]|[\s{}]", "", answer))
+    return {tuple(int(part or 0) for part in each) for each in found}
 
 
 def _has_anagram(given: str, wanted: str) -> bool:

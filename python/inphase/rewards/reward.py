@@ -42,7 +42,7 @@ def outcome_of(value: Any, key: str | None) -> Outcome:
         value = value[key]
     try:
         number = float(value) if isinstance(value, SupportsFloat) else math.nan
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array, or a huge int
+    except Exception:  # an array, a huge int, or a class of the user's own
         number = math.nan
     if math.isfinite(number):
         return Outcome(number)
