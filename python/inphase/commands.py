@@ -19,7 +19,7 @@ from inphase.options import EvalOptions, ExportOptions, GenerateOptions
 from inphase.recipe import train_options
 from inphase.run_folder import MARKER, STARTING_MODEL, check_folder, json_safe
 from inphase.sample_maker import response_text
-from inphase.sampling import sampling_options
+from inphase.sampling import sampling_options, stopping_where_taught
 from inphase.schema import with_defaults
 from inphase.shell import interruptible_system
 from inphase.source import ModelSource
@@ -50,7 +50,7 @@ def generate(given: Mapping[str, Any]) -> None:
         records = read_records(options.data, options.prompt_key, held_out=True)
     encoder = Encoder(source, options)
     data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
-    sampling = sampling_options(options, source)
+    sampling = sampling_options(stopping_where_taught(options, encoder), source)
     model = source.load(options)
     if options.data is not None:
         say(data.recognised)

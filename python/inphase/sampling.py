@@ -1,12 +1,26 @@
 """The engine's sampling options, from a command's."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from inphase import _engine
 from inphase._engine import InputError
+from inphase.encoder import Encoder
+from inphase.messages import say
 from inphase.options import EvalOptions, GenerateOptions, TrainOptions
 from inphase.serve_options import ServeOptions
 from inphase.source import ModelSource
+
+Options = TypeVar("Options", TrainOptions, EvalOptions, GenerateOptions)
+
+
+def stopping_where_taught(options: Options, encoder: Encoder) -> Options:
+    """A base model does not know the token with which a chat template ends a reply."""
+    ending = encoder.unstopped_ending()
+    if ending is None or ending in options.stop_token_ids:
+        return options
+    say(f"the chat template ends a reply with the token {ending}, so the model will stop there")
+    return replace(options, stop_token_ids=(*options.stop_token_ids, ending))
 
 
 def sampling_options(

@@ -29,7 +29,7 @@ from inphase.rewards.reward import Reward
 from inphase.rl_rules import unused_options
 from inphase.rollouts import Rollouts, local_teacher
 from inphase.run_folder import STARTING_MODEL, Metrics, MetricsLog, check_folder, claim_folder
-from inphase.sampling import sampling_options
+from inphase.sampling import sampling_options, stopping_where_taught
 from inphase.saved_replies import SavedReplies
 from inphase.schema import flag, parse_values
 from inphase.shell import interruptible_system
@@ -94,7 +94,7 @@ class Job:
         with chdir(self._started_in):
             self._data = self._read_data(reward)
         as_given = self._options
-        self._options = options = self._stopping_where_taught()
+        self._options = options = stopping_where_taught(self._options, self._encoder)
         self._sampling = sampling_options(options, self._source, options.group_size)
         self._rollouts: Rollouts | None = None
         if options.algorithm != "sft":
@@ -183,14 +183,6 @@ class Job:
         return prompt_set(
             options.data, records, encoder, options.max_new_tokens, label_rule, on_demand=True
         )
-
-    def _stopping_where_taught(self) -> TrainOptions:
-        """A base model does not know the token with which a chat template ends a reply."""
-        options, ending = self._options, self._encoder.unstopped_ending()
-        if ending is None or ending in options.stop_token_ids:
-            return options
-        say(f"the chat template ends a reply with the token {ending}, so the model will stop there")
-        return replace(options, stop_token_ids=(*options.stop_token_ids, ending))
 
     def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options

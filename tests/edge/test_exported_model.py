@@ -112,6 +112,15 @@ def test_a_base_model_taught_chatml_stops_at_the_end_of_its_turn(sft, copy, cli,
         assert model.generation_config.eos_token_id == [END_OF_TEXT, END_OF_TURN]
 
 
+def test_so_does_its_adapter_on_the_base_model(sft, copy, cli):
+    edit(copy / "tokenizer_config.json", eos_token="<|endoftext|>")
+    write_rows(sft["data"], [{"prompt": "hi", "completion": "ok"}])
+    inphase.train(**sft | {"model": copy, "steps": 60, "lr": 1e-2}, lora_rank=8)
+    taught = {"model": copy, "adapter": sft["out"] / "adapter", "device": "cpu"}
+    taught |= {"temperature": 0, "max_new_tokens": 9}
+    assert cli("generate", **taught, prompt="hi")[:2] == (0, "ok\n")
+
+
 def test_so_does_one_from_a_checkpoint_that_lists_no_stop_tokens(sft, copy, cli, tmp_path):
     edit(copy / "tokenizer_config.json", eos_token="<|endoftext|>")
     inphase.train(**sft | {"model": copy}, stop_token_ids=[7])
