@@ -32,8 +32,9 @@ def first_revision(run: Path, model: str) -> str | None:
 
 
 def may_be_replaced(source: ModelSource) -> bool:
-    folder = source.folder.resolve()
-    return folder.name == "model" and (folder.parent / MARKER).exists()
+    """A link may lead to a run's model, and that may itself be a link to a larger disk."""
+    places = source.folder, source.folder.resolve()
+    return any(each.name == "model" and (each.parent / MARKER).exists() for each in places)
 
 
 def update_copy(source: ModelSource, run: Path) -> None:

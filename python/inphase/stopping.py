@@ -1,5 +1,6 @@
 """Turns the signals that would end a run into a flag, so that it can save before it ends."""
 
+import errno
 import importlib
 import inspect
 import math
@@ -72,10 +73,23 @@ class StopRequest:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._signal is None:
             self._signal = number
+            if number == signal.SIGHUP:
+                _leave_terminal()
             # The save cannot begin while the main thread is inside a reward or a hook.
             shorten_limits(_SECONDS_TO_RETURN)
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
+
+
+def _leave_terminal() -> None:
+    """Writing to a terminal that has hung up is an error, which would replace the stop."""
+    for descriptor in (1, 2):
+        try:
+            os.get_terminal_size(descriptor)
+        except OSError as error:
+            if error.errno == errno.EIO:
+                with open(os.devnull, "w") as nothing:
+                    os.dup2(nothing.fileno(), descriptor)
 
 
 def _is_ours(number: int) -> bool:
@@ -88,7 +102,9 @@ def _get_programs_handler(number: int) -> Any:
 
 def _set_programs_handler(number: int, handler: Any) -> Any:
     """Many libraries set a handler when they are first used. It is called once the run is saved."""
-    if not _is_ours(number) or threading.current_thread() is not threading.main_thread():
+    is_valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (_is_ours(number) and is_valid and is_main):
         return _set_handler(number, handler)
     previous, _replaced_handlers[number] = _replaced_handlers[number], handler
     return previous

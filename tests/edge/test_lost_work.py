@@ -5,6 +5,7 @@ import json
 import math
 import multiprocessing
 import os
+import pty
 import re
 import shutil
 import signal
@@ -18,13 +19,13 @@ import huggingface_hub
 import inphase
 import pytest
 import torch
-from edge_support import parity, read_metrics, snapshot, write_rows
+from edge_support import ROOT, flags, parity, read_metrics, snapshot, write_rows
 from inphase import InputError, _engine, hooks
 from inphase._engine import Diverged
 from inphase.run_folder import claim_folder
 
 # These tests fork as users' rewards do, from a process that has threads.
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 
 
 @pytest.fixture
@@ -139,6 +140,19 @@ def test_every_usual_signal_saves(job, name):
         signal.signal(number, outer)
     assert ending.value.code == 128 + number
     assert saved(job["out"]) == ["step-000001"]
+
+
+def test_a_terminal_that_closes_ends_the_run_as_a_signal_does(sft):
+    command = [sys.executable, "-m", "inphase", "train", *flags(**sft | {"steps": 10**6})]
+    run, terminal = pty.fork()
+    if run == 0:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.execve(sys.executable, command, os.environ | {"PYTHONPATH": str(ROOT / "python")})
+    while not (sft["out"] / "metrics.jsonl").exists():
+        os.read(terminal, 4096)
+    os.close(terminal)
+    assert os.waitstatus_to_exitcode(os.waitpid(run, 0)[1]) == 128 + signal.SIGHUP
+    assert saved(sft["out"])[-1] == f"step-{len(read_metrics(sft['out'])):06}"
 
 
 def test_a_run_under_nohup_goes_on(job):
@@ -333,6 +347,16 @@ def test_a_run_is_safe_from_the_run_whose_model_it_started_from(sft, lora, cli, 
     if lora:
         config = json.loads((second["out"] / "adapter/adapter_config.json").read_text())
         assert weights(Path(config["base_model_name_or_path"])) == weights(tmp_path / "as it was")
+
+
+def test_also_if_that_model_is_a_link_to_another_disk(sft, tmp_path):
+    inphase.train(**sft)
+    model = sft["out"] / "model"
+    model.symlink_to(model.rename(tmp_path / "elsewhere"))
+    second = sft | {"model": model, "out": tmp_path / "second"}
+    inphase.train(**second)
+    inphase.train(**sft | {"steps": 3})
+    assert model.is_symlink() and len(inphase.train(**second | {"steps": 3})) == 3
 
 
 def test_the_starting_model_may_be_replaced_in_mid_run(job, sft, tmp_path):
