@@ -116,7 +116,8 @@ Run::Run(RunOptions options)
       companions_(policy_, options_),
       trainee_(*policy_.model, options_.optimizer, options_.recompute),
       order_(options_.row_count, options_.shuffle, options_.seed),
-      divergence_(*policy_.model, std::max(1.0F, options_.sampling.distribution.temperature)) {
+      divergence_(*policy_.model, std::max(1.0F, options_.sampling.distribution.temperature),
+                  options_.supervised) {
   check_speculation(*policy_.model, options_.sampling);
   if (!options_.out.empty()) {
     resume();
@@ -227,9 +228,8 @@ void Run::export_results() const {
 void Run::check_step(const Metrics& metrics) {
   // SFT's own loss shows when to look. A wrecked policy finds its own replies likely, so under RL
   // only the step that wrecked it can tell.
-  if (!options_.supervised ||
-      mesh().world.any(skipped_in_a_row_ > 0 ||
-                       divergence_.is_excessive(metrics.at("train/loss")))) {
+  if (!options_.supervised || mesh().world.any(skipped_in_a_row_ > 0 || divergence_.is_in_spike() ||
+                                               divergence_.is_high(metrics.at("train/loss")))) {
     require_sound_weights();
   }
   const bool learnt_nothing = state_.step == options_.steps && all_updates_ == 0;
@@ -278,6 +278,9 @@ void Run::save(bool interim) {
     return;
   }
   require_sound_weights();
+  if (divergence_.is_in_spike() && state_.step < options_.steps) {
+    return;  // or a run that does not recover would be resumed from here
+  }
   const auto add_files = [&](CheckpointWriter& writer) {
     if (companions_.critic) {
       companions_.critic->save(writer);

@@ -17,6 +17,11 @@ constexpr int64_t kProbeTokens = 1024;  // no further sequence is added beyond t
 constexpr double kLeastExcessiveRise = 20;
 constexpr double kMostWeightGrowth = 1000;
 
+// A model that has lost what it knew soon relearns how frequent each token is, so its loss may
+// settle only a few nats above the first.
+constexpr double kLeastSpike = 3;
+constexpr int64_t kMostSpikeChecks = 5;
+
 /// The starts of a few examples from all over the step.
 std::vector<Example> choose_probe(std::span<const Example> examples) {
   std::vector<Example> probe;
@@ -48,6 +53,7 @@ void DivergenceCheck::begin_step(std::span<const Example> examples) {
   if (!first_loss_ && !next_probe_.empty()) {
     const double loss = loss_on(next_probe_);
     first_loss_ = std::isfinite(loss) ? loss : 0;
+    first_probe_ = next_probe_;
   }
 }
 
@@ -58,12 +64,16 @@ void DivergenceCheck::end_step() {
   }
 }
 
+bool DivergenceCheck::is_high(double loss) const {
+  return !(loss <= first_loss_.value_or(0) + kLeastSpike);
+}
+
 bool DivergenceCheck::is_excessive(double loss) const {
   const double rise = std::max(kLeastExcessiveRise, 2 * std::log(model_.config().vocab_size));
   return !(loss <= first_loss_.value_or(0) + rise);
 }
 
-std::optional<std::string> DivergenceCheck::find_fault() const {
+std::optional<std::string> DivergenceCheck::find_fault() {
   const RankGroup& world = model_.mesh().world;
   if (world.any(!(largest_weight() <= kMostWeightGrowth * first_largest_weight_))) {
     return c10::str("the largest weight has grown more than ", kMostWeightGrowth, "-fold");
@@ -74,10 +84,32 @@ std::optional<std::string> DivergenceCheck::find_fault() const {
     return world.any(is_excessive(loss));
   };
   if (probes_.empty() || !std::ranges::all_of(probes_, fails)) {
-    return std::nullopt;
+    return find_lasting_spike();
   }
   return c10::str(std::setprecision(3), "the loss on tokens that it has just trained on rose from ",
                   first_loss_.value_or(0), " to ", loss);
+}
+
+/// Harder rows raise only the latest probes' loss, and forgetting only the first probe's. Under RL
+/// both may rise in a sound run, as the policy moves and explores.
+std::optional<std::string> DivergenceCheck::find_lasting_spike() {
+  if (!supervised_ || probes_.empty()) {
+    return std::nullopt;
+  }
+  const RankGroup& world = model_.mesh().world;
+  const double loss = loss_on(first_probe_);
+  bool is_spike = world.any(is_high(loss));
+  if (is_spike) {
+    const double newest = loss_on(probes_.front());
+    is_spike = world.any(is_high((newest + loss_on(probes_.back())) / 2));
+  }
+  spike_checks_ = is_spike ? spike_checks_ + 1 : 0;
+  if (spike_checks_ < kMostSpikeChecks) {
+    return std::nullopt;
+  }
+  return c10::str(std::setprecision(3), "the loss on its first rows rose from ",
+                  first_loss_.value_or(0), " to ", loss, ", and has stayed up for ", spike_checks_,
+                  " steps");
 }
 
 double DivergenceCheck::loss_on(const std::vector<Example>& probe) const {

@@ -17,24 +17,33 @@ class Diverged : public std::runtime_error {
 /// sequences of the last two steps. All ranks make the same calls.
 class DivergenceCheck {
  public:
-  DivergenceCheck(Model& model, float temperature) : model_(model), temperature_(temperature) {}
+  DivergenceCheck(Model& model, float temperature, bool supervised)
+      : model_(model), temperature_(temperature), supervised_(supervised) {}
 
   /// With a step's examples, before its updates. The first call measures the starting point.
   void begin_step(std::span<const Example> examples);
   void end_step();
 
-  /// Whether only wrecked weights or a bad batch give this mean negative log-probability.
-  bool is_excessive(double loss) const;
+  /// Whether this mean negative log-probability is far enough above the first to look for a fault.
+  bool is_high(double loss) const;
 
   /// What is wrong with the weights as they are now, if anything. It takes a small forward pass.
-  std::optional<std::string> find_fault() const;
+  std::optional<std::string> find_fault();
+
+  /// Whether `find_fault` last saw a spike, from which the run may or may not recover.
+  bool is_in_spike() const { return spike_checks_ > 0; }
 
  private:
+  bool is_excessive(double loss) const;
+  std::optional<std::string> find_lasting_spike();
   double loss_on(const std::vector<Example>& probe) const;
   double largest_weight() const;
 
   Model& model_;
   float temperature_;
+  bool supervised_;
+  int64_t spike_checks_ = 0;  // in a row
+  std::vector<Example> first_probe_;
   std::optional<double> first_loss_;
   double first_largest_weight_ = 0;
   std::vector<Example> next_probe_;

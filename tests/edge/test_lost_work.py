@@ -95,6 +95,18 @@ def test_a_run_that_diverges_at_once_exits_with_an_error_and_no_model(sft, cli, 
     assert not saved(sft["out"]) and not (sft["out"] / "model").exists()
 
 
+def test_a_spike_that_lasts_stops_the_run_and_one_that_passes_does_not(sft, tmp_path):
+    inphase.train(**sft | {"steps": 40, "lr": 1e-2})
+    sft |= {"model": sft["out"] / "model", "steps": 20}
+    passing = inphase.train(**sft | {"out": tmp_path / "passing", "lr": 0.1})
+    first, *later = (step["train/loss"] for step in passing)
+    assert max(later) > first + 3 > later[-1]
+
+    with pytest.raises(Diverged, match=r"has stayed up for 5 steps\. Nothing was saved"):
+        inphase.train(**sft | {"out": (out := tmp_path / "lasting"), "lr": 0.5}, save_every=2)
+    assert not saved(out) and not (out / "model").exists()
+
+
 def test_updates_that_keep_failing_stop_the_run_and_prune_nothing(job):
     calls = []
 
