@@ -155,13 +155,16 @@ class Encoder:
 
     def unstopped_ending(self) -> int | None:
         """The id with which the template in use ends a reply, if the model does not stop there."""
-        if not self.uses_template:
-            return None
+        ending = self.turn_ending() if self.uses_template else None
+        return None if ending in self.source.stop_tokens else ending
+
+    def turn_ending(self) -> int | None:
+        """The id with which the template ends a reply, if that is a special token."""
         try:
             ids = self._tokenizer.encode(self._format_of(None, None)[0].turn_ending)
         except InputError:  # a template for prompts alone need not take a reply
             return None
-        return ids[0] if len(ids) == 1 and ids[0] not in self.source.stop_tokens else None
+        return ids[0] if len(ids) == 1 else None
 
     def _is_plain(self, content: Content) -> bool:
         is_text = isinstance(content.given, str) and not isinstance(content.answer, list)

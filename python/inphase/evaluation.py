@@ -18,7 +18,7 @@ from inphase.options import EvalOptions, TrainOptions
 from inphase.rewards.judge import Judge
 from inphase.rewards.reward import Reward
 from inphase.sample_maker import SampleMaker
-from inphase.sampling import sampling_options
+from inphase.sampling import sampling_options, stopping_where_taught
 from inphase.schema import options_of
 from inphase.slime.arguments import hook_arguments
 from inphase.source import ModelSource
@@ -38,24 +38,25 @@ class Evaluation:
         self, options: EvalOptions, source: ModelSource, name: str = "", args: object = None
     ) -> None:
         self.name = name or Location.parse(options.data).title
-        self._options = options
         self._source = source
         if args is None:  # it is a job of its own
             forget_files()
         self._args = args or hook_arguments(options, source)
-        self._sampling = sampling_options(options, source, options.samples)
         self._reward = None
         if options.reward is not None:
             self._reward = Reward(options.reward, source, options, self._args)
-        self._player = player_of(options, source, self._args)
         self._samples = bool(self._reward or options.players)
         encoder = Encoder(source, options)
         records = read_records(options.data, options.prompt_key, held_out=True)
         if self._samples:
             check = self._reward.label_rule if self._reward else None
             self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
+            options = stopping_where_taught(options, encoder)
         else:
             self.data = target_set(options.data, records, encoder)
+        self._options = options
+        self._sampling = sampling_options(options, source, options.samples)
+        self._player = player_of(options, source, self._args)
         renders = bool(options.generate_hook or (self._reward and self._reward.is_slimes))
         self._maker = SampleMaker(self.data, source.tokenizer, options.samples, renders)
 

@@ -23,6 +23,14 @@ def stopping_where_taught(options: Options, encoder: Encoder) -> Options:
     return replace(options, stop_token_ids=(*options.stop_token_ids, ending))
 
 
+def mention_endless_template(encoder: Encoder) -> None:
+    if encoder.uses_template and encoder.turn_ending() is None:
+        say(
+            "the chat template ends a reply with no special token of this tokenizer, so it does "
+            "not teach the model to stop; put {{ eos_token }} after an assistant's text"
+        )
+
+
 def sampling_options(
     options: TrainOptions | EvalOptions | GenerateOptions,
     source: ModelSource,

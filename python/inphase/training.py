@@ -29,7 +29,7 @@ from inphase.rewards.reward import Reward
 from inphase.rl_rules import unused_options
 from inphase.rollouts import Rollouts, local_teacher
 from inphase.run_folder import STARTING_MODEL, Metrics, MetricsLog, check_folder, claim_folder
-from inphase.sampling import sampling_options, stopping_where_taught
+from inphase.sampling import mention_endless_template, sampling_options, stopping_where_taught
 from inphase.saved_replies import SavedReplies
 from inphase.schema import flag, parse_values
 from inphase.shell import interruptible_system
@@ -93,6 +93,8 @@ class Job:
             reward = Reward(options.reward, self._source, options, args, options.sample_ahead > 0)
         with chdir(self._started_in):
             self._data = self._read_data(reward)
+        if options.algorithm == "sft":
+            mention_endless_template(self._encoder)
         as_given = self._options
         self._options = options = stopping_where_taught(self._options, self._encoder)
         self._sampling = sampling_options(options, self._source, options.group_size)

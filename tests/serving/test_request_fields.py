@@ -66,6 +66,14 @@ def qwen(tmp_path_factory):
     return Model(tmp_path_factory.mktemp("fields"), "qwen3")
 
 
+def test_a_chat_ends_with_its_turn_even_if_the_model_names_another_end(tmp_path):
+    model = Model(tmp_path, "qwen3")
+    (ending,) = model.served.encode("<|im_end|>")
+    model.served.source.stop_tokens = [0]
+    assert {*model.chat().request.stop_tokens} == {0, ending}
+    assert not model.chat(ignore_eos=True).request.stop_tokens
+
+
 CHANGING = {
     **{"regex": "a", "guided_choice": ["a"], "guided_json": {}, "ebnf": "a", "stop_regex": "a"},
     **{"structured_outputs": {"regex": "a"}, "min_tokens": 3, "bad_words": ["a"], "min_p": 0.1},

@@ -184,7 +184,7 @@ class ChatCompletion(Completion):
             prompt = served.encode(self.prompt_text, add_special_tokens=True)
         else:
             prompt = (encode or served.encode)(self.prompt_text)
-        request = served.request(prompt, limit, fields, "seed")
+        request = served.request(prompt, limit, fields, "seed", encoder.unstopped_ending())
         super().__init__(served, fields, request, has_tools=bool(self._prompt.tools))
 
     def message(self, answer: Answer) -> Json:

@@ -130,7 +130,13 @@ class Served:
         return given
 
     def request(
-        self, prompt: list[int], limit: int | None, fields: Fields, seed_name: str, **more: Any
+        self,
+        prompt: list[int],
+        limit: int | None,
+        fields: Fields,
+        seed_name: str,
+        turn_ending: int | None = None,
+        **more: Any,
     ) -> Request:
         """From the fields that both protocols have. A limit is cut to what the context leaves."""
         room = self.context - len(self.ids(prompt, "the prompt"))
@@ -142,7 +148,7 @@ class Served:
             fields.refuse("top_p", "above 0")
         temperature = fields.number("temperature", 1, high=100)
         own_stops = self.ids(fields.values.get("stop_token_ids", []), "stop_token_ids")
-        ends = [] if fields.get("ignore_eos", bool) else self.source.stop_tokens
+        ends = [*self.source.stop_tokens, *([] if turn_ending is None else [turn_ending])]
         return Request(
             prompt=prompt,
             max_new_tokens=room if limit is None else min(room, limit),
@@ -150,7 +156,7 @@ class Served:
             top_p=max(top_p, 1e-9),
             top_k=max(fields.integer("top_k", 0, low=-1), 0),
             seed=fields.integer(seed_name, secrets.randbits(63), -(2**63), 2**64 - 1) % 2**64,
-            stop_tokens=tuple({*ends, *own_stops}),
+            stop_tokens=tuple({*own_stops, *([] if fields.get("ignore_eos", bool) else ends)}),
             stop_texts=self._stop_texts(fields),
             **more,
         )
