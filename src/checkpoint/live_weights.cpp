@@ -43,8 +43,9 @@ WeightSnapshot::WeightSnapshot(Model& model, const ModelFolder& source)
         merged ? merged(section, Box::all_of(section.shape))
                : gather(model, section, own.contains(name) ? &own.at(name) : nullptr);
     if (model.mesh().world.is_first()) {
-      const at::ScalarType dtype = ref.parameter->options().dtype().toScalarType();
-      tensors_[name] = ops::round_weights(values, dtype).cpu().contiguous();
+      tensors_[name] = ops::round_weights(values, source.precision_of(*ref.parameter))
+                           .to(at::kCPU, ref.parameter->options().dtype().toScalarType())
+                           .contiguous();
     }
   }
 }

@@ -127,6 +127,17 @@ std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
   return parts;
 }
 
+at::ScalarType ModelFolder::precision_of(const Parameter& parameter) const {
+  const ParameterSpec& spec = parameter.spec();
+  if (spec.is_matrix() || spec.fixed || spec.of_adapter || random_seed_ ||
+      parameter.model_dtype() == at::kFloat) {
+    return parameter.options().dtype().toScalarType();
+  }
+  const at::ScalarType stored =
+      parts_of(spec.sections.front()).front().weight->values.scalar_type();
+  return stored == at::kBFloat16 || stored == at::kHalf ? stored : at::kFloat;
+}
+
 Tensor ModelFolder::read(const Section& section, const Box& box) const {
   Tensors pieces;
   for (const auto& [weight, rows] : parts_of(section)) {
@@ -209,6 +220,10 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
     }
     for (Parameter& parameter : model->parameters()) {
       parameter.allocate(options.trainable);
+      if (const at::ScalarType precision = precision_of(parameter);
+          options.trainable && !parameter.is_frozen() && parameter.options().dtype() != precision) {
+        parameter.round_value_to(precision);
+      }
     }
     if (adapter) {
       adapter->load_into(*model);

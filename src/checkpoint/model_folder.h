@@ -54,6 +54,10 @@ class ModelFolder {
   /// Where a section's rows are stored, in order. Refuses a missing tensor or another shape.
   std::vector<StoredPart> parts_of(const Section& section) const;
 
+  /// The precision of the values that a model of this folder computes with. A bfloat16 model holds
+  /// norms, biases and convs in float32, but rounds them as their export will.
+  at::ScalarType precision_of(const Parameter& parameter) const;
+
   /// The head that a file may hold beside the embedding to which it is tied, or null.
   const StoredWeight* tied_copy() const;
 

@@ -14,6 +14,7 @@ Parameter::Parameter(ParameterSpec spec, at::TensorOptions model_options, bool f
                      const Mesh& mesh)
     : spec_(std::move(spec)),
       options_(spec_.is_matrix() ? model_options : model_options.dtype(at::kFloat)),
+      model_dtype_(model_options.dtype().toScalarType()),
       frozen_(frozen),
       mesh_(&mesh),
       owned_rows_{0, spec_.shape.front()},
@@ -55,6 +56,11 @@ void Parameter::allocate(bool trainable) {
   }
 }
 
+void Parameter::round_value_to(at::ScalarType dtype) {
+  owned_.value = owned_.value.clone();
+  rounded_to_ = dtype;
+}
+
 void Parameter::take_values(const Parameter& other) {
   if (other.frozen_ && spec_.is_matrix()) {
     owned_ = other.owned_;
@@ -63,7 +69,7 @@ void Parameter::take_values(const Parameter& other) {
     return;
   }
   allocate(/*trainable=*/false);
-  owned_.value.copy_(other.owned_.value);
+  owned_.value.copy_(spec_.is_matrix() ? other.owned_.value : other.value());
   publish();
 }
 
@@ -73,6 +79,8 @@ void Parameter::publish() {
   }
   if (is_sharded()) {
     replicas().named("weights").all_gather_into(padded_value_, owned_.value);
+  } else if (rounded_to_) {
+    padded_value_.copy_(ops::round_weights(owned_.value, *rounded_to_));
   }
   value_.refresh();
 }

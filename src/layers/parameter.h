@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 
 #include "layers/parameter_spec.h"
 #include "ops/adamw.h"
@@ -19,6 +20,7 @@ class Parameter {
   const ParameterSpec& spec() const { return spec_; }
   const Mesh& mesh() const { return *mesh_; }
   at::TensorOptions options() const { return options_; }
+  at::ScalarType model_dtype() const { return model_dtype_; }
 
   /// The ranks that have this part of the model.
   const RankGroup& replicas() const {
@@ -30,6 +32,10 @@ class Parameter {
 
   /// Makes room for the values, all zero. Only a trainable parameter has float32 precision.
   void allocate(bool trainable);
+
+  /// For a float32 parameter that learns: from the next `publish` on, its value is its masters
+  /// rounded to `dtype`, though still held in float32.
+  void round_value_to(at::ScalarType dtype);
 
   /// In place of `allocate`: the present values of another model's parameter. Those of a frozen
   /// matrix are not copied.
@@ -74,9 +80,11 @@ class Parameter {
 
   ParameterSpec spec_;
   at::TensorOptions options_;
+  at::ScalarType model_dtype_;
   bool frozen_;
   const Mesh* mesh_;
   Range owned_rows_;
+  std::optional<at::ScalarType> rounded_to_;
   ops::MasterWeights owned_;
   Tensor padded_value_;  // the owned rows of all replicas
   ops::QuantisedWeight value_;

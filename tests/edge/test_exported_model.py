@@ -88,6 +88,20 @@ def test_a_bfloat16_run_and_a_named_dtype_stay_narrow(sft, in_bfloat16, cli, tmp
         assert {*dtypes(folder).values()} == {torch.bfloat16} == {load(folder).dtype}
 
 
+@pytest.mark.parametrize("lr", [1e-5, 1e-3])
+def test_a_bfloat16_run_exports_the_model_that_it_evaluated(sft, in_bfloat16, cli, lr):
+    options = {"model": in_bfloat16, "dtype": "bfloat16", "steps": 20, "lr": lr}
+    steps = inphase.train(**sft | options, eval_data=sft["data"])
+    exported = {"model": sft["out"] / "model", "dtype": "bfloat16", "device": "cpu"}
+    assert json.loads(cli("eval", **exported, data=sft["data"])[1])["loss"] == steps[-1]["eval/sums"]
+
+
+def test_a_template_that_cannot_teach_stopping_is_named(sft, cli, tmp_path):
+    (template := tmp_path / "plain.jinja").write_text(CHATML.replace("<|im_end|>", "\n"))
+    assert "not teach the model to stop" in cli("train", **sft, chat_template=template)[2]
+    assert "not teach" not in cli("train", **sft | {"out": tmp_path / "usual"})[2]
+
+
 @pytest.mark.parametrize("generation", [None, {"eos_token_id": 0, "_from_model_config": True}])
 def test_a_base_model_taught_chatml_stops_at_the_end_of_its_turn(sft, copy, cli, generation):
     edit(copy / "tokenizer_config.json", eos_token="<|endoftext|>", chat_template=None)
@@ -119,6 +133,7 @@ def test_so_does_its_adapter_on_the_base_model(sft, copy, cli):
     taught = {"model": copy, "adapter": sft["out"] / "adapter", "device": "cpu"}
     taught |= {"temperature": 0, "max_new_tokens": 9}
     assert cli("generate", **taught, prompt="hi")[:2] == (0, "ok\n")
+    assert json.loads(cli("eval", **taught, data=sft["data"], reward="exact")[1])["reward"] == 1
 
 
 def test_so_does_one_from_a_checkpoint_that_lists_no_stop_tokens(sft, copy, cli, tmp_path):
