@@ -84,14 +84,14 @@ def measure(model: Model, prompts: list[Row], **settings: Any) -> tuple[float, f
 
 
 def step_milliseconds(model: Model, batch: int, **settings: Any) -> float:
-    """The median. Random weights repeat themselves when cold, so the text has guesses to give."""
+    """The median."""
     times: list[float] = []
 
     def note_time() -> bool:
         times.append(time.perf_counter())
         return False
 
-    options = SamplingOptions(max_new_tokens=REPLY_TOKENS, temperature=0.01, **settings)
+    options = SamplingOptions(max_new_tokens=REPLY_TOKENS, temperature=0.001, **settings)
     replies = model.generate([Row([token] * 4) for token in range(batch)], options, note_time)
     if settings and sum(reply.drafted for reply in replies) < batch * len(times):
         print(f"Note: too few steps had guesses with {settings}")
@@ -99,8 +99,10 @@ def step_milliseconds(model: Model, batch: int, **settings: Any) -> float:
 
 
 def time_steps(shape: str) -> None:
+    # With small random weights and a tied head, a model repeats its input. So there are guesses.
+    config = SHAPES[shape] | {"initializer_range": 1e-4}
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape]))
+        (Path(folder) / "config.json").write_text(json.dumps(config))
         model = Model(folder, "cuda", "bfloat16", 0, tuning=Tuning(has_predictor=True))
     for batch in BATCHES:
         plain = step_milliseconds(model, batch)

@@ -101,7 +101,7 @@ class DecodingOptions:
     )
     cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
     speculate: str = option(
-        "Guess tokens ahead, from the text so far or with the model's MTP head. "
+        "Guess tokens ahead, from the prompt and its replies or with the model's MTP head. "
         "The replies stay the same.",
         "none",
         choices=("none", "ngram", "mtp"),

@@ -106,8 +106,10 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
     assert Partner(prompts, 4).play(model, seed=1).sampled() != usual
 
 
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("name", ["wide-qwen3.5", "wide-qwen3.5-moe"])
+# Outside exact mode, rounding may send a token to another expert.
+@pytest.mark.parametrize(
+    ("name", "exact"), [("wide-qwen3.5", False), ("wide-qwen3.5", True), ("wide-qwen3.5-moe", True)]
+)
 @pytest.mark.usefixtures("kernels_only")
 def test_cached_turns_on_the_kernels_agree_with_the_trainer(zoo, device, name, exact):
     model = Model(zoo.folder(name), device, "bfloat16", exact=exact)
