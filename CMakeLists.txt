@@ -22,7 +22,8 @@ include(cmake/dependencies.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
   src/core/*.cpp src/ops/*.cpp src/ops/cpu/*.cpp src/parallel/*.cpp src/layers/*.cpp
-  src/models/*.cpp src/checkpoint/*.cpp src/train/*.cpp src/sample/*.cpp src/rl/*.cpp)
+  src/models/*.cpp src/checkpoint/*.cpp src/train/*.cpp src/sample/*.cpp src/rl/*.cpp
+  src/rl/algorithms/*.cpp)
 add_library(inphase STATIC ${engine_sources})
 target_include_directories(inphase PUBLIC src)
 target_link_libraries(inphase PUBLIC libtorch json)
@@ -58,6 +59,7 @@ if(INPHASE_DEVELOP)
   target_precompile_headers(train_step PRIVATE src/core/precompiled.h)
 
   enable_testing()
+  add_subdirectory(tests/bindings)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
 endif()

@@ -19,10 +19,15 @@ CPP_FILES = $(shell find src tests examples benchmarks -regex '.*\.\(cpp\|h\|cu\
 export PATH := $(BIN):$(PATH)
 
 .PHONY: build configure demo test test-gpu sanitize test-packaging lint tidy format wheel clean
-.PHONY: build-address build-thread test-sanitizers fuzz lock
+.PHONY: build-address build-thread test-sanitizers fuzz lock stubs test-all
 
 build: configure
 	"$(BIN)/cmake" --build build --parallel $(JOBS)
+
+# The engine's types for mypy and editors, from the bindings themselves.
+stubs: build
+	.venv/bin/pybind11-stubgen inphase._engine --exit-code --output-dir python \
+		--ignore-invalid-expressions '<inphase\..* object at .*>'
 
 configure: $(INSTALLED)
 	"$(BIN)/cmake" -S . -B build -G Ninja -DINPHASE_DEVELOP=ON \
@@ -72,10 +77,11 @@ fuzz: build build-address
 test-packaging: wheel
 	.venv/bin/python -m pytest tests/packaging/check_installs.py $(PYTEST_ARGS)
 
-lint: tidy
+lint: tidy stubs
 	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
 tidy: configure
@@ -99,7 +105,7 @@ lock: | .venv/bin/pip
 		--output-file requirements.lock $(LOCK_ARGS)
 
 clean:
-	rm -rf build build-wheel build-address build-thread build-fuzz dist python/inphase/_engine*.so
+	rm -rf build build-wheel build-address build-thread build-fuzz dist python/inphase/*.so
 
 # The editable install skips CMake: it brings the dependencies and the `inphase` command, and
 # `build` puts the engine beside the Python source.

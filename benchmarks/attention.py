@@ -7,7 +7,7 @@ includes RoPE.
 import json
 
 import torch
-from inphase._engine import testing
+from inphase import _testing as testing
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 

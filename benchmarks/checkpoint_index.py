@@ -14,8 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from inphase import _engine
-from inphase.layouts import Layout
+from inphase import _engine, _testing
+from inphase.distributed.layouts import Layout
 
 Piece = tuple[str, int, int, list[int]]
 
@@ -43,7 +43,7 @@ def main() -> None:
         folder = Path(name)
         for rank in range(ranks):
             started = time.perf_counter()
-            pieces = _engine.testing.written_pieces(model, layout.for_engine(), rank)
+            pieces = _testing.written_shards(model, layout.for_engine(), rank)
             slowest = max(slowest, time.perf_counter() - started)
             totals.update(pieces=len(pieces), values=sum(math.prod(each[3]) for each in pieces))
             write_headers(folder / f"weights-{rank:05}.safetensors", pieces, [""])

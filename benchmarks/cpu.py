@@ -21,9 +21,10 @@ from typing import Any
 import torch
 import transformers
 from inphase import _engine
-from inphase.bench import SHAPES
-from inphase.options import TrainOptions
-from inphase.schema import with_defaults
+from inphase.cli.bench import SHAPES
+from inphase.config.options import TrainOptions
+from inphase.config.schema import with_defaults
+from inphase.training.loop import run_steps
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from demo import model_config
@@ -151,7 +152,8 @@ def time_training(
     )
     turns = TakingTurns([_engine.Row(row) for row in tokens.tolist()], peer_step)
     steps = 1 + workload.rounds
-    _engine.Run(folder, "", options, _engine.SamplingOptions(), steps, len(tokens), "").run(turns)
+    run = _engine.Run(folder, "", options, _engine.SamplingOptions(), steps, len(tokens), "")
+    run_steps(run, turns)
     setting = {"work": "train", "batch": len(tokens)}
     report(setting, len(tokens) * workload.row_tokens, turns.ours, turns.theirs)
 

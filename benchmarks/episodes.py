@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from inphase import _engine
-from inphase.bench import SHAPES
-from inphase.evaluation import Evaluation
-from inphase.options import EvalOptions
-from inphase.schema import with_defaults
-from inphase.source import ModelSource
-from inphase.stopping import StopRequest
+from inphase.cli.bench import SHAPES
+from inphase.config.options import EvalOptions
+from inphase.config.schema import with_defaults
+from inphase.hf.source import ModelSource
+from inphase.runtime.stopping import StopRequest
+from inphase.training.evaluation import Evaluation
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 GROUP_SIZE, PROMPT_TOKENS, TOOL_TOKENS = 8, 256, 32

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 from inphase import _engine, cli
-from inphase.bench import SHAPES, Hooks
-from inphase.options import TrainOptions
-from inphase.schema import with_defaults
+from inphase.cli.bench import SHAPES, Hooks
+from inphase.config.options import TrainOptions
+from inphase.config.schema import with_defaults
+from inphase.training.loop import run_steps
 
 MODEL = "qwen3.5-4b"
 STEPS, ROWS, LENGTH = 60, 4, 1024
@@ -36,7 +37,8 @@ def loss_curve(folder: str, quantization: str) -> list[float]:
     values |= {"batch_size": ROWS, "lr": 1e-4, "warmup_steps": 10, "quantization": quantization}
     options = with_defaults(TrainOptions, values)
     hooks = Hooks(make_rows())
-    _engine.Run(folder, "", options, _engine.SamplingOptions(), STEPS, STEPS * ROWS, "").run(hooks)
+    run = _engine.Run(folder, "", options, _engine.SamplingOptions(), STEPS, STEPS * ROWS, "")
+    run_steps(run, hooks)
     return [round(step["train/loss"], 3) for step in hooks.steps]
 
 

@@ -9,7 +9,8 @@ import json
 import sys
 import time
 
-from inphase import bench, cli
+from inphase import cli
+from inphase.cli import bench
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 

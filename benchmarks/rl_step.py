@@ -19,7 +19,7 @@ import torch
 import transformers
 from datasets import Dataset
 from inphase import cli
-from inphase.bench import SHAPES
+from inphase.cli.bench import SHAPES
 from peers import patch_qwen3_5
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.attention import SDPBackend, sdpa_kernel

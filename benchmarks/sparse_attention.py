@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 import transformers
-from inphase._engine import Model, testing
+from inphase import _testing as testing
+from inphase._engine import Model
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
 # Only the attention has its real size.

@@ -16,7 +16,7 @@ from typing import Any
 
 import inphase
 from inphase._engine import Model, Row, SamplingOptions, Tuning
-from inphase.bench import SHAPES
+from inphase.cli.bench import SHAPES
 
 SOURCE = Path(__file__).parents[1] / "src"
 ROW_TOKENS, PROMPT_TOKENS, REPLY_TOKENS = 256, 128, 128
@@ -103,7 +103,7 @@ def time_steps(shape: str) -> None:
     config = SHAPES[shape] | {"initializer_range": 1e-4}
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        model = Model(folder, "cuda", "bfloat16", 0, tuning=Tuning(has_predictor=True))
+        model = Model(folder, "cuda", "bfloat16", 0, tuning=Tuning(has_mtp_head=True))
     for batch in BATCHES:
         plain = step_milliseconds(model, batch)
         text, head = (
@@ -125,7 +125,7 @@ def main() -> None:
         learnt = [file for file in files if file not in held_out]
         folder = train(Path(scratch), learnt, args.device, args.steps)
         dtype = "bfloat16" if args.device == "cuda" else "float32"
-        model = Model(str(folder), args.device, dtype, tuning=Tuning(has_predictor=True))
+        model = Model(str(folder), args.device, dtype, tuning=Tuning(has_mtp_head=True))
 
     print("| Batch | Plain, tokens/s | Method | Accepted | Speed-up, always on | Left to choose |")
     print("|---|---|---|---|---|---|")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 from inphase import cli
-from inphase.bench import SHAPES
+from inphase.cli.bench import SHAPES
 from peers import cudnn_attention, patch_qwen3, patch_qwen3_5
 
 STEP_TOKENS = 65_536

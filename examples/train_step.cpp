@@ -3,35 +3,33 @@
 
 #include <iostream>
 
-#include "checkpoint/model_folder.h"
 #include "core/device.h"
-#include "rl/losses.h"
-#include "sample/sampler.h"
-#include "train/optimizer.h"
-#include "train/passes.h"
+#include "rl/trainer.h"
 
 namespace {
 
 void train(const char* folder, const char* device_name) {
   using namespace inphase;
   const at::Device device = parse_device(device_name);
-  const auto model = ModelFolder(folder).load(
-      {.device = device, .dtype = device.is_cuda() ? at::kBFloat16 : at::kFloat});
-  Optimizer optimizer(model->parameters(), {.clip_grad = 1.0});
+  Trainer trainer({
+      .model_folder = folder,
+      .load = {.device = device, .dtype = device.is_cuda() ? at::kBFloat16 : at::kFloat},
+      .microbatch_tokens = 4096,
+      .optimizer = {.beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .clip_grad = 1.0},
+  });
 
   const std::vector<Example> examples = {{.tokens = {1, 2, 3, 4, 5, 6, 7, 8}}};
-  const std::vector<Microbatch> microbatches = pack(*model, examples, /*max_rows=*/4096);
   const Tensor weights = upload(loss_weights(examples, LossMean::kToken), device);
   for (int step = 1; step <= 3; ++step) {
     MetricSums sums;
-    accumulate_gradients(*model, microbatches, {}, SupervisedLoss(weights, sums), Recompute::kNone);
-    const UpdateReport report = optimizer.update(/*lr=*/1e-4);
+    trainer.forward_backward(trainer.pack(examples), SupervisedLoss(weights, sums));
+    const UpdateReport report = trainer.optim_step(/*lr=*/1e-4);
     std::cout << "step " << step << " loss " << sums.read().at("train/loss") << " gradient norm "
               << report.grad_norm << "\n";
   }
 
-  const auto replies = Sampler(*model).generate({{.tokens = {1, 2, 3}}}, {.max_new_tokens = 5});
-  std::cout << "sampled " << at::ArrayRef(replies.front().tokens) << "\n";
+  const Sampled sampled = trainer.sample({{.tokens = {1, 2, 3}}}, {.max_new_tokens = 5});
+  std::cout << "sampled " << at::ArrayRef(sampled.replies.front().tokens) << "\n";
 }
 
 }  // namespace

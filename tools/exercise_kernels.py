@@ -13,7 +13,7 @@ from functools import partial
 os.environ["INPHASE_FORBID_FALLBACK"] = "1"
 
 import torch
-from inphase._engine import testing
+from inphase import _testing as testing
 
 # Each segment's length and parent.
 TREE = [(1, -1), (63, -1), (64, -1), (65, -1), (270, -1), (3, 2), (2, 2)]
@@ -79,13 +79,13 @@ def logits() -> None:
             testing.score_tokens(values, targets, pulls, d_entropy, *distribution)
 
 
-def fused_products() -> None:
+def fused_gemms() -> None:
     """On other cards the first is a cuBLAS product, and the second is not there."""
     if not on_hopper():
         return
     x, weight = floats(130, 328).bfloat16(), floats(520, 328).bfloat16()
-    testing.score_product(x, weight, torch.arange(130, dtype=torch.int32, device="cuda"), 1.0)
-    testing.swiglu_product(x, weight[:512], True)
+    testing.score_gemm(x, weight, torch.arange(130, dtype=torch.int32, device="cuda"), 1.0)
+    testing.swiglu_gemm(x, weight[:512], True)
 
 
 def skinny_gemms() -> None:
@@ -106,7 +106,7 @@ def experts() -> None:
     x, weight, d_sums = (
         floats(*shape).bfloat16() for shape in ((90, 328), (3 * 264, 328), (90, 264))
     )
-    testing.expert_products(x, torch.randint(4, (90, 6), device="cuda"), 3, weight, d_sums)
+    testing.expert_gemms(x, torch.randint(4, (90, 6), device="cuda"), 3, weight, d_sums)
     go_back(testing.scaled_swiglu(activations(5, 80), floats(5), 1.0))
     go_back(testing.sinkhorn(floats(70, 4, 4).requires_grad_(), 20, 1e-6))
 
@@ -124,7 +124,7 @@ def sparse_attention() -> None:
 PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits, "experts": experts} | {
     f"attention-{width}": partial(attention, width) for width in (64, 128, 256)
 }
-PARTS |= {"sparse-attention": sparse_attention, "fused-products": fused_products}
+PARTS |= {"sparse-attention": sparse_attention, "fused-gemms": fused_gemms}
 PARTS |= {"skinny-gemms": skinny_gemms}
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ import inphase
 import tensorboardX  # noqa: F401  (imported once here, and not by every run)
 import torch
 from inphase import _engine
-from inphase.hooks import Hooks
+from inphase.training.hooks import Hooks
 
 STEPS = 12
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGXCPU")

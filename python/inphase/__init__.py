@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. The other modules may change in any release.
 """
 
-from inphase import startup
+from inphase.runtime import startup
 
 startup.exit_on_ctrl_c()
 
@@ -11,8 +11,13 @@ import torch  # noqa: F401  (loads the shared libraries that the engine links ag
 
 from inphase import ops
 from inphase._engine import InputError
-from inphase.model import Model, load
+from inphase.model import Model, Reply, load
+from inphase.rewards import user_code
 from inphase.sample import Sample
-from inphase.training import train
+from inphase.slime.modules import SlimeFinder
+from inphase.training.job import train
+from inphase.training.trainer import Trainer
 
-__all__ = ["InputError", "Model", "Sample", "load", "ops", "train"]
+user_code.import_finders.append(SlimeFinder())
+
+__all__ = ["InputError", "Model", "Reply", "Sample", "Trainer", "load", "ops", "train"]

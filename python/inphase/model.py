@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.messages import brief
-from inphase.options import GenerateOptions, ModelOptions
-from inphase.schema import parse_values, with_defaults
-from inphase.source import ModelSource
+from inphase.config.options import GenerateOptions, ModelOptions
+from inphase.config.schema import parse_values, with_defaults
+from inphase.hf.source import ModelSource
+from inphase.runtime.messages import brief
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Reply:
     tokens: list[int]  # the stop token, if there is one, is the last
     logprobs: list[float]  # of each token, under the distribution that it was sampled from
     truncated: bool  # the reply ran into its length limit
+
+    @classmethod
+    def of(cls, reply: _engine.Reply) -> "Reply":
+        return cls(reply.tokens, reply.logprobs, reply.truncated)
 
 
 class Model:
@@ -39,7 +43,9 @@ class Model:
         """For each sequence of ids, the log-probability of every token but the first."""
         given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         distribution = parse_values(GenerateOptions, given)
-        return self._model.logprobs(self._id_lists(sequences, "sequences"), **distribution)
+        return self._model.logprobs(
+            id_lists(sequences, "sequences", self._vocab_size), **distribution
+        )
 
     def generate(
         self,
@@ -55,29 +61,34 @@ class Model:
         """A reply to each prompt of ids. `stop_tokens` replaces the model's own end tokens."""
         given = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
         sampling = parse_values(GenerateOptions, {**given, "max_new_tokens": max_new_tokens})
-        stops = self._stop_tokens if stop_tokens is None else self._ids(stop_tokens, "stop_tokens")
-        rows = [_engine.Row(tokens) for tokens in self._id_lists(prompts, "prompts")]
+        stops = (
+            self._stop_tokens
+            if stop_tokens is None
+            else token_ids(stop_tokens, "stop_tokens", self._vocab_size)
+        )
+        rows = [_engine.Row(tokens) for tokens in id_lists(prompts, "prompts", self._vocab_size)]
         replies = self._model.generate(rows, _engine.SamplingOptions(stop_tokens=stops, **sampling))
-        return [Reply(reply.tokens, reply.logprobs, reply.truncated) for reply in replies]
+        return [Reply.of(reply) for reply in replies]
 
-    def _id_lists(self, sequences: Iterable[Iterable[int]], name: str) -> list[list[int]]:
-        lists = [self._ids(ids, f"{name}[{index}]") for index, ids in enumerate(sequences)]
-        if [] in lists:
-            raise InputError(f"{name}[{lists.index([])}] is empty")
-        return lists
 
-    def _ids(self, values: Iterable[int], name: str) -> list[int]:
-        try:
-            ids = [operator.index(value) for value in values]
-        except TypeError:
-            raise InputError(f"{name} must be a list of token ids, got {brief(values)}") from None
-        for token in ids:
-            if not 0 <= token < self._vocab_size:
-                raise InputError(
-                    f"{name} has the id {token}, "
-                    f"but the model's ids run from 0 to {self._vocab_size - 1}"
-                )
-        return ids
+def id_lists(sequences: Iterable[Iterable[int]], name: str, vocab_size: int) -> list[list[int]]:
+    lists = [token_ids(ids, f"{name}[{index}]", vocab_size) for index, ids in enumerate(sequences)]
+    if [] in lists:
+        raise InputError(f"{name}[{lists.index([])}] is empty")
+    return lists
+
+
+def token_ids(values: Iterable[int], name: str, vocab_size: int) -> list[int]:
+    try:
+        ids = [*map(operator.index, values.tolist() if hasattr(values, "tolist") else values)]
+    except TypeError:
+        raise InputError(f"{name} must be a list of token ids, got {brief(values)}") from None
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise InputError(
+                f"{name} has the id {token}, but the model's ids run from 0 to {vocab_size - 1}"
+            )
+    return ids
 
 
 def load(

@@ -27,7 +27,7 @@ class Sample:
     # These tell samples apart, or follow from the rest, so comparisons leave them out.
     index: int | None = field(default=None, compare=False)
     group_index: int | None = field(default=None, compare=False)
-    rollout_id: int | None = field(default=None, compare=False)  # shared by an episode's pieces
+    rollout_id: int | None = field(default=None, compare=False)  # shared by an episode's segments
     status: Status = field(default=Status.PENDING, compare=False)
     weight_versions: list[str] = field(default_factory=list, compare=False)
     rollout_log_probs: list[float] | None = field(default=None, compare=False)
@@ -41,22 +41,9 @@ class Sample:
     remove_sample: bool = False
     teacher_log_probs: list[float] | None = None
 
-    # inphase neither sets nor reads these.
-    session_id: str | None = None
-    multimodal_inputs: dict[str, Any] | None = None
-    rollout_routed_experts: Any = None
-    spec_info: Any = None
-    train_metadata: dict[str, Any] | None = None
-
     @property
     def effective_response_length(self) -> int:
         return self.response_length if self.loss_mask is None else sum(self.loss_mask)
 
-    def get_reward_value(self, args: Any) -> Any:
-        is_keyed = isinstance(self.reward, dict) and args.reward_key
-        return self.reward[args.reward_key] if is_keyed else self.reward
-
-    def update_from_meta_info(self, args: Any, meta_info: dict[str, Any]) -> None:
-        """Takes the status from an answer of `/generate`."""
-        statuses = {"stop": "completed", "length": "truncated", "abort": "aborted"}
-        self.status = Sample.Status(statuses[meta_info["finish_reason"]["type"]])
+    def reward_under(self, key: str | None) -> Any:
+        return self.reward[key] if key and isinstance(self.reward, dict) else self.reward

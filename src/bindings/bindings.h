@@ -5,9 +5,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/error.h"
+#include "core/options.h"
 #include "ops/numerics.h"
+#include "rl/hooks.h"
 
-// The engine's Python interface, which python/inphase/_engine.pyi describes.
+// The engine's Python interface, `inphase._engine`.
 namespace inphase::bindings {
 
 namespace py = pybind11;
@@ -23,13 +25,18 @@ void bind_parallel(py::module_& module);
 void bind_model(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_service(py::module_& module);
+void bind_checkpoint(py::module_& module);
 void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
-void bind_testing(py::module_& module);
-void bind_mixer_testing(py::module_& testing);
-void bind_skinny_testing(py::module_& testing);
-void bind_sparse_testing(py::module_& testing);
-void bind_faults(py::module_& testing);
+void bind_trainer(py::module_& module);
+
+/// The attributes of a Python object. A function or a mapping counts only as being set.
+Options as_options(py::handle object);
+
+std::vector<Prompt> as_prompts(const std::vector<Row>& rows);
+
+/// Raises the engine's errors as the exceptions of `inphase._engine`.
+void translate_exception(std::exception_ptr exception);
 
 /// Lets Python run its signal handlers, then asks `callback`, which may be None. It may be called
 /// without the GIL, for as long as `callback` lives.

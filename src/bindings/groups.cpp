@@ -8,11 +8,11 @@ using namespace pybind11::literals;
 void bind_groups(py::module_& module) {
   py::class_<Grade>(module, "Grade")
       .def(py::init<double, bool, std::vector<float>, std::string>(), "reward"_a,
-           "removed"_a = false, "teacher_logprobs"_a = std::vector<float>(), "notes"_a = "")
+           "removed"_a = false, "teacher_logprobs"_a = std::vector<float>(), "extras"_a = "")
       .def_readonly("reward", &Grade::reward)
       .def_readonly("removed", &Grade::removed)
       .def_readonly("teacher_logprobs", &Grade::teacher_logprobs)
-      .def_readonly("notes", &Grade::notes);
+      .def_readonly("extras", &Grade::extras);
 
   py::class_<Sample>(module, "Sample")
       .def(py::init([](Tokens prompt, Reply reply, int64_t member, std::vector<uint8_t> loss_mask,
@@ -51,7 +51,11 @@ void bind_groups(py::module_& module) {
 
   py::class_<Review>(module, "Review")
       .def(py::init<std::vector<bool>, std::vector<double>, std::vector<double>>(), "removed"_a,
-           "rewards"_a, "shaped_rewards"_a);
+           "rewards"_a, "shaped_rewards"_a)
+      .def("__reduce__", [](const Review& self) {
+        return py::make_tuple(py::type::of<Review>(),
+                              py::make_tuple(self.removed, self.rewards, self.shaped_rewards));
+      });
 
   module.def("pass_rates", pass_rates, "groups"_a);
 }

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "rl/conversation.h"
 #include "rl/replicas.h"
-#include "rl/run.h"
+#include "rl/supervised_update.h"
 #include "train/side_losses.h"
 
 namespace inphase::bindings {
@@ -94,7 +94,8 @@ std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& 
   MetricSums sums;
   const Tensor weights = loss_weights(examples, LossMean::kToken) * target_factors(rows);
   const SupervisedLoss loss(upload(weights, model.device()), sums);
-  accumulate_gradients(model, microbatches, {}, loss, parse_recompute(recompute));
+  GradientReduction reduction(model);
+  accumulate_gradients(model, microbatches, {}, loss, parse_recompute(recompute), reduction);
 
   std::map<std::string, Tensor> result;
   for (const SectionRef& ref : sections_of(model.parameters())) {
@@ -121,13 +122,13 @@ double converse_with(Policy& policy, py::handle partner, const SamplingOptions& 
 
 void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
   export_model(policy.folder, weights_of(*policy.model, policy.folder), folder,
-               {.dtype = dtype, .has_predictor = policy.model->predictor() != nullptr});
+               {.dtype = dtype, .has_mtp_head = policy.model->mtp_head() != nullptr});
 }
 
 Speculation::Method method_of(const std::string& name) {
   using Method = Speculation::Method;
   const std::map<std::string, Method> methods = {
-      {"none", Method::kNone}, {"ngram", Method::kLookup}, {"mtp", Method::kPredictor}};
+      {"none", Method::kNone}, {"ngram", Method::kLookup}, {"mtp", Method::kMtp}};
   require(methods.contains(name), "unknown kind of speculation '", name, "'");
   return methods.at(name);
 }
@@ -186,18 +187,18 @@ void bind_requests(py::module_& module) {
 
   py::class_<Tuning>(module, "Tuning")
       .def(py::init([](const std::string& quantization, int64_t int4_group_size,
-                       double balance_loss_coef, double indexer_loss_coef, bool has_predictor,
-                       double predictor_loss_coef) {
+                       double balance_loss_coef, double indexer_loss_coef, bool has_mtp_head,
+                       double mtp_loss_coef) {
              Tuning tuning = {.balance_loss_coef = balance_loss_coef,
                               .indexer_loss_coef = indexer_loss_coef,
-                              .has_predictor = has_predictor,
-                              .predictor_loss_coef = predictor_loss_coef};
+                              .has_mtp_head = has_mtp_head,
+                              .mtp_loss_coef = mtp_loss_coef};
              tuning.set_quantisation(quantization, int4_group_size);
              return tuning;
            }),
            py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = 128,
-           "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0, "has_predictor"_a = false,
-           "predictor_loss_coef"_a = 0.0);
+           "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0, "has_mtp_head"_a = false,
+           "mtp_loss_coef"_a = 0.0);
 }
 
 }  // namespace
@@ -217,7 +218,7 @@ void bind_model(py::module_& module) {
       .def_readonly("has_dropout", &ModelInfo::has_dropout);
   module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
 
-  const int64_t microbatch_tokens = RunOptions().microbatch_tokens;
+  const int64_t microbatch_tokens = 8192;  // for callers that have no options
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
                        const std::string& dtype, std::optional<uint64_t> random_seed, bool exact,

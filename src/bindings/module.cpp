@@ -1,56 +1,8 @@
-#include <filesystem>
-
 #include "bindings/bindings.h"
-#include "checkpoint/checksums.h"
 #include "core/device.h"
-#include "parallel/mesh.h"
-#include "train/divergence.h"
 
 namespace inphase::bindings {
 namespace {
-
-constexpr const char* kHostIsFull =
-    "the host ran out of memory; lower --microbatch-tokens, use --recompute all or --lora-rank, "
-    "or set --cache-gib";
-
-void raise(const char* type, const std::string& message) {
-  // Messages quote users' files, which need not be UTF-8.
-  const auto text = py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
-  py::set_error(py::module_::import("inphase._engine").attr(type), text);
-}
-
-void translate(std::exception_ptr exception) {
-  try {
-    std::rethrow_exception(std::move(exception));
-  } catch (const DamagedCheckpoint& error) {
-    raise("DamagedCheckpoint", error.what());
-  } catch (const Diverged& error) {
-    raise("Diverged", error.what());
-  } catch (const InputError& error) {
-    raise("InputError", error.what());
-  } catch (const std::filesystem::filesystem_error& error) {
-    raise("InputError",
-          c10::str("cannot use ", error.path1().string(), ": ", error.code().message()));
-  } catch (const RanksLost& error) {
-    raise("RanksLost", error.what());
-  } catch (const Interrupted& error) {
-    raise("Interrupted", error.what());
-  } catch (const c10::OutOfMemoryError& error) {
-    const std::string_view detail = error.what_without_backtrace();
-    raise("OutOfMemory",
-          c10::str("the GPU ran out of memory; lower --microbatch-tokens, use --recompute all or ",
-                   "--optimizer-on-host, set --cache-gib, or keep --dtype and --moment-dtype at ",
-                   "bfloat16. ", detail.substr(0, detail.find(" Including"))));
-  } catch (const c10::Error& error) {
-    // Torch has no class of its own for this.
-    if (std::string_view(error.msg()).find("can't allocate memory") != std::string_view::npos) {
-      raise("OutOfMemory", kHostIsFull);
-    } else {
-      py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
-    }
-  }
-}
 
 void add_exception(py::module_& module, const char* name, PyObject* base) {
   const std::string qualified = c10::str("inphase.", name);
@@ -58,7 +10,50 @@ void add_exception(py::module_& module, const char* name, PyObject* base) {
       py::reinterpret_steal<py::object>(PyErr_NewException(qualified.c_str(), base, nullptr));
 }
 
+Json as_json(py::handle value) {
+  if (value.is_none()) {
+    return {};
+  }
+  if (py::isinstance<py::bool_>(value)) {
+    return value.cast<bool>();
+  }
+  if (py::isinstance<py::int_>(value)) {
+    return value.cast<int64_t>();
+  }
+  if (py::isinstance<py::float_>(value)) {
+    return value.cast<double>();
+  }
+  if (py::isinstance<py::str>(value)) {
+    return std::string(py::bytes(value.attr("encode")("utf-8", "surrogateescape")));
+  }
+  if (!py::isinstance<py::tuple>(value)) {
+    return true;
+  }
+  Json items = Json::array();
+  for (const py::handle item : value) {
+    items.push_back(as_json(item));
+  }
+  return items;
+}
+
 }  // namespace
+
+Options as_options(py::handle object) {
+  Json values = Json::object();
+  for (const auto& [name, value] : py::dict(object.attr("__dict__"))) {
+    values[name.cast<std::string>()] = as_json(value);
+  }
+  return Options(std::move(values));
+}
+
+std::vector<Prompt> as_prompts(const std::vector<Row>& rows) {
+  std::vector<Prompt> prompts;
+  prompts.reserve(rows.size());
+  for (const Row& row : rows) {
+    prompts.push_back({row.tokens, row.max_new_tokens});
+  }
+  return prompts;
+}
 
 std::function<bool()> stop_check(py::handle callback) {
   return [callback] {
@@ -73,20 +68,22 @@ std::function<bool()> stop_check(py::handle callback) {
 PYBIND11_MODULE(_engine, module) {
   add_exception(module, "InputError", PyExc_ValueError);
   add_exception(module, "DamagedCheckpoint", module.attr("InputError").ptr());
+  add_exception(module, "SharedFailure", module.attr("InputError").ptr());
   add_exception(module, "Diverged", PyExc_RuntimeError);
   add_exception(module, "OutOfMemory", PyExc_RuntimeError);
   add_exception(module, "RanksLost", PyExc_RuntimeError);
   add_exception(module, "Interrupted", PyExc_Exception);
-  py::register_local_exception_translator(translate);
+  py::register_local_exception_translator(translate_exception);
 
   module.def("check_device", [](const std::string& name) { parse_device(name); });
   bind_parallel(module);
   bind_model(module);
   bind_groups(module);
   bind_service(module);
+  bind_checkpoint(module);
   bind_run(module);
   bind_ops(module);
-  bind_testing(module);
+  bind_trainer(module);
 }
 
 }  // namespace inphase::bindings

@@ -16,6 +16,25 @@ Mesh make_mesh(const ParallelLayout& layout, int64_t rank,
   return {layout, rank, transports};
 }
 
+std::vector<py::bytes> share(const Mesh& mesh, const py::bytes& own) {
+  const std::string message = own;
+  std::vector<Json> messages;
+  {
+    const py::gil_scoped_release no_gil;
+    messages = mesh.world.share(Json::binary({message.begin(), message.end()}));
+  }
+  std::vector<py::bytes> all;
+  for (const Json& each : messages) {
+    const std::vector<uint8_t>& bytes = each.get_binary();
+    all.emplace_back(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  }
+  return all;
+}
+
+void together(const Mesh& mesh, py::handle task) {
+  mesh.together(method<void>(task, "__call__"));
+}
+
 ModelFolder config_only(const std::string& folder) {
   return ModelFolder(folder, /*random_seed=*/0);
 }
@@ -49,7 +68,13 @@ void bind_parallel(py::module_& module) {
   py::class_<Mesh>(module, "Mesh")
       .def(py::init<>())
       .def(py::init(&make_mesh), "layout"_a, "rank"_a, "process_groups"_a)
-      .def("together", &Mesh::together, "task"_a, WithoutGil());
+      .def_property_readonly("ranks", [](const Mesh& self) { return self.world.size(); })
+      .def(
+          "any", [](const Mesh& self, bool own) { return self.world.any(own); }, "own"_a,
+          WithoutGil())
+      .def("share", share, "message"_a, "Every rank's message.")
+      .def("together", together, "task"_a, WithoutGil(),
+           "If any rank's task raises, all ranks raise SharedFailure or Interrupted.");
   module.def("check_layout", check_layout, "folder"_a, "layout"_a, "exact"_a);
 
   py::class_<LayoutPlan>(module, "LayoutPlan")

@@ -1,8 +1,6 @@
 #include "rl/run.h"
 
 #include "bindings/conversation.h"
-#include "bindings/run_options.h"
-#include "checkpoint/history.h"
 
 namespace inphase::bindings {
 namespace {
@@ -11,18 +9,19 @@ using namespace pybind11::literals;
 
 std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string& out,
                               py::handle options, const SamplingOptions& sampling, int64_t steps,
-                              int64_t row_count, const std::string& notes,
+                              int64_t row_count, const std::string& metadata,
                               const std::string& model_name, const Mesh& mesh,
                               const std::string& teacher_folder, const ExportFiles& export_files) {
-  RunOptions run = read_run_options(options, sampling, mesh);
-  run.model_folder = model_folder;
-  run.model_name = model_name;
-  run.out = out;
-  run.steps = steps;
-  run.row_count = row_count;
-  run.teacher_folder = teacher_folder;
-  run.notes = notes;
-  run.export_files = export_files;
+  RunOptions run(as_options(options), {.model_folder = model_folder,
+                                       .model_name = model_name,
+                                       .teacher_folder = teacher_folder,
+                                       .out = out,
+                                       .mesh = mesh,
+                                       .sampling = sampling,
+                                       .steps = steps,
+                                       .row_count = row_count,
+                                       .metadata = metadata,
+                                       .export_files = export_files});
   const py::gil_scoped_release no_gil;
   return std::make_unique<Run>(std::move(run));
 }
@@ -35,19 +34,16 @@ void connect(std::function<Result(Arguments...)>& hook, py::handle object, const
   }
 }
 
-bool run_with_hooks(Run& run, py::handle object) {
-  const py::object should_stop = object.attr("should_stop");
-  Hooks hooks = {.should_stop = stop_check(should_stop)};
+RolloutHooks hooks_of(py::handle object) {
+  RolloutHooks hooks = {.should_stop = [object] {
+    const py::gil_scoped_acquire gil;
+    return stop_check(object.attr("should_stop"))();
+  }};
   connect(hooks.rows, object, "rows");
-  connect(hooks.after_step, object, "after_step");
   connect(hooks.submit, object, "submit");
   connect(hooks.withdraw, object, "withdraw");
   connect(hooks.verdicts, object, "verdicts");
   connect(hooks.choose_buffered, object, "choose_buffered");
-  connect(hooks.review, object, "review");
-  connect(hooks.advantages, object, "advantages");
-  connect(hooks.loss, object, "loss");
-  connect(hooks.record, object, "record");
   const py::object episodes = py::getattr(object, "episodes", py::none());
   if (!episodes.is_none()) {
     connect(hooks.start_episodes, episodes, "start");
@@ -58,71 +54,106 @@ bool run_with_hooks(Run& run, py::handle object) {
       hooks.converse = conversation_with(episodes);
     }
   }
-  const py::gil_scoped_release no_gil;
-  return run.run(hooks);
+  return hooks;
 }
 
-ModelFolder starting_model(const Checkpoint& checkpoint, const std::string& folder) {
-  const bool config_only = checkpoint.state().random_weights;
-  return ModelFolder(folder, config_only ? std::optional<uint64_t>(0) : std::nullopt);
+/// The sampling stage of a run. It outlives a step, because rewards may be computed across steps.
+class RolloutStage {
+ public:
+  RolloutStage(Run& run, py::handle hooks)
+      : run_(run), hooks_(hooks_of(hooks)), rewards_(run.trainer().mesh(), hooks_) {}
+
+  Collected collect() { return run_.collect(hooks_, rewards_); }
+
+ private:
+  Run& run_;
+  RolloutHooks hooks_;
+  RewardQueue rewards_;
+};
+
+std::unique_ptr<PolicyUpdate> policy_update(Run& run, Collected& collected,
+                                            const std::optional<Review>& review,
+                                            bool scores_first) {
+  return run.policy_update(std::move(collected.groups), review.value_or(Review()), scores_first);
 }
 
-void export_checkpoint(const std::string& path, const std::string& model_folder,
-                       const std::string& folder, const std::string& dtype, bool trained_in_float32,
-                       const ExportFiles& files) {
-  const Checkpoint checkpoint(path);
-  checkpoint.export_to(folder, starting_model(checkpoint, model_folder),
-                       {.dtype = dtype, .keeps_small_changes = trained_in_float32, .files = files});
+void find_advantages(PolicyUpdate& update, const std::optional<PerTarget>& given) {
+  update.find_advantages(
+      given ? std::optional(Advantages{given->at("advantages"), given->at("returns")})
+            : std::nullopt);
 }
 
-void export_adapter(const std::string& path, const std::string& model_folder,
-                    const std::string& folder, const std::string& model_name) {
-  const Checkpoint checkpoint(path);
-  require_vacant(folder);
-  checkpoint.export_adapter(folder, starting_model(checkpoint, model_folder), model_name);
+void bind_algorithms(py::module_& module) {
+  py::class_<Algorithm>(module, "Algorithm")
+      .def_readonly("name", &Algorithm::name)
+      .def_property_readonly("compares",
+                             [](const Algorithm& self) { return self.baseline != nullptr; })
+      .def_readonly("uses_rewards", &Algorithm::uses_rewards)
+      .def_readonly("has_critic", &Algorithm::has_critic)
+      .def_readonly("whitens", &Algorithm::whitens)
+      .def_readonly("options", &Algorithm::options);
+  module.def("algorithms", all_algorithms);
+}
+
+void bind_updates(py::module_& module) {
+  py::class_<LossGradient>(module, "LossGradient")
+      .def(py::init<Tensor, std::optional<Tensor>, Metrics>(), "d_logprobs"_a, "d_entropy"_a,
+           "metrics"_a);
+  py::class_<SupervisedUpdate>(module, "SupervisedUpdate")
+      .def("forward", &SupervisedUpdate::forward, WithoutGil())
+      .def("update_policy", &SupervisedUpdate::update_policy, "custom"_a, WithoutGil());
+  py::class_<PolicyUpdate>(module, "PolicyUpdate")
+      .def("find_advantages", find_advantages, "given"_a, WithoutGil())
+      .def_property_readonly("minibatches", &PolicyUpdate::minibatches)
+      .def_property_readonly("trains_policy", &PolicyUpdate::trains_policy)
+      .def("update_critic", &PolicyUpdate::update_critic, "minibatch"_a, WithoutGil())
+      .def("update_policy", &PolicyUpdate::update_policy, "minibatch"_a, "custom"_a, WithoutGil())
+      .def("metrics", &PolicyUpdate::metrics)
+      .def("groups", &PolicyUpdate::groups, py::return_value_policy::copy)
+      .def("samples", &PolicyUpdate::samples, "minibatch"_a = py::none())
+      .def("rewards", &PolicyUpdate::rewards, "minibatch"_a = py::none())
+      .def("known_values", &PolicyUpdate::known_values, "minibatch"_a = py::none())
+      .def("forward", &PolicyUpdate::forward, "minibatch"_a, WithoutGil())
+      .def("mean_advantages", &PolicyUpdate::mean_advantages);
 }
 
 }  // namespace
 
 void bind_run(py::module_& module) {
+  bind_algorithms(module);
+  bind_updates(module);
+  py::class_<Collected>(module, "Collected")
+      .def("groups", [](const Collected& self) { return self.groups; })
+      .def_readonly("metrics", &Collected::metrics);
+
+  using KeepsRun = py::keep_alive<0, 1>;
   py::class_<Run>(module, "Run")
       .def(py::init(&make_run), "model_folder"_a, "out"_a, "options"_a, "sampling"_a, "steps"_a,
-           "row_count"_a, "notes"_a, "model_name"_a = "", "mesh"_a = Mesh(),
+           "row_count"_a, "metadata"_a, "model_name"_a = "", "mesh"_a = Mesh(),
            "teacher_folder"_a = "", "export_files"_a = ExportFiles())
       .def_property_readonly("remarks", &Run::remarks)
       .def_property_readonly("step", &Run::step)
-      .def_property_readonly("model", &Run::policy, py::return_value_policy::reference_internal)
-      .def("run", run_with_hooks, "hooks"_a);
+      .def_property_readonly("steps", [](const Run& self) { return self.options().steps; })
+      .def_property_readonly("mesh", [](const Run& self) { return self.options().mesh; })
+      .def_property_readonly("is_supervised",
+                             [](const Run& self) { return self.options().algorithm == nullptr; })
+      .def_property_readonly(
+          "model", [](Run& self) -> Policy& { return self.trainer().policy(); },
+          py::return_value_policy::reference_internal)
+      .def("begin_step", &Run::begin_step, WithoutGil())
+      .def("take_rows", &Run::take_rows)
+      .def("supervised_update", &Run::supervised_update, "rows"_a, KeepsRun(), WithoutGil())
+      .def("policy_update", policy_update, "collected"_a, "review"_a, "scores_first"_a, KeepsRun(),
+           WithoutGil())
+      .def("end_step", &Run::end_step, "metrics"_a, WithoutGil())
+      .def("save_if_due", &Run::save_if_due, "metrics"_a, WithoutGil())
+      .def("save", &Run::save, "interim"_a = false, WithoutGil())
+      .def("export_results", &Run::export_results, WithoutGil());
 
-  py::class_<Checkpoint>(module, "CheckpointInfo")
-      .def_property_readonly("folder",
-                             [](const Checkpoint& self) { return self.folder().string(); })
-      .def_property_readonly("step", [](const Checkpoint& self) { return self.state().step; })
-      .def_property_readonly("notes", [](const Checkpoint& self) { return self.state().notes; })
-      .def("masters", &Checkpoint::masters)
-      .def("moments", &Checkpoint::moments);
-  py::class_<StoredPieces>(module, "StoredTensors")
-      .def("names", &StoredPieces::names)
-      .def("read", py::overload_cast<const std::string&>(&StoredPieces::read, py::const_),
-           "name"_a);
-  module.def(
-      "read_checkpoint", [](const std::string& folder) { return Checkpoint(folder); }, "folder"_a);
-  module.def(
-      "latest_checkpoint", [](const std::string& out) { return latest_checkpoint(out); }, "out"_a);
-  module.def(
-      "checkpoint_folders",
-      [](const std::string& out) {
-        const std::vector<Path> folders = list_checkpoints(out);
-        return std::vector<std::string>(folders.begin(), folders.end());
-      },
-      "out"_a);
-  module.attr("COMPANION_PATTERNS") =
-      std::vector<std::string>(kCompanionPatterns.begin(), kCompanionPatterns.end());
-  module.def("export_checkpoint", export_checkpoint, "checkpoint"_a, "model_folder"_a, "folder"_a,
-             "dtype"_a = "", "trained_in_float32"_a = false, "files"_a = ExportFiles(),
-             WithoutGil());
-  module.def("export_adapter", export_adapter, "checkpoint"_a, "model_folder"_a, "folder"_a,
-             "model_name"_a, WithoutGil());
+  py::class_<RolloutStage>(module, "RolloutStage")
+      .def(py::init<Run&, py::handle>(), "run"_a, "hooks"_a, py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>())
+      .def("collect", &RolloutStage::collect, WithoutGil());
 }
 
 }  // namespace inphase::bindings

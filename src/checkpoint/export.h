@@ -22,7 +22,7 @@ struct ExportOptions {
   std::string dtype;     // of the model's tensors; empty keeps each one's published dtype
   bool replace = false;  // otherwise the destination must be absent or empty
   std::optional<Int4Training> int4;
-  bool has_predictor = false;       // the new values include the MTP head's
+  bool has_mtp_head = false;        // the new values include the MTP head's
   bool vectors_in_float32 = false;  // norms, biases and convs, as the engine holds them
 
   /// The run computed with finer values than the published dtypes hold. Changed tensors then stay

@@ -20,8 +20,8 @@ std::map<std::string, SectionRef> sections_by_name(Model& model) {
 Tensor gather(const Model& model, const Section& section, const SectionRef* own) {
   Tensor whole = at::zeros(section.shape, model.options().dtype(at::kFloat));
   if (own != nullptr && own->is_first_holder()) {
-    for (const OwnedPiece& piece : own->pieces()) {
-      piece.in_whole.of(whole).copy_(part_of(own->parameter->owned(), piece.in_owned).read());
+    for (const OwnedShard& shard : own->shards()) {
+      shard.in_whole.of(whole).copy_(part_of(own->parameter->owned(), shard.in_owned).read());
     }
   }
   model.mesh().world.named("weights").all_reduce(whole);
@@ -34,9 +34,8 @@ WeightSnapshot::WeightSnapshot(Model& model, const ModelFolder& source)
     : source_(source), is_float32_(model.options().dtype() == at::kFloat) {
   const std::map<std::string, SectionRef> own = sections_by_name(model);
   const WeightSource merged = model.lora().rank > 0 ? weights_of(model, source) : nullptr;
-  const auto whole =
-      source.declare({.dtype = model.options().dtype().toScalarType(),
-                      .tuning = Tuning::with_predictor(model.predictor() != nullptr)});
+  const auto whole = source.declare({.dtype = model.options().dtype().toScalarType(),
+                                     .tuning = Tuning::with_mtp_head(model.mtp_head() != nullptr)});
   for (const auto& [name, ref] : sections_by_name(*whole)) {
     const Section& section = ref.section();
     const Tensor values =
@@ -57,7 +56,7 @@ void WeightSnapshot::export_to(const Path& destination) const {
   export_model(source_, read, destination,
                {.dtype = is_float32_ ? "float32" : "bfloat16",
                 .replace = true,
-                .has_predictor = tensors_.contains(kPredictorTensor),
+                .has_mtp_head = tensors_.contains(kMtpTensor),
                 .vectors_in_float32 = true});
 }
 

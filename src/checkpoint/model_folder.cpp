@@ -212,8 +212,8 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
     options.lora = adapter->options();
   }
   auto model = declare(options);
-  require(model->predictor() == nullptr || random_seed_ || find(kPredictorTensor) != nullptr,
-          path_.string(), " holds no MTP head: it lacks the tensor ", kPredictorTensor);
+  require(model->mtp_head() == nullptr || random_seed_ || find(kMtpTensor) != nullptr,
+          path_.string(), " holds no MTP head: it lacks the tensor ", kMtpTensor);
   options.mesh.together([&] {
     if (options.mesh.world.is_first()) {
       check_tied_copies();

@@ -68,8 +68,8 @@ RunState read_state(const Json& fields, const Path& path) {
             " is corrupt: '", key, "' is not a count");
     return value.get<int64_t>();
   };
-  const Json notes = fields.value("notes", Json());
-  require(notes.is_string(), path.string(), " is corrupt: 'notes' is not a string");
+  const Json metadata = fields.value("notes", Json());
+  require(metadata.is_string(), path.string(), " is corrupt: 'notes' is not a string");
   const ConfigFields typed(fields, path.string());
   return {
       .step = count("step"),
@@ -77,12 +77,12 @@ RunState read_state(const Json& fields, const Path& path) {
       .epoch = count("epoch"),
       .rows_done = count("rows_done"),
       .ranks = count("ranks"),
-      .random_weights = fields.value("random_weights", Json()) == true,
-      .lora_alpha = fields.value("lora_alpha", Json(0)) == 0 ? 0 : typed.number("lora_alpha"),
+      .random_weights = typed.flag("random_weights", false),
+      .lora_alpha = fields.value("lora_alpha", Json()) == 0 ? 0 : typed.number("lora_alpha"),
       .int4 = read_int4(typed),
       .keep = fields.contains("keep") ? count("keep") : 0,
       .interim = typed.flag("interim", false),
-      .notes = notes.get<std::string>(),
+      .metadata = metadata.get<std::string>(),
   };
 }
 
@@ -98,7 +98,7 @@ void write_state(const Path& path, const RunState& state, const Json& checksums)
                  {"keep", state.keep},
                  {"interim", state.interim},
                  {"files", checksums},
-                 {"notes", state.notes}};
+                 {"notes", state.metadata}};
   if (state.int4) {
     fields["int4"] = {{"group_size", state.int4->tuning.quantisation.int4_group},
                       {"only_experts", state.int4->tuning.quantise_only_experts},
@@ -119,8 +119,8 @@ std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   return masters;
 }
 
-bool holds_predictor(const StoredPieces& masters) {
-  return std::ranges::count(masters.names(), kPredictorTensor) > 0;
+bool holds_mtp_head(const StoredShards& masters) {
+  return std::ranges::count(masters.names(), kMtpTensor) > 0;
 }
 
 }  // namespace
@@ -149,7 +149,6 @@ void Checkpoint::save(const Path& destination, const RunState& state, Model& mod
   std::optional<StagedFolder> staged;  // the first rank's
   mesh.together([&] {
     if (world.is_first()) {
-      remove_leftovers(destination.parent_path());
       staged.emplace(destination);
     }
   });
@@ -157,9 +156,11 @@ void Checkpoint::save(const Path& destination, const RunState& state, Model& mod
   CheckpointWriter writer = {destination.parent_path() / name.get<std::string>(), world.rank(),
                              world.size()};
   mesh.together([&] {
-    writer.write_pieces(kMastersStem, saved_masters(model, state), /*as_masters=*/true);
-    writer.write_pieces(kMomentsStem, optimizer, /*as_masters=*/false);
-    add_files(writer);
+    writer.write_shards(kMastersStem, saved_masters(model, state), /*as_masters=*/true);
+    writer.write_shards(kMomentsStem, optimizer, /*as_masters=*/false);
+    if (add_files) {
+      add_files(writer);
+    }
   });
   Json checksums = Json::object();
   for (const Json& of_rank : world.share(writer.checksums)) {
@@ -206,11 +207,11 @@ bool Checkpoint::holds_other_files() const {
   });
 }
 
-StoredPieces Checkpoint::masters() const {
+StoredShards Checkpoint::masters() const {
   return {folder_, kMastersStem, state_.ranks};
 }
 
-StoredPieces Checkpoint::moments() const {
+StoredShards Checkpoint::moments() const {
   return {folder_, kMomentsStem, state_.ranks};
 }
 
@@ -218,7 +219,7 @@ std::optional<Adapter> Checkpoint::adapter() const {
   if (state_.lora_alpha == 0) {
     return std::nullopt;
   }
-  const StoredPieces saved = masters();
+  const StoredShards saved = masters();
   return Adapter::among(
       saved.names(), [&](const std::string& name) { return saved.read(name); }, state_.lora_alpha,
       folder_);
@@ -226,10 +227,10 @@ std::optional<Adapter> Checkpoint::adapter() const {
 
 WeightSource Checkpoint::weights(const ModelFolder& source) const {
   const std::optional<Adapter> trained = adapter();
-  StoredPieces pieces = masters();
-  require_a_place_for_all(pieces, source, trained ? trained->options() : LoraOptions());
-  WeightSource saved = [pieces = std::move(pieces)](const Section& section, const Box& box) {
-    return pieces.read(section.name, section.shape, box);
+  StoredShards shards = masters();
+  require_a_place_for_all(shards, source, trained ? trained->options() : LoraOptions());
+  WeightSource saved = [shards = std::move(shards)](const Section& section, const Box& box) {
+    return shards.read(section.name, section.shape, box);
   };
   if (!trained) {
     return saved;
@@ -242,7 +243,7 @@ void Checkpoint::export_to(const Path& destination, const ModelFolder& source,
   verify_masters();
   options.keeps_small_changes |= state_.lora_alpha != 0;
   options.int4 = state_.int4;
-  options.has_predictor = holds_predictor(masters());
+  options.has_mtp_head = holds_mtp_head(masters());
   export_model(source, weights(source), destination, options);
 }
 
@@ -256,10 +257,10 @@ void Checkpoint::export_adapter(const Path& destination, const ModelFolder& sour
   }
 }
 
-void Checkpoint::require_a_place_for_all(const StoredPieces& masters, const ModelFolder& source,
+void Checkpoint::require_a_place_for_all(const StoredShards& masters, const ModelFolder& source,
                                          const LoraOptions& lora) const {
   const auto whole_model =
-      source.declare({.lora = lora, .tuning = Tuning::with_predictor(holds_predictor(masters))});
+      source.declare({.lora = lora, .tuning = Tuning::with_mtp_head(holds_mtp_head(masters))});
   std::set<std::string> places;
   for (const SectionRef& ref : sections_of(whole_model->parameters())) {
     places.insert(ref.section().name);
@@ -272,9 +273,9 @@ void Checkpoint::require_a_place_for_all(const StoredPieces& masters, const Mode
 
 void Checkpoint::restore(const ModelFolder& source, Model& model,
                          const std::vector<SavedTensor>& optimizer) const {
-  const StoredPieces saved = masters();
+  const StoredShards saved = masters();
   require_a_place_for_all(saved, source, model.lora());
-  const StoredPieces saved_moments = moments();
+  const StoredShards saved_moments = moments();
   const bool trains = !std::ranges::all_of(model.parameters(), &Parameter::is_frozen);
   require(!trains || saved_moments.empty() == optimizer.empty(), folder_.string(),
           " was saved with another optimizer; resume with the same one");
@@ -282,7 +283,7 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
 
   // A run may begin to draft with the MTP head later on. That then keeps its folder's values.
   std::vector<SavedTensor> wanted = saved_masters(model, state_);
-  if (!holds_predictor(saved)) {
+  if (!holds_mtp_head(saved)) {
     std::erase_if(wanted, [](const SavedTensor& each) { return each.name.starts_with("mtp."); });
   }
   saved.fill(wanted);

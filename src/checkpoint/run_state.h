@@ -4,7 +4,7 @@
 
 #include "checkpoint/checksums.h"
 #include "checkpoint/export.h"
-#include "checkpoint/pieces.h"
+#include "checkpoint/shards.h"
 
 namespace inphase {
 
@@ -20,7 +20,7 @@ struct RunState {
   std::optional<Int4Training> int4;
   int64_t keep = 0;      // how many checkpoints the run was told to keep; 0 is all
   bool interim = false;  // saved only because time had passed
-  std::string notes;     // kept for the caller, and never read here
+  std::string metadata;  // kept for the caller, and never read here
 };
 
 /// One saved step: state.json, and tensors in the published names and shapes. See
@@ -56,8 +56,8 @@ class Checkpoint {
   void export_adapter(const Path& destination, const ModelFolder& source,
                       const std::string& model_name) const;
 
-  StoredPieces masters() const;
-  StoredPieces moments() const;
+  StoredShards masters() const;
+  StoredShards moments() const;
 
   /// Into this rank's part of a model from `source`, under any layout. `Parameter::publish` must
   /// follow.
@@ -66,7 +66,7 @@ class Checkpoint {
 
  private:
   void verify_masters() const;
-  void require_a_place_for_all(const StoredPieces& masters, const ModelFolder& source,
+  void require_a_place_for_all(const StoredShards& masters, const ModelFolder& source,
                                const LoraOptions& lora) const;
 
   Path folder_;

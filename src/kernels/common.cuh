@@ -75,8 +75,8 @@ __device__ inline void wait_for_earlier_kernels() {
   wait_without_starting_next();
 }
 
-/// A kernel that is bound by memory takes its rows from the end. The matrix product before it wrote
-/// those last, so they are still in the L2 cache, and the product after it finds the first ones
+/// A kernel that is bound by memory takes its rows from the end. The GEMM before it wrote
+/// those last, so they are still in the L2 cache, and the GEMM after it finds the first ones
 /// there.
 __device__ inline int64_t from_the_end(int64_t index, int64_t count) {
   return count - 1 - index;
@@ -212,7 +212,7 @@ __device__ inline float sigmoid(float x) {
 __device__ inline float silu(float x) {
   return x * sigmoid(x);
 }
-__device__ inline float silu_slope(float x) {
+__device__ inline float silu_derivative(float x) {
   const float s = sigmoid(x);
   return s * (1.0F + x * (1.0F - s));
 }

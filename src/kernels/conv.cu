@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       Values d_sum = d_outputs[i].unpack();
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
-        d_sum[c] *= silu_slope(sum[c]);
+        d_sum[c] *= silu_derivative(sum[c]);
         const float own = first + i < end ? d_sum[c] : 0.0F;
 #pragma unroll
         for (int tap = 0; tap < kConvWidth; ++tap) {

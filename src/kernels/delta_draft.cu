@@ -145,8 +145,8 @@ __device__ Floats<4> gated_output(const StepToken& token, const Shared& shared) 
   return x;
 }
 
-__device__ DraftNote& note_of(const DeltaDraft& op, const StepToken& first, int ahead) {
-  return op.notes[int64_t{first.row + ahead} * op.step.value_heads + first.head];
+__device__ DraftUpdate& update_of(const DeltaDraft& op, const StepToken& first, int ahead) {
+  return op.updates[int64_t{first.row + ahead} * op.step.value_heads + first.head];
 }
 
 __global__ void __launch_bounds__(kStepThreads, 2)
@@ -204,11 +204,11 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   pad();
   if (has_token) {
     store(result, gated_output(token, shared));
-    DraftNote& note = note_of(op, first, warp_id());
-    copy_vector(note.key, shared.keys[entry]);
-    copy_vector(note.value, shared.values[entry]);
+    DraftUpdate& update = update_of(op, first, warp_id());
+    copy_vector(update.key, shared.keys[entry]);
+    copy_vector(update.value, shared.values[entry]);
     if (lane_id() == 0) {
-      note.g = shared.g[warp_id()];
+      update.g = shared.g[warp_id()];
     }
   }
 }
@@ -242,12 +242,12 @@ __global__ void __launch_bounds__(kStepThreads, 2)
     if (index < 0 || index >= tokens) {
       return;
     }
-    copy_vector(into.keys[warp_id()], note_of(op, first, index).key);
-    copy_vector(into.values[warp_id()], note_of(op, first, index).value);
+    copy_vector(into.keys[warp_id()], update_of(op, first, index).key);
+    copy_vector(into.values[warp_id()], update_of(op, first, index).value);
     if (lane_id() == 0) {
       float log_decay = oldest < 0 ? stored.log_decay[-oldest - 1] : 0.0F;
       for (int earlier = max(oldest, 0); earlier <= index; ++earlier) {
-        log_decay += note_of(op, first, earlier).g;
+        log_decay += update_of(op, first, earlier).g;
       }
       into.log_decay[warp_id()] = log_decay;
     }

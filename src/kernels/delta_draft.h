@@ -5,7 +5,7 @@
 namespace inphase::kernels {
 
 /// What one token would add to one value head's state.
-struct alignas(16) DraftNote {
+struct alignas(16) DraftUpdate {
   float key[128];
   float value[128];
   float g;
@@ -17,10 +17,10 @@ struct DeltaDraft {
   DeltaStep step;
   int width;               // at most kMostDraftRows
   PendingWrites* pending;  // [slots, value heads]
-  DraftNote* notes;        // [rows, value heads]
+  DraftUpdate* updates;    // [rows, value heads]
 };
 
-/// Writes the output and the notes, and leaves the cache as it is.
+/// Writes the output and the updates, and leaves the cache as it is.
 void delta_draft(const DeltaDraft& op, Output output, cudaStream_t stream);
 
 /// Enters each run's first row and the `right` rows after it into the cache, as `delta_step` would.

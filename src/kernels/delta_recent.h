@@ -9,7 +9,7 @@ inline constexpr int kPendingSteps = 8;
 inline constexpr int kMostDraftRows = 8;  // of one sequence, in a step that checks guesses
 
 /// Decoding is bound by the bytes of the delta rule's state, and half of those are writes. So a
-/// step only notes what it would add, and the state is brought up to date every kPendingSteps
+/// step only records what it would add, and the state is brought up to date every kPendingSteps
 /// positions. The token at position p is entry p % kPendingSteps. All zeros means that nothing is
 /// pending.
 struct alignas(16) PendingWrites {

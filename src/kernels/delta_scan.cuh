@@ -6,7 +6,7 @@
 // gradient backward.
 //
 // A warpgroup keeps 64 value columns of one head's state in registers, transposed, so that every
-// product in the chain has its left operand in registers and needs no exchange between warps. Tiles
+// GEMM in the chain has its left operand in registers and needs no exchange between warps. Tiles
 // here therefore have a row for each value column, and a column for each token or key column.
 namespace inphase::kernels {
 

@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
     notes.log_decay[entry] = log_decay;
   }
 
-  // The reduction's barriers also complete the notes.
+  // The reduction's barriers also complete the pending updates.
   const float scale = rsqrtf(block_reduce(first_half ? mixed * mixed : 0.0F) / kWidth + op.eps);
   if (first_half) {
     result = mixed * scale * gain * silu(z);

@@ -1,5 +1,5 @@
 #include "kernels/experts.h"
-#include "kernels/gathered_product.cuh"
+#include "kernels/gathered_gemm.cuh"
 
 namespace inphase::kernels {
 namespace {
@@ -12,7 +12,7 @@ __device__ int source_of(const CopyRows& matrix, int copy) {
 
 /// Each copy's row times its expert's matrix: the transposed one for kOuter.
 template <Major kWeight>
-struct RowProducts {
+struct RowGemms {
   static constexpr Major kLeft = Major::kOuter;
   static constexpr Major kRight = kWeight;
 
@@ -132,13 +132,13 @@ struct WeightGradients {
 
 void project_by_expert(const ExpertLayer& layer, CopyRows x, Input weight, Output y,
                        cudaStream_t stream) {
-  const RowProducts<Major::kOuter> problem = {layer, x, weight, y};
+  const RowGemms<Major::kOuter> problem = {layer, x, weight, y};
   multiply_gathered(problem, problem.patches(), stream);
 }
 
 void project_back_by_expert(const ExpertLayer& layer, CopyRows d_y, Input weight, Output d_x,
                             cudaStream_t stream) {
-  const RowProducts<Major::kInner> problem = {layer, d_y, weight, d_x};
+  const RowGemms<Major::kInner> problem = {layer, d_y, weight, d_x};
   multiply_gathered(problem, problem.patches(), stream);
 }
 

@@ -32,12 +32,12 @@ struct AttentionMaps {
 };
 
 /// What a backward pass needs of one chunk of queries and one head, besides their rows.
-struct alignas(16) QueryNotes {
+struct alignas(16) QueryStats {
   float log_sum[kTile];  // in units of log2; infinite past the segment's end, which zeroes P
   float output_dot[kTile];
   int64_t first_pair;
 };
-static_assert(sizeof(QueryNotes) == kQueryChunkBytes);
+static_assert(sizeof(QueryStats) == kQueryChunkBytes);
 
 /// Where a chunk of a segment's queries and a head are in scratch memory that has room for all.
 __device__ inline int64_t scratch_index(const PackedAttention& op, const AttentionChunk& segment,
@@ -45,8 +45,8 @@ __device__ inline int64_t scratch_index(const PackedAttention& op, const Attenti
   return int64_t{segment.first_query_chunk + query_chunk} * op.query_heads + head;
 }
 
-void note_queries(const PackedAttention& op, Input d_output, QueryNotes* notes,
-                  cudaStream_t stream);
+void find_query_stats(const PackedAttention& op, Input d_output, QueryStats* stats,
+                      cudaStream_t stream);
 
 /// In a backward pass, a block's keys meet each query head of their group in each chunk of queries
 /// that sees them. All blocks start from the last chunk, so they read the same queries at about the

@@ -1,4 +1,4 @@
-#include "kernels/gathered_product.cuh"
+#include "kernels/gathered_gemm.cuh"
 #include "kernels/index_scores.h"
 
 namespace inphase::kernels {

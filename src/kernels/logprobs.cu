@@ -101,10 +101,10 @@ class Weights {
   float level_;
 };
 
-/// With kSlopes, the same pass overwrites the logits as `replace_logits_by_slopes` says.
-template <bool kFiltered, bool kSlopes>
+/// With kWritesGrads, the same pass overwrites the logits as `replace_logits_by_grads` says.
+template <bool kFiltered, bool kWritesGrads>
 __global__ void __launch_bounds__(kThreads, 2)
-    score_kernel(Logits logits, Scores scores, float* slope_factors) {
+    score_kernel(Logits logits, Scores scores, float* grad_factors) {
   wait_for_earlier_kernels();
   Bf16* row = logits.values.row(blockIdx.x);
   const float scale = logits.inverse_temperature * kLog2E;
@@ -120,13 +120,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int piece = 0; piece < kPiecesInFlight; ++piece) {
       const Floats<8> kept = sums.add<kFiltered>(pieces[piece].unpack(), scale, cutoff);
-      if (const int column = piece_column(first, piece); kSlopes && column < logits.vocabulary) {
+      if (const int column = piece_column(first, piece);
+          kWritesGrads && column < logits.vocabulary) {
         written.make_room_for(sums.peak, column);
         written.write(column, kept, exp2_fast(sums.peak - written.level()));
       }
     }
   }
-  if constexpr (kSlopes) {
+  if constexpr (kWritesGrads) {
     written.raise_level(block_reduce<Max>(written.level()), logits.vocabulary);
   }
   sums.raise_peak(block_reduce<Max>(sums.peak));
@@ -143,10 +144,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   scores.entropy[blockIdx.x] = (log_all - totals[2] / totals[0]) * kLn2;
   scores.log_sum_kept[blockIdx.x] = (sums.peak + log_kept) * kLn2;
   scores.log_sum_all[blockIdx.x] = (sums.peak + log_all) * kLn2;
-  if constexpr (kSlopes) {
+  if constexpr (kWritesGrads) {
     const float total = exp2f(sums.peak - written.level() + log_kept);
     row[scores.targets[blockIdx.x]] = total * expm1f(logprob);
-    slope_factors[blockIdx.x] = -logits.inverse_temperature / total;
+    grad_factors[blockIdx.x] = -logits.inverse_temperature / total;
   }
 }
 
@@ -199,8 +200,8 @@ void score_tokens(const Logits& logits, const Scores& scores, cudaStream_t strea
          {dim3(logits.rows), kThreads}, stream, logits, scores, nullptr);
 }
 
-void replace_logits_by_slopes(const Logits& logits, const Scores& scores, float* factors,
-                              cudaStream_t stream) {
+void replace_logits_by_grads(const Logits& logits, const Scores& scores, float* factors,
+                             cudaStream_t stream) {
   launch(logits.cutoffs != nullptr ? score_kernel<true, true> : score_kernel<false, true>,
          {dim3(logits.rows), kThreads}, stream, logits, scores, factors);
 }

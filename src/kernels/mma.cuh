@@ -21,7 +21,7 @@ __device__ inline void mma_16x8x8_tf32(float* c, uint4 a, uint2 b) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-/// c [16 x 8] += a [16 x 8] * b' [8 x 8] in nearly float32 precision, from three TF32 products. a
+/// c [16 x 8] += a [16 x 8] * b' [8 x 8] in nearly float32 precision, from three TF32 MMAs. a
 /// is laid out like c, and b holds two adjacent values of the row lane / 4.
 __device__ inline void mma_16x8x8_precise(float* c, const float* a, float2 b) {
   const auto high = [](float x) { return __float_as_uint(x) & 0xffffe000U; };

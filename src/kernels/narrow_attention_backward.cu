@@ -38,7 +38,7 @@ struct Storage {
   Panel queries[kSlots][N];
   Panel d_outputs[kSlots][N];
   Panel d_scores[kScoreSlots][kConsumers];
-  QueryNotes notes[kSlots];
+  QueryStats stats[kSlots];
   Barrier d_scores_ready[kScoreSlots];
   Ring<1, kConsumerThreads> key_ring;
   Ring<kSlots, kConsumerThreads> query_ring;
@@ -55,15 +55,15 @@ __device__ void produce(Storage<N>& shared, const Arguments& args, const Attenti
     bulk_fetch(shared.keys[i], maps.k, row, block.key_head * N * kTile, resident);
     bulk_fetch(shared.values[i], maps.v, row, block.key_head * N * kTile, resident);
   }
-  const auto* notes = static_cast<const QueryNotes*>(args.pass.query_scratch);
+  const auto* stats = static_cast<const QueryStats*>(args.pass.query_scratch);
   block.for_each_item([&](int item, int query_chunk, int head) {
     const int slot = item % kSlots;
     const int row = block.chunk.query_begin + query_chunk * kTile;
     const Barrier& barrier =
-        shared.query_ring.start_filling(item, 2 * sizeof(shared.queries[0]) + sizeof(QueryNotes));
+        shared.query_ring.start_filling(item, 2 * sizeof(shared.queries[0]) + sizeof(QueryStats));
     bulk_fetch(shared.queries[slot], maps.q, row, head * N * kTile, barrier);
     bulk_fetch(shared.d_outputs[slot], maps.d_output, row, head * N * kTile, barrier);
-    bulk_fetch(shared.notes[slot], notes[scratch_index(args.op, block.chunk, query_chunk, head)],
+    bulk_fetch(shared.stats[slot], stats[scratch_index(args.op, block.chunk, query_chunk, head)],
                barrier);
   });
 }
@@ -120,7 +120,7 @@ class Keys {
   /// Works out P and dS. `lead` is that of the first query over the first key.
   __device__ void differentiate(int item, int lead) {
     const int slot = item % kSlots;
-    const QueryNotes& notes = shared_.notes[slot];
+    const QueryStats& stats = shared_.stats[slot];
     Tile scores;
     Tile d_weights;
     set_row_products<HopperMma>(scores, shared_.keys[own_], shared_.queries[slot]);
@@ -128,7 +128,7 @@ class Keys {
     HopperMma::wait<N>(scores);
     Tile weights;
     assign(weights, [&](int i) {
-      return exp2_fast(scores[i] * (kScoreScale<N> * kLog2E) - at_column(notes.log_sum, i));
+      return exp2_fast(scores[i] * (kScoreScale<N> * kLog2E) - at_column(stats.log_sum, i));
     });
     if (lead < kTile - 1) {
       assign(weights,
@@ -136,7 +136,7 @@ class Keys {
     }
     HopperMma::wait(d_weights);
     d_scores_ = make_operand(
-        [&](int i) { return weights[i] * (d_weights[i] - at_column(notes.output_dot, i)); });
+        [&](int i) { return weights[i] * (d_weights[i] - at_column(stats.output_dot, i)); });
     weights_ = to_operand(weights);
   }
 
@@ -248,7 +248,7 @@ void run(const Arguments& args, cudaStream_t stream) {
   const auto& [op, pass] = args;
   const int64_t tiles = int64_t{op.query_chunk_count} * op.query_heads * N;
   check(cudaMemsetAsync(pass.d_q_sums, 0, tiles * kTile * kTile * sizeof(float), stream));
-  note_queries(op, pass.d_output, static_cast<QueryNotes*>(pass.query_scratch), stream);
+  find_query_stats(op, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
   launch(narrow_attention_backward_kernel<N>,
          {dim3(pass.work_count), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, args,
          AttentionMaps(op, pass.d_output));

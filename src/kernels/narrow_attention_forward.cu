@@ -1,6 +1,6 @@
 // Flash attention. A block takes 128 queries of one head after another, 64 for each consumer, and
 // walks over the keys that they see, 128 at a time. At these widths the softmax takes almost as
-// long as the products, so one consumer works out its softmax while the other has the tensor cores.
+// long as the GEMMs, so one consumer works out its softmax while the other has the tensor cores.
 
 #include "kernels/hopper_attention.cuh"
 #include "kernels/narrow_attention.h"

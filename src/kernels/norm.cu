@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     for (int i = 0; i < 8; ++i) {
       unit[i] *= scale;
       const float gated = grad[i] * silu(z[i]);
-      z[i] = grad[i] * unit[i] * weight[i] * silu_slope(z[i]);
+      z[i] = grad[i] * unit[i] * weight[i] * silu_derivative(z[i]);
       d_gain[i] += gated * unit[i];
       grad[i] = gated * weight[i];
     }

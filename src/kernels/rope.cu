@@ -108,12 +108,12 @@ __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCach
   }
   wait_for_earlier_kernels();
   const Floats<8> x = load_head(heads, place);
-  const Floats<8> turned = normalize_and_rotate(op, place, x);
+  const Floats<8> rotated = normalize_and_rotate(op, place, x);
   if (!place.active) {
     return;
   }
   if (place.head < heads.query_heads) {
-    store(q.row(place.row) + place.head * heads.width + place.column, turned);
+    store(q.row(place.row) + place.head * heads.width + place.column, rotated);
     return;
   }
   if (row < 0) {
@@ -121,7 +121,7 @@ __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCach
   }
   const int key_head = place.head - heads.query_heads;
   if (key_head < heads.key_heads) {
-    store(cache.keys.row(row) + key_head * heads.width + place.column, turned);
+    store(cache.keys.row(row) + key_head * heads.width + place.column, rotated);
   } else {
     store(cache.values.row(row) + (key_head - heads.key_heads) * heads.width + place.column, x);
   }

@@ -58,7 +58,7 @@ __global__ void backward_kernel(ScaledSwiGlu op, Input d_y, Output d_gate_up, fl
       const float opening = silu(at_most(gate[i], op.limit));
       const float bounded = within(up[i], op.limit);
       d_factor += grad[i] * opening * bounded;
-      d_gate[i] = gate[i] > op.limit ? 0 : grad[i] * factor * bounded * silu_slope(gate[i]);
+      d_gate[i] = gate[i] > op.limit ? 0 : grad[i] * factor * bounded * silu_derivative(gate[i]);
       d_up[i] = fabsf(up[i]) > op.limit ? 0 : grad[i] * factor * opening;
     }
     store(d_gate_up.row(row) + column, d_gate);

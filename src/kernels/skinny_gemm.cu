@@ -141,7 +141,7 @@ class Consumer {
   }
 
   __device__ void multiply(Sums& sums) {
-    // A product waits for the last one on the same sums, and these are too short to hide that.
+    // An MMA waits for the last one on the same sums, and these are too short to hide that.
     Sums others = {};
     int earlier_slot = -1;
 #pragma unroll 1
@@ -398,7 +398,7 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
   const bool is_fp8 = op.scales.weight.data != nullptr;
   SkinnyPlan plan = divide(op);
   plan.slot_bytes = kStagePanels * (plan.tile_rows + N) * kPanelBytes + (is_fp8 ? kAlignment : 0);
-  // A product reads 64 rows from a panel's start, however few of them are the tile's.
+  // An MMA reads 64 rows from a panel's start, however few of them are the tile's.
   const int overrun = std::max(kTile - plan.tile_rows - kStagePanels * N, 0) * kPanelBytes;
   const int other_bytes = kAlignment + std::max(inbox_bytes(N, plan.split_bits), overrun);
   const int block_stages =

@@ -21,7 +21,7 @@ struct SkinnyFactors {
 /// kernels' results.
 struct SkinnyGemm {
   SkinnyFactors main;     // bfloat16, or E4M3 if there are `scales`
-  SkinnyFactors adapter;  // LoRA's second product, which is added; only to bfloat16
+  SkinnyFactors adapter;  // LoRA's second GEMM, which is added; only to bfloat16
   int rows;
   int weight_rows;  // a multiple of 8, and for a SwiGLU of 16
 

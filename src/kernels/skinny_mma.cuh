@@ -27,7 +27,7 @@ inline constexpr int kPanelBytes = 128;
     INPHASE_WGMMA_AS("m64n" #n "k16.f32.bf16.bf16", operands, keep, "1, 1, 0, 0", __VA_ARGS__); \
   }
 
-/// Starts the product of 32 bytes of each row.
+/// Starts the MMA of 32 bytes of each row.
 template <int N, bool kFp8>
 __device__ void start_step(Floats<N / 2>& sums, uint64_t weight, uint64_t x, bool adds) {
   INPHASE_WGMMA(8, "{%0, %1, %2, %3}, %4, %5", "%6", INPHASE_FOUR(0))
@@ -55,7 +55,7 @@ __device__ inline uint64_t describe_step(uint32_t panel, int step) {
   return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | ((panel & 0x3ffffU) / 16 + 2 * step);
 }
 
-/// Starts to add a product of bfloat16 panels.
+/// Starts to add an MMA of bfloat16 panels.
 template <int N>
 __device__ void start_panel(Floats<N / 2>& sums, uint32_t weight, uint32_t x) {
 #pragma unroll
@@ -64,7 +64,7 @@ __device__ void start_panel(Floats<N / 2>& sums, uint32_t weight, uint32_t x) {
   }
 }
 
-/// Starts a product of panels into each of two sums, in turns.
+/// Starts an MMA of panels into each of two sums, in turns.
 template <int N, bool kFp8>
 __device__ void start_panels(Floats<N / 2>& first, Floats<N / 2>& second, uint2 weights, uint2 xs,
                              bool adds) {

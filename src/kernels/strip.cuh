@@ -2,7 +2,7 @@
 
 #include "kernels/tile_mma.cuh"
 
-// A warpgroup's 64x256 block of a product: how it is summed, and how it is stored.
+// A warpgroup's 64x256 block of a GEMM: how it is summed, and how it is stored.
 namespace inphase::kernels {
 
 inline constexpr int kStripTiles = 4;

@@ -45,7 +45,7 @@ __global__ void swiglu_backward_kernel(SwiGlu op, Input d_y, Output d_gate_up) {
   Floats<8> d_up;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    d_gate[i] = grad[i] * up[i] * silu_slope(gate[i]);
+    d_gate[i] = grad[i] * up[i] * silu_derivative(gate[i]);
     d_up[i] = grad[i] * silu(gate[i]);
   }
   store(d_gate_up.row(row) + column, d_gate);

@@ -2,12 +2,12 @@
 
 #include "kernels/tile.cuh"
 
-// A warpgroup's 64x64x64 matrix products, in two forms with one interface:
+// A warpgroup's 64x64x64 MMAs, in two forms with one interface:
 //   Mma::add(sum, a, b)   starts sum += a * b; a is an Operand, a Panel or a Transposed, and b is
 //                         a Panel, a StoredPanel or a Transposed
 //   Mma::set(sum, a, b)   starts sum = a * b
 //   Mma::wait(sums...)    must come before those sums are read, or their panels written
-//   Mma::wait<n>(sums...) does the same, but lets the latest n products run on
+//   Mma::wait<n>(sums...) does the same, but lets the latest n MMAs run on
 namespace inphase::kernels {
 
 template <typename T>

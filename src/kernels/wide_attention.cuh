@@ -36,7 +36,7 @@ inline dim3 query_blocks(const PackedAttention& op) {
 
 #ifdef INPHASE_HOPPER_CODE
 
-/// The left factor of every product of a warpgroup's loop. Reading both factors from shared memory
+/// The left factor of every GEMM of a warpgroup's loop. Reading both factors from shared memory
 /// would take all of its bandwidth, so as much of this one as fits is held in registers.
 class ResidentHead {
  public:

@@ -35,9 +35,9 @@ struct KeyStorage {
   HeadPanels queries[kKeySlots];
   HeadPanels d_outputs[kKeySlots];
   uint4 weights[kKeySlots][sizeof(Operand) / sizeof(uint4)][kWarpgroup];  // P', thread to thread
-  QueryNotes notes[kKeySlots];
+  QueryStats stats[kKeySlots];
   Ring<1, kConsumerThreads> key_ring;
-  Ring<kKeySlots, kConsumerThreads> query_ring;  // also guards the notes and the weights
+  Ring<kKeySlots, kConsumerThreads> query_ring;  // also guards the stats and the weights
   Ring<kKeySlots, kConsumerThreads> d_output_ring;
   Barrier weights_ready[kKeySlots];
 };
@@ -54,16 +54,16 @@ __device__ void fetch_for_keys(KeyStorage& shared, const Arguments& args, const 
   const Barrier& resident = shared.key_ring.start_filling(0, 2 * sizeof(HeadPanels));
   bulk_fetch(shared.keys, maps.k, block.first_row(), block.key_head * kWideHead, resident);
   bulk_fetch(shared.values, maps.v, block.first_row(), block.key_head * kWideHead, resident);
-  const auto* notes = static_cast<const QueryNotes*>(args.pass.query_scratch);
+  const auto* stats = static_cast<const QueryStats*>(args.pass.query_scratch);
   block.for_each_item([&](int item, int query_chunk, int head) {
     const int slot = item % kKeySlots;
     const int row = block.chunk.query_begin + query_chunk * kTile;
     bulk_fetch(shared.d_outputs[slot], maps.d_output, row, head * kWideHead,
                shared.d_output_ring.start_filling(item, sizeof(HeadPanels)));
     const Barrier& barrier =
-        shared.query_ring.start_filling(item, sizeof(HeadPanels) + sizeof(QueryNotes));
+        shared.query_ring.start_filling(item, sizeof(HeadPanels) + sizeof(QueryStats));
     bulk_fetch(shared.queries[slot], maps.q, row, head * kWideHead, barrier);
-    bulk_fetch(shared.notes[slot], notes[scratch_index(args.op, block.chunk, query_chunk, head)],
+    bulk_fetch(shared.stats[slot], stats[scratch_index(args.op, block.chunk, query_chunk, head)],
                barrier);
   });
 }
@@ -83,7 +83,7 @@ __device__ void sum_value_grads(KeyStorage& shared, const Arguments& args, const
              [&](int i) { return Tile::row(i) <= Tile::column(i) + lead ? scores[i] : -INFINITY; });
     }
     const Operand weights = make_operand([&](int i) {
-      return exp2_fast(scores[i] * kScoreScaleLog2 - at_column(shared.notes[slot].log_sum, i));
+      return exp2_fast(scores[i] * kScoreScaleLog2 - at_column(shared.stats[slot].log_sum, i));
     });
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -118,11 +118,11 @@ __device__ void sum_key_grads(KeyStorage& shared, const Arguments& args, const K
       const uint4 four = shared.weights[slot][i][threadIdx.x % kWarpgroup];
       memcpy(weights.pairs + 4 * i, &four, sizeof(four));
     }
-    const QueryNotes& notes = shared.notes[slot];
+    const QueryStats& stats = shared.stats[slot];
     const Operand d_scores = make_operand(
-        [&](int i) { return weights[i] * (d_weights[i] - at_column(notes.output_dot, i)); });
+        [&](int i) { return weights[i] * (d_weights[i] - at_column(stats.output_dot, i)); });
     start_adding(d_keys, d_scores, shared.queries[slot]);
-    store_operand(pair_of(args, notes.first_pair + block.chunk.index, head), d_scores);
+    store_operand(pair_of(args, stats.first_pair + block.chunk.index, head), d_scores);
     finish_adding(d_keys);
     shared.query_ring.release(item);
   });
@@ -222,7 +222,7 @@ void wide_attention_backward(const PackedAttention& op, const WideAttentionBackw
                              cudaStream_t stream) {
   const Arguments args = {op, pass};
   const AttentionMaps maps(op, pass.d_output);
-  note_queries(op, pass.d_output, static_cast<QueryNotes*>(pass.query_scratch), stream);
+  find_query_stats(op, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
   launch(key_gradients_kernel,
          {dim3(pass.key_chunk_count * op.key_heads), kAttentionThreads, kKeySharedBytes}, stream,
          args, maps);

@@ -15,7 +15,7 @@ struct AttentionOptions {
   bool output_bias = false;
 };
 
-/// Causal softmax attention with grouped key heads.
+/// Causal softmax attention with RoPE. Query heads may share key heads (GQA).
 class Attention : public Branch {
  public:
   Attention(const LayerContext& context, const std::string& name, const AttentionOptions& options);

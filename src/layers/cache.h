@@ -12,7 +12,8 @@ struct CacheLayout {
     at::ScalarType dtype;
     int64_t tokens_per_row = 1;  // of a tensor that grows with a sequence; it divides a page's
 
-    /// Of a slot's notes that only decode steps keep, and that are spent at a page's edge.
+    /// True for the delta rule's pending updates. Only decode steps write them, and at a page's
+    /// edge all have been applied to the state, so a copy of the slot made there leaves them out.
     bool is_scratch = false;
   };
 
@@ -34,7 +35,7 @@ struct Copies {
   std::vector<int64_t> to;
 };
 
-/// Paged memory that grows with a sequence, and one slot of fixed-size state for each sequence.
+/// The paged KV cache, which grows with a sequence, and each sequence's slot of recurrent state.
 class Cache {
  public:
   Cache(const CacheLayout& layout, int64_t slots, int64_t pages, at::Device device);

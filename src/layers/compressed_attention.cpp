@@ -61,15 +61,16 @@ CompressedAttention::CompressedAttention(const LayerContext& context, const std:
   }
 }
 
-Tensor CompressedAttention::make_queries(const Tensor& latent, const ops::Turns& turns) const {
+Tensor CompressedAttention::make_queries(const Tensor& latent,
+                                         const ops::RopeRotation& rope) const {
   const Tensor heads = queries_.forward(latent).view({-1, options_.width});
   const Tensor ones = at::ones({options_.width}, rope_frequencies_.options());
   const Tensor normed = ops::rms_norm(heads, ones, options_.norm).normed;
-  return turns.of_last_pairs(normed.view({-1, heads_, options_.width}));
+  return rope.of_last_pairs(normed.view({-1, heads_, options_.width}));
 }
 
 CompressedAttention::Entries CompressedAttention::find_entries(
-    const Tensor& x, const Tensor& latent, const ops::Turns& turns, const Lookback& lookback,
+    const Tensor& x, const Tensor& latent, const ops::RopeRotation& rope, const Lookback& lookback,
     const Cache* cache, bool teaches) const {
   if (!compressor_) {
     return {};
@@ -81,7 +82,7 @@ CompressedAttention::Entries CompressedAttention::find_entries(
   if (selector_) {
     const at::AutoGradMode grad_mode(teaches);
     entries.index = selector_->indexer.inputs(x, latent);
-    entries.index.queries = turns.of_last_pairs(entries.index.queries);
+    entries.index.queries = rope.of_last_pairs(entries.index.queries);
     entries.index.keys = selector_->keys.forward(x.detach(), lookback, cache);
     entries.picks = any ? selector_->indexer.pick(entries.index, candidates) : Tensor();
   } else if (any) {
@@ -94,12 +95,11 @@ Tensor CompressedAttention::forward(const Tensor& x, const Tensor& residual,
                                     const ops::Batch& batch, const Cache* cache) const {
   ops::say_once("the grouped output projection is " + grouped_output_.method());
   const Lookback lookback(batch, cp_);
-  const ops::Turns turns(lookback.positions(), rope_frequencies_, options_.rope_magnitude);
+  const ops::RopeRotation rope(lookback.positions(), rope_frequencies_, options_.rope_magnitude);
   const Tensors parts =
       input_.forward(x).split_with_sizes({options_.query_rank, options_.width}, 1);
   const Tensor latent = query_norm_.forward(parts[0].contiguous()).normed;
-  Tensor keys =
-      lookback.share(turns.of_last_pairs(key_norm_.forward(parts[1].contiguous()).normed));
+  Tensor keys = lookback.share(rope.of_last_pairs(key_norm_.forward(parts[1].contiguous()).normed));
   if (cache != nullptr) {
     keys = lookback.with_recent(keys, cache->per_slot(cached_window_));
   }
@@ -107,21 +107,21 @@ Tensor CompressedAttention::forward(const Tensor& x, const Tensor& residual,
       lookback.find_windows(lookback.host_segments(), lookback.host_positions(), options_.window);
 
   const bool teaches = selector_ && selector_->indexer.learns(batch);
-  const auto [table, entries, index] = find_entries(x, latent, turns, lookback, cache, teaches);
+  const auto [table, entries, index] = find_entries(x, latent, rope, lookback, cache, teaches);
   if (entries.defined()) {
     picks = at::cat({picks, at::where(entries < 0, entries, entries + keys.size(0))}, 1);
   }
   const auto scale = static_cast<float>(1 / std::sqrt(options_.width));
   auto [mixed, attention] = ops::sparse_attention(
-      make_queries(latent, turns), {keys, entries.defined() ? table : Tensor(), picks},
+      make_queries(latent, rope), {keys, entries.defined() ? table : Tensor(), picks},
       sinks_->tracked(), {options_.width, scale, teaches});
   if (selector_ && teaches && entries.defined()) {
     mixed = selector_->indexer.teach(mixed, index, entries,
                                      attention.narrow(1, options_.window, entries.size(1)), batch);
   }
 
-  // The values are keys, and so are turned; this leaves each turned by its distance alone.
-  const Tensor groups = turns.reversed().of_last_pairs(mixed).view({x.size(0), groups_, -1});
+  // The values are the keys, RoPE included. Undoing the query's rotation leaves a relative one.
+  const Tensor groups = rope.reversed().of_last_pairs(mixed).view({x.size(0), groups_, -1});
   return output_.forward(grouped_output_.forward(groups).flatten(1), residual);
 }
 

@@ -4,7 +4,7 @@
 #include "layers/compressor.h"
 #include "layers/grouped_linear.h"
 #include "layers/indexer.h"
-#include "ops/turns.h"
+#include "ops/rope.h"
 
 namespace inphase {
 
@@ -49,8 +49,8 @@ class CompressedAttention : public Branch {
     ops::IndexInputs index;
   };
 
-  Tensor make_queries(const Tensor& latent, const ops::Turns& turns) const;
-  Entries find_entries(const Tensor& x, const Tensor& latent, const ops::Turns& turns,
+  Tensor make_queries(const Tensor& latent, const ops::RopeRotation& rope) const;
+  Entries find_entries(const Tensor& x, const Tensor& latent, const ops::RopeRotation& rope,
                        const Lookback& lookback, const Cache* cache, bool teaches) const;
 
   CompressedAttentionOptions options_;

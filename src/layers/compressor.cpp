@@ -4,7 +4,7 @@
 
 #include "core/device.h"
 #include "kernels/chunk.h"
-#include "ops/turns.h"
+#include "ops/rope.h"
 
 namespace inphase {
 namespace {
@@ -93,8 +93,8 @@ Tensor Compressor::forward(const Tensor& x, const Lookback& lookback, const Cach
   const Tensor windows =
       lookback.find_windows(blocks.segments, blocks.last_positions, pooled_tokens());
   const Tensor first_positions = upload(blocks.last_positions, x.device()) - (options_.ratio - 1);
-  const ops::Turns turns(first_positions, rope_frequencies_, options_.rope_magnitude);
-  Tensor entries = turns.of_last_pairs(norm_.forward(pool(projected, windows)).normed);
+  const ops::RopeRotation rope(first_positions, rope_frequencies_, options_.rope_magnitude);
+  Tensor entries = rope.of_last_pairs(norm_.forward(pool(projected, windows)).normed);
   if (cache == nullptr) {
     return entries;
   }

@@ -136,7 +136,7 @@ Tensor Experts::run_own(const Tensor& x, const Routes& routes, const Tensor& add
   if (at::GradMode::is_enabled() && mesh_.tp.size() > 1) {
     copies.keep_own();  // or the backward pass would keep room for all ranks' copies
   }
-  // Weighing a copy before the second product spares keeping that one's wide result.
+  // Weighing a copy before the second GEMM spares keeping that one's wide result.
   const Tensor factors = routes.weights.flatten().index_select(0, copies.order);
   return project_down(copies, ops::scaled_swiglu(project_up(copies, x), factors, limit_), addend);
 }

@@ -27,7 +27,7 @@ class GroupedLinear {
   Tensor forward(const Tensor& x, Part part) const;
   Tensor forward(const Tensor& x) const { return forward(x, {{0, rows_}}); }
 
-  /// How the product is computed, for the user.
+  /// How the GEMM is computed, for the user.
   std::string method() const;
 
  private:

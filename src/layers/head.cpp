@@ -2,7 +2,7 @@
 
 #include "core/autograd.h"
 #include "layers/split_logits.h"
-#include "ops/fused_products.h"
+#include "ops/fused_gemms.h"
 #include "ops/gemm.h"
 
 namespace inphase {
@@ -44,7 +44,7 @@ int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
 
 int64_t Head::kernel_bytes(int64_t rows, int64_t vocabulary) {
   const int64_t logits = rows_of_piece(rows, vocabulary, kKernelPieceLogits) * vocabulary * 2;
-  return logits + logits / 32;  // with the partial sums of a fused product
+  return logits + logits / 32;  // with the partial sums of a fused GEMM
 }
 
 int64_t Head::working_bytes(int64_t rows) const {
@@ -70,11 +70,11 @@ Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets
                                      ops::Distribution distribution, const TokenLoss& loss,
                                      int64_t first_target) const {
   if (!loss.depends_on_entropy() && weight().value().size(0) == table_.vocabulary()) {
-    const auto [values, slopes] =
-        ops::project_to_slopes(hidden, weight().value(), targets, distribution, numerics_);
-    const Tensor logprobs = as_leaf(slopes.scores.logprobs);
-    run_backward(loss(logprobs, slopes.scores.entropy, first_target));
-    return {values, (slopes.factors * logprobs.grad()).unsqueeze(1)};
+    const auto [values, logit_grads] =
+        ops::project_to_logit_grads(hidden, weight().value(), targets, distribution, numerics_);
+    const Tensor logprobs = as_leaf(logit_grads.scores.logprobs);
+    run_backward(loss(logprobs, logit_grads.scores.entropy, first_target));
+    return {values, (logit_grads.factors * logprobs.grad()).unsqueeze(1)};
   }
   const Tensor logits = own_logits(hidden);
   const SplitLogits piece(table_, logits, distribution);
@@ -96,7 +96,7 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
     const auto [piece, factors] =
         differentiate(x, own(targets), distribution, loss, first_target + first);
 
-    // The factors go on the narrow side of each product, at first in the result's place.
+    // The factors go on the narrow side of each GEMM, at first in the result's place.
     Tensor d_x = own(d_hidden);
     if (!weight().is_frozen() && !borrows) {
       ops::accumulate_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, factors));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/token_table.h"
+#include "layers/embedding.h"
 #include "ops/logits.h"
 #include "ops/numerics.h"
 
@@ -22,7 +22,7 @@ class TokenLoss {
 /// time, so the logits of a whole microbatch never exist.
 class Head {
  public:
-  Head(TokenTable table, ops::Numerics numerics) : table_(table), numerics_(numerics) {}
+  Head(Embedding table, ops::Numerics numerics) : table_(table), numerics_(numerics) {}
 
   Parameter& weight() const { return table_.weight(); }
 
@@ -57,7 +57,7 @@ class Head {
                            ops::Distribution distribution, const TokenLoss& loss,
                            int64_t first_target) const;
 
-  TokenTable table_;
+  Embedding table_;
   ops::Numerics numerics_;
 };
 

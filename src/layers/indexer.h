@@ -30,11 +30,11 @@ class Indexer {
   /// Whether this pass trains it. Otherwise its inputs need no graph.
   bool learns(const ops::Batch& batch) const;
 
-  /// With queries that are not yet turned, and no keys.
+  /// With queries that are not yet rotated, and no keys.
   ops::IndexInputs inputs(const Tensor& x, const Tensor& latent) const;
 
   Tensor pick(const ops::IndexInputs& inputs, const ops::Candidates& candidates) const {
-    return ops::pick_keys(inputs, candidates, shape_.top_k);
+    return ops::top_k_keys(inputs, candidates, shape_.top_k);
   }
 
   /// Returns `carrier`, with the loss hung on it. `attention` is what this rank's heads together

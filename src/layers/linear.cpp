@@ -1,7 +1,7 @@
 #include "layers/linear.h"
 
 #include "core/autograd.h"
-#include "ops/fused_products.h"
+#include "ops/fused_gemms.h"
 #include "ops/skinny_gemm.h"
 #include "ops/swiglu.h"
 
@@ -65,7 +65,7 @@ void Linear::record(const Tensor& x, const Tensor& residual, const Tensor& low,
 bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
   if constexpr (kCudaBuilt) {
     const ops::Quantisation& quantisation = weight_->spec().quantisation;
-    // Training rounds between a base's product and an adapter's, and adds up FP8 in another order.
+    // Training rounds between a base's GEMM and an adapter's, and adds up FP8 in another order.
     const bool has_right_bits = numerics_ == ops::Numerics::kFast ||
                                 (!lora_ && quantisation.format == ops::Quantisation::Format::kNone);
     return !at::GradMode::is_enabled() && bias_ == nullptr && has_right_bits &&

@@ -4,7 +4,7 @@
 
 namespace inphase {
 
-/// One or more of a checkpoint's linear layers that read the same input, fused into one product.
+/// One or more of a checkpoint's linear layers that read the same input, fused into one GEMM.
 class Linear {
  public:
   struct Output {
@@ -33,7 +33,7 @@ class Linear {
   int64_t input_width() const { return weight_->spec().shape.back(); }
   int64_t output_width() const { return weight_->spec().shape.front(); }
 
-  /// `residual`, if defined, is added inside the product.
+  /// `residual`, if defined, is added inside the GEMM.
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
   /// The SwiGLU of `forward(x)`.
@@ -42,7 +42,7 @@ class Linear {
  private:
   bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
 
-  /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first product.
+  /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first GEMM.
   bool is_skinny(const Tensor& x) const;
   Tensor forward_skinny(const Tensor& x, const Tensor& residual, bool swiglu) const;
 

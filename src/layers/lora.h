@@ -6,20 +6,20 @@
 
 namespace inphase {
 
-/// The adapters of a fused linear layer, as two products however many there are. Their A matrices
+/// The adapters of a fused linear layer, as two GEMMs however many there are. Their A matrices
 /// are stacked, and each B lies in the rows of its output and the columns of its A.
 class Lora {
  public:
   /// Nothing if no section of `base` is a target.
   static std::optional<Lora> declare(const LayerContext& context, const ParameterSpec& base);
 
-  /// The input of the second product.
+  /// The input of the second GEMM.
   Tensor reduce(const Tensor& x) const;
 
   /// `base_output` plus the adapters' part.
   Tensor expand(const Tensor& low, const Tensor& base_output) const;
 
-  /// The weight of the second product, for a kernel that runs it with the base layer's.
+  /// The weight of the second GEMM, for a kernel that runs it with the base layer's.
   const Tensor& up() const { return up_->value(); }
 
   /// Adds to the gradients of A and B. Returns the one for x, of which `d_x` is the base's part.

@@ -12,7 +12,8 @@ namespace inphase {
 /// Weights are not autograd leaves, which would round their gradients to the weights' dtype.
 /// Each backward adds into the float32 `grad()` instead.
 ///
-/// A replica owns some of a matrix's rows: only it has their masters, and only it updates them.
+/// As in ZeRO, a replica owns some of a matrix's rows: only it has their master weights and
+/// optimizer state, and only it updates them.
 class Parameter {
  public:
   Parameter(ParameterSpec spec, at::TensorOptions model_options, bool frozen, const Mesh& mesh);
@@ -134,6 +135,8 @@ class Parameters {
 
   auto begin() { return all_.begin(); }
   auto end() { return all_.end(); }
+  auto begin() const { return all_.begin(); }
+  auto end() const { return all_.end(); }
 
  private:
   at::TensorOptions options_;

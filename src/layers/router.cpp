@@ -66,7 +66,7 @@ Tensor Router::score(const Tensor& logits) const {
   if (options_.scoring == Scoring::kSigmoid) {
     return logits.sigmoid();
   }
-  // At zero the root's slope is infinite, which would make a NaN even of no gradient.
+  // At zero the root's derivative is infinite, which would make a NaN even of no gradient.
   return at::softplus(logits).clamp_min(1e-36).sqrt();
 }
 
@@ -119,11 +119,11 @@ void Router::add_load(const Tensor& probabilities, const Tensor& choices,
 
 Tensor Router::attach_balance_loss(const Tensor& weights, const Tensor& probabilities,
                                    const ops::Batch& batch) const {
-  const Tensor slopes = batch.routing.balance_slopes[layer_] / weight_->mesh().tp.size();
+  const Tensor balance_grads = batch.routing.balance_grads[layer_] / weight_->mesh().tp.size();
   Tensor alias = weights.detach();
   record_backward("BalanceLoss", {weights, probabilities}, {alias},
-                  [slopes, counts = batch.row_counts](const Tensors& grads) {
-                    return Tensors{grads[0], at::outer(counts, slopes)};
+                  [balance_grads, counts = batch.row_counts](const Tensors& grads) {
+                    return Tensors{grads[0], at::outer(counts, balance_grads)};
                   });
   return alias;
 }
@@ -147,7 +147,7 @@ Routes Router::route(const Tensor& logits, const ops::Batch& batch) const {
   if (table_ == nullptr && routing.load.defined()) {
     add_load(balanced_probabilities(logits, scores), routes.choices, batch);
   }
-  if (table_ == nullptr && routing.balance_slopes.defined() && at::GradMode::is_enabled()) {
+  if (table_ == nullptr && routing.balance_grads.defined() && at::GradMode::is_enabled()) {
     routes.weights =
         attach_balance_loss(routes.weights, balanced_probabilities(logits, scores), batch);
   }

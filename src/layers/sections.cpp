@@ -2,7 +2,7 @@
 
 namespace inphase {
 
-std::vector<OwnedPiece> SectionRef::pieces() const {
+std::vector<OwnedShard> SectionRef::shards() const {
   const Split& split = section().split;
   Box place = section().place();
   Box whole = Box::all_of(section().shape);
@@ -12,16 +12,16 @@ std::vector<OwnedPiece> SectionRef::pieces() const {
   const bool all_rows = split.by_columns || split.ranges.empty();
 
   const Range owned = parameter->owned_rows();
-  std::vector<OwnedPiece> pieces;
+  std::vector<OwnedShard> shards;
   for (const Range& run : all_rows ? std::vector{whole.rows} : split.ranges) {
     place.rows.size = run.size;
     if (const Range rows = place.rows.meet(owned); rows.size > 0) {
-      pieces.push_back({{{run.begin + rows.begin - place.rows.begin, rows.size}, whole.columns},
+      shards.push_back({{{run.begin + rows.begin - place.rows.begin, rows.size}, whole.columns},
                         {{rows.begin - owned.begin, rows.size}, place.columns}});
     }
     place.rows.begin += run.size;
   }
-  return pieces;
+  return shards;
 }
 
 bool SectionRef::is_first_holder() const {
@@ -32,8 +32,8 @@ bool SectionRef::is_first_holder() const {
 }
 
 void SectionRef::load(const BoxSource& source) const {
-  for (const OwnedPiece& piece : pieces()) {
-    part_of(parameter->owned(), piece.in_owned).write(source(piece.in_whole));
+  for (const OwnedShard& shard : shards()) {
+    part_of(parameter->owned(), shard.in_owned).write(source(shard.in_whole));
   }
 }
 
@@ -45,10 +45,10 @@ Tensor SectionRef::read(const ops::MasterWeights& owned, const Box& box) const {
   require(parameter->mesh().world.size() == 1,
           "this model is spread over several ranks; export its checkpoint instead");
   Tensor values = at::empty(box.shape_in(section().shape), owned.value.options().dtype(at::kFloat));
-  for (const OwnedPiece& piece : pieces()) {
-    if (const Box common = piece.in_whole.meet(box); common.area() > 0) {
-      const ops::MasterWeights held = part_of(owned, piece.in_owned);
-      common.within(box).of(values).copy_(part_of(held, common.within(piece.in_whole)).read());
+  for (const OwnedShard& shard : shards()) {
+    if (const Box common = shard.in_whole.meet(box); common.area() > 0) {
+      const ops::MasterWeights held = part_of(owned, shard.in_owned);
+      common.within(box).of(values).copy_(part_of(held, common.within(shard.in_whole)).read());
     }
   }
   return values;

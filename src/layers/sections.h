@@ -5,7 +5,7 @@
 namespace inphase {
 
 /// Rows of a section that this rank owns.
-struct OwnedPiece {
+struct OwnedShard {
   Box in_whole;  // in the checkpoint's tensor
   Box in_owned;  // in any tensor that is shaped like the parameter's owned rows
 };
@@ -19,9 +19,9 @@ struct SectionRef {
   size_t index;
 
   const Section& section() const { return parameter->spec().sections[index]; }
-  std::vector<OwnedPiece> pieces() const;
+  std::vector<OwnedShard> shards() const;
 
-  /// Over all ranks, the pieces for which this holds cover the tensor exactly once.
+  /// Over all ranks, the shards for which this holds cover the tensor exactly once.
   bool is_first_holder() const;
 
   /// Sets the owned masters. `Parameter::publish` must follow.

@@ -3,20 +3,20 @@
 namespace inphase {
 namespace {
 
-RankGroup group_of(const TokenTable& table) {
+RankGroup group_of(const Embedding& table) {
   return table.weight().mesh().tp.named("tp_logits");
 }
 
 }  // namespace
 
-SplitLogits::SplitLogits(const TokenTable& table, Tensor own, ops::Distribution distribution)
+SplitLogits::SplitLogits(const Embedding& table, Tensor own, ops::Distribution distribution)
     : table_(table), own_(std::move(own)), distribution_(distribution) {
   if (own_.size(1) == table.vocabulary() || distribution.is_filtered()) {
     whole_ = gather(table, own_);
   }
 }
 
-Tensor SplitLogits::gather(const TokenTable& table, const Tensor& own) {
+Tensor SplitLogits::gather(const Embedding& table, const Tensor& own) {
   if (own.size(1) == table.vocabulary()) {
     return own;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/token_table.h"
+#include "layers/embedding.h"
 #include "ops/logits.h"
 
 namespace inphase {
@@ -9,10 +9,10 @@ namespace inphase {
 /// from each rank. Only top-k and top-p, whose cutoffs need all logits, gather those.
 class SplitLogits {
  public:
-  SplitLogits(const TokenTable& table, Tensor own, ops::Distribution distribution);
+  SplitLogits(const Embedding& table, Tensor own, ops::Distribution distribution);
 
   /// [rows, vocabulary] on every rank.
-  static Tensor gather(const TokenTable& table, const Tensor& own);
+  static Tensor gather(const Embedding& table, const Tensor& own);
 
   ops::TokenScores score(const Tensor& targets) const;
 
@@ -21,7 +21,7 @@ class SplitLogits {
                            const Tensor& d_logprobs, const Tensor& d_entropy) const;
 
  private:
-  const TokenTable& table_;
+  const Embedding& table_;
   Tensor own_;
   Tensor whole_;  // undefined if the scores are combined instead
   ops::Distribution distribution_;

@@ -13,14 +13,14 @@ struct Tuning {
   double selection_bias_rate = 0;
   double indexer_loss_coef = 0;  // without it, indexers do not learn
 
-  bool has_predictor = false;      // the model's MTP head is loaded
-  double predictor_loss_coef = 0;  // without it, that head does not learn
+  bool has_mtp_head = false;  // the model's MTP head is loaded
+  double mtp_loss_coef = 0;   // without it, that head does not learn
 
   /// "none", "int4", "int4-experts", "fp8" or "mxfp8".
   void set_quantisation(const std::string& name, int64_t int4_group);
 
   /// Just what it takes to have a place for each tensor.
-  static Tuning with_predictor(bool has_predictor) { return {.has_predictor = has_predictor}; }
+  static Tuning with_mtp_head(bool has_mtp_head) { return {.has_mtp_head = has_mtp_head}; }
 
   bool needs_expert_load() const { return balance_loss_coef > 0 || selection_bias_rate > 0; }
   bool needs_row_counts() const { return needs_expert_load() || indexer_loss_coef > 0; }

@@ -2,18 +2,18 @@
 
 #include <cmath>
 
-#include "layers/latent_attention.h"
+#include "layers/mla.h"
 #include "models/deepseek.h"
 #include "models/rope.h"
 
 namespace inphase {
 namespace {
 
-LatentAttentionOptions read_latent_attention(const ModelConfig& config) {
+MlaOptions read_mla(const ModelConfig& config) {
   const ConfigFields& text = config.text;
   const int64_t heads = text.size("num_attention_heads");
   const int64_t plain_width = text.size("qk_nope_head_dim");
-  const int64_t turned_width = text.size("qk_rope_head_dim");
+  const int64_t rope_width = text.size("qk_rope_head_dim");
   text.expect("num_key_value_heads", heads);
   text.expect("rope_interleave", true);
   const ConfigFields scaling = rope_fields(config);
@@ -24,7 +24,7 @@ LatentAttentionOptions read_latent_attention(const ModelConfig& config) {
     read_layer_types(config, "layer_types", {"deepseek_sparse_attention"});
   }
 
-  Rope rope = read_rope(config, turned_width, 1);
+  Rope rope = read_rope(config, rope_width, 1);
   const bool is_scaled = scaling.text("rope_type", scaling.text("type", "default")) != "default";
   const double gain = is_scaled && scaling.has("mscale_all_dim")
                           ? yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim"))
@@ -34,19 +34,19 @@ LatentAttentionOptions read_latent_attention(const ModelConfig& config) {
       .query_rank = text.size("q_lora_rank"),
       .key_rank = text.size("kv_lora_rank"),
       .plain_width = plain_width,
-      .turned_width = turned_width,
+      .rope_width = rope_width,
       .value_width = text.size("v_head_dim"),
-      .scale = static_cast<float>(gain * gain / std::sqrt(plain_width + turned_width)),
+      .scale = static_cast<float>(gain * gain / std::sqrt(plain_width + rope_width)),
       .rope_frequencies = std::move(rope.frequencies),
       .rope_magnitude = rope.magnitude,
-      .indexer = read_indexer(text, turned_width),
+      .indexer = read_indexer(text, rope_width),
   };
 }
 
-MixtureOptions read_grouped_mixture(const ConfigFields& text) {
+MoeOptions read_grouped_moe(const ConfigFields& text) {
   text.expect("scoring_func", "sigmoid");
-  MixtureOptions mixture = read_deepseek_mixture(text, 2.5);
-  RouterOptions& router = mixture.router;
+  MoeOptions moe = read_deepseek_moe(text, 2.5);
+  RouterOptions& router = moe.router;
   router.scoring = RouterOptions::Scoring::kSigmoid;
   router.normalise = text.flag("norm_topk_prob", true);
   router.groups = text.size("n_group", 8);
@@ -58,7 +58,7 @@ MixtureOptions read_grouped_mixture(const ConfigFields& text) {
   if (router.kept_groups > router.groups || router.kept_groups * per_group < router.per_token) {
     text.reject("topk_group", "at most n_group, and enough to hold num_experts_per_tok experts");
   }
-  return mixture;
+  return moe;
 }
 
 std::vector<bool> read_sparse_layers(const ModelConfig& config) {
@@ -80,15 +80,15 @@ std::vector<bool> read_sparse_layers(const ModelConfig& config) {
 
 Trunk build_deepseek_v32(const ModelConfig& config, const LayerContext& context,
                          const std::string& prefix) {
-  const LatentAttentionOptions attention = read_latent_attention(config);
+  const MlaOptions attention = read_mla(config);
   const DecoderOptions options = {
       .norm = {.eps = static_cast<float>(config.text.number("rms_norm_eps", 1e-6))},
-      .mixture = read_grouped_mixture(config.text),
+      .moe = read_grouped_moe(config.text),
       .sparse = read_sparse_layers(config),
   };
   Trunk trunk = build_decoder(
       config, context, prefix, options, [&](int64_t /*layer*/, const std::string& name) {
-        return std::make_unique<LatentAttention>(context, name + ".self_attn", attention);
+        return std::make_unique<Mla>(context, name + ".self_attn", attention);
       });
   trunk.has_indexers = true;
   return trunk;

@@ -54,7 +54,7 @@ Rope read_layer_rope(const ModelConfig& config, int64_t width, bool compresses) 
   const auto columns = static_cast<int64_t>(head * std::min(share, 2.0));
   if (columns < 2 || columns > width || columns % 2 != 0) {
     text.reject(text.has("partial_rotary_factor") ? "partial_rotary_factor" : "qk_rope_head_dim",
-                "such that RoPE turns an even number of a head's columns");
+                "such that RoPE rotates an even number of a head's columns");
   }
   const ConfigFields fields = rope_fields(config);
   if (fields.has("main") && fields.has("compress")) {
@@ -76,7 +76,7 @@ CompressedAttentionOptions read_compressed_attention(const ModelConfig& config,
   text.expect("num_key_value_heads", 1);
   const int64_t width = text.size("head_dim");
   Rope rope = read_layer_rope(config, width, kind != kWindow);
-  const auto turned_width = 2 * std::ssize(rope.frequencies);
+  const auto rope_width = 2 * std::ssize(rope.frequencies);
   CompressedAttentionOptions options = {
       .heads = text.size("num_attention_heads"),
       .width = width,
@@ -94,21 +94,21 @@ CompressedAttentionOptions read_compressed_attention(const ModelConfig& config,
   const ConfigFields rates = text.object("compress_rates");
   if (kind == kSparse) {
     options.ratio = text.size("compress_rate_csa", rates.size("compressed_sparse_attention", 4));
-    options.indexer = read_indexer(text, turned_width);
+    options.indexer = read_indexer(text, rope_width);
   } else if (kind == kHeavy) {
     options.ratio = text.size("compress_rate_hca", rates.size("heavily_compressed_attention", 128));
   }
   return options;
 }
 
-MixtureOptions read_clamped_mixture(const ConfigFields& text) {
+MoeOptions read_clamped_moe(const ConfigFields& text) {
   text.expect("scoring_func", "sqrtsoftplus");
   text.expect("norm_topk_prob", true);
   text.expect("n_shared_experts", 1);
-  MixtureOptions mixture = read_deepseek_mixture(text, 1.5);
-  mixture.router.scoring = RouterOptions::Scoring::kSqrtSoftplus;
-  mixture.limit = static_cast<float>(text.number("swiglu_limit", 10));
-  return mixture;
+  MoeOptions moe = read_deepseek_moe(text, 1.5);
+  moe.router.scoring = RouterOptions::Scoring::kSqrtSoftplus;
+  moe.limit = static_cast<float>(text.number("swiglu_limit", 10));
+  return moe;
 }
 
 StreamOptions read_streams(const ConfigFields& text, ops::NormOptions norm) {
@@ -134,10 +134,10 @@ Trunk build_deepseek_v4(const ModelConfig& config, const LayerContext& context,
                                      static_cast<float>(config.text.number("rms_norm_eps", 1e-6))};
   const std::vector<int64_t> kinds = read_attention_kinds(config);
   const std::vector<bool> hashed = read_hashed_layers(config);
-  MixtureOptions mixture = read_clamped_mixture(config.text);
+  MoeOptions moe = read_clamped_moe(config.text);
   Trunk trunk = {.final_norm = norm,
                  .residual = read_streams(config.text, norm),
-                 .routing = mixture.router,
+                 .routing = moe.router,
                  .has_indexers = std::ranges::count(kinds, kSparse) > 0};
 
   const Range layers = own_layers(config, context.mesh);
@@ -153,9 +153,9 @@ Trunk build_deepseek_v4(const ModelConfig& config, const LayerContext& context,
         ".input_layernorm", ".attn_hc",
         std::make_unique<CompressedAttention>(
             context, name + ".self_attn", read_compressed_attention(config, norm, kinds[layer])));
-    mixture.router.hashed_vocabulary = hashed[layer] ? config.vocab_size : 0;
+    moe.router.hashed_vocabulary = hashed[layer] ? config.vocab_size : 0;
     add_block(".post_attention_layernorm", ".ffn_hc",
-              std::make_unique<Mixture>(context, name + ".mlp", layer, mixture));
+              std::make_unique<Moe>(context, name + ".mlp", layer, moe));
   }
   return trunk;
 }

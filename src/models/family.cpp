@@ -60,7 +60,7 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
   };
 }
 
-MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_key) {
+MoeOptions read_moe(const ConfigFields& text, const std::string& count_key) {
   const std::string key =
       !text.has(count_key) && text.has("num_local_experts") ? "num_local_experts" : count_key;
   RouterOptions router = {.experts = text.size(key), .per_token = text.size("num_experts_per_tok")};
@@ -128,7 +128,7 @@ std::vector<Block> build_layer(const ModelConfig& config, const LayerContext& co
                                const DecoderOptions& options, const MixerBuilder& mixer) {
   const auto feed_forward = [&]() -> std::unique_ptr<Branch> {
     if (!options.sparse.empty() && options.sparse[layer]) {
-      return std::make_unique<Mixture>(context, name + ".mlp", layer, options.mixture);
+      return std::make_unique<Moe>(context, name + ".mlp", layer, options.moe);
     }
     return std::make_unique<Mlp>(context, name + ".mlp", config.text.size("intermediate_size"),
                                  options.mlp_bias);
@@ -147,7 +147,7 @@ Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
   require_silu(config);
   Trunk trunk = {.final_norm = options.norm};
   if (std::ranges::count(options.sparse, true) > 0) {
-    trunk.routing = options.mixture.router;
+    trunk.routing = options.moe.router;
   }
   const Range layers = own_layers(config, context.mesh);
   for (int64_t layer = layers.begin; layer < layers.end(); ++layer) {

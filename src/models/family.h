@@ -4,8 +4,8 @@
 
 #include "layers/attention.h"
 #include "layers/block.h"
-#include "layers/mixture.h"
-#include "layers/predictor.h"
+#include "layers/moe.h"
+#include "layers/mtp_head.h"
 #include "models/config.h"
 
 namespace inphase {
@@ -21,7 +21,7 @@ struct Trunk {
   bool has_indexers = false;
 
   /// Declares the MTP head. Empty if the family has none that we run.
-  std::function<Predictor(const LayerContext& context)> build_predictor;
+  std::function<MtpHead(const LayerContext& context)> build_mtp_head;
 };
 
 /// `prefix` starts the name of every tensor of the trunk.
@@ -63,7 +63,7 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
                                 AttentionDefaults defaults);
 
 /// The sizes of the experts and their number. Scoring and sharing are the family's to add.
-MixtureOptions read_mixture(const ConfigFields& text, const std::string& count_key);
+MoeOptions read_moe(const ConfigFields& text, const std::string& count_key);
 
 /// For each layer, whether Qwen's configs give it experts.
 std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config);
@@ -80,8 +80,8 @@ void require_silu(const ModelConfig& config);
 struct DecoderOptions {
   ops::NormOptions norm;
   bool mlp_bias = false;
-  MixtureOptions mixture;
-  std::vector<bool> sparse;  // for each layer, whether it has the mixture; empty for none
+  MoeOptions moe;
+  std::vector<bool> sparse;  // for each layer, whether it is MoE; empty for none
 };
 
 /// Makes the sequence mixer of one layer, whose tensor names start with `name`.

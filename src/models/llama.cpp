@@ -63,10 +63,10 @@ Trunk build_qwen3(const ModelConfig& config, const LayerContext& context,
 Trunk build_qwen3_moe(const ModelConfig& config, const LayerContext& context,
                       const std::string& prefix) {
   config.text.expect("use_sliding_window", false);  // in this family, it overrides layer_types
-  MixtureOptions mixture = read_mixture(config.text, "num_experts");
-  mixture.router.normalise = config.text.flag("norm_topk_prob", false);
+  MoeOptions moe = read_moe(config.text, "num_experts");
+  moe.router.normalise = config.text.flag("norm_topk_prob", false);
   return build(config, context, prefix, read_qwen3_attention(config, {}),
-               {.mixture = mixture, .sparse = read_qwen_sparse_layers(config)});
+               {.moe = moe, .sparse = read_qwen_sparse_layers(config)});
 }
 
 }  // namespace inphase

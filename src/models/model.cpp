@@ -20,8 +20,8 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   const RankGroup& pp = mesh_.pp;
   config_.tied_head = config_.tied_head && output == Output::kTokens;
   if (pp.is_first() || (pp.is_last() && config_.tied_head)) {
-    embedding_ = std::make_unique<TokenTable>(context, prefix + kEmbeddingName, config_.vocab_size,
-                                              config_.tied_head && pp.size() > 1);
+    embedding_ = std::make_unique<Embedding>(context, prefix + kEmbeddingName, config_.vocab_size,
+                                             config_.tied_head && pp.size() > 1);
     parameters_.close_unit();
   }
   Trunk trunk =
@@ -40,12 +40,12 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
     } else if (config_.tied_head) {
       head_ = std::make_unique<Head>(*embedding_, numerics);
     } else {
-      head_ = std::make_unique<Head>(TokenTable(context, kHeadName, config_.vocab_size, false),
+      head_ = std::make_unique<Head>(Embedding(context, kHeadName, config_.vocab_size, false),
                                      numerics);
     }
   }
-  if (tuning_.has_predictor) {
-    add_predictor(trunk);
+  if (tuning_.has_mtp_head) {
+    add_mtp_head(trunk);
   }
   check_numerics();
   if (pp.size() == 1) {
@@ -53,20 +53,20 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   }
 }
 
-void Model::add_predictor(const Trunk& trunk) {
-  require(trunk.build_predictor != nullptr, "a model of the type ", config_.model_type,
+void Model::add_mtp_head(const Trunk& trunk) {
+  require(trunk.build_mtp_head != nullptr, "a model of the type ", config_.model_type,
           " has no MTP head that inphase runs; those of Qwen3.5 and Qwen3-Next do");
   require(mesh_.tp.size() * mesh_.cp.size() * mesh_.pp.size() * mesh_.ep.size() == 1,
           "the MTP head does not go with --tp, --cp, --pp or --ep");
-  require(tuning_.predictor_loss_coef == 0 || lora_.rank == 0,
+  require(tuning_.mtp_loss_coef == 0 || lora_.rank == 0,
           "--mtp-loss-coef does not go with LoRA, whose adapter has no place for that head");
   parameters_.close_unit();
-  if (tuning_.predictor_loss_coef == 0) {
+  if (tuning_.mtp_loss_coef == 0) {
     parameters_.freeze_the_rest();
   }
   static const LoraOptions no_adapter;
   static const Tuning no_tuning;
-  predictor_ = std::make_unique<Predictor>(trunk.build_predictor(
+  mtp_head_ = std::make_unique<MtpHead>(trunk.build_mtp_head(
       {parameters_, cache_layout_, config_.hidden_width, numerics_, no_adapter, mesh_, no_tuning}));
 }
 
@@ -105,11 +105,11 @@ void Model::check_tuning(const Trunk& trunk) const {
   }
 }
 
-std::vector<const Mixture*> Model::mixtures() const {
-  std::vector<const Mixture*> found;
+std::vector<const Moe*> Model::moe_layers() const {
+  std::vector<const Moe*> found;
   for (const Block& block : blocks_) {
-    if (const auto* mixture = dynamic_cast<const Mixture*>(&block.branch())) {
-      found.push_back(mixture);
+    if (const auto* moe = dynamic_cast<const Moe*>(&block.branch())) {
+      found.push_back(moe);
     }
   }
   return found;

@@ -29,18 +29,19 @@ class Model {
   const LoraOptions& lora() const { return lora_; }
   const Tuning& tuning() const { return tuning_; }
   Parameters& parameters() { return parameters_; }
+  const Parameters& parameters() const { return parameters_; }
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
   const std::vector<Block>& blocks() const { return blocks_; }
-  const TokenTable& embedding() const { return *embedding_; }        // on the first stage
+  const Embedding& embedding() const { return *embedding_; }         // on the first stage
   const Head& head() const { return *head_; }                        // on the last
   const ValueHead* value_head() const { return value_head_.get(); }  // a critic's, in its place
-  const Predictor* predictor() const { return predictor_.get(); }    // if the tuning asks for it
+  const MtpHead* mtp_head() const { return mtp_head_.get(); }        // if the tuning asks for it
 
   /// Of the whole model. It has no experts if that is dense.
   const RouterOptions& routing() const { return routing_; }
   /// Those among this stage's branches.
-  std::vector<const Mixture*> mixtures() const;
+  std::vector<const Moe*> moe_layers() const;
 
   /// Of all the streams that pass from block to block.
   int64_t residual_width() const { return streams_ * config_.hidden_width; }
@@ -70,7 +71,7 @@ class Model {
   void check_tokens(const Tokens& tokens, const char* owner, size_t index) const;
 
  private:
-  void add_predictor(const Trunk& trunk);
+  void add_mtp_head(const Trunk& trunk);
   void check_numerics() const;
   void check_tuning(const Trunk& trunk) const;
   void check_lora_targets();
@@ -82,7 +83,7 @@ class Model {
   Tuning tuning_;
   Parameters parameters_;
   CacheLayout cache_layout_;
-  std::unique_ptr<TokenTable> embedding_;
+  std::unique_ptr<Embedding> embedding_;
   std::vector<Block> blocks_;
   RouterOptions routing_;
   int64_t streams_;
@@ -90,7 +91,7 @@ class Model {
   std::unique_ptr<RmsNorm> final_norm_;
   std::unique_ptr<Head> head_;
   std::unique_ptr<ValueHead> value_head_;
-  std::unique_ptr<Predictor> predictor_;
+  std::unique_ptr<MtpHead> mtp_head_;
 };
 
 inline constexpr const char* kEmbeddingName = "embed_tokens.weight";

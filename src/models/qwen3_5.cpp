@@ -44,11 +44,11 @@ ops::DeltaNetShape read_delta_net(const ConfigFields& text, float eps) {
 DecoderOptions with_experts(const ModelConfig& config) {
   config.text.expect("attn_output_gate", true);
   config.text.expect("use_sliding_window", false);
-  MixtureOptions mixture = read_mixture(config.text, "num_experts");
-  mixture.router.normalise = config.text.flag("norm_topk_prob", true);
-  mixture.shared_width = config.text.size("shared_expert_intermediate_size");
-  mixture.gated_shared = true;
-  return {.mixture = mixture, .sparse = read_qwen_sparse_layers(config)};
+  MoeOptions moe = read_moe(config.text, "num_experts");
+  moe.router.normalise = config.text.flag("norm_topk_prob", true);
+  moe.shared_width = config.text.size("shared_expert_intermediate_size");
+  moe.gated_shared = true;
+  return {.moe = moe, .sparse = read_qwen_sparse_layers(config)};
 }
 
 Trunk build(const ModelConfig& config, const LayerContext& context, const std::string& prefix,
@@ -74,7 +74,7 @@ Trunk build(const ModelConfig& config, const LayerContext& context, const std::s
   };
   options.norm = norm;
   Trunk trunk = build_decoder(config, context, prefix, options, mixer);
-  trunk.build_predictor = [&config, options, attention](const LayerContext& own) {
+  trunk.build_mtp_head = [&config, options, attention](const LayerContext& own) {
     if (config.text.count("mtp_num_hidden_layers", 1) > 1) {
       config.text.reject("mtp_num_hidden_layers", "at most 1 for the MTP head to run");
     }
@@ -82,7 +82,7 @@ Trunk build(const ModelConfig& config, const LayerContext& context, const std::s
     const auto attend = [&](int64_t /*layer*/, const std::string& name) {
       return std::make_unique<Attention>(own, name + ".self_attn", attention);
     };
-    return Predictor(own, options.norm, [&](const std::string& name) {
+    return MtpHead(own, options.norm, [&](const std::string& name) {
       return build_layer(config, own, name, config.layers - 1, options, attend);
     });
   };

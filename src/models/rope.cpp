@@ -83,7 +83,7 @@ Rope read_rope(const ModelConfig& config, int64_t head_width, double default_sha
   const double share = rope_number(config, fields, "partial_rotary_factor", default_share);
   const auto columns = static_cast<int64_t>(static_cast<double>(head_width) * std::min(share, 2.0));
   require(columns >= 2 && columns <= head_width && columns % 2 == 0, text.source(),
-          ": RoPE must turn an even number of a head's ", head_width, " columns, but ",
+          ": RoPE must rotate an even number of a head's ", head_width, " columns, but ",
           "partial_rotary_factor ", share, " gives ", columns);
   return make_rope(config, fields, theta, columns);
 }

@@ -5,12 +5,12 @@
 namespace inphase {
 
 struct Rope {
-  std::vector<float> frequencies;  // radians per position, for each pair of columns that turns
+  std::vector<float> frequencies;  // radians per position, for each pair of columns that rotates
   float magnitude = 1.0F;
 };
 
 /// Reads either spelling (`rope_parameters`, or `rope_theta` and `rope_scaling`) of plain, linear,
-/// Llama 3 or YaRN rotary embeddings. `default_share` is the part of a head that turns.
+/// Llama 3 or YaRN rotary embeddings. `default_share` is the part of a head that rotates.
 Rope read_rope(const ModelConfig& config, int64_t head_width, double default_share);
 
 /// Over `columns`, with the scaling that `fields` describe.

@@ -6,7 +6,7 @@
 namespace inphase::ops {
 namespace {
 
-/// Turns x [rows, heads, width] by `angles` [rows, 1, pairs].
+/// Rotates x [rows, heads, width] by `angles` [rows, 1, pairs].
 Tensor rotate(const Tensor& x, const Tensor& angles, float magnitude) {
   const int64_t pairs = angles.size(2);
   const Tensors parts = x.split_with_sizes({pairs, pairs, x.size(2) - 2 * pairs}, 2);

@@ -39,7 +39,7 @@ struct Routing {
   Tensor load;
 
   /// Float32 [layers, experts]: the balance loss's gradient for each token's probabilities.
-  Tensor balance_slopes;
+  Tensor balance_grads;
 };
 
 /// Makes a decode step take `width` adjacent rows of each sequence: its latest token, guesses at

@@ -32,7 +32,7 @@ struct CopyRows {
   bool by_token = false;
 };
 
-// The three products of all experts' linear layers, whose `weight` is [experts * out, in]. None
+// The three GEMMs of all experts' linear layers, whose `weight` is [experts * out, in]. None
 // records a gradient.
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight,
                          Numerics numerics);

@@ -13,7 +13,7 @@ namespace {
                     "widths that are multiples of 8");
 }
 
-/// Whether a product that needs no fixed order still runs on the CPU's kernel.
+/// Whether a GEMM that needs no fixed order still runs on the CPU's kernel.
 bool prefer_cpu_kernel(const Tensor& x) {
   return x.is_cpu() && x.scalar_type() == at::kFloat && cpu::outruns_blas();
 }
@@ -69,7 +69,7 @@ void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tenso
   }
   // BLAS would work in float32 here, whatever the dtype.
   if (cpu::takes(x) && cpu::outruns_blas()) {
-    cpu::add_product(grad, d_out.t(), x);
+    cpu::add_gemm(grad, d_out.t(), x);
     return;
   }
   grad.addmm_(widen(d_out).t(), widen(x));

@@ -3,7 +3,7 @@
 #include "core/types.h"
 #include "ops/numerics.h"
 
-// The matrix products of a linear layer. None records a gradient.
+// The GEMMs of a linear layer. None records a gradient.
 namespace inphase::ops {
 
 /// x [rows, in] times weight [out, in] transposed, plus `residual` [rows, out] if it is defined.
@@ -18,7 +18,7 @@ Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& add
 /// Adds the gradient of `project` for the weight to the float32 `grad`, without rounding it first.
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
 
-/// x [rows, groups, in] times weights [groups, out, in], as one strided batched product that writes
+/// x [rows, groups, in] times weights [groups, out, in], as one strided batched GEMM that writes
 /// [rows, groups, out] densely. Either may be a strided view.
 Tensor project_groups(const Tensor& x, const Tensor& weights);
 void accumulate_group_grads(const Tensor& grad, const Tensor& d_out, const Tensor& x);

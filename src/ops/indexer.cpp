@@ -49,9 +49,9 @@ Tensor score_candidates(const IndexInputs& inputs, const Candidates& candidates,
       return cuda::score_candidates(inputs, candidates, tile, width);
     }
   }
-  const PickedKeys keys(inputs.keys, {}, runs.rows_at(tile, runs.count_to(width)));
+  const TopKKeys keys(inputs.keys, {}, runs.rows_at(tile, runs.count_to(width)));
   const Tensor scores = at::empty(keys.picks.sizes(), inputs.weights.options());
-  for_each_tile(keys, heads, keys.width(), [&](QueryTile own, const PickedProducts& products) {
+  for_each_tile(keys, heads, keys.width(), [&](QueryTile own, const TopKGemms& products) {
     const Tensor rectified = products.score(own(tile(inputs.queries))).relu_();
     own(scores).copy_(weigh_heads(rectified, own(tile(inputs.weights))));
   });
@@ -60,7 +60,7 @@ Tensor score_candidates(const IndexInputs& inputs, const Candidates& candidates,
 
 /// Adds the loss to its sum, and returns its gradients for the queries, weights and keys.
 Tensors differentiate(const IndexInputs& inputs, const IndexLoss& loss) {
-  const PickedKeys keys(inputs.keys, {}, loss.picks);
+  const TopKKeys keys(inputs.keys, {}, loss.picks);
   const Tensor attention =
       at::constant_pad_nd(loss.attention, {0, keys.picks.size(1) - loss.picks.size(1)});
   const Tensor d_queries = at::empty_like(inputs.queries);
@@ -103,7 +103,7 @@ Tensor Candidates::all() const {
   return runs.rows_at({0, std::ssize(counts)}, runs.count_to(most()));
 }
 
-Tensor pick_keys(const IndexInputs& inputs, const Candidates& candidates, int64_t top_k) {
+Tensor top_k_keys(const IndexInputs& inputs, const Candidates& candidates, int64_t top_k) {
   if (candidates.most() <= top_k) {
     return candidates.all();
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/picked_keys.h"
+#include "ops/top_k_keys.h"
 
 // DeepSeek's indexer, which picks the keys of sparse attention. It scores a key by the weighted sum
 // over its heads of ReLU(query . key).
@@ -27,7 +27,7 @@ struct Candidates {
 
 /// Int64 [queries, up to `top_k`]: the rows with the best scores, in no order, then -1. Scores
 /// exist for a few queries at a time.
-Tensor pick_keys(const IndexInputs& inputs, const Candidates& candidates, int64_t top_k);
+Tensor top_k_keys(const IndexInputs& inputs, const Candidates& candidates, int64_t top_k);
 
 /// The loss that teaches an indexer: over each query's picks, the KL divergence from the attention
 /// that they got to the softmax of their scores.

@@ -119,11 +119,11 @@ void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
   logits.copy_(grad);
 }
 
-Slopes replace_logits_by_slopes(const Tensor& logits, const Tensor& targets,
-                                Distribution distribution) {
+LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
+                                        Distribution distribution) {
   if constexpr (kCudaBuilt) {
     if (use_logit_kernels(logits)) {
-      return cuda::replace_logits_by_slopes(logits, targets, distribution);
+      return cuda::replace_logits_by_grads(logits, targets, distribution);
     }
   }
   const TokenScores scores = score_tokens(logits, targets, distribution);

@@ -41,15 +41,15 @@ void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
                                 Distribution distribution, const TokenScores& scores,
                                 const Tensor& d_logprobs, const Tensor& d_entropy);
 
-struct Slopes {
+struct LogitGradScales {
   TokenScores scores;
   Tensor factors;  // float32 [rows]
 };
 
 /// Scores the targets, and on a GPU in the same pass overwrites the logits: a row times its factor
 /// is then the gradient of the row's log-probability.
-Slopes replace_logits_by_slopes(const Tensor& logits, const Tensor& targets,
-                                Distribution distribution);
+LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
+                                        Distribution distribution);
 
 struct SampledTokens {
   Tensor tokens;    // int32 [rows]
@@ -61,8 +61,8 @@ SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
                             Distribution distribution);
 
 namespace cuda {
-Slopes replace_logits_by_slopes(const Tensor& logits, const Tensor& targets,
-                                Distribution distribution);
+LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
+                                        Distribution distribution);
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
                                 Distribution distribution, const TokenScores& scores,

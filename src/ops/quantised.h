@@ -3,7 +3,7 @@
 #include "core/types.h"
 #include "ops/numerics.h"
 
-// A linear layer's products with rounded factors. Gradients pass straight through the rounding.
+// A linear layer's GEMMs with rounded factors. Gradients pass straight through the rounding.
 namespace inphase::ops {
 
 struct Quantisation {
@@ -24,14 +24,14 @@ struct Quantisation {
     return emulated && (format == Format::kFp8 || format == Format::kMxFp8);
   }
 
-  /// An activation or a gradient, for a product that sums over `dim`.
+  /// An activation or a gradient, for a GEMM that sums over `dim`.
   Tensor round_activation(const Tensor& x, int64_t dim) const;
 };
 
 /// Whether FP8 needs no emulation for a model with these options.
 bool has_fp8_cores(at::TensorOptions options);
 
-/// A matrix as a product takes it. Only the values that FP8 tensor cores read have scales.
+/// A matrix as a GEMM takes it. Only the values that FP8 tensor cores read have scales.
 struct Rounded {
   Tensor values;
   Tensor scales;
@@ -40,12 +40,12 @@ struct Rounded {
 struct QuantisedWeight {
   Quantisation quantisation;
   Tensor exact;
-  Rounded rounded;  // for the forward product
+  Rounded rounded;  // for the forward GEMM
 
   /// Makes `rounded` follow `exact`. Once it has memory, it keeps its addresses.
   void refresh();
 
-  /// What an emulated product of the gradient takes.
+  /// What an emulated GEMM of the gradient takes.
   Tensor for_backward() const;
 };
 

@@ -14,7 +14,7 @@ struct SkinnyOptions {
   bool swiglu = false;  // of the result, whose width must be a multiple of 16
   bool wide = false;    // the result is float32
 
-  // LoRA's second product, adapter_x * adapter_weight', is added too. Not to FP8.
+  // LoRA's second GEMM, adapter_x * adapter_weight', is added too. Not to FP8.
   Tensor adapter_x;
   Tensor adapter_weight;
 

@@ -8,7 +8,7 @@ namespace {
 /// What the backward pass keeps.
 struct Pass {
   Tensor q;
-  PickedKeys keys;
+  TopKKeys keys;
   Tensor sinks;
   SparseAttentionOptions options;
   Tensor output;
@@ -39,7 +39,7 @@ struct Pass {
 
 }  // namespace
 
-SparseAttentionResult sparse_attention(const Tensor& q, const PickedKeys& keys, const Tensor& sinks,
+SparseAttentionResult sparse_attention(const Tensor& q, const TopKKeys& keys, const Tensor& sinks,
                                        SparseAttentionOptions options) {
   const auto floats = q.options().dtype(at::promote_types(q.scalar_type(), at::kFloat));
   const Tensor dense_q = q.detach().contiguous();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/picked_keys.h"
+#include "ops/top_k_keys.h"
 
 namespace inphase::ops {
 
@@ -18,7 +18,7 @@ struct SparseAttentionResult {
 /// Softmax attention of q [queries, heads, width] to the keys that each query has picked, of which
 /// there must be one at least. `sinks`, if defined, are float32 [heads]: logits with no value.
 /// Time follows queries times picks, and only the output is kept for the backward pass.
-SparseAttentionResult sparse_attention(const Tensor& q, const PickedKeys& keys, const Tensor& sinks,
+SparseAttentionResult sparse_attention(const Tensor& q, const TopKKeys& keys, const Tensor& sinks,
                                        SparseAttentionOptions options);
 
 }  // namespace inphase::ops

@@ -2,45 +2,34 @@
 
 #include <span>
 
+#include "core/options.h"
 #include "rl/sequences.h"
 
-// From rewards to an advantage for each target. Tensors here are float64, on the host.
+// What algorithms make their advantages from. Tensors here are float64, on the host.
 namespace inphase {
 
-struct AdvantageOptions {
-  enum class Estimator {
-    kGroup,              // GRPO, GSPO and CISPO
-    kLeaveOneOut,        // RLOO
-    kReturns,            // REINFORCE++
-    kGroupMeanBaseline,  // REINFORCE++ with a baseline
-    kCritic,             // PPO
-    kNone,               // distillation alone
-  };
+struct GroupRewards {
+  /// A NaN takes no part.
+  static GroupRewards of(std::span<const double> rewards);
 
-  Estimator estimator = Estimator::kGroup;
-  bool subtract_mean = true;
-  bool divide_by_deviation = true;
-  double kl_coef = 0;  // of the KL as a part of the reward
-  double gamma = 1;
-  double lambda = 1;
-  std::optional<double> distill_coef;
-  bool whiten = false;
-
-  bool rewards_kl() const {
-    return kl_coef > 0 && estimator != Estimator::kGroup && estimator != Estimator::kNone;
-  }
+  double count = 0;
+  double mean = 0;
+  double deviation = 0;
 };
 
-/// One group's rewards against their baseline. A NaN takes no part, and becomes 0.
-std::vector<double> compare_rewards(std::span<const double> rewards,
-                                    const AdvantageOptions& options);
+/// A reward becomes (reward - value) / divisor.
+struct Baseline {
+  double value = 0;
+  double divisor = 1;
+};
 
 struct AdvantageInputs {
-  Tensor rewards;  // for each sequence, from `compare_rewards`
+  const Sequences& sequences;
+  Tensor rewards;  // for each sequence, against its baseline
 
   // For each target:
-  Tensor kl;      // undefined unless it is part of the reward
-  Tensor values;  // undefined without a critic
+  Tensor penalties;  // --kl-coef times the KL to the reference model, or 0
+  Tensor values;     // undefined without a critic
 };
 
 struct Advantages {
@@ -48,9 +37,12 @@ struct Advantages {
   Tensor returns;
 };
 
-/// Discounting runs over targets only, so it skips a tool's output.
-Advantages estimate_advantages(const Sequences& sequences, const AdvantageInputs& inputs,
-                               const AdvantageOptions& options);
+/// Gives each target its sequence's reward.
+Advantages spread_rewards(const AdvantageInputs& inputs, const Options& options);
+
+/// Generalised advantage estimation. With values of 0 and a lambda of 1, it gives discounted
+/// returns. Discounting runs over targets only, so it skips a tool's output.
+Tensor gae(const AdvantageInputs& inputs, const Tensor& values, double gamma, double lambda);
 
 /// To a mean of 0 and a deviation of 1.
 Tensor whiten(const Tensor& advantages);

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "checkpoint/pieces.h"
+#include "checkpoint/shards.h"
 #include "rl/group.h"
 
 namespace inphase {

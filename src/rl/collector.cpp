@@ -1,7 +1,5 @@
 #include "rl/collector.h"
 
-#include "rl/conversation.h"
-#include "rl/replicas.h"
 #include "rl/stopwatch.h"
 
 namespace inphase {
@@ -43,13 +41,13 @@ int64_t extend(Group& group, std::span<Reply> replies, int64_t version) {
 
 }  // namespace
 
-Collector::Collector(Policy& policy, const RunOptions& options, const Hooks& hooks,
-                     Referee& referee, DataOrder& order, RunState& state, Buffer& buffer,
+Collector::Collector(Trainer& trainer, const RunOptions& options, const RolloutHooks& hooks,
+                     RewardQueue& rewards, DataOrder& order, RunState& state, Buffer& buffer,
                      ReplyMemory& memory)
-    : policy_(policy),
+    : trainer_(trainer),
       options_(options),
       hooks_(hooks),
-      referee_(referee),
+      rewards_(rewards),
       order_(order),
       state_(state),
       buffer_(buffer),
@@ -89,9 +87,9 @@ std::vector<Group> Collector::collect() {
 bool Collector::is_usable(const Group& group) const {
   const int64_t staleness = state_.step - group.oldest_version(state_.step);
   const SamplingOptions& sampling = options_.sampling;
-  const int64_t width = sampling.keep_routes
-                            ? policy_.model->config().layers * policy_.model->routing().per_token
-                            : 0;
+  const int64_t width =
+      sampling.keep_routes ? trainer_.model().config().layers * trainer_.model().routing().per_token
+                           : 0;
   const auto has_right_routes = [&](const Sample& sample) {
     const int64_t inputs = std::ssize(sample.prompt) + std::ssize(sample.reply.tokens) - 1;
     return sample.reply.tokens.empty() || std::ssize(sample.reply.routes) == inputs * width;
@@ -103,7 +101,7 @@ bool Collector::is_usable(const Group& group) const {
 }
 
 void Collector::restart(Group group) {
-  referee_.forget(group.id);
+  rewards_.forget(group.id);
   group.samples.clear();
   buffer_.unfinished.push_back(std::move(group));
   ++metrics_["rollout/restarted_groups"];
@@ -131,7 +129,7 @@ void Collector::restart_unusable_groups() {
 
 void Collector::sample_until(int64_t groups_under_way) {
   while (buffer_.under_way() < groups_under_way) {
-    Stopwatch watch(policy_.model->device());
+    Stopwatch watch(trainer_.model().device());
     const int64_t needed = groups_under_way - buffer_.under_way();
     const CollectOptions& collect = options_.collect;
     const int64_t unit = collect.over_sampling > 0 ? collect.over_sampling : options_.batch_size;
@@ -140,7 +138,8 @@ void Collector::sample_until(int64_t groups_under_way) {
     add_rows(wave, count - std::ssize(wave));
 
     SamplingOptions sampling = options_.sampling;
-    const RandomKey random = RandomKey(options_.seed).with("rollout").with(state_.step);
+    const RandomKey random =
+        RandomKey(options_.get<uint64_t>("seed")).with("rollout").with(state_.step);
     sampling.seed = (waves_ == 0 ? random : random.with(waves_)).bits();
     // Where the order in which groups end decides which are trained, they start in the data's.
     sampling.longest_first = !collect.is_dynamic() && collect.steps_ahead == 0;
@@ -161,11 +160,11 @@ void Collector::sample_until(int64_t groups_under_way) {
 
 std::vector<Group> Collector::take_buffered(int64_t count) {
   std::deque<Group>& waiting = buffer_.unfinished;
-  Hooks::Choice choice;
+  RolloutHooks::Choice choice;
   if (hooks_.choose_buffered && !waiting.empty()) {
     choice = ask_first_rank(mesh(), [&] {
                return Json(hooks_.choose_buffered({waiting.begin(), waiting.end()}, count));
-             }).get<Hooks::Choice>();
+             }).get<RolloutHooks::Choice>();
   } else {
     for (const Group& group : waiting) {
       (std::ssize(choice.first) < count ? choice.first : choice.second).push_back(group.id);
@@ -210,7 +209,7 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
   watcher.on_group = [&](int64_t prompt, std::vector<Reply> replies) {
     Group group = wave[prompt];
     extend(group, replies, state_.step);
-    referee_.submit(group);
+    rewards_.submit(group);
     own_ended.push_back(group.id);
   };
   // Each replica stops by itself, once it has its part of what is needed.
@@ -218,10 +217,10 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
   const bool stops_early = needed < std::ssize(wave);
   // Sampling on a CPU leaves no core free for rewards. And another thread's timing would decide
   // where sampling stops, so that an exact run would not repeat.
-  const bool must_repeat = stops_early && policy_.model->numerics() == ops::Numerics::kExact;
+  const bool must_repeat = stops_early && trainer_.model().numerics() == ops::Numerics::kExact;
   std::function<void()> meanwhile;
-  if (policy_.model->device().is_cuda() && !must_repeat) {
-    meanwhile = [&] { referee_.poll(); };
+  if (trainer_.model().device().is_cuda() && !must_repeat) {
+    meanwhile = [&] { rewards_.poll(); };
   }
   watcher.has_enough = [&] {
     if (!stops_early || std::ssize(own_ended) < own_need) {
@@ -231,12 +230,12 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
       return true;
     }
     if (!meanwhile) {
-      referee_.wait_for(own_ended);
+      rewards_.wait_for(own_ended);
     }
-    const auto is_kept = [&](int64_t id) { return referee_.is_known_to_be_kept(id); };
+    const auto is_kept = [&](int64_t id) { return rewards_.is_known_to_be_kept(id); };
     return std::ranges::count_if(own_ended, is_kept) >= own_need;
   };
-  Sampled sampled = sample_everywhere(policy_, prompts, sampling, watcher, meanwhile);
+  Sampled sampled = trainer_.sample(prompts, sampling, watcher, meanwhile);
 
   std::vector<bool> has_ended(wave.size());
   for (size_t index = 0; index < wave.size(); ++index) {
@@ -246,7 +245,7 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
   }
   for (const int64_t index : sampled.ended) {
     has_ended[index] = true;
-    referee_.note_submitted(wave[index].id);
+    rewards_.note_submitted(wave[index].id);
     memory_.remember(wave[index], /*keeps_tokens=*/sampling.speculation.is_on());
     buffer_.ended.push_back(std::move(wave[index]));
   }
@@ -267,14 +266,14 @@ void Collector::play(std::vector<Group> wave, const SamplingOptions& sampling) {
   });
   if (hooks_.converse) {
     metrics_["perf/prefix_cache_hit_rate"] =
-        converse(policy_, sampling, hooks_.converse, hooks_.should_stop);
+        trainer_.sample_turns(sampling, hooks_.converse, hooks_.should_stop);
   }
   std::ranges::move(wave, std::back_inserter(buffer_.playing));
 }
 
 void Collector::publish_weights() {
-  Stopwatch watch(policy_.model->device());
-  const auto weights = std::make_shared<WeightSnapshot>(*policy_.model, policy_.folder);
+  Stopwatch watch(trainer_.model().device());
+  const auto weights = trainer_.snapshot();
   ask_first_rank(mesh(), [&] {
     hooks_.publish_weights(state_.step, weights);
     return Json();
@@ -283,7 +282,7 @@ void Collector::publish_weights() {
 }
 
 void Collector::await_episodes(int64_t ended_groups) {
-  Stopwatch watch(policy_.model->device());
+  Stopwatch watch(trainer_.model().device());
   for (; std::ssize(buffer_.ended) < ended_groups && !buffer_.playing.empty();
        buffer_.playing.pop_front()) {
     auto group = ask_first_rank(mesh(), [&] {
@@ -296,7 +295,7 @@ void Collector::await_episodes(int64_t ended_groups) {
       sampled_tokens_ += std::ssize(sample.reply.tokens);
     }
     if (is_usable(group)) {
-      referee_.ensure_submitted({&buffer_.ended.emplace_back(std::move(group))});
+      rewards_.ensure_submitted({&buffer_.ended.emplace_back(std::move(group))});
     } else {
       restart(std::move(group));
     }
@@ -305,9 +304,9 @@ void Collector::await_episodes(int64_t ended_groups) {
 }
 
 void Collector::judge(int64_t count, std::vector<Group>& kept) {
-  Stopwatch watch(policy_.model->device());
+  Stopwatch watch(trainer_.model().device());
   std::string last_reason;
-  for (Verdict& verdict : referee_.await(first_of(buffer_.ended, count))) {
+  for (Verdict& verdict : rewards_.await(first_of(buffer_.ended, count))) {
     Group group = std::move(buffer_.ended.front());
     buffer_.ended.pop_front();
     for (const auto& [name, value] : verdict.counts) {
@@ -340,7 +339,7 @@ void Collector::settle_leftovers() {
     const int64_t before = buffer_.size();
     buffer_.unfinished.clear();
     for (; collect.steps_ahead == 0 && !buffer_.ended.empty(); buffer_.ended.pop_back()) {
-      referee_.forget(buffer_.ended.back().id);
+      rewards_.forget(buffer_.ended.back().id);
     }
     for (; collect.steps_ahead == 0 && !buffer_.playing.empty(); buffer_.playing.pop_back()) {
       ask_first_rank(mesh(), [&] {

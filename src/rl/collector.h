@@ -3,9 +3,8 @@
 #include "rl/buffer.h"
 #include "rl/data_order.h"
 #include "rl/options.h"
-#include "rl/policy.h"
-#include "rl/referee.h"
 #include "rl/reply_memory.h"
+#include "rl/reward_queue.h"
 
 namespace inphase {
 
@@ -14,8 +13,9 @@ namespace inphase {
 class Collector {
  public:
   /// It moves `state` past the rows that it takes, and leaves what it does not need in `buffer`.
-  Collector(Policy& policy, const RunOptions& options, const Hooks& hooks, Referee& referee,
-            DataOrder& order, RunState& state, Buffer& buffer, ReplyMemory& memory);
+  Collector(Trainer& trainer, const RunOptions& options, const RolloutHooks& hooks,
+            RewardQueue& rewards, DataOrder& order, RunState& state, Buffer& buffer,
+            ReplyMemory& memory);
 
   /// The groups, judged and in the order of their rows.
   std::vector<Group> collect();
@@ -35,12 +35,12 @@ class Collector {
   void await_episodes(int64_t ended_groups);
   void judge(int64_t count, std::vector<Group>& kept);
   void settle_leftovers();
-  const Mesh& mesh() const { return policy_.model->mesh(); }
+  const Mesh& mesh() const { return trainer_.mesh(); }
 
-  Policy& policy_;
+  Trainer& trainer_;
   const RunOptions& options_;
-  const Hooks& hooks_;
-  Referee& referee_;
+  const RolloutHooks& hooks_;
+  RewardQueue& rewards_;
   DataOrder& order_;
   RunState& state_;
   Buffer& buffer_;

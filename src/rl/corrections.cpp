@@ -30,6 +30,25 @@ Tensor mean_at(Level level, const Tensor& weights, const Sequences& sequences) {
 
 }  // namespace
 
+CorrectionOptions CorrectionOptions::read(const Options& options) {
+  const auto bounds = [&](const char* level, const char* low, const char* high) {
+    const std::map<std::string, Level> levels = {
+        {"token", Level::kToken}, {"sequence", Level::kSequence}, {"geometric", Level::kGeometric}};
+    return Bounds{options.choose(level, levels), options.number(low), options.number(high)};
+  };
+  CorrectionOptions correction = {
+      .mode = options.choose<Mode>(
+          "correction", {{"none", Mode::kNone}, {"clip", Mode::kClip}, {"mask", Mode::kMask}}),
+      .bounds = bounds("correction_level", "correction_low", "correction_high"),
+      .normalize = options.flag("correction_normalize"),
+      .veto_below = options.number("veto_below"),
+  };
+  if (options.text("reject") != "none") {
+    correction.rejection = bounds("reject", "reject_low", "reject_high");
+  }
+  return correction;
+}
+
 Correction correct(const Tensor& gap, const CorrectionOptions& options,
                    const Sequences* sequences) {
   const CorrectionOptions::Bounds& bounds = options.bounds;

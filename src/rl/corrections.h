@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/options.h"
 #include "rl/sequences.h"
 
 // Importance weights for tokens that other weights, or other arithmetic, have sampled.
@@ -11,16 +12,18 @@ struct CorrectionOptions {
 
   /// A token's weight is its own ratio, or its sequence's product or geometric mean of them.
   struct Bounds {
-    Level level = Level::kToken;
-    double low = 0;
-    double high = 2;
+    Level level{};
+    double low{};
+    double high{};
   };
 
-  Mode mode = Mode::kNone;  // what becomes of a weight outside the bounds
+  static CorrectionOptions read(const Options& options);
+
+  Mode mode{};  // what becomes of a weight outside the bounds
   Bounds bounds;
-  bool normalize = false;           // the weights get a mean of 1
+  bool normalize{};                 // the weights get a mean of 1
   std::optional<Bounds> rejection;  // tokens outside these leave the loss
-  double veto_below = 0;            // a token with a lower ratio takes its sequence out of the loss
+  double veto_below{};              // a token with a lower ratio takes its sequence out of the loss
 
   bool is_on() const { return mode != Mode::kNone || rejection || veto_below > 0; }
 

@@ -12,7 +12,7 @@ Json write_grade(const Grade& grade) {
   return {{"reward", grade.reward},
           {"removed", grade.removed},
           {"teacher_logprobs", to_bytes(grade.teacher_logprobs)},
-          {"notes", grade.notes}};
+          {"notes", grade.extras}};
 }
 
 Grade read_grade(const Json& json) {

@@ -14,10 +14,11 @@ struct Grade {
   double reward = 0;     // NaN if there is none; the sample is then left out of its group
   bool removed = false;  // it has no targets, though its reward still counts in its group
   std::vector<float> teacher_logprobs;  // none, or one for each token of the reply
-  std::string notes;                    // kept for the caller, and never read here
+  std::string extras;  // the caller's own, if they must reach another rank or a checkpoint
 };
 
-/// One sequence to train on: a whole episode, or one piece of an episode that rewrote its history.
+/// One sequence to train on: a whole episode, or one segment of an episode that rewrote its
+/// history.
 struct Sample {
   Tokens prompt;
   Reply reply;

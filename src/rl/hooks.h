@@ -34,11 +34,11 @@ struct Review {
 /// By name, float32 tensors on the host with a value for each target of some samples.
 using PerTarget = std::map<std::string, Tensor>;
 
-/// What the loop asks of its caller, who has the text. Every call comes on the caller's thread.
-struct Hooks {
+/// What sampling asks of the caller, who has the text, so that rewards and episodes can run while
+/// it goes on. Every call comes on the caller's thread.
+struct RolloutHooks {
   // On every rank:
   std::function<std::vector<Row>(const std::vector<int64_t>& indices)> rows;
-  std::function<void(int64_t step, const Metrics& metrics)> after_step;  // before its checkpoint
   std::function<bool()> should_stop;
 
   // On the first rank of the replica that sampled the group, perhaps while others are sampled:
@@ -60,23 +60,6 @@ struct Hooks {
   /// The ids of at most `count` unfinished groups to carry on, and of those that stay behind.
   using Choice = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
   std::function<Choice(const std::vector<Group>& groups, int64_t count)> choose_buffered;
-
-  std::function<Review(const std::vector<Group>& groups)> review;
-
-  /// Returns "advantages" and "returns".
-  std::function<PerTarget(const std::vector<Sample>& samples, const std::vector<double>& rewards,
-                          const PerTarget& known)>
-      advantages;
-
-  /// One update's loss, as a function of "current_log_probs" and "entropy", and its metrics.
-  std::function<std::pair<Tensor, Metrics>(const std::vector<Sample>& samples,
-                                           const std::vector<double>& rewards,
-                                           const PerTarget& known)>
-      loss;
-
-  /// Shows the step's groups, with each sample's mean advantage.
-  std::function<void(const std::vector<Group>& groups, const std::vector<double>& advantages)>
-      record;
 };
 
 }  // namespace inphase

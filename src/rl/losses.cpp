@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/device.h"
+
 namespace inphase {
 
 Tensor loss_weights(std::span<const Example> examples, LossMean mean) {
@@ -53,6 +55,13 @@ Tensor ValueLoss::operator()(const Tensor& values, const Tensor& /*entropy*/, in
   const Tensor held = (old + moved.clamp(-clip_, clip_) - part(targets_.returns)).square();
   sums_->add("train/value_clipfrac", moved.abs() > clip_, weights);
   return sums_->add("train/value_loss", at::where(held > plain, held, plain), weights);
+}
+
+GivenGradient::GivenGradient(const LossGradient& gradient, at::Device device)
+    : d_logprobs_(upload(gradient.d_logprobs.to(at::kFloat), device)) {
+  if (gradient.d_entropy) {
+    d_entropy_ = upload(gradient.d_entropy->to(at::kFloat), device);
+  }
 }
 
 Tensor GivenGradient::operator()(const Tensor& logprobs, const Tensor& entropy,

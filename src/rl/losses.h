@@ -58,11 +58,18 @@ class ValueLoss : public TokenLoss {
   MetricSums* sums_;
 };
 
-/// Stands in for a loss whose gradient is known for every target. The entropy's may be undefined.
+/// A user's loss, which sees a whole batch at once, and so is differentiated before the backward
+/// pass. The tensors are [targets], on the host.
+struct LossGradient {
+  Tensor d_logprobs;
+  std::optional<Tensor> d_entropy;
+  Metrics metrics;
+};
+
+/// Stands in for such a loss in the backward pass.
 class GivenGradient : public TokenLoss {
  public:
-  GivenGradient(Tensor d_logprobs, Tensor d_entropy)
-      : d_logprobs_(std::move(d_logprobs)), d_entropy_(std::move(d_entropy)) {}
+  GivenGradient(const LossGradient& gradient, at::Device device);
 
   Tensor operator()(const Tensor& logprobs, const Tensor& entropy, int64_t first) const override;
   bool depends_on_entropy() const override { return d_entropy_.defined(); }

@@ -6,29 +6,10 @@
 namespace inphase {
 namespace {
 
-using Kind = PolicyLossOptions::Kind;
-
-struct PolicyTerm {
-  Tensor loss;
-  Tensor is_clipped;
-};
-
 PolicyTerm policy_term(const Tensor& log_ratios, const Tensor& logprobs, const Tensor& advantages,
                        const PolicyLossOptions& options) {
-  const Tensor ratios = bounded_exp(log_ratios);
-  const Tensor held = ratios.clamp(1 - options.clip_low, 1 + options.clip_high);
-  if (options.kind == Kind::kClippedWeight) {
-    return {-held.detach() * advantages * logprobs, held != ratios};
-  }
-  const Tensor plain = -advantages * ratios;
-  const Tensor clipped = -advantages * held;
-  const Tensor is_clipped = clipped > plain;
-  Tensor loss = at::where(is_clipped, clipped, plain);
-  if (options.dual_clip) {
-    const Tensor ceiling = -*options.dual_clip * advantages;
-    loss = at::where((advantages < 0) & (loss > ceiling), ceiling, loss);
-  }
-  return {loss, is_clipped};
+  return options.algorithm->policy_term(bounded_exp(log_ratios), logprobs, advantages,
+                                        options.clipping);
 }
 
 Tensor times(const Tensor& values, const Tensor& factors) {
@@ -36,6 +17,25 @@ Tensor times(const Tensor& values, const Tensor& factors) {
 }
 
 }  // namespace
+
+PolicyLossOptions PolicyLossOptions::read(const Options& options) {
+  return {
+      .algorithm = &find_algorithm(options.text("algorithm")),
+      .clipping = {options.number("eps_clip"), options.number("eps_clip_high"),
+                   options.get_if_set<double>("eps_clip_c")},
+      .kl_coef = options.number("kl_loss_coef"),
+      .kl_estimator =
+          options.choose<KlEstimator>("kl_loss_type", {{"k1", KlEstimator::kK1},
+                                                       {"k2", KlEstimator::kK2},
+                                                       {"k3", KlEstimator::kK3},
+                                                       {"low_var_kl", KlEstimator::kLowVariance}}),
+      .unbiased_kl = options.flag("unbiased_kl"),
+      .entropy_coef = options.number("entropy_coef"),
+      .old_is_sampled = options.flag("use_rollout_logprobs"),
+      .correction = CorrectionOptions::read(options),
+      .opsm_delta = options.get_if_set<double>("opsm_delta"),
+  };
+}
 
 PolicyLoss::PolicyLoss(const PolicyTargets& targets, const Sequences& sequences,
                        const PolicyLossOptions& options, at::Device device, MetricSums& sums)
@@ -68,12 +68,12 @@ PolicyLoss::PolicyLoss(const PolicyTargets& targets, const Sequences& sequences,
     opsm_kept = (targets.advantages >= 0) | (-log_ratios <= *options.opsm_delta);
     opsm_kept_ = send(opsm_kept);
   }
-  if (options.kind == Kind::kSequenceRatio) {
+  if (options.algorithm->has_sequence_ratio) {
     const Tensor loss = policy_term(log_ratios, {}, targets.advantages, options).loss;
     const Tensor weights = times(targets.weights, correction.kept);
     run_backward((times(times(loss, correction.factors), opsm_kept) * weights).sum());
     sequence_log_ratios_ = send(log_ratios);
-    sequence_slopes_ = send(gaps.grad());
+    sequence_grads_ = send(gaps.grad());
   }
 }
 
@@ -131,7 +131,7 @@ Tensor PolicyLoss::operator()(const Tensor& logprobs, const Tensor& entropy, int
   }
   Tensor sum = sums_->add("train/loss", times(loss, correction.kept), part(targets_.weights));
   // A sequence's ratio is a constant above, and has its gradient from here.
-  return sequence_slopes_.defined() ? sum + (logprobs * part(sequence_slopes_)).sum() : sum;
+  return sequence_grads_.defined() ? sum + (logprobs * part(sequence_grads_)).sum() : sum;
 }
 
 }  // namespace inphase

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rl/algorithm.h"
 #include "rl/corrections.h"
 #include "rl/kl.h"
 #include "rl/losses.h"
@@ -7,30 +8,24 @@
 namespace inphase {
 
 struct PolicyLossOptions {
-  enum class Kind {
-    kTokenRatio,     // PPO's clipped objective
-    kSequenceRatio,  // GSPO: the same, with a sequence's geometric mean of its ratios
-    kClippedWeight,  // CISPO: the clipped ratio weighs the log-probability, so no token is dropped
-  };
+  static PolicyLossOptions read(const Options& options);
 
-  Kind kind = Kind::kTokenRatio;
-  double clip_low = 0.2;
-  double clip_high = 0.2;
-  std::optional<double> dual_clip;
-  double kl_coef = 0;
-  KlEstimator kl_estimator = KlEstimator::kLowVariance;
-  bool unbiased_kl = false;
-  double entropy_coef = 0;
-  bool old_is_sampled = false;  // ratios are to the sampler's log-probabilities
+  const Algorithm* algorithm = nullptr;
+  Clipping clipping;
+  double kl_coef{};
+  KlEstimator kl_estimator{};
+  bool unbiased_kl{};
+  double entropy_coef{};
+  bool old_is_sampled{};  // ratios are to the sampler's log-probabilities
   CorrectionOptions correction;
   std::optional<double> opsm_delta;
 
   /// Whether a token's loss depends on the present log-probabilities of its whole sequence.
-  bool looks_at_sequences() const { return kind == Kind::kSequenceRatio || opsm_delta; }
+  bool looks_at_sequences() const { return algorithm->has_sequence_ratio || opsm_delta; }
 
   /// Whether the old log-probabilities must be known before the first update's own forward pass.
   bool corrects_beforehand() const {
-    return correction.is_on() && (!correction.is_local() || kind == Kind::kSequenceRatio);
+    return correction.is_on() && (!correction.is_local() || algorithm->has_sequence_ratio);
   }
 };
 
@@ -63,7 +58,7 @@ class PolicyLoss : public TokenLoss {
   Correction correction_;
   Tensor opsm_kept_;
   Tensor sequence_log_ratios_;
-  Tensor sequence_slopes_;  // the gradient of the weighted policy term through those ratios
+  Tensor sequence_grads_;  // the gradient of the weighted policy term through those ratios
 };
 
 }  // namespace inphase

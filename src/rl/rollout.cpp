@@ -96,12 +96,11 @@ std::vector<Sample> Rollout::copy(Range samples) const {
   return copies;
 }
 
-std::vector<Example> Rollout::examples(Range samples, bool share_prompts) const {
+std::vector<Example> Rollout::examples(Range samples) const {
   std::vector<Example> result;
   for (int64_t index = samples.begin; index < samples.end(); ++index) {
     const Sample& sample = *samples_[index];
-    const bool shares =
-        share_prompts && (index == 0 || !may_route_apart(*samples_[index - 1], sample));
+    const bool shares = index == 0 || !may_route_apart(*samples_[index - 1], sample);
     Example example = {.tokens = sample.prompt,
                        .loss_mask = std::vector<uint8_t>(sample.prompt.size(), 0),
                        .shared_tokens = shares ? std::ssize(sample.prompt) : 0,

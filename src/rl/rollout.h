@@ -22,7 +22,7 @@ class Rollout {
   const std::vector<Range>& episodes() const { return episodes_; }
   const std::vector<Range>& members() const { return members_; }
 
-  /// For each episode, the mean reward of its pieces.
+  /// For each episode, the mean reward of its segments.
   std::vector<double> episode_rewards() const;
 
   /// At most `count` runs of samples, with about equally many whole episodes.
@@ -30,7 +30,7 @@ class Rollout {
 
   // Of a run of samples:
   std::vector<Sample> copy(Range samples) const;
-  std::vector<Example> examples(Range samples, bool share_prompts) const;
+  std::vector<Example> examples(Range samples) const;
   Sequences sequences(Range samples) const;
 
   /// Float64 [targets]: each target's weight in a mean over the run, where an episode counts once.

@@ -47,16 +47,16 @@ void check_prompt(const Model& model, const Prompt& prompt, size_t index,
   }
 }
 
-Batcher::Batcher(const Model& model, Decoder& decoder, Governor& governor, CacheCapacity capacity,
-                 SamplingOptions options)
+Batcher::Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner,
+                 CacheCapacity capacity, SamplingOptions options)
     : model_(model),
       decoder_(decoder),
-      governor_(governor),
+      tuner_(tuner),
       capacity_(capacity),
       options_(std::move(options)),
       scheduler_(capacity, keeps_states(model, capacity)) {
   check_speculation(model, options_);
-  governor_.judge(options_.speculation);
+  tuner_.judge(options_.speculation);
 }
 
 SamplerStats Batcher::stats() const {
@@ -94,14 +94,14 @@ bool Batcher::advance(bool only_begun) {
   const int64_t tokens = take_step(std::move(sequences), speculates);
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   if (rows <= capacity_.backup_slots && options_.speculation.batch == 0) {
-    governor_.note(rows, tokens, seconds.count());
+    tuner_.note(rows, tokens, seconds.count());
   }
   return true;
 }
 
 bool Batcher::wants_to_speculate(int64_t rows) const {
   return rows <= capacity_.backup_slots &&
-         (options_.speculation.batch > 0 || governor_.should_speculate(rows));
+         (options_.speculation.batch > 0 || tuner_.should_speculate(rows));
 }
 
 /// Returns false if the step must be planned anew.
@@ -111,7 +111,7 @@ bool Batcher::prepare_to_speculate() {
     return false;
   }
   // No plain step fills the MTP head's cache.
-  const bool needs_prefill = options_.speculation.method == Speculation::Method::kPredictor;
+  const bool needs_prefill = options_.speculation.method == Speculation::Method::kMtp;
   bool is_ready = true;
   for (Sequence* sequence : std::vector(scheduler_.running())) {
     if (needs_prefill && sequence->took_plain_steps) {
@@ -126,7 +126,7 @@ void Batcher::remember_prefixes(const std::vector<Sequence*>& sequences) {
   if (!scheduler_.keeps_prefixes()) {
     return;
   }
-  const bool predicts = options_.speculation.method == Speculation::Method::kPredictor;
+  const bool predicts = options_.speculation.method == Speculation::Method::kMtp;
   Copies states;
   for (Sequence* sequence : sequences) {
     const int64_t length = sequence->position();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sample/decoder.h"
-#include "sample/governor.h"
+#include "sample/speculation_tuner.h"
 
 namespace inphase {
 
@@ -22,7 +22,7 @@ void check_prompt(const Model& model, const Prompt& prompt, size_t index,
 class Batcher {
  public:
   /// Scheduling follows `capacity`, which the decoder's must cover.
-  Batcher(const Model& model, Decoder& decoder, Governor& governor, CacheCapacity capacity,
+  Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner, CacheCapacity capacity,
           SamplingOptions options);
 
   Scheduler& scheduler() { return scheduler_; }
@@ -44,7 +44,7 @@ class Batcher {
 
   const Model& model_;
   Decoder& decoder_;
-  Governor& governor_;
+  SpeculationTuner& tuner_;
   CacheCapacity capacity_;
   SamplingOptions options_;
   Scheduler scheduler_;

@@ -35,19 +35,19 @@ Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache
 void serve_other_samplers(const Model& model) {
   const at::NoGradGuard no_grad;
   while (model.mesh().ep.any(false)) {
-    for (const Mixture* mixture : model.mixtures()) {
-      mixture->serve_other_ranks();
+    for (const Moe* moe : model.moe_layers()) {
+      moe->serve_other_ranks();
     }
   }
 }
 
-void feed_predictor(const Model& model, const Cache& cache, const ops::Batch& batch,
-                    const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest) {
-  const Predictor& predictor = *model.predictor();
+void feed_mtp_head(const Model& model, const Cache& cache, const ops::Batch& batch,
+                   const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest) {
+  const MtpHead& mtp_head = *model.mtp_head();
   const Tensor output =
-      predictor.forward(hidden, model.embedding().embed(next_tokens), batch, &cache);
-  predictor.latest_outputs(cache).index_copy_(0, latest.slots.to(at::kLong),
-                                              output.index_select(0, latest.rows));
+      mtp_head.forward(hidden, model.embedding().embed(next_tokens), batch, &cache);
+  mtp_head.latest_outputs(cache).index_copy_(0, latest.slots.to(at::kLong),
+                                             output.index_select(0, latest.rows));
 }
 
 }  // namespace inphase

@@ -26,7 +26,7 @@ struct LatestRows {
 };
 
 /// Lets the MTP head cache the batch's rows, and keeps its output at each sequence's latest.
-void feed_predictor(const Model& model, const Cache& cache, const ops::Batch& batch,
-                    const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest);
+void feed_mtp_head(const Model& model, const Cache& cache, const ops::Batch& batch,
+                   const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest);
 
 }  // namespace inphase

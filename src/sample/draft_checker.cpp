@@ -28,19 +28,19 @@ DraftChecker::DraftChecker(const Model& model, Cache& cache, const DraftVocabula
 }
 
 void DraftChecker::guess(const Buffer& buffer) const {
-  const Predictor& predictor = *model_.predictor();
+  const MtpHead& mtp_head = *model_.mtp_head();
   const Tensor tokens = buffer.tokens();
   const auto column = [&](const Tensor& rows, int64_t index) {
     return rows.unflatten(0, tokens.sizes()).select(1, index).contiguous();
   };
   ops::Batch batch = {.slots = column(buffer.inputs.slots, 0),
                       .page_table = column(buffer.inputs.page_table, 0)};
-  Tensor hidden = predictor.latest_outputs(cache_).index_select(0, batch.slots);
+  Tensor hidden = mtp_head.latest_outputs(cache_).index_select(0, batch.slots);
   for (int64_t ahead = 1; ahead < tokens.size(1); ++ahead) {
     if (ahead > 1) {
       // Kernels read these early, so an ordinary launch, such as the embedding, must lie between.
       batch.positions = column(buffer.inputs.positions, ahead - 2);
-      hidden = predictor.forward(hidden, model_.embedding().embed(batch.tokens), batch, &cache_);
+      hidden = mtp_head.forward(hidden, model_.embedding().embed(batch.tokens), batch, &cache_);
     }
     Tensor given = tokens.select(1, ahead);
     batch.tokens = at::where(given == kLeftToHead, vocabulary_.likeliest(hidden), given);
@@ -70,14 +70,14 @@ void DraftChecker::verify(const Buffer& buffer, const RowDistributions& distribu
   }
   if (predicts) {
     const Tensor first_rows = at::arange(0, tokens.numel(), drafts.width, right.options());
-    feed_predictor(model_, cache_, batch, hidden, drawn[0],
-                   {inputs.slots.view_as(tokens).select(1, 0), first_rows + right});
+    feed_mtp_head(model_, cache_, batch, hidden, drawn[0],
+                  {inputs.slots.view_as(tokens).select(1, 0), first_rows + right});
   }
 }
 
 Tensor DraftChecker::check(const std::vector<Sequence*>& sequences,
                            const std::vector<Tokens>& drafts, const SamplingOptions& options) {
-  const bool predicts = options.speculation.method == Speculation::Method::kPredictor;
+  const bool predicts = options.speculation.method == Speculation::Method::kMtp;
   // Two widths keep the graphs few.
   const bool has_guesses = !std::ranges::all_of(drafts, &Tokens::empty);
   const int64_t width =

@@ -46,12 +46,12 @@ Tokens look_up_draft(const Sequence& sequence, int64_t count, bool has_head) {
 void predict_drafts(const Model& model, const Cache& cache, const DraftVocabulary& vocabulary,
                     const std::vector<Sequence*>& sequences, std::vector<Tokens>& drafts) {
   const at::Device device = model.device();
-  const Predictor& predictor = *model.predictor();
+  const MtpHead& mtp_head = *model.mtp_head();
   std::vector<int64_t> active(sequences.size());
   std::iota(active.begin(), active.end(), 0);
   std::vector<int64_t> slots(sequences.size());
   std::ranges::transform(sequences, slots.begin(), &Sequence::slot);
-  const Tensor hidden = predictor.latest_outputs(cache).index_select(0, upload(slots, device));
+  const Tensor hidden = mtp_head.latest_outputs(cache).index_select(0, upload(slots, device));
 
   for (int64_t depth = 0;; ++depth) {
     std::erase_if(active, [&](int64_t index) { return std::ssize(drafts[index]) <= depth; });
@@ -68,7 +68,7 @@ void predict_drafts(const Model& model, const Cache& cache, const DraftVocabular
             span_of(sequence, {&drafts[index][depth - 1], 1}, sequence.position() + depth - 1));
       }
       const ops::Batch batch = model.make_batch(spans);
-      x = predictor.forward(x, model.embedding().embed(batch.tokens), batch, &cache);
+      x = mtp_head.forward(x, model.embedding().embed(batch.tokens), batch, &cache);
       hidden.index_copy_(0, rows, x);
     }
     const Tensor likeliest = vocabulary.likeliest(x).cpu();

@@ -7,7 +7,7 @@ namespace inphase {
 
 int64_t padded_batch(int64_t sequences, const Model& model) {
   if (model.numerics() == ops::Numerics::kExact) {
-    sequences = std::max<int64_t>(sequences, 8);  // below, cuBLASLt's unsplit products are slow
+    sequences = std::max<int64_t>(sequences, 8);  // below, cuBLASLt's unsplit GEMMs are slow
   }
   if (sequences <= 16) {
     return static_cast<int64_t>(std::bit_ceil<uint64_t>(sequences));

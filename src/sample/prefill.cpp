@@ -42,13 +42,13 @@ class Pass {
       keep_new_routes();
     }
     score_prompts(hidden);
-    if (options.speculation.method == Speculation::Method::kPredictor) {
+    if (options.speculation.method == Speculation::Method::kMtp) {
       const std::vector<int32_t>& edges = batch_.segments.boundaries;
       std::vector<int64_t> last_rows(pieces_.size());
       std::transform(edges.begin() + 1, edges.end(), last_rows.begin(),
                      [](int32_t end) { return end - 1; });
-      feed_predictor(model_, cache_, batch_, hidden, upload(next_tokens_, model_.device()),
-                     {batch_.slots, upload(last_rows, model_.device())});
+      feed_mtp_head(model_, cache_, batch_, hidden, upload(next_tokens_, model_.device()),
+                    {batch_.slots, upload(last_rows, model_.device())});
     }
   }
 

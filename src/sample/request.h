@@ -57,7 +57,7 @@ struct Answer {
 };
 
 struct Speculation {
-  enum class Method { kNone, kLookup, kPredictor };
+  enum class Method { kNone, kLookup, kMtp };
 
   Method method = Method::kNone;
   int64_t draft_tokens = 3;

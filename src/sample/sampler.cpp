@@ -76,7 +76,7 @@ std::unique_ptr<Batcher> Sampler::open(const Planner& plan, const SamplingOption
     decoder_ = std::make_unique<Decoder>(model_, capacity);
   }
   // Scheduling follows the plan, not a larger cache left by an earlier call, so that it repeats.
-  return std::make_unique<Batcher>(model_, *decoder_, governor_, capacity, options);
+  return std::make_unique<Batcher>(model_, *decoder_, tuner_, capacity, options);
 }
 
 std::unique_ptr<Batcher> Sampler::open_for_turns(int64_t length, int64_t episodes,

@@ -51,7 +51,7 @@ class Sampler {
 
   const Model& model_;
   std::unique_ptr<Decoder> decoder_;
-  Governor governor_;
+  SpeculationTuner tuner_;
   SamplerStats stats_;
   int64_t turn_length_ = 0;  // the most that room was asked for, which later episodes will need too
 };

@@ -25,7 +25,7 @@ Service::Service(const Model& model, int64_t context, const SamplingOptions& opt
     : model_(model),
       context_(context),
       decoder_(model, capacity_for(model, context, options)),
-      batcher_(model, decoder_, governor_, decoder_.capacity(), options) {}
+      batcher_(model, decoder_, tuner_, decoder_.capacity(), options) {}
 
 int64_t Service::submit(Prompt prompt, const SamplingOptions& options) {
   options.distribution.validate();

@@ -41,7 +41,7 @@ class Service {
   const Model& model_;
   int64_t context_;
   Decoder decoder_;
-  Governor governor_;
+  SpeculationTuner tuner_;
   Batcher batcher_;
   std::map<int64_t, int64_t> reported_;  // tokens, for each request
 };

@@ -30,7 +30,7 @@ std::vector<Tokens> plan_drafts(const std::vector<Sequence*>& sequences, Method 
     if (counted.insert(own->job).second) {
       count_ngrams(*own->job);
     }
-    return look_up_draft(*own, room_for_draft(*own, wanted), method == Method::kPredictor);
+    return look_up_draft(*own, room_for_draft(*own, wanted), method == Method::kMtp);
   });
   return drafts;
 }
@@ -139,11 +139,11 @@ class Round {
   }
 
   /// What it caches for rows after a wrong guess is written over before anything looks at it.
-  void inform_predictor() const {
+  void inform_mtp_head() const {
     const Tensor next_tokens =
         batch_.tokens.roll(-1).index_copy_(0, upload(drawn_rows_, model_.device()), results_[0]);
-    feed_predictor(model_, cache_, batch_, hidden_, next_tokens,
-                   {batch_.slots, upload(last_right_rows_, model_.device())});
+    feed_mtp_head(model_, cache_, batch_, hidden_, next_tokens,
+                  {batch_.slots, upload(last_right_rows_, model_.device())});
   }
 
  private:
@@ -169,7 +169,7 @@ void check_speculation(const Model& model, const SamplingOptions& options) {
     return;
   }
   const Mesh& mesh = model.mesh();
-  require(speculation.method != Method::kPredictor || model.predictor() != nullptr,
+  require(speculation.method != Method::kMtp || model.mtp_head() != nullptr,
           "the model was loaded without its MTP head");
   require(mesh.tp.size() * mesh.pp.size() * mesh.ep.size() == 1,
           "--speculate does not go with --tp, --pp or --ep");
@@ -182,7 +182,7 @@ int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
                   bool with_drafts) {
   sort_by_distribution(sequences);
   const Method method = options.speculation.method;
-  if (method == Method::kPredictor) {
+  if (method == Method::kMtp) {
     decoder.draft_vocabulary().follow(sequences);
   }
   if (DraftChecker* checker = decoder.draft_checker()) {
@@ -190,14 +190,14 @@ int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
   }
   std::vector<Tokens> drafts =
       plan_drafts(sequences, method, with_drafts ? options.speculation.draft_tokens : 0);
-  if (method == Method::kPredictor) {
+  if (method == Method::kMtp) {
     predict_drafts(model, decoder.cache(), decoder.draft_vocabulary(), sequences, drafts);
   }
   Round round(model, decoder, std::move(sequences), std::move(drafts));
   round.verify();
   const int64_t tokens = round.accept(scheduler);
-  if (method == Method::kPredictor) {
-    round.inform_predictor();
+  if (method == Method::kMtp) {
+    round.inform_mtp_head();
   }
   return tokens;
 }

@@ -17,7 +17,7 @@ class Diverged : public std::runtime_error {
 /// sequences of the last two steps. All ranks make the same calls.
 class DivergenceCheck {
  public:
-  DivergenceCheck(Model& model, float temperature, bool supervised)
+  DivergenceCheck(const Model& model, float temperature, bool supervised)
       : model_(model), temperature_(temperature), supervised_(supervised) {}
 
   /// With a step's examples, before its updates. The first call measures the starting point.
@@ -39,7 +39,7 @@ class DivergenceCheck {
   double loss_on(const std::vector<Example>& probe) const;
   double largest_weight() const;
 
-  Model& model_;
+  const Model& model_;
   float temperature_;
   bool supervised_;
   int64_t spike_checks_ = 0;  // in a row

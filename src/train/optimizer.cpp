@@ -44,9 +44,9 @@ double Optimizer::gradient_norm() {
   for (const Entry& entry : entries_) {
     for (size_t index = 0; index < entry.parameter->spec().sections.size(); ++index) {
       const SectionRef ref = {entry.parameter, index};
-      for (const OwnedPiece& piece :
-           ref.is_first_holder() ? ref.pieces() : std::vector<OwnedPiece>()) {
-        grads.push_back(piece.in_owned.of(entry.parameter->owned_grad()).contiguous());
+      for (const OwnedShard& shard :
+           ref.is_first_holder() ? ref.shards() : std::vector<OwnedShard>()) {
+        grads.push_back(shard.in_owned.of(entry.parameter->owned_grad()).contiguous());
       }
     }
   }

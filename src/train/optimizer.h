@@ -8,15 +8,15 @@ namespace inphase {
 struct OptimizerOptions {
   enum class Kind { kAdamW, kSgd };
 
-  Kind kind = Kind::kAdamW;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 0;  // spares norms, biases and the other vectors
-  double clip_grad = 0;     // the greatest norm of the whole gradient; 0 is off
+  Kind kind{};
+  double beta1{};
+  double beta2{};
+  double eps{};
+  double weight_decay{};  // spares norms, biases and the other vectors
+  double clip_grad{};     // the greatest norm of the whole gradient; 0 is off
   at::ScalarType moment_dtype = at::kFloat;
-  uint64_t seed = 0;
-  bool on_host = false;  // where a GPU's moments live
+  uint64_t seed{};
+  bool on_host{};  // where a GPU's moments live
 };
 
 struct UpdateReport {
@@ -61,10 +61,10 @@ class Optimizer {
 struct Schedule {
   enum class Kind { kConstant, kLinear, kCosine };
 
-  Kind kind = Kind::kConstant;
-  double lr = 1e-6;
-  double min_lr = 0;
-  int64_t warmup_steps = 0;
+  Kind kind{};
+  double lr{};
+  double min_lr{};
+  int64_t warmup_steps{};
 
   double rate(int64_t steps_done, int64_t steps) const;
 };

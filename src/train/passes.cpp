@@ -1,8 +1,7 @@
 #include "train/passes.h"
 
 #include "core/autograd.h"
-#include "train/prediction_loss.h"
-#include "train/reduction.h"
+#include "train/mtp_loss.h"
 
 namespace inphase {
 namespace {
@@ -24,13 +23,14 @@ struct InFlight {
 /// One pipeline stage's forward and backward passes over a step. Both take microbatches in order.
 class Stage {
  public:
-  Stage(Model& model, ops::Distribution distribution, const TokenLoss& loss, Recompute recompute)
+  Stage(Model& model, ops::Distribution distribution, const TokenLoss& loss, Recompute recompute,
+        GradientReduction& reduction)
       : model_(model),
         pp_(model.mesh().pp),
         distribution_(distribution),
         loss_(loss),
         budget_(model, recompute),
-        reduction_(model),
+        reduction_(reduction),
         transient_bytes_(GradientReduction::transient_bytes(model)) {}
 
   /// The most microbatches that are ever in flight.
@@ -81,7 +81,7 @@ class Stage {
 
   void finish() {
     finish_sending();
-    reduction_.finish();
+    reduction_.finish_bucket();
   }
 
  private:
@@ -90,9 +90,9 @@ class Stage {
     const Microbatch& microbatch = *pass.microbatch;
     const Tensor input = as_leaf(pass.output);
     const Tensor hidden = model_.head_input(input, microbatch.batch);
-    if (microbatch.prediction_loss.defined()) {
-      train_predictor(model_, microbatch, hidden);
-      reduction_.report_ready(model_.predictor()->unit(), is_last);
+    if (microbatch.mtp_loss.defined()) {
+      train_mtp_head(model_, microbatch, hidden);
+      reduction_.report_ready(model_.mtp_head()->unit(), is_last);
     }
     const Tensor x = microbatch.select_target_rows(hidden);
     if (const ValueHead* head = model_.value_head()) {
@@ -137,7 +137,7 @@ class Stage {
   ops::Distribution distribution_;
   const TokenLoss& loss_;
   ActivationBudget budget_;
-  GradientReduction reduction_;
+  GradientReduction& reduction_;
   int64_t transient_bytes_;
   std::deque<InFlight> in_flight_;
   Pending sending_back_;
@@ -145,6 +145,13 @@ class Stage {
 };
 
 }  // namespace
+
+void gather_scores(const Mesh& mesh, const Tensor& values) {
+  if (values.numel() > 0) {
+    mesh.replicas.named("scores").all_reduce(values);
+    mesh.pp.named("scores").all_reduce(values);
+  }
+}
 
 Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution) {
@@ -166,17 +173,15 @@ Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
       own.copy_(model.head().score(x, microbatch.targets, distribution));
     }
   }
-  if (count > 0) {
-    model.mesh().replicas.named("scores").all_reduce(all);
-    model.mesh().pp.named("scores").all_reduce(all);
-  }
+  gather_scores(model.mesh(), all);
   return {all[0], all[1]};
 }
 
 double accumulate_gradients(Model& model, const std::vector<Microbatch>& microbatches,
                             ops::Distribution distribution, const TokenLoss& loss,
-                            Recompute recompute) {
+                            Recompute recompute, GradientReduction& reduction) {
   const at::AutoGradMode grad_mode(true);
+  reduction.begin_passes();
   // The gradients take their memory first, so that the budget sees what is left.
   for (Parameter& parameter : model.parameters()) {
     if (!parameter.is_frozen()) {
@@ -184,7 +189,7 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
     }
   }
   // One forward and one backward pass take turns, once the pipeline is full.
-  Stage stage(model, distribution, loss, recompute);
+  Stage stage(model, distribution, loss, recompute, reduction);
   const int64_t count = std::ssize(microbatches);
   for (int64_t started = 0, finished = 0; finished < count; ++finished) {
     for (; started < std::min(finished + stage.depth(), count); ++started) {

@@ -2,6 +2,7 @@
 
 #include "train/activation_budget.h"
 #include "train/packing.h"
+#include "train/reduction.h"
 
 namespace inphase {
 
@@ -11,14 +12,17 @@ struct Scores {
   Tensor entropy;
 };
 
+/// Completes values for all targets, of which each rank has filled in its own and left zeros.
+void gather_scores(const Mesh& mesh, const Tensor& values);
+
 /// Of all ranks' targets, on every rank.
 Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution);
 
-/// Leaves the gradient of the loss, over all ranks' microbatches, in each parameter's `owned_grad`.
-/// The loss sees step-wide target numbers. Returns the share of blocks that were recomputed.
+/// Adds the loss's gradient to the parameters'. It is whole once `reduction` has finished. The loss
+/// sees targets numbered over all ranks' microbatches. Returns the share of recomputed blocks.
 double accumulate_gradients(Model& model, const std::vector<Microbatch>& microbatches,
                             ops::Distribution distribution, const TokenLoss& loss,
-                            Recompute recompute);
+                            Recompute recompute, GradientReduction& reduction);
 
 }  // namespace inphase

@@ -39,7 +39,7 @@ int64_t GradientReduction::transient_bytes(Model& model) {
     }
     largest_block = std::max(largest_block, bytes);
   }
-  // A block is at work while the bucket before it, which may be a token table, is on its way.
+  // A block is at work while the bucket before it, which may be the embedding, is on its way.
   return largest_block + std::max(largest_alone, largest_block);
 }
 
@@ -122,7 +122,7 @@ void GradientReduction::sum_small_parameters() {
 }
 
 void GradientReduction::sum_copies_over_tp() {
-  // Where TP's ranks hold several different pieces, each has its own slot in the sum.
+  // Where TP's ranks hold several different shards, each has its own slot in the sum.
   Tensors slots;
   Tensors own_slots;
   Tensors grads;
@@ -132,8 +132,8 @@ void GradientReduction::sum_copies_over_tp() {
     if (ref.parameter->is_frozen() || !split.summed || holders == 1) {
       continue;
     }
-    for (const OwnedPiece& piece : ref.pieces()) {
-      const Tensor& grad = grads.emplace_back(piece.in_owned.of(ref.parameter->owned_grad()));
+    for (const OwnedShard& shard : ref.shards()) {
+      const Tensor& grad = grads.emplace_back(shard.in_owned.of(ref.parameter->owned_grad()));
       slots.push_back(at::zeros({mesh_.tp.size() / holders, grad.numel()}, grad.options()));
       own_slots.push_back(slots.back()[mesh_.tp.rank() / holders].view(grad.sizes()).copy_(grad));
     }

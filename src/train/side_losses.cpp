@@ -8,19 +8,19 @@ SideLosses::SideLosses(const Model& model, std::vector<Microbatch>& microbatches
   if (tuning.needs_expert_load()) {
     count_load(microbatches);
   }
-  Tensor slopes;
+  Tensor balance_grads;
   if (tuning.balance_loss_coef > 0) {
-    slopes = (balance_weights() * tuning.balance_loss_coef / step_rows_).to(at::kFloat);
+    balance_grads = (balance_weights() * tuning.balance_loss_coef / step_rows_).to(at::kFloat);
   }
   if (tuning.indexer_loss_coef > 0) {
     index_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
   }
-  if (tuning.predictor_loss_coef > 0) {
-    prediction_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
+  if (tuning.mtp_loss_coef > 0) {
+    mtp_loss_ = at::zeros({1}, model.options().dtype(at::kFloat));
   }
   for (Microbatch& microbatch : microbatches) {
-    microbatch.prediction_loss = prediction_loss_;
-    microbatch.batch.routing.balance_slopes = slopes;
+    microbatch.mtp_loss = mtp_loss_;
+    microbatch.batch.routing.balance_grads = balance_grads;
     microbatch.batch.index_loss = index_loss_;
   }
 }
@@ -59,8 +59,8 @@ std::map<std::string, double> SideLosses::report() const {
         ((balance_weights() * load_.select(1, 1)).sum() / step_rows_).item<double>();
     metrics["train/expert_load_max"] = relative_load().max().item<double>();
   }
-  for (const auto& [name, own] : {std::pair("train/indexer_loss", index_loss_),
-                                  std::pair("train/mtp_loss", prediction_loss_)}) {
+  for (const auto& [name, own] :
+       {std::pair("train/indexer_loss", index_loss_), std::pair("train/mtp_loss", mtp_loss_)}) {
     if (own.defined()) {
       const Tensor sum = own.clone();
       model_.mesh().world.all_reduce(sum);
@@ -70,10 +70,10 @@ std::map<std::string, double> SideLosses::report() const {
   return metrics;
 }
 
-void SideLosses::update_selection_biases() const {
-  if (const double rate = model_.tuning().selection_bias_rate; rate > 0) {
-    for (const Mixture* mixture : model_.mixtures()) {
-      mixture->router().update_bias(load_, rate);
+void update_selection_biases(const Model& model, const Tensor& load) {
+  if (const double rate = model.tuning().selection_bias_rate; rate > 0) {
+    for (const Moe* moe : model.moe_layers()) {
+      moe->router().update_bias(load, rate);
     }
   }
 }

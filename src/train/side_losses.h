@@ -4,8 +4,8 @@
 
 namespace inphase {
 
-/// The losses that layers add to a step: the routers' balance, the indexers', and the MTP head's.
-/// Each is a mean over the whole step, so no layout changes it.
+/// The losses that layers add to a batch: the routers' balance, the indexers', and the MTP head's.
+/// Each is a mean over all ranks' rows, so no layout changes it.
 class SideLosses {
  public:
   /// Prepares the microbatches for them. Counting the experts' load takes a forward pass.
@@ -15,8 +15,8 @@ class SideLosses {
   /// of their metrics.
   std::map<std::string, double> report() const;
 
-  /// After an update, if the run asks for it.
-  void update_selection_biases() const;
+  /// The experts' load, as `Router::add_load` fills it. Undefined unless the tuning needs it.
+  const Tensor& load() const { return load_; }
 
  private:
   void count_load(const std::vector<Microbatch>& microbatches);
@@ -29,9 +29,12 @@ class SideLosses {
 
   const Model& model_;
   int64_t step_rows_;
-  Tensor load_;  // of all ranks and layers, as `Router::add_load` fills it
+  Tensor load_;  // of all ranks and layers
   Tensor index_loss_;
-  Tensor prediction_loss_;
+  Tensor mtp_loss_;
 };
+
+/// Moves the routers' biases towards an even load, if the tuning asks for it.
+void update_selection_biases(const Model& model, const Tensor& load);
 
 }  // namespace inphase

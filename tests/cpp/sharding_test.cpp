@@ -35,7 +35,7 @@ void count_what_it_saves(Model& part, std::map<std::string, Tensor>& counters) {
   for (const SectionRef& ref : sections_of(part.parameters())) {
     const Tensor& uses =
         places.emplace(ref.parameter, at::zeros(ref.parameter->owned_shape())).first->second;
-    for (const OwnedPiece& piece : ref.pieces()) {
+    for (const OwnedShard& piece : ref.shards()) {
       EXPECT_EQ(piece.in_whole.area(), piece.in_owned.area()) << ref.section().name;
       EXPECT_EQ(piece.in_owned.of(uses).add_(1).max().item<float>(), 1) << ref.section().name;
       piece.in_whole.of(counters.at(ref.section().name)).add_(ref.is_first_holder() ? 1 : 0);

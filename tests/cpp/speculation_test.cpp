@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
 #include "sample/drafts.h"
-#include "sample/governor.h"
 #include "sample/scheduler.h"
+#include "sample/speculation_tuner.h"
 
 namespace inphase {
 namespace {
@@ -57,39 +57,39 @@ TEST(Drafts, OverruleTheHeadOnlyAfterALongMatch) {
 }
 
 /// Speculation gives two tokens a step, in a time that grows with the batch.
-int64_t speculative_steps(Governor& governor, int64_t rows, int64_t steps) {
+int64_t speculative_steps(SpeculationTuner& tuner, int64_t rows, int64_t steps) {
   int64_t count = 0;
   for (int64_t step = 0; step < steps; ++step) {
-    const bool speculates = governor.should_speculate(rows);
-    governor.note(rows, speculates ? 2 * rows : rows,
-                  speculates ? 1 + static_cast<double>(rows) / 10 : 1);
+    const bool speculates = tuner.should_speculate(rows);
+    tuner.note(rows, speculates ? 2 * rows : rows,
+               speculates ? 1 + static_cast<double>(rows) / 10 : 1);
     count += speculates ? 1 : 0;
   }
   return count;
 }
 
-TEST(Governor, KeepsToTheFasterKindAtEachSizeAndTriesAgainLater) {
-  Governor governor;
-  EXPECT_EQ(speculative_steps(governor, 4, 1000), 1000 - Governor::kTrialSteps);
-  EXPECT_EQ(speculative_steps(governor, 32, 1000), Governor::kTrialSteps);
-  EXPECT_EQ(speculative_steps(governor, 32, Governor::kPeriod), Governor::kTrialSteps);
-  EXPECT_FALSE(governor.should_speculate(32));
-  governor.judge({.method = Speculation::Method::kLookup});
-  EXPECT_TRUE(governor.should_speculate(32));
+TEST(SpeculationTuner, KeepsToTheFasterKindAtEachSizeAndTriesAgainLater) {
+  SpeculationTuner tuner;
+  EXPECT_EQ(speculative_steps(tuner, 4, 1000), 1000 - SpeculationTuner::kTrialSteps);
+  EXPECT_EQ(speculative_steps(tuner, 32, 1000), SpeculationTuner::kTrialSteps);
+  EXPECT_EQ(speculative_steps(tuner, 32, SpeculationTuner::kPeriod), SpeculationTuner::kTrialSteps);
+  EXPECT_FALSE(tuner.should_speculate(32));
+  tuner.judge({.method = Speculation::Method::kLookup});
+  EXPECT_TRUE(tuner.should_speculate(32));
 }
 
-TEST(Governor, IsNotMisledByCapturesAndStopsOnceGuessesFail) {
-  Governor governor;
-  for (int64_t step = 0; step < 2 * Governor::kTrialSteps; ++step) {
-    const bool speculates = governor.should_speculate(1);
+TEST(SpeculationTuner, IsNotMisledByCapturesAndStopsOnceGuessesFail) {
+  SpeculationTuner tuner;
+  for (int64_t step = 0; step < 2 * SpeculationTuner::kTrialSteps; ++step) {
+    const bool speculates = tuner.should_speculate(1);
     const double seconds = speculates ? 1.5 : 1;
-    governor.note(1, speculates ? 2 : 1, step == 0 || step == 5 ? 100 : seconds);
+    tuner.note(1, speculates ? 2 : 1, step == 0 || step == 5 ? 100 : seconds);
   }
   int64_t failures = 0;
-  for (; governor.should_speculate(1); ++failures) {
-    governor.note(1, 1, 1.5);
+  for (; tuner.should_speculate(1); ++failures) {
+    tuner.note(1, 1, 1.5);
   }
-  EXPECT_EQ(failures, Governor::kTrialSteps);
+  EXPECT_EQ(failures, SpeculationTuner::kTrialSteps);
 }
 
 }  // namespace

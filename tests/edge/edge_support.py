@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from inphase.data import prompt_set, target_set
-from inphase.encoder import Encoder
+from inphase.config.schema import parse_values, with_defaults
+from inphase.config.text_options import TextOptions
+from inphase.data.dataset import prompt_set, target_set
+from inphase.data.encoder import Encoder
 from inphase.files import read_records
-from inphase.schema import parse_values, with_defaults
-from inphase.source import ModelSource
-from inphase.text_options import TextOptions
+from inphase.hf.source import ModelSource
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ROOT = Path(__file__).parents[2]

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 
 import pytest
 from edge_support import ROOT, run_python
@@ -8,14 +9,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 DEMO = ROOT / "examples" / "demo.py"
 
 
-def test_the_demo_learns_and_transformers_agrees(tmp_path):
-    out = tmp_path / "demo"
-    out.mkdir()
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    out = tmp_path_factory.mktemp("checkout") / "runs/demo"
+    out.mkdir(parents=True)
     for left_by_an_earlier_demo in (".demo", "grpo"):
         (out / left_by_an_earlier_demo).touch()
     result = run_python(DEMO, "--out", out, timeout=600)
     assert result.returncode == 0, result.stderr
-    before, after = map(float, re.findall(r"accuracy \w+ GRPO: +([\d.]+)%", result.stdout))
+    return out, *map(float, re.findall(r"accuracy \w+ GRPO: +([\d.]+)%", result.stdout))
+
+
+def test_the_demo_learns_and_transformers_agrees(demo, tmp_path):
+    out, before, after = demo
     assert after > max(before + 30, 80)
 
     model, report = AutoModelForCausalLM.from_pretrained(
@@ -35,6 +41,27 @@ def test_the_demo_learns_and_transformers_agrees(tmp_path):
     plot = run_python(ROOT / "examples" / "plot_metrics.py", out / "grpo", tmp_path / "curve.svg")
     assert plot.returncode == 0, plot.stderr
     assert "held out" in (tmp_path / "curve.svg").read_text()
+
+
+def test_grpo_from_scratch_learns_its_task(demo, cli, tmp_path):
+    out, before, _ = demo
+    example = ROOT / "examples/grpo.py"
+    assert len(example.read_text().splitlines()) < 60
+    runpy.run_path(example)["main"](out / "sft/model", out / "practice.jsonl", tmp_path / "own")
+    _, printed, _ = cli("eval", model=tmp_path / "own", data=out / "held_out.jsonl", reward="exact")
+    assert 100 * json.loads(printed)["reward"] > max(before + 30, 80)
+
+
+def test_so_does_the_notebook(demo, monkeypatch):
+    (examples := demo[0].parents[1] / "examples").mkdir()
+    monkeypatch.chdir(examples)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = {}
+    for cell in json.loads((ROOT / "examples/grpo.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    (curve,) = names["plt"].gca().lines
+    assert curve.get_ydata()[-5:].mean() > max(curve.get_ydata()[0] + 0.3, 0.7)
 
 
 def test_the_demo_deletes_nothing_of_the_users(tmp_path):

@@ -13,8 +13,10 @@ from edge_support import (
     write_model_files,
     write_rows,
 )
-from inphase import _engine, data, dry_run
+from inphase import _engine
 from inphase.cli import main
+from inphase.data import dataset as data
+from inphase.training import dry_run
 
 
 @pytest.fixture

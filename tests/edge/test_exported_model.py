@@ -93,7 +93,9 @@ def test_a_bfloat16_run_exports_the_model_that_it_evaluated(sft, in_bfloat16, cl
     options = {"model": in_bfloat16, "dtype": "bfloat16", "steps": 20, "lr": lr}
     steps = inphase.train(**sft | options, eval_data=sft["data"])
     exported = {"model": sft["out"] / "model", "dtype": "bfloat16", "device": "cpu"}
-    assert json.loads(cli("eval", **exported, data=sft["data"])[1])["loss"] == steps[-1]["eval/sums"]
+    assert (
+        json.loads(cli("eval", **exported, data=sft["data"])[1])["loss"] == steps[-1]["eval/sums"]
+    )
 
 
 def test_a_template_that_cannot_teach_stopping_is_named(sft, cli, tmp_path):
@@ -140,7 +142,7 @@ def test_so_does_one_from_a_checkpoint_that_lists_no_stop_tokens(sft, copy, cli,
     edit(copy / "tokenizer_config.json", eos_token="<|endoftext|>")
     inphase.train(**sft | {"model": copy}, stop_token_ids=[7])
     drop_checksums(folder := sft["out"] / "checkpoints/step-000002")
-    notes = json.loads(_engine.read_checkpoint(str(folder)).notes)
+    notes = json.loads(_engine.read_checkpoint(str(folder)).metadata)
     del notes["stop_tokens"]
     edit(folder / "state.json", notes=json.dumps(notes))
     assert cli("export", folder, out=tmp_path / "export")[0] == 0

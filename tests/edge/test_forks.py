@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from inphase.forks import fork_count, map_on_forks
+from inphase.data.forks import fork_count, map_on_forks
 
 
 def children():
@@ -107,7 +107,7 @@ def test_closing_ends_forks_that_are_still_at_work():
 def test_a_fork_runs_none_of_the_programs_endings_and_dies_with_it():
     program = """
 import atexit, os, signal
-from inphase.forks import map_on_forks
+from inphase.data.forks import map_on_forks
 parent = os.getpid()
 atexit.register(print, "at exit")
 print("buffered")

@@ -6,8 +6,9 @@ from decimal import Decimal
 import inphase
 import pytest
 from edge_support import CHATML, read_replies, write_rows
-from inphase import InputError, Sample, graders
-from inphase.graders.final_answer import opens_thought
+from inphase import InputError, Sample
+from inphase.rewards import graders
+from inphase.rewards.graders.final_answer import opens_thought
 
 NAMES = [prefix + name for name in graders.GRADERS for prefix in ("", "boxed_")]
 MATHS = ["math", "boxed_math", "slime-math", "boxed_slime-math"]

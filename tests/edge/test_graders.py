@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from edge_support import needs_math_verify
-from inphase import InputError, Sample, graders
+from inphase import InputError, Sample
+from inphase.rewards import graders
 
 
 def score(name, response, label, **metadata):

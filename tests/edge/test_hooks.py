@@ -73,6 +73,36 @@ def test_a_loss_over_log_probabilities_and_entropy(assert_alike, options):
     assert 5 < steps[0]["train/mine"] < 6
 
 
+def test_a_loss_hook_serves_sft_too(job, capsys):
+    def doubled(args, batch, logits, reducer):
+        assert batch["response_lengths"] == [len(row) for row in logits.log_probs] == [3] * 4
+        return -2 * reducer(torch.cat(logits.log_probs)), {"rows": len(batch["tokens"])}
+
+    job |= {"algorithm": "sft", "optimizer": "sgd", "clip_grad": 0, "weight_decay": 0, "lr": 0.1}
+    hooked = inphase.train(**job, loss_hook=doubled)
+    plain = inphase.train(**job | {"out": job["out"].with_name("plain"), "lr": 0.2})
+    for ours, theirs in zip(hooked, plain, strict=True):
+        for name in ("train/loss", "train/grad_norm"):
+            assert ours[name] == pytest.approx(2 * theirs[name], rel=1e-5)
+    assert hooked[0]["train/rows"] == 4
+    assert "--loss-hook" not in capsys.readouterr().err
+
+
+def test_what_a_reward_puts_in_metadata_reaches_later_hooks_as_it_is(train):
+    made, seen = [], []
+
+    def reward(sample):
+        made.append(sample.metadata.setdefault("own", object()))
+        return sample.tokens[-1] % 2
+
+    def look(args, groups):
+        seen.extend(sample.metadata["own"] for group in groups for sample in group)
+        assert groups[0][0].session_id is None  # one of slime's fields
+
+    train(reward=reward, sample_hook=look)
+    assert made and {*map(id, seen)} == {*map(id, made)}
+
+
 @pytest.mark.parametrize(
     "use", [lambda x: x.float(), lambda x: x[0], lambda x: x / 2, lambda x: torch.softmax(x, -1)]
 )

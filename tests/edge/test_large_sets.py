@@ -14,10 +14,12 @@ from edge_support import (
     write_model_files,
     write_rows,
 )
-from inphase import InputError, data, packed_rows
+from inphase import InputError
+from inphase.data import dataset as data
+from inphase.data import packed_rows
 from inphase.files import read_records
-from inphase.graders import label_rule
-from inphase.template import ChatTemplate
+from inphase.hf.template import ChatTemplate
+from inphase.rewards.graders import label_rule
 
 TWICE = (
     "{% for m in messages %}{{ m.content }}<|im_start|>{{ m.role }}{{ m.content }}<|im_end|>"
@@ -28,7 +30,7 @@ TWICE = (
 @pytest.fixture(autouse=True)
 def few_rows_are_many(monkeypatch):
     monkeypatch.setattr(data, "MOST_ENCODED_AT_ONCE", 3)
-    monkeypatch.setattr(packed_rows, "PIECE_ROWS", 20)
+    monkeypatch.setattr(packed_rows, "CHUNK_ROWS", 20)
     monkeypatch.setattr(data, "fork_count", lambda: 2)
 
 

@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from edge_support import ROOT, user
-from inphase import InputError, limits
+from inphase import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.recipe import read_recipe
+from inphase.config.schema import parse_values
 from inphase.files import read_json_object, read_records, read_text, unwrapped
-from inphase.options import TrainOptions
-from inphase.recipe import read_recipe
-from inphase.schema import parse_values
-from inphase.template import ChatTemplate
+from inphase.hf.template import ChatTemplate
+from inphase.runtime import limits
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import pytest
 from edge_support import write_rows
 from huggingface_hub.utils import filter_repo_objects
 from inphase import InputError
+from inphase.config.recipe import read_recipe
 from inphase.files import Location, read_records
-from inphase.recipe import read_recipe
 
 
 @pytest.fixture(autouse=True)

@@ -20,9 +20,10 @@ import inphase
 import pytest
 import torch
 from edge_support import ROOT, flags, parity, read_metrics, snapshot, write_rows
-from inphase import InputError, _engine, hooks
+from inphase import InputError, _engine
 from inphase._engine import Diverged
-from inphase.run_folder import claim_folder
+from inphase.runs.run_folder import claim_folder
+from inphase.training import hooks
 
 # These tests fork as users' rewards do, from a process that has threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
@@ -491,7 +492,7 @@ def test_a_reward_that_changes_directory_moves_nothing(job, tmp_path, monkeypatc
     assert Path.cwd() == tmp_path and not list(elsewhere.iterdir())
     assert saved(Path("run")) == ["step-000001", "step-000002"]
     assert weights(Path("run/model")) and len(read_metrics(Path("run"))) == 2
-    assert json.loads(_engine.latest_checkpoint("run").notes)["data"] == str(job["data"])
+    assert json.loads(_engine.latest_checkpoint("run").metadata)["data"] == str(job["data"])
 
 
 def test_no_secret_of_a_url_is_in_a_checkpoint(job, serve):

@@ -1,9 +1,10 @@
 import pytest
 from edge_support import ROOT
-from inphase import InputError, _engine, reference
-from inphase.options import TrainOptions
-from inphase.recipe import read_recipe, train_options
-from inphase.schema import parse_values
+from inphase import InputError, _engine
+from inphase.cli import reference
+from inphase.config.options import TrainOptions
+from inphase.config.recipe import read_recipe, train_options
+from inphase.config.schema import parse_values
 
 NEEDED = {"model": "m", "data": "d", "out": "o", "reward": "exact", "device": "cpu"}
 
@@ -23,7 +24,7 @@ def recipe(tmp_path):
 
 def test_the_reference_page_is_current():
     page = (ROOT / "docs" / "options.md").read_text()
-    assert page == reference.render(), "run python -m inphase.reference > docs/options.md"
+    assert page == reference.render(), "run python -m inphase.cli.reference > docs/options.md"
 
 
 def test_defaults_follow_the_algorithm_and_the_device():

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from edge_support import assistant, make_encoder, user, write_model_files
 from inphase import InputError
-from inphase.dialect import Dialect
+from inphase.data.dialect import Dialect
+from inphase.data.rounds import split_chat, thinking_rounds
+from inphase.data.turn_spans import TargetWriter
+from inphase.data.turn_weights import is_trained
 from inphase.files import Record
-from inphase.rounds import split_chat, thinking_rounds
-from inphase.template import ChatTemplate
-from inphase.turn_spans import TargetWriter
-from inphase.turn_weights import is_trained
+from inphase.hf.template import ChatTemplate
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 

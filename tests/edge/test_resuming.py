@@ -8,9 +8,8 @@ import time
 import inphase
 import pytest
 from edge_support import flags, read_metrics, run_python, snapshot, start_python, write_rows
-from engine_runs import drop_checksums
 from inphase import InputError, _engine
-from inphase.run_folder import MARKER, claim_folder
+from inphase.runs.run_folder import MARKER, claim_folder
 
 STEPS = 150
 REWARD = "def low(sample):\n    return sum(t < 128 for t in sample.tokens[-3:])\n"
@@ -158,17 +157,6 @@ def test_other_text_files_beside_the_same_weights_are_refused(
     (copy / file).write_text((copy / file).read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         inphase.train(**job | {"model": copy, "steps": 3}, algorithm="sft")
-
-
-def test_a_checkpoint_without_their_fingerprints_resumes(job):
-    inphase.train(**job, algorithm="sft")
-    path = job["out"] / "checkpoints/step-000002/state.json"
-    drop_checksums(path.parent)
-    state = json.loads(path.read_text())
-    notes = json.loads(state["notes"])
-    del notes["text_files"]
-    path.write_text(json.dumps(state | {"notes": json.dumps(notes)}))
-    assert len(inphase.train(**job | {"steps": 3}, algorithm="sft")) == 3
 
 
 def test_a_trained_model_whose_checkpoints_are_gone_is_not_replaced(job):

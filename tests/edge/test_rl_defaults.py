@@ -12,7 +12,7 @@ from inphase.slime.stock import generate
 
 
 def options_of(run):
-    return json.loads(_engine.latest_checkpoint(str(run)).notes)["options"]
+    return json.loads(_engine.latest_checkpoint(str(run)).metadata)["options"]
 
 
 def test_the_default_kl_loss_holds_the_model_near_its_start(job, tmp_path, capsys):

@@ -22,7 +22,7 @@ from edge_support import (
     write_rows,
 )
 from inphase import InputError
-from inphase.tokenizer import Tokenizer
+from inphase.hf.tokenizer import Tokenizer
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from edge_support import read_metrics, write_rows
 from inphase import InputError, Sample, _engine
-from inphase.recipe import TrainCommandOptions
-from inphase.schema import options_of
+from inphase.config.recipe import TrainCommandOptions
+from inphase.config.schema import options_of
 from inphase.slime.flags import FLAGS, Renamed, Sets
 from inphase.slime.stock import async_rm
 
@@ -72,7 +72,7 @@ def launch(cli, model_dir, tmp_path, monkeypatch):
 
 
 def options_of_run():
-    return json.loads(_engine.latest_checkpoint("run").notes)["options"]
+    return json.loads(_engine.latest_checkpoint("run").metadata)["options"]
 
 
 def test_a_whole_script_trains_unchanged(launch, tmp_path):

@@ -34,6 +34,6 @@ def test_the_command_ends_quietly(command, start):
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
 
 
-@pytest.mark.parametrize("command", [["mine.py"], ["-m", "inphase.reference"]])
+@pytest.mark.parametrize("command", [["mine.py"], ["-m", "inphase.cli.reference"]])
 def test_another_program_keeps_its_own_handling(command, start):
     assert "the library was interrupted" in start(*command).stderr

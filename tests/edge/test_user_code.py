@@ -15,8 +15,8 @@ import pytest
 import torch
 from edge_support import parity, read_replies
 from inphase import InputError
-from inphase.redaction import redacted, storable
-from inphase.time_limits import Overdue, call_within
+from inphase.runtime.redaction import redacted, storable
+from inphase.runtime.time_limits import Overdue, call_within
 
 
 @pytest.fixture

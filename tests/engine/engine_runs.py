@@ -4,37 +4,21 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
-from inphase import _engine, rl_options
-from inphase.schema import with_defaults
+from inphase import _engine
+from inphase.config.options import TrainOptions
+from inphase.config.schema import with_defaults
+from inphase.training.loop import run_steps
 from safetensors.torch import load_file
 
-RL_GROUPS = ("PolicyOptions", "AdvantageOptions", "CorrectionOptions", "RolloutOptions")
+PATHS = {"model": "", "data": "", "out": "", "reward": ""}
 OPTIONS = {
-    **{
-        name: value
-        for group in RL_GROUPS
-        for name, value in vars(with_defaults(getattr(rl_options, group), {})).items()
-    },
+    **vars(with_defaults(TrainOptions, PATHS | {"device": "cpu"})),
     "algorithm": "sft",
-    "dtype": "float32",
-    "exact": False,
-    "adapter": None,
-    "lora_rank": 0,
-    "lora_alpha": None,
-    "lora_targets": (),
-    "random_weights": False,
-    "seed": 0,
     "shuffle": False,
     "batch_size": 3,
     "microbatch_tokens": 40,
-    "recompute": "auto",
     "loss_mean": "token",
-    "optimizer": "adamw",
-    "moment_dtype": "float32",
     "lr": 3e-3,
-    "min_lr": 0.0,
-    "lr_schedule": "constant",
-    "warmup_steps": 0,
     "adam_beta1": 0.8,
     "adam_beta2": 0.95,
     "adam_eps": 1e-4,  # so that a gradient that is all rounding noise does not take a full step
@@ -44,13 +28,7 @@ OPTIONS = {
     "save_minutes": 0,
     "keep_checkpoints": 0,
     "kl_loss_type": "k3",
-    "optimizer_on_host": False,
-    "routing_replay": False,
     "balance_loss_coef": 0.0,
-    "selection_bias_rate": 0.0,
-    "indexer_loss_coef": 0.0,
-    "mtp_loss_coef": 0.0,
-    "quantization": "none",
     "int4_group_size": 8,
 }
 SAMPLING = {
@@ -80,9 +58,11 @@ def drop_checksums(checkpoint):
 class Job:
     """A run and its hooks. Keywords override `OPTIONS` and `SAMPLING`."""
 
-    def __init__(self, folder, device, data, out="", steps=3, notes="{}", **changes):
+    def __init__(self, folder, device, data, out="", steps=3, metadata="{}", **changes):
         assert changes.keys() <= OPTIONS.keys() | SAMPLING.keys()
-        self.options = SimpleNamespace(**OPTIONS | SAMPLING | changes, device=device, steps=steps)
+        self.options = SimpleNamespace(
+            **OPTIONS | SAMPLING | changes | {"device": device, "steps": steps}
+        )
         sampling = _engine.SamplingOptions(**{key: getattr(self.options, key) for key in SAMPLING})
         self.data = data
         self.out = Path(out)
@@ -90,12 +70,12 @@ class Job:
         self.current = SimpleNamespace(indices=[])
         self.submitted = {}
         self.engine = _engine.Run(
-            *(folder, str(out), self.options, sampling, steps, len(data), notes),
+            *(folder, str(out), self.options, sampling, steps, len(data), metadata),
             teacher_folder=self.options.teacher or "",
         )
 
     def run(self):
-        return self.engine.run(self)
+        return run_steps(self.engine, self)
 
     def finish(self):
         assert self.run() is True

@@ -134,7 +134,7 @@ def test_only_the_newest_checkpoints_are_kept(zoo, device, tmp_path, keep, expec
     Job(zoo.folder("llama"), device, ROWS, tmp_path, 7, '{"é": 1}', **options).finish()
     assert saved_steps(tmp_path) == expected
     latest = _engine.latest_checkpoint(str(tmp_path))
-    assert (latest.step, latest.notes) == (7, '{"é": 1}')
+    assert (latest.step, latest.metadata) == (7, '{"é": 1}')
     assert _engine.read_checkpoint(latest.folder).step == 7
 
 

@@ -15,7 +15,7 @@ from inphase._engine import InputError, Model, Row, SamplingOptions, Tuning
 PROMPTS = [Row(prompt * 3) for prompt in random_sequences([1, 7, 20, 21, 44])]
 CYCLE = [5, 9, 2, 9, 9, 7, 1]
 CYCLES = [Row((CYCLE * 8)[start:]) for start in range(7)]
-HEAD = Tuning(has_predictor=True)
+HEAD = Tuning(has_mtp_head=True)
 
 
 @pytest.fixture(scope="module")
@@ -179,9 +179,7 @@ def test_the_heads_gradient_is_its_formulas_and_reaches_nothing_else(with_head, 
     folder, sequences = with_head("qwen3.5"), random_sequences([30, 2, 70, 3])
     masks = [[0] * 12 + [1] * 18, [0, 1], [1, 1, 0, 1, 1] * 14, [0, 1, 1]]
     rows = [Row(*pair) for pair in zip(sequences, masks, strict=True)]
-    model = Model(
-        folder, device, "float32", tuning=Tuning(has_predictor=True, predictor_loss_coef=0.3)
-    )
+    model = Model(folder, device, "float32", tuning=Tuning(has_mtp_head=True, mtp_loss_coef=0.3))
     ours = model.gradients(rows, microbatch_tokens=80)
 
     reference = ReferenceHead(folder, read_tensors(Path(folder)))

@@ -44,7 +44,7 @@ def taught(tmp_path_factory, device):
 @pytest.fixture
 def load(taught, device):
     def make(name="wide-qwen3.5", dtype="bfloat16"):
-        return Model(taught(name), device, dtype, tuning=Tuning(has_predictor=True))
+        return Model(taught(name), device, dtype, tuning=Tuning(has_mtp_head=True))
 
     return make
 

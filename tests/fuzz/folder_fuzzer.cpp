@@ -59,7 +59,9 @@ void sample_and_train(Model& model) {
   const std::vector<Example> examples = {{.tokens = tokens}};
   MetricSums sums;
   const SupervisedLoss loss(at::ones({8}), sums);
-  accumulate_gradients(model, pack(model, examples, /*max_rows=*/64), {}, loss, Recompute::kNone);
+  GradientReduction reduction(model);
+  accumulate_gradients(model, pack(model, examples, /*max_rows=*/64), {}, loss, Recompute::kNone,
+                       reduction);
 }
 
 void use(const Path& folder) {

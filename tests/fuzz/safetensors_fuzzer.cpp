@@ -1,6 +1,6 @@
 // Any bytes, as a file of weights and as one of a checkpoint's pieces.
 
-#include "checkpoint/pieces.h"
+#include "checkpoint/shards.h"
 #include "harness.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -12,7 +12,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       entry.second.read_bytes();
       accepts([&] { entry.second.read(); });
     }
-    const StoredPieces pieces(folder.path(), "weights", /*ranks=*/1);
+    const StoredShards pieces(folder.path(), "weights", /*ranks=*/1);
     for (const std::string& name : pieces.names()) {
       accepts([&] { pieces.read(name); });
     }

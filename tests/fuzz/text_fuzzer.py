@@ -11,10 +11,10 @@ from types import FunctionType
 import atheris
 from edge_support import make_encoder, write_model_files
 from inphase import InputError, Sample
-from inphase.data import prompt_set, target_set
+from inphase.config.recipe import train_options
+from inphase.data.dataset import prompt_set, target_set
 from inphase.files import read_records
-from inphase.graders import GRADERS, grade, label_rule
-from inphase.recipe import train_options
+from inphase.rewards.graders import GRADERS, grade, label_rule
 from inphase.serving.reply_parts import split_reply
 
 SCRATCH = tempfile.TemporaryDirectory()

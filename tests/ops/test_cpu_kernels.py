@@ -10,7 +10,7 @@ import float64
 import pytest
 import torch
 import torch.nn.functional as F
-from inphase._engine import testing
+from inphase import _testing as testing
 from inphase.ops import gated_delta_rule
 from test_logits import DISTRIBUTIONS, kept_tokens
 from test_mixers import TREES

@@ -3,7 +3,7 @@
 import float64
 import pytest
 import torch
-from inphase._engine import testing
+from inphase import _testing as testing
 from test_mixers import CHAIN_TOLERANCE, delta_net_inputs
 
 # The sequence's length, and how much of it is prefilled.

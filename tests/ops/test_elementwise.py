@@ -4,7 +4,7 @@ import float64
 import pytest
 import torch
 import torch.nn.functional as F
-from inphase._engine import testing
+from inphase import _testing as testing
 
 ROWS = [1, 63, 64, 65, 2100]
 

@@ -4,7 +4,7 @@ import float64
 import pytest
 import torch
 import torch.nn.functional as F
-from inphase._engine import testing
+from inphase import _testing as testing
 
 
 @pytest.mark.usefixtures("kernel_set")
@@ -26,7 +26,7 @@ def test_the_three_products_by_expert(device, rows, experts, inputs, outputs):
     expected = (by_expert * counts[:, :, None]).sum(1)
     expected.backward(d_sums.double())
 
-    sums, d_x, grad = testing.expert_products(x, choices, experts, weight, d_sums)
+    sums, d_x, grad = testing.expert_gemms(x, choices, experts, weight, d_sums)
     assert float64.relative_error(sums, expected) < 0.003
     assert float64.relative_error(d_x, wide_x.grad) < 0.003
     assert float64.relative_error(grad, wide_weight.grad) < 1e-5  # never rounded to bfloat16

@@ -3,7 +3,7 @@
 import float64
 import pytest
 import torch
-from inphase._engine import testing
+from inphase import _testing as testing
 
 DISTRIBUTIONS = [(1.0, 1.0, 0), (0.6, 1.0, 0), (1.0, 1.0, 2), (0.8, 0.9, 0), (1.3, 0.7, 50)]
 SHAPES = [(1, 248_320), (63, 8), (64, 4096), (65, 20_008), (2100, 1000)]

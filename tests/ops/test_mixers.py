@@ -3,7 +3,7 @@
 import float64
 import pytest
 import torch
-from inphase._engine import testing
+from inphase import _testing as testing
 
 # Several kernels in a row each round their result to bfloat16.
 CHAIN_TOLERANCE = 0.01

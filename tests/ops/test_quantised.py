@@ -4,7 +4,8 @@ import float64
 import pytest
 import torch
 import torch.nn.functional as F
-from inphase._engine import Tuning, testing
+from inphase import _testing as testing
+from inphase._engine import Tuning
 
 
 def to_e4m3(x):
@@ -45,7 +46,7 @@ def test_each_product_rounds_its_factors_along_its_own_sum(device, method, shape
     x, weight, residual, d_out = make_inputs(*shape, device)
     run, depth = (32, 1) if "mx" in method else (128, 128)
     tuning = Tuning(quantization=method.split()[0])
-    out, d_x, grad = testing.quantised_products(x, weight, residual, d_out, tuning, emulated)
+    out, d_x, grad = testing.quantised_gemms(x, weight, residual, d_out, tuning, emulated)
 
     expected = {
         "out": round_blocks(x, 1, run) @ round_blocks(weight, depth, run).T + residual,
@@ -63,7 +64,7 @@ def test_the_grouped_projection_in_mxfp8_rounds_each_group_as_a_linear_does(devi
     groups = [make_inputs(70, 96, 64, device) for _ in range(3)]
     x, weight, _, d_out = (torch.stack(parts, 1) for parts in zip(*groups, strict=True))
     weight = weight.transpose(0, 1).contiguous()
-    out, d_x, grad = testing.grouped_products(x, weight, d_out, Tuning(quantization="mxfp8"))
+    out, d_x, grad = testing.grouped_gemms(x, weight, d_out, Tuning(quantization="mxfp8"))
     assert out.is_contiguous()
     for index, (x, weight, _, d_out) in enumerate(groups):
         expected = round_blocks(x, 1, 32) @ round_blocks(weight, 1, 32).T
@@ -81,7 +82,7 @@ def test_int4_rounds_the_weight_and_passes_the_gradient_straight_through(device)
     rounded = ((groups / scales).round().clamp(-7, 7) * scales).flatten(1).bfloat16().double()
 
     tuning = Tuning(quantization="int4", int4_group_size=32)
-    out, d_x, grad = testing.quantised_products(x, weight, residual, d_out, tuning, True)
+    out, d_x, grad = testing.quantised_gemms(x, weight, residual, d_out, tuning, True)
     assert float64.relative_error(out, x.double() @ rounded.T + residual) < 0.003
     assert float64.relative_error(d_x, d_out.double() @ rounded) < 0.003
     assert float64.relative_error(grad, d_out.double().T @ x.double()) < 1e-5

@@ -4,7 +4,7 @@ import float64
 import pytest
 import torch
 import torch.nn.functional as F
-from inphase._engine import testing
+from inphase import _testing as testing
 from test_quantised import make_inputs, round_blocks
 
 pytestmark = pytest.mark.gpu

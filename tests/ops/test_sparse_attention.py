@@ -3,7 +3,7 @@
 import float64
 import pytest
 import torch
-from inphase._engine import testing
+from inphase import _testing as testing
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 

@@ -73,14 +73,14 @@ class Failure:
     message: str
 
 
-def run_rank(environment, options, prepare, report):
+def run_rank(environment, task, options, prepare, report):
     os.environ.pop("INPHASE_FORBID_FALLBACK", None)  # the fork server may have started under it
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:
         if prepare:
             prepare()
-        report.send(inphase.train(**options))
+        report.send(task(**options))
     except BaseException as error:
         report.send(Failure(type(error).__name__, str(error)))
 
@@ -88,7 +88,7 @@ def run_rank(environment, options, prepare, report):
 class Ranks:
     """`inphase.train(**options)` on each of some ranks."""
 
-    def __init__(self, count, options, prepare=None):
+    def __init__(self, count, options, prepare=None, task=inphase.train):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         shared |= {name: value for name, value in os.environ.items() if name.startswith("INPHASE_")}
@@ -96,7 +96,7 @@ class Ranks:
         for rank in range(count):
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             reader, writer = FORKS.Pipe(duplex=False)
-            arguments = environment, {"collective_timeout": 120} | options, prepare, writer
+            arguments = environment, task, {"collective_timeout": 120} | options, prepare, writer
             self.processes.append(FORKS.Process(target=run_rank, args=arguments))
             self.processes[-1].start()
             self.reports.append(reader)

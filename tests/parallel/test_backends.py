@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from inphase._engine import testing
+from inphase import _testing as testing
 from parallel_checks import read_whole
 from parallel_ranks import train
 

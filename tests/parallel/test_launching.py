@@ -9,9 +9,9 @@ import sys
 import pytest
 from edge_support import read_metrics, run_python, start_python
 from inphase import InputError, cli, train
-from inphase.layouts import Layout
-from inphase.options import LayoutOptions
-from inphase.schema import with_defaults
+from inphase.config.options import LayoutOptions
+from inphase.config.schema import with_defaults
+from inphase.distributed.layouts import Layout
 from parallel_checks import assert_same_training
 from parallel_ranks import free_port
 

@@ -6,8 +6,8 @@ import pytest
 from edge_support import write_rows
 from engine_models import write_folder
 from inphase import _engine, cli
-from inphase.bench import SHAPES
-from inphase.layouts import Layout
+from inphase.cli.bench import SHAPES
+from inphase.distributed.layouts import Layout
 from parallel_checks import parse_layout
 from parallel_ranks import train
 

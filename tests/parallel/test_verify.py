@@ -6,30 +6,28 @@ import os
 import pytest
 from engine_models import SPARSE, write_folder
 from inphase import cli
-from inphase.bench import SHAPES
+from inphase.cli.bench import SHAPES
 
 # Python runs this in every process that finds it on its path.
 PLANT = """
 import os
 
 if "LOCAL_RANK" in os.environ:
-    from inphase import _engine
+    from inphase import _engine, _testing
 
     Mesh, Run = _engine.Mesh, _engine.Run
 
     def make_mesh(layout, rank, groups):
         mesh = Mesh(layout, rank, groups)
         if FAULT in ("slice", "leak"):
-            _engine.testing.break_cp(mesh, groups["cp"], FAULT)
+            _testing.break_cp(mesh, groups["cp"], FAULT)
         return mesh
 
     def make_run(*arguments):
         run = Run(*arguments)
         if FAULT == "unsummed":
-            _engine.testing.forget_tp_sum(run.model, "linear_attn.norm.weight")
+            _testing.forget_tp_sum(run.model, "linear_attn.norm.weight")
         return run
-
-    import inphase.training
 
     _engine.Mesh, _engine.Run = make_mesh, make_run
 """

@@ -12,7 +12,7 @@ import openai
 import pytest
 from edge_support import ROOT, assistant, flags, parity, read_replies, run_python, user, write_rows
 from inphase import InputError
-from inphase.http_client import post_json
+from inphase.runtime.http_client import post_json
 from serving_support import SUM, tool
 from tokenizers import Tokenizer
 

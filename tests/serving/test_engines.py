@@ -12,8 +12,8 @@ import inphase
 import pytest
 from edge_support import parity, read_metrics, read_replies
 from inphase import InputError, _engine
-from inphase.engines import client, process
-from inphase.http_client import post_json
+from inphase.rollout.engines import client, process
+from inphase.runtime.http_client import post_json
 from parallel_ranks import parity_reward, train
 from serving_support import running
 

@@ -8,7 +8,7 @@ import inphase
 import pytest
 from edge_support import CONFIG, parity, write_model_files
 from engine_models import WIDE_QWEN3_5, random_sequences, random_tensors, write_folder
-from inphase.engines import process
+from inphase.rollout.engines import process
 from serving_support import running
 
 pytestmark = pytest.mark.usefixtures("kernels_only")

@@ -8,7 +8,7 @@ import inphase
 import pytest
 from edge_support import parity
 from inphase import InputError, _engine
-from inphase.engines import member
+from inphase.rollout.engines import member
 from serving_support import running
 
 

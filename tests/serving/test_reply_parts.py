@@ -7,11 +7,11 @@ import pytest
 from edge_support import assistant, published_template, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from inphase.dialect import Dialect
+from inphase.data.dialect import Dialect
+from inphase.data.turn_spans import TargetWriter
+from inphase.hf.template import ChatTemplate
 from inphase.serving.reply_parts import Parts, asks_for_bare_calls, opens_thought, split_reply
 from inphase.serving.tool_calls import Call
-from inphase.template import ChatTemplate
-from inphase.turn_spans import TargetWriter
 
 BAR = "\uff5c"
 DSML = f"{BAR}DSML{BAR}"

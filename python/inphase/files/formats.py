@@ -18,7 +18,7 @@ from inphase.files.json_rows import json_records
 from inphase.files.record import Record
 from inphase.files.table_rows import table_records
 from inphase.files.text import text_chunks
-from inphase.messages import count, first_line
+from inphase.runtime.messages import count, first_line
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")

@@ -10,7 +10,7 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.files.record import Record
-from inphase.limits import is_too_deep
+from inphase.runtime.limits import is_too_deep
 
 
 class _Column:

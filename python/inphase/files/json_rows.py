@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.field_names import names_a_prompt
+from inphase.files.field_names import names_a_prompt
 from inphase.files.json_text import DECODER, syntax_fault
 from inphase.files.record import Record
-from inphase.limits import MAX_NESTING, MAX_ROW_LENGTH, ROW_TOO_LONG, TOO_DEEP, is_too_deep
-from inphase.messages import brief, say
+from inphase.runtime.limits import MAX_NESTING, MAX_ROW_LENGTH, ROW_TOO_LONG, TOO_DEEP, is_too_deep
+from inphase.runtime.messages import brief, say
 
 # Joining files with `cat` leaves their byte-order marks between rows, and DOS ends one with ^Z.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")

@@ -6,8 +6,8 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.files.text import read_text
-from inphase.limits import TOO_DEEP, is_too_deep
-from inphase.messages import brief, printable
+from inphase.runtime.limits import TOO_DEEP, is_too_deep
+from inphase.runtime.messages import brief, printable
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Self
 
 from inphase._engine import InputError
 from inphase.files.formats import data_suffix
-from inphase.messages import count, first_line, say
+from inphase.runtime.messages import count, first_line, say
 
 _SLICE = re.compile(r"(.+)@\[\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*\]", re.DOTALL)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?")

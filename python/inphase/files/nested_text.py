@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from inphase.limits import is_too_deep
+from inphase.runtime.limits import is_too_deep
 
 # Python's parser takes some hundred times the text's size in memory.
 _LONGEST_LITERAL = 2**20

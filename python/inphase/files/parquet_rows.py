@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from inphase._engine import InputError
 from inphase.files.record import Record
-from inphase.limits import MAX_ROW_LENGTH, ROW_TOO_LONG, TOO_DEEP, is_too_deep
-from inphase.messages import first_line, printable
+from inphase.runtime.limits import MAX_ROW_LENGTH, ROW_TOO_LONG, TOO_DEEP, is_too_deep
+from inphase.runtime.messages import first_line, printable
 
 # Arrow cannot read more than 2 GiB of a nested column at once. This many of the longest rows fit.
 _BATCH_ROWS = 2**31 // MAX_ROW_LENGTH - 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.messages import printable
+from inphase.runtime.messages import printable
 
 
 @dataclass(slots=True)

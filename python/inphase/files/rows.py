@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from inphase.files.formats import file_records
 from inphase.files.locations import Location
 from inphase.files.record import Record
-from inphase.messages import count, say
+from inphase.runtime.messages import count, say
 
 
 def read_records(path: str, prompt_key: str = "prompt", held_out: bool = False) -> Iterator[Record]:

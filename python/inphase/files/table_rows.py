@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.field_names import CHATS, KNOWN, folded, names_a_prompt
+from inphase.files.field_names import CHATS, KNOWN, folded, names_a_prompt
 from inphase.files.json_columns import with_json_columns_read
 from inphase.files.json_text import without_repeats
 from inphase.files.nested_text import unwrapped
 from inphase.files.record import Record
-from inphase.limits import MAX_ROW_LENGTH, ROW_TOO_LONG
-from inphase.messages import Tally, brief, count, say
+from inphase.runtime.limits import MAX_ROW_LENGTH, ROW_TOO_LONG
+from inphase.runtime.messages import Tally, brief, count, say
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 50

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from inphase._engine import InputError
-from inphase.limits import MAX_TEXT_LENGTH
+from inphase.runtime.limits import MAX_TEXT_LENGTH
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = {

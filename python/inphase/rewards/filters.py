@@ -6,9 +6,9 @@ from statistics import stdev
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.messages import brief
+from inphase.rewards.user_code import Hook
+from inphase.runtime.messages import brief
 from inphase.sample import Sample
-from inphase.user_code import Hook
 
 NONZERO_STD = "nonzero-std"
 
@@ -20,7 +20,7 @@ class DynamicFilterOutput:
 
 
 def check_reward_nonzero_std(args: Any, samples: list[Sample], **_: Any) -> DynamicFilterOutput:
-    rewards = [float(sample.get_reward_value(args)) for sample in samples]
+    rewards = [float(sample.reward_under(args.reward_key)) for sample in samples]
     if len(rewards) > 1 and stdev(rewards) > 1e-6:
         return DynamicFilterOutput(keep=True)
     return DynamicFilterOutput(keep=False, reason=f"zero_std_{rewards[0]:.1f}")

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from inphase import graders
 from inphase._engine import InputError
-from inphase.http_client import check_url, post_json
-from inphase.messages import suggestion
-from inphase.rl_options import is_url
+from inphase.config.rl_options import is_url
+from inphase.rewards import graders
+from inphase.rewards.user_code import is_async, load_function, name_of, names_a_function, takes
+from inphase.runtime.http_client import check_url, post_json
+from inphase.runtime.messages import suggestion
 from inphase.sample import Sample
-from inphase.user_code import is_async, load_function, name_of, names_a_function, takes
 
 
 @dataclass(frozen=True)

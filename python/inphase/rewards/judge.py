@@ -8,18 +8,19 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from inphase import _engine, background
+from inphase import _engine
 from inphase._engine import InputError
-from inphase.messages import brief, say
-from inphase.redaction import redacted, storable
+from inphase.config.rl_options import RewardOptions
 from inphase.rewards.filters import Filter
 from inphase.rewards.reward import Outcome, Reward, outcome_of
 from inphase.rewards.runners import Inbox
+from inphase.rewards.sample_maker import Extras, SampleMaker
 from inphase.rewards.teacher import RemoteTeacher
-from inphase.rl_options import RewardOptions
+from inphase.runtime import background
+from inphase.runtime.messages import brief, say
+from inphase.runtime.redaction import redacted, storable
+from inphase.runtime.stopping import StopRequest
 from inphase.sample import Sample
-from inphase.sample_maker import SampleMaker
-from inphase.stopping import StopRequest
 
 _MOMENT = 0.02  # seconds
 _FAILURES_TOLD = 3
@@ -65,6 +66,7 @@ class Judge:
         self._cases[group.id] = _Case(group, samples, outcomes)
 
     def withdraw(self, id: int) -> None:
+        self._maker.forget(id)
         if case := self._cases.pop(id, None):
             case.outcomes.cancel()
 
@@ -131,9 +133,17 @@ class Judge:
                 rewarded.append(sample)
         reason = self._filter.drop_reason(rewarded) if self._filter else ""
         self._maker.check_masks(group, case.samples, "the reward or the filter")
+        extras = [
+            earlier | self._extras(group, sample, outcome)
+            for earlier, sample, outcome in zip(
+                self._maker.extras_of(group), case.samples, outcomes, strict=True
+            )
+        ]
+        carried = self._maker.keep(group, extras, may_be_saved=False)
+        if reason:
+            self._maker.forget(group.id)
         grades = [
-            self._grade(group, *parts)
-            for parts in zip(group.samples, case.samples, outcomes, strict=True)
+            self._grade(*parts) for parts in zip(case.samples, outcomes, carried, strict=True)
         ]
         counts = {
             "rollout/reward_failures": len(outcomes) - len(rewarded),
@@ -141,18 +151,15 @@ class Judge:
         }
         return _engine.Verdict(group.id, grades, reason, counts)
 
-    def _grade(
-        self, group: _engine.Group, piece: _engine.Sample, sample: Sample, outcome: Outcome
-    ) -> _engine.Grade:
-        notes = self._maker.notes_on(
-            group,
-            sample,
-            piece.grade.notes,
-            failure=storable(outcome.failure) or None,
-            repetitive=_is_repetitive(sample.response) or None,
+    def _extras(self, group: _engine.Group, sample: Sample, outcome: Outcome) -> Extras:
+        failure, is_repetitive = storable(outcome.failure), _is_repetitive(sample.response)
+        return self._maker.extras_in(
+            group, sample, failure=failure or None, repetitive=is_repetitive or None
         )
+
+    def _grade(self, sample: Sample, outcome: Outcome, extras: str) -> _engine.Grade:
         teacher = sample.teacher_log_probs if self._teacher else None
-        return _engine.Grade(outcome.number, bool(sample.remove_sample), teacher or [], notes)
+        return _engine.Grade(outcome.number, bool(sample.remove_sample), teacher or [], extras)
 
     def _account_for(self, group: _engine.Group, sample: Sample, outcome: Outcome) -> None:
         self._recent.append(bool(outcome.failure))

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from inphase._engine import InputError
-from inphase.graders import label_rule
-from inphase.http_client import CONNECTIONS, seconds_before_retry
-from inphase.messages import brief
+from inphase.config.rl_options import RewardOptions, is_url
+from inphase.hf.source import ModelSource
 from inphase.rewards.function import find_reward
+from inphase.rewards.graders import label_rule
 from inphase.rewards.runners import Inbox, OnCallersThread, OnLoop, OnThreads, Raised, Runner
+from inphase.rewards.user_code import located
 from inphase.rewards.workers import InProcesses
-from inphase.rl_options import RewardOptions, is_url
+from inphase.runtime.http_client import CONNECTIONS, seconds_before_retry
+from inphase.runtime.messages import brief
+from inphase.runtime.time_limits import Overdue
 from inphase.sample import Sample
-from inphase.source import ModelSource
-from inphase.time_limits import Overdue
-from inphase.user_code import located
 
 _WORKERS_WHEN_AHEAD = 4
 

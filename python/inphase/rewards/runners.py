@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol
 
-from inphase.stray_forks import ending_forks
-from inphase.time_limits import Overdue, call_within, within
+from inphase.runtime.stray_forks import ending_forks
+from inphase.runtime.time_limits import Overdue, call_within, within
 
 Inbox = queue.SimpleQueue[Callable[[], None]]
 

@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.http_client import CONNECTIONS, check_url, post_json, seconds_before_retry
+from inphase.rewards.user_code import name_of
+from inphase.runtime.http_client import CONNECTIONS, check_url, post_json, seconds_before_retry
+from inphase.runtime.time_limits import Overdue, within
 from inphase.sample import Sample
-from inphase.time_limits import Overdue, within
-from inphase.user_code import name_of
 
 _SECONDS = 600
 _TRIES = 10

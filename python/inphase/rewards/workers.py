@@ -11,14 +11,14 @@ import sys
 from contextlib import suppress
 from typing import IO, Any
 
-from inphase import background, children
-from inphase.children import Process
-from inphase.messages import first_line
 from inphase.rewards.function import find_reward
 from inphase.rewards.runners import Raised
-from inphase.stray_forks import ending_forks
-from inphase.time_limits import within
-from inphase.user_code import located
+from inphase.rewards.user_code import located
+from inphase.runtime import background, children
+from inphase.runtime.children import Process
+from inphase.runtime.messages import first_line
+from inphase.runtime.stray_forks import ending_forks
+from inphase.runtime.time_limits import within
 
 _LENGTH = struct.Struct("<Q")
 _SECONDS_TO_START = 600

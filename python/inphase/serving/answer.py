@@ -4,8 +4,8 @@ import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
+from inphase.hf.tokenizer import Tokenizer
 from inphase.serving.requests import Delta, Finish, Request, Sampler
-from inphase.tokenizer import Tokenizer
 
 
 def unfinished_end(text: str, markers: Iterable[str]) -> int:

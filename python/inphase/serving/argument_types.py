@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from inphase.files import unwrapped
-from inphase.template import Tools
+from inphase.hf.template import Tools
 
 Schema = dict[str, Any]
 # By how a type's name begins, as tools also say `int64`, `float` and `List[str]`.

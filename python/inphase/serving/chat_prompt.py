@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from inphase import chats
-from inphase.encoder import Encoder
+from inphase.data import chats
+from inphase.data.encoder import Encoder
 from inphase.files import Record
-from inphase.messages import brief
+from inphase.hf.template import Tools
+from inphase.runtime.messages import brief
 from inphase.serving.reply_parts import opens_thought
 from inphase.serving.requests import Fields, Refusal
 from inphase.serving.strict_tools import check_schemas
-from inphase.template import Tools
 
 # These ask for no thought, or set no bound to it.
 _UNBOUNDED = (None, "none", "medium", "high", "xhigh", "max")

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.messages import first_line
+from inphase.runtime.messages import first_line
 from inphase.serving.requests import Delta, Finish, Refusal, Request
 
 T = TypeVar("T")

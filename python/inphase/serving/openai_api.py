@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from inphase.encoder import Encoder
+from inphase.data.encoder import Encoder
 from inphase.serving import known_fields
 from inphase.serving.answer import Answer
 from inphase.serving.chat_prompt import ChatPrompt

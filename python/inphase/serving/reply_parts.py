@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from inphase.hf.template import Tools
 from inphase.serving.answer import unfinished_end
 from inphase.serving.strict_tools import fits
 from inphase.serving.tool_calls import READERS, Call, Read, llama_calls
-from inphase.template import Tools
 
 _THINK, _END_THINK = "<think>", "</think>"
 _OPENING = re.compile("|".join(map(re.escape, READERS)))

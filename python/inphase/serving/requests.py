@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from inphase._engine import InputError
-from inphase.messages import brief, printable
+from inphase.hf.source import ModelSource
+from inphase.hf.tokenizer import Tokenizer
+from inphase.runtime.messages import brief, printable
 from inphase.serving.known_fields import NEUTRAL
-from inphase.source import ModelSource
-from inphase.tokenizer import Tokenizer
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024

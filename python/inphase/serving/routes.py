@@ -5,7 +5,7 @@ from functools import partial
 
 from aiohttp import web
 
-from inphase.encoder import Encoder
+from inphase.data.encoder import Encoder
 from inphase.serving.engine import Engine
 from inphase.serving.openai_api import ChatCompletion, TextCompletion, model_list
 from inphase.serving.requests import Fields, Refusal, Served

@@ -9,19 +9,19 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.encoder import Encoder
-from inphase.messages import say
-from inphase.sampling import engine_settings
-from inphase.schema import with_defaults
-from inphase.serve_options import KEY_VARIABLE, USUAL_CONTEXT, ServeOptions
+from inphase.config.schema import with_defaults
+from inphase.config.serve_options import KEY_VARIABLE, USUAL_CONTEXT, ServeOptions
+from inphase.config.text_options import TextOptions
+from inphase.data.encoder import Encoder
+from inphase.hf.sampling import engine_settings
+from inphase.hf.source import ModelSource
+from inphase.runtime.messages import say
 from inphase.serving.access import guard, is_loopback
 from inphase.serving.engine import Engine
 from inphase.serving.requests import Served
 from inphase.serving.routes import Routes
 from inphase.serving.web import listen, make_app
 from inphase.serving.weight_routes import WeightRoutes
-from inphase.source import ModelSource
-from inphase.text_options import TextOptions
 
 
 def serve(given: Mapping[str, Any]) -> None:

@@ -7,9 +7,9 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from inphase.messages import brief
+from inphase.hf.template import Tools
+from inphase.runtime.messages import brief
 from inphase.serving.requests import Refusal
-from inphase.template import Tools
 
 
 def check_schemas(tools: Tools) -> None:

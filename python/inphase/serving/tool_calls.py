@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from inphase.hf.template import Tools
 from inphase.serving.argument_types import DECODER, Parameters, from_json
-from inphase.template import Tools
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from inphase._engine import InputError
-from inphase.limits import TOO_DEEP, is_too_deep
+from inphase.runtime.limits import TOO_DEEP, is_too_deep
 from inphase.serving.requests import Refusal, Sampler
 
 MAX_BODY_BYTES = 16 << 20

@@ -7,15 +7,16 @@ from pathlib import Path
 import torch
 from aiohttp import web
 
-from inphase import _engine, background
+from inphase import _engine
 from inphase._engine import InputError
+from inphase.distributed.weight_link import DTYPES, WeightLink
 from inphase.files import read_json_object
-from inphase.messages import brief, first_line
+from inphase.hf.source import ModelSource
+from inphase.runtime import background
+from inphase.runtime.messages import brief, first_line
 from inphase.serving.engine import Engine
 from inphase.serving.requests import Fields, Refusal
 from inphase.serving.web import read_json
-from inphase.source import ModelSource
-from inphase.weight_link import DTYPES, WeightLink
 
 # These say how the weights are stored, or who stored them.
 _INCIDENTAL = {"dtype", "torch_dtype", "quantization_config", "expert_dtype", "use_cache"}

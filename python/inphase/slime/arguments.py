@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 from typing import Any
 
-from inphase import graders
-from inphase.episodes.hook_player import HOST, PORT
-from inphase.options import EvalOptions, TrainOptions
+from inphase.config.options import EvalOptions, TrainOptions
+from inphase.hf.source import ModelSource
+from inphase.rewards import graders
+from inphase.rollout.episodes.hook_runner import HOST, PORT
 from inphase.slime.flags import FLAGS, Renamed
-from inphase.source import ModelSource
 
 
 def hook_arguments(options: TrainOptions | EvalOptions, source: ModelSource) -> SimpleNamespace:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.graders import from_rm_type
-from inphase.messages import brief
-from inphase.recipe import read_yaml_object
+from inphase.config.recipe import read_yaml_object
+from inphase.rewards.graders import from_rm_type
+from inphase.runtime.messages import brief
 
 # The keys of their --eval-config, and ours.
 _KEYS = {

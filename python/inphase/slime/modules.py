@@ -1,7 +1,6 @@
 """Lets a hook file import the usual names of slime and Miles, with neither installed."""
 
 import importlib
-import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -11,7 +10,7 @@ _PACKAGES = ("slime", "miles")
 _STOCK, _FILTERS = "inphase.slime.stock", "inphase.rewards.filters"
 # For each of their modules: ours, and the names that it gives.
 _MODULES = {
-    "utils.types": ("inphase.sample", ["Sample"]),
+    "utils.types": ("inphase.slime.sample", ["Sample"]),
     "utils.http_utils": (_STOCK, ["post"]),
     "rollout.sglang_rollout": (_STOCK, ["GenerateState", "generate"]),
     "rollout.rm_hub": (_STOCK, ["async_rm"]),
@@ -25,7 +24,9 @@ _MODULES = {
 }
 
 
-class _Finder(MetaPathFinder, Loader):
+class SlimeFinder(MetaPathFinder, Loader):
+    """It must come before an installed slime, whose Sample and sampler are not the run's."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -39,9 +40,3 @@ class _Finder(MetaPathFinder, Loader):
         ours, names = _MODULES.get(module.__name__.partition(".")[2], ("", []))
         for name in names:
             setattr(module, name, getattr(importlib.import_module(ours), name))
-
-
-def provide_slime_modules() -> None:
-    """They come before an installed slime, whose Sample and sampler are not the run's."""
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())

@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from inphase import graders
 from inphase._engine import InputError
-from inphase.episodes.hook_player import HOST, current_route
-from inphase.graders import boxed
-from inphase.http_client import post_json
-from inphase.sample import Sample
+from inphase.rewards import graders
+from inphase.rewards.graders import boxed
+from inphase.rollout.episodes.hook_runner import HOST, current_route
+from inphase.runtime.http_client import post_json
+from inphase.slime.sample import Sample
 
 extract_answer = boxed.last_box
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from inphase._engine import InputError
-from inphase.graders import from_rm_type
-from inphase.messages import say
-from inphase.recipe import TrainCommandOptions, read_yaml_object
-from inphase.run_folder import MARKER
-from inphase.schema import flag, options_of
+from inphase.config.recipe import TrainCommandOptions, read_yaml_object
+from inphase.config.schema import flag, options_of
+from inphase.hf.source import MARKER, ModelSource
+from inphase.rewards.graders import from_rm_type
+from inphase.runtime.messages import say
 from inphase.slime.eval_sets import eval_sets_of
 from inphase.slime.flags import (
     FLAGS,
@@ -27,7 +27,6 @@ from inphase.slime.flags import (
     Variable,
 )
 from inphase.slime.model_check import check_model_flags
-from inphase.source import ModelSource
 
 Given = dict[str, list[str]]
 

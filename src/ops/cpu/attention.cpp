@@ -12,10 +12,10 @@ namespace {
 constexpr int64_t kBlockQueries = 192;
 
 /// [rows, 2, pairs]: RoPE's cosines and sines.
-Tensor rope_turns(const Tensor& positions, const Tensor& frequencies, float magnitude) {
+Tensor rope_table(const Tensor& positions, const Tensor& frequencies, float magnitude) {
   const int64_t pairs = frequencies.size(0);
-  Tensor turns = empty_floats({positions.size(0), 2, pairs});
-  const View to = view(turns);
+  Tensor cos_sin = empty_floats({positions.size(0), 2, pairs});
+  const View to = view(cos_sin);
   const auto position = positions.accessor<int32_t, 1>();
   const auto frequency = frequencies.accessor<float, 1>();
   for (int64_t row = 0; row < position.size(0); ++row) {
@@ -26,17 +26,18 @@ Tensor rope_turns(const Tensor& positions, const Tensor& frequencies, float magn
       to.at(row, 1)[pair] = std::sin(angle) * magnitude;
     }
   }
-  return turns;
+  return cos_sin;
 }
 
-Tensor rotate(const Tensor& x, const Tensor& turns, bool backwards = false) {
+Tensor rotate(const Tensor& x, const Tensor& cos_sin, bool backwards = false) {
   const Tensor wide = as_floats(x.detach());
   Tensor out = empty_floats(x.sizes());
-  launch_rows(Rotate{row_shape(x), turns.size(2), view(wide), view(turns), backwards, view(out)},
-              row_shape(x));
+  launch_rows(
+      Rotate{row_shape(x), cos_sin.size(2), view(wide), view(cos_sin), backwards, view(out)},
+      row_shape(x));
   if (needs_backward({x})) {
-    record_backward("Rotate", {x}, {out}, [turns, backwards](const Tensors& grads) {
-      return Tensors{rotate(grads[0], turns, !backwards)};
+    record_backward("Rotate", {x}, {out}, [cos_sin, backwards](const Tensors& grads) {
+      return Tensors{rotate(grads[0], cos_sin, !backwards)};
     });
   }
   return out;
@@ -132,9 +133,10 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
   const Tensors query_and_gate =
       parts[0].unflatten(1, {shape.query_heads, -1}).split(shape.width, 2);
 
-  const Tensor turns = rope_turns(batch.positions, weights.rope_frequencies, shape.rope_magnitude);
+  const Tensor cos_sin =
+      rope_table(batch.positions, weights.rope_frequencies, shape.rope_magnitude);
   const auto prepare = [&](const Tensor& heads, const Tensor& norm) {
-    return rotate(norm.defined() ? cpu::rms_norm(heads, norm, shape.norm) : heads, turns);
+    return rotate(norm.defined() ? cpu::rms_norm(heads, norm, shape.norm) : heads, cos_sin);
   };
   const Tensor q = prepare(query_and_gate[0], weights.query_norm);
   // Keys are rounded as a cache would hold them, whether or not there is one.

@@ -57,7 +57,7 @@ Tensor product(const Tensor& a, const Tensor& b, const Tensor& addend) {
   return out.to(a.scalar_type());
 }
 
-void add_product(const Tensor& sums, const Tensor& a, const Tensor& b) {
+void add_gemm(const Tensor& sums, const Tensor& a, const Tensor& b) {
   TORCH_CHECK(sums.stride(1) == 1 && sums.size(0) == a.size(0) && sums.size(1) == b.size(1),
               "the sums must be dense rows of the product's shape");
   multiply_into(sums, a, b, sums);

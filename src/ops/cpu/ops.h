@@ -16,7 +16,7 @@ inline bool takes(const Tensor& x) {
   return x.is_cpu() && (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
 }
 
-/// Whether the products below are faster on this processor than ATen's float32 ones. They are on
+/// Whether the GEMMs below are faster on this processor than ATen's float32 ones. They are on
 /// AMD's with AVX-512, where MKL reaches about half their rate.
 bool outruns_blas();
 
@@ -24,7 +24,7 @@ bool outruns_blas();
 Tensor product(const Tensor& a, const Tensor& b, const Tensor& addend);
 
 /// Adds a * b to the float32 `sums`. Records no gradient.
-void add_product(const Tensor& sums, const Tensor& a, const Tensor& b);
+void add_gemm(const Tensor& sums, const Tensor& a, const Tensor& b);
 
 /// Over the last dimension of x [rows, width] or [rows, heads, width], in float32.
 Tensor rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);

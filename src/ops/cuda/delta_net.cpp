@@ -19,13 +19,13 @@ void draft_step(const kernels::DeltaStep& step, const Tensor& projected, const B
                 const DeltaNetCache& cache, const Tensor& result) {
   Drafts& drafts = *batch.drafts;
   TORCH_CHECK(drafts.width <= kernels::kMostDraftRows, "a draft is too long for the kernels");
-  const Tensor notes =
-      empty(projected, {step.rows, step.value_heads, sizeof(kernels::DraftNote)}, at::kByte);
+  const Tensor updates =
+      empty(projected, {step.rows, step.value_heads, sizeof(kernels::DraftUpdate)}, at::kByte);
   const kernels::DeltaDraft op = {step, narrow_int(drafts.width),
                                   recent<kernels::PendingWrites>(cache),
-                                  static_cast<kernels::DraftNote*>(notes.data_ptr())};
+                                  static_cast<kernels::DraftUpdate*>(updates.data_ptr())};
   kernels::delta_draft(op, output(result), stream());
-  const Tensors pointed_into = {projected, notes, batch.slots, batch.positions};
+  const Tensors pointed_into = {projected, updates, batch.slots, batch.positions};
   drafts.commits.emplace_back([op, pointed_into](const Tensor& right) {
     kernels::commit_delta_draft(op, pointer<int64_t>(right), stream());
   });

@@ -1,4 +1,4 @@
-// Hopper multiplies FP8 only along rows, so the backward products take transposed copies.
+// Hopper multiplies FP8 only along rows, so the backward GEMMs take transposed copies.
 
 #include "ops/cuda/fp8.h"
 
@@ -54,7 +54,7 @@ void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain,
       stream());
 }
 
-/// The first `rows` rows of the product with a weight.
+/// The first `rows` rows of the GEMM with a weight.
 Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const Tensor& residual) {
   const Tensor padded = empty(x.values, {x.values.size(0), weight.values.size(0)}, at::kBFloat16);
   const bool adds_inside = padded.size(0) == rows;

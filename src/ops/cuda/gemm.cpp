@@ -1,12 +1,12 @@
 // cuBLASLt directly, because ATen can neither add a residual without copying it first nor
-// accumulate a bfloat16 product into float32 in place.
+// accumulate a bfloat16 GEMM into float32 in place.
 
 #include "ops/gemm.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/Exceptions.h>
 
-#include "kernels/thin_product.h"
+#include "kernels/thin_gemm.h"
 #include "ops/cuda/fp8.h"
 #include "ops/cuda/views.h"
 #include "ops/skinny_gemm.h"
@@ -66,7 +66,7 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
     prefer(CUBLASLT_MATMUL_PREF_IMPL_MASK, uint64_t{~CUBLASLT_NUMERICAL_IMPL_FLAGS_FMA});
   } else {
-    // Partial sums of a split product stay in float32.
+    // Partial sums of a split GEMM stay in float32.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   }
@@ -105,9 +105,9 @@ Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Nu
   }
   Tensor out = empty(x, {x.size(0), weight.size(0)});
   if (numerics == Numerics::kFast && x.size(0) <= kernels::kThinRows && x.size(1) % 32 == 0) {
-    kernels::thin_product({input(x), input(weight), input(residual), narrow_int(x.size(0)),
-                           narrow_int(x.size(1)), narrow_int(weight.size(0))},
-                          output(out), stream());
+    kernels::thin_gemm({input(x), input(weight), input(residual), narrow_int(x.size(0)),
+                        narrow_int(x.size(1)), narrow_int(weight.size(0))},
+                       output(out), stream());
   } else {
     multiply(out, {x, CUBLAS_OP_N}, {weight, CUBLAS_OP_T}, residual, numerics);
   }

@@ -45,13 +45,13 @@ TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distributi
   return scores;
 }
 
-Slopes replace_logits_by_slopes(const Tensor& logits, const Tensor& targets,
-                                Distribution distribution) {
-  Slopes slopes = {start_scores(logits, distribution), per_row(logits)};
-  kernels::replace_logits_by_slopes(describe(logits, distribution, slopes.scores.cutoffs),
-                                    describe(targets, slopes.scores), pointer(slopes.factors),
-                                    stream());
-  return slopes;
+LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
+                                        Distribution distribution) {
+  LogitGradScales logit_grads = {start_scores(logits, distribution), per_row(logits)};
+  kernels::replace_logits_by_grads(describe(logits, distribution, logit_grads.scores.cutoffs),
+                                   describe(targets, logit_grads.scores),
+                                   pointer(logit_grads.factors), stream());
+  return logit_grads;
 }
 
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,

@@ -71,7 +71,7 @@ def write_model() -> None:
 
 
 def train_two_steps() -> None:
-    from inphase.hooks import Hooks
+    from inphase.training.hooks import Hooks
 
     after_step = Hooks.after_step
 

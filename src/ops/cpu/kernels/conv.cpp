@@ -57,7 +57,7 @@ template <Isa>
 void ConvBackward::run(Tasks& tasks) const {
   for_windows(tasks, forward, [&](const Window& window, Columns at) {
     const Vec sum = window.convolve(at);
-    const Vec d_sum = at.read(d_out.at(window.row)) * silu_slope(sum, sigmoid(sum));
+    const Vec d_sum = at.read(d_out.at(window.row)) * silu_derivative(sum, sigmoid(sum));
     at.write(d_x.at(window.row), Vec{});
     for (int64_t tap = 0; tap < forward.tap_count; ++tap) {
       at.add(window.under(tap, d_x, d_past), d_sum * at.read(forward.taps.at(tap)));

@@ -83,9 +83,9 @@ void GateBackward::run(Tasks& tasks) const {
     for_columns(0, forward.shape.width, [&](Columns at) {
       const Vec input = at.read(forward.gate.at(row, head));
       const Vec open = sigmoid(input);
-      const Vec slope = silu ? silu_slope(input, open) : open * (1.0F - open);
+      const Vec derivative = silu ? silu_derivative(input, open) : open * (1.0F - open);
       const Vec pull = at.read(d_out.at(row, head));
-      at.write(d_gate.at(row, head), pull * slope * at.read(forward.x.at(row, head)));
+      at.write(d_gate.at(row, head), pull * derivative * at.read(forward.x.at(row, head)));
       at.write(d_x.at(row, head), pull * (silu ? input * open : open));
     });
   });
@@ -98,8 +98,8 @@ void Rotate::run(Tasks& tasks) const {
     const float* from = x.at(row, head);
     float* to = out.at(row, head);
     for_columns(0, pairs, [&](Columns at) {
-      const Vec cos = at.read(turns.at(row, 0));
-      const Vec sin = at.read(turns.at(row, 1)) * direction;
+      const Vec cos = at.read(cos_sin.at(row, 0));
+      const Vec sin = at.read(cos_sin.at(row, 1)) * direction;
       const Vec first = at.read(from);
       const Vec second = at.read(from + pairs);
       at.write(to, first * cos - second * sin);

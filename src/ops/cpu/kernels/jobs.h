@@ -35,7 +35,7 @@ struct View {
   }
 };
 
-/// A factor of a product. All fields but `transposed` describe it as it is stored.
+/// A factor of a GEMM. All fields but `transposed` describe it as it is stored.
 struct Matrix {
   const void* data = nullptr;
   int64_t stride = 0;
@@ -47,7 +47,7 @@ struct Matrix {
 };
 
 /// out [rows, columns] = a [rows, depth] * b [depth, columns] + addend, which may be `out` or null.
-struct Product {
+struct Matmul {
   Matrix a;
   Matrix b;
   View out;
@@ -59,7 +59,7 @@ struct Product {
 
 /// A task is a block of the result.
 struct Gemm {
-  Product product;
+  Matmul product;
   int64_t task_rows;
   int64_t task_columns;
 
@@ -126,7 +126,7 @@ struct Rotate {
   RowShape shape;
   int64_t pairs;
   View x;
-  View turns;  // [rows, 2, pairs]: the cosines, then the sines
+  View cos_sin;  // [rows, 2, pairs]: the cosines, then the sines
   bool backwards;
   View out;
 

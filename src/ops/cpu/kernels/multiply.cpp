@@ -63,8 +63,8 @@ View pack(const Matrix& matrix, int64_t rows, int64_t columns, Scratch& scratch)
   return to;
 }
 
-/// A product whose b is one packed panel.
-struct PanelProduct {
+/// A GEMM whose b is one packed panel.
+struct PanelGemm {
   View a;
   const float* panel;
   View out;
@@ -75,7 +75,7 @@ struct PanelProduct {
 };
 
 template <int64_t kRows, int64_t kVectors>
-void multiply_tile(const PanelProduct& product, int64_t first_row) {
+void multiply_tile(const PanelGemm& product, int64_t first_row) {
   const View a = corner(product.a, first_row, 0);
   Vec sums[kRows][kVectors] = {};
   for (int64_t term = 0; term < product.depth; ++term) {
@@ -106,7 +106,7 @@ void multiply_tile(const PanelProduct& product, int64_t first_row) {
 
 /// Covers the rows from `row` on with the highest tiles that fit.
 template <int64_t kRows, int64_t kVectors>
-void multiply_rows(const PanelProduct& product, int64_t row) {
+void multiply_rows(const PanelGemm& product, int64_t row) {
   for (; row + kRows <= product.rows; row += kRows) {
     multiply_tile<kRows, kVectors>(product, row);
   }
@@ -116,7 +116,7 @@ void multiply_rows(const PanelProduct& product, int64_t row) {
 }
 
 template <int64_t kVectors = kTileVectors>
-void multiply_panel(const PanelProduct& product) {
+void multiply_panel(const PanelGemm& product) {
   if (product.columns > (kVectors - 1) * kLanes) {
     multiply_rows<kTileRows, kVectors>(product, 0);
   } else if constexpr (kVectors > 1) {
@@ -124,8 +124,8 @@ void multiply_panel(const PanelProduct& product) {
   }
 }
 
-/// A product of at most kBlockRows rows and kBlockDepth terms.
-void multiply_block(const Product& block) {
+/// A GEMM of at most kBlockRows rows and kBlockDepth terms.
+void multiply_block(const Matmul& block) {
   thread_local Scratch packed_a;
   thread_local Scratch packed_b;
   const bool in_place = !block.a.transposed && !block.a.bfloat16 && block.a.row_index == nullptr;
@@ -139,8 +139,8 @@ void multiply_block(const Product& block) {
   }
 }
 
-/// The product for a rectangle of the result, cut off at the result's edges.
-Product part_of(const Product& whole, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+/// The GEMM for a rectangle of the result, cut off at the result's edges.
+Matmul part_of(const Matmul& whole, int64_t row, int64_t column, int64_t rows, int64_t columns) {
   return {.a = corner(whole.a, row, 0),
           .b = corner(whole.b, 0, column),
           .out = corner(whole.out, row, column),
@@ -152,9 +152,9 @@ Product part_of(const Product& whole, int64_t row, int64_t column, int64_t rows,
 
 }  // namespace
 
-void INPHASE_ISA::multiply(const Product& product) {
+void INPHASE_ISA::multiply(const Matmul& product) {
   for (int64_t row = 0; row < product.rows; row += kBlockRows) {
-    Product block = part_of(product, row, 0, kBlockRows, product.columns);
+    Matmul block = part_of(product, row, 0, kBlockRows, product.columns);
     int64_t terms_left = product.depth;
     do {
       block.depth = least(kBlockDepth, terms_left);

@@ -5,10 +5,10 @@
 namespace inphase::ops::cpu {
 inline namespace INPHASE_ISA {
 
-/// The product, on the calling thread. An element adds its terms one by one in order of depth,
+/// The GEMM, on the calling thread. An element adds its terms one by one in order of depth,
 /// starting a new partial sum at fixed depths. So its bits depend neither on the other rows and
 /// columns nor on terms of zero at the end.
-void multiply(const Product& product);
+void multiply(const Matmul& product);
 
 inline Matrix transposed(Matrix matrix) {
   matrix.transposed = !matrix.transposed;

@@ -193,7 +193,7 @@ inline Vec sigmoid(Vec x) {
 }
 
 /// The derivative of SiLU at x, given the sigmoid of x.
-inline Vec silu_slope(Vec x, Vec open) {
+inline Vec silu_derivative(Vec x, Vec open) {
   return open * (1.0F + x * (1.0F - open));
 }
 

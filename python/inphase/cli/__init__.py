@@ -1,0 +1,166 @@
+"""The `inphase` command: flags from the options' declarations, and one line for an error."""
+
+import argparse
+import itertools
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
+from inphase.cli import commands
+from inphase.cli.flag_actions import Once, Overrides
+from inphase.cli.planning import plan
+from inphase.cli.verification import Mismatch, verify
+from inphase.config.options import (
+    EvalOptions,
+    ExportOptions,
+    GenerateOptions,
+    PlanOptions,
+    ReportOptions,
+    VerifyOptions,
+)
+from inphase.config.recipe import TrainCommandOptions
+from inphase.config.schema import REQUIRED, Option, flag, options_of, parse_values
+from inphase.config.serve_options import ServeOptions
+from inphase.runs.report import report
+from inphase.runtime import startup
+from inphase.runtime.messages import say, suggestion
+from inphase.slime.translation import split_flags, translate
+
+_ROWS = ("data", "eval_data", "prompt")
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    options: type
+    run: Callable[..., None]  # takes the parsed options, and each positional by its name
+    positionals: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+COMMANDS = {
+    "train": Command(
+        "Train a model, or resume a run.",
+        TrainCommandOptions,
+        commands.train,
+        {"recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}},
+    ),
+    "eval": Command(
+        "Print a model's reward or loss on a data set.", EvalOptions, commands.evaluate
+    ),
+    "generate": Command("Print a model's replies.", GenerateOptions, commands.generate),
+    "serve": Command("Answer SGLang's and OpenAI's requests.", ServeOptions, commands.serve),
+    "export": Command(
+        "Turn a run or one of its checkpoints into a Hugging Face folder.",
+        ExportOptions,
+        commands.export,
+        {"run": {"metavar": "RUN|CHECKPOINT", "help": "Of a run, the latest checkpoint is taken."}},
+    ),
+    "report": Command(
+        "Write one web page of runs' plots and replies.",
+        ReportOptions,
+        report,
+        {"runs": {"nargs": "+", "metavar": "RUN", "help": "One run's folder, or several."}},
+    ),
+    "verify": Command(
+        "Check that a parallel layout trains as one device does.", VerifyOptions, verify
+    ),
+    "plan": Command("Predict memory and traffic for the layouts that fit.", PlanOptions, plan),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        startup.raise_on_ctrl_c()
+        _dispatch(sys.argv[1:] if argv is None else list(argv))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not flush to it again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (InputError, Diverged, OutOfMemory, RanksLost, Mismatch, OSError) as error:
+        say(f"inphase: error: {error}", on_any_rank=True)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+    def flags(self) -> list[str]:
+        return [name for action in self._actions for name in action.option_strings]
+
+    def parse_strictly(self, argv: list[str]) -> argparse.Namespace:
+        """Name an unknown flag first: its value would otherwise be taken for a positional."""
+        known = self.flags()
+        for word in itertools.takewhile(lambda word: word != "--", argv):
+            name = word.partition("=")[0]
+            if name.startswith("--") and " " not in name and name not in known:
+                raise InputError(f"unknown option {name}{suggestion(name, known)}")
+        return self.parse_args(argv)
+
+
+def _dispatch(argv: list[str]) -> None:
+    top = _Parser(prog="inphase", description="Post-train language models with RL and SFT.")
+    subparsers = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    summaries = {name: command.summary for name, command in COMMANDS.items()}
+    summaries["bench"] = "Measure the speed of training and sampling."
+    parsers = {
+        name: subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in summaries.items()
+    }
+    if not argv or argv[0] in ("-h", "--help"):
+        top.print_help()
+        return
+    name, *rest = argv
+    if name not in parsers:
+        choices = f"; the commands are {', '.join(parsers)}"
+        raise InputError(f"unknown command {name}{suggestion(name, parsers) or choices}")
+    parser = parsers[name]
+    if name == "bench":
+        from inphase.cli import bench
+
+        bench.add_arguments(parser)
+        bench.run(parser.parse_strictly(rest))
+        return
+    command = COMMANDS[name]
+    _add_arguments(parser, command)
+    of_slime, rest = split_flags(rest, parser.flags()) if name == "train" else ({}, rest)
+    values = vars(parser.parse_strictly(rest))
+    positionals = {key: values.pop(key) for key in command.positionals}
+    if of_slime:
+        parsed = translate(of_slime, values, has_recipe=positionals["recipe"] is not None)
+    else:
+        parsed = parse_values(command.options, values, spell=flag)
+    command.run(parsed, **positionals)
+
+
+def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    words = [parser.prog]
+    for name, details in command.positionals.items():
+        parser.add_argument(name, **details)
+        forms = {"?": "[{}]", "+": "{}...", None: "{}"}
+        words.append(forms[details.get("nargs")].format(details["metavar"]))
+    options = options_of(command.options).values()
+    words += [f"{o.flag} {o.placeholder}" for o in options if o.default is REQUIRED]
+    parser.usage = " ".join([*words, "[options]"])
+    for title, members in itertools.groupby(options, lambda option: option.group):
+        group = parser.add_argument_group(title)
+        for option in members:
+            group.add_argument(option.flag, **_flag_details(option))
+
+
+def _flag_details(option: Option) -> dict[str, Any]:
+    default = "required" if option.default is REQUIRED else f"default: {option.default_text}"
+    text = f"{option.help} ({default})".replace("%", "%%")
+    if option.kind == "switch":
+        return {"action": argparse.BooleanOptionalAction, "help": text}
+    # A later value overrides, as scripts expect, unless it may be meant to add to the earlier one.
+    may_add = option.kind in ("function", "integers", "names", "mapping") or option.name in _ROWS
+    return {"action": Once if may_add else Overrides, "metavar": option.placeholder, "help": text}

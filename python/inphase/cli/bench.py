@@ -1,0 +1,227 @@
+"""`inphase bench`: the speed of the real training loop and sampler, on random weights and ids."""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.schema import flag, parse_values, with_defaults
+from inphase.hf.source import ModelSource
+from inphase.training.loop import run_steps
+
+Figures = dict[str, float]
+
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 262_144,
+    "rope_theta": 1e7,
+}
+_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "linear_num_value_heads",
+)
+_EXPERTS_OF_35B = {
+    "model_type": "qwen3_5_moe_text",
+    "tie_word_embeddings": False,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1e6,
+    "head_dim": 128,
+}
+SHAPES = {
+    "qwen3.5-0.8b": _QWEN3_5 | dict(zip(_SIZES, (24, 1024, 3584, 8, 2, 16), strict=True)),
+    "qwen3.5-4b": _QWEN3_5 | dict(zip(_SIZES, (32, 2560, 9216, 16, 4, 32), strict=True)),
+    # One period of Qwen3.5-35B-A3B, so that it trains on one card.
+    "qwen3.5-35b-4-layers": _QWEN3_5
+    | dict(zip(_SIZES, (4, 2048, 512, 16, 2, 32), strict=True))
+    | _EXPERTS_OF_35B,
+    "qwen3.5-35b-a3b": _QWEN3_5
+    | dict(zip(_SIZES, (40, 2048, 512, 16, 2, 32), strict=True))
+    | _EXPERTS_OF_35B,
+    "qwen3-1.7b": _QWEN3 | dict(zip(_SIZES[:-1], (28, 2048, 6144, 16, 8), strict=True)),
+}
+
+WARMUP_STEPS = 2
+_GROUP_SIZE = 8
+_LARGEST = 2**24
+_DECODE_STEPS = 128
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= _LARGEST:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 to {_LARGEST}, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("work", choices=_WORK, help="An SFT step, a decode step or a whole GRPO step.")
+    add("--model", default="qwen3.5-0.8b", help=f"A folder, a hub id, or {' or '.join(SHAPES)}.")
+    add("--device", choices=("cpu", "cuda"), help="Default: cuda if usable.")
+    add("--batch-size", type=_positive, help="Rows (16), sequences (256) or prompts (32).")
+    add(
+        "--length", type=_positive, help="Of a row (4096), the context or the longest reply (1024)."
+    )
+    add("--prompt-length", type=_positive, default=256, help="For rl. Default: 256.")
+    add("--microbatch-tokens", type=_positive, help="Default: as in `inphase train`.")
+    add("--shortest", type=_positive, help="For rl: of a reply. Default: a sixteenth of --length.")
+    add("--lora-rank", type=_positive, help="For train and rl. Default: train the whole model.")
+    add("--exact", action="store_true", help="As in `inphase train`.")
+    add("--quantization", help="As in `inphase train`.")
+    add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
+    add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
+    add("--steps", type=_positive, default=5, help="Timed steps of train and rl. Default: 5.")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Print the figures as one line of JSON."""
+    with _model_folder(args.model) as folder:
+        bench = _Bench(folder, args)
+        figures = _WORK[args.work](bench)
+    on_gpu = bench.options().device == "cuda"
+    setting = {"work": args.work, "model": args.model}
+    setting["device"] = torch.cuda.get_device_name() if on_gpu else "cpu"
+    print(json.dumps(setting | {name: float(f"{x:.4g}") for name, x in figures.items()}))
+
+
+@contextmanager
+def _model_folder(model: str) -> Iterator[str]:
+    if model not in SHAPES:
+        yield str(ModelSource(model, random_weights=True).folder)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[model]))
+        yield folder
+
+
+class Hooks:
+    """Serves the same rows at every step, with a reward that varies within each group."""
+
+    def __init__(self, rows: list[_engine.Row]) -> None:
+        self._rows = rows
+        self._verdicts: list[_engine.Verdict] = []
+        self.steps: list[Figures] = []
+
+    def rows(self, indices: list[int]) -> list[_engine.Row]:
+        return [self._rows[index] for index in indices]
+
+    def submit(self, group: _engine.Group) -> None:
+        grades = [_engine.Grade(sample.reply.tokens[0] % 2) for sample in group.samples]
+        self._verdicts.append(_engine.Verdict(group.id, grades))
+
+    def verdicts(self, awaited: list[int]) -> list[_engine.Verdict]:
+        ready, self._verdicts = self._verdicts, []
+        return ready
+
+    def after_step(self, step: int, metrics: Figures) -> None:
+        self.steps.append(metrics)
+
+    def should_stop(self) -> bool:
+        return False
+
+
+class _Bench:
+    def __init__(self, folder: str, args: argparse.Namespace) -> None:
+        self._folder = folder
+        self._args = args
+        self._random = random.Random(0)
+        self._vocabulary = range(_engine.inspect_model(folder, random_weights=True).vocab_size)
+
+    def options(self, **values: Any) -> TrainOptions:
+        names = ("device", "microbatch_tokens", "lora_rank", "exact", "quantization")
+        flags = {name: value for name in names if (value := getattr(self._args, name))}
+        given = parse_values(TrainOptions, flags, spell=flag)
+        fixed = {"model": self._folder, "data": "", "out": "", "reward": "", "random_weights": True}
+        return with_defaults(TrainOptions, fixed | values | given)
+
+    def train(self) -> Figures:
+        rows, length = self._args.batch_size or 16, self._args.length or 4096
+        # A row's last token is only a target, so `length` tokens go through the model.
+        medians = self._steps([self._row(length + 1) for _ in range(rows)], algorithm="sft")
+        return {"tokens_per_s": rows * length / medians["step_time"], **medians}
+
+    def rl(self) -> Figures:
+        """The groups' reply lengths are spread evenly from the shortest to the longest."""
+        args = self._args
+        prompts, longest = args.batch_size or 32, args.length or 1024
+        shortest = args.shortest or max(longest // 16, 1)
+        if shortest > longest:
+            raise InputError(f"--shortest {shortest} is above --length {longest}")
+        gap = (longest - shortest) / max(prompts - 1, 1)
+        rows = [self._row(args.prompt_length, round(shortest + n * gap)) for n in range(prompts)]
+        kl_loss_coef = 0.01 if args.kl else 0.0
+        return self._steps(rows, kl_loss_coef=kl_loss_coef, share_prompts=not args.no_share_prompts)
+
+    def decode(self) -> Figures:
+        """Sequences share nothing, and their context averages `length` over the timed steps."""
+        batch, context = self._args.batch_size or 256, self._args.length or 1024
+        lead = 8
+        prompt_length = context - lead - _DECODE_STEPS // 2
+        if prompt_length < 1:
+            raise InputError(f"--length must be above {context - prompt_length} for decode")
+        options = self.options()
+        tuning = _engine.Tuning(quantization=options.quantization)
+        model = _engine.Model(
+            self._folder, options.device, options.dtype, 0, options.exact, tuning=tuning
+        )
+        sampling = _engine.SamplingOptions(max_sequences=batch)
+        rows = [self._row(prompt_length, lead + _DECODE_STEPS + 1) for _ in range(batch)]
+
+        # The sampler asks whether to stop once for each step, in pace with the device.
+        times: list[float] = []
+
+        def note_time() -> bool:
+            times.append(time.perf_counter())
+            return False
+
+        model.generate(rows, sampling, note_time)
+        if model.sampler_stats()["decode_steps"] != lead + _DECODE_STEPS + 1:
+            raise InputError(f"{batch} sequences do not fit in memory at once; lower --batch-size")
+        step_time = (times[lead + _DECODE_STEPS] - times[lead]) / _DECODE_STEPS
+        return {"tokens_per_s": batch / step_time, "step_ms": 1000 * step_time}
+
+    def _row(self, length: int, max_new_tokens: int = 0) -> _engine.Row:
+        return _engine.Row(self._random.choices(self._vocabulary, k=length), (), max_new_tokens)
+
+    def _steps(self, rows: list[_engine.Row], **values: Any) -> Figures:
+        """The medians of the `perf/` metrics over the timed steps."""
+        options = self.options(batch_size=len(rows), **values)
+        sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE)
+        steps = WARMUP_STEPS + self._args.steps
+        hooks = Hooks(rows)
+        run_steps(_engine.Run(self._folder, "", options, sampling, steps, len(rows), ""), hooks)
+        timed = hooks.steps[WARMUP_STEPS:]
+        names = [name for name in timed[0] if name.startswith("perf/")]
+        return {n.removeprefix("perf/"): statistics.median(s[n] for s in timed) for n in names}
+
+
+_WORK: dict[str, Callable[[_Bench], Figures]] = {
+    "train": _Bench.train,
+    "decode": _Bench.decode,
+    "rl": _Bench.rl,
+}

@@ -1,0 +1,136 @@
+"""What the commands do once their flags are parsed. Results go to standard output."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import DamagedCheckpoint, InputError
+from inphase.config.options import EvalOptions, ExportOptions, GenerateOptions
+from inphase.config.recipe import train_options
+from inphase.config.schema import with_defaults
+from inphase.data.dataset import prompt_set
+from inphase.data.encoder import Encoder
+from inphase.data.turn_ending import stopping_where_taught
+from inphase.files import Record, read_records
+from inphase.hf.sampling import sampling_options
+from inphase.hf.source import MARKER, ModelSource
+from inphase.rewards.sample_maker import response_text
+from inphase.runs.export_files import export_files
+from inphase.runs.metadata import RunMetadata
+from inphase.runs.run_folder import STARTING_MODEL, check_folder, json_safe
+from inphase.runtime.messages import say, show
+from inphase.runtime.shell import interruptible_system
+from inphase.runtime.stopping import StopRequest
+from inphase.training.evaluation import Evaluation
+from inphase.training.job import run_job
+
+
+def train(given: Mapping[str, Any], recipe: str | None) -> None:
+    run_job(train_options(recipe, given))
+
+
+def evaluate(given: Mapping[str, Any]) -> None:
+    options = with_defaults(EvalOptions, given)
+    source = ModelSource(options.model, options.random_weights)
+    with interruptible_system():
+        evaluation = Evaluation(options, source)
+        model = source.load(options)
+        say(evaluation.data.recognised)
+        results = evaluation.measure(model, StopRequest())
+    print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
+
+
+def generate(given: Mapping[str, Any]) -> None:
+    options = with_defaults(GenerateOptions, given)
+    source = ModelSource(options.model, options.random_weights)
+    records: Iterable[Record] = [Record("--prompt", {options.prompt_key: options.prompt})]
+    if options.data is not None:
+        records = read_records(options.data, options.prompt_key, held_out=True)
+    encoder = Encoder(source, options)
+    data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
+    sampling = sampling_options(stopping_where_taught(options, encoder), source)
+    model = source.load(options)
+    if options.data is not None:
+        say(data.recognised)
+    replies = model.generate(data.rows, sampling)
+    for example, reply in zip(data.examples, replies, strict=True):
+        response = response_text(source.tokenizer, reply)
+        result = {
+            "row": example.place,
+            "prompt": example.prompt,
+            "response": response,
+            "tokens": reply.tokens,
+            "truncated": reply.truncated,
+        }
+        show(response if options.data is None else json.dumps(result, default=repr))
+
+
+def serve(given: Mapping[str, Any]) -> None:
+    from inphase.serving import server  # aiohttp is slow to import
+
+    server.serve(given)
+
+
+def export(given: Mapping[str, Any], run: str) -> None:
+    options = with_defaults(ExportOptions, given)
+    out = Path(options.out)
+    if out.exists() and not (out.is_dir() and not os.listdir(out)):
+        raise InputError(f"--out {out} already exists; choose a new folder")
+    if options.dtype and not options.merge:
+        raise InputError("an adapter alone is always written in float32; drop --dtype")
+    *newer, oldest = _checkpoint_folders(Path(run))
+    for folder in newer:
+        try:
+            return _export_checkpoint(Path(folder), options)
+        except DamagedCheckpoint as damage:
+            say(f"{damage}; taking the checkpoint before")
+    _export_checkpoint(Path(oldest), options)
+
+
+def _export_checkpoint(folder: Path, options: ExportOptions) -> None:
+    checkpoint = _engine.read_checkpoint(str(folder))
+    metadata = RunMetadata.of_checkpoint(checkpoint)
+    source = _starting_model(
+        metadata, options.model, folder.resolve().parent.parent / STARTING_MODEL
+    )
+    folders = checkpoint.folder, str(source.folder), options.out
+    if options.merge:
+        in_float32 = metadata.options["dtype"] == "float32"
+        files = export_files(source, metadata)
+        _engine.export_checkpoint(*folders, options.dtype or "", in_float32, files)
+    else:
+        _engine.export_adapter(*folders, source.name)
+    kind = "model" if options.merge else "adapter"
+    say(f"the {kind} of step {checkpoint.step} is in {Path(options.out)}")
+
+
+def _starting_model(metadata: RunMetadata, given: str | None, kept: Path) -> ModelSource:
+    name = given or metadata.model
+    if kept.is_dir() and os.path.realpath(name) == os.path.realpath(metadata.model):
+        name = str(kept)
+    try:
+        revision = metadata.model_revision if name == metadata.model else None
+        source = ModelSource(name, metadata.options["random_weights"], revision=revision)
+        source.fetch_weights()
+    except InputError as error:
+        raise InputError(
+            f"an export needs the model that the run started from (--model says where): {error}"
+        ) from None
+    if source.fingerprint() != metadata.model_fingerprint:
+        raise InputError(f"{source.name} differs from the model that the run started from")
+    return source
+
+
+def _checkpoint_folders(folder: Path) -> list[str]:
+    """The newest first."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not the folder of a run or of a checkpoint")
+    if not (folder / MARKER).exists():
+        return [str(folder)]
+    check_folder(folder)
+    if not (folders := _engine.checkpoint_folders(str(folder))):
+        raise InputError(f"the run {folder} has no checkpoint yet")
+    return folders

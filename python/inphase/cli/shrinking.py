@@ -1,0 +1,61 @@
+"""Makes a small model of a config, which splits over ranks as the large one does."""
+
+import math
+from typing import Any
+
+from inphase.distributed.layouts import Layout
+
+_SMALL_SIZES = {
+    "hidden_size": 64,
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "vocab_size": 2000,
+}
+# Windows, picks and compressed blocks are shorter than the sequences that are checked.
+_DEEPSEEK_SIZES = {
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "o_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 8,
+    "index_head_dim": 16,
+    "index_topk": 12,
+    "sliding_window": 16,
+    "compress_rate_hca": 24,
+}
+_LAYERS = 4  # the first four of each published model have every kind of layer
+_LEAST_EXPERTS = 16
+
+
+def shrink(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """The numbers of heads stay as they are."""
+    nested = isinstance(config.get("text_config"), dict)
+    text = dict(config["text_config"] if nested else config)
+    layers = min(text["num_hidden_layers"], _LAYERS * math.ceil(layout.pp / _LAYERS))
+    text |= _SMALL_SIZES | {"num_hidden_layers": layers, "intermediate_size": 48 * layout.tp}
+    # With this deviation a layer's output is as large as its input, so that every weight matters.
+    text["initializer_range"] = _SMALL_SIZES["hidden_size"] ** -0.5
+    for key in ("layer_types", "mlp_layer_types"):
+        if text.get(key):
+            text[key] = text[key][:layers]
+    if config["model_type"].startswith("deepseek"):
+        text |= _DEEPSEEK_SIZES
+    if "moe_intermediate_size" in text:
+        text |= _small_experts(text, layout)
+    return config | {"text_config": text} if nested else text
+
+
+def _small_experts(text: dict[str, Any], layout: Layout) -> dict[str, int]:
+    sizes = {
+        "moe_intermediate_size": 8 * layout.tp,
+        "shared_expert_intermediate_size": 8 * layout.tp,
+    }
+    step = math.lcm(layout.tp * layout.ep, text.get("n_group") or 1)
+    least = max(_LEAST_EXPERTS, 3 * text["num_experts_per_tok"])
+    if (text.get("n_group") or 1) > 1:
+        least = max(least, text["n_group"] * text["num_experts_per_tok"])
+    for key in {"num_experts", "num_local_experts", "n_routed_experts"} & text.keys():
+        sizes[key] = min(text[key], step * math.ceil(least / step))
+    return sizes

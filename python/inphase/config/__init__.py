@@ -1,0 +1,1 @@
+"""Options: their declarations, their rules, and recipes."""

@@ -1,0 +1,400 @@
+"""Every option, declared once: its flag, recipe key, keyword, help and range come from here."""
+
+# ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.rl_options import (
+    ALGORITHMS,
+    AdvantageOptions,
+    CorrectionOptions,
+    EngineOptions,
+    EpisodeOptions,
+    Function,
+    HookOptions,
+    PolicyOptions,
+    RewardOptions,
+    RolloutOptions,
+    TrackingOptions,
+)
+from inphase.config.rl_rules import check_combinations
+from inphase.config.schema import Derived, option
+from inphase.config.text_options import TextOptions
+from inphase.config.tuning_options import QuantizationOptions, SparsityOptions
+
+DTYPES = ("float32", "bfloat16")
+_REWARD_HELP = "A grader such as `math`, a Python function, or a URL."
+_REWARD: dict[str, Any] = {"kind": "function", "metavar": "NAME|FILE.py:FUNCTION|URL"}
+_FILE: dict[str, Any] = {"kind": "path", "metavar": "FILE"}
+_DIR: dict[str, Any] = {"kind": "path", "metavar": "DIR"}
+
+
+def _best_device() -> str:
+    try:
+        _engine.check_device("cuda")
+    except InputError:
+        return "cpu"
+    return "cuda"
+
+
+def _needs_replicas(layout: Mapping[str, Any]) -> bool:
+    is_for_replicas = layout["fsdp"] or layout["overlap_grad_reduce"]
+    return bool(layout["cp"] == 1 and (is_for_replicas or layout["tp"] * layout["pp"] == 1))
+
+
+def _is_sft(options: Mapping[str, Any]) -> bool:
+    """A Trainer has no algorithm, and takes SFT's defaults."""
+    return bool(options.get("algorithm", "sft") == "sft")
+
+
+def _by_algorithm(others: object, sft: object) -> Derived:
+    return Derived(f"{sft} for sft, else {others}", lambda o: sft if _is_sft(o) else others)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model."""
+
+    model: str = option("A Hugging Face folder or hub id.", kind="path", metavar="DIR|HUB_ID")
+    adapter: str | None = option(
+        "A LoRA adapter's folder, as peft saves it, to apply or to train on.", None, **_DIR
+    )
+    device: str = option(
+        "Where to compute.",
+        Derived("cuda if usable, else cpu", lambda _: _best_device()),
+        choices=("cpu", "cuda"),
+    )
+    dtype: str = option(
+        "Precision of weights and activations. Master weights and gradients keep float32's.",
+        Derived(
+            "bfloat16 on cuda, float32 on cpu",
+            lambda o: "bfloat16" if o["device"] == "cuda" else "float32",
+        ),
+        choices=DTYPES,
+    )
+    exact: bool = option(
+        "Make the sampler's and the trainer's log-probabilities agree bit for bit.", False
+    )
+    random_weights: bool = option(
+        "Draw the weights from the seed, so that the folder needs only `config.json`.", False
+    )
+    seed: int = option(
+        "Seeds data order, sampling and random weights.", 0, at_least=0, at_most=2**53 - 1
+    )
+    microbatch_tokens: int = option(
+        "Tokens packed into one forward pass. Lower it to use less memory.", 8192, at_least=1
+    )
+
+
+@dataclass(frozen=True)
+class DecodingOptions:
+    """Decoding."""
+
+    max_sequences: int = option("Most replies decoded at once.", 256, at_least=1)
+    cache_gib: float = option(
+        "Memory for the sampler's caches; 0 takes what is needed, up to most of what is free.",
+        0.0,
+        at_least=0,
+        at_most=2**20,
+    )
+    cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
+    speculate: str = option(
+        "Guess tokens ahead, from the prompt and its replies or with the model's MTP head. "
+        "The replies stay the same.",
+        "none",
+        choices=("none", "ngram", "mtp"),
+    )
+    draft_tokens: int = option("How many to guess at once.", 3, at_least=1, at_most=16)
+    draft_batch: int = option(
+        "Guess in batches of up to N sequences; 0 times both ways, and takes the faster.",
+        0,
+        at_least=0,
+    )
+
+
+@dataclass(frozen=True)
+class SamplingOptions(DecodingOptions):
+    """Sampling."""
+
+    max_new_tokens: int = option("Most tokens in a reply.", 1024, at_least=1)
+    temperature: float = option("Divides the logits; 0 is greedy.", 1.0, at_least=0)
+    top_p: float = option(
+        "Sample from the likeliest tokens that hold this much probability.", 1.0, above=0, at_most=1
+    )
+    top_k: int = option("Sample from this many of the likeliest tokens; 0 is off.", 0, at_least=0)
+    stop_token_ids: tuple[int, ...] = option(
+        "Tokens that end a reply, besides the model's end-of-sequence tokens.", (), at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class LoraOptions:
+    """LoRA."""
+
+    lora_rank: int = option(
+        "Train a new adapter of this rank, and freeze the model; 0 is off.",
+        0,
+        at_least=0,
+        at_most=4096,
+    )
+    lora_alpha: float | None = option(
+        "The adapter is scaled by this over the rank.",
+        Derived("as --lora-rank", lambda o: float(o["lora_rank"]) or None),
+        above=0,
+    )
+    lora_targets: tuple[str, ...] = option(
+        "The linear layers to adapt, such as `q_proj,in_proj_qkv` or `layers.3.mlp.up_proj`.",
+        Derived("all but the head, routers and routed experts", lambda _: ()),
+        metavar="NAME,NAME",
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """Optimizer."""
+
+    optimizer: str = option("`sgd` has no momentum.", "adamw", choices=("adamw", "sgd"))
+    lr: float = option("The peak learning rate.", _by_algorithm(1e-6, 1e-5), at_least=0)
+    lr_schedule: str = option(
+        "How the rate falls after the warm-up.",
+        "constant",
+        choices=("constant", "linear", "cosine"),
+    )
+    min_lr: float = option("Where a falling schedule ends.", 0.0, at_least=0)
+    warmup_steps: int = option("Steps over which the rate rises to its peak.", 0, at_least=0)
+    weight_decay: float = option("Decoupled weight decay.", 0.01, at_least=0)
+    clip_grad: float = option("Clip the gradient to this norm; 0 is off.", 1.0, at_least=0)
+    adam_beta1: float = option("Decay of AdamW's first moment.", 0.9, at_least=0, below=1)
+    adam_beta2: float = option("Decay of AdamW's second moment.", 0.999, at_least=0, below=1)
+    adam_eps: float = option("Added to AdamW's denominator.", 1e-8, above=0)
+    moment_dtype: str = option(
+        "Precision of AdamW's moments.", Derived("as --dtype", lambda o: o["dtype"]), choices=DTYPES
+    )
+    optimizer_on_host: bool = option(
+        "Keep AdamW's moments in the host's memory instead of the GPU's.", False
+    )
+    loss_mean: str = option(
+        "Give every token of a step the same weight, or every sequence.",
+        _by_algorithm("sequence", "token"),
+        choices=("token", "sequence"),
+    )
+    recompute: str = option(
+        "Compute activations again in the backward pass to save memory.",
+        "auto",
+        choices=("auto", "all", "none"),
+    )
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    """Parallel layout."""
+
+    tp: int = option("Split each layer's heads and columns over N ranks.", 1, at_least=1)
+    sp: bool = option("With `--tp`, split the residual stream's rows between layers too.", False)
+    cp: int = option("Split each microbatch's tokens over N ranks.", 1, at_least=1)
+    pp: int = option("Split the layers into N pipeline stages.", 1, at_least=1)
+    ep: int = option(
+        "Share out the experts over N of the ranks that `--tp` and `--pp` leave.", 1, at_least=1
+    )
+    fsdp: bool = option(
+        "Share out weights and gradients among replicas, as the optimizer's state always is.", False
+    )
+    overlap_grad_reduce: bool = option(
+        "Sum the replicas' gradients during the last microbatch's backward pass.", False
+    )
+    collective_timeout: float = option(
+        "Seconds that a rank waits for the others before it gives up.",
+        1800.0,
+        at_least=1,
+        at_most=10**6,
+    )
+
+
+@dataclass(frozen=True)
+class TrainerOptions(
+    LayoutOptions,
+    QuantizationOptions,
+    SparsityOptions,
+    OptimizerOptions,
+    LoraOptions,
+    DecodingOptions,
+    TextOptions,
+    ModelOptions,
+):
+    """Training passes."""
+
+    share_prompts: bool = option(
+        "Train a group's prompt once, not once for each reply. The gradient is the same.", True
+    )
+    mtp_loss_coef: float = option(
+        "Weight of the loss that trains the model's MTP head; with 0 it stays as it is.",
+        0.0,
+        at_least=0,
+    )
+    disable_dropout: bool = option(
+        "Train without the dropout that a config or an adapter asks for, as inphase has none.",
+        Derived("off for sft, else on", lambda o: not _is_sft(o)),
+    )
+
+    def __post_init__(self) -> None:
+        if self.adapter and (self.lora_rank or self.lora_alpha or self.lora_targets):
+            raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise InputError("--lora-alpha and --lora-targets need --lora-rank")
+
+
+@dataclass(frozen=True)
+class TrainOptions(
+    TrackingOptions,
+    HookOptions,
+    EngineOptions,
+    EpisodeOptions,
+    RewardOptions,
+    RolloutOptions,
+    CorrectionOptions,
+    AdvantageOptions,
+    PolicyOptions,
+    SamplingOptions,
+    TrainerOptions,
+):
+    """The run."""
+
+    data: str = option("Training rows: a file, glob, folder or hub id.", **_FILE)
+    out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
+    algorithm: str = option("How to train.", "grpo", choices=(*ALGORITHMS, "sft"))
+    reward: Function = option(_REWARD_HELP, None, **_REWARD)
+    steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
+    epochs: int | None = option(
+        "Passes over the data.",
+        Derived("1 without --steps", lambda o: None if o["steps"] else 1),
+        at_least=1,
+    )
+    batch_size: int = option("Prompts or rows in a step.", 32, at_least=1)
+    shuffle: bool = option("Take the rows in a new order each epoch.", True)
+    eval_data: str | None = option("Held-out rows, scored before and after.", None, **_FILE)
+    eval_sets: dict[str, Any] | None = option(
+        'More held-out sets by name, such as `{"aime": {"data": "aime.jsonl", "samples": 16}}`.',
+        None,
+    )
+    eval_samples: int = option("Replies to each held-out row.", 1, at_least=1)
+    eval_every: int = option("Also score them every N steps; 0 is off.", 0, at_least=0)
+    eval_temperature: float = option("Temperature for held-out rows.", 0.0, at_least=0)
+    save_every: int = option("Save every N steps; 0 is off.", 50, at_least=0)
+    save_minutes: float = option(
+        "Also save before so much training would go unsaved; 0 is off.", 15.0, at_least=0
+    )
+    keep_checkpoints: int = option(
+        "How many of the latest to keep, beside one saved by time; 0 is all.", 2, at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps and self.epochs:
+            raise InputError("give --steps or --epochs, not both")
+        if self.eval_every and self.eval_data is None and not self.eval_sets:
+            raise InputError("--eval-every needs --eval-data")
+        if self.min_lr > self.lr:
+            raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}")
+        check_combinations(self)
+
+
+@dataclass(frozen=True)
+class EvalOptions(EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, ModelOptions):
+    """Evaluation."""
+
+    data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)
+    reward: Function = option(
+        f"{_REWARD_HELP} Without one, the loss on the rows is reported.", None, **_REWARD
+    )
+    temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)
+    samples: int = option("Replies to each row. With several, pass@k is reported.", 1, at_least=1)
+
+
+@dataclass(frozen=True)
+class GenerateOptions(SamplingOptions, TextOptions, ModelOptions):
+    """Generation."""
+
+    prompt: str | None = option("One prompt, whose reply is printed as text.", None)
+    data: str | None = option(
+        "Rows of prompts, whose replies are printed as JSON Lines.", None, **_FILE
+    )
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.data is None):
+            raise InputError("give either --prompt or --data")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """Export."""
+
+    out: str = option("The Hugging Face folder to create.", **_DIR)
+    dtype: str | None = option(
+        "Precision of the saved weights.",
+        Derived("the starting model's, unless rounding would undo training", lambda _: None),
+        choices=DTYPES,
+    )
+    merge: bool = option("Add a run's adapter into the model. Off writes the adapter alone.", True)
+    model: str | None = option(
+        "The model that the run started from, if it has moved.",
+        None,
+        kind="path",
+        metavar="DIR|HUB_ID",
+    )
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Report."""
+
+    out: str = option("The page to write.", "report.html", kind="path", metavar="FILE")
+    replies_mib: float = option(
+        "Room in the page for replies. Beyond it, evenly spaced steps are shown.", 20.0, at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class VerifyOptions(LayoutOptions):
+    """Verification."""
+
+    model: str = option("A Hugging Face folder or hub id.", kind="path", metavar="DIR|HUB_ID")
+    dp: int = option(
+        "Ranks that each take a share of the batch.",
+        Derived(
+            "as many as --ep needs, and 2 if there would otherwise be nothing to check",
+            lambda o: max(o["ep"] // math.gcd(o["ep"], o["cp"]), 2 if _needs_replicas(o) else 1),
+        ),
+        at_least=1,
+    )
+    shrink: bool = option(
+        "Keep the model's heads and kinds of layer, but make it small, with random weights.", True
+    )
+    lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
+    device: str = option("Where to compute, always in float32.", "cpu", choices=("cpu", "cuda"))
+    tolerance: float = option("The greatest relative error that passes.", 1e-4, above=0)
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Planning."""
+
+    model: str = option(
+        "A Hugging Face folder or hub id. Only its config is read.",
+        kind="path",
+        metavar="DIR|HUB_ID",
+    )
+    gpus: int = option("How many GPUs the job has.", at_least=1, at_most=2**16)
+    gpu_gib: float = option("The memory of each.", 79.0, above=0, at_most=2**20)
+    gpus_per_node: int = option("`--tp` is kept within one node.", 8, at_least=1)
+    step_tokens: int = option("Tokens in one step, over all ranks.", 2**19, at_least=1)
+    max_length: int = option("Tokens in the longest sequence.", 4096, at_least=1)
+    microbatch_tokens: int = option("As in `inphase train`.", 8192, at_least=1)
+    dtype: str = option("Of the weights and the moments.", "bfloat16", choices=DTYPES)
+    lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
+    kl: bool = option("Keep a reference model for the KL term.", False)
+    top: int = option("How many layouts to list; 0 is all.", 12, at_least=0)

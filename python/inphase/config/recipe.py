@@ -1,0 +1,168 @@
+"""Recipes: YAML files whose keys are the options of `inphase train`."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from inphase._engine import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.rl_options import is_url
+from inphase.config.schema import Option, option, options_of, with_defaults
+from inphase.files import read_text
+from inphase.files.locations import under
+from inphase.runtime.limits import MAX_NESTING, MAX_RECIPE_LENGTH, TOO_DEEP
+from inphase.runtime.messages import suggestion
+
+_OPTION_KEY = re.compile(r"^[\w-]+[ \xa0]*:[ \xa0]*", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class _DryRunOptions:
+    """Checking."""
+
+    dry_run: bool = option(
+        "Show a rendered row with its trained tokens marked, the rows' lengths and the memory "
+        "needed, and stop. It loads no weights, writes nothing, and needs no `--out`.",
+        False,
+    )
+
+
+@dataclass(frozen=True)
+class TrainCommandOptions(TrainOptions, _DryRunOptions):
+    """A run's options, and those of the command that no run remembers."""
+
+
+def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainCommandOptions:
+    """A recipe's options, overridden by parsed flags or keywords."""
+    values = {} if recipe is None else read_recipe(recipe)
+    # Both say how long to train, so giving either overrides both.
+    if "steps" in given or "epochs" in given:
+        values.pop("steps", None)
+        values.pop("epochs", None)
+    values |= given
+    if values.get("dry_run"):
+        values.setdefault("out", "")
+    return with_defaults(TrainCommandOptions, values)
+
+
+def read_recipe(path: str) -> dict[str, Any]:
+    return _read_yaml(path, _read_options)
+
+
+def read_yaml_object(path: str) -> dict[str, Any]:
+    """Any other YAML file of settings, under a recipe's limits."""
+    return _read_yaml(path, _read_settings)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML lets Python's own errors through for a scalar such as the date 2026-13-01."""
+        try:
+            return super().construct_object(node, deep)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            problem = f"this is no {node.tag.rpartition(':')[2]}; put text in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+# PyYAML's own rule wants a point and a signed exponent, and takes 1e-6 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def _read_yaml(path: str, read: Callable[[str, yaml.SafeLoader], dict[str, Any]]) -> dict[str, Any]:
+    text = read_text(path, MAX_RECIPE_LENGTH)
+    # YAML takes a no-break space, as in text copied from a web page, for part of a word.
+    text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
+    try:
+        return read(path, _Loader(text))
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"{path}: the YAML is {TOO_DEEP}") from None
+
+
+def _read_settings(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must be made of lines of the form `name: value`")
+    _check_expansion(path, root)
+    return {str(key): value for key, value in loader.construct_document(root).items()}
+
+
+def _read_options(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}: a recipe is made of lines of the form `option: value`")
+    _check_expansion(path, root)
+    known = options_of(TrainCommandOptions)
+    lines: dict[str, int] = {}
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        line = key.start_mark.line + 1
+        name = str(key.value).strip().lstrip("-").replace("-", "_")
+        if name not in known:
+            raise InputError(f"{path}:{line}: unknown option {key.value}{suggestion(name, known)}")
+        if name in lines:
+            raise InputError(f"{path}:{line}: {name} is already set on line {lines[name]}")
+        lines[name] = line
+        if node.tag == "tag:yaml.org,2002:null":
+            continue
+        # Scalars are read as flags are. YAML's own rules make text of 1e-6, and 8 of 010.
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        raw = node.value if is_scalar else loader.construct_object(node, deep=True)
+        value = known[name].parse(raw, f"{path}:{line}: {name}")
+        values[name] = _beside_recipe(known[name], value, os.path.dirname(path))
+    return values
+
+
+def _check_expansion(path: str, root: yaml.Node) -> None:
+    """With aliases, a few lines can stand for billions of values, or for themselves."""
+    level = [root]
+    length = 0
+    for _ in range(MAX_NESTING + 1):
+        below: list[yaml.Node] = []
+        for node in level:
+            if isinstance(node, yaml.MappingNode):
+                below += [each for pair in node.value for each in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                below += node.value
+            length += len(node.value)
+            if length > MAX_RECIPE_LENGTH:
+                raise InputError(
+                    f"{path}: with its aliases written out, the recipe is longer than the limit "
+                    f"of {MAX_RECIPE_LENGTH:,} characters"
+                )
+        level = below
+    if level:
+        raise InputError(f"{path}: the YAML is {TOO_DEEP}")
+
+
+def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
+    """Inputs are looked for beside the recipe first. A run is written where the user is."""
+    if declared.name == "eval_sets":
+        return {name: _set_beside_recipe(settings, folder) for name, settings in value.items()}
+    if declared.kind not in ("path", "function") or declared.name == "out" or is_url(value):
+        return value
+    file = value.rpartition(":")[0] if declared.kind == "function" else value
+    found = file and os.path.exists(os.path.join(folder, file))
+    if not found and declared.name in ("data", "eval_data"):
+        return under(folder, value) or value
+    return os.path.join(folder, value) if found else value
+
+
+def _set_beside_recipe(settings: Any, folder: str) -> Any:
+    known = options_of(TrainOptions)
+    if isinstance(settings, str):
+        return _beside_recipe(known["data"], settings, folder)
+    for name in ("data", "reward") if isinstance(settings, dict) else ():
+        if isinstance(settings.get(name), str):
+            settings[name] = _beside_recipe(known[name], settings[name], folder)
+    return settings

@@ -1,0 +1,134 @@
+"""Which options of reinforcement learning go together, and which have no effect."""
+
+from typing import TYPE_CHECKING
+
+from inphase._engine import InputError
+from inphase.config.rl_options import (
+    ALGORITHMS,
+    AdvantageOptions,
+    CorrectionOptions,
+    EngineOptions,
+    HookOptions,
+    PolicyOptions,
+    RolloutOptions,
+)
+from inphase.config.schema import Derived, flag, options_of
+
+if TYPE_CHECKING:
+    from inphase.config.options import TrainOptions
+
+_GROUPS = (
+    PolicyOptions,
+    AdvantageOptions,
+    CorrectionOptions,
+    RolloutOptions,
+    HookOptions,
+    EngineOptions,
+)
+
+
+def check_combinations(options: "TrainOptions") -> None:
+    if options.algorithm == "sft":
+        if options.routing_replay:
+            raise InputError("--routing-replay needs an --algorithm that samples, such as grpo")
+        return
+    for is_broken, message in _rules(options):
+        if is_broken:
+            raise InputError(message)
+
+
+def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
+    name, algorithm = o.algorithm.upper(), ALGORITHMS[o.algorithm]
+    compares = algorithm.compares
+    compares &= o.reward_normalization or "reward_normalization" not in algorithm.options
+    has_other_signal = o.teacher or o.post_process_hook or o.advantage_hook or o.loss_hook
+    corrects = o.correction != "none" or o.reject != "none" or o.veto_below
+    return [
+        (
+            o.reward is None and not o.episode_options and algorithm.uses_rewards,
+            f"{name} needs --reward: math, exact or FILE.py:FUNCTION "
+            "(to imitate the rows instead, pass --algorithm sft)",
+        ),
+        (not (algorithm.uses_rewards or o.teacher), f"--algorithm {o.algorithm} needs --teacher"),
+        (
+            o.temperature == 0,
+            f"{name} needs --temperature above 0, or a group's replies are all alike",
+        ),
+        (
+            compares and o.group_size == 1 and not has_other_signal,
+            f"{name} compares the replies to one prompt, so --group-size must be at least 2",
+        ),
+        (
+            o.kl_coef and o.kl_loss_coef,
+            "give the KL as a loss (--kl-loss-coef) or as a reward (--kl-coef), not both",
+        ),
+        (
+            o.use_rollout_logprobs and corrects,
+            "--use-rollout-logprobs leaves nothing for --correction, --reject or --veto-below",
+        ),
+        (
+            o.loss_hook
+            and o.correction != "none"
+            and (o.correction_level != "token" or o.correction_normalize),
+            "--loss-hook is corrected only token by token, and without --correction-normalize; "
+            "if it applies a correction of its own, pass --correction none",
+        ),
+        (o.correction_low > o.correction_high, "--correction-low is above --correction-high"),
+        (o.reject_low > o.reject_high, "--reject-low is above --reject-high"),
+        (
+            0 < o.over_sampling < o.batch_size,
+            f"--over-sampling {o.over_sampling} is below --batch-size {o.batch_size}",
+        ),
+        (
+            o.max_staleness is not None and o.max_staleness < o.sample_ahead,
+            f"--sample-ahead {o.sample_ahead} needs --max-staleness {o.sample_ahead} or more",
+        ),
+        (
+            (o.episode_options or o.has_engines) and (o.partial_rollout or o.routing_replay),
+            f"{flag((*o.episode_options, 'engines')[0])} does not go with --partial-rollout "
+            "or --routing-replay",
+        ),
+        (
+            o.has_engines and o.quantization != "none",
+            "engines do not go with --quantization, whose rounding they would lack",
+        ),
+        (
+            o.engine_gpus and len(o.engine_gpus) != o.engines,
+            f"--engine-gpus must name one GPU for each of the {o.engines} --engines",
+        ),
+        (
+            o.dynamic_filter == "nonzero-std" and (o.group_size == 1 or not algorithm.uses_rewards),
+            "--dynamic-filter nonzero-std needs rewards, and a --group-size of 2 or more",
+        ),
+    ]
+
+
+def unused_options(options: "TrainOptions") -> list[str]:
+    """The options that were changed, though this run never reads them."""
+    defaults = {
+        name: each.default.compute(vars(options))
+        if isinstance(each.default, Derived)
+        else each.default
+        for group in _GROUPS
+        for name, each in options_of(group).items()
+    }
+    idle = [name for name in defaults if name != "loss_hook"]
+    if options.algorithm != "sft":
+        idle = [name for names, is_read in _readers(options) if not is_read for name in names]
+    return [name for name in dict.fromkeys(idle) if getattr(options, name) != defaults[name]]
+
+
+def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
+    of_loss = ["eps_clip", "eps_clip_c", "entropy_coef", "reject", "veto_below"]
+    of_some = [name for algorithm in ALGORITHMS.values() for name in algorithm.options]
+    return [
+        *(([name], name in ALGORITHMS[o.algorithm].options) for name in of_some),
+        (["unbiased_kl"], o.kl_loss_coef),
+        (["distill_coef"], o.teacher),
+        (["correction_low", "correction_high", "correction_normalize"], o.correction != "none"),
+        (["reject_low", "reject_high"], o.reject != "none"),
+        (["partial_rollout"], o.over_sampling or o.dynamic_filter),
+        (["mask_older_tokens", "buffer_hook"], o.partial_rollout),
+        (["weight_push", "engine_probe_timeout", "engine_timeout"], o.has_engines),
+        ([*of_loss, "opsm_delta"], not o.loss_hook),
+    ]

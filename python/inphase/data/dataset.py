@@ -1,0 +1,308 @@
+"""Data sets: every row checked before any long work, and none dropped silently."""
+
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from inphase._engine import InputError, Row
+from inphase.data import fields
+from inphase.data.content import Content, label_field
+from inphase.data.dataset_stats import DatasetStats, Page
+from inphase.data.encoder import Encoder, FarTooLong
+from inphase.data.fields import LabelRule
+from inphase.data.forks import fork_count, map_on_forks
+from inphase.data.lengths import LengthBounds
+from inphase.data.packed_rows import EncodedOnDemand, packed_chunks, unpacked
+from inphase.data.row_formats import VERL
+from inphase.data.token_rows import unpacked_sequences
+from inphase.files import Record
+from inphase.hf.template import Message
+from inphase.hf.tokenizer import UNCOUNTED
+from inphase.runtime.messages import count, say
+
+MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
+_NOTHING_TO_LEARN = "no token to learn"
+# 12.0, 1.2E+03, 12,5, 1.234,5, 1 234, 12- and (12). Each may also mean just what it says.
+_FORMATTED_NUMBER = re.compile(
+    r"-?\d+(\.0+|(\.\d+)?[eE][+-]\d+|(\.\d{3})*,(\d\d?|\d{4,})|([\xa0\u202f]\d{3})+(,\d+)?)"
+    r"|[\d.]+-|\([\d.]+\)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A row as the engine takes it, with what a reward wants to know about it."""
+
+    place: str
+    row: Row
+    length: int
+    prompt: str | list[Message] = ""
+    label: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    examples: Sequence[Example]
+    fingerprint: str  # of the kept rows' values, whatever the file's encoding and spacing
+    recognised: str = ""  # a line for the user on the rows' forms
+
+    @property
+    def rows(self) -> list[Row]:
+        return [example.row for example in self.examples]
+
+
+def prompt_set(
+    name: str,
+    records: Iterable[Record],
+    encoder: Encoder,
+    max_new_tokens: int,
+    label_rule: LabelRule | None = None,
+    on_demand: bool = False,
+) -> Dataset:
+    """Rows to be answered. `label_rule` is given by rewards that need every row's label.
+
+    With `on_demand`, the rows of a large set are encoded only when they are asked for.
+    """
+    return _Prompts(name, encoder, max_new_tokens, label_rule).collect(records, on_demand)
+
+
+def target_set(
+    name: str, records: Iterable[Record], encoder: Encoder, on_demand: bool = False
+) -> Dataset:
+    """Rows to be imitated."""
+    return _Targets(name, encoder).collect(records, on_demand)
+
+
+@dataclass(frozen=True)
+class _Findings:
+    """What the check of a chunk of a large set sends back from its fork."""
+
+    page: Page
+    uses_template: bool
+    part_counts: dict[int, int]  # by index, of the rows that are learnt in several parts
+
+
+class _Task(ABC):
+    """What is done with a set's rows, which decides how each is read and encoded."""
+
+    def __init__(self, name: str, encoder: Encoder, longest: int, too_long: str) -> None:
+        self._name = name
+        self._encoder = encoder
+        self._longest = longest
+        self._too_long = too_long
+        self._stats = DatasetStats(name, too_long)
+        self._is_deferred = False
+
+    def collect(self, records: Iterable[Record], on_demand: bool) -> Dataset:
+        rest = unpacked_sequences(records)
+        first = list(itertools.islice(rest, MOST_ENCODED_AT_ONCE + 1 if on_demand else 0))
+        self._is_deferred = len(first) > MOST_ENCODED_AT_ONCE
+        encode = self._defer if self._is_deferred else self._encode_all
+        examples = encode(itertools.chain(first, rest))
+        self._stats.close()
+        self._report(len(examples))
+        return Dataset(self._name, examples, self._stats.fingerprint, self._stats.recognised())
+
+    def _encode_all(self, records: Iterable[Record]) -> Sequence[Example]:
+        examples = []
+        page = Page(self._longest)
+        contents = (part for record in records for part in self._read(record))
+        for index, content in enumerate(contents):
+            example = self._example(content)
+            if page.admit(index, content, example.length):
+                self._note(content, example.length, page)
+                examples.append(example)
+        page.close()
+        self._stats.add(page)
+        return examples
+
+    def _defer(self, records: Iterable[Record]) -> Sequence[Example]:
+        bounds = LengthBounds(self._encoder, self._longest, lambda row: self._example(row).length)
+        rows: list[bytes] = []
+        parts: dict[int, int] = {}
+
+        def keep(chunk: list[bytes], findings: _Findings) -> None:
+            self._encoder.uses_template |= findings.uses_template
+            self._stats.add(findings.page)
+            counts = findings.part_counts
+            listed = ((row, n) for at, row in enumerate(chunk) for n in range(counts.get(at, 1)))
+            for index, (row, part) in enumerate(listed):
+                if index not in findings.page.left_out:
+                    if part:
+                        parts[len(rows)] = part
+                    rows.append(row)
+
+        def check_later(chunk: list[bytes]) -> _Findings:
+            return self._check(chunk, bounds.branch())
+
+        # Each later chunk goes on from the first, so the number of forks changes no result.
+        chunks = packed_chunks(records)
+        first = next(chunks)
+        keep(first, self._check(first, bounds))
+        with closing(map_on_forks(check_later, chunks, fork_count())) as checked:
+            for chunk, findings in checked:
+                keep(chunk, findings)
+        return EncodedOnDemand(rows, parts, self._late_example)
+
+    def _check(self, chunk: list[bytes], bounds: LengthBounds) -> _Findings:
+        page = Page(self._longest)
+        part_counts = {}
+
+        def contents() -> Iterator[Content]:
+            for index, parts in enumerate(map(self._read, map(unpacked, chunk))):
+                if len(parts) > 1:
+                    part_counts[index] = len(parts)
+                yield from parts
+
+        for index, (content, bound) in enumerate(bounds.of(contents())):
+            if page.admit(index, content, bound):
+                self._note(content, bound, page)
+        page.close()
+        return _Findings(page, self._encoder.uses_template, part_counts)
+
+    def _late_example(self, record: Record, part: int) -> Example:
+        content = self._read(record)[part]
+        example = self._example(content)
+        if example.length > self._longest:
+            raise InputError(
+                f"{record.place}: the row has {self._too_long}, as its {example.length} tokens "
+                "are more than its size in bytes let expect; raise --max-length"
+            )
+        return example
+
+    def _note(self, content: Content, length: int, page: Page) -> None:
+        """Of a row that is kept. In a deferred set, `length` is an upper bound."""
+        place = content.record.place
+        if isinstance(content.label, str) and _FORMATTED_NUMBER.fullmatch(content.label):
+            remark = "a label looks like a number that a spreadsheet formatted, and is kept as text"
+            page.remarks.add(remark, place)
+
+    def _report(self, kept: int) -> None:
+        self._stats.remarks.say(self._name)
+
+    @abstractmethod
+    def _read(self, record: Record) -> list[Content]:
+        """The rows that it becomes. Makes all the checks that are quick."""
+
+    def _example(self, content: Content) -> Example:
+        try:
+            return self._encode(content)
+        except FarTooLong:
+            return Example(content.record.place, Row([]), UNCOUNTED)
+
+    @abstractmethod
+    def _encode(self, content: Content) -> Example: ...
+
+
+class _Prompts(_Task):
+    def __init__(
+        self,
+        name: str,
+        encoder: Encoder,
+        max_new_tokens: int,
+        label_rule: LabelRule | None,
+    ) -> None:
+        self._max_length = _max_length(encoder)
+        too_long = f"no room for a reply within --max-length {self._max_length}"
+        longest = self._max_length - 1
+        if (limit := encoder.options.max_prompt_tokens) and limit < longest:
+            longest, too_long = limit, f"more tokens than --max-prompt-tokens {limit}"
+        super().__init__(name, encoder, longest, too_long)
+        self._reader = encoder.prompt_reader
+        self._max_new_tokens = max_new_tokens
+        self._label_rule = label_rule
+
+    def _read(self, record: Record) -> list[Content]:
+        content = self._reader.read(record)
+        metadata = _metadata(content)
+        try:
+            check = self._label_rule(content.label, metadata) if self._label_rule else None
+        except InputError as error:
+            raise InputError(f"{record.place}: {error}") from None
+        if check is not None:
+            text = self._reader.label_text(content)
+            try:
+                check(text)
+            except InputError as error:
+                raise content.record.error(label_field(content), str(error)) from None
+        return [content]
+
+    def _encode(self, content: Content) -> Example:
+        record = content.record
+        prompt = self._encoder.encode_prompt(content, self._longest)
+        length = len(prompt.tokens)
+        room = max(self._max_length - length, 0)
+        row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
+        return Example(record.place, row, length, prompt.given, prompt.label, _metadata(content))
+
+    def _note(self, content: Content, length: int, page: Page) -> None:
+        super()._note(content, length, page)
+        if self._max_length - length < self._reply_limit(content):
+            page.short_rooms[self._max_length - length] += 1
+
+    def _report(self, kept: int) -> None:
+        super()._report(kept)
+        rooms = self._stats.short_rooms
+        if not rooms:
+            return
+        rows, least = count(rooms.total(), "row"), count(min(rooms), "token")
+        effect = f"shortens the reply limit of {rows}, to as little as {least}"
+        if self._is_deferred:
+            effect = f"may shorten the reply limit of up to {rows}"
+        say(f"{self._name}: --max-length {self._max_length} {effect}")
+
+    def _reply_limit(self, content: Content) -> int:
+        return fields.max_new_tokens(content.record) or self._max_new_tokens
+
+
+class _Targets(_Task):
+    def __init__(self, name: str, encoder: Encoder) -> None:
+        max_length = _max_length(encoder)
+        super().__init__(name, encoder, max_length, f"more tokens than --max-length {max_length}")
+
+    def _read(self, record: Record) -> list[Content]:
+        return self._encoder.by_rounds(self._encoder.target_reader.read(record))
+
+    def _encode(self, content: Content) -> Example:
+        tokens, weights = self._encoder.encode_targets(content, self._longest)
+        if content.weight != 1:
+            weights = [content.weight * weight for weight in weights]
+        # Nothing comes before the first token to predict it from.
+        mask = [0, *map(bool, weights[1:])]
+        row = Row(tokens, mask) if set(weights) <= {0, 1} else Row(tokens, mask, weights=weights)
+        return Example(content.record.place, row, len(tokens))
+
+    def _note(self, content: Content, length: int, page: Page) -> None:
+        super()._note(content, length, page)
+        if self._encoder.learns_nothing(content):
+            page.remarks.add(_NOTHING_TO_LEARN, content.record.place)
+
+    def _report(self, kept: int) -> None:
+        is_useless = self._stats.remarks.rows[_NOTHING_TO_LEARN] == kept
+        if is_useless:
+            del self._stats.remarks.rows[_NOTHING_TO_LEARN]
+        super()._report(kept)
+        if is_useless:
+            raise InputError(
+                f"{self._name}: no row has a token to learn; check its masks and weights"
+            )
+
+
+def _metadata(content: Content) -> dict[str, Any]:
+    if "metadata" in content.record.fields:
+        return fields.metadata(content.record)
+    return fields.verl_metadata(content.record) if content.form.name == VERL else {}
+
+
+def _max_length(encoder: Encoder) -> int:
+    context = encoder.source.info.max_positions
+    wanted = encoder.options.max_length or context
+    if wanted > context:
+        raise InputError(f"--max-length {wanted} is more than the model's {context} positions")
+    return wanted

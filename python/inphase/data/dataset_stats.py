@@ -1,0 +1,128 @@
+"""The account of a data set's rows: which were kept, in what form, and what was left out."""
+
+import hashlib
+import json
+import uuid
+from collections import Counter
+from typing import Any
+
+from inphase._engine import InputError
+from inphase.data.content import Content
+from inphase.data.row_formats import TEXT, TOKEN_IDS, Form
+from inphase.hf.tokenizer import UNCOUNTED
+from inphase.runtime.messages import Tally, count, printable, say
+
+_DIVIDER = uuid.uuid4().hex
+_BATCH_ROWS = 256
+
+
+class Page:
+    """The account of a run of rows. Once it is closed, it can be sent to another process."""
+
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+        self._unspelt: list[Any] = []
+        self.forms: Counter[tuple[Form, bool, bool]] = Counter()
+        self.left_out: dict[int, tuple[str, int]] = {}  # the place and length, by the row's index
+        self.remarks = Tally()
+        self.short_rooms: Counter[int] = Counter()  # rows by the tokens that are left for a reply
+        self.spelt: list[bytes] = []  # each kept row's `json.dumps(fields, sort_keys=True)`
+
+    def admit(self, index: int, content: Content, length: int) -> bool:
+        """Whether the row is kept."""
+        if length > self._longest:
+            self.left_out[index] = content.record.place, length
+            return False
+        self.forms[content.form, content.imitates, content.label_is_a_turn] += 1
+        self._unspelt += (content.stored.unparsed or content.stored.fields, _DIVIDER)
+        if len(self._unspelt) == 2 * _BATCH_ROWS:
+            self._spell()
+        return True
+
+    def close(self) -> None:
+        if self._unspelt:
+            self._spell()
+
+    def _spell(self) -> None:
+        # One list takes half the time of its rows one by one. The dividers mark what it adds.
+        text = json.dumps(self._unspelt, sort_keys=True, check_circular=False, default=repr)
+        self.spelt.append(f"{text[1:-1]}, ".replace(f', "{_DIVIDER}", ', "").encode())
+        self._unspelt.clear()
+
+
+class DatasetStats:
+    def __init__(self, name: str, too_long: str) -> None:
+        self._name = name
+        self._too_long = too_long
+        self._digest = hashlib.sha256()
+        self._forms: Counter[tuple[Form, bool, bool]] = Counter()
+        self._left_out: list[tuple[str, int]] = []
+        self.remarks = Tally()
+        self.short_rooms: Counter[int] = Counter()
+
+    @property
+    def fingerprint(self) -> str:
+        """The SHA-256 of the kept rows' JSON. Checkpoints hold it, so it must never change."""
+        return self._digest.hexdigest()
+
+    def add(self, page: Page) -> None:
+        for text in page.spelt:
+            self._digest.update(text)
+        self._forms.update(page.forms)
+        self._left_out += page.left_out.values()
+        self.remarks.update(page.remarks)
+        self.short_rooms.update(page.short_rooms)
+
+    def close(self) -> None:
+        """Refuse a set that has nothing left, and report what was left out of any other."""
+        name, kept, left_out = self._name, self._forms.total(), self._left_out
+        if left_out and not kept:
+            shortest = min(length for _, length in left_out)
+            raise InputError(
+                f"{name}: every row has {self._too_long}; the shortest has {_tokens(shortest)}"
+            )
+        if not kept:
+            raise InputError(f"{name} has no rows")
+        # A misspelt optional field, such as `loss_masks`, would otherwise pass unnoticed.
+        present: set[str] = set()
+        used: set[str] = set()
+        for form, imitates, label_is_a_turn in self._forms:
+            present.update(form.spellings.values())
+            used |= form.used(imitates, has_label=not label_is_a_turn)
+        if unused := present - used:
+            say(f"{name}: fields that are not used: {printable(', '.join(sorted(unused)[:12]))}")
+        if left_out:
+            place, length = left_out[0]
+            say(
+                f"{name}: left out {len(left_out):,} of {count(kept + len(left_out), 'row')} "
+                f"with {self._too_long}, first {place} ({_tokens(length)})"
+            )
+
+    def recognised(self) -> str:
+        descriptions: Counter[str] = Counter()
+        for key, rows in self._forms.items():
+            descriptions[_describe(*key)] += rows
+        parts = [f"{count(rows, 'row')} of {form}" for form, rows in descriptions.most_common()]
+        return f"{self._name}: {'; '.join(parts)}"
+
+
+def _tokens(length: int) -> str:
+    return "too many tokens to count" if length >= UNCOUNTED else f"{length} tokens"
+
+
+def _describe(form: Form, imitates: bool, label_is_a_turn: bool) -> str:
+    def quoted(field: str) -> str:
+        return f'"{printable(form.spellings.get(field, field))}"'
+
+    prompt = quoted(form.prompt_field)
+    prompt += "".join(f" and {quoted(name)}" for name in form.context_fields)
+    if form.name == TEXT:
+        return f"{form.name} (from {quoted(form.prompt_field)}, with no chat template)"
+    if imitates and form.name == TOKEN_IDS:
+        return form.name
+    if imitates and label_is_a_turn:
+        return f"{form.name} (learning the assistant's turns in {prompt})"
+    if label_is_a_turn:
+        return f"{form.name} (prompt from {prompt}, label from its last turn)"
+    label = f"label from {quoted(form.label_field)}" if form.label_field else "no label"
+    return f"{form.name} (prompt from {prompt}, {label})"

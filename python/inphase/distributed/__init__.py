@@ -1,0 +1,1 @@
+"""Ranks, their layouts, and links to other processes."""

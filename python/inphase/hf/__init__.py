@@ -1,0 +1,1 @@
+"""A Hugging Face model's folder: its files, tokenizer and chat template."""

@@ -1,0 +1,46 @@
+"""The engine's sampling options, from a command's."""
+
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import EvalOptions, GenerateOptions, TrainerOptions, TrainOptions
+from inphase.config.serve_options import ServeOptions
+from inphase.hf.source import ModelSource
+
+
+def sampling_options(
+    options: TrainOptions | EvalOptions | GenerateOptions,
+    source: ModelSource,
+    group_size: int = 1,
+) -> _engine.SamplingOptions:
+    for token in options.stop_token_ids:
+        if token >= source.info.vocab_size:
+            raise InputError(
+                f"--stop-token-ids has {token}, but the model has {source.info.vocab_size} tokens"
+            )
+    return _engine.SamplingOptions(
+        max_new_tokens=options.max_new_tokens,
+        group_size=group_size,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=options.top_k,
+        stop_tokens=[*source.stop_tokens, *options.stop_token_ids],
+        seed=options.seed,
+        **engine_settings(options),
+    )
+
+
+def engine_settings(
+    options: TrainerOptions | EvalOptions | GenerateOptions | ServeOptions,
+) -> dict[str, Any]:
+    """Those that concern speed and memory."""
+    return {
+        "max_sequences": options.max_sequences,
+        "prefill_tokens": options.microbatch_tokens,
+        "cache_bytes": int(options.cache_gib * 2**30),
+        "graphs": options.cuda_graphs,
+        "speculate": options.speculate,
+        "draft_tokens": options.draft_tokens,
+        "draft_batch": options.draft_batch,
+    }

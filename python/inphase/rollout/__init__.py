@@ -1,0 +1,1 @@
+"""Episodes, and engines that sample apart from the trainer."""

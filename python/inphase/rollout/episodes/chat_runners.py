@@ -1,0 +1,138 @@
+"""Episodes that are chats: with an environment, or by an agent that calls a URL."""
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from inphase._engine import InputError
+from inphase.config.rl_options import EpisodeOptions
+from inphase.data.encoder import Encoder
+from inphase.hf.template import Message
+from inphase.rewards.user_code import is_async, load_function, located, name_of, takes
+from inphase.rollout.episodes.episode import Episode
+from inphase.rollout.episodes.transcript import Transcript
+from inphase.runtime import background
+from inphase.runtime.messages import brief
+from inphase.runtime.time_limits import Overdue, within
+from inphase.sample import Sample
+from inphase.serving.requests import Refusal, Served
+
+if TYPE_CHECKING:
+    from inphase.rollout.episodes.recorder import Recorder
+
+
+async def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    """A plain function gets a thread, so that it holds up no other episode."""
+    if is_async(function):
+        with background.ordinary_errors():
+            return await function(*arguments)
+    result = await background.in_thread(lambda: function(*arguments))
+    return await result if inspect.isawaitable(result) else result
+
+
+class ChatRunner(ABC):
+    option: str
+    parameters: tuple[str, ...]
+
+    def __init__(
+        self,
+        choice: str | Callable[..., object],
+        served: Served,
+        encoder: Encoder,
+        options: EpisodeOptions,
+    ) -> None:
+        self.title = f"{self.option} {name_of(choice)}"
+        self._function = load_function(choice, self.option)
+        if not takes(self._function, len(self.parameters)):
+            raise InputError(f"{self.title} must take ({', '.join(self.parameters)})")
+        encoder.render_chat([{"role": "user", "content": "?"}], None, {})  # it needs a template
+        self._served = served
+        self._encoder = encoder
+        self._options = options
+
+    async def play(self, episode: Episode) -> list[Sample]:
+        """A failure costs the episode, and counts as one of the reward's."""
+        transcript = Transcript(episode, self._served, self._encoder, self._options.max_turns)
+        try:
+            return transcript.samples(await self._chat(transcript))
+        except Exception as error:
+            is_at_a_limit = transcript.is_cut_off
+            return transcript.samples(None, "" if is_at_a_limit else f"raised {located(error)}")
+
+    async def close(self) -> None:  # noqa: B027  (only some hold anything)
+        pass
+
+    @abstractmethod
+    async def _chat(self, transcript: Transcript) -> object:
+        """Returns the reward, if it has one."""
+
+    async def _in_time(self, transcript: Transcript, work: Any) -> Any:
+        try:
+            return await within(self._options.episode_timeout, work)
+        except Overdue:
+            transcript.cut_off()
+            return None
+
+
+class EnvironmentRunner(ChatRunner):
+    option, parameters = "--environment", ("sample",)
+
+    async def _chat(self, transcript: Transcript) -> object:
+        seconds = self._options.episode_timeout
+        environment = await within(seconds, _call(self._function, transcript.episode.sample))
+        try:
+            await self._in_time(transcript, self._take_turns(transcript, environment))
+            return await within(seconds, _call(getattr(environment, "reward", lambda: None)))
+        finally:
+            await within(seconds, _call(getattr(environment, "close", lambda: None)))
+
+    async def _take_turns(self, transcript: Transcript, environment: Any) -> None:
+        prompt = transcript.episode.sample.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        tools = getattr(environment, "tools", None)
+        while True:
+            try:
+                chat = transcript.begin_turn({"messages": messages, "tools": tools})
+            except Refusal:
+                if transcript.is_cut_off:
+                    return
+                raise
+            (choice,) = (await chat.whole(transcript.episode.sampler))["choices"]
+            transcript.end_turn(chat)
+            answer = await _call(environment.step, copy.deepcopy(choice["message"]))
+            if answer is None:
+                return
+            messages += [choice["message"], *_as_messages(answer, choice["message"])]
+
+
+def _as_messages(answer: object, asked: Message) -> list[Message]:
+    """Texts answer the tool calls in their order, or else are the user's."""
+    calls = iter(asked.get("tool_calls", []))
+    messages = []
+    for item in answer if isinstance(answer, list) else [answer]:
+        if not isinstance(item, str | dict):
+            raise InputError(f"`step` must return texts, messages or None, not {brief(item)}")
+        call = next(calls, None)
+        sender = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
+        messages.append(sender | {"content": item} if isinstance(item, str) else item)
+    return messages
+
+
+class AgentRunner(ChatRunner):
+    option, parameters = "--agent", ("sample", "url")
+    _recorder: "Recorder | None" = None
+
+    async def close(self) -> None:
+        if self._recorder is not None:
+            await self._recorder.close()
+            self._recorder = None
+
+    async def _chat(self, transcript: Transcript) -> object:
+        from inphase.rollout.episodes.recorder import Recorder  # aiohttp is slow to import
+
+        self._recorder = self._recorder or Recorder(self._served)
+        async with self._recorder.recording(transcript) as url:
+            work = _call(self._function, transcript.episode.sample, url)
+            return await self._in_time(transcript, work)

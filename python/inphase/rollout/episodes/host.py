@@ -1,0 +1,110 @@
+"""Runs all episodes at once, and brings what they ask to a sampler."""
+
+import asyncio
+import queue
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from inphase import _engine
+from inphase.rewards.sample_maker import SampleMaker
+from inphase.rewards.user_code import blamed
+from inphase.rollout.episodes.episode import Episode, EpisodeRunner, Turn
+from inphase.rollout.episodes.segments import Segment, segments_of
+from inphase.runtime import background
+from inphase.runtime.stopping import StopRequest
+from inphase.serving.requests import Served
+
+if TYPE_CHECKING:
+    from inphase.rollout.engines.pool import EnginePool
+
+# Seconds to wait for news before looking for a request to stop, or for the sampler's next replies.
+_MOMENT = 0.02
+_INSTANT = 0.002
+
+_TurnId = tuple[int, int]  # the episode's number, and the request's among its own
+_Request = tuple[_TurnId, _engine.Row]
+
+
+class Host:
+    """With a pool, episodes ask its engines. Without, the run's sampler calls `converse`."""
+
+    def __init__(
+        self,
+        runner: EpisodeRunner,
+        maker: SampleMaker,
+        served: Served,
+        stop: StopRequest,
+        pool: "EnginePool | None" = None,
+    ) -> None:
+        self._runner = runner
+        self._maker = maker
+        self._served = served
+        self._stop = stop
+        self._pool = pool
+        self._groups: dict[int, dict[Episode, Future[object]]] = {}
+        # Without a pool: requests and the outcomes of ended episodes, as they come.
+        self._events: queue.SimpleQueue[_Request | Future[object]] = queue.SimpleQueue()
+        self._awaited: dict[_TurnId, Future[_engine.Reply]] = {}
+        self._playing = 0
+
+    def start(self, groups: list[_engine.Group]) -> None:
+        size, ask = self._maker.group_size, self._pool.ask if self._pool else self._ask
+        for group in groups:
+            playing = self._groups[group.id] = {}
+            for member in range(size):
+                sample = self._maker.blank(group, member)
+                episode = Episode(group.id * size + member, group, sample, ask)
+                playing[episode] = background.start(self._runner.play(episode))
+                if self._pool is None:
+                    self._playing += 1
+                    playing[episode].add_done_callback(self._events.put)
+
+    def converse(self, replies: dict[_TurnId, _engine.Reply]) -> tuple[list[_Request], int]:
+        """Returns the new requests, and how many episodes have not ended."""
+        for turn, reply in replies.items():
+            if (awaited := self._awaited.pop(turn)).set_running_or_notify_cancel():
+                awaited.set_result(reply)
+        try:
+            events = [self._events.get(timeout=_INSTANT)]
+        except queue.Empty:
+            return [], self._playing
+        events += [self._events.get() for _ in range(self._events.qsize())]
+        for outcome in (event for event in events if isinstance(event, Future)):
+            self._playing -= 1
+            outcome.result()  # a failure ends the run at once
+        return [event for event in events if not isinstance(event, Future)], self._playing
+
+    def finish(self, group: int) -> list[_engine.Sample]:
+        playing = self._groups[group]
+        is_done = False
+        while not is_done:
+            is_done = not wait(playing.values(), _MOMENT).not_done
+            self._stop.raise_if_set()
+            if self._pool is not None:
+                self._pool.raise_if_failed()
+        segments = []
+        for episode, outcome in self._groups.pop(group).items():
+            result = outcome.result()
+            with blamed(self._runner.title):
+                segments += segments_of(result, episode, self._maker, self._served)
+        extras = [segment.extras for segment in segments]
+        carried = self._maker.keep(episode.group, extras, may_be_saved=True)
+        return list(map(Segment.for_engine, segments, carried))
+
+    def drop(self, group: int) -> None:
+        for outcome in self._groups.pop(group).values():
+            outcome.cancel()
+
+    def close(self) -> None:
+        for group in list(self._groups):
+            self.drop(group)
+        self._events, self._awaited, self._playing = queue.SimpleQueue(), {}, 0
+        with suppress(TimeoutError):
+            background.start(self._runner.close()).result(timeout=5)
+
+    async def _ask(self, episode: Episode, prompt: list[int], limit: int) -> Turn:
+        turn = (episode.number, episode.requests - 1)
+        awaited = self._awaited[turn] = Future[_engine.Reply]()
+        self._events.put((turn, _engine.Row(prompt, max_new_tokens=limit)))
+        return Turn(prompt, await asyncio.wrap_future(awaited))

@@ -1,0 +1,53 @@
+"""Who plays a run's episodes."""
+
+from inphase._engine import InputError
+from inphase.config.options import EvalOptions, TrainOptions
+from inphase.config.schema import flag
+from inphase.data.encoder import Encoder
+from inphase.hf.source import ModelSource
+from inphase.rewards.sample_maker import response_text
+from inphase.rollout.episodes.chat_runners import AgentRunner, EnvironmentRunner
+from inphase.rollout.episodes.episode import Episode, EpisodeRunner
+from inphase.rollout.episodes.hook_runner import HookRunner
+from inphase.sample import Sample
+from inphase.serving.requests import Served
+
+
+class PlainRunner:
+    """One reply to the row's prompt, for when engines elsewhere sample it."""
+
+    title = "sampling"
+
+    def __init__(self, source: ModelSource) -> None:
+        self._tokenizer = source.tokenizer
+
+    async def play(self, episode: Episode) -> Sample:
+        prompt, sample = episode.group.prompt, episode.sample
+        reply = await episode.reply_to(prompt, episode.group.max_new_tokens)
+        sample.tokens, sample.response_length = prompt + reply.tokens, len(reply.tokens)
+        sample.rollout_log_probs, sample.truncated = reply.logprobs, reply.truncated
+        sample.response = response_text(self._tokenizer, reply)
+        return sample
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+def served_by(options: TrainOptions | EvalOptions, source: ModelSource) -> Served:
+    return Served(source, options.max_length or source.info.max_positions)
+
+
+def runner_of(
+    options: TrainOptions | EvalOptions, source: ModelSource, args: object
+) -> EpisodeRunner:
+    if len(options.episode_options) > 1:
+        raise InputError(f"give only one of {' and '.join(map(flag, options.episode_options))}")
+    served = served_by(options, source)
+    if options.environment:
+        return EnvironmentRunner(options.environment, served, Encoder(source, options), options)
+    if options.agent:
+        return AgentRunner(options.agent, served, Encoder(source, options), options)
+    if options.generate_hook:
+        is_held_out = isinstance(options, EvalOptions)
+        return HookRunner(options.generate_hook, args, served, options, is_held_out)
+    return PlainRunner(source)

@@ -1,0 +1,82 @@
+"""The event loop on which async rewards, generate hooks and HTTP requests run.
+
+There is one for the whole process, since users' modules keep locks that belong to one loop.
+"""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from inphase.runtime.messages import first_line
+from inphase.runtime.stray_forks import ending_forks
+
+T = TypeVar("T")
+
+
+def start(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
+
+
+@contextmanager
+def ordinary_errors() -> Iterator[None]:
+    """Whatever users' code raises within it leaves as an Exception, and fails only that call."""
+    try:
+        with ending_forks():
+            yield
+    except (Exception, asyncio.CancelledError, GeneratorExit):
+        raise
+    except SystemExit as error:
+        raise RuntimeError(f"it exited with status {error.code}") from None
+    except BaseException as error:
+        raise RuntimeError(first_line(error)).with_traceback(error.__traceback__) from None
+
+
+async def in_thread(call: Callable[[], T]) -> T:
+    """On a thread of its own, which neither a cancellation nor the process's end waits for."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                with ordinary_errors():
+                    value = call()
+                result.set_result(value)
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+@cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """A forked process lacks its parent's thread, and gets a loop of its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=_keep_running, args=(loop,), name="inphase-hooks", daemon=True).start()
+    return loop
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A task's `sys.exit` stops its loop. Once that runs again, whoever awaits the task gets it."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt), ending_forks():
+            loop.run_forever()
+
+
+class Pulse:
+    """Tells when a coroutine has stopped awaiting, so that not even its timeout can strike."""
+
+    def __init__(self) -> None:
+        self._beat: Future[None] | None = None
+        self._asked_at = 0.0
+
+    def seconds_blocked(self) -> float:
+        if self._beat is None or self._beat.done():
+            self._beat, self._asked_at = start(asyncio.sleep(0)), time.monotonic()
+        return time.monotonic() - self._asked_at

@@ -1,0 +1,1 @@
+"""`inphase train`: its checks, its loop, and evaluation."""

@@ -1,0 +1,176 @@
+"""Scores a model on held-out rows, during a run or on its own."""
+
+import dataclasses
+import math
+from contextlib import closing
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import EvalOptions, TrainOptions
+from inphase.config.schema import options_of
+from inphase.data.dataset import prompt_set, target_set
+from inphase.data.encoder import Encoder
+from inphase.data.turn_ending import stopping_where_taught
+from inphase.files import Location, read_records
+from inphase.hf.sampling import sampling_options
+from inphase.hf.source import ModelSource
+from inphase.rewards.judge import Judge
+from inphase.rewards.reward import Reward
+from inphase.rewards.sample_maker import SampleMaker
+from inphase.rewards.user_code import forget_files
+from inphase.rollout.episodes.host import Host
+from inphase.rollout.episodes.runners import runner_of, served_by
+from inphase.runtime.messages import brief, suggestion
+from inphase.runtime.stopping import StopRequest
+from inphase.slime.arguments import hook_arguments
+from inphase.slime.sample import sample_class
+
+_SET_KEYS = (
+    *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
+    *("temperature", "top_p", "top_k", "max_new_tokens"),
+)
+
+
+class Evaluation:
+    """With a reward, it scores replies. Without one, it takes the loss on the rows' answers."""
+
+    def __init__(
+        self, options: EvalOptions, source: ModelSource, name: str = "", args: object = None
+    ) -> None:
+        self.name = name or Location.parse(options.data).title
+        self._source = source
+        if args is None:  # it is a job of its own
+            forget_files()
+        self._args = args or hook_arguments(options, source)
+        self._reward = None
+        if options.reward is not None:
+            self._reward = Reward(options.reward, source, options, self._args)
+        self._samples = bool(self._reward or options.episode_options)
+        encoder = Encoder(source, options)
+        records = read_records(options.data, options.prompt_key, held_out=True)
+        if self._samples:
+            check = self._reward.label_rule if self._reward else None
+            self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
+            options = stopping_where_taught(options, encoder)
+        else:
+            self.data = target_set(options.data, records, encoder)
+        self._options = options
+        self._sampling = sampling_options(options, source, options.samples)
+        self._runner = runner_of(options, source, self._args)
+        renders = bool(options.generate_hook or (self._reward and self._reward.is_slimes))
+        self._new_maker = partial(
+            SampleMaker,
+            *(self.data, source.tokenizer, options.samples, renders),
+            sample_class(options, self._reward),
+        )
+
+    def measure(
+        self, model: _engine.Model, stop: StopRequest, scores: bool = True
+    ) -> dict[str, float]:
+        """All ranks of a run must call this, and just the first scores the replies."""
+        if not self._samples:
+            return {"loss": model.loss(self.data.rows, self._options.microbatch_tokens)}
+        self._maker = self._new_maker()  # each evaluation numbers its groups from 0
+        play = self._play if self._options.episode_options else self._sample
+        groups = play(model, stop, scores)
+        return self._summary(groups, self._judge(groups, stop)) if scores else {}
+
+    def as_metrics(self, results: dict[str, float], prefix: str = "eval") -> dict[str, float]:
+        """slime's names: the set's own for its reward, with a suffix for the rest."""
+        name = f"{prefix}/{self.name}"
+        return {name if key == "reward" else f"{name}-{key}": x for key, x in results.items()}
+
+    def _groups(self, samples: list[list[_engine.Sample]]) -> list[_engine.Group]:
+        return [
+            _engine.Group(index, index, row.tokens, row.max_new_tokens, own)
+            for index, (row, own) in enumerate(zip(self.data.rows, samples, strict=True))
+        ]
+
+    def _sample(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
+        replies = iter(model.generate(self.data.rows, self._sampling, stop.is_set))
+        members, blank = range(self._options.samples), _engine.Grade(0)
+        return self._groups(
+            [
+                [_engine.Sample(row.tokens, next(replies), n, [], blank) for n in members]
+                for row in self.data.rows
+            ]
+        )
+
+    def _play(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
+        served = served_by(self._options, self._source)
+        groups = self._groups([[] for _ in self.data.rows])
+        with closing(Host(self._runner, self._maker, served, stop)) as host:
+            if leads:
+                host.start(groups)
+            model.converse(host, self._sampling, stop.is_set)
+            return self._groups([host.finish(group.id) for group in groups]) if leads else []
+
+    def _judge(self, groups: list[_engine.Group], stop: StopRequest) -> dict[int, _engine.Verdict]:
+        window = len(groups) * self._options.samples
+        judge = Judge(self._maker, self._reward, self._options, window, stop)
+        verdicts: dict[int, _engine.Verdict] = {}
+        with closing(judge):
+            for group in groups:
+                judge.submit(group)
+            for group in groups:
+                while group.id not in verdicts:
+                    stop.raise_if_set()
+                    verdicts |= {verdict.id: verdict for verdict in judge.verdicts([group.id])}
+        return verdicts
+
+    def _summary(
+        self, groups: list[_engine.Group], verdicts: dict[int, _engine.Verdict]
+    ) -> dict[str, float]:
+        rewards = [_episode_rewards(group, verdicts[group.id]) for group in groups]
+        every = [reward for group in rewards for reward in group]
+        known = [reward for reward in every if not math.isnan(reward)]
+        replies = [sample.reply for group in groups for sample in group.samples]
+        results = {
+            "reward": fmean(known or [math.nan]),
+            "truncated_ratio": fmean(reply.truncated for reply in replies),
+            "response_len": fmean(len(reply.tokens) for reply in replies),
+        }
+        if len(known) < len(every):
+            results["reward_failures"] = len(every) - len(known)
+        return results | (_engine.pass_rates(rewards) if self._options.samples > 1 else {})
+
+
+def evaluations_of(options: TrainOptions, source: ModelSource, args: object) -> list[Evaluation]:
+    """A run's held-out sets. Each takes the run's options but for those that it sets itself."""
+    shared = {name: getattr(options, name, None) for name in options_of(EvalOptions)}
+    shared |= {"temperature": options.eval_temperature, "samples": options.eval_samples}
+    usual = EvalOptions(**shared)  # type: ignore[arg-type]
+    sets = {} if options.eval_data is None else {"": {"data": options.eval_data}}
+    for name, settings in (options.eval_sets or {}).items():
+        sets[name] = _parsed_set(name, settings)
+    evaluations = [
+        Evaluation(dataclasses.replace(usual, **settings), source, name, args)  # type: ignore[arg-type]
+        for name, settings in sets.items()
+    ]
+    if len({each.name for each in evaluations}) < len(evaluations):
+        raise InputError(f"--eval-data and --eval-sets both have a set named {evaluations[0].name}")
+    return evaluations
+
+
+def _parsed_set(name: str, settings: Any) -> dict[str, Any]:
+    label = f"--eval-sets {brief(name)}"
+    settings = {"data": settings} if isinstance(settings, str) else settings
+    if not name or "/" in name:
+        raise InputError(f"{label}: a set needs a name without a slash")
+    if not isinstance(settings, dict) or "data" not in settings:
+        raise InputError(f'{label} must be a path, or an object with "data"')
+    known = options_of(EvalOptions)
+    for key in settings:
+        if key not in _SET_KEYS:
+            raise InputError(f"{label} has the unknown key {key}{suggestion(key, _SET_KEYS)}")
+    return {key: known[key].parse(value, f"{label}: {key}") for key, value in settings.items()}
+
+
+def _episode_rewards(group: _engine.Group, verdict: _engine.Verdict) -> list[float]:
+    segments: dict[int, list[float]] = {}
+    for sample, grade in zip(group.samples, verdict.grades, strict=True):
+        segments.setdefault(sample.member, []).append(grade.reward)
+    return [fmean(rewards) for rewards in segments.values()]

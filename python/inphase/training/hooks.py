@@ -1,0 +1,139 @@
+"""What the loop calls: rows, and the bookkeeping after each step."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from inphase import _engine
+from inphase.data.dataset import Dataset
+from inphase.distributed.ranks import rank_count
+from inphase.runs.progress import Progress
+from inphase.runs.run_folder import MetricsLog
+from inphase.runs.saved_replies import SavedReplies
+from inphase.runs.trackers import Trackers
+from inphase.runtime.messages import is_first_rank, say
+from inphase.runtime.stopping import StopRequest
+from inphase.runtime.time_limits import Overdue, call_within
+from inphase.training.evaluation import Evaluation
+from inphase.training.loss_hook import LossHook
+from inphase.training.rollouts import Rollouts
+from inphase.training.stalls import StallWatch
+
+_OF_USERS = ("verdicts", "choose_buffered", "review", "advantages", "loss")
+_NO_LIMIT = 1e9  # seconds
+# Once a step has changed the weights, only its end can be saved, and is worth waiting for.
+_SECONDS_IN_MID_STEP = 20
+
+
+@dataclass(kw_only=True)
+class Hooks:
+    model: _engine.Model
+    mesh: _engine.Mesh
+    data: Dataset
+    rollouts: Rollouts | None  # None for SFT
+    loss: LossHook | None
+    evaluations: list[Evaluation]
+    eval_every: int
+    steps: int
+    log: MetricsLog
+    progress: Progress
+    stop: StopRequest
+    stalls: StallWatch
+    has_critic: bool  # which is updated before the policy
+    # On the first rank:
+    trackers: Trackers | None = None
+    saved_replies: SavedReplies | None = None
+    _baseline: dict[str, float] = field(default_factory=dict)
+    _step_started: float = 0.0
+    _row_tokens: int = 0
+    _has_updated: bool = False
+
+    def for_loop(self) -> SimpleNamespace:
+        own = {"rows": self.rows, "after_step": self.after_step, "should_stop": self.stop.is_set}
+        others = {"loss": self.loss, **(self.rollouts.hooks() if self.rollouts else {})}
+        for name in filter(others.get, _OF_USERS):
+            others[name] = partial(self._call_stoppably, name, others[name])
+        return SimpleNamespace(**own, **others)
+
+    def before_run(self, step: int) -> None:
+        """Score the starting model, or make up an evaluation that a stop cut short."""
+        last = self.log.steps[-1] if self.log.steps else {}
+        is_scored = any(name.startswith("eval/") and name.count("/") == 1 for name in last)
+        if step == 0:
+            self._baseline = self._evaluate(step)
+        elif self._is_due(step) and last.get("step") == step and not is_scored:
+            self.log.amend_last(results := self._evaluate(step))
+            if self.trackers and results:
+                self.trackers.log(step, results, amends=True)
+        self._begin_step(step)
+
+    def rows(self, indices: list[int]) -> list[_engine.Row]:
+        examples = [self.data.examples[index] for index in indices]
+        self._row_tokens = sum(example.length for example in examples)
+        return [example.row for example in examples]
+
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        entry = {**metrics, **(self.rollouts.metrics if self.rollouts else {}), **self._baseline}
+        self._baseline = {}
+        try:
+            if self.rollouts:
+                self.rollouts.check_step(metrics)
+            seconds = time.perf_counter() - self._step_started
+            self.progress.step(step, metrics, seconds, self._step_tokens(metrics))
+            if metrics.get("train/skipped"):
+                say(f"step {step}: the loss or gradient was not finite, so the update was skipped")
+            self.stalls.note(step, metrics)
+            if self._is_due(step):
+                entry |= self._evaluate(step)
+        finally:
+            # The loop saves this step even if the evaluation fails, so it needs its line.
+            self.log.append(step, entry)
+            if self.trackers:
+                self.trackers.log(step, entry)
+            if self.saved_replies and self.rollouts:
+                self.saved_replies.write(step, self.rollouts.shown)
+        self._begin_step(step)
+
+    def _call_stoppably(self, name: str, hook: Callable[..., Any], *arguments: object) -> Any:
+        """A stop signal breaks out of whatever runs under a time limit."""
+        is_mid_step = name == "loss" and (self.has_critic or self._has_updated)
+        self._has_updated |= name == "loss"
+        least_seconds = _SECONDS_IN_MID_STEP if is_mid_step else 0
+        try:
+            return call_within(_NO_LIMIT, partial(hook, *arguments), least_seconds)
+        except Overdue:
+            raise _engine.Interrupted from None
+
+    def _begin_step(self, steps_done: int) -> None:
+        self._has_updated = False
+        if self.rollouts:
+            self.rollouts.begin_step(steps_done)
+        self._step_started = time.perf_counter()
+
+    def _step_tokens(self, metrics: Mapping[str, float]) -> int:
+        if self.rollouts is None:
+            return self._row_tokens
+        rate = metrics.get("perf/tokens_per_gpu_per_sec", 0) * rank_count()
+        return round(rate * metrics["perf/rollout_time"])
+
+    def _is_due(self, step: int) -> bool:
+        return step == self.steps or (self.eval_every > 0 and step % self.eval_every == 0)
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for evaluation in self.evaluations:
+            # The other ranks must not go on to the next set if the first rank's reward has failed.
+            self.mesh.together(partial(self._add_scores, evaluation, step, metrics))
+        return metrics
+
+    def _add_scores(self, evaluation: Evaluation, step: int, metrics: dict[str, float]) -> None:
+        results = evaluation.measure(self.model, self.stop, scores=is_first_rank())
+        if results:
+            name, value = next(iter(results.items()))
+            which = f" on {evaluation.name}" if len(self.evaluations) > 1 else ""
+            when = f"after step {step}" if step else "before training"
+            say(f"held-out {name}{which} {when}: {value:.4f}")
+        metrics.update(evaluation.as_metrics(results, "eval" if step else "eval/before"))

@@ -1,0 +1,299 @@
+"""A training job: check everything, claim the folder, and hand over to the loop."""
+
+import gc
+import math
+import os
+from contextlib import ExitStack, chdir, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.recipe import TrainCommandOptions, train_options
+from inphase.config.rl_options import ALGORITHMS
+from inphase.config.rl_rules import unused_options
+from inphase.config.schema import flag, parse_values
+from inphase.data.dataset import Dataset, prompt_set, target_set
+from inphase.data.encoder import Encoder
+from inphase.data.turn_ending import mention_endless_template, stopping_where_taught
+from inphase.distributed.layouts import Layout, least_ranks
+from inphase.distributed.ranks import join, rank_count
+from inphase.files import read_records
+from inphase.hf.sampling import sampling_options
+from inphase.hf.source import ModelSource
+from inphase.rewards.reward import Reward
+from inphase.rewards.user_code import forget_files
+from inphase.runs.export_files import export_files
+from inphase.runs.fingerprints import code_fingerprints
+from inphase.runs.metadata import RunMetadata
+from inphase.runs.progress import Progress
+from inphase.runs.run_folder import STARTING_MODEL, Metrics, MetricsLog, check_folder, claim_folder
+from inphase.runs.saved_replies import SavedReplies
+from inphase.runs.starting_model import first_revision, kept_copy, may_be_replaced, update_copy
+from inphase.runs.trackers import Trackers, check_trackers
+from inphase.runtime.messages import count, is_first_rank, say, show
+from inphase.runtime.shell import interruptible_system
+from inphase.runtime.stopping import StopRequest
+from inphase.slime.arguments import hook_arguments
+from inphase.training.dry_run import DryRun
+from inphase.training.evaluation import evaluations_of
+from inphase.training.hooks import Hooks
+from inphase.training.loop import run_steps
+from inphase.training.loss_hook import LossHook
+from inphase.training.rollouts import Rollouts, local_teacher
+from inphase.training.stalls import StallWatch
+
+
+def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
+    """Train as `inphase train` does, with its flags as keywords. `reward` may be a function.
+
+    Returns the metrics of every step. Bad input raises InputError. On Ctrl-C the run is saved
+    and KeyboardInterrupt is raised; the same call then resumes it. A dry run has no steps.
+    """
+    path = None if recipe is None else os.fspath(recipe)
+    return run_job(train_options(path, parse_values(TrainCommandOptions, options)))
+
+
+def run_job(options: TrainOptions) -> list[Metrics]:
+    with chdir(os.getcwd()), interruptible_system():  # comes back, wherever users' code has gone
+        return Job(options).run()
+
+
+class Job:
+    """Making one checks all of its input, and writes nothing."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        self._started_in = os.getcwd()
+        self._out = Path(options.out)  # as the user wrote it, for messages
+        self._folder = self._out.absolute()  # users' code may change the current directory
+        self._is_dry = isinstance(options, TrainCommandOptions) and options.dry_run
+        ranks = rank_count()
+        if not self._is_dry:
+            _engine.check_device(options.device)
+        elif ranks == 1:  # a dry run plans for the GPUs and the ranks of another machine
+            ranks = least_ranks(options)
+        if options.out:
+            check_folder(self._out)
+        lacks_weights = self._is_dry and not any(Path(options.model).glob("*.safetensors"))
+        copy = kept_copy(self._folder, options.model) if options.out else None
+        revision = first_revision(self._folder, options.model) if options.out else None
+        is_random = options.random_weights or lacks_weights
+        self._source = ModelSource(options.model, is_random, copy, revision)
+        options = self._source.completed(options)
+        self._options = replace(options, out=options.out and str(self._folder))
+        # A run that has begun without dropout goes on without it.
+        if not (options.out and _engine.checkpoint_folders(str(self._folder))):
+            self._source.check_dropout(options)
+        self._layout = Layout.checked(options, ranks, self._source.folder, options.exact)
+        self._encoder = Encoder(self._source, options)
+        self._stop = StopRequest()
+        self._teacher = local_teacher(options, self._source)
+        check_trackers(options)
+        forget_files()
+        args = hook_arguments(self._options, self._source)
+        reward = None
+        if options.reward is not None:  # it says what the rows must hold
+            reward = Reward(options.reward, self._source, options, args, options.sample_ahead > 0)
+        with chdir(self._started_in):
+            self._data = self._read_data(reward)
+        if options.algorithm == "sft":
+            mention_endless_template(self._encoder)
+        as_given = self._options
+        self._options = options = stopping_where_taught(self._options, self._encoder)
+        self._sampling = sampling_options(options, self._source, options.group_size)
+        self._rollouts: Rollouts | None = None
+        if options.algorithm != "sft":
+            self._rollouts = Rollouts(options, self._source, self._data, reward, args, self._stop)
+        self._loss = LossHook(options.loss_hook, options, args) if options.loss_hook else None
+        with chdir(self._started_in):
+            self._evaluations = evaluations_of(options, self._source, args)
+        steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
+        self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
+        if not self._is_dry:
+            self._source.fetch_weights()
+            if self._teacher is not None:
+                self._teacher.fetch_weights()
+            with chdir(self._started_in):
+                self._metadata = RunMetadata.of_run(
+                    as_given, self._encoder, self._data, options.stop_token_ids, self._contents()
+                )
+
+    def run(self) -> list[Metrics]:
+        if self._is_dry:
+            self._introduce()
+            if is_first_rank():
+                show(DryRun(self._options, self._source, self._layout, self._data).report())
+            return []
+        stop = self._stop
+        mesh = join(self._layout, self._options.device, self._options.collective_timeout)
+        with ExitStack() as held:
+
+            def claim() -> None:
+                if is_first_rank():
+                    held.enter_context(claim_folder(self._folder))
+
+            mesh.together(claim)
+            run = self._open_run(mesh)
+            log = MetricsLog(self._folder, run.step, writes=is_first_rank())
+            with stop.listening():
+                finished = self._loop(run, mesh, log)
+            if not finished:
+                with suppress(OSError):  # after SIGHUP there is no terminal
+                    say(f"stopped: {self._what_is_saved(run)}")
+                stop.pass_on()
+        if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
+            say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
+        say(f"the trained model is in {self._out / 'model'}")
+        if self._options.lora_rank or self._options.adapter:
+            say(f"its adapter alone is in {self._out / 'adapter'}")
+        if stop.is_set():
+            stop.pass_on()
+        return log.steps
+
+    def _contents(self) -> dict[str, str]:
+        found = code_fingerprints(self._options, salt=self._data.fingerprint)
+        if self._teacher is not None:
+            found["teacher"] = self._teacher.fingerprint()
+        held_out = [each.data.fingerprint for each in self._evaluations]
+        if self._options.eval_data is not None:
+            found["eval_data"] = held_out.pop(0)
+        return found | {"eval_sets": " ".join(held_out)}
+
+    def _what_is_saved(self, run: _engine.Run) -> str:
+        if checkpoint := _engine.latest_checkpoint(self._options.out):
+            return f"step {checkpoint.step} is saved, and the same command resumes from it"
+        return "no step could be saved" if run.step else "no step was finished"
+
+    def _read_data(self, reward: Reward | None) -> Dataset:
+        options, encoder = self._options, self._encoder
+        records = read_records(options.data, options.prompt_key)
+        if options.algorithm == "sft":
+            return target_set(options.data, records, encoder, on_demand=True)
+        label_rule = reward.label_rule if reward else None
+        return prompt_set(
+            options.data, records, encoder, options.max_new_tokens, label_rule, on_demand=True
+        )
+
+    def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
+        options = self._options
+        checkpoint = _engine.latest_checkpoint(options.out)
+        if checkpoint is None and (self._folder / "model").exists():
+            raise InputError(
+                f"{self._out} holds a trained model but no checkpoint to resume from, "
+                "and a new run would replace that model; use a new --out"
+            )
+        changes = [] if checkpoint is None else self._check_resume(checkpoint)
+        source = self._lasting_source(mesh)
+        is_copy = source.folder == self._folder / STARTING_MODEL
+        with chdir(self._started_in):
+            run = _engine.Run(
+                str(source.folder),
+                options.out,
+                options,
+                self._sampling,
+                self._steps,
+                len(self._data.examples),
+                self._metadata.to_json(),
+                str(source.folder) if is_copy else source.name,
+                mesh,
+                str(self._teacher.folder) if self._teacher else "",
+                export_files(source, self._metadata),
+            )
+        self._introduce()
+        for remark in run.remarks:
+            say(remark)
+        if run.step == self._steps:
+            say(f"all of the {count(run.step, 'step')} had been trained before")
+        elif run.step:
+            say("; ".join([f"resuming after step {run.step}", *changes]))
+        return run
+
+    def _lasting_source(self, mesh: _engine.Mesh) -> ModelSource:
+        """The starting model, in a place where no other run replaces it."""
+        source = self._source
+        if source.folder.resolve() == (self._folder / STARTING_MODEL).resolve():
+            return source
+        mesh.together(lambda: update_copy(source, self._folder) if is_first_rank() else None)
+        if not may_be_replaced(source):
+            return source
+        copy = ModelSource(source.name, source.random_weights, str(self._folder / STARTING_MODEL))
+        if copy.fingerprint() != self._metadata.model_fingerprint:
+            raise InputError(f"{source.name} was replaced while this run was starting; start again")
+        return copy
+
+    def _introduce(self) -> None:
+        options, layout = self._options, self._layout
+        say(self._data.recognised)
+        for evaluation in self._evaluations:
+            say(evaluation.data.recognised)
+        rows = len(self._data.examples)
+        say(
+            f"{options.algorithm} on {count(rows, 'row')} for {count(self._steps, 'step')}: "
+            f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "
+            f"parameters, {options.dtype} on {options.device}"
+        )
+        if layout.ranks > 1:
+            say(f"{layout.ranks} ranks: DP {layout.dp} with {layout.flags}")
+        if unused := self._unused_options():
+            say(f"without effect in this run: {', '.join(map(flag, unused))}")
+
+    def _check_resume(self, checkpoint: _engine.CheckpointInfo) -> list[str]:
+        """Refuse what cannot carry on from the checkpoint, and return the other changes."""
+        saved = RunMetadata.of_checkpoint(checkpoint)
+        if conflicts := self._metadata.conflicts_with(saved):
+            raise InputError(
+                f"cannot resume {self._out}: {'; '.join(conflicts)}. Use a new --out to start anew"
+            )
+        if checkpoint.step > self._steps:
+            raise InputError(
+                f"{self._out} is already at step {checkpoint.step}, "
+                f"past the {count(self._steps, 'step')} asked for"
+            )
+        if checkpoint.step == self._steps and (changes := self._metadata.changes_to_result(saved)):
+            raise InputError(
+                f"{self._out} has finished its {count(self._steps, 'step')} with other settings: "
+                f"{'; '.join(changes)}. Use a new --out to start anew, or raise --steps to go on"
+            )
+        return self._metadata.changes_from(saved)
+
+    def _unused_options(self) -> list[str]:
+        options = self._options
+        is_idle = options.algorithm == "sft" and options.reward and not self._evaluations
+        return [*unused_options(options), *(["reward"] if is_idle else [])]
+
+    def _loop(self, run: _engine.Run, mesh: _engine.Mesh, log: MetricsLog) -> bool:
+        with ExitStack() as held:
+            if gc.get_freeze_count() == 0:  # or every few steps, a collection goes through torch
+                gc.freeze()
+                held.callback(gc.unfreeze)
+            algorithm = ALGORITHMS.get(self._options.algorithm)
+            hooks = Hooks(
+                model=run.model,
+                mesh=mesh,
+                data=self._data,
+                rollouts=self._rollouts and held.enter_context(closing(self._rollouts)),
+                loss=self._loss,
+                evaluations=self._evaluations,
+                eval_every=self._options.eval_every,
+                steps=self._steps,
+                log=log,
+                progress=held.enter_context(Progress(run.step, self._steps)),
+                stop=self._stop,
+                stalls=StallWatch(self._steps),
+                has_critic=algorithm is not None and algorithm.has_critic,
+            )
+
+            def start_tracking() -> None:
+                if is_first_rank():
+                    trackers = Trackers(self._options, self._folder, self._metadata.options)
+                    hooks.trackers = held.enter_context(closing(trackers))
+                    hooks.saved_replies = SavedReplies(self._folder, run.step)
+
+            try:
+                mesh.together(start_tracking)
+                mesh.together(lambda: hooks.before_run(run.step))
+                return run_steps(run, hooks.for_loop())
+            except (_engine.Interrupted, KeyboardInterrupt):
+                return False

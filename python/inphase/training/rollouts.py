@@ -1,0 +1,124 @@
+"""The user's side of learning from replies: rewards, filters, hooks and the teacher."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.rl_options import ALGORITHMS, is_url
+from inphase.data.dataset import Dataset
+from inphase.hf.source import ModelSource
+from inphase.rewards.filters import Filter
+from inphase.rewards.judge import Judge
+from inphase.rewards.reward import Reward
+from inphase.rewards.sample_maker import SampleMaker
+from inphase.rewards.teacher import RemoteTeacher
+from inphase.rollout.engines.pool import EnginePool
+from inphase.rollout.engines.vetting import check_agreement
+from inphase.rollout.episodes.host import Host
+from inphase.rollout.episodes.runners import runner_of, served_by
+from inphase.runs.saved_replies import describe
+from inphase.runtime.messages import say
+from inphase.runtime.stopping import StopRequest
+from inphase.slime.sample import sample_class
+from inphase.training.step_hooks import StepHooks
+
+
+class Rollouts:
+    """Making one loads and checks all of the user's code."""
+
+    def __init__(
+        self,
+        options: TrainOptions,
+        source: ModelSource,
+        data: Dataset,
+        reward: Reward | None,
+        args: object,
+        stop: StopRequest,
+    ) -> None:
+        if options.kl_loss_coef and options.kl_loss_type == "k1" and not options.unbiased_kl:
+            say("as a loss, --kl-loss-type k1 restrains nothing; drop it, or add --unbiased-kl")
+        renders = bool(options.generate_hook or (reward and reward.is_slimes))
+        kind = sample_class(options, reward)
+        self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders, kind)
+        self._options = options
+        self._step_hooks = StepHooks(options, args, maker)
+        self._judge = Judge(
+            maker,
+            reward,
+            options,
+            options.batch_size * options.group_size,
+            stop,
+            Filter(options.dynamic_filter, args) if options.dynamic_filter else None,
+            RemoteTeacher(str(options.teacher)) if is_url(options.teacher) else None,
+            needs_rewards=ALGORITHMS[options.algorithm].uses_rewards,
+        )
+        served = served_by(options, source)
+        self._pool = EnginePool(options, served) if options.has_engines else None
+        self._episodes = None
+        if options.episode_options or options.has_engines:
+            runner = runner_of(options, source, args)
+            self._episodes = Host(runner, maker, served, stop, self._pool)
+        self.shown: list[dict[str, Any]] = []  # of the latest step
+        self.metrics: dict[str, float] = {}
+
+    def hooks(self) -> dict[str, Any]:
+        judge = self._judge
+        return {
+            "submit": judge.submit,
+            "withdraw": judge.withdraw,
+            "verdicts": judge.verdicts,
+            "episodes": self._episodes,
+            "publish_weights": self._pool and self._pool.publish,
+            "record": self._record,
+            **self._step_hooks.given(),
+        }
+
+    def begin_step(self, steps_done: int) -> None:
+        self._step_hooks.steps_done = steps_done
+
+    def check_step(self, metrics: Mapping[str, float]) -> None:
+        if self._options.engine_urls:
+            check_agreement(metrics, self._options)
+
+    def close(self) -> None:
+        self._judge.close()
+        if self._episodes is not None:
+            self._episodes.close()
+        if self._pool is not None:
+            self._pool.close()
+
+    def _record(self, groups: list[_engine.Group], advantages: list[float]) -> None:
+        rest = iter(advantages)
+        self.shown = [
+            describe(self._maker, group, [next(rest) for _ in group.samples])
+            for group in groups[: self._options.save_groups]
+        ]
+        extras = [each for group in groups for each in self._maker.extras_of(group)]
+        self.metrics = {"rollout/repetition_frac": fmean("repetitive" in each for each in extras)}
+        for group in groups:
+            self._maker.forget(group.id)
+        self.metrics |= self._pool.take_metrics() if self._pool else {}
+
+
+def local_teacher(options: TrainOptions, student: ModelSource) -> ModelSource | None:
+    """It scores the student's ids, which must therefore mean the same to it."""
+    if options.algorithm == "sft" or not options.teacher or is_url(options.teacher):
+        return None
+    teacher = ModelSource(options.teacher)
+    if teacher.info.vocab_size < student.info.vocab_size:
+        raise InputError(
+            f"--teacher {teacher.name} has {teacher.info.vocab_size} tokens, "
+            f"fewer than the model's {student.info.vocab_size}"
+        )
+    if teacher.tokenizer and student.tokenizer:
+        theirs = teacher.tokenizer.vocabulary
+        for token, id in student.tokenizer.vocabulary.items():
+            if theirs.get(token) != id:
+                raise InputError(
+                    f"--teacher {teacher.name} has another tokenizer: "
+                    f"it does not give {token!r} the id {id}"
+                )
+    return teacher

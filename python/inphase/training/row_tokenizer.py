@@ -1,0 +1,62 @@
+"""`Trainer.tokenizer`: between text and ids, exactly as `inphase train` does it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from inphase._engine import InputError
+from inphase.data.dataset import prompt_set, target_set
+from inphase.data.encoder import Encoder
+from inphase.files import Record
+from inphase.hf.template import Message
+from inphase.hf.tokenizer import Tokenizer
+from inphase.model import Reply, token_ids
+from inphase.runtime.messages import brief
+
+
+class RowTokenizer:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def encode_prompt(self, prompt: str | list[Message] | Mapping[str, Any]) -> list[int]:
+        """The ids after which the model replies to a text, a chat or a data set's row."""
+        fields = (
+            prompt if isinstance(prompt, Mapping) else {self._encoder.options.prompt_key: prompt}
+        )
+        records = [Record("the prompt", dict(fields))]
+        return prompt_set("the prompt", records, self._encoder, max_new_tokens=1).rows[0].tokens
+
+    def encode_rows(
+        self, rows: Iterable[list[Message] | Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """Chats, or a data set's rows, as the `input_ids` and `weights` that SFT trains on.
+
+        As in a run, a row beyond `max_length` is left out and named, and one may become several.
+        """
+        if isinstance(rows, str | Mapping):
+            raise InputError(f"rows must be a list, got {brief(rows)}")
+        records = (
+            Record(f"rows[{index}]", dict(row) if isinstance(row, Mapping) else {"messages": row})
+            for index, row in enumerate(rows)
+        )
+        return [
+            {"input_ids": row.tokens, "weights": row.weights or [*map(float, row.loss_mask)]}
+            for row in target_set("the rows", records, self._encoder).rows
+        ]
+
+    def encode(self, text: str) -> list[int]:
+        """With no template, and no token added."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(token_ids(ids, "ids", self._encoder.source.info.vocab_size))
+
+    def reply_text(self, reply: Reply) -> str:
+        """Without its stop token, as a reward gets it."""
+        return self._tokenizer.decode(reply.tokens if reply.truncated else reply.tokens[:-1])
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        source = self._encoder.source
+        if source.tokenizer is None:
+            raise InputError(f"{source.name} has no tokenizer.json, so text cannot be used")
+        return source.tokenizer

@@ -1,0 +1,299 @@
+"""`inphase.Trainer`: the engine's training steps, for a loop of the user's own."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import ExportOptions, TrainerOptions, TrainOptions
+from inphase.config.rl_options import ALGORITHMS, CorrectionOptions, PolicyOptions
+from inphase.config.schema import options_of, parse_values, with_defaults
+from inphase.data.encoder import Encoder
+from inphase.distributed.layouts import Layout
+from inphase.distributed.ranks import from_first_rank, join, rank_count
+from inphase.hf.sampling import engine_settings
+from inphase.hf.source import ModelSource
+from inphase.model import Reply, id_lists, token_ids
+from inphase.runs.export_files import export_files
+from inphase.runs.metadata import RunMetadata
+from inphase.runtime.messages import brief, say, suggestion
+from inphase.training.row_tokenizer import RowTokenizer
+from inphase.training.trainer_rows import Row, TrainerRows
+
+Folder = str | os.PathLike[str]
+CustomLoss = Callable[[list[torch.Tensor]], torch.Tensor]
+
+# Of the Trainer's options, these belong to a loop, and here the user writes that.
+_OF_A_LOOP = ("lr_schedule", "min_lr", "warmup_steps", "loss_mean", "routing_replay")
+_OF_A_POLICY_LOSS = ("eps_clip", "eps_clip_high", "eps_clip_c", "entropy_coef")
+_UNCLIPPED = {"algorithm": "ppo", "eps_clip": 1.0, "eps_clip_high": 1e30}
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    logprobs: list[list[float]]  # for each row, of every token but the first
+
+
+@dataclass(frozen=True)
+class BackwardResult(ForwardResult):
+    loss: float
+    metrics: dict[str, float]  # under the names that a run gives them; sums, as the loss is
+
+
+@dataclass(frozen=True)
+class StepResult:
+    grad_norm: float  # before clipping
+    skipped: bool  # the gradient was not finite, so nothing has changed
+
+
+class Trainer:
+    """A model with its optimizer and its sampler. `options` are those of `inphase train`.
+
+    Under torchrun, every rank makes the same calls with the same arguments, and gets the same
+    results. One thread at a time may use it.
+    """
+
+    def __init__(self, model: Folder, **options: Any) -> None:
+        for name in options.keys() & options_of(TrainOptions):
+            if name in _OF_A_LOOP or name not in options_of(TrainerOptions):
+                raise InputError(f"{name} is an option of `inphase train`'s loop, not of a Trainer")
+        given = with_defaults(
+            TrainerOptions, parse_values(TrainerOptions, options | {"model": model})
+        )
+        _engine.check_device(given.device)
+        self._source = source = ModelSource(given.model, given.random_weights)
+        self._options = given = source.completed(given)
+        source.check_dropout(given)
+        layout = Layout.checked(given, rank_count(), source.folder, given.exact)
+        self._encoder = Encoder(source, given)
+        self.tokenizer = RowTokenizer(self._encoder)
+        source.fetch_weights()
+        self._metadata = RunMetadata.of_trainer(given, self._encoder)
+        self._sample_calls = 0
+        self._mesh = join(layout, given.device, given.collective_timeout)
+        self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
+
+    @property
+    def updates(self) -> int:
+        """How many times `optim_step` has changed the weights, also before a `load`."""
+        return self._trainer.updates
+
+    def sample(
+        self,
+        prompts: Iterable[Iterable[int]],
+        n: int = 1,
+        max_new_tokens: int | Iterable[int] | None = None,
+        temperature: float = 1.0,
+        *,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop_tokens: Iterable[int] | None = None,
+        seed: int | None = None,
+    ) -> list[list[Reply]]:
+        """`n` replies to each prompt of ids. Without a `seed`, each call draws anew.
+
+        `max_new_tokens` may be one limit for each prompt. `stop_tokens` replaces the usual ones.
+        """
+        known, info = options_of(TrainOptions), self._source.info
+        ids = id_lists(prompts, "prompts", info.vocab_size)
+        limit = known["max_new_tokens"].default if max_new_tokens is None else max_new_tokens
+        limits = list(limit) if isinstance(limit, Iterable) else [limit] * len(ids)
+        if len(limits) != len(ids):
+            raise InputError(f"max_new_tokens has {len(limits)} limits for {len(ids)} prompts")
+        rows = []
+        for index, (prompt, own) in enumerate(zip(ids, limits, strict=True)):
+            room = (self._options.max_length or info.max_positions) - len(prompt)
+            if room < 1:
+                raise InputError(f"prompts[{index}] leaves no room for a reply within the context")
+            own = known["max_new_tokens"].parse(own, "max_new_tokens")
+            rows.append(_engine.Row(prompt, max_new_tokens=min(own, room)))
+        stops = [*self._source.stop_tokens, *self._further_stops()]
+        if stop_tokens is not None:
+            stops = token_ids(stop_tokens, "stop_tokens", info.vocab_size)
+        n = known["group_size"].parse(n, "n")
+        settings = _distribution(temperature, top_p, top_k) | {"stop_tokens": stops}
+        settings["seed"] = self._next_seed() if seed is None else known["seed"].parse(seed, "seed")
+        self._require_agreement("sample", ids, limits, n, settings)
+
+        options = _engine.SamplingOptions(
+            group_size=n, **settings, **engine_settings(self._options)
+        )
+        replies = [Reply.of(reply) for reply in self._trainer.sample(rows, options)]
+        self._sample_calls += seed is None
+        return [replies[first : first + n] for first in range(0, len(replies), n)]
+
+    def forward(
+        self, rows: Iterable[Row], *, temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0
+    ) -> ForwardResult:
+        batch = TrainerRows(rows, self._source.info.vocab_size)
+        settings = _distribution(temperature, top_p, top_k)
+        self._require_agreement("forward", batch.ids, settings)
+        logprobs = self._trainer.forward(batch.ids, _engine.Distribution(**settings))
+        return ForwardResult([row.tolist() for row in batch.by_row(logprobs)])
+
+    def forward_backward(
+        self,
+        rows: Iterable[Row],
+        loss: str | CustomLoss = "cross_entropy",
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        **loss_options: Any,
+    ) -> BackwardResult:
+        """Adds the gradient of the rows' loss, which is a sum, to that of earlier calls."""
+        batch = TrainerRows(rows, self._source.info.vocab_size)
+        settings = _distribution(temperature, top_p, top_k)
+        distribution = _engine.Distribution(**settings)
+        policy = _policy_loss(loss, loss_options)
+        if callable(loss):
+            self._require_agreement("forward_backward", batch.ids, settings)
+            logprobs, metrics = self._backward_custom(batch, loss, distribution)
+        elif policy is None:
+            weights = batch.weights()
+            self._require_agreement("forward_backward", batch.ids, settings, weights)
+            result = self._trainer.backward_cross_entropy(batch.ids, weights, distribution)
+            logprobs, metrics = result.logprobs, result.metrics
+        else:
+            advantages = batch.column("advantages")
+            weights = batch.weights(advantages)
+            old = batch.column("logprobs", read_where=weights) if batch.has("logprobs") else None
+            targets = weights, advantages, old
+            self._require_agreement("forward_backward", batch.ids, settings, policy, *targets)
+            result = self._trainer.backward_policy_loss(batch.ids, *targets, policy, distribution)
+            logprobs, metrics = result.logprobs, result.metrics
+        by_row = [row.tolist() for row in batch.by_row(logprobs)]
+        return BackwardResult(by_row, metrics["train/loss"], metrics)
+
+    def optim_step(self, lr: float | None = None) -> StepResult:
+        """Sums the gradient over the ranks, clips it, updates the weights and clears it."""
+        rate = parse_values(TrainerOptions, {"lr": lr}).get("lr", self._options.lr)
+        self._require_agreement("optim_step", rate)
+        report = self._trainer.optim_step(rate)
+        if not report.applied:
+            say("the gradient was not finite, so the update was skipped")
+        return StepResult(report.grad_norm, skipped=not report.applied)
+
+    def zero_grad(self) -> None:
+        """Drops the gradient without using it."""
+        self._trainer.zero_grad()
+
+    def save(self, folder: Folder) -> None:
+        """Writes a checkpoint, atomically. It may replace one that a Trainer wrote."""
+        path = self._shared_path("save", folder)
+        from_first_rank(self._mesh, lambda: _require_replaceable(path))
+        self._trainer.save(str(path), self._present_metadata().to_json())
+
+    def load(self, folder: Folder) -> None:
+        """From a Trainer's checkpoint or a run's, or the latest of a run. Any layout reads it."""
+        path = str(self._shared_path("load", folder))
+        checkpoint = _engine.latest_checkpoint(path) or _engine.read_checkpoint(path)
+        saved = RunMetadata.of_checkpoint(checkpoint)
+        if conflicts := self._metadata.conflicts_of_state(saved):
+            raise InputError(f"cannot load {folder}: {'; '.join(conflicts)}")
+        self._trainer.load(checkpoint)
+        self._metadata = replace(self._metadata, stop_tokens=saved.stop_tokens or [])
+        self._sample_calls = saved.sample_calls or 0
+
+    def export(self, folder: Folder, *, dtype: str | None = None, merge: bool = True) -> None:
+        """Writes a new Hugging Face folder. Without `merge`, it holds the LoRA adapter alone."""
+        path = str(self._shared_path("export", folder))
+        dtype = parse_values(ExportOptions, {"dtype": dtype}).get("dtype", "")
+        if merge:
+            files = export_files(self._source, self._present_metadata())
+            self._trainer.export_model(path, dtype, files)
+        elif dtype or not (self._options.lora_rank or self._options.adapter):
+            raise InputError("merge=False writes a LoRA adapter alone, and always in float32")
+        else:
+            self._trainer.export_adapter(path, self._source.name)
+
+    def _backward_custom(
+        self, batch: TrainerRows, loss: CustomLoss, distribution: _engine.Distribution
+    ) -> tuple[torch.Tensor, dict[str, float]]:
+        """The function sees all rows at once, so it is differentiated before the backward pass."""
+        logprobs = self._trainer.forward(batch.ids, distribution).requires_grad_()
+        with torch.enable_grad():
+            value = loss(batch.by_row(logprobs))
+            is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
+            if is_scalar and value.requires_grad:
+                torch.autograd.backward(value)
+        if logprobs.grad is None:
+            raise InputError(
+                "the loss must return a scalar tensor that depends on the log-probabilities, "
+                f"but returned {brief(value)}"
+            )
+        # A function that draws random numbers would give each rank another gradient.
+        gradient, number = from_first_rank(self._mesh, lambda: (logprobs.grad, value.item()))
+        metrics = self._trainer.backward_from(batch.ids, gradient, distribution)
+        return logprobs.detach(), metrics | {"train/loss": number}
+
+    def _next_seed(self) -> int:
+        digest = hashlib.sha256(f"{self._options.seed} {self._sample_calls}".encode()).digest()
+        return int.from_bytes(digest[:8])
+
+    def _further_stops(self) -> list[int]:
+        ending, saved = self._encoder.unstopped_ending(), self._metadata.stop_tokens or []
+        return saved if ending is None or ending in saved else [*saved, ending]
+
+    def _present_metadata(self) -> RunMetadata:
+        stops = self._further_stops()
+        return replace(self._metadata, stop_tokens=stops, sample_calls=self._sample_calls)
+
+    def _shared_path(self, call: str, folder: Folder) -> Path:
+        path = options_of(ExportOptions)["out"].parse(folder, "folder")
+        self._require_agreement(call, path)
+        return Path(path).resolve()
+
+    def _require_agreement(self, call: str, *arguments: object) -> None:
+        """A loop that gave each rank its own rows would otherwise train on a mixture of them."""
+        if self._mesh.ranks == 1:
+            return
+        plain = [x.numpy().tobytes() if isinstance(x, torch.Tensor) else repr(x) for x in arguments]
+        digest = hashlib.sha256(repr([call, *plain]).encode()).digest()
+        if len(set(self._mesh.share(digest))) > 1:
+            raise InputError(
+                f"the ranks differ in their calls of {call}; each must make the same calls with "
+                "the same arguments, and the Trainer shares out the rows"
+            )
+
+
+def _distribution(temperature: float, top_p: float, top_k: int) -> dict[str, Any]:
+    known = options_of(TrainOptions)
+    given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    return {name: known[name].parse(value, name) for name, value in given.items()}
+
+
+def _policy_loss(loss: object, given: dict[str, Any]) -> SimpleNamespace | None:
+    """Its options as the engine reads them. None for any other loss."""
+    names = ["cross_entropy", "importance_sampling", *ALGORITHMS]
+    if not callable(loss) and loss not in names:
+        hint = suggestion(str(loss), names) or f"; give a function or one of {', '.join(names)}"
+        raise InputError(f"unknown loss {brief(loss)}{hint}")
+    is_policy = not callable(loss) and loss != "cross_entropy"
+    fixed = _UNCLIPPED if loss == "importance_sampling" else {"algorithm": loss}
+    for name in given:
+        is_read = name in _OF_A_POLICY_LOSS and not (fixed is _UNCLIPPED and "clip" in name)
+        if not (is_policy and is_read):
+            raise InputError(f"this loss has no option {name}")
+    if not is_policy:
+        return None
+    policy = with_defaults(PolicyOptions, parse_values(PolicyOptions, given))
+    return SimpleNamespace(**vars(policy) | vars(with_defaults(CorrectionOptions, {})) | fixed)
+
+
+def _require_replaceable(folder: Path) -> None:
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        saved = RunMetadata.of_checkpoint(_engine.read_checkpoint(str(folder)))
+    except InputError:
+        saved = None
+    if saved is None or saved.sample_calls is None:
+        raise InputError(f"{folder} exists, and is no checkpoint of a Trainer; use a new folder")

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "checkpoint/safetensors.h"
+#include "layers/sections.h"
+
+// Tensors that each rank stores its own shards of, in a file of its own. A shard says where it lies
+// in the whole tensor, so any other layout can read it.
+namespace inphase {
+
+/// A tensor of a checkpoint, as this rank holds it.
+struct SavedTensor {
+  std::string name;
+  SectionRef ref;
+  ops::MasterWeights owned;  // shaped like the parameter's owned rows
+};
+
+/// Writes one rank's files of a checkpoint, and keeps their checksums.
+struct CheckpointWriter {
+  /// The shards that this rank is the first holder of. Masters become float32.
+  void write_shards(const std::string& stem, const std::vector<SavedTensor>& tensors,
+                    bool as_masters);
+  void write_json(const std::string& name, const Json& value);
+
+  Path folder;
+  int64_t rank = 0;
+  int64_t ranks = 1;
+  std::map<std::string, std::string> checksums;  // by the files' names
+};
+
+/// The headers of all ranks' files.
+class StoredShards {
+ public:
+  StoredShards(const Path& folder, const std::string& stem, int64_t ranks);
+
+  bool empty() const { return tensors_.empty(); }
+  std::vector<std::string> names() const;
+
+  /// Refuses a tensor that is missing or has another shape, and shards that do not cover the box.
+  Tensor read(const std::string& name, const std::vector<int64_t>& shape, const Box& box) const;
+  Tensor read(const std::string& name) const;
+
+  void fill(const std::vector<SavedTensor>& tensors) const;
+
+ private:
+  struct Whole {
+    std::vector<int64_t> shape;
+    std::vector<std::pair<Box, StoredTensor>> shards;
+  };
+
+  const Whole& find(const std::string& name) const;
+
+  Path source_;
+  std::map<std::string, Whole> tensors_;
+};
+
+}  // namespace inphase

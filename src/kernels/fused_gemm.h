@@ -1,0 +1,45 @@
+#pragma once
+
+#include "kernels/types.h"
+
+// GEMMs that do the element-wise work after them too, which saves a pass over their result.
+// They are for Hopper alone.
+namespace inphase::kernels {
+
+/// Of x * weight'.
+struct Factors {
+  Input x;
+  Input weight;
+  int64_t rows;  // at least 1
+  int inputs;    // a multiple of 8, as is the next
+  int outputs;
+};
+
+inline constexpr int kGatedColumns = 128;
+
+/// The weight has the gate's rows and then as many others, a multiple of kGatedColumns. `gate_up`
+/// gets the GEMM's result, unless it is null, and `result` its SwiGLU.
+void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t stream);
+
+inline constexpr int kLogitGradColumns = 256;
+
+/// What `replace_logits_by_grads` makes of the GEMM's result, without a filter. Vectors are [rows].
+struct LogitGradGemm {
+  Factors factors;
+  float inverse_temperature;
+  const int32_t* targets;
+
+  float* levels;         // each target's logit, roughly; it may be overwritten
+  int32_t* again;        // one zero
+  float* target_logits;  // scratch
+  float* partial_sums;   // scratch [runs of kLogitGradColumns outputs, rows, 4]
+
+  Output logit_grads;
+  float* grad_factors;
+  float* logprobs;
+  float* entropy;
+};
+
+void logit_grad_gemm(const LogitGradGemm& op, cudaStream_t stream);
+
+}  // namespace inphase::kernels

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <set>
+
+#include "parallel/mesh.h"
+#include "rl/hooks.h"
+
+namespace inphase {
+
+/// Gets each group judged once, by the leader of one replica, and brings the verdict to all ranks.
+/// Judging may begin while others are sampled, and go on while the model trains.
+class RewardQueue {
+ public:
+  RewardQueue(const Mesh& mesh, const RolloutHooks& hooks) : mesh_(mesh), hooks_(hooks) {}
+
+  // On a leader:
+  void submit(const Group& group);
+  void poll(const std::vector<int64_t>& awaited = {});
+  void wait_for(std::vector<int64_t> ids);
+  bool is_known_to_be_kept(int64_t id) const;
+
+  // On all ranks:
+  void note_submitted(int64_t id) { submitted_.insert(id); }
+  void forget(int64_t id);
+
+  /// Submits the groups that no rank has.
+  void ensure_submitted(const std::vector<const Group*>& groups);
+
+  /// Waits for the groups' verdicts, and returns those in order.
+  std::vector<Verdict> await(const std::vector<const Group*>& groups);
+
+ private:
+  Json await_own(const std::vector<const Group*>& groups);
+
+  const Mesh& mesh_;
+  const RolloutHooks& hooks_;
+  std::set<int64_t> submitted_;                    // by any rank
+  std::map<int64_t, std::optional<Verdict>> own_;  // by this one
+};
+
+}  // namespace inphase

@@ -1,0 +1,117 @@
+#pragma once
+
+#include "checkpoint/run_state.h"
+#include "core/options.h"
+#include "rl/conversation.h"
+#include "rl/losses.h"
+#include "rl/replicas.h"
+#include "train/optimizer.h"
+#include "train/passes.h"
+
+namespace inphase {
+
+struct TrainerOptions {
+  static TrainerOptions read(const Options& options, Path model_folder, Mesh mesh);
+
+  Path model_folder;
+  LoadOptions load;
+  std::optional<uint64_t> random_seed;  // draws the weights, in place of the folder's
+  int64_t microbatch_tokens{};
+  Recompute recompute{};
+  bool share_prompts{};
+  OptimizerOptions optimizer;
+};
+
+/// A model with its optimizer and its sampler. Every training loop is a client of this class. Under
+/// several ranks, all make the same calls with the same arguments, and get the same results.
+class Trainer {
+ public:
+  explicit Trainer(TrainerOptions options);
+
+  /// `group_size` replies to each prompt. See `sample_everywhere` for the last two arguments.
+  Sampled sample(const std::vector<Prompt>& prompts, const SamplingOptions& options,
+                 const Watcher& watcher = {}, const std::function<void()>& meanwhile = {});
+
+  /// Samples the turns of episodes as they are asked for. Returns the prefix cache's hit rate.
+  double sample_turns(const SamplingOptions& options, const Conversation& conversation,
+                      const std::function<bool()>& should_stop);
+
+  /// This rank's microbatches of the examples, for any number of the passes below.
+  std::vector<Microbatch> pack(std::vector<Example> examples);
+
+  /// Frees the KV cache, unless it is so small that training will not miss the memory. `pack` does.
+  void free_sampler_memory() { policy_.sampler.make_room_for_training(); }
+
+  Scores forward(const std::vector<Microbatch>& microbatches,
+                 ops::Distribution distribution = {}) const;
+
+  /// Adds the loss's gradient to that of earlier calls. Returns the metrics of the layers' own
+  /// losses. If it throws, the gradient is dropped; if earlier calls had added to it, all further
+  /// ones are refused until `zero_grad`.
+  Metrics forward_backward(std::vector<Microbatch> microbatches, const TokenLoss& loss,
+                           ops::Distribution distribution = {});
+
+  /// Sums the gradient over the ranks, clips it, updates the weights and clears it.
+  UpdateReport optim_step(double lr);
+  void zero_grad();
+
+  /// Writes a checkpoint atomically. `progress` is the caller's part of its state.
+  void save(const Path& folder, const RunState& progress,
+            const std::function<void(CheckpointWriter& writer)>& add_files = {});
+
+  /// From a verified checkpoint that was saved under any layout.
+  void load(const Checkpoint& checkpoint);
+
+  /// The same two for a second model in another's checkpoint, in files that begin with `name`.
+  void save_beside(CheckpointWriter& writer, const std::string& name);
+  void load_beside(const Checkpoint& checkpoint, const std::string& name);
+
+  struct Export {
+    Path model;             // with any adapter merged in; empty writes none
+    Path adapter;           // likewise
+    std::string base_name;  // by which the adapter names its base
+    ExportOptions options;
+  };
+
+  /// Writes Hugging Face folders of the present weights. They go through a checkpoint, which has
+  /// the whole model under any layout: `saved` if the caller has just saved one, else a temporary
+  /// one.
+  void export_to(Export request, const Path& saved = {});
+
+  /// The present weights, on the first rank's host.
+  std::shared_ptr<WeightSnapshot> snapshot();
+
+  const TrainerOptions& options() const { return options_; }
+  const ModelFolder& source() const { return policy_.folder; }
+  const Model& model() const { return *policy_.model; }
+  const Mesh& mesh() const { return model().mesh(); }
+  int64_t updates() const { return optimizer_.updates(); }
+
+  /// The live weights, for evaluation.
+  Policy& policy() { return policy_; }
+
+ private:
+  RunState with_own_state(RunState progress) const;
+  std::vector<SavedTensor> trained_masters();
+  void require_whole_gradient() const;
+
+  TrainerOptions options_;
+  Policy policy_;
+  Optimizer optimizer_;
+
+  // Since the last update:
+  std::optional<GradientReduction> reduction_;  // there while there is a gradient
+  Tensor expert_load_;
+  bool lost_gradient_ = false;
+};
+
+/// One `forward_backward` and one `optim_step`. Returns their metrics, with those that the loss has
+/// left in `sums`.
+Metrics update_once(Trainer& trainer, std::vector<Microbatch> microbatches, const TokenLoss& loss,
+                    const MetricSums& sums, double lr, ops::Distribution distribution = {});
+
+/// The same on a user's loss.
+Metrics update_once(Trainer& trainer, std::vector<Microbatch> microbatches,
+                    const LossGradient& gradient, double lr, ops::Distribution distribution = {});
+
+}  // namespace inphase

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "bindings/bindings.h"
+
+namespace inphase::bindings {
+
+void bind_mixer_testing(py::module_& testing);
+void bind_skinny_testing(py::module_& testing);
+void bind_sparse_testing(py::module_& testing);
+void bind_faults(py::module_& testing);
+
+}  // namespace inphase::bindings
