@@ -36,11 +36,21 @@ configure: $(INSTALLED)
 demo: build
 	.venv/bin/python examples/demo.py
 
-test: DEVICE := cpu
-test-gpu: DEVICE := cuda
-test test-gpu: build
-	"$(BIN)/ctest" --test-dir build --output-on-failure
-	.venv/bin/python -m pytest --device $(DEVICE) $(PYTEST_ARGS)
+CTEST := "$(BIN)/ctest" --test-dir build --output-on-failure
+PYTEST = OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
+
+# Many tests start Python anew, and would each compile the package if no bytecode may be written.
+test: build
+	.venv/bin/python -m compileall -q python/inphase
+	$(CTEST)
+	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-gpu: build
+	$(CTEST)
+	.venv/bin/python -m pytest --device cuda $(PYTEST_ARGS)
 
 SANITIZE := compute-sanitizer --error-exitcode 1 --kernel-name kns=inphase --tool
 sanitize: build

@@ -1,7 +1,9 @@
 """One suite for both devices: `pytest --device cuda` runs it on the GPU."""
 
+import math
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -21,9 +23,20 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --device cuda")
+    config.addinivalue_line("markers", "slow: left to `make test-all`")
+    config.addinivalue_line("markers", "mostly_slow(quick): slow, but for so many spread cases")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    cases = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("mostly_slow"):
+            cases[item.function, marker.kwargs["quick"]].append(item)
+    for (_, quick), own in cases.items():
+        for index, item in enumerate(own):
+            if index % math.ceil(len(own) / quick):
+                item.add_marker(pytest.mark.slow)
     if config.getoption("--device") != "cuda":
         for item in items:
             if item.get_closest_marker("gpu"):

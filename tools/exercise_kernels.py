@@ -118,7 +118,7 @@ def sparse_attention() -> None:
     go_back(testing.sparse_attention(q, *tables, picks, sinks, 256, 0.1)[0])
     rows = torch.arange(150, dtype=torch.int32, device="cuda")
     index = activations(6, 64, 128), floats(6, 64), activations(150, 128)
-    testing.pick_keys(*index, rows, [0] * 5 + [140], [1, 9, 130, 139, 140, 10], 8)
+    testing.top_k_keys(*index, rows, [0] * 5 + [140], [1, 9, 130, 139, 140, 10], 8)
 
 
 PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits, "experts": experts} | {

@@ -5,7 +5,7 @@ namespace inphase::bindings {
 namespace {
 
 void add_exception(py::module_& module, const char* name, PyObject* base) {
-  const std::string qualified = c10::str("inphase.", name);
+  const std::string qualified = c10::str("inphase._engine.", name);
   module.attr(name) =
       py::reinterpret_steal<py::object>(PyErr_NewException(qualified.c_str(), base, nullptr));
 }
@@ -26,7 +26,7 @@ Json as_json(py::handle value) {
   if (py::isinstance<py::str>(value)) {
     return std::string(py::bytes(value.attr("encode")("utf-8", "surrogateescape")));
   }
-  if (!py::isinstance<py::tuple>(value)) {
+  if (!py::isinstance<py::tuple>(value) && !py::isinstance<py::list>(value)) {
     return true;
   }
   Json items = Json::array();

@@ -33,22 +33,33 @@ Tuning read_tuning(const Options& options) {
   return tuning;
 }
 
+// These two are functions, and not nested braces: if a later member's initialiser throws, g++ 12
+// destroys a nested aggregate twice.
+
+LoraOptions read_lora(const Options& options) {
+  return {.rank = options.integer("lora_rank"),
+          .alpha = options.get_if_set<double>("lora_alpha").value_or(0),
+          .targets = options.get<std::vector<std::string>>("lora_targets")};
+}
+
+LoadOptions read_load(const Options& options, Mesh mesh) {
+  return {.device = parse_device(options.text("device")),
+          .dtype = parse_dtype(options.text("dtype")),
+          .numerics = options.flag("exact") ? ops::Numerics::kExact : ops::Numerics::kFast,
+          .lora = read_lora(options),
+          .lora_seed = options.get<uint64_t>("seed"),
+          .adapter = options.get_if_set<std::string>("adapter").value_or(""),
+          .mesh = std::move(mesh),
+          .tuning = read_tuning(options)};
+}
+
 }  // namespace
 
 TrainerOptions TrainerOptions::read(const Options& options, Path model_folder, Mesh mesh) {
   const auto seed = options.get<uint64_t>("seed");
   return {
       .model_folder = std::move(model_folder),
-      .load = {.device = parse_device(options.text("device")),
-               .dtype = parse_dtype(options.text("dtype")),
-               .numerics = options.flag("exact") ? ops::Numerics::kExact : ops::Numerics::kFast,
-               .lora = {.rank = options.integer("lora_rank"),
-                        .alpha = options.get_if_set<double>("lora_alpha").value_or(0),
-                        .targets = options.get<std::vector<std::string>>("lora_targets")},
-               .lora_seed = seed,
-               .adapter = options.get_if_set<std::string>("adapter").value_or(""),
-               .mesh = std::move(mesh),
-               .tuning = read_tuning(options)},
+      .load = read_load(options, std::move(mesh)),
       .random_seed = options.flag("random_weights") ? std::optional(seed) : std::nullopt,
       .microbatch_tokens = options.integer("microbatch_tokens"),
       .recompute = parse_recompute(options.text("recompute")),

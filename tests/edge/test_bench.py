@@ -46,6 +46,7 @@ def test_bad_sizes_get_one_line(model_dir, capsys, words, cause):
     assert message.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_the_host_gets_one_line():
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

@@ -20,6 +20,7 @@ def demo(tmp_path_factory):
     return out, *map(float, re.findall(r"accuracy \w+ GRPO: +([\d.]+)%", result.stdout))
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_transformers_agrees(demo, tmp_path):
     out, before, after = demo
     assert after > max(before + 30, 80)
@@ -43,15 +44,17 @@ def test_the_demo_learns_and_transformers_agrees(demo, tmp_path):
     assert "held out" in (tmp_path / "curve.svg").read_text()
 
 
+@pytest.mark.slow
 def test_grpo_from_scratch_learns_its_task(demo, cli, tmp_path):
     out, before, _ = demo
     example = ROOT / "examples/grpo.py"
     assert len(example.read_text().splitlines()) < 60
     runpy.run_path(example)["main"](out / "sft/model", out / "practice.jsonl", tmp_path / "own")
     _, printed, _ = cli("eval", model=tmp_path / "own", data=out / "held_out.jsonl", reward="exact")
-    assert 100 * json.loads(printed)["reward"] > max(before + 30, 80)
+    assert 100 * json.loads(printed.splitlines()[-1])["reward"] > max(before + 30, 80)
 
 
+@pytest.mark.slow
 def test_so_does_the_notebook(demo, monkeypatch):
     (examples := demo[0].parents[1] / "examples").mkdir()
     monkeypatch.chdir(examples)

@@ -94,7 +94,8 @@ def test_a_bfloat16_run_exports_the_model_that_it_evaluated(sft, in_bfloat16, cl
     steps = inphase.train(**sft | options, eval_data=sft["data"])
     exported = {"model": sft["out"] / "model", "dtype": "bfloat16", "device": "cpu"}
     assert (
-        json.loads(cli("eval", **exported, data=sft["data"])[1])["loss"] == steps[-1]["eval/sums"]
+        json.loads(cli("eval", **exported, data=sft["data"])[1])["loss"]
+        == steps[-1]["eval/sums-loss"]
     )
 
 

@@ -76,6 +76,7 @@ def spelt(dataset):
 
 @pytest.mark.parametrize("imitates", [True, False], ids=["sft", "grpo"])
 @pytest.mark.parametrize("template", ["qwen3_5_think", "qwen2_5", "llama3_1", "plain"])
+@pytest.mark.mostly_slow(quick=3)
 def test_the_same_rows_are_kept_with_the_same_ids(template, imitates, tmp_path, capsys):
     is_plain = template == "plain"
     folder = write_model_files(tmp_path / "m", None if is_plain else published_template(template))

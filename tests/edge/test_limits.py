@@ -49,6 +49,7 @@ def nested(levels):
     ],
     ids=["text", "ids", "line", "lines"],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_a_row_of_four_gigabytes_is_refused(name, start, filler, tmp_path):
     block = gzip.compress((filler * (2**22 // len(filler))).encode())
     path = tmp_path / f"{name}.gz"

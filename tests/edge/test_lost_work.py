@@ -103,8 +103,9 @@ def test_a_spike_that_lasts_stops_the_run_and_one_that_passes_does_not(sft, tmp_
     first, *later = (step["train/loss"] for step in passing)
     assert max(later) > first + 3 > later[-1]
 
+    erasing = {"out": (out := tmp_path / "lasting"), "lr": 1e-2, "weight_decay": 90}
     with pytest.raises(Diverged, match=r"has stayed up for 5 steps\. Nothing was saved"):
-        inphase.train(**sft | {"out": (out := tmp_path / "lasting"), "lr": 0.5}, save_every=2)
+        inphase.train(**sft | erasing, save_every=2)
     assert not saved(out) and not (out / "model").exists()
 
 
@@ -155,6 +156,7 @@ def test_every_usual_signal_saves(job, name):
     assert saved(job["out"]) == ["step-000001"]
 
 
+@pytest.mark.slow
 def test_a_terminal_that_closes_ends_the_run_as_a_signal_does(sft):
     command = [sys.executable, "-m", "inphase", "train", *flags(**sft | {"steps": 10**6})]
     run, terminal = pty.fork()

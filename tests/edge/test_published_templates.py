@@ -47,6 +47,7 @@ def of_transformers(source, chat, tools=None, **more):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+@pytest.mark.mostly_slow(quick=21)
 def test_a_published_template(path):
     source = path.read_text()
     ends = re.findall(

@@ -25,7 +25,8 @@ def model(model_dir):
 
 
 def test_the_public_names():
-    assert sorted(inphase.__all__) == ["InputError", "Model", "Sample", "load", "ops", "train"]
+    classes = ["InputError", "Model", "Reply", "Sample", "Trainer"]
+    assert sorted(inphase.__all__) == [*classes, "load", "ops", "train"]
     assert all(hasattr(inphase, name) for name in inphase.__all__)
 
 

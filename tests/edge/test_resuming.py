@@ -38,6 +38,7 @@ def interrupt(command, out, number, after_lines):
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+@pytest.mark.slow
 def test_signals_change_nothing(algorithm, job, tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     job |= {"algorithm": algorithm, "steps": STEPS, "lr_schedule": "cosine", "save_every": 10}

@@ -223,6 +223,7 @@ FAILURES = {
         ("def", "os._exit(3)", 1),
     ],
 )
+@pytest.mark.slow
 def test_a_lasting_failure_is_left_out_and_counted(
     step, job, reward_file, start, failure, workers, capsys
 ):
@@ -257,6 +258,7 @@ def test_an_async_reward_that_never_awaits_is_named(step):
         step(blocks, reward_timeout=0.5)
 
 
+@pytest.mark.slow
 def test_workers_are_processes_that_end_with_the_run(step, job, reward_file):
     source = "import os, time\ndef f(s):\n print('noise')\n time.sleep(0.05)\n return os.getpid()"
     step(reward_file(source), reward_workers=2)
@@ -265,6 +267,7 @@ def test_workers_are_processes_that_end_with_the_run(step, job, reward_file):
     assert not any(os.path.exists(f"/proc/{id}") for id in ids)
 
 
+@pytest.mark.slow
 def test_sampling_ahead_hides_a_slow_reward(job, tmp_path):
     async def slow(sample):
         await asyncio.sleep(0.5)

@@ -204,6 +204,7 @@ def calling(*middle, **more):
     ],
 )
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+@pytest.mark.mostly_slow(quick=25)
 def test_another_trainers_spelling_is_learnt_as_the_plain_one(row, same, template, learnt):
     assert learnt(row, template) == learnt(same, template)
 

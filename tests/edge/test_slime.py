@@ -122,6 +122,7 @@ def test_a_whole_script_trains_unchanged(launch, tmp_path):
         ("--true-on-policy-mode", {"exact": True}),
     ],
 )
+@pytest.mark.mostly_slow(quick=4)
 def test_translations(launch, words, expected):
     status, errors = launch(SHORT + words)
     assert status == 0, errors

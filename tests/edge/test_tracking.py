@@ -94,6 +94,7 @@ def test_tensorboard_forgets_steps_that_are_run_again(job):
     assert len(list((job["out"] / "replies").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_steps_under_one_id(job, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     for steps in (1, 2):

@@ -45,6 +45,7 @@ def check(zoo, device, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=5)
 def test_algorithms(check, options, microbatch_tokens):
     check(options | {"microbatch_tokens": microbatch_tokens}, in_play=["pg_clipfrac"])
 
@@ -101,6 +102,7 @@ def test_dual_clipping(check, zoo, device):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=7)
 def test_corrections_for_stale_replies(check, algorithm, options, in_play):
     job = check(STALE | {"algorithm": algorithm} | options, in_play=[in_play])
     assert job.metric("rollout/staleness/max") == [0, 1, 1]

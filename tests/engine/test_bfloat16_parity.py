@@ -60,6 +60,7 @@ def sample_and_check(zoo, name, prompts, **options):
 
 
 @pytest.mark.parametrize("name", WIDE)
+@pytest.mark.mostly_slow(quick=1)
 def test_logprobs(zoo, both_oracles, name):
     exact, rounded = both_oracles(name, SEQUENCES)
     assert_as_good(joined(zoo.load(name, "bfloat16").logprobs(SEQUENCES)), rounded[0], exact[0])

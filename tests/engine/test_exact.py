@@ -181,6 +181,7 @@ def run_grpo(case, device, length, out="", **changes):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=7)
 def test_the_training_forward_after_weight_updates(case, device, length, changes):
     job = run_grpo(case, device, length, **changes)
     assert min(job.metric("train/grad_norm")) > 0

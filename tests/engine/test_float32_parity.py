@@ -20,6 +20,7 @@ def expected(zoo):
 
 
 @pytest.mark.parametrize("name", NARROW | SPARSE)
+@pytest.mark.mostly_slow(quick=5)
 def test_logprobs_and_loss_match_transformers(zoo, expected, name):
     logprobs, loss, _ = expected(name)
     model = zoo.load(name)
@@ -53,6 +54,7 @@ def test_recompute_changes_nothing(zoo, expected, name):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_MIXER)
 @pytest.mark.parametrize("shared", [1, 2, 3, 64, 70])
+@pytest.mark.mostly_slow(quick=7)
 def test_sharing_a_prefix_changes_nothing(zoo, name, shared):
     first, other, alone = random_sequences([shared] * 3, seed=1)
     prefixes = [first, first, first, first, alone, other, other]

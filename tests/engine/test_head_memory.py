@@ -27,6 +27,7 @@ print(status("VmHWM") - before)
 """
 
 
+@pytest.mark.slow
 def test_resident_memory_stays_far_below_the_full_logits(device, tmp_path):
     if device != "cpu":
         pytest.skip("measures the host's memory")

@@ -44,6 +44,7 @@ class RewardsLowTokens(Job):
         ("deepseek-v4", "mxfp8"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_grpo_raises_the_reward(device, name, quantization, tmp_path):
     folder = write_folder(tmp_path / "model", CONFIGS[name])
     prompts = [Row(prompt) for prompt in random_sequences([3, 5, 4, 6])]
@@ -158,6 +159,7 @@ def test_fp8_samples_and_trains_close_to_bfloat16(device, name, tmp_path):
     assert (sampled - own).norm() < (sampled - other).norm()
 
 
+@pytest.mark.slow
 def test_a_run_says_what_is_emulated_and_how_it_projects_groups(zoo, device, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": SEQUENCES[0]}])
     paths = {"model": zoo.folder("deepseek-v4"), "data": data, "out": tmp_path / "run"}

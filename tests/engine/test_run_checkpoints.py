@@ -176,14 +176,14 @@ def test_a_cut_checkpoint_is_refused(zoo, device, tmp_path, checkpoint, file):
     [("lora_A.weight@1000000000,1000000000", [1, 1]), ("lora_A.weight@2,0", [48])],
     ids=["far out", "another rank"],
 )
-def test_a_stray_piece_is_refused_even_without_checksums(zoo, device, tmp_path, name, shape):
+def test_a_stray_shard_is_refused_even_without_checksums(zoo, device, tmp_path, name, shape):
     job = Job(zoo.folder("llama"), device, ROWS, tmp_path, steps=1, lora_rank=2, lora_alpha=2)
     stray = {f"model.layers.0.mlp.down_proj.{name}": torch.ones(shape)}
     folder = tmp_path / "checkpoints" / "step-000001"
     save_file(job.finish().saved() | stray, folder / "other")
     (folder / "other").replace(folder / "weights.safetensors")
     drop_checksums(folder)
-    with pytest.raises(InputError, match=r"is corrupt: .*piece"):
+    with pytest.raises(InputError, match=r"is corrupt: .*shard"):
         _engine.export_checkpoint(str(folder), zoo.folder("llama"), str(tmp_path / "export"))
 
 

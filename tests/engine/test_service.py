@@ -36,6 +36,7 @@ def assert_as_alone(model, reply, prompt, exact=False, **options):
 
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", *SPARSE])
+@pytest.mark.mostly_slow(quick=3)
 def test_a_next_turn_costs_only_its_new_tokens(zoo, name, speculate):
     model = zoo.load(name)
     service = Service(model, 512, SamplingOptions(speculate=speculate, draft_batch=8))
@@ -65,6 +66,7 @@ def test_prefixes_hold_on_the_decode_kernels(zoo, device, name, exact):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+@pytest.mark.mostly_slow(quick=2)
 def test_a_crowded_cache_changes_no_reply(zoo, device, name, seed):
     """Shared beginnings, many distributions, cancellations and retractions, with little room.
 

@@ -42,6 +42,7 @@ def oracle_routes(oracle, tokens):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v4"])
+@pytest.mark.mostly_slow(quick=1)
 def test_routes_are_kept_through_chunks_and_preemption(zoo, name):
     model = zoo.load(name)
     rows = [Row(prompt) for prompt in random_sequences([60, 62])]
@@ -111,6 +112,7 @@ def test_replay_needs_experts(zoo, device):
 
 @pytest.mark.usefixtures("kernels_only")
 @pytest.mark.parametrize("name", WIDE_SPARSE)
+@pytest.mark.slow
 def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
     """Rounding tips some choices on both sides, so errors are judged over the whole model."""
     sequences = random_sequences([140, 2, 200, 65, 190, 130, 170])

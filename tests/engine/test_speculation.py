@@ -50,6 +50,7 @@ def assert_same_replies(model, prompts, speculation, **options):
 @pytest.mark.parametrize("batch", [0, 3, 64], ids=["timed", "in the tail", "always"])
 @pytest.mark.parametrize("temperature", [0, 0.4])
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", *SPARSE])
+@pytest.mark.mostly_slow(quick=3)
 def test_lookup_changes_no_reply(zoo, name, temperature, batch):
     options = {"temperature": temperature, "top_k": 3, "max_new_tokens": 90, "group_size": 2}
     prompts = [Row(row.tokens, max_new_tokens=20 + 25 * n) for n, row in enumerate(PROMPTS)]
@@ -62,6 +63,7 @@ def test_lookup_changes_no_reply(zoo, name, temperature, batch):
 
 @pytest.mark.parametrize("batch", [0, 3, 64])
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-next"])
+@pytest.mark.mostly_slow(quick=3)
 def test_the_head_changes_no_reply(with_head, device, name, batch):
     model = Model(with_head(name), device, "float32", tuning=HEAD)
     options = {"max_new_tokens": 70, "stop_tokens": [3], "group_size": 2, "max_sequences": 6}
@@ -77,6 +79,7 @@ def test_a_groups_other_replies_are_drafts(zoo):
     assert (second.accepted, second.drafted, first.accepted < 20) == (30, 30, True)
 
 
+@pytest.mark.slow
 def test_a_head_drafts_a_large_vocabularys_rare_tokens_once_it_has_seen_them(device, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3.5"] | {"vocab_size": 66_000}))
     cycle = [65_000, 9, 40_000, 50_000, 7]

@@ -57,6 +57,7 @@ def prompts_of(*lengths):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", "qwen3.5-moe", *SPARSE])
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
+@pytest.mark.mostly_slow(quick=2)
 def test_cached_turns_have_the_models_log_probabilities(zoo, name, speculate):
     """The histories grow past the first cache, which is then made anew in mid-turn."""
     partner = Partner(prompts_of(1, 5, 30), turns=5, limit=25, added=45, delay=lambda n: n / 100)

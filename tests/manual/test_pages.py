@@ -83,6 +83,7 @@ def run(command, folder):
     [page for page in PAGES if page.stem not in NOT_RUN and any(commands(page))],
     ids=lambda page: page.stem,
 )
+@pytest.mark.slow
 def test_a_pages_commands_run_in_their_order(page, readers_files, tmp_path):
     folder = shutil.copytree(readers_files, tmp_path / "reader")
     for out in EARLIER_RUNS.get(page.stem, []):

@@ -80,6 +80,7 @@ def test_a_product_gives_a_row_the_same_bits_in_any_batch(dtype):
 @pytest.mark.parametrize("lengths", [*([n] for n in LENGTHS), [33, 1, 32, 70]], ids=str)
 @pytest.mark.parametrize(("key_width", "value_width"), [(5, 3), (19, 37), (128, 64)])
 @pytest.mark.parametrize("decay", [0.001, 8])
+@pytest.mark.mostly_slow(quick=4)
 def test_delta_rule(lengths, key_width, value_width, decay):
     tokens = sum(lengths)
     inputs = {
@@ -122,6 +123,7 @@ def delta_net_inputs(rows, width, taps):
 
 @pytest.mark.parametrize("name", [name for name in TREES if name != "1"])
 @pytest.mark.parametrize(("width", "taps"), [(7, 1), (21, 4), (37, 3)])
+@pytest.mark.mostly_slow(quick=4)
 def test_delta_net(name, width, taps):
     tree = TREES[name]
 
@@ -216,6 +218,7 @@ def test_scores_their_gradient_and_sampling(shape, distribution):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="has one instruction set")
 @pytest.mark.parametrize("capability", ["default", "avx2"])
+@pytest.mark.slow
 def test_older_instruction_sets(capability):
     if torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX", capability.upper()):
         pytest.skip("the other tests ran on this one, or it is missing")

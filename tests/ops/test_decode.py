@@ -55,6 +55,7 @@ def mixer(request, device):
 
 
 @pytest.mark.parametrize(("length", "prefilled"), SPLITS)
+@pytest.mark.mostly_slow(quick=6)
 def test_decode_steps(mixer, length, prefilled):
     run, oracle = mixer(length)
     error = float64.relative_error(run(prefilled=prefilled)[prefilled:], oracle()[prefilled:])

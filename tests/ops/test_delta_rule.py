@@ -51,6 +51,7 @@ def test_outputs_states_and_gradients(device, kernel_set, lengths):
 
 
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 2), (2, 6), (16, 32)])
+@pytest.mark.mostly_slow(quick=2)
 def test_head_counts_without_an_initial_state(device, kernel_set, key_heads, value_heads):
     lengths = [70, 3, 30]
     inputs = make_inputs(lengths, device, (key_heads, value_heads))

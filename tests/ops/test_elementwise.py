@@ -11,6 +11,7 @@ ROWS = [1, 63, 64, 65, 2100]
 
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize(("width", "offset"), [(72, 0), (1024, 1), (2560, 1), (8192, 0)])
+@pytest.mark.mostly_slow(quick=4)
 def test_rms_norm_with_its_residual(device, rows, width, offset):
     float64.assert_matches(
         lambda x, weight: testing.rms_norm(x, weight, 1e-6, offset),

@@ -38,6 +38,7 @@ def assert_scores(x, weight, targets, temperature):
     [(1, 64, 8), (63, 72, 264), (129, 328, 1000), (300, 128, 20_008), (1300, 6144, 4360)],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_scores_and_grads_of_a_product(device, shape, temperature):
     x, weight = factors(*shape, device, spread=2)
     targets = torch.randint(shape[2], shape[:1], device=device)

@@ -28,6 +28,7 @@ def make_logits(shape, device):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS, ids=str)
 @pytest.mark.parametrize("with_entropy", [False, True])
+@pytest.mark.mostly_slow(quick=15)
 def test_scores_and_their_gradient(device, shape, distribution, with_entropy):
     logits = make_logits(shape, device)
     targets = torch.randint(shape[1], (shape[0], 1), device=device)

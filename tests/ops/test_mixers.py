@@ -30,6 +30,7 @@ def delta_net_inputs(tree, device, key_heads, heads):
 
 
 @pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
+@pytest.mark.mostly_slow(quick=1)
 def test_delta_net(device, tree):
     # The gradients of a_log and dt_bias are one cancelling sum a head, so the kernels get many.
     key_heads, heads = (16, 32) if device == "cuda" else (2, 4)
@@ -78,6 +79,7 @@ def test_delta_net_takes_a_strided_gradient(device):
     ids=["qwen3.5", "qwen3", "llama"],
 )
 @pytest.mark.parametrize("exact_mode", [False, True], ids=["fast", "exact"])
+@pytest.mark.mostly_slow(quick=5)
 def test_attention(device, kernel_set, exact_mode, tree, heads, pairs, gated, normed):
     if exact_mode and tree is TREES["shared"]:
         tree = [(128, -1), (9, -1), (64, 0), (1, 0), (70, 2)]  # children start at a chunk's edge

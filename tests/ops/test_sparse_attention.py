@@ -74,7 +74,7 @@ def test_the_indexer_picks_the_best_of_each_query_s_candidates(device):
     weights = torch.randn(len(counts), 64, device=device)
     keys = torch.randn(len(counts), 128, device=device).bfloat16()
 
-    picks = testing.pick_keys(queries, weights, keys, rows, firsts, counts, top_k).tolist()
+    picks = testing.top_k_keys(queries, weights, keys, rows, firsts, counts, top_k).tolist()
     products = (queries.double() @ keys.double().T).relu()
     scores = torch.einsum("qh,qhk->qk", weights.double(), products).cpu()
     for own, first, count, picked in zip(scores, firsts, counts, picks, strict=True):

@@ -80,15 +80,16 @@ def run_rank(environment, task, options, prepare, report):
     try:
         if prepare:
             prepare()
-        report.send(task(**options))
+        report.send((task or inphase.train)(**options))
     except BaseException as error:
-        report.send(Failure(type(error).__name__, str(error)))
+        kind = "InputError" if isinstance(error, inphase.InputError) else type(error).__name__
+        report.send(Failure(kind, str(error)))
 
 
 class Ranks:
     """`inphase.train(**options)` on each of some ranks."""
 
-    def __init__(self, count, options, prepare=None, task=inphase.train):
+    def __init__(self, count, options, prepare=None, task=None):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         shared |= {name: value for name, value in os.environ.items() if name.startswith("INPHASE_")}

@@ -69,6 +69,7 @@ def write_recipe(folder, options):
     return folder / "recipe.yaml"
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_crashed_job_and_it_resumes(jobs, tmp_path):
     (tmp_path / "grade.py").write_text(CRASH_ONCE)
     options = jobs.options("hybrid grpo") | {"reward": "grade.py:reward", "out": tmp_path / "run"}
@@ -80,6 +81,7 @@ def test_torchrun_restarts_a_crashed_job_and_it_resumes(jobs, tmp_path):
     assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
 
 
+@pytest.mark.slow
 def test_hosts_that_count_their_restarts_differently_meet_again(jobs, tmp_path):
     (tmp_path / "grade.py").write_text(CRASH_BESIDE_A_BUSY_RANK)
     options = {"reward": "grade.py:reward", "out": tmp_path / "run", "collective_timeout": 90}
@@ -98,6 +100,7 @@ def test_hosts_that_count_their_restarts_differently_meet_again(jobs, tmp_path):
     assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
 
 
+@pytest.mark.slow
 def test_a_job_spans_two_hosts(jobs, tmp_path):
     isolated = ["unshare", "--map-root-user", "--net"]
     probe = [*isolated, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]

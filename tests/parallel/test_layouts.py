@@ -64,6 +64,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("layout", "job"), list(dict.fromkeys(cases)))
 
 
+@pytest.mark.mostly_slow(quick=3)
 def test_three_steps_match_one_device(jobs, layout, job, tmp_path):
     ranks, flags = parse_layout(layout)
     train(ranks, jobs.options(job) | flags | {"out": tmp_path})
@@ -87,6 +88,7 @@ def test_three_steps_match_one_device(jobs, layout, job, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_awkward_batches(jobs, layout, lengths, tmp_path):
     rows = [{"input_ids": [(7 * n + length) % 101 for n in range(length)]} for length in lengths]
     options = jobs.options("hybrid") | {
@@ -108,6 +110,7 @@ def test_awkward_batches(jobs, layout, lengths, tmp_path):
         ("cp3", "deepseek-v4 aux"),  # no block is complete
     ],
 )
+@pytest.mark.slow
 def test_one_short_row_with_experts(jobs, layout, name, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6]}])
     options = jobs.options(name) | {"data": data, "steps": 2}
@@ -118,6 +121,7 @@ def test_one_short_row_with_experts(jobs, layout, name, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["dp2", "dp3+fsdp", "tp2+pp2"])
+@pytest.mark.slow
 def test_filtered_partial_rollouts_resume_under_another_layout(jobs, layout, tmp_path):
     """Each replica stops sampling by itself, so the replies are not those of one device."""
     options = jobs.options("hybrid grpo ppo dynamic") | {"out": tmp_path, "batch_size": 3}
@@ -160,6 +164,7 @@ def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):
         ("cp2+ep2", "wide-deepseek-v4"),
     ],
 )
+@pytest.mark.slow
 def test_bfloat16_is_within_twice_the_error_of_one_device(
     jobs, layout, model, tmp_path, monkeypatch
 ):
@@ -183,6 +188,7 @@ def test_bfloat16_is_within_twice_the_error_of_one_device(
 @pytest.mark.parametrize(
     ("layout", "model"), [("dp2+fsdp+pp2", "wide"), ("dp2+ep2", "wide-qwen3.5-moe")]
 )
+@pytest.mark.slow
 def test_exact_mode_holds_under_layouts(jobs, layout, model, tmp_path):
     ranks, flags = parse_layout(layout)
     options = {"out": tmp_path, "exact": True, "dtype": "bfloat16", "updates_per_step": 1}

@@ -58,6 +58,7 @@ def own_loop(model, out, start=None, **options):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_gradients_add_up_over_calls_as_on_one_device(jobs, tmp_path, layout, model, options):
     options = options | {"model": jobs.model(model), "device": jobs.device}
     ranks, flags = parse_layout(layout)

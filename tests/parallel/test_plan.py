@@ -41,6 +41,7 @@ def test_the_delta_nets_traffic_does_not_grow_with_the_length(jobs, tmp_path):
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("layout", ["dp2", "dp2+fsdp", "tp4", "cp3+fsdp+pp2", "tp2+sp+cp2+pp3"])
+@pytest.mark.mostly_slow(quick=1)
 def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path):
     counted, parsed = count_bytes(jobs, layout, 41, 3, tmp_path, recompute=recompute)
     plan = _engine.plan_layout(
@@ -52,6 +53,7 @@ def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path)
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4"])
+@pytest.mark.mostly_slow(quick=1)
 def test_predicted_bytes_with_experts_and_sparse_attention(jobs, model, recompute, tmp_path):
     counted, parsed = count_bytes(jobs, "dp2+cp2+pp2+ep2", 70, 2, tmp_path, model, recompute)
     plan = _engine.plan_layout(
@@ -72,6 +74,7 @@ def test_predicted_memory_is_near_an_h100s(shape, rows, measured_gib, tmp_path):
     assert plan.peak_bytes / 2**30 == pytest.approx(measured_gib, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_large_model_on_many_gpus(tmp_path, capsys):
     """The sizes are those of Qwen3.5-397B-A17B."""
     sizes = {"num_hidden_layers": 60, "hidden_size": 4096, "num_attention_heads": 32}

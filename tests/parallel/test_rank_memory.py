@@ -32,6 +32,7 @@ def report_growth():
     inphase.train = measured
 
 
+@pytest.mark.slow
 def test_each_ranks_peak_is_below_the_models_size(device, tmp_path):
     if device != "cpu":
         pytest.skip("measures the host's memory")

@@ -34,6 +34,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("job", ["hybrid", "hybrid grpo lora"])
+@pytest.mark.slow
 def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
     options = jobs.options(job) | {"eval_data": None}
     options |= {"adam_beta1": 0.9, "shuffle": True, "warmup_steps": 3}
@@ -46,6 +47,7 @@ def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
         assert_same_training(out, tmp_path / "alone", steps=(2, 3))
 
 
+@pytest.mark.slow
 def test_experts_and_the_grouped_projection_resume_under_other_layouts(jobs, tmp_path):
     """Three replicas cut the projection's 40 rows at 16 and 32, inside its groups of 20."""
     config = json.loads(Path(jobs.model("deepseek-v4"), "config.json").read_text())
@@ -97,6 +99,7 @@ def test_all_ranks_pass_over_a_checkpoint_of_which_one_file_is_damaged(jobs, tmp
     assert_same_training(tmp_path / "run", tmp_path / "alone", steps=(3,))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(jobs, device, tmp_path):
     if device != "cpu":
         pytest.skip("only a CPU repeats its bits without --exact")
@@ -133,6 +136,7 @@ cp -r "$disk/run" "$disk.copy"
 """
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_its_disk_was_really_full(jobs, tmp_path):
     isolated = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
@@ -157,6 +161,7 @@ def leave_little_room_on_the_last_rank():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 
+@pytest.mark.slow
 def test_a_save_that_one_rank_has_no_room_for_leaves_the_last_checkpoint(jobs, tmp_path):
     options = jobs.options("hybrid") | {"out": tmp_path / "run", "eval_data": None}
     train(2, options | {"steps": 1})
@@ -214,6 +219,7 @@ def test_a_signal_to_any_rank_saves_the_run(jobs, rank, tmp_path):
 
 
 @pytest.mark.parametrize("reward", [dying_reward, stalling_reward])
+@pytest.mark.slow
 def test_the_others_give_up_on_a_lost_rank_and_name_the_collective(jobs, reward, tmp_path):
     options = {"out": tmp_path, "reward": reward, "eval_data": None, "collective_timeout": 8}
     with Ranks(3, jobs.options("hybrid grpo") | options) as ranks:

@@ -29,6 +29,7 @@ def test_reductions_begin_during_the_backward_pass_of_every_step(jobs, overlap, 
     assert [("r" in step, "rb" in step) for step in steps] == [(True, overlap)] * 3
 
 
+@pytest.mark.slow
 def test_old_log_probabilities_take_a_pass_only_for_later_updates(jobs, tmp_path):
     def traffic(name, **changes):
         options = {"out": tmp_path / name, "tp": 2, "steps": 1, "kl_loss_coef": 0}

@@ -39,6 +39,7 @@ def large_model(tmp_path):
     return write_folder(tmp_path / "model", json.loads(json.dumps(config)))
 
 
+@pytest.mark.slow
 def test_a_large_model_is_shrunk_and_passes(large_model, capsys):
     layout = ["--tp=2", "--sp", "--cp=2", "--fsdp"]
     assert cli.main(["verify", "--model", large_model, *layout]) == 0
@@ -46,6 +47,7 @@ def test_a_large_model_is_shrunk_and_passes(large_model, capsys):
 
 
 @pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.slow
 def test_a_model_with_experts_is_shrunk_and_passes(jobs, name, capsys):
     assert cli.main(["verify", "--model", jobs.model(name), "--ep=2"]) == 0
     assert "agree" in capsys.readouterr().out
@@ -64,6 +66,7 @@ def test_an_axis_that_a_family_cannot_take_says_why(jobs, model, layout, cause, 
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_model_passes_as_it_is_with_an_adapter(jobs, capsys):
     flags = ["--no-shrink", "--pp=2", "--lora-rank=2"]
     assert cli.main(["verify", "--model", jobs.model("hybrid"), *flags]) == 0
@@ -78,6 +81,7 @@ def test_a_model_passes_as_it_is_with_an_adapter(jobs, capsys):
         ("leak", "--cp=3", "step 1, gradient of "),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_is_found(large_model, fault, layout, named, tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(f"FAULT = {fault!r}\n{PLANT}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

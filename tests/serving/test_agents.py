@@ -34,6 +34,7 @@ def replies_of(job, step=1):
 
 
 @pytest.mark.parametrize("engines", [0, 1])
+@pytest.mark.slow
 def test_grpo_learns_a_two_turn_task_through_the_url(tool_job, tmp_path, engines):
     client = openai.AsyncOpenAI(api_key="unused", base_url="http://127.0.0.1", max_retries=0)
     tokenizer = Tokenizer.from_file(str(tool_job["model"] / "tokenizer.json"))
@@ -64,7 +65,8 @@ def test_grpo_learns_a_two_turn_task_through_the_url(tool_job, tmp_path, engines
             )
 
     rows = [{"prompt": door, "label": number} for door in "LR" for number in "123"]
-    options = {"data": write_rows(tmp_path / "doors.jsonl", rows), "batch_size": 6, "steps": 90}
+    options = {"data": write_rows(tmp_path / "doors.jsonl", rows), "batch_size": 6, "steps": 60}
+    options["temperature"] = 1.2  # at which the model is often wrong to begin with
     options |= {"agent": agent, "sample_hook": note, "engines": engines, "lr": 2e-3}
     steps = inphase.train(**tool_job | options)
     rewards = [step["rollout/raw_reward"] for step in steps]
@@ -214,6 +216,7 @@ def test_an_environment_rewards_and_is_closed_even_when_cut_off(job):
 
 
 @pytest.mark.skipif(shutil.which("bwrap") is None, reason="bubblewrap is not installed")
+@pytest.mark.slow
 def test_mini_swe_agent_fixes_a_repository_in_its_sandbox(tool_job, tmp_path):
     fixable = json.loads((EXAMPLES / "repositories.jsonl").read_text().splitlines()[0])
     (outside := tmp_path / "outside").touch()

@@ -51,6 +51,7 @@ def trained(out, steps):
     return [read_replies(out, step) for step in range(1, steps + 1)]
 
 
+@pytest.mark.slow
 def test_killed_and_frozen_engines_change_nothing(job, started, monkeypatch, tmp_path):
     options = job | {"reward": parity, "exact": True, "steps": 12, "max_new_tokens": 30}
     inphase.train(**options | {"out": tmp_path / "calm"}, engines=1)
@@ -162,6 +163,7 @@ def test_a_filter_with_over_sampling(job, engine):
     assert steps[0]["rollout/discarded_groups"] > 0
 
 
+@pytest.mark.slow
 def test_with_no_engine_left_the_run_saves_and_says_why(job, models):
     with running(models[0]) as server:
         options = {"reward": parity, "engine_urls": [server.url], "engine_timeout": 3}
@@ -170,6 +172,7 @@ def test_with_no_engine_left_the_run_saves_and_says_why(job, models):
     assert _engine.latest_checkpoint(str(job["out"])).step == len(read_metrics(job["out"])) == 1
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_start_says_why(job):
     with pytest.raises(InputError, match=r"no engine is left.*raise --cache-gib"):
         inphase.train(**job, reward=parity, engines=1, cache_gib=1e-5)

@@ -28,6 +28,7 @@ def wide_model(tmp_path_factory):
     return root / "model"
 
 
+@pytest.mark.slow
 def test_concurrent_requests_get_the_trainers_log_probabilities(wide_model, device):
     prompts = [
         stem[:length] for stem in random_sequences([200] * 4) for length in (1, 65, 130, 200)
@@ -53,6 +54,7 @@ def test_concurrent_requests_get_the_trainers_log_probabilities(wide_model, devi
 
 
 @pytest.mark.parametrize("options", [{}, {"weight_push": "disk"}], ids=str)
+@pytest.mark.slow
 def test_a_run_outlives_one_of_two_engines(job, wide_model, device, options, monkeypatch):
     ids, start = [], process.EngineProcess.start
 

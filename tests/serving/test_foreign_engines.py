@@ -87,6 +87,7 @@ def train(job, sglang):
     return lambda **options: inphase.train(**job | usual | options)
 
 
+@pytest.mark.slow
 def test_a_slow_reload_is_waited_for(train, sglang, monkeypatch):
     monkeypatch.setattr(member, "_SECONDS_BETWEEN_PROBES", 0.02)
     sglang.seconds_to_load = 0.5

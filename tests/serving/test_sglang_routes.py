@@ -235,6 +235,7 @@ def test_another_address_needs_a_key(models):
     assert (result.returncode, "needs an API key" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_crowd_with_rude_clients(models):
     words = flags(model=models[0], device="cpu", seconds=5, cache_gib=0.02, max_length=512)
     result = run_python(ROOT / "benchmarks/serve_load.py", *words, timeout=240)

@@ -9,7 +9,6 @@ import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal, TypeVar
 
 from inphase._engine import InputError
@@ -111,7 +110,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@cache
 def options_of(cls: type) -> dict[str, Option]:
     """A class's options, in the order of its bases. Each base's docstring titles a group."""
     types = typing.get_type_hints(cls)

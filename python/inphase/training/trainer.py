@@ -33,6 +33,7 @@ CustomLoss = Callable[[list[torch.Tensor]], torch.Tensor]
 # Of the Trainer's options, these belong to a loop, and here the user writes that.
 _OF_A_LOOP = ("lr_schedule", "min_lr", "warmup_steps", "loss_mean", "routing_replay")
 _OF_A_POLICY_LOSS = ("eps_clip", "eps_clip_high", "eps_clip_c", "entropy_coef")
+_OF_TRAIN = options_of(TrainOptions)
 _UNCLIPPED = {"algorithm": "ppo", "eps_clip": 1.0, "eps_clip_high": 1e30}
 
 
@@ -61,7 +62,7 @@ class Trainer:
     """
 
     def __init__(self, model: Folder, **options: Any) -> None:
-        for name in options.keys() & options_of(TrainOptions):
+        for name in options.keys() & _OF_TRAIN:
             if name in _OF_A_LOOP or name not in options_of(TrainerOptions):
                 raise InputError(f"{name} is an option of `inphase train`'s loop, not of a Trainer")
         given = with_defaults(
@@ -101,7 +102,7 @@ class Trainer:
 
         `max_new_tokens` may be one limit for each prompt. `stop_tokens` replaces the usual ones.
         """
-        known, info = options_of(TrainOptions), self._source.info
+        known, info = _OF_TRAIN, self._source.info
         ids = id_lists(prompts, "prompts", info.vocab_size)
         limit = known["max_new_tokens"].default if max_new_tokens is None else max_new_tokens
         limits = list(limit) if isinstance(limit, Iterable) else [limit] * len(ids)
@@ -118,7 +119,8 @@ class Trainer:
         if stop_tokens is not None:
             stops = token_ids(stop_tokens, "stop_tokens", info.vocab_size)
         n = known["group_size"].parse(n, "n")
-        settings = _distribution(temperature, top_p, top_k) | {"stop_tokens": stops}
+        settings = _distribution(temperature, top_p, top_k)
+        settings["stop_tokens"] = stops
         settings["seed"] = self._next_seed() if seed is None else known["seed"].parse(seed, "seed")
         self._require_agreement("sample", ids, limits, n, settings)
 
@@ -174,7 +176,7 @@ class Trainer:
 
     def optim_step(self, lr: float | None = None) -> StepResult:
         """Sums the gradient over the ranks, clips it, updates the weights and clears it."""
-        rate = parse_values(TrainerOptions, {"lr": lr}).get("lr", self._options.lr)
+        rate = self._options.lr if lr is None else _OF_TRAIN["lr"].parse(lr, "lr")
         self._require_agreement("optim_step", rate)
         report = self._trainer.optim_step(rate)
         if not report.applied:
@@ -224,13 +226,13 @@ class Trainer:
             is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
             if is_scalar and value.requires_grad:
                 torch.autograd.backward(value)
-        if logprobs.grad is None:
+        if (own := logprobs.grad) is None:
             raise InputError(
                 "the loss must return a scalar tensor that depends on the log-probabilities, "
                 f"but returned {brief(value)}"
             )
         # A function that draws random numbers would give each rank another gradient.
-        gradient, number = from_first_rank(self._mesh, lambda: (logprobs.grad, value.item()))
+        gradient, number = from_first_rank(self._mesh, lambda: (own, value.item()))
         metrics = self._trainer.backward_from(batch.ids, gradient, distribution)
         return logprobs.detach(), metrics | {"train/loss": number}
 
@@ -247,7 +249,7 @@ class Trainer:
         return replace(self._metadata, stop_tokens=stops, sample_calls=self._sample_calls)
 
     def _shared_path(self, call: str, folder: Folder) -> Path:
-        path = options_of(ExportOptions)["out"].parse(folder, "folder")
+        path = _OF_TRAIN["out"].parse(folder, "folder")
         self._require_agreement(call, path)
         return Path(path).resolve()
 
@@ -265,9 +267,8 @@ class Trainer:
 
 
 def _distribution(temperature: float, top_p: float, top_k: int) -> dict[str, Any]:
-    known = options_of(TrainOptions)
     given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-    return {name: known[name].parse(value, name) for name, value in given.items()}
+    return {name: _OF_TRAIN[name].parse(value, name) for name, value in given.items()}
 
 
 def _policy_loss(loss: object, given: dict[str, Any]) -> SimpleNamespace | None:

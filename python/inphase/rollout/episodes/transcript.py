@@ -12,7 +12,7 @@ from inphase.serving.requests import Fields, Refusal, Served
 
 
 @dataclass
-class _Piece:
+class _Segment:
     """Turns that each went on from the last."""
 
     text: str = ""
@@ -33,7 +33,7 @@ class Transcript:
         self._served = served
         self._encoder = encoder
         self._turns_left = max_turns
-        self._pieces: list[_Piece] = []
+        self._segments: list[_Segment] = []
         self._messages: list[Any] = []
         self._last_was_truncated = False
 
@@ -63,10 +63,10 @@ class Transcript:
             if not answer.finish:
                 continue
             prompt = answer.request.prompt
-            earlier = (each for each in self._pieces if prompt[: len(each.tokens)] == each.tokens)
+            earlier = (each for each in self._segments if prompt[: len(each.tokens)] == each.tokens)
             segment = max(earlier, key=lambda each: len(each.tokens), default=None)
             if segment is None:
-                self._pieces.append(segment := _Piece())
+                self._segments.append(segment := _Segment())
             segment.extend(prompt[len(segment.tokens) :])
             segment.extend(answer.tokens, answer.logprobs)
             segment.text = chat.prompt_text + self._served.tokenizer.decode(answer.tokens)
@@ -83,12 +83,14 @@ class Transcript:
         # The response is the last message's content, which is without its reasoning.
         sample.starts_in_thought, sample.ends_mid_turn = False, self._last_was_truncated
         sample.reward = reward
-        if failure or not self._pieces:
+        if failure or not self._segments:
             sample.status = Sample.Status.ABORTED
             sample.metadata["failure"] = failure or "never asked the model"
-        return [self._sample_of(segment, copy.copy(sample)) for segment in self._pieces] or [sample]
+        return [self._sample_of(segment, copy.copy(sample)) for segment in self._segments] or [
+            sample
+        ]
 
-    def _sample_of(self, segment: _Piece, sample: Sample) -> Sample:
+    def _sample_of(self, segment: _Segment, sample: Sample) -> Sample:
         first = segment.loss_mask.index(1)
         sample.tokens, sample.response_length = segment.tokens, len(segment.tokens) - first
         sample.loss_mask, sample.rollout_log_probs = (
@@ -99,6 +101,6 @@ class Transcript:
 
     def _encode(self, text: str) -> list[int]:
         """Only what is new is encoded. A chat whose history was rewritten is all new."""
-        earlier = (segment for segment in self._pieces if text.startswith(segment.text))
-        segment = max(earlier, key=lambda each: len(each.text), default=_Piece())
+        earlier = (segment for segment in self._segments if text.startswith(segment.text))
+        segment = max(earlier, key=lambda each: len(each.text), default=_Segment())
         return segment.tokens + self._served.encode(text[len(segment.text) :])
