@@ -93,10 +93,8 @@ def test_a_bfloat16_run_exports_the_model_that_it_evaluated(sft, in_bfloat16, cl
     options = {"model": in_bfloat16, "dtype": "bfloat16", "steps": 20, "lr": lr}
     steps = inphase.train(**sft | options, eval_data=sft["data"])
     exported = {"model": sft["out"] / "model", "dtype": "bfloat16", "device": "cpu"}
-    assert (
-        json.loads(cli("eval", **exported, data=sft["data"])[1])["loss"]
-        == steps[-1]["eval/sums-loss"]
-    )
+    results = json.loads(cli("eval", **exported, data=sft["data"])[1])
+    assert results["loss"] == steps[-1]["eval/sums-loss"]
 
 
 def test_a_template_that_cannot_teach_stopping_is_named(sft, cli, tmp_path):

@@ -86,9 +86,7 @@ class Transcript:
         if failure or not self._segments:
             sample.status = Sample.Status.ABORTED
             sample.metadata["failure"] = failure or "never asked the model"
-        return [self._sample_of(segment, copy.copy(sample)) for segment in self._segments] or [
-            sample
-        ]
+        return [self._sample_of(each, copy.copy(sample)) for each in self._segments] or [sample]
 
     def _sample_of(self, segment: _Segment, sample: Sample) -> Sample:
         first = segment.loss_mask.index(1)
