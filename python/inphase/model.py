@@ -5,12 +5,17 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import GenerateOptions, ModelOptions
 from inphase.config.schema import parse_values, with_defaults
 from inphase.hf.source import ModelSource
 from inphase.runtime.messages import brief
+
+# The engine updates its weights and caches in place, which tensors made in that mode forbid.
+outside_inference_mode = torch.inference_mode(False)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Reply:
 class Model:
     """A loaded model. `inphase.load` makes one."""
 
+    @outside_inference_mode
     def __init__(self, source: ModelSource, options: ModelOptions) -> None:
         self._model = source.load(options)
         self._vocab_size = source.info.vocab_size
@@ -47,6 +53,7 @@ class Model:
             id_lists(sequences, "sequences", self._vocab_size), **distribution
         )
 
+    @outside_inference_mode
     def generate(
         self,
         prompts: Iterable[Iterable[int]],

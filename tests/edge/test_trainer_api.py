@@ -1,12 +1,14 @@
 """What a user's own loop meets around the Trainer's maths: text, files and mistakes."""
 
 import json
+from unittest.mock import Mock
 
 import inphase
 import pytest
 import torch
 from edge_support import END_OF_TURN, assistant, snapshot, user, write_rows
 from inphase import InputError
+from inphase.training import trainer as trainer_module
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
@@ -94,6 +96,19 @@ def test_a_reply_ends_with_the_context(model_dir):
         ([ROW | {"weight": [0, 0, 1]}], {}, 'did you mean "weights"'),
         ([ROW | {"labels": [-100, -100, 11]}], {}, "encode_rows"),
         ([ROW | {"attention_mask": [1, 1, 0]}], {}, "encode_rows"),
+        ([ROW | {"attention_mask": [0, 1, 1]}], {"loss": sum}, "padded or packed"),
+        ([ROW | {"position_ids": [0, 1, 0]}], {}, "padded or packed"),
+        ([ROW | {"action_mask": [0, 1, 0]}], {}, 'give "weights"'),
+        ([ROW | {"loss_weight": 0}], {}, 'give "weights"'),
+        ([ROW | {"advantages": [0, 1, -1]}], {}, 'did you mean loss="ppo"'),
+        (
+            [ROW | {"advantages": [1] * 3, "rollout_log_probs": [0] * 3}],
+            {"loss": "ppo"},
+            "logprobs",
+        ),
+        ([{"input_ids": [9] * 4097}], {}, "the context is 4096"),
+        (None, {}, "one or more dicts"),
+        ([ROW], {"temperature": 1e-39}, "would overflow"),
         ([ROW], {"loss": "ppo"}, 'lacks "advantages"'),
         ([ROW | {"advantages": [1] * 3, "old_logprobs": [0] * 3}], {"loss": "ppo"}, "logprobs"),
         ([ROW], {"loss": "crossentropy"}, "did you mean cross_entropy"),
@@ -111,6 +126,84 @@ def test_a_bad_call_is_refused_and_keeps_the_gradient(trainer, rows, options, me
     with pytest.raises(InputError, match=message):
         trainer.forward_backward(rows, **options)
     assert trainer.optim_step(0).grad_norm == norm
+
+
+def test_padded_tensors_are_refused_until_they_are_encoded(trainer):
+    padded = {
+        "input_ids": [0, 9, 10, 11],
+        "attention_mask": [0, 1, 1, 1],
+        "weights": [0, 0, 0, 0.5],
+    }
+    padded = {key: torch.tensor(values) for key, values in padded.items()}
+    with pytest.raises(InputError, match="padded or packed"):
+        trainer.forward([padded])
+    rows = trainer.tokenizer.encode_rows([padded])
+    assert rows == trainer.tokenizer.encode_rows(rows) == [ROW | {"weights": [0, 0, 0.5]}]
+    with pytest.raises(InputError, match="would not carry over"):
+        trainer.tokenizer.encode_rows([padded | {"advantages": [1] * 4}])
+
+
+def test_a_pass_that_was_interrupted_is_not_counted_twice(trainer, monkeypatch):
+    def interrupted():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(trainer_module, "_backward_result", Mock(side_effect=KeyboardInterrupt))
+            trainer.forward_backward([ROW])
+
+    trainer.forward_backward([ROW])
+    norm = trainer.optim_step(0).grad_norm
+    interrupted()
+    trainer.forward_backward([ROW])
+    interrupted()
+    for call in (lambda: trainer.forward_backward([ROW]), trainer.optim_step):
+        with pytest.raises(InputError, match="call zero_grad"):
+            call()
+    trainer.zero_grad()
+    interrupted()
+    trainer.forward_backward([ROW])
+    assert trainer.optim_step(0).grad_norm == norm
+
+
+def test_a_loss_function_cannot_spoil_its_gradient(trainer):
+    def meddling(logprobs):
+        logprobs[0][:1] = 0
+        (loss := -logprobs[0].sum()).backward(retain_graph=True)
+        return loss
+
+    trainer.forward_backward([ROW | {"weights": [0, 0, 1]}])
+    norm = trainer.optim_step(0).grad_norm
+    trainer.forward_backward([ROW], loss=meddling)
+    assert trainer.optim_step(0).grad_norm == pytest.approx(norm, rel=1e-5)
+    trainer.forward_backward([ROW])
+    with pytest.raises(InputError, match="changed the weights"):
+        trainer.forward_backward([ROW], loss=lambda x: trainer.optim_step(0) and x[0].sum())
+
+
+def test_inference_mode_leaves_no_trace(model_dir):
+    def step(trainer, model):
+        replies = trainer.sample([[9]], max_new_tokens=2, seed=0)[0], model.generate([[9]], 2)
+        trainer.forward_backward([ROW], loss=lambda logprobs: logprobs[0].sum())
+        return replies, trainer.optim_step(0)
+
+    with torch.inference_mode():
+        both = inphase.Trainer(model_dir, device="cpu"), inphase.load(model_dir)
+        inside = step(*both)
+    assert step(*both) == inside
+
+
+def test_an_export_needs_the_model_that_it_started_from(model_dir, make_model, tmp_path):
+    (link := tmp_path / "latest").symlink_to(model_dir)
+    trainer = inphase.Trainer(link, device="cpu", lora_rank=2)
+    for replace in (link.unlink, lambda: link.symlink_to(make_model(seed=1))):
+        replace()
+        with pytest.raises(InputError, match="no longer the model that this Trainer started from"):
+            trainer.export(tmp_path / "model")
+
+
+def test_the_working_directory_is_not_replaced(trainer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (trainer.save, trainer.export):
+        with pytest.raises(InputError, match="name one within"):
+            call(".")
 
 
 def test_a_step_needs_a_gradient(trainer):

@@ -35,7 +35,7 @@ def own_loop(model, out, start=None, **options):
         ]
         calls = (
             (rows, "gspo"),
-            (rows[3:4], "cross_entropy"),
+            ([{"input_ids": rows[3]["input_ids"]}], "cross_entropy"),
             ([{"input_ids": [5]}], "cross_entropy"),
         )
         for given, loss in (*calls, (rows, contrast)):

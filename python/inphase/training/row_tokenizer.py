@@ -22,7 +22,7 @@ class RowTokenizer:
         fields = (
             prompt if isinstance(prompt, Mapping) else {self._encoder.options.prompt_key: prompt}
         )
-        records = [Record("the prompt", dict(fields))]
+        records = [Record("the prompt", _plain(fields))]
         return prompt_set("the prompt", records, self._encoder, max_new_tokens=1).rows[0].tokens
 
     def encode_rows(
@@ -34,17 +34,16 @@ class RowTokenizer:
         """
         if isinstance(rows, str | Mapping):
             raise InputError(f"rows must be a list, got {brief(rows)}")
-        records = (
-            Record(f"rows[{index}]", dict(row) if isinstance(row, Mapping) else {"messages": row})
-            for index, row in enumerate(rows)
-        )
+        records = (_target_record(f"rows[{index}]", row) for index, row in enumerate(rows))
         return [
             {"input_ids": row.tokens, "weights": row.weights or [*map(float, row.loss_mask)]}
-            for row in target_set("the rows", records, self._encoder).rows
+            for row in target_set("encode_rows", records, self._encoder).rows
         ]
 
     def encode(self, text: str) -> list[int]:
         """With no template, and no token added."""
+        if not isinstance(text, str):
+            raise InputError(f"encode takes one text, got {brief(text)}")
         return self._tokenizer.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -52,6 +51,8 @@ class RowTokenizer:
 
     def reply_text(self, reply: Reply) -> str:
         """Without its stop token, as a reward gets it."""
+        if not isinstance(reply, Reply):
+            raise InputError(f"reply_text takes a reply that `sample` gave, got {brief(reply)}")
         return self._tokenizer.decode(reply.tokens if reply.truncated else reply.tokens[:-1])
 
     @property
@@ -60,3 +61,22 @@ class RowTokenizer:
         if source.tokenizer is None:
             raise InputError(f"{source.name} has no tokenizer.json, so text cannot be used")
         return source.tokenizer
+
+
+def _target_record(place: str, row: object) -> Record:
+    fields = _plain(row if isinstance(row, Mapping) else {"messages": row})
+    if lost := fields.keys() & {"advantages", "logprobs"}:
+        raise InputError(f'{place} has "{min(lost)}", which encode_rows would not carry over')
+    if "input_ids" in fields and "weights" in fields:
+        if "loss_weights" in fields:
+            raise InputError(f'{place} has both "weights" and "loss_weights"')
+        fields["loss_weights"] = fields.pop("weights")
+    return Record(place, fields)
+
+
+def _plain(value: Any) -> Any:
+    """As a file would hold it: with lists for tensors, arrays and tuples."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list | tuple) else value

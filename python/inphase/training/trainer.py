@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from inphase.distributed.layouts import Layout
 from inphase.distributed.ranks import from_first_rank, join, rank_count
 from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
-from inphase.model import Reply, id_lists, token_ids
+from inphase.model import Reply, id_lists, outside_inference_mode, token_ids
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
 from inphase.runtime.messages import brief, say, suggestion
@@ -61,6 +62,7 @@ class Trainer:
     results. One thread at a time may use it.
     """
 
+    @outside_inference_mode
     def __init__(self, model: Folder, **options: Any) -> None:
         for name in options.keys() & _OF_TRAIN:
             if name in _OF_A_LOOP or name not in options_of(TrainerOptions):
@@ -78,6 +80,7 @@ class Trainer:
         source.fetch_weights()
         self._metadata = RunMetadata.of_trainer(given, self._encoder)
         self._sample_calls = 0
+        self._has_gradient = self._lost_gradient = False
         self._mesh = join(layout, given.device, given.collective_timeout)
         self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
 
@@ -86,6 +89,7 @@ class Trainer:
         """How many times `optim_step` has changed the weights, also before a `load`."""
         return self._trainer.updates
 
+    @outside_inference_mode
     def sample(
         self,
         prompts: Iterable[Iterable[int]],
@@ -131,15 +135,17 @@ class Trainer:
         self._sample_calls += seed is None
         return [replies[first : first + n] for first in range(0, len(replies), n)]
 
+    @outside_inference_mode
     def forward(
         self, rows: Iterable[Row], *, temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0
     ) -> ForwardResult:
-        batch = TrainerRows(rows, self._source.info.vocab_size)
+        batch = TrainerRows(rows, self._source.info.vocab_size, self._source.info.max_positions)
         settings = _distribution(temperature, top_p, top_k)
         self._require_agreement("forward", batch.ids, settings)
         logprobs = self._trainer.forward(batch.ids, _engine.Distribution(**settings))
         return ForwardResult([row.tolist() for row in batch.by_row(logprobs)])
 
+    @outside_inference_mode
     def forward_backward(
         self,
         rows: Iterable[Row],
@@ -151,33 +157,38 @@ class Trainer:
         **loss_options: Any,
     ) -> BackwardResult:
         """Adds the gradient of the rows' loss, which is a sum, to that of earlier calls."""
-        batch = TrainerRows(rows, self._source.info.vocab_size)
+        batch = TrainerRows(rows, self._source.info.vocab_size, self._source.info.max_positions)
         settings = _distribution(temperature, top_p, top_k)
         distribution = _engine.Distribution(**settings)
         policy = _policy_loss(loss, loss_options)
+        self._require_whole_gradient()
         if callable(loss):
             self._require_agreement("forward_backward", batch.ids, settings)
-            logprobs, metrics = self._backward_custom(batch, loss, distribution)
-        elif policy is None:
+            return self._backward_custom(batch, loss, distribution)
+        if policy is None:
+            batch.refuse_unread_keys(("weights", "loss_mask"))
             weights = batch.weights()
             self._require_agreement("forward_backward", batch.ids, settings, weights)
-            result = self._trainer.backward_cross_entropy(batch.ids, weights, distribution)
-            logprobs, metrics = result.logprobs, result.metrics
-        else:
-            advantages = batch.column("advantages")
-            weights = batch.weights(advantages)
-            old = batch.column("logprobs", read_where=weights) if batch.has("logprobs") else None
-            targets = weights, advantages, old
-            self._require_agreement("forward_backward", batch.ids, settings, policy, *targets)
+            with self._adding_gradient():
+                result = self._trainer.backward_cross_entropy(batch.ids, weights, distribution)
+                return _backward_result(batch, result.logprobs, result.metrics)
+        batch.refuse_unread_keys(("weights", "loss_mask", "advantages", "logprobs"))
+        advantages = batch.column("advantages")
+        weights = batch.weights(advantages)
+        old = batch.column("logprobs", read_where=weights) if batch.has("logprobs") else None
+        targets = weights, advantages, old
+        self._require_agreement("forward_backward", batch.ids, settings, policy, *targets)
+        with self._adding_gradient():
             result = self._trainer.backward_policy_loss(batch.ids, *targets, policy, distribution)
-            logprobs, metrics = result.logprobs, result.metrics
-        by_row = [row.tolist() for row in batch.by_row(logprobs)]
-        return BackwardResult(by_row, metrics["train/loss"], metrics)
+            return _backward_result(batch, result.logprobs, result.metrics)
 
+    @outside_inference_mode
     def optim_step(self, lr: float | None = None) -> StepResult:
         """Sums the gradient over the ranks, clips it, updates the weights and clears it."""
         rate = self._options.lr if lr is None else _OF_TRAIN["lr"].parse(lr, "lr")
         self._require_agreement("optim_step", rate)
+        self._require_whole_gradient()
+        self._has_gradient = False
         report = self._trainer.optim_step(rate)
         if not report.applied:
             say("the gradient was not finite, so the update was skipped")
@@ -186,13 +197,16 @@ class Trainer:
     def zero_grad(self) -> None:
         """Drops the gradient without using it."""
         self._trainer.zero_grad()
+        self._has_gradient = self._lost_gradient = False
 
+    @outside_inference_mode
     def save(self, folder: Folder) -> None:
         """Writes a checkpoint, atomically. It may replace one that a Trainer wrote."""
         path = self._shared_path("save", folder)
         from_first_rank(self._mesh, lambda: _require_replaceable(path))
         self._trainer.save(str(path), self._present_metadata().to_json())
 
+    @outside_inference_mode
     def load(self, folder: Folder) -> None:
         """From a Trainer's checkpoint or a run's, or the latest of a run. Any layout reads it."""
         path = str(self._shared_path("load", folder))
@@ -201,28 +215,35 @@ class Trainer:
         if conflicts := self._metadata.conflicts_of_state(saved):
             raise InputError(f"cannot load {folder}: {'; '.join(conflicts)}")
         self._trainer.load(checkpoint)
+        self.zero_grad()
         self._metadata = replace(self._metadata, stop_tokens=saved.stop_tokens or [])
         self._sample_calls = saved.sample_calls or 0
 
+    @outside_inference_mode
     def export(self, folder: Folder, *, dtype: str | None = None, merge: bool = True) -> None:
         """Writes a new Hugging Face folder. Without `merge`, it holds the LoRA adapter alone."""
         path = str(self._shared_path("export", folder))
         dtype = parse_values(ExportOptions, {"dtype": dtype}).get("dtype", "")
+        from_first_rank(self._mesh, self._require_starting_model)
         if merge:
             files = export_files(self._source, self._present_metadata())
             self._trainer.export_model(path, dtype, files)
-        elif dtype or not (self._options.lora_rank or self._options.adapter):
-            raise InputError("merge=False writes a LoRA adapter alone, and always in float32")
+        elif not (self._options.lora_rank or self._options.adapter):
+            raise InputError("merge=False writes a LoRA adapter alone, but this Trainer has none")
+        elif dtype:
+            raise InputError("an adapter alone is always written in float32; drop dtype")
         else:
             self._trainer.export_adapter(path, self._source.name)
 
     def _backward_custom(
         self, batch: TrainerRows, loss: CustomLoss, distribution: _engine.Distribution
-    ) -> tuple[torch.Tensor, dict[str, float]]:
+    ) -> BackwardResult:
         """The function sees all rows at once, so it is differentiated before the backward pass."""
         logprobs = self._trainer.forward(batch.ids, distribution).requires_grad_()
+        updates = self.updates
         with torch.enable_grad():
-            value = loss(batch.by_row(logprobs))
+            value = loss([row.clone() for row in batch.by_row(logprobs)])
+            logprobs.grad = None  # the function may have called `backward` itself
             is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
             if is_scalar and value.requires_grad:
                 torch.autograd.backward(value)
@@ -231,10 +252,46 @@ class Trainer:
                 "the loss must return a scalar tensor that depends on the log-probabilities, "
                 f"but returned {brief(value)}"
             )
+        if self.updates != updates:
+            raise InputError(
+                "the loss function changed the weights, so its gradient is out of date"
+            )
         # A function that draws random numbers would give each rank another gradient.
         gradient, number = from_first_rank(self._mesh, lambda: (own, value.item()))
-        metrics = self._trainer.backward_from(batch.ids, gradient, distribution)
-        return logprobs.detach(), metrics | {"train/loss": number}
+        with self._adding_gradient():
+            metrics = self._trainer.backward_from(batch.ids, gradient, distribution)
+            return _backward_result(batch, logprobs.detach(), metrics | {"train/loss": number})
+
+    @contextmanager
+    def _adding_gradient(self) -> Iterator[None]:
+        """Ctrl-C is raised only after the pass. Repeating the call must not add it twice."""
+        try:
+            yield
+        except InputError:
+            raise
+        except BaseException:
+            had_gradient = self._has_gradient
+            self.zero_grad()
+            self._lost_gradient = had_gradient
+            raise
+        self._has_gradient = True
+
+    def _require_whole_gradient(self) -> None:
+        if self._lost_gradient:
+            raise InputError(
+                "a forward_backward did not finish, and the gradient of the calls before it is "
+                "lost; call zero_grad, and repeat them"
+            )
+
+    def _require_starting_model(self) -> None:
+        """An export takes its small files, and all that was not trained, from that folder."""
+        with suppress(InputError, OSError):
+            if self._source.fingerprint() == self._metadata.model_fingerprint:
+                return
+        raise InputError(
+            f"{self._source.name} is no longer the model that this Trainer started from; "
+            "`save` a checkpoint, and give it to `inphase export` with that model as --model"
+        )
 
     def _next_seed(self) -> int:
         digest = hashlib.sha256(f"{self._options.seed} {self._sample_calls}".encode()).digest()
@@ -251,6 +308,8 @@ class Trainer:
     def _shared_path(self, call: str, folder: Folder) -> Path:
         path = _OF_TRAIN["out"].parse(folder, "folder")
         self._require_agreement(call, path)
+        if call != "load" and Path(path).resolve() == Path.cwd():
+            raise InputError(f"{call} replaces its folder as a whole, so name one within {path}")
         return Path(path).resolve()
 
     def _require_agreement(self, call: str, *arguments: object) -> None:
@@ -268,7 +327,17 @@ class Trainer:
 
 def _distribution(temperature: float, top_p: float, top_k: int) -> dict[str, Any]:
     given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-    return {name: _OF_TRAIN[name].parse(value, name) for name, value in given.items()}
+    values = {name: _OF_TRAIN[name].parse(value, name) for name, value in given.items()}
+    if 0 < values["temperature"] < 1e-5:
+        raise InputError("temperature must be 0 or at least 1e-05, or the logits would overflow")
+    return values
+
+
+def _backward_result(
+    batch: TrainerRows, logprobs: torch.Tensor, metrics: dict[str, float]
+) -> BackwardResult:
+    by_row = [row.tolist() for row in batch.by_row(logprobs)]
+    return BackwardResult(by_row, metrics["train/loss"], metrics)
 
 
 def _policy_loss(loss: object, given: dict[str, Any]) -> SimpleNamespace | None:

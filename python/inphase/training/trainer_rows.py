@@ -1,27 +1,28 @@
 """The rows that a user's own loop gives to the Trainer, checked and laid end to end."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from inphase._engine import InputError
-from inphase.files.field_names import LABELS, MASKS, TOKEN_WEIGHTS
+from inphase.files.field_names import LABELS, TOKEN_WEIGHTS
 from inphase.model import token_ids
 from inphase.runtime.messages import brief, suggestion
 
 Row = Mapping[str, Any]
 
-_PER_TOKEN = ("weights", "advantages", "logprobs")
-_OTHER_MASKS = (*LABELS, *MASKS, *TOKEN_WEIGHTS)
+_LAYOUT = ("input_ids", "attention_mask", "position_ids", "seq_lengths")
+_OTHER_WEIGHTS = (*LABELS, *TOKEN_WEIGHTS, "loss_weight", "target_tokens")
 
 
 class TrainerRows:
     """A tensor here has a value for every token of every row, but each row's first."""
 
-    def __init__(self, rows: Iterable[Row], vocab_size: int) -> None:
-        self._rows = [] if isinstance(rows, Mapping) else list(rows)
+    def __init__(self, rows: Iterable[Row], vocab_size: int, context: int) -> None:
+        is_list = isinstance(rows, Iterable) and not isinstance(rows, Mapping)
+        self._rows = list(rows) if is_list else []
         if not self._rows:
             raise InputError(f"rows must be a list of one or more dicts, got {brief(rows)}")
         self.ids: list[list[int]] = []
@@ -31,13 +32,19 @@ class TrainerRows:
             self.ids.append(token_ids(row["input_ids"], f'rows[{index}]["input_ids"]', vocab_size))
             if not self.ids[-1]:
                 raise InputError(f'rows[{index}]["input_ids"] is empty')
+            if (length := len(self.ids[-1])) > context:
+                raise InputError(f"rows[{index}] has {length} tokens, but the context is {context}")
+            if not _is_one_sequence(row, length):
+                raise InputError(
+                    f"rows[{index}] is padded or packed; give each sequence a row of its own "
+                    "without padding, as `tokenizer.encode_rows` does"
+                )
 
     def by_row(self, values: torch.Tensor) -> list[torch.Tensor]:
         return list(torch.split(values, [len(ids) - 1 for ids in self.ids]))
 
     def weights(self, advantages: torch.Tensor | None = None) -> torch.Tensor:
         """In a row without any, each token has a weight of 1, unless its advantage is 0."""
-        self._refuse_keys_that_would_be_ignored()
         usual = self.by_row(advantages != 0) if advantages is not None else None
         parts = []
         for index, row in enumerate(self._rows):
@@ -83,16 +90,32 @@ class TrainerRows:
     def _keys(self, index: int) -> list[str]:
         return [key for key in self._rows[index] if isinstance(key, str)]
 
-    def _refuse_keys_that_would_be_ignored(self) -> None:
+    def refuse_unread_keys(self, read: Collection[str]) -> None:
+        """Other keys may ride along, unless they seem meant to steer a built-in loss."""
         for index, row in enumerate(self._rows):
             for key in self._keys(index):
-                if key in (*_PER_TOKEN, "input_ids", "loss_mask"):
-                    continue
-                if key in _OTHER_MASKS or (key == "attention_mask" and not all(row[key])):
-                    raise InputError(
-                        f'rows[{index}] has "{key}", which a loss does not read; '
-                        '`trainer.tokenizer.encode_rows` turns it into "weights"'
-                    )
-                for meant in _PER_TOKEN:
-                    if meant not in row and suggestion(key, [meant]):
-                        raise InputError(f'rows[{index}] has "{key}"; did you mean "{meant}"?')
+                if key not in (*read, *_LAYOUT) and (fault := _why_misleading(key, row, read)):
+                    raise InputError(f'rows[{index}] has "{key}", {fault}')
+
+
+def _why_misleading(key: str, row: Row, read: Collection[str]) -> str:
+    if key in _OTHER_WEIGHTS or "mask" in key:
+        return (
+            'which this loss does not read; give "weights", as `tokenizer.encode_rows` makes them'
+        )
+    for meant in read:
+        is_alike = suggestion(key, [meant]) or (meant == "logprobs" and "prob" in key)
+        if meant not in row and is_alike:
+            return f'which this loss does not read; did you mean "{meant}"?'
+    if key == "advantages" and not row.keys() & {"weights", "loss_mask"}:
+        return 'but cross_entropy would train all of its tokens alike; did you mean loss="ppo"?'
+    return ""
+
+
+def _is_one_sequence(row: Row, length: int) -> bool:
+    layout = {
+        "attention_mask": [1] * length,
+        "position_ids": range(length),
+        "seq_lengths": [length],
+    }
+    return all(np.array_equal(row.get(key, plain), plain) for key, plain in layout.items())
