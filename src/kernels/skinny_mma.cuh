@@ -11,9 +11,9 @@ inline constexpr int kPanelBytes = 128;
 
 #ifdef INPHASE_HOPPER_CODE
 
-#define INPHASE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define INPHASE_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define INPHASE_SIXTEEN(i) \
-  INPHASE_FOUR(i), INPHASE_FOUR(i + 4), INPHASE_FOUR(i + 8), INPHASE_FOUR(i + 12)
+  INPHASE_FOUR(i), INPHASE_FOUR((i) + 4), INPHASE_FOUR((i) + 8), INPHASE_FOUR((i) + 12)
 #define INPHASE_WGMMA_AS(shape, operands, keep, flags, ...)                              \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep                              \
                ", 0; "                                                                   \
