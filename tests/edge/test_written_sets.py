@@ -83,6 +83,12 @@ def test_every_format_gives_the_tokens_of_the_rows_themselves(kind, how, tmp_pat
         assert encoded(path) == expected, path.name
 
 
+def test_a_carriage_return_without_quotes_is_part_of_its_cell(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b"prompt,label\na\rb,1\nc,2\r\n")
+    rows = [record.fields for record in read_records(str(path))]
+    assert rows == [{"prompt": "a\rb", "label": "1"}, {"prompt": "c", "label": "2"}]
+
+
 def test_a_prompt_of_several_turns_is_a_chat_in_every_format(model_dir, tmp_path):
     rows = [
         {"prompt": [user("a"), assistant("b"), user("c")], "reward_model": {"ground_truth": "7"}}

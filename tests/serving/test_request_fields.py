@@ -68,10 +68,9 @@ def qwen(tmp_path_factory):
 
 def test_a_chat_ends_with_its_turn_even_if_the_model_names_another_end(tmp_path, monkeypatch):
     model = Model(tmp_path, "qwen3")
-    (ending,) = model.served.encode("<|im_end|>")
     monkeypatch.setattr(type(model.served.source), "stop_tokens", [0])
-    assert {*model.chat().request.stop_tokens} == {0, ending}
-    assert not model.chat(ignore_eos=True).request.stop_tokens
+    choice = model.choice("Hi<|im_end|>more")
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("Hi", "stop")
 
 
 CHANGING = {

@@ -19,6 +19,7 @@ from inphase.runtime.messages import Tally, brief, count, say
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 2**16
+_RETURN_IN_A_CELL = re.compile(r"\r(?!\r*\n?\Z)")
 _TOTAL = re.compile(r"((sub|grand )?totals?|sum) ?:?", re.IGNORECASE)
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 # One whose messages begin with another key, or are JSON texts.
@@ -130,8 +131,10 @@ def _cell_rows(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tup
             length = len(text) + (length if taken else 0)
             if length > MAX_ROW_LENGTH:
                 raise InputError(f"{name}:{line}: {ROW_TOO_LONG}")
-            taken.append(text)
-            yield text
+            # Older versions of Python write a cell's carriage return without quotes, which the csv
+            # module cannot read. No text holds a null, so that stands in for it.
+            taken.append(_RETURN_IN_A_CELL.sub("\0", text) if "\r" in text else text)
+            yield taken[-1]
 
     reader = csv.reader(
         feed(), delimiter=header.separator, skipinitialspace=header.is_padded, strict=True
@@ -149,6 +152,8 @@ def _cell_rows(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tup
                     f"{name}:{line}: a quoted cell does not end properly ({error}); "
                     "a quote inside one must be written twice"
                 ) from None
+        if "\0" in "".join(taken):
+            cells = [cell.replace("\0", "\r") for cell in cells]
         yield f"{name}:{line}", cells
         line += len(taken)
         taken.clear()
