@@ -144,6 +144,7 @@ def test_export_refuses_what_would_go_wrong(cli, job, make_model, tmp_path):
     assert cli("export", job["out"], out=new, model=moved)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_text_is_not_markup(job, tmp_path):
     source = "def f(sample):\n    print('[/bold] :smile:')\n    return sample.tokens[-1]\n"
     (tmp_path / "r.py").write_text(source)

@@ -67,6 +67,7 @@ def test_so_does_the_notebook(demo, monkeypatch):
     assert curve.get_ydata()[-5:].mean() > max(curve.get_ydata()[0] + 0.3, 0.7)
 
 
+@pytest.mark.slow
 def test_the_demo_deletes_nothing_of_the_users(tmp_path):
     (tmp_path / "thesis.txt").touch()
     result = run_python(DEMO, "--out", tmp_path)

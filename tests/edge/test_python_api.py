@@ -102,6 +102,7 @@ def test_a_hub_id_fetches_only_needed_files_and_weights_last(job, tmp_path, monk
     assert {path.name for path in cached.iterdir()} == {p.name for p in job["model"].iterdir()}
 
 
+@pytest.mark.slow
 def test_token_ids_need_no_tokenizer_weights_or_math_verify(tmp_path):
     rows = [{"input_ids": [9, 10, 11], "max_new_tokens": n, "label": n} for n in (2, 5)]
     options = {

@@ -202,6 +202,7 @@ def test_the_training_forward_over_100_000_tokens_after_an_update(case, device):
     assert job.metric(GAP) == [0, 0]
 
 
+@pytest.mark.mostly_slow(quick=2)
 def test_a_run_repeats_from_its_seed(case, device, length, tmp_path):
     options = {"shuffle": True, "clip_grad": 0.5, "kl_loss_coef": 0.1, "entropy_coef": 0.01}
     first, again, other = (

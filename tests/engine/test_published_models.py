@@ -78,6 +78,7 @@ def smollm():
         pytest.skip("SmolLM2-135M-Instruct is not in the Hugging Face cache")
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_scores_and_continues_text_like_transformers(device, smollm):
     tokenizer = Tokenizer.from_file(f"{smollm}/tokenizer.json")
     sequences = [tokenizer.encode(text).ids for text in TEXTS]

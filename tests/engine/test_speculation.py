@@ -102,6 +102,7 @@ def test_exact_mode_keeps_every_bit(zoo, device):
         assert reply.logprobs == model.logprobs([row.tokens + reply.tokens], 0.2)[0][-64:]
 
 
+@pytest.mark.slow
 def test_sampled_pairs_follow_the_models_distribution(zoo):
     """The draft is the likeliest pair, which a wrong rule of acceptance would favour."""
     model, oracle, count = zoo.load("qwen3.5"), zoo.oracle("qwen3.5"), 4000

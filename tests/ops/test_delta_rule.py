@@ -46,6 +46,7 @@ def check(inputs, lengths, normalize=True, **options):
 
 
 @pytest.mark.parametrize("lengths", [[1], [63], [64], [65], [2100], [65, 1, 64, 200, 63]], ids=str)
+@pytest.mark.mostly_slow(quick=4)
 def test_outputs_states_and_gradients(device, kernel_set, lengths):
     check(make_inputs(lengths, device), lengths)
 

@@ -64,7 +64,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("layout", "job"), list(dict.fromkeys(cases)))
 
 
-@pytest.mark.mostly_slow(quick=3)
+@pytest.mark.mostly_slow(quick=2)
 def test_three_steps_match_one_device(jobs, layout, job, tmp_path):
     ranks, flags = parse_layout(layout)
     train(ranks, jobs.options(job) | flags | {"out": tmp_path})

@@ -208,6 +208,7 @@ def test_a_cache_that_is_too_small_on_one_stage_stops_all_ranks(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.mostly_slow(quick=1)
 def test_a_signal_to_any_rank_saves_the_run(jobs, rank, tmp_path):
     options = {"out": tmp_path, "steps": 10_000, "save_every": 0, "pp": 2, "fsdp": True}
     with Ranks(4, jobs.options("hybrid grpo") | options) as ranks:

@@ -23,6 +23,7 @@ def report_order():
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.slow
 def test_reductions_begin_during_the_backward_pass_of_every_step(jobs, overlap, tmp_path):
     options = {"out": tmp_path, "overlap_grad_reduce": overlap, "eval_data": None}
     steps = train(2, jobs.options("hybrid") | options, report_order).split()

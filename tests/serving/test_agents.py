@@ -182,6 +182,7 @@ def test_an_ended_episodes_url_is_dead(job):
     assert len(set(urls)) == 24
 
 
+@pytest.mark.slow
 def test_the_example_environment(tool_job, tmp_path):
     rows = write_rows(tmp_path / "sum.jsonl", [{"prompt": SUM, "label": "It is 42"}])
     options = {"data": rows, "eval_data": rows, "reward": "exact", "temperature": 0.2, "steps": 1}
@@ -192,6 +193,7 @@ def test_the_example_environment(tool_job, tmp_path):
     assert {(r["trained_tokens"], r["tokens"]) for r in replies_of(tool_job)} == {(15, 22)}
 
 
+@pytest.mark.slow
 def test_an_environment_rewards_and_is_closed_even_when_cut_off(job):
     closed = []
 

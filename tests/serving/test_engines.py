@@ -105,6 +105,7 @@ def test_killed_and_frozen_engines_change_nothing(job, started, monkeypatch, tmp
 
 
 @pytest.mark.parametrize("options", [{}, {"weight_push": "disk"}, {"lora_rank": 2}], ids=str)
+@pytest.mark.mostly_slow(quick=1)
 def test_an_attached_engine_samples_with_the_trainers_weights(job, engine, options):
     for steps in (2, 4):
         run = job | options | {"steps": steps, "temperature": 0.8, "top_k": 40}
@@ -119,6 +120,7 @@ def test_an_attached_engine_samples_with_the_trainers_weights(job, engine, optio
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(2, {"fsdp": True}), (4, {"pp": 2})])
+@pytest.mark.slow
 def test_a_trainer_of_several_ranks(job, engine, ranks, layout):
     steps = train(ranks, job | layout | {"reward": parity_reward, "engine_urls": [engine.url]})
     assert max(step[GAP] for step in steps) < 1e-4

@@ -213,6 +213,7 @@ def test_without_a_key_a_web_page_cannot_call(shared, headers):
     assert shared.call("/pause_generation", {}, headers)[0] == 403
 
 
+@pytest.mark.slow
 def test_a_key_guards_every_route_but_health(models):
     with running(models[0], key="sesame") as server:
         for path in (
@@ -229,6 +230,7 @@ def test_a_key_guards_every_route_but_health(models):
         assert server.process.wait(20) == 0
 
 
+@pytest.mark.slow
 def test_another_address_needs_a_key(models):
     words = flags(model=models[0], host="192.0.2.1")
     result = run_python("-m", "inphase", "serve", *words, env={"INPHASE_API_KEY": ""})
