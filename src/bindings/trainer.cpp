@@ -37,7 +37,7 @@ void save(Trainer& trainer, const std::string& folder, const std::string& metada
   trainer.save(folder, {.step = trainer.updates(), .metadata = metadata});
 }
 
-void load(Trainer& trainer, const Checkpoint& checkpoint) {
+void load_checkpoint(Trainer& trainer, const Checkpoint& checkpoint) {
   const RankGroup& world = trainer.mesh().world;
   trainer.mesh().together([&] { checkpoint.verify(world.rank(), world.size()); });
   trainer.load(checkpoint);
@@ -74,10 +74,12 @@ void bind_trainer(py::module_& module) {
       .def("backward_policy_loss", backward_policy, "rows"_a, "weights"_a, "advantages"_a,
            "old_logprobs"_a, "options"_a, "distribution"_a)
       .def("backward_from", backward_from, "rows"_a, "d_logprobs"_a, "distribution"_a, WithoutGil())
+      .def_property_readonly("passes", &Trainer::passes)
+      .def("drop_last_pass", &Trainer::drop_last_pass, WithoutGil())
       .def("optim_step", &Trainer::optim_step, "lr"_a, WithoutGil())
       .def("zero_grad", &Trainer::zero_grad, WithoutGil())
       .def("save", save, "folder"_a, "metadata"_a, WithoutGil())
-      .def("load", load, "checkpoint"_a, WithoutGil())
+      .def("load", load_checkpoint, "checkpoint"_a, WithoutGil())
       .def("export_model", export_model_to, "folder"_a, "dtype"_a, "files"_a, WithoutGil())
       .def("export_adapter", export_adapter_to, "folder"_a, "base_name"_a, WithoutGil());
 }

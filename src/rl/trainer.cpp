@@ -103,8 +103,8 @@ Metrics Trainer::forward_backward(std::vector<Microbatch> microbatches, const To
                                   ops::Distribution distribution) {
   distribution.validate();
   require_whole_gradient();
-  const bool had_gradient = reduction_.has_value();
-  GradientReduction& reduction = had_gradient ? *reduction_ : reduction_.emplace(*policy_.model);
+  GradientReduction& reduction = reduction_ ? *reduction_ : reduction_.emplace(*policy_.model);
+  ++passes_;
   try {
     const SideLosses side_losses(model(), microbatches);
     const double recomputed = accumulate_gradients(*policy_.model, microbatches, distribution, loss,
@@ -116,15 +116,20 @@ Metrics Trainer::forward_backward(std::vector<Microbatch> microbatches, const To
     metrics["perf/recomputed_blocks_ratio"] = recomputed;
     return metrics;
   } catch (...) {
-    zero_grad();
-    lost_gradient_ = had_gradient;
+    drop_last_pass();
     throw;
   }
 }
 
+void Trainer::drop_last_pass() {
+  const bool had_earlier_passes = passes_ > 1;
+  zero_grad();
+  lost_gradient_ = had_earlier_passes;
+}
+
 void Trainer::require_whole_gradient() const {
   require(!lost_gradient_,
-          "a forward_backward has failed, and the gradient of the calls before it is lost; "
+          "a forward_backward did not finish, and the gradient of the calls before it is lost; "
           "call zero_grad, and repeat them");
 }
 
@@ -146,6 +151,7 @@ void Trainer::zero_grad() {
   optimizer_.discard_gradients();
   reduction_.reset();
   expert_load_ = Tensor();
+  passes_ = 0;
   lost_gradient_ = false;
 }
 

@@ -46,10 +46,16 @@ class Trainer {
                  ops::Distribution distribution = {}) const;
 
   /// Adds the loss's gradient to that of earlier calls. Returns the metrics of the layers' own
-  /// losses. If it throws, the gradient is dropped; if earlier calls had added to it, all further
-  /// ones are refused until `zero_grad`.
+  /// losses. If it throws, the pass is dropped.
   Metrics forward_backward(std::vector<Microbatch> microbatches, const TokenLoss& loss,
                            ops::Distribution distribution = {});
+
+  /// The calls of `forward_backward` that the gradient holds.
+  int64_t passes() const { return passes_; }
+
+  /// One pass cannot be taken out of the gradient, so all of it goes. If it held earlier passes,
+  /// further ones and updates are refused until `zero_grad`.
+  void drop_last_pass();
 
   /// Sums the gradient over the ranks, clips it, updates the weights and clears it.
   UpdateReport optim_step(double lr);
@@ -102,6 +108,7 @@ class Trainer {
   // Since the last update:
   std::optional<GradientReduction> reduction_;  // there while there is a gradient
   Tensor expert_load_;
+  int64_t passes_ = 0;
   bool lost_gradient_ = false;
 };
 

@@ -80,7 +80,6 @@ class Trainer:
         source.fetch_weights()
         self._metadata = RunMetadata.of_trainer(given, self._encoder)
         self._sample_calls = 0
-        self._has_gradient = self._lost_gradient = False
         self._mesh = join(layout, given.device, given.collective_timeout)
         self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
 
@@ -161,7 +160,6 @@ class Trainer:
         settings = _distribution(temperature, top_p, top_k)
         distribution = _engine.Distribution(**settings)
         policy = _policy_loss(loss, loss_options)
-        self._require_whole_gradient()
         if callable(loss):
             self._require_agreement("forward_backward", batch.ids, settings)
             return self._backward_custom(batch, loss, distribution)
@@ -187,8 +185,6 @@ class Trainer:
         """Sums the gradient over the ranks, clips it, updates the weights and clears it."""
         rate = self._options.lr if lr is None else _OF_TRAIN["lr"].parse(lr, "lr")
         self._require_agreement("optim_step", rate)
-        self._require_whole_gradient()
-        self._has_gradient = False
         report = self._trainer.optim_step(rate)
         if not report.applied:
             say("the gradient was not finite, so the update was skipped")
@@ -197,7 +193,6 @@ class Trainer:
     def zero_grad(self) -> None:
         """Drops the gradient without using it."""
         self._trainer.zero_grad()
-        self._has_gradient = self._lost_gradient = False
 
     @outside_inference_mode
     def save(self, folder: Folder) -> None:
@@ -265,23 +260,13 @@ class Trainer:
     @contextmanager
     def _adding_gradient(self) -> Iterator[None]:
         """Ctrl-C is raised only after the pass. Repeating the call must not add it twice."""
+        before = self._trainer.passes
         try:
             yield
-        except InputError:
-            raise
         except BaseException:
-            had_gradient = self._has_gradient
-            self.zero_grad()
-            self._lost_gradient = had_gradient
+            if self._trainer.passes > before:
+                self._trainer.drop_last_pass()
             raise
-        self._has_gradient = True
-
-    def _require_whole_gradient(self) -> None:
-        if self._lost_gradient:
-            raise InputError(
-                "a forward_backward did not finish, and the gradient of the calls before it is "
-                "lost; call zero_grad, and repeat them"
-            )
 
     def _require_starting_model(self) -> None:
         """An export takes its small files, and all that was not trained, from that folder."""
