@@ -4,6 +4,7 @@ project(inphase LANGUAGES CXX)
 set(INPHASE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
 set(INPHASE_GPU_CODE "80-real;80-virtual;90a-real" CACHE STRING "GPU architectures to build for")
 option(INPHASE_DEVELOP "Build in place, with the C++ tests and the example" OFF)
+option(INPHASE_UNITY "Compile each folder as one file; OFF rebuilds a small change sooner" ON)
 set(INPHASE_SANITIZE "" CACHE STRING "The compiler's sanitizers for the host's code, as a list")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,6 +20,7 @@ if(INPHASE_SANITIZE)
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/unity.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
   src/core/*.cpp src/ops/*.cpp src/ops/cpu/*.cpp src/parallel/*.cpp src/layers/*.cpp
@@ -44,10 +46,12 @@ if(with_cuda)
   target_sources(inphase PRIVATE ${wrapper_sources})
   target_link_libraries(inphase PUBLIC inphase_kernels)
 endif()
+compile_by_folder(inphase)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(_engine PRIVATE inphase "${torch_dir}/lib/libtorch_python.so")
+compile_by_folder(_engine)
 install(TARGETS _engine DESTINATION inphase)
 
 if(INPHASE_DEVELOP)
@@ -56,7 +60,6 @@ if(INPHASE_DEVELOP)
 
   add_executable(train_step examples/train_step.cpp)
   target_link_libraries(train_step PRIVATE inphase)
-  target_precompile_headers(train_step PRIVATE src/core/precompiled.h)
 
   enable_testing()
   add_subdirectory(tests/bindings)

@@ -1,7 +1,8 @@
 """Runs clang-tidy on every C++ and CUDA source of the build, and remembers the ones that passed.
 
 A pass is kept outside the clone, under a hash of all that could change it. Torch's headers are
-parsed once, into a precompiled header, and CUDA sources are parsed as the host compiler sees them.
+parsed once, into a precompiled header. A folder that is compiled as one file is checked as one, and
+CUDA sources are parsed as the host compiler sees them.
 """
 
 import argparse
@@ -61,7 +62,7 @@ def read_sources(build: Path) -> list[Source]:
     sources = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = Path(entry["file"]).resolve()
-        if not path.is_relative_to(build.resolve()):
+        if not path.name.startswith("cmake_pch"):
             command = shlex.split(entry["command"])
             sources[path] = Source(path, clang_flags(command, path.suffix == ".cu"))
     return list(sources.values())
@@ -135,7 +136,12 @@ def main() -> int:
     setup = describe_setup(clang_tidy)
     sources = read_sources(ROOT / "build")
     if wanted := {path.resolve() for path in arguments.files}:
-        sources = [source for source in sources if source.path in wanted]
+        sources = [
+            Source(path, source.flags)
+            for source in sources
+            for path in wanted.intersection(with_project_headers(source.path))
+            if path.suffix in (".cpp", ".cu")
+        ]
         if unknown := wanted - {source.path for source in sources}:
             parser.error(f"{min(unknown)} is not a source of the build")
     markers = {source.path: pass_marker(source, setup) for source in sources}

@@ -6,7 +6,7 @@ namespace inphase {
 namespace {
 
 constexpr int64_t kFormatVersion = 1;
-constexpr const char* kIndexFile = "buffer.json";
+constexpr const char* kBufferFile = "buffer.json";
 constexpr const char* kArraysFile = "buffer.bin";
 
 /// Moves each binary value to the file, and leaves its place there.
@@ -40,7 +40,7 @@ void bring_arrays_back(Json& json, const File& file, int64_t& end) {
 }  // namespace
 
 Buffer Buffer::read(const Path& folder) {
-  const Path index = folder / kIndexFile;
+  const Path index = folder / kBufferFile;
   if (!std::filesystem::exists(index) && !std::filesystem::exists(folder / kArraysFile)) {
     return {};
   }
@@ -70,7 +70,7 @@ void Buffer::write(CheckpointWriter& writer) const {
   int64_t end = 0;
   move_arrays_out(json, arrays, end);
   writer.checksums[kArraysFile] = arrays.finish();
-  writer.write_json(kIndexFile, json);
+  writer.write_json(kBufferFile, json);
 }
 
 }  // namespace inphase

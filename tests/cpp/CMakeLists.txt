@@ -7,7 +7,7 @@ find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(unit_tests
     collect_test.cpp packing_test.cpp scheduler_test.cpp sharding_test.cpp speculation_test.cpp)
-  target_precompile_headers(unit_tests PRIVATE "${PROJECT_SOURCE_DIR}/src/core/precompiled.h")
+  compile_by_folder(unit_tests)
   target_link_libraries(unit_tests PRIVATE inphase GTest::gtest_main)
   target_compile_definitions(unit_tests PRIVATE
     TINY_MODEL="${CMAKE_CURRENT_SOURCE_DIR}/tiny_model"

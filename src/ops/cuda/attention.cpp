@@ -65,10 +65,10 @@ Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
 }
 
 /// The layer over a packed batch, with what its backward pass needs.
-class PackedPass {
+class PackedAttentionPass {
  public:
-  PackedPass(Tensor projected, AttentionWeights weights, const AttentionShape& shape,
-             const Batch& batch)
+  PackedAttentionPass(Tensor projected, AttentionWeights weights, const AttentionShape& shape,
+                      const Batch& batch)
       : projected_(std::move(projected)),
         weights_(std::move(weights)),
         shape_(shape),
@@ -140,7 +140,7 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
   if (batch.is_decode_step()) {
     return decode_step(projected, weights, shape, batch, cache);
   }
-  PackedPass pass(projected.detach(), weights, shape, batch);
+  PackedAttentionPass pass(projected.detach(), weights, shape, batch);
   Tensor result = pass.forward(batch, cache);
   const Tensors sources = {projected, weights.query_norm, weights.key_norm};
   if (needs_backward(sources)) {

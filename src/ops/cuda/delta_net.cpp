@@ -60,10 +60,10 @@ Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
 }
 
 /// The layer over a packed batch, with what its backward pass needs.
-class PackedPass {
+class PackedDeltaNetPass {
  public:
-  PackedPass(const Tensor& projected, const DeltaNetWeights& weights, const DeltaNetShape& shape,
-             const Batch& batch)
+  PackedDeltaNetPass(const Tensor& projected, const DeltaNetWeights& weights,
+                     const DeltaNetShape& shape, const Batch& batch)
       : steps_(projected, weights, shape, batch), shape_(shape), levels_(batch.levels) {}
 
   Tensor forward(const Batch& batch, const DeltaNetCache& cache, bool keep_for_backward) {
@@ -179,7 +179,7 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
   }
   const Tensors sources = {projected, weights.conv, weights.a_log, weights.dt_bias, weights.norm};
   const bool differentiable = needs_backward(sources);
-  PackedPass pass(projected, weights, shape, batch);
+  PackedDeltaNetPass pass(projected, weights, shape, batch);
   Tensor result = pass.forward(batch, cache, differentiable);
   if (differentiable) {
     record_backward("DeltaNet", sources, {result}, [pass = std::move(pass)](const Tensors& grads) {
