@@ -11,16 +11,21 @@ from inphase._engine import InputError, Interrupted, Model, Row, SamplingOptions
 
 
 class Partner:
-    """Plays episodes whose every turn adds the reply and some more tokens to the history."""
+    """Plays episodes whose every turn adds the reply and some more tokens to the history.
+
+    An episode's `delay` is the number of exchanges that it lets pass before it asks again.
+    """
 
     def __init__(self, prompts, turns, limit=20, added=30, delay=lambda episode: 0):
         self.limit, self.added, self.turns, self.delay = limit, added, turns, delay
         self.prompts = {(episode, 0): prompt for episode, prompt in enumerate(prompts)}
         self.due = dict.fromkeys(self.prompts, 0)
+        self.exchanges = 0
         self.replies = {}
         self.playing = len(prompts)
 
     def converse(self, replies):
+        self.exchanges += 1
         self.replies |= replies
         for (episode, turn), reply in replies.items():
             if turn + 1 == self.turns:
@@ -28,8 +33,8 @@ class Partner:
                 continue
             history = self.prompts[episode, turn] + reply.tokens + [episode + 1] * self.added
             self.prompts[episode, turn + 1] = history
-            self.due[episode, turn + 1] = time.monotonic() + self.delay(episode)
-        time.sleep(0.001)
+            self.due[episode, turn + 1] = self.exchanges + self.delay(episode)
+        time.sleep(0.001)  # leaves the core to the sampler
         ready = [key for key, moment in self.due.items() if self.is_ready(key, moment)]
         for key in ready:
             del self.due[key]
@@ -37,7 +42,7 @@ class Partner:
         return rows, self.playing
 
     def is_ready(self, key, moment):
-        return moment <= time.monotonic()
+        return moment <= self.exchanges
 
     def play(self, model, **options):
         self.hit_rate = model.converse(self, SamplingOptions(**options), lambda: False)
@@ -60,7 +65,7 @@ def prompts_of(*lengths):
 @pytest.mark.mostly_slow(quick=2)
 def test_cached_turns_have_the_models_log_probabilities(zoo, name, speculate):
     """The histories grow past the first cache, which is then made anew in mid-turn."""
-    partner = Partner(prompts_of(1, 5, 30), turns=5, limit=25, added=45, delay=lambda n: n / 100)
+    partner = Partner(prompts_of(1, 5, 30), turns=5, limit=25, added=45, delay=lambda n: 10 * n)
     partner.play(zoo.load(name), speculate=speculate, draft_batch=4)
     assert len(partner.replies) == 15
     for key, reply in partner.replies.items():
@@ -102,7 +107,7 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
     model.generate([Row([1] * 400)], SamplingOptions(max_new_tokens=1))
     scarce = 4 * model.sampler_stats()["cache_bytes"]
     for options in ({}, {"max_sequences": 2}, {"cache_bytes": scarce}):
-        partner = Partner(prompts, 4, delay=lambda _: rng.random() / 30)
+        partner = Partner(prompts, 4, delay=lambda _: rng.randrange(30))
         assert partner.play(model, **options).sampled() == usual
     assert Partner(prompts, 4).play(model, seed=1).sampled() != usual
 
@@ -114,7 +119,7 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
 @pytest.mark.usefixtures("kernels_only")
 def test_cached_turns_on_the_kernels_agree_with_the_trainer(zoo, device, name, exact):
     model = Model(zoo.folder(name), device, "bfloat16", exact=exact)
-    partner = Partner(prompts_of(130, 65, 64, 1), 3, limit=40, delay=lambda n: n / 100).play(model)
+    partner = Partner(prompts_of(130, 65, 64, 1), 3, limit=40, delay=lambda n: 10 * n).play(model)
     assert partner.hit_rate > 0.3
     for key, reply in partner.replies.items():
         scored = torch.tensor(model.logprobs([partner.prompts[key] + reply.tokens])[0][-40:])

@@ -37,9 +37,11 @@ import os, signal, time
 def reward(sample):
     if sample.group_index >= 7 and not os.path.exists("crashed"):
         if os.environ["RANK"] == "1":
-            time.sleep(1)
+            while not os.path.exists("busy"):
+                time.sleep(0.01)
             open("crashed", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
+        open("busy", "w").close()
         time.sleep(10)
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 """
