@@ -6,7 +6,6 @@
 #include "rl/conversation.h"
 #include "rl/replicas.h"
 #include "rl/supervised_update.h"
-#include "train/side_losses.h"
 
 namespace inphase::bindings {
 namespace {
@@ -81,35 +80,6 @@ double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbat
   return -(all.cpu() * target_factors(rows)).mean(at::kDouble).item<double>();
 }
 
-std::map<std::string, Tensor> gradients(Policy& policy, const std::vector<Row>& rows,
-                                        int64_t microbatch_tokens, const std::string& recompute,
-                                        int64_t shared_tokens) {
-  Model& model = *policy.model;
-  std::vector<Example> examples = as_examples(rows);
-  for (Example& example : examples) {
-    example.shared_tokens = shared_tokens;
-  }
-  std::vector<Microbatch> microbatches = pack(model, examples, microbatch_tokens);
-  const SideLosses side_losses(model, microbatches);
-  MetricSums sums;
-  const Tensor weights = loss_weights(examples, LossMean::kToken) * target_factors(rows);
-  const SupervisedLoss loss(upload(weights, model.device()), sums);
-  GradientReduction reduction(model);
-  accumulate_gradients(model, microbatches, {}, loss, parse_recompute(recompute), reduction);
-
-  std::map<std::string, Tensor> result;
-  for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (!ref.parameter->is_frozen()) {
-      result[ref.section().name] =
-          ref.read({ref.parameter->grad()}, Box::all_of(ref.section().shape));
-    }
-  }
-  for (Parameter& parameter : model.parameters()) {
-    parameter.release_grad();
-  }
-  return result;
-}
-
 std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
                             const SamplingOptions& options, py::handle should_stop) {
   return sample_everywhere(policy, as_prompts(prompts), options, {stop_check(should_stop)}).replies;
@@ -160,6 +130,8 @@ void bind_requests(py::module_& module) {
       .def_readonly("routes", &Reply::routes);
 
   const SamplingOptions defaults;
+  module.attr("MAX_SEQUENCES") = defaults.max_sequences;
+  module.attr("DRAFT_TOKENS") = defaults.speculation.draft_tokens;
   py::class_<SamplingOptions>(module, "SamplingOptions")
       .def(py::init([](int64_t max_new_tokens, int64_t group_size, float temperature, float top_p,
                        int64_t top_k, Tokens stop_tokens, uint64_t seed, int64_t max_sequences,
@@ -218,7 +190,7 @@ void bind_model(py::module_& module) {
       .def_readonly("has_dropout", &ModelInfo::has_dropout);
   module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
 
-  const int64_t microbatch_tokens = 8192;  // for callers that have no options
+  module.attr("MICROBATCH_TOKENS") = kMicrobatchTokens;
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
                        const std::string& dtype, std::optional<uint64_t> random_seed, bool exact,
@@ -229,14 +201,12 @@ void bind_model(py::module_& module) {
            "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false,
            "adapter"_a = "", "tuning"_a = Tuning())
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
-           "top_k"_a = 0, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
-      .def("loss", loss, "rows"_a, "microbatch_tokens"_a = microbatch_tokens, WithoutGil())
+           "top_k"_a = 0, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
+      .def("loss", loss, "rows"_a, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
       .def("generate", generate, "prompts"_a, "options"_a, "should_stop"_a = py::none(),
            WithoutGil())
       .def("converse", converse_with, "partner"_a, "options"_a, "should_stop"_a, WithoutGil())
       .def("sampler_stats", [](const Policy& policy) { return by_name(policy.sampler.stats()); })
-      .def("gradients", gradients, "rows"_a, "microbatch_tokens"_a = microbatch_tokens,
-           "recompute"_a = "auto", "shared_tokens"_a = 0, WithoutGil())
       .def("export", export_policy, "folder"_a, "dtype"_a = "", WithoutGil());
 }
 

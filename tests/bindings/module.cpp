@@ -129,6 +129,7 @@ PYBIND11_MODULE(_testing, testing) {
   bind_mixer_testing(testing);
   bind_sparse_testing(testing);
   bind_skinny_testing(testing);
+  bind_gradients(testing);
   bind_faults(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("score_gemm", score_gemm, WithoutGil());

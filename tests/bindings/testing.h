@@ -7,6 +7,7 @@ namespace inphase::bindings {
 void bind_mixer_testing(py::module_& testing);
 void bind_skinny_testing(py::module_& testing);
 void bind_sparse_testing(py::module_& testing);
+void bind_gradients(py::module_& testing);
 void bind_faults(py::module_& testing);
 
 }  // namespace inphase::bindings

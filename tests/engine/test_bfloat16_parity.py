@@ -16,6 +16,7 @@ from engine_oracle import (
     relative_error,
     reply_logprobs,
 )
+from inphase import _testing
 from inphase._engine import Model, Row, SamplingOptions
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
@@ -71,7 +72,7 @@ def test_logprobs(zoo, both_oracles, name):
 def test_gradients(zoo, both_oracles, name, microbatch_tokens, recompute):
     exact, rounded = both_oracles(name, SEQUENCES)
     rows = [Row(sequence) for sequence in SEQUENCES]
-    actual = zoo.load(name, "bfloat16").gradients(rows, microbatch_tokens, recompute)
+    actual = _testing.gradients(zoo.load(name, "bfloat16"), rows, microbatch_tokens, recompute)
     assert {gradient.dtype for gradient in actual.values()} == {torch.float32}
     assert_gradients_as_good(actual, rounded[2], exact[2])
 
@@ -84,7 +85,9 @@ def test_gradients_through_a_shared_prefix(zoo, both_oracles, name, shared):
     endings = random_sequences([66, 2, 3, 9, 5, 30], seed=2)
     sequences = [prefix + ending for prefix, ending in zip(prefixes, endings, strict=True)]
     exact, rounded = both_oracles(name, sequences)
-    actual = zoo.load(name, "bfloat16").gradients([Row(s) for s in sequences], shared_tokens=shared)
+    actual = _testing.gradients(
+        zoo.load(name, "bfloat16"), [Row(s) for s in sequences], shared_tokens=shared
+    )
     assert_gradients_as_good(actual, rounded[2], exact[2])
 
 
@@ -98,7 +101,9 @@ def test_gradients_with_enough_work_for_the_fused_swiglu(tmp_path, recompute):
         mean_loss_and_gradients(load_oracle(folder, dtype), sequences)[2]
         for dtype in (torch.float32, torch.bfloat16)
     )
-    actual = Model(folder, "cuda", "bfloat16").gradients(list(map(Row, sequences)), 8192, recompute)
+    actual = _testing.gradients(
+        Model(folder, "cuda", "bfloat16"), list(map(Row, sequences)), 8192, recompute
+    )
     assert_gradients_as_good(actual, rounded, exact)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from engine_models import NARROW, SPARSE, random_sequences
 from engine_oracle import assert_all_close, joined, mean_loss_and_gradients
+from inphase import _testing
 from inphase._engine import Row
 
 TOLERANCE = 1e-4
@@ -32,7 +33,7 @@ def test_logprobs_and_loss_match_transformers(zoo, expected, name):
 
 @pytest.mark.parametrize("name", NARROW | SPARSE)
 def test_every_gradient_matches_transformers(zoo, expected, name):
-    assert_all_close(zoo.load(name).gradients(ROWS), expected(name)[2], TOLERANCE)
+    assert_all_close(_testing.gradients(zoo.load(name), ROWS), expected(name)[2], TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_MIXER)
@@ -42,14 +43,16 @@ def test_microbatch_size_changes_nothing(zoo, expected, name, microbatch_tokens)
     model = zoo.load(name)
     actual = joined(model.logprobs(SEQUENCES, microbatch_tokens=microbatch_tokens))
     torch.testing.assert_close(actual, logprobs, rtol=TOLERANCE, atol=0)
-    assert_all_close(model.gradients(ROWS, microbatch_tokens), gradients, TOLERANCE)
+    assert_all_close(_testing.gradients(model, ROWS, microbatch_tokens), gradients, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_MIXER)
 def test_recompute_changes_nothing(zoo, expected, name):
     model = zoo.load(name)  # used twice, so gradients left behind by a call would show too
     for recompute in ["all", "none"]:
-        assert_all_close(model.gradients(ROWS, recompute=recompute), expected(name)[2], TOLERANCE)
+        assert_all_close(
+            _testing.gradients(model, ROWS, recompute=recompute), expected(name)[2], TOLERANCE
+        )
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_MIXER)
@@ -63,7 +66,9 @@ def test_sharing_a_prefix_changes_nothing(zoo, name, shared):
     _, _, gradients = mean_loss_and_gradients(zoo.oracle(name), sequences)
     model = zoo.load(name)
     for microbatch_tokens, recompute in [(8192, "none"), (shared + 66, "all")]:
-        actual = model.gradients([Row(s) for s in sequences], microbatch_tokens, recompute, shared)
+        actual = _testing.gradients(
+            model, [Row(s) for s in sequences], microbatch_tokens, recompute, shared
+        )
         assert_all_close(actual, gradients, TOLERANCE)
 
 
@@ -76,7 +81,7 @@ def test_only_masked_in_tokens_are_targets(zoo, name):
     rows = [Row(sequence, mask) for sequence, mask in zip(SEQUENCES, masks, strict=True)]
     model = zoo.load(name)
     assert model.loss(rows) == pytest.approx(loss, rel=1e-6)
-    assert_all_close(model.gradients(rows, microbatch_tokens=150), gradients, TOLERANCE)
+    assert_all_close(_testing.gradients(model, rows, microbatch_tokens=150), gradients, TOLERANCE)
 
 
 @pytest.mark.parametrize("lengths", [(6, 6), (2, 5), (65, 70)])

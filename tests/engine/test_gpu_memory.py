@@ -6,6 +6,7 @@ import pytest
 import torch
 from engine_models import random_sequences
 from engine_runs import Job
+from inphase import _testing
 from inphase._engine import OutOfMemory, Row
 
 pytestmark = pytest.mark.gpu
@@ -79,7 +80,7 @@ def test_sparse_attention_never_holds_a_byte_for_each_pair_of_tokens(zoo, name):
     def peak(length):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        model.gradients([Row(*random_sequences([length]))], length, "all")
+        _testing.gradients(model, [Row(*random_sequences([length]))], length, "all")
         return torch.cuda.max_memory_allocated() - before
 
     short, long = peak(2**16), peak(2**17)

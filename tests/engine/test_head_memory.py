@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from engine_models import CONFIGS, LLAMA, random_sequences, write_folder
-from inphase import _engine
+from inphase import _engine, _testing
 
 # Prints how far the peak of resident memory rises, in bytes.
 MEASURE = """
 import re, sys
 sys.path.insert(0, sys.argv[2])
+from inphase import _testing
 from inphase._engine import Model, Row
 
 def status(key):
@@ -22,7 +23,7 @@ model = Model(sys.argv[1], "cpu", "float32", random_seed=0)
 sequences = [list(range(n, n + 129)) for n in range(32)]
 before = status("VmRSS")
 model.logprobs(sequences)
-model.gradients([Row(sequence) for sequence in sequences])
+_testing.gradients(model, [Row(sequence) for sequence in sequences])
 print(status("VmHWM") - before)
 """
 
@@ -49,5 +50,7 @@ def test_device_memory_stays_far_below_the_full_logits(device, tmp_path):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model.logprobs(sequences, microbatch_tokens=tokens)
-    model.gradients([_engine.Row(sequence) for sequence in sequences], microbatch_tokens=tokens)
+    _testing.gradients(
+        model, [_engine.Row(sequence) for sequence in sequences], microbatch_tokens=tokens
+    )
     assert 0 < torch.cuda.max_memory_allocated() - before < tokens * vocabulary * 2 / 2

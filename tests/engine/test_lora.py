@@ -16,7 +16,7 @@ from engine_oracle import (
     sequence_logprobs,
 )
 from engine_runs import Job
-from inphase import _engine
+from inphase import _engine, _testing
 from inphase._engine import InputError, Row, SamplingOptions
 from safetensors.torch import load_file
 from test_bfloat16_parity import assert_as_good, assert_gradients_as_good
@@ -67,7 +67,7 @@ def test_an_adapter_from_peft(zoo, device, tmp_path, name, settings):
     assert relative_error(joined(zoo.load(name).logprobs(SEQUENCES)), logprobs) > 1e-3
     assert relative_error(joined(model.logprobs(SEQUENCES)), logprobs) < 1e-5
     for recompute in ("none", "all"):
-        assert_all_close(model.gradients(ROWS, 150, recompute), gradients, 1e-4)
+        assert_all_close(_testing.gradients(model, ROWS, 150, recompute), gradients, 1e-4)
     replies = model.generate(ROWS, SamplingOptions(max_new_tokens=6))
     sampled = joined(reply.logprobs for reply in replies)
     assert relative_error(sampled, reply_logprobs(oracle, SEQUENCES, replies)) < 1e-5
@@ -79,7 +79,7 @@ def test_an_adapter_in_bfloat16(zoo, device, tmp_path, kernels_only):
     exact, rounded = peft_results(oracle), peft_results(oracle.bfloat16())
     model = _engine.Model(folder, device, "bfloat16", adapter=str(tmp_path))
     assert_as_good(joined(model.logprobs(SEQUENCES)), rounded[0], exact[0])
-    assert_gradients_as_good(model.gradients(ROWS), rounded[1], exact[1])
+    assert_gradients_as_good(_testing.gradients(model, ROWS), rounded[1], exact[1])
 
 
 def test_a_run_trains_the_adapter_alone_and_peft_loads_it(zoo, device, tmp_path):

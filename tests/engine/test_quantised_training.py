@@ -22,6 +22,7 @@ from engine_oracle import (
 )
 from engine_runs import Job
 from engine_spellings import with_experts_apart
+from inphase import _testing
 from inphase._engine import InputError, Model, Row, SamplingOptions, Tuning, export_checkpoint
 
 SEQUENCES = random_sequences([40, 9, 70])
@@ -137,7 +138,7 @@ def test_int4_gradients_are_those_at_the_rounded_weights(zoo, device, tmp_path):
     tuning = Tuning(quantization="int4", int4_group_size=16)
     model = Model(zoo.folder(name), device, "float32", tuning=tuning)
     torch.testing.assert_close(joined(model.logprobs(SEQUENCES)), logprobs, rtol=1e-4, atol=0)
-    assert_all_close(model.gradients(ROWS), gradients, 1e-4)
+    assert_all_close(_testing.gradients(model, ROWS), gradients, 1e-4)
 
 
 @pytest.mark.usefixtures("kernels_only")
@@ -148,7 +149,8 @@ def test_fp8_samples_and_trains_close_to_bfloat16(device, name, tmp_path):
     plain = Model(folder, device, "bfloat16")
     model = Model(folder, device, "bfloat16", tuning=Tuning(quantization="fp8"))
     ours, theirs = (
-        torch.cat([x.flatten() for x in each.gradients(ROWS).values()]) for each in (model, plain)
+        torch.cat([x.flatten() for x in _testing.gradients(each, ROWS).values()])
+        for each in (model, plain)
     )
     assert 0.9 < torch.cosine_similarity(ours, theirs, 0) < 0.9999
 

@@ -11,7 +11,7 @@ from edge_support import write_rows
 from engine_models import CONFIGS, SPARSE, random_sequences, random_tensors, write_folder
 from engine_oracle import assert_all_close, gradients_of, load_oracle, sequence_logprobs
 from engine_runs import Job
-from inphase import _engine
+from inphase import _engine, _testing
 from inphase._engine import InputError, Model, Row, Tuning
 
 PREFIX, *ENDINGS = random_sequences([21, 60, 9, 2, 30])
@@ -64,7 +64,7 @@ def loads(oracle, name):
 def engine_gradients(zoo, name, **tuning):
     """In several microbatches, with the prefix shared."""
     model = Model(zoo.folder(name), zoo.device, "float32", tuning=Tuning(**tuning))
-    return model.gradients(ROWS, 100, "all", len(PREFIX))
+    return _testing.gradients(model, ROWS, 100, "all", len(PREFIX))
 
 
 @pytest.mark.parametrize("name", SCORES)

@@ -23,6 +23,7 @@ from engine_oracle import (
 )
 from engine_runs import Job
 from engine_spellings import quantised, with_experts_apart, with_native_v4_names
+from inphase import _testing
 from inphase._engine import InputError, Model, Row, inspect_model
 
 SEQUENCES = random_sequences([140, 9])
@@ -83,7 +84,7 @@ def test_lora_has_peft_s_gradients_and_peft_loads_the_adapter(zoo, device, name,
         for key, x in oracle.named_parameters()
         if x.grad is not None
     }
-    ours = {key: x for key, x in model.gradients(rows).items() if ".indexer." not in key}
+    ours = {key: x for key, x in _testing.gradients(model, rows).items() if ".indexer." not in key}
     assert_all_close(ours, gradients, 1e-4)
 
 

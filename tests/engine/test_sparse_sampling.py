@@ -12,6 +12,7 @@ from engine_oracle import (
     sequence_logprobs,
 )
 from engine_runs import Job
+from inphase import _testing
 from inphase._engine import InputError, Model, Row, SamplingOptions
 
 # Some replies cross a page's edge, and the end of a block of 128.
@@ -126,7 +127,11 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
 
     ours, theirs, truth = (
         torch.cat([gradients[key].cpu().flatten() for key in exact[2]])
-        for gradients in (model.gradients([Row(s) for s in sequences]), rounded[2], exact[2])
+        for gradients in (
+            _testing.gradients(model, [Row(s) for s in sequences]),
+            rounded[2],
+            exact[2],
+        )
     )
     assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
 

@@ -10,6 +10,7 @@ import torch
 from engine_models import CONFIGS, SPARSE, random_sequences, read_tensors, write_folder
 from engine_oracle import assert_all_close, load_oracle, next_token_logits
 from engine_runs import Job
+from inphase import _testing
 from inphase._engine import InputError, Model, Row, SamplingOptions, Tuning
 
 PROMPTS = [Row(prompt * 3) for prompt in random_sequences([1, 7, 20, 21, 44])]
@@ -184,7 +185,7 @@ def test_the_heads_gradient_is_its_formulas_and_reaches_nothing_else(with_head, 
     masks = [[0] * 12 + [1] * 18, [0, 1], [1, 1, 0, 1, 1] * 14, [0, 1, 1]]
     rows = [Row(*pair) for pair in zip(sequences, masks, strict=True)]
     model = Model(folder, device, "float32", tuning=Tuning(has_mtp_head=True, mtp_loss_coef=0.3))
-    ours = model.gradients(rows, microbatch_tokens=80)
+    ours = _testing.gradients(model, rows, microbatch_tokens=80)
 
     reference = ReferenceHead(folder, read_tensors(Path(folder)))
     loss = 0
@@ -197,7 +198,9 @@ def test_the_heads_gradient_is_its_formulas_and_reaches_nothing_else(with_head, 
         loss = loss + (losses * torch.tensor(mask[2:])).sum()
     (0.3 * loss / sum(sum(mask[1:]) for mask in masks)).backward()
     expected = {name: x.grad for name, x in reference.named_parameters() if x.requires_grad}
-    assert_all_close(ours, Model(folder, device, "float32").gradients(rows, 80) | expected, 1e-4)
+    assert_all_close(
+        ours, _testing.gradients(Model(folder, device, "float32"), rows, 80) | expected, 1e-4
+    )
 
 
 def test_a_trained_head_drafts_as_its_formula_does(with_head, device, tmp_path):
