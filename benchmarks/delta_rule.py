@@ -39,6 +39,7 @@ def measure(rule: Rule, sequences: int, length: int) -> dict[str, float]:
     both()
     torch.cuda.reset_peak_memory_stats()
     return {
+        "inference_ms": do_bench(torch.no_grad()(forward), return_mode="median"),
         "forward_ms": do_bench(forward, return_mode="median"),
         "forward_backward_ms": do_bench(both, return_mode="median"),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,

@@ -1,7 +1,7 @@
 """Acceptance and speed-up of speculative decoding, by batch size.
 
-It first trains a small model of Qwen3.5's architecture and its MTP head on the bytes of this
-repository's C++ source. The prompts are from files that were held out. On a GPU it then times
+It first trains a small model of Qwen3.5's architecture and its MTP head on the bytes of Python's
+library. The prompts are from files that were held out. On a GPU it then times
 both kinds of step at published shapes, whose large vocabulary makes each guess dearer.
 """
 
@@ -15,43 +15,19 @@ from pathlib import Path
 from typing import Any
 
 import inphase
+from byte_model import model_config, rows_of_text
 from inphase._engine import Model, Row, SamplingOptions, Tuning
 from inphase.cli.bench import SHAPES
 
-SOURCE = Path(__file__).parents[1] / "src"
-ROW_TOKENS, PROMPT_TOKENS, REPLY_TOKENS = 256, 128, 128
+ROW_TOKENS, PROMPT_TOKENS, REPLY_TOKENS = 512, 128, 384
 BATCHES = (1, 4, 16, 64)
+GROUP_SIZE, CALLS = 4, 3
 
 
-def model_config(device: str) -> dict[str, Any]:
-    """On a GPU the heads have the published widths, which are those with kernels."""
-    hidden, repeats, head, gdn_head = (1024, 3, 256, 128) if device == "cuda" else (128, 1, 32, 32)
-    return {
-        "model_type": "qwen3_5_text",
-        "vocab_size": 256,
-        "hidden_size": hidden,
-        "intermediate_size": 3 * hidden,
-        "num_hidden_layers": 4 * repeats,
-        "full_attention_interval": 4,
-        "num_attention_heads": hidden // head,
-        "num_key_value_heads": 2,
-        "head_dim": head,
-        "linear_num_key_heads": hidden // gdn_head,
-        "linear_num_value_heads": hidden // gdn_head,
-        "linear_key_head_dim": gdn_head,
-        "linear_value_head_dim": gdn_head,
-        "tie_word_embeddings": True,
-    }
-
-
-def rows_of(files: list[Path], length: int) -> list[list[int]]:
-    text = b"".join(file.read_bytes() for file in files)
-    return [list(text[start : start + length]) for start in range(0, len(text) - length, length)]
-
-
-def train(folder: Path, files: list[Path], device: str, steps: int) -> Path:
-    (folder / "config.json").write_text(json.dumps(model_config(device)))
-    rows = (json.dumps({"input_ids": ids}) for ids in rows_of(files, ROW_TOKENS))
+def train(folder: Path, device: str, steps: int) -> Path:
+    config = model_config(device, layers=24 if device == "cuda" else 4)
+    (folder / "config.json").write_text(json.dumps(config))
+    rows = (json.dumps({"input_ids": ids}) for ids in rows_of_text(ROW_TOKENS))
     (folder / "rows.jsonl").write_text("\n".join(rows))
     inphase.train(
         model=folder,
@@ -62,25 +38,27 @@ def train(folder: Path, files: list[Path], device: str, steps: int) -> Path:
         mtp_loss_coef=1,
         device=device,
         steps=steps,
-        batch_size=8,
+        batch_size=16,
         save_every=0,
-        lr=1e-3 if device == "cuda" else 4e-3,
+        lr=6e-4 if device == "cuda" else 4e-3,
         warmup_steps=steps // 20,
         lr_schedule="cosine",
     )
     return folder / "run/model"
 
 
-def measure(model: Model, prompts: list[Row], **settings: Any) -> tuple[float, float]:
-    """The least seconds of several calls, and the share of guesses that were right."""
-    options = SamplingOptions(max_new_tokens=REPLY_TOKENS, **settings)
-    seconds = []
-    for _ in range(4):
-        start = time.perf_counter()
-        replies = model.generate(prompts, options)
-        seconds.append(time.perf_counter() - start)
+def measure(model: Model, batch: int, prompts: list[Row], **settings: Any) -> tuple[float, float]:
+    """The seconds for several batches of replies, and the share of guesses that were right."""
+    size = min(batch, GROUP_SIZE)
+    options = SamplingOptions(max_new_tokens=REPLY_TOKENS, group_size=size, **settings)
+    count = batch // size
+    warm_up, *calls = (prompts[call * count : (call + 1) * count] for call in range(1 + CALLS))
+    model.generate(warm_up, options)
+    start = time.perf_counter()
+    replies = [reply for call in calls for reply in model.generate(call, options)]
+    seconds = time.perf_counter() - start
     drafted = sum(reply.drafted for reply in replies)
-    return min(seconds), sum(reply.accepted for reply in replies) / max(drafted, 1)
+    return seconds, sum(reply.accepted for reply in replies) / max(drafted, 1)
 
 
 def step_milliseconds(model: Model, batch: int, **settings: Any) -> float:
@@ -91,7 +69,7 @@ def step_milliseconds(model: Model, batch: int, **settings: Any) -> float:
         times.append(time.perf_counter())
         return False
 
-    options = SamplingOptions(max_new_tokens=REPLY_TOKENS, temperature=0.001, **settings)
+    options = SamplingOptions(max_new_tokens=128, temperature=0.001, **settings)
     replies = model.generate([Row([token] * 4) for token in range(batch)], options, note_time)
     if settings and sum(reply.drafted for reply in replies) < batch * len(times):
         print(f"Note: too few steps had guesses with {settings}")
@@ -119,25 +97,23 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--temperature", type=float, default=0.7)
     args = parser.parse_args()
-    files = sorted(SOURCE.rglob("*.cpp"))
-    held_out = files[::10]
     with tempfile.TemporaryDirectory() as scratch:
-        learnt = [file for file in files if file not in held_out]
-        folder = train(Path(scratch), learnt, args.device, args.steps)
+        folder = train(Path(scratch), args.device, args.steps)
         dtype = "bfloat16" if args.device == "cuda" else "float32"
         model = Model(str(folder), args.device, dtype, tuning=Tuning(has_mtp_head=True))
 
     print("| Batch | Plain, tokens/s | Method | Accepted | Speed-up, always on | Left to choose |")
     print("|---|---|---|---|---|---|")
+    prompts = [Row(ids) for ids in rows_of_text(PROMPT_TOKENS, held_out=True)]
     for batch in BATCHES:
-        prompts = [Row(ids) for ids in rows_of(held_out, PROMPT_TOKENS)[5::5][:batch]]
-        plain, _ = measure(model, prompts, temperature=args.temperature)
+        plain, _ = measure(model, batch, prompts, temperature=args.temperature)
         for method in ("mtp", "ngram"):
             settings = {"temperature": args.temperature, "speculate": method}
-            always, accepted = measure(model, prompts, draft_batch=batch, **settings)
-            chosen, _ = measure(model, prompts, **settings)
+            always, accepted = measure(model, batch, prompts, draft_batch=batch, **settings)
+            chosen, _ = measure(model, batch, prompts, **settings)
+            rate = CALLS * batch * REPLY_TOKENS / plain
             print(
-                f"| {batch} | {batch * REPLY_TOKENS / plain:,.0f} | {method} | {accepted:.0%} "
+                f"| {batch} | {rate:,.0f} | {method} | {accepted:.0%} "
                 f"| {plain / always:.2f} | {plain / chosen:.2f} |"
             )
     if args.device == "cuda":
