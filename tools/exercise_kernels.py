@@ -97,9 +97,10 @@ def skinny_gemms() -> None:
         testing.skinny_gemm(x, weight, swiglu=True, adapter=(x[:, :24], weight[:, :24]))
         testing.skinny_gemm(x, weight, floats(rows, outputs).bfloat16(), fp8=True)
         testing.project(x, weight, None, True)
+        testing.skinny_gemm(x, weight, next=(floats(outputs), floats(48, outputs).bfloat16()))
     x, gate_up, down = (floats(*size).bfloat16() for size in ((3, 72), (5, 80, 72), (5, 72, 40)))
     routes = testing.route_top_k(floats(3, 5), 2, True, 1.0)
-    testing.skinny_experts(x, *routes, gate_up, down, x, x, x)
+    testing.skinny_experts(x, *routes, gate_up, down, x, x, x, (floats(72), gate_up[0]))
 
 
 def experts() -> None:

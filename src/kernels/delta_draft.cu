@@ -221,9 +221,17 @@ __device__ void enter_in_window(const StepToken& token) {
   }
 }
 
+/// As many as a kernel's 4 KiB of parameters hold.
+struct Layers {
+  static constexpr size_t kMost = 30;
+  DeltaDraft all[kMost];
+};
+static_assert(sizeof(Layers) + sizeof(void*) <= 4096);
+
 __global__ void __launch_bounds__(kStepThreads, 2)
-    commit_kernel(const __grid_constant__ DeltaDraft op, const int64_t* right) {
+    commit_kernel(const __grid_constant__ Layers layers, const int64_t* right) {
   __shared__ PendingWrites due;
+  const DeltaDraft& op = layers.all[blockIdx.y];
   const StepToken first(op.step, op.width);
   wait_for_earlier_kernels();
   if (first.position < 0) {
@@ -272,8 +280,8 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   enter(stored, kPendingSteps - pending);
 }
 
-Grid grid_of(const DeltaDraft& op) {
-  return {dim3(op.step.rows / op.width * op.step.value_heads), kStepThreads};
+Grid grid_of(const DeltaDraft& op, size_t layers = 1) {
+  return {dim3(op.step.rows / op.width * op.step.value_heads, layers), kStepThreads};
 }
 
 }  // namespace
@@ -282,8 +290,14 @@ void delta_draft(const DeltaDraft& op, Output output, cudaStream_t stream) {
   launch(delta_draft_kernel, grid_of(op), stream, op, output);
 }
 
-void commit_delta_draft(const DeltaDraft& op, const int64_t* right, cudaStream_t stream) {
-  launch(commit_kernel, grid_of(op), stream, op, right);
+void commit_delta_drafts(std::span<const DeltaDraft> layers, const int64_t* right,
+                         cudaStream_t stream) {
+  for (size_t first = 0; first < layers.size(); first += Layers::kMost) {
+    const size_t count = std::min(Layers::kMost, layers.size() - first);
+    Layers some = {};
+    std::copy_n(layers.begin() + first, count, some.all);
+    launch(commit_kernel, grid_of(layers.front(), count), stream, some, right);
+  }
 }
 
 }  // namespace inphase::kernels

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "kernels/delta_step.h"
 
 namespace inphase::kernels {
@@ -24,6 +26,8 @@ struct DeltaDraft {
 void delta_draft(const DeltaDraft& op, Output output, cudaStream_t stream);
 
 /// Enters each run's first row and the `right` rows after it into the cache, as `delta_step` would.
-void commit_delta_draft(const DeltaDraft& op, const int64_t* right, cudaStream_t stream);
+/// The layers have one shape.
+void commit_delta_drafts(std::span<const DeltaDraft> layers, const int64_t* right,
+                         cudaStream_t stream);
 
 }  // namespace inphase::kernels

@@ -54,13 +54,7 @@ __global__ void __launch_bounds__(kMostTopKExperts) route_top_k_kernel(TopKRouti
 
 constexpr int kSumThreads = 64;
 
-__global__ void sum_experts_kernel(ExpertSum op, Output out) {
-  const int row = blockIdx.y;
-  const int column = static_cast<int>(thread_id()) * 8;
-  wait_for_earlier_kernels();
-  if (column >= op.width) {
-    return;
-  }
+__device__ Floats<8> sum_of_columns(const ExpertSum& op, int row, int column) {
   const auto fetch = [&](Input rows) {
     return rows.data != nullptr ? load(rows.row(row) + column) : Floats<8>{};
   };
@@ -78,10 +72,44 @@ __global__ void sum_experts_kernel(ExpertSum op, Output out) {
     add(load(op.copies.row(copy) + column), op.weights[copy]);
   }
   add(shared, gate);
-  store(out.row(row) + column, sum);
+  return sum;
+}
+
+__global__ void sum_experts_kernel(ExpertSum op, Output out) {
+  const int row = blockIdx.y;
+  const int column = static_cast<int>(thread_id()) * 8;
+  const bool active = column < op.width;
+  const bool begins_norm = op.norm.weight != nullptr;
+  const Floats<8> gain = active && begins_norm ? load(op.norm.weight + column) : Floats<8>{};
+  wait_for_earlier_kernels();
+  Floats<8> sum = active ? sum_of_columns(op, row, column) : Floats<8>{};
+  if (active) {
+    store(out.row(row) + column, sum);
+  }
+  if (!begins_norm) {
+    return;
+  }
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float stored = Bf16{sum[i]};
+    squares += stored * stored;
+    sum[i] = stored * (gain[i] + op.norm.weight_offset);
+  }
+  if (active) {
+    store(op.norm.weighted.row(row) + column, sum);
+  }
+  squares = warp_reduce(squares);
+  if (lane_id() == 0) {
+    op.norm.squares.row(thread_id() / kWarp)[row] = squares;
+  }
 }
 
 }  // namespace
+
+int expert_sum_norm_parts(int width) {
+  return static_cast<int>(blocks_for(width / 8, kSumThreads)) * (kSumThreads / kWarp);
+}
 
 void route_top_k(const TopKRouting& op, cudaStream_t stream) {
   launch(route_top_k_kernel, {dim3(op.rows), dim3(blocks_for(op.experts, kWarp) * kWarp)}, stream,

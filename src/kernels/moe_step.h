@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/types.h"
+#include "kernels/split_norm.h"
 
 // What lies around the experts' GEMMs in a decode step.
 namespace inphase::kernels {
@@ -31,8 +31,11 @@ struct ExpertSum {
   Input shared_gate;  // the sigmoid of its first column weighs `shared`
   int rows;
   int per_token;
-  int width;  // a multiple of 8
+  int width;       // a multiple of 8
+  NormStart norm;  // of the sum
 };
+
+int expert_sum_norm_parts(int width);
 
 void sum_experts(const ExpertSum& op, Output out, cudaStream_t stream);
 

@@ -6,6 +6,7 @@
 
 #include "kernels/mma.cuh"
 #include "kernels/paged_attention.h"
+#include "kernels/rope.cuh"
 
 namespace inphase::kernels {
 namespace {
@@ -127,19 +128,127 @@ struct alignas(16) Shared {
   float totals[kWarps][kBlockHeads];
 };
 
+/// Takes a block's heads from the projection, through their norms and RoPE. Making one reads
+/// nothing that earlier kernels write.
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) {
+class NewHeads {
+ public:
+  __device__ NewHeads(const PagedAttention& op, int row, int position)
+      : op_(op),
+        row_(row),
+        position_(position),
+        frequencies_(load_frequencies(op.rope, column())),
+        query_gain_(load_gain(op.rope, op.rope.query_norm, column())),
+        key_gain_(load_gain(op.rope, op.rope.key_norm, column())) {}
+
+  /// Heads past `count` become zeros.
+  __device__ void stage_queries(int first_head, int count, Shared<kWidth>& shared) const {
+    constexpr int kRounds = blocks_for(kBlockHeads, kAtOnce);
+    Packed<8> loaded[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int head = round * kAtOnce + item();
+      loaded[round] = head < count ? fetch(row_, first_head + head) : Packed<8>{};
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      Floats<8> query = {};
+      if (round * kAtOnce < count) {
+        query = turn(loaded[round], query_gain_, position_);
+      }
+      if (const int head = round * kAtOnce + item(); head < kBlockHeads) {
+        store(&shared.queries[head][column()], query);
+      }
+    }
+  }
+
+  /// A key or a value on its way into the KV cache.
+  struct Entry {
+    Packed<8> values;
+    Bf16* destination;  // null if this block does not read its page
+  };
+
+  /// Entries count through the key and the value of the row's token, and then of those before it
+  /// in its draft.
+  __device__ Entry fetch_entry(int key_head, int first = 0) const {
+    const int entry = first + item();
+    const int position = position_ - entry / 2;
+    if (entry >= entries() || !reads_page_of(position)) {
+      return {};
+    }
+    const AttentionHeads& heads = op_.rope.heads;
+    const Output cached = entry % 2 == 0 ? op_.cache.keys : op_.cache.values;
+    const int64_t page = op_.cache.page_table.row(row_)[position / kPageTokens];
+    return {fetch(row_ - entry / 2, heads.query_heads + entry % 2 * heads.key_heads + key_head),
+            cached.row(page * kPageTokens + position % kPageTokens) + key_head * kWidth + column()};
+  }
+
+  /// `entry` is the thread's first. Blocks that read the same entry all write it, with the same
+  /// bits, so none has to wait for another.
+  __device__ void enter_in_cache(int key_head, Entry entry) const {
+    if (!reads_page_of(position_) && !reads_page_of(position_ - row_ % op_.draft_width)) {
+      return;
+    }
+    for (int first = 0; first < entries(); first += kAtOnce) {
+      const Entry next = fetch_entry(key_head, first + kAtOnce);
+      const Floats<8> key = turn(entry.values, key_gain_, position_ - (first + item()) / 2);
+      if (entry.destination != nullptr) {
+        store(entry.destination, item() % 2 == 0 ? key : entry.values.unpack());
+      }
+      entry = next;
+    }
+  }
+
+ private:
+  static constexpr int kLanes = kWidth / 8;
+  static constexpr int kAtOnce = kThreads / kLanes;
+
+  __device__ static int item() {
+    return threadIdx.x / kLanes;
+  }
+  __device__ static int column() {
+    return threadIdx.x % kLanes * 8;
+  }
+  __device__ int entries() const {
+    return 2 * (1 + row_ % op_.draft_width);
+  }
+
+  __device__ bool reads_page_of(int position) const {
+    return position / kPageTokens % op_.splits == static_cast<int>(blockIdx.y);
+  }
+
+  __device__ Packed<8> fetch(int row, int head) const {
+    const AttentionHeads& heads = op_.rope.heads;
+    return load_packed(heads.projected.row(row) + heads.first_column(head) + column());
+  }
+
+  __device__ Floats<8> turn(const Packed<8>& x, const Floats<8>& gain, int position) const {
+    return rotate(op_.rope, normalize_head(op_.rope, x.unpack(), gain), column(), position,
+                  frequencies_);
+  }
+
+  const PagedAttention& op_;
+  int row_;
+  int position_;
+  Floats<8> frequencies_;
+  Floats<8> query_gain_;
+  Floats<8> key_gain_;
+};
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, 2)
+    attend_kernel(const __grid_constant__ PagedAttention op) {
   __shared__ Shared<kWidth> shared;
-  const int group_size = op.heads.query_heads / op.heads.key_heads;
-  const int per_key_head = blocks_per_key_head(op.heads);
-  const int row = blockIdx.x / per_key_head / op.heads.key_heads;
-  const int key_head = blockIdx.x / per_key_head % op.heads.key_heads;
+  const int group_size = op.rope.heads.query_heads / op.rope.heads.key_heads;
+  const int per_key_head = blocks_per_key_head(op.rope.heads);
+  const int row = blockIdx.x / per_key_head / op.rope.heads.key_heads;
+  const int key_head = blockIdx.x / per_key_head % op.rope.heads.key_heads;
   const int head_in_group = blockIdx.x % per_key_head * kBlockHeads;
   const int first_head = key_head * group_size + head_in_group;
   const int heads = min(kBlockHeads, group_size - head_in_group);
   const int split = blockIdx.y;
   start_next_kernel();
-  const int length = op.positions[row] + 1;
+  const int length = op.rope.positions[row] + 1;
   if (split * kPageTokens >= length) {
     // The next kernel takes this one's end for the end of all before it.
     wait_without_starting_next();
@@ -159,13 +268,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) 
     prefetch(cached.row(first + lane_id() % kWarpTokens) + key_head * kWidth + column);
   }
   int64_t next = first_token(split + op.splits);
+  const NewHeads<kWidth> fresh(op, row, length - 1);
   wait_for_earlier_kernels();
 
-  for (int index = threadIdx.x * 8; index < kBlockHeads * kWidth; index += kThreads * 8) {
-    const bool real = index < heads * kWidth;
-    store(&shared.queries[index / kWidth][index % kWidth],
-          real ? load(op.q.row(row) + first_head * kWidth + index) : Floats<8>{});
-  }
+  const auto entry = fresh.fetch_entry(key_head);
+  fresh.stage_queries(first_head, heads, shared);
+  fresh.enter_in_cache(key_head, entry);
   __syncthreads();
 
   WarpAttention<kWidth> attention;
@@ -213,7 +321,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) 
       }
     }
     const int64_t part =
-        (int64_t{row} * op.heads.query_heads + first_head + head) * op.splits + split;
+        (int64_t{row} * op.rope.heads.query_heads + first_head + head) * op.splits + split;
 #pragma unroll
     for (int i = 0; i < kWidth / kWarp; ++i) {
       op.partial_outputs[part * kWidth + i * kWarp + lane_id()] = merged[i];
@@ -227,12 +335,13 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(PagedAttention op) 
 
 /// A block takes one query head, a thread one column, and each lane weighs one split.
 __global__ void merge_kernel(PagedAttention op, Output output) {
-  const AttentionHeads& heads = op.heads;
+  const AttentionHeads& heads = op.rope.heads;
   const int row = blockIdx.x / heads.query_heads;
   const int head = blockIdx.x % heads.query_heads;
   const int column = threadIdx.x;
   start_next_kernel();
-  const int used = min(op.splits, static_cast<int>(blocks_for(op.positions[row] + 1, kPageTokens)));
+  const int used =
+      min(op.splits, static_cast<int>(blocks_for(op.rope.positions[row] + 1, kPageTokens)));
   const int64_t first_part = int64_t{blockIdx.x} * op.splits;
   wait_for_earlier_kernels();
 
@@ -268,7 +377,7 @@ int paged_attention_splits(const AttentionHeads& heads, int pages) {
 }
 
 void paged_attention(const PagedAttention& op, Output output, cudaStream_t stream) {
-  const AttentionHeads& heads = op.heads;
+  const AttentionHeads& heads = op.rope.heads;
   const auto attend = heads.width == 64    ? attend_kernel<64>
                       : heads.width == 128 ? attend_kernel<128>
                                            : attend_kernel<256>;

@@ -4,12 +4,14 @@
 
 namespace inphase::kernels {
 
-/// One query token of each sequence against its cached keys and values, then the output gate.
+/// One token of each sequence through all of attention between its projections: the norms and RoPE,
+/// the entry into the KV cache, the softmax over the cache, and the output gate.
 struct PagedAttention {
-  AttentionHeads heads;
-  Input q;
+  Rope rope;  // a position of -1 marks a padding row, whose output is zero
   PagedCache cache;
-  const int32_t* positions;  // -1 marks a padding row, whose output is zero
+
+  /// Rows come in runs of this many: consecutive tokens of one sequence, and then any padding.
+  int draft_width;
 
   /// A sequence's pages are dealt out to this many blocks, whose results are then merged.
   int splits;

@@ -1,7 +1,4 @@
-// A thread takes 8 columns of one head, so the two columns of a pair meet by a shuffle.
-
-#include "kernels/common.cuh"
-#include "kernels/rope.h"
+#include "kernels/rope.cuh"
 
 namespace inphase::kernels {
 namespace {
@@ -27,66 +24,14 @@ __host__ __device__ uint32_t block_count(const AttentionHeads& heads, int head_c
   return blocks_for(heads.rows * head_count * (heads.width / 8), kThreads);
 }
 
-/// Accurate for angles in the millions, where the fast intrinsic alone is not.
-__device__ void sine_and_cosine(float angle, float* sine, float* cosine) {
-  constexpr float kTurnHigh = 6.2831854820251465F;
-  constexpr float kTurnLow = -1.7484555314695172e-7F;
-  const float turns = rintf(angle * (1.0F / kTurnHigh));
-  __sincosf(fmaf(turns, -kTurnLow, fmaf(turns, -kTurnHigh, angle)), sine, cosine);
-}
-
-/// `direction` is -1 for the backward pass.
-__device__ Floats<8> rotate(const Rope& op, const Place& place, Floats<8> x, float direction) {
-  Floats<8> partner;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    partner[i] = __shfl_xor_sync(kAllLanes, x[i], op.pairs / 8);
-  }
-  if (place.column >= 2 * op.pairs) {
-    return x;
-  }
-  const float sign = place.column < op.pairs ? -direction : direction;
-  const auto position = static_cast<float>(op.positions[place.row]);
-  const Floats<8> frequencies = load(op.frequencies + (place.column & (op.pairs - 1)));
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    float sine;
-    float cosine;
-    sine_and_cosine(__fmul_rn(position, frequencies[i]), &sine, &cosine);
-    x[i] = op.magnitude * (x[i] * cosine + sign * partner[i] * sine);
-  }
-  return x;
-}
-
-__device__ Floats<8> load_gain(const Rope& op, const Place& place) {
-  Floats<8> gain =
-      load((place.head < op.heads.query_heads ? op.query_norm : op.key_norm) + place.column);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    gain[i] += op.weight_offset;
-  }
-  return gain;
-}
-
-__device__ float head_mean(const Rope& op, float x) {
-  return warp_reduce(x, op.heads.width / 8) / op.heads.width;
+__device__ Floats<8> gain_of(const Rope& op, const Place& place) {
+  return load_gain(op, place.head < op.heads.query_heads ? op.query_norm : op.key_norm,
+                   place.column);
 }
 
 __device__ Floats<8> load_head(const AttentionHeads& heads, const Place& place, int offset = 0) {
   return load(heads.projected.row(place.row) + heads.first_column(place.head) + offset +
               place.column);
-}
-
-__device__ Floats<8> normalize_and_rotate(const Rope& op, const Place& place, Floats<8> x) {
-  if (op.query_norm != nullptr) {
-    const Floats<8> gain = load_gain(op, place);
-    const float scale = rsqrtf(head_mean(op, dot(x, x)) + op.eps);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      x[i] = x[i] * scale * gain[i];
-    }
-  }
-  return rotate(op, place, x, 1.0F);
 }
 
 /// Without a page table, `cache.keys` takes the keys by row and the values are left where they are.
@@ -108,7 +53,11 @@ __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCach
   }
   wait_for_earlier_kernels();
   const Floats<8> x = load_head(heads, place);
-  const Floats<8> rotated = normalize_and_rotate(op, place, x);
+  const Floats<8> gain = gain_of(op, place);
+  const Floats<8> frequencies = load_frequencies(op, place.column);
+  const int position = op.positions[place.row];
+  const Floats<8> rotated =
+      rotate(op, normalize_head(op, x, gain), place.column, position, frequencies);
   if (!place.active) {
     return;
   }
@@ -142,10 +91,11 @@ __global__ void __launch_bounds__(kThreads, 4)
         (is_query ? place.head : place.head - heads.query_heads) * heads.width + place.column;
     const Bf16* source = is_query ? d_q.row(place.row) : d_k.row(place.row);
     Floats<8> unit = op.query_norm != nullptr ? load_head(heads, place) : Floats<8>{};
-    Floats<8> grad = rotate(op, place, place.active ? load(source + column) : Floats<8>{}, -1.0F);
+    Floats<8> grad = rotate(op, place.active ? load(source + column) : Floats<8>{}, place.column,
+                            op.positions[place.row], load_frequencies(op, place.column), -1.0F);
 
     if (op.query_norm != nullptr) {
-      const Floats<8> gain = load_gain(op, place);
+      const Floats<8> gain = gain_of(op, place);
       const float scale = rsqrtf(head_mean(op, dot(unit, unit)) + op.eps);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

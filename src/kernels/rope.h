@@ -44,7 +44,8 @@ struct PagedCache {
   Rows<const int32_t> page_table;
 };
 
-/// For a decode step: keys and values go to the cache, unless the row's position is negative.
+/// For a decode step in exact mode: keys and values go to the cache, unless the row's position is
+/// negative.
 void rope_into_cache(const Rope& op, Output q, const PagedCache& cache, cudaStream_t stream);
 
 /// Fills the q, k and v columns of d_projected. `d_norms` is [parts, 2, width], partial sums for

@@ -46,11 +46,12 @@ class Consumer {
  public:
   /// `copy` is `find_copy`'s, if there are experts.
   __device__ Consumer(const SkinnyGemm& op, const SkinnyPlan& plan, const SkinnyShare& share,
-                      Barrier& has_mail, int copy)
+                      Barrier& has_mail, float (&squares)[kConsumerWarps][N], int copy)
       : op_(op),
         plan_(plan),
         share_(share),
         has_mail_(has_mail),
+        squares_(squares),
         inbox_(share.ring + plan.slots * plan.slot_bytes) {
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
@@ -69,6 +70,9 @@ class Consumer {
       locate(tile);
       if (tile == share_.first_tile) {
         wait_without_starting_next();
+        if (op_.norm_of_x.squares != nullptr) {
+          add_up_squares();
+        }
       }
       Bf16 residual[N / 2] = {};
       if (op_.residual.data != nullptr) {
@@ -84,7 +88,13 @@ class Consumer {
       if (plan_.split_bits > 0) {
         add_up_cluster(sums);
       }
+      if (op_.norm_of_x.squares != nullptr) {
+        finish_norm(sums);
+      }
       store(sums, residual);
+      if (op_.norm_of_out.weight != nullptr) {
+        begin_norm(sums, residual, tile);
+      }
     }
   }
 
@@ -107,6 +117,8 @@ class Consumer {
       const bool exists = in_tile < plan_.tile_rows && row < op_.weight_rows;
       const int column = op_.swiglu ? row / 16 * 8 + row % 8 : row;
       columns_[half] = exists ? column : -1;
+      gains_[half] =
+          exists && op_.norm_of_out.weight != nullptr ? op_.norm_of_out.weight[column] : 0;
       if constexpr (kFp8) {
         const int weight_row = column + (op_.swiglu ? half * op_.weight_rows / 2 : 0);
         weight_scales_[half] = reinterpret_cast<const float2*>(
@@ -261,16 +273,79 @@ class Consumer {
     }
   }
 
+  /// Each warp adds up some of the parts, while x is on its way.
+  __device__ void add_up_squares() const {
+    const NormFinish& norm = op_.norm_of_x;
+    const auto* squares = reinterpret_cast<const float4*>(norm.squares);
+    Floats<4> sum = {};  // of the same four rows each time
+#pragma unroll 4
+    for (int index = threadIdx.x; index < norm.parts * (N / 4); index += kWarpgroup) {
+      const float4 part = __ldcg(squares + index);
+      sum = {sum[0] + part.x, sum[1] + part.y, sum[2] + part.z, sum[3] + part.w};
+    }
+#pragma unroll
+    for (int distance = N / 4; distance < kWarp; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sum[i] += __shfl_xor_sync(kAllLanes, sum[i], distance);
+      }
+    }
+    if (lane_id() < N / 4) {
+      kernels::store(squares_[warp_id()] + 4 * lane_id(), sum);
+    }
+    asm volatile("bar.sync 1, %0;" ::"n"(kWarpgroup) : "memory");
+  }
+
+  __device__ void finish_norm(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) {
+      const int first = i / 2 * 4 + i % 2;  // of the row's two sums
+      float squares = 0;
+#pragma unroll
+      for (const auto& of_warp : squares_) {
+        squares += of_warp[Tile::column(first)];
+      }
+      const float factor = rsqrtf(squares * op_.norm_of_x.inverse_width + op_.norm_of_x.eps);
+      sums[first] *= factor;
+      sums[first + 2] *= factor;
+    }
+  }
+
+  __device__ void begin_norm(const Sums& sums, const Bf16 (&residual)[N / 2], int tile) const {
+    const NormStart& norm = op_.norm_of_out;
+    Floats<N / 4> squares = {};
+    for_each_result([&](int i, int row, int column) {
+      const float stored = Bf16{sums[i] + float{residual[i]}};
+      norm.weighted.row(row)[column] = stored * (gains_[Tile::half(i)] + norm.weight_offset);
+      squares[i / 4 * 2 + i % 2] += stored * stored;
+    });
+    float* part = norm.squares.row(tile * kConsumerWarps + warp_id());
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) {
+      if (owner(i / 2) == share_.rank) {
+#pragma unroll
+        for (int distance = 4; distance < kWarp; distance *= 2) {
+          squares[i] += __shfl_xor_sync(kAllLanes, squares[i], distance);
+        }
+        if (lane_id() < 4) {
+          part[Tile::column(i / 2 * 4 + i % 2)] = squares[i];
+        }
+      }
+    }
+  }
+
   const SkinnyGemm& op_;
   const SkinnyPlan& plan_;
   const SkinnyShare& share_;
   Barrier& has_mail_;
+  float (&squares_)[kConsumerWarps][N];  // of the rows of x
   uint32_t inbox_;
   Cursor cursor_;
 
   // Where this thread's sums go in the result, or -1:
   int rows_[N / 4];
   int columns_[2];
+  float gains_[2];  // the next norm's weights for those columns
 
   const float2* weight_scales_[2];  // of its two rows of the weight, by stage
   float2 next_scales_[2];
@@ -286,6 +361,7 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
 #ifdef INPHASE_HOPPER_CODE
   __shared__ SlotBarriers barriers;
   __shared__ Barrier has_mail;
+  __shared__ alignas(16) float squares[kConsumerWarps][N];
   const SkinnyShare share(plan, shared_address(&shared_storage<Panel>()), barriers);
   if (threadIdx.x < kMaxSlots) {
     barriers.has_weight[threadIdx.x].init(1);
@@ -326,7 +402,7 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
   // The shuffle tells the compiler that a whole warp takes the same branch.
   const int warp = __shfl_sync(kAllLanes, warp_id(), 0);
   if (warp < kConsumerWarps) {
-    Consumer<N, kArithmetic>(op, plan, share, has_mail, copy).run();
+    Consumer<N, kArithmetic>(op, plan, share, has_mail, squares, copy).run();
   } else if (warp == kConsumerWarps) {
     if (is_elected()) {
       fetch_weights(op, plan, maps, share, expert);
@@ -406,7 +482,7 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
   // Half of an SM's shared memory leaves room for the next GEMM. Where x takes much of each slot, a
   // long GEMM gains more from a deeper ring. The consumer frees a slot one stage late, so needs
   // two.
-  const int budget = (N >= 32 && block_stages > 8 ? 150 : 112) * 1024;
+  const int budget = (N >= 32 && block_stages > 8 ? 150 : 112) * 1024 - kConsumerWarps * N * 4;
   plan.slots =
       std::min({std::max((budget - other_bytes) / plan.slot_bytes, 2), block_stages, kMaxSlots});
   plan.early_window = op.experts.choices != nullptr && op.swiglu ? kMaxSlots : 2;
@@ -426,12 +502,14 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
 
 }  // namespace
 
+int skinny_norm_parts(const SkinnyGemm& op) {
+  return divide(op).tiles * kConsumerWarps;
+}
+
 void skinny_gemm(const SkinnyGemm& op, cudaStream_t stream) {
   if (op.rows > 0) {
-    (op.rows <= 8    ? run<8>
-     : op.rows <= 16 ? run<16>
-     : op.rows <= 32 ? run<32>
-                     : run<64>)(op, stream);
+    const int n = skinny_padded_rows(op.rows);
+    (n == 8 ? run<8> : n == 16 ? run<16> : n == 32 ? run<32> : run<64>)(op, stream);
   }
 }
 

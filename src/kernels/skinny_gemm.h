@@ -1,11 +1,16 @@
 #pragma once
 
-#include "kernels/types.h"
+#include "kernels/split_norm.h"
 
 namespace inphase::kernels {
 
 inline constexpr int kSkinnyRows = 64;
 inline constexpr int kSkinnyTokens = 16;  // with experts; more are faster sorted by expert
+
+/// The width of the MMA that takes this many rows.
+constexpr int skinny_padded_rows(int rows) {
+  return rows <= 8 ? 8 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64;
+}
 
 /// The factors of x * weight', as bytes.
 struct SkinnyFactors {
@@ -47,11 +52,17 @@ struct SkinnyGemm {
   /// FP8.
   bool in_order;
 
+  NormFinish norm_of_x;
+
   bool swiglu;  // the weight's first half is the gate's, and the result is half as wide
   Input residual;
   Output out;
-  Rows<float> wide_out;  // in place of `out`
+  Rows<float> wide_out;   // in place of `out`
+  NormStart norm_of_out;  // not with `swiglu` or `wide_out`
 };
+
+/// How many sums of squares the GEMM leaves for each row, if it begins a norm.
+int skinny_norm_parts(const SkinnyGemm& op);
 
 void skinny_gemm(const SkinnyGemm& op, cudaStream_t stream);
 

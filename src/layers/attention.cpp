@@ -59,25 +59,24 @@ Attention::Attention(const LayerContext& context, const std::string& name,
   values_ = context.cache.add_per_token(heads);
 }
 
-Tensor Attention::forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                          const Cache* cache) const {
+Tensor Attention::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const {
   ops::AttentionWeights weights = {.rope_frequencies = rope_frequencies_};
   if (query_norm_ != nullptr) {
     weights.query_norm = query_norm_->tracked();
     weights.key_norm = key_norm_->tracked();
   }
-  const Tensor projected = input_.forward(x);
+  const Tensor projected = ends.enter(input_);
   if (batch.shard) {
     const Tensor mixed = ops::attention(exchange_.to_heads(projected), weights, exchange_.shape(),
                                         batch.shard->whole, {});
-    return output_.forward(exchange_.to_rows(mixed), residual);
+    return ends.leave(output_, exchange_.to_rows(mixed));
   }
   ops::AttentionCache stored;
   if (cache != nullptr) {
     stored = {cache->per_token(keys_), cache->per_token(values_)};
   }
   const Tensor mixed = ops::attention(projected, weights, shape_, batch, stored);
-  return output_.forward(mixed, residual);
+  return ends.leave(output_, mixed);
 }
 
 BranchCosts Attention::costs() const {

@@ -20,8 +20,7 @@ class Attention : public Branch {
  public:
   Attention(const LayerContext& context, const std::string& name, const AttentionOptions& options);
 
-  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                 const Cache* cache) const override;
+  Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override;
   BranchCosts costs() const override;
 

@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "layers/branch_ends.h"
 #include "layers/context.h"
 #include "layers/hyper_connection.h"
-#include "layers/norm.h"
 #include "ops/batch.h"
 #include "parallel/collectives.h"
 
@@ -30,10 +30,9 @@ class Branch {
  public:
   virtual ~Branch() = default;
 
-  /// Returns the branch's function of x, plus `residual` if that is defined. Under TP it is this
-  /// rank's part of a sum. Only a sampler passes a cache.
-  virtual Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                         const Cache* cache) const = 0;
+  /// Returns the branch's function of its normed input, plus the residual if there is one. Under TP
+  /// it is this rank's part of a sum. Only a sampler passes a cache.
+  virtual Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const = 0;
 
   /// Whether it can run a batch for which `is_decode_step()` holds, in bfloat16 on a GPU.
   virtual bool has_decode_kernels() const = 0;
@@ -57,20 +56,23 @@ class Block {
         connection_(std::move(connection)) {}
 
   const Unit& unit() const { return unit_; }
+  const RmsNorm& norm() const { return norm_; }
   const Branch& branch() const { return *branch_; }
 
   /// hidden is this rank's rows of the residual stream, or of several side by side.
-  Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache) const {
+  Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache,
+                 NormRelay* relay = nullptr) const {
     const Gathered weights(unit_);
     if (connection_) {
       return connection_->forward(hidden, [&](const Tensor& x) {
         return run_branch(norm_.forward(x).normed, batch, cache);
       });
     }
-    const auto [normed, residual] = norm_.forward(hidden);
     if (mesh_->tp.size() == 1) {
-      return branch_->forward(normed, residual, batch, cache);
+      BranchEnds ends(norm_, hidden, relay);
+      return branch_->forward(ends, batch, cache);
     }
+    const auto [normed, residual] = norm_.forward(hidden);
     return residual + run_branch(normed, batch, cache);
   }
 
@@ -78,8 +80,8 @@ class Block {
 
  private:
   Tensor run_branch(const Tensor& normed, const ops::Batch& batch, const Cache* cache) const {
-    const Tensor x = enter_branch(*mesh_, normed, batch.tokens.size(0));
-    return leave_branch(*mesh_, branch_->forward(x, {}, batch, cache));
+    BranchEnds ends(enter_branch(*mesh_, normed, batch.tokens.size(0)));
+    return leave_branch(*mesh_, branch_->forward(ends, batch, cache));
   }
 
   const Mesh* mesh_;
@@ -88,5 +90,18 @@ class Block {
   std::unique_ptr<Branch> branch_;
   std::optional<HyperConnection> connection_;
 };
+
+/// Runs the blocks one after another.
+inline Tensor run_blocks(std::span<const Block> blocks, Tensor hidden, const ops::Batch& batch,
+                         const Cache* cache) {
+  // A split norm rounds at another point than training does.
+  const bool splits_norms = batch.is_decode_step() && batch.numerics == ops::Numerics::kFast;
+  NormRelay relay;
+  for (size_t index = 0; index < blocks.size(); ++index) {
+    relay.next = index + 1 < blocks.size() ? &blocks[index + 1].norm() : nullptr;
+    hidden = blocks[index].forward(hidden, batch, cache, splits_norms ? &relay : nullptr);
+  }
+  return hidden;
+}
 
 }  // namespace inphase

@@ -91,8 +91,9 @@ CompressedAttention::Entries CompressedAttention::find_entries(
   return entries;
 }
 
-Tensor CompressedAttention::forward(const Tensor& x, const Tensor& residual,
-                                    const ops::Batch& batch, const Cache* cache) const {
+Tensor CompressedAttention::forward(BranchEnds& ends, const ops::Batch& batch,
+                                    const Cache* cache) const {
+  const Tensor& x = ends.normed();
   ops::say_once("the grouped output projection is " + grouped_output_.method());
   const Lookback lookback(batch, cp_);
   const ops::RopeRotation rope(lookback.positions(), rope_frequencies_, options_.rope_magnitude);
@@ -122,7 +123,7 @@ Tensor CompressedAttention::forward(const Tensor& x, const Tensor& residual,
 
   // The values are the keys, RoPE included. Undoing the query's rotation leaves a relative one.
   const Tensor groups = rope.reversed().of_last_pairs(mixed).view({x.size(0), groups_, -1});
-  return output_.forward(grouped_output_.forward(groups).flatten(1), residual);
+  return ends.leave(output_, grouped_output_.forward(groups).flatten(1));
 }
 
 BranchCosts CompressedAttention::costs() const {

@@ -30,8 +30,7 @@ class CompressedAttention : public Branch {
   CompressedAttention(const LayerContext& context, const std::string& name,
                       const CompressedAttentionOptions& options);
 
-  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                 const Cache* cache) const override;
+  Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override { return false; }
   bool can_be_exact() const override { return false; }
   BranchCosts costs() const override;

@@ -98,20 +98,19 @@ DeltaNet::DeltaNet(const LayerContext& context, const std::string& name,
   context.cache.conv_width = shape.conv_width;
 }
 
-Tensor DeltaNet::forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                         const Cache* cache) const {
+Tensor DeltaNet::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const {
   const ops::DeltaNetWeights weights = {conv_->tracked(), a_log_->tracked(), dt_bias_->tracked(),
                                         norm_->tracked()};
-  const Tensor projected = input_.forward(x);
+  const Tensor projected = ends.enter(input_);
   if (batch.shard) {
-    return output_.forward(delta_net_of_shard(cp_, projected, weights, shape_, batch), residual);
+    return ends.leave(output_, delta_net_of_shard(cp_, projected, weights, shape_, batch));
   }
   ops::DeltaNetCache stored;
   if (cache != nullptr) {
     stored = {cache->per_slot(windows_), cache->per_slot(states_), cache->per_slot(recent_)};
   }
   const Tensor mixed = ops::delta_net(projected, weights, shape_, batch, stored);
-  return output_.forward(mixed, residual);
+  return ends.leave(output_, mixed);
 }
 
 BranchCosts DeltaNet::costs() const {

@@ -15,8 +15,7 @@ class DeltaNet : public Branch {
   DeltaNet(const LayerContext& context, const std::string& name, const ops::DeltaNetShape& shape,
            Stored stored = Stored::kByKind);
 
-  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                 const Cache* cache) const override;
+  Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override { return shape_.has_kernels(); }
   BranchCosts costs() const override;
 

@@ -93,13 +93,14 @@ bool Experts::is_skinny([[maybe_unused]] const Tensor& x) const {
 Tensor Experts::forward_skinny([[maybe_unused]] const Tensor& x,
                                [[maybe_unused]] const Routes& routes,
                                [[maybe_unused]] const Tensor& residual,
+                               [[maybe_unused]] ops::SplitNorm* begun_norm,
                                [[maybe_unused]] const SharedExpert& run_shared) const {
   if constexpr (kCudaBuilt) {
     const ops::cuda::SkinnyExperts routed(
         x, {routes.choices, routes.weights},
         {gate_up_->quantised().rounded.values, down_->quantised().rounded.values, own_experts_});
     const auto [shared, shared_gate] = run_shared();
-    return routed.finish(residual, shared, shared_gate);
+    return routed.finish(residual, shared, shared_gate, begun_norm);
   }
   return {};
 }

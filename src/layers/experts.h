@@ -28,7 +28,7 @@ class Experts {
   /// differ.
   bool is_skinny(const Tensor& x) const;
   Tensor forward_skinny(const Tensor& x, const Routes& routes, const Tensor& residual,
-                        const SharedExpert& run_shared) const;
+                        ops::SplitNorm* begun_norm, const SharedExpert& run_shared) const;
 
   bool has_kernels() const;
 

@@ -2,7 +2,6 @@
 
 #include "core/autograd.h"
 #include "ops/fused_gemms.h"
-#include "ops/skinny_gemm.h"
 #include "ops/swiglu.h"
 
 namespace inphase {
@@ -76,22 +75,21 @@ bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
 }
 
 Tensor Linear::forward_skinny([[maybe_unused]] const Tensor& x,
-                              [[maybe_unused]] const Tensor& residual,
-                              [[maybe_unused]] bool swiglu) const {
+                              ops::cuda::SkinnyOptions options) const {
+  options.numerics = numerics_;
   if constexpr (kCudaBuilt) {
-    return ops::cuda::skinny_gemm(x, weight_->quantised().rounded,
-                                  {.residual = residual,
-                                   .swiglu = swiglu,
-                                   .adapter_x = lora_ ? lora_->reduce(x) : Tensor(),
-                                   .adapter_weight = lora_ ? lora_->up() : Tensor(),
-                                   .numerics = numerics_});
+    if (lora_) {
+      options.adapter_x = lora_->reduce(x);
+      options.adapter_weight = lora_->up();
+    }
+    return ops::cuda::skinny_gemm(x, weight_->quantised().rounded, options);
   }
   return {};
 }
 
 Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
   if (is_skinny(x)) {
-    return forward_skinny(x, residual, /*swiglu=*/false);
+    return forward_skinny(x, {.residual = residual});
   }
   ops::Projection product = ops::project(x, weight_->quantised(), residual, numerics_, learns());
   Tensor low;
@@ -105,8 +103,8 @@ Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
 }
 
 Tensor Linear::forward_gated(const Tensor& x) const {
-  if (is_skinny(x) && output_width() % 16 == 0) {
-    return forward_skinny(x, {}, /*swiglu=*/true);
+  if (is_skinny(x) && fits_skinny_swiglu()) {
+    return forward_skinny(x, {.swiglu = true});
   }
   if constexpr (kCudaBuilt) {
     const bool is_plain = !lora_ && bias_ == nullptr &&

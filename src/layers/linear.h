@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/lora.h"
+#include "ops/skinny_gemm.h"
 
 namespace inphase {
 
@@ -39,12 +40,15 @@ class Linear {
   /// The SwiGLU of `forward(x)`.
   Tensor forward_gated(const Tensor& x) const;
 
- private:
-  bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
-
   /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first GEMM.
   bool is_skinny(const Tensor& x) const;
-  Tensor forward_skinny(const Tensor& x, const Tensor& residual, bool swiglu) const;
+  bool fits_skinny_swiglu() const { return output_width() % 16 == 0; }
+
+  /// Adds the adapter and the numerics to the options.
+  Tensor forward_skinny(const Tensor& x, ops::cuda::SkinnyOptions options) const;
+
+ private:
+  bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
 
   /// `low` is the adapter's reduction of x.
   void record(const Tensor& x, const Tensor& residual, const Tensor& low,

@@ -90,8 +90,8 @@ Tensor Mla::make_index_keys(const Tensor& x, const ops::RopeRotation& rope) cons
   return rope.of_first_halves(normed).to(x.scalar_type());
 }
 
-Tensor Mla::forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                    const Cache* cache) const {
+Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const {
+  const Tensor& x = ends.normed();
   const Lookback lookback(batch, cp_);
   const ops::RopeRotation rope(lookback.positions(), rope_frequencies_, options_.rope_magnitude);
   const Tensors parts = input_.forward(x).split_with_sizes(
@@ -117,7 +117,7 @@ Tensor Mla::forward(const Tensor& x, const Tensor& residual, const ops::Batch& b
     mixed = indexer_.teach(mixed, index, picks, attention.narrow(1, 0, picks.size(1)), batch);
   }
   const Tensor values = expansion_.forward(mixed, {{options_.plain_width, options_.value_width}});
-  return output_.forward(values.flatten(1), residual);
+  return ends.leave(output_, values.flatten(1));
 }
 
 BranchCosts Mla::costs() const {

@@ -28,8 +28,7 @@ class Mla : public Branch {
  public:
   Mla(const LayerContext& context, const std::string& name, const MlaOptions& options);
 
-  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                 const Cache* cache) const override;
+  Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override { return false; }
   bool can_be_exact() const override { return false; }
   BranchCosts costs() const override;

@@ -20,9 +20,10 @@ class Mlp : public Branch {
             {.bias = bias})),
         down_(Linear::out_of_branch(context, name + ".down_proj", width, bias)) {}
 
-  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& /*batch*/,
+  Tensor forward(BranchEnds& ends, const ops::Batch& /*batch*/,
                  const Cache* /*cache*/) const override {
-    return scaled(x, {}, residual);
+    return limit_ == ops::kNoLimit ? ends.leave(down_, ends.enter_gated(gate_up_))
+                                   : scaled(ends.normed(), {}, ends.residual());
   }
 
   /// With each row of the result times its float32 factor, if those are defined.

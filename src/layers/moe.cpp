@@ -38,10 +38,11 @@ Tensor Moe::shared_factors(const Tensor& x) const {
   return ops::cpu::takes(logits) ? ops::cpu::sigmoid(logits) : logits.sigmoid();
 }
 
-Tensor Moe::forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                    const Cache* /*cache*/) const {
+Tensor Moe::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* /*cache*/) const {
+  const Tensor& x = ends.normed();
+  const Tensor& residual = ends.residual();
   if (batch.is_decode_step() && experts_.is_skinny(x)) {
-    return experts_.forward_skinny(x, router_.forward(x, batch), residual, [&] {
+    return experts_.forward_skinny(x, router_.forward(x, batch), residual, ends.next_norm(), [&] {
       return std::pair{shared_ ? shared_->scaled(x, {}, {}) : Tensor(),
                        shared_gate_ ? shared_gate_->forward(x) : Tensor()};
     });

@@ -20,8 +20,7 @@ class Moe : public Branch {
   Moe(const LayerContext& context, const std::string& name, int64_t layer,
       const MoeOptions& options);
 
-  Tensor forward(const Tensor& x, const Tensor& residual, const ops::Batch& batch,
-                 const Cache* cache) const override;
+  Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override { return experts_.has_kernels(); }
   BranchCosts costs() const override { return costs_; }
 

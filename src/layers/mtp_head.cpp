@@ -19,12 +19,9 @@ MtpHead::MtpHead(const LayerContext& context, ops::NormOptions norm,
 Tensor MtpHead::forward(const Tensor& hidden, const Tensor& next_embeddings, ops::Batch batch,
                         const Cache* cache) const {
   batch.routing = {};  // replay and balance concern the trunk's layers
-  Tensor x = merge_.forward(at::cat(
+  const Tensor x = merge_.forward(at::cat(
       {embedding_norm_.forward(next_embeddings).normed, hidden_norm_.forward(hidden).normed}, 1));
-  for (const Block& block : blocks_) {
-    x = block.forward(x, batch, cache);
-  }
-  return final_norm_.forward(x).normed;
+  return final_norm_.forward(run_blocks(blocks_, x, batch, cache)).normed;
 }
 
 }  // namespace inphase

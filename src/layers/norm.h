@@ -34,6 +34,8 @@ class RmsNorm {
     return ops::rms_norm(x, weight_->tracked(), options_);
   }
 
+  ops::SplitNorm split() const { return {weight_->value(), options_}; }
+
  private:
   Parameter* weight_;
   ops::NormOptions options_;

@@ -151,10 +151,7 @@ Tensor Model::head_input(const Tensor& hidden, const ops::Batch& batch) const {
 
 Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {
   const at::NoGradGuard no_grad;
-  Tensor hidden = stage_input(batch);
-  for (const Block& block : blocks_) {
-    hidden = block.forward(hidden, batch, cache);
-  }
+  const Tensor hidden = run_blocks(blocks_, stage_input(batch), batch, cache);
   if (mesh_.pp.is_last()) {
     return head_input(hidden, batch);
   }

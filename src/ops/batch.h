@@ -1,6 +1,6 @@
 #pragma once
 
-#include <functional>
+#include <memory>
 #include <span>
 
 #include "ops/numerics.h"
@@ -42,15 +42,14 @@ struct Routing {
   Tensor balance_grads;
 };
 
+struct DraftUpdates;
+
 /// Makes a decode step take `width` adjacent rows of each sequence: its latest token, guesses at
-/// the next ones, and then any padding. Layers leave their recurrent state as it was, and add a
-/// commit.
+/// the next ones, and then any padding. Layers leave their recurrent state as it was, and add what
+/// each row would do to it.
 struct Drafts {
   int64_t width;
-
-  /// Each takes how many guesses were right, as int64 [sequences], and brings one layer's state to
-  /// where plain steps over the rows that stand would have left it.
-  std::vector<std::function<void(const Tensor& right)>> commits;
+  std::vector<std::shared_ptr<const DraftUpdates>> updates;
 };
 
 struct Shard;

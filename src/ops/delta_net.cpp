@@ -179,4 +179,10 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
   return composed_delta_net(projected, weights, shape, batch, cache);
 }
 
+void commit_drafts([[maybe_unused]] const Drafts& drafts, [[maybe_unused]] const Tensor& right) {
+  if constexpr (kCudaBuilt) {
+    cuda::commit_drafts(drafts, right);
+  }
+}
+
 }  // namespace inphase::ops

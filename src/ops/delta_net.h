@@ -58,6 +58,10 @@ Tensor delta_net_output(const Tensor& mixed, const Tensor& projected,
 /// Stores the last conv inputs of each segment in its slot's window.
 void store_conv_windows(const Tensor& conv_inputs, const Batch& batch, const Tensor& windows);
 
+/// Takes how many guesses were right, as int64 [sequences], and brings each layer's state to where
+/// plain steps over the rows that stand would have left it.
+void commit_drafts(const Drafts& drafts, const Tensor& right);
+
 namespace reference {
 
 /// SiLU of a causal depthwise conv over x [rows, columns]. Each segment's first rows look back on
@@ -70,6 +74,8 @@ Tensor causal_conv(const Tensor& x, const Tensor& weight, const Segments& segmen
 namespace cuda {
 Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
                  const DeltaNetShape& shape, const Batch& batch, const DeltaNetCache& cache);
+
+void commit_drafts(const Drafts& drafts, const Tensor& right);
 
 /// The conv's output, g and beta.
 Tensors conv_and_gates(const Tensor& projected, const Tensor& history,

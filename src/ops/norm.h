@@ -16,6 +16,16 @@ struct NormResult {
   Tensor residual;
 };
 
+/// An RMSNorm that the kernels on either side of it do between them (kernels/split_norm.h).
+struct SplitNorm {
+  Tensor weight;
+  NormOptions options;
+
+  // Left by the kernel that writes the norm's input:
+  Tensor weighted;
+  Tensor squares;
+};
+
 /// RMSNorm of x [rows, width] with a float32 weight [width].
 NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options);
 

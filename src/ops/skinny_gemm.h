@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/norm.h"
 #include "ops/quantised.h"
 
 // The kernels of small decode steps on Hopper: GEMMs of a few rows, and a layer of experts made of
@@ -13,6 +14,9 @@ struct SkinnyOptions {
   Tensor residual;      // is added to the result
   bool swiglu = false;  // of the result, whose width must be a multiple of 16
   bool wide = false;    // the result is float32
+
+  const SplitNorm* finished_norm = nullptr;  // x is its `weighted`
+  SplitNorm* begun_norm = nullptr;           // of the result; not with `swiglu` or `wide`
 
   // LoRA's second GEMM, adapter_x * adapter_weight', is added too. Not to FP8.
   Tensor adapter_x;
@@ -53,7 +57,8 @@ class SkinnyExperts {
 
   /// The weighted sum of each row's experts, plus the residual and the shared expert's result. The
   /// sigmoid of `shared_gate`'s first column weighs that. Any of the three may be undefined.
-  Tensor finish(const Tensor& residual, const Tensor& shared, const Tensor& shared_gate) const;
+  Tensor finish(const Tensor& residual, const Tensor& shared, const Tensor& shared_gate,
+                SplitNorm* begun_norm) const;
 
  private:
   Tensor project(const Tensor& x, const Tensor& weight, bool is_first) const;

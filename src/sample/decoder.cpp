@@ -1,7 +1,5 @@
 #include "sample/decoder.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <bit>
 
 #include "core/device.h"
@@ -131,8 +129,7 @@ Step Decoder::launch(std::vector<Sequence*> sequences, const SamplingOptions& op
     step.routes.copy_(routes, /*non_blocking=*/true);
   }
   if (device.is_cuda()) {
-    step.done.emplace(device.type());
-    step.done->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    step.done = record_event(device);
   }
   return step;
 }

@@ -1,6 +1,7 @@
 #include "sample/draft_checker.h"
 
 #include "kernels/delta_recent.h"
+#include "ops/delta_net.h"
 #include "sample/cached_pass.h"
 
 namespace inphase {
@@ -49,28 +50,29 @@ void DraftChecker::guess(const Buffer& buffer) const {
 }
 
 void DraftChecker::verify(const Buffer& buffer, const RowDistributions& distributions,
-                          bool predicts) const {
-  const Tensor tokens = buffer.tokens();
+                          Pass& pass) const {
   const StepInputs& inputs = buffer.inputs;
-  ops::Drafts drafts = {.width = tokens.size(1)};
-  const ops::Batch batch = {.tokens = tokens.flatten(),
-                            .positions = inputs.positions,
-                            .slots = inputs.slots,
-                            .page_table = inputs.page_table,
-                            .drafts = &drafts};
-  const Tensor hidden = run_model(model_, batch, cache_);
+  pass.batch = {.tokens = buffer.tokens().flatten(),
+                .positions = inputs.positions,
+                .slots = inputs.slots,
+                .page_table = inputs.page_table,
+                .drafts = &pass.drafts};
+  pass.hidden = run_model(model_, pass.batch, cache_);
   Tensor drawn = buffer.results.slice(0, 1).flatten(1);
-  distributions.draw(model_, hidden, inputs.uniforms, drawn);
+  distributions.draw(model_, pass.hidden, inputs.uniforms, drawn);
+}
 
+void DraftChecker::commit(const Buffer& buffer, const Pass& pass, bool predicts) const {
+  const Tensor tokens = buffer.tokens();
+  const Tensor drawn = buffer.results[1];
+  const StepInputs& inputs = buffer.inputs;
   const Tensor is_guess = inputs.positions.view_as(tokens).slice(1, 1) >= 0;
-  const Tensor is_drawn = tokens.slice(1, 1) == buffer.results[1].slice(1, 0, -1);
+  const Tensor is_drawn = tokens.slice(1, 1) == drawn.slice(1, 0, -1);
   const Tensor right = (is_guess & is_drawn).cumprod(1).sum(1);
-  for (const auto& commit : drafts.commits) {
-    commit(right);
-  }
+  ops::commit_drafts(pass.drafts, right);
   if (predicts) {
-    const Tensor first_rows = at::arange(0, tokens.numel(), drafts.width, right.options());
-    feed_mtp_head(model_, cache_, batch, hidden, drawn[0],
+    const Tensor first_rows = at::arange(0, tokens.numel(), pass.drafts.width, right.options());
+    feed_mtp_head(model_, cache_, pass.batch, pass.hidden, drawn.flatten(),
                   {inputs.slots.view_as(tokens).select(1, 0), first_rows + right});
   }
 }
@@ -103,13 +105,20 @@ Tensor DraftChecker::check(const std::vector<Sequence*>& sequences,
   buffer_.narrow(0, 0, staging.size(0)).copy_(staging, /*non_blocking=*/true);
 
   const Buffer buffer(buffer_, count, width, pages_per_sequence_);
-  graphs_.run(count * kMostDraftRows + width, model_, distributions, options, [&] {
+  // Both graphs are captured in the same call, and always run one right after the other.
+  const int64_t key = 2 * (count * kMostDraftRows + width);
+  Pass pass = {.drafts = {.width = width}};
+  graphs_.run(key, model_, distributions, options, [&] {
     if (predicts) {
       guess(buffer);
     }
-    verify(buffer, distributions, predicts);
+    verify(buffer, distributions, pass);
   });
-  return staged.results.copy_(buffer.results);
+  staged.results.copy_(buffer.results, /*non_blocking=*/true);
+  const c10::Event copied = record_event(model_.device());
+  graphs_.run(key + 1, model_, distributions, options, [&] { commit(buffer, pass, predicts); });
+  copied.synchronize();
+  return staged.results;
 }
 
 }  // namespace inphase

@@ -6,9 +6,10 @@
 
 namespace inphase {
 
-/// A speculative step on the decode kernels, as one graph: the MTP head guesses, the model draws a
-/// token for each row, and the rows that stand enter the cache. So nothing is rolled back, and
-/// plain steps can follow or precede it.
+/// A speculative step on the decode kernels, as two graphs. In the first the MTP head guesses,
+/// and the model draws a token for each row. In the second the rows that stand enter the cache,
+/// while the host plans the next step. So nothing is rolled back, and plain steps can follow or
+/// precede it.
 class DraftChecker {
  public:
   DraftChecker(const Model& model, Cache& cache, const DraftVocabulary& vocabulary,
@@ -34,8 +35,16 @@ class DraftChecker {
     Tensor results;
   };
 
+  /// What the first graph leaves for the second.
+  struct Pass {
+    ops::Drafts drafts;
+    ops::Batch batch;
+    Tensor hidden;
+  };
+
   void guess(const Buffer& buffer) const;
-  void verify(const Buffer& buffer, const RowDistributions& distributions, bool predicts) const;
+  void verify(const Buffer& buffer, const RowDistributions& distributions, Pass& pass) const;
+  void commit(const Buffer& buffer, const Pass& pass, bool predicts) const;
 
   const Model& model_;
   const Cache& cache_;

@@ -1,5 +1,7 @@
 #include "sample/kernel_step.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -51,6 +53,12 @@ void StepGraphs::run([[maybe_unused]] int64_t key, const Model& model,
     }
     graphs_->run(key, work);
   }
+}
+
+c10::Event record_event(at::Device device) {
+  c10::Event event(device.type());
+  event.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return event;
 }
 
 }  // namespace inphase

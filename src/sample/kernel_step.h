@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include "ops/graphs.h"
 #include "sample/draw.h"
 
@@ -38,5 +40,8 @@ class StepGraphs {
   std::unique_ptr<ops::Graphs> graphs_;
   std::tuple<ops::Distribution, bool, Speculation::Method> built_in_;  // the second: `keep_routes`
 };
+
+/// Marks what has been queued on a GPU so far.
+c10::Event record_event(at::Device device);
 
 }  // namespace inphase

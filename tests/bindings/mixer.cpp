@@ -45,9 +45,7 @@ Tensor run_draft(const Mixer& mixer, const Tensor& rows, int32_t position, int32
                                       .slots = upload(Tokens(input.size(0), kSlot), device),
                                       .page_table = pages.repeat({input.size(0), 1}),
                                       .drafts = &drafts});
-  for (const auto& commit : drafts.commits) {
-    commit(upload(std::vector<int64_t>{right, 0}, device));
-  }
+  ops::commit_drafts(drafts, upload(std::vector<int64_t>{right, 0}, device));
   return output.narrow(0, 0, 1 + right);
 }
 

@@ -9,17 +9,35 @@ namespace {
 using namespace pybind11::literals;
 using OptionalTensor = std::optional<Tensor>;
 
+/// A norm's weight less one, and the weight of a SwiGLU GEMM that follows the norm.
+using NextBranch = std::optional<std::pair<Tensor, Tensor>>;
+
+/// The result of `first`, or with `next`, that of the next branch's GEMM after a split norm.
+template <typename First>
+Tensor up_to(const NextBranch& next, First first) {
+  if (!next) {
+    return first(nullptr);
+  }
+  ops::SplitNorm norm = {next->first, {.eps = 1e-6F, .weight_offset = 1}};
+  first(&norm);
+  return ops::cuda::skinny_gemm(norm.weighted, {next->second},
+                                {.swiglu = true, .finished_norm = &norm});
+}
+
 [[maybe_unused]] Tensor skinny_gemm(const Tensor& x, const Tensor& weight,
                                     const OptionalTensor& residual, bool swiglu, bool wide,
                                     bool fp8,
-                                    const std::optional<std::pair<Tensor, Tensor>>& adapter) {
+                                    const std::optional<std::pair<Tensor, Tensor>>& adapter,
+                                    const NextBranch& next) {
   using Format = ops::Quantisation::Format;
   ops::QuantisedWeight quantised = {
       {.format = fp8 ? Format::kFp8 : Format::kNone, .emulated = false}, weight};
   quantised.refresh();
-  const auto [low, up] = adapter.value_or(std::pair<Tensor, Tensor>());
-  return ops::cuda::skinny_gemm(x, quantised.rounded,
-                                {residual.value_or(Tensor()), swiglu, wide, low, up});
+  return up_to(next, [&](ops::SplitNorm* norm) {
+    const auto [low, up] = adapter.value_or(std::pair<Tensor, Tensor>());
+    return ops::cuda::skinny_gemm(
+        x, quantised.rounded, {residual.value_or(Tensor()), swiglu, wide, nullptr, norm, low, up});
+  });
 }
 
 [[maybe_unused]] Tensors route_top_k(const Tensor& logits, int64_t per_token, bool normalise,
@@ -33,11 +51,13 @@ using OptionalTensor = std::optional<Tensor>;
                                        const Tensor& weights, const Tensor& gate_up,
                                        const Tensor& down, const OptionalTensor& residual,
                                        const OptionalTensor& shared,
-                                       const OptionalTensor& shared_gate) {
+                                       const OptionalTensor& shared_gate, const NextBranch& next) {
   const ops::cuda::SkinnyExperts experts(x, {choices, weights},
                                          {gate_up.flatten(0, 1), down.flatten(0, 1), down.size(0)});
-  return experts.finish(residual.value_or(Tensor()), shared.value_or(Tensor()),
-                        shared_gate.value_or(Tensor()));
+  return up_to(next, [&](ops::SplitNorm* norm) {
+    return experts.finish(residual.value_or(Tensor()), shared.value_or(Tensor()),
+                          shared_gate.value_or(Tensor()), norm);
+  });
 }
 
 }  // namespace
@@ -46,7 +66,7 @@ void bind_skinny_testing([[maybe_unused]] py::module_& testing) {
   if constexpr (kCudaBuilt) {
     testing.def("skinny_gemm", skinny_gemm, "x"_a, "weight"_a, "residual"_a = py::none(),
                 "swiglu"_a = false, "wide"_a = false, "fp8"_a = false, "adapter"_a = py::none(),
-                WithoutGil());
+                "next"_a = py::none(), WithoutGil());
     testing.def("route_top_k", route_top_k, WithoutGil());
     testing.def("skinny_experts", skinny_experts, WithoutGil());
   }

@@ -83,7 +83,8 @@ void train_branch(Policy& policy, size_t block, const Tensor& x, const Tensor& d
   const Tokens tokens(x.size(0));
   const ops::Batch batch = model.make_batch({{.tokens = tokens}});
   const at::AutoGradMode grad_mode(true);
-  run_backward(model.blocks().at(block).branch().forward(as_leaf(x), {}, batch, nullptr), d_out);
+  BranchEnds ends(as_leaf(x));
+  run_backward(model.blocks().at(block).branch().forward(ends, batch, nullptr), d_out);
 }
 
 }  // namespace

@@ -83,6 +83,34 @@ def test_fp8_rounds_as_training_does(shape):
     assert float64.relative_error(gated, swiglu(exact)) < 0.005
 
 
+def next_branch(width, outputs):
+    return torch.randn(width, device="cuda") / 2, randn(outputs, width) / width**0.5
+
+
+def after_norm(hidden, gain, weight):
+    hidden = hidden.double()
+    normed = hidden * (hidden.square().mean(1, keepdim=True) + 1e-6).rsqrt() * (1 + gain.double())
+    return swiglu(normed @ weight.double().T)
+
+
+@pytest.mark.parametrize("outputs", [272, 18_432])
+@pytest.mark.parametrize("shape", [*SHAPES[1:5], (136, 72)], ids=str)
+def test_a_norm_is_split_between_two_gemms(shape, outputs):
+    weight, following = randn(*shape) / shape[1] ** 0.5, next_branch(shape[0], outputs)
+    for rows in ROWS:
+        # Each row has another size, and the first is so small that epsilon counts.
+        sizes = torch.logspace(-3, 3, rows, device="cuda").bfloat16()[:, None]
+        x, residual = randn(rows, shape[1]) * sizes, randn(rows, shape[0]) * sizes
+        hidden = testing.skinny_gemm(x, weight, residual=residual)
+        split = testing.skinny_gemm(x, weight, residual=residual, next=following)
+        normed = testing.rms_norm(hidden, following[0], 1e-6, 1)[0]
+        whole = testing.skinny_gemm(normed, following[1], swiglu=True)
+        exact = after_norm(hidden, *following)
+        assert worst_row(split, exact) < 0.012
+        if outputs > 1000:  # enough values for the errors to settle
+            assert worst_row(split, exact) < 1.2 * worst_row(whole, exact)
+
+
 @pytest.mark.parametrize("normalise", [False, True])
 @pytest.mark.parametrize(
     ("experts", "per_token"), [(4, 4), (61, 3), (256, 8), (1024, 10), (96, 32)]
@@ -116,7 +144,11 @@ def test_experts_of_a_few_rows(shape, rows):
     outputs = torch.einsum("rei,ehi->reh", inner, down.double())
     routed = (outputs.take_along_dim(choices[..., None], 1) * weights[..., None]).sum(1)
     layer = x, choices, weights, gate_up, down
-    assert float64.relative_error(testing.skinny_experts(*layer, None, None, None), routed) < 0.006
+    alone = testing.skinny_experts(*layer, None, None, None, None)
+    assert float64.relative_error(alone, routed) < 0.006
     exact = routed + residual + shared.double() * gate[:, :1].double().sigmoid()
-    whole = testing.skinny_experts(*layer, residual, shared, gate)
+    whole = testing.skinny_experts(*layer, residual, shared, gate, None)
     assert float64.relative_error(whole, exact) < 0.006
+    following = next_branch(hidden, 1024)
+    split = testing.skinny_experts(*layer, residual, shared, gate, following)
+    assert worst_row(split, after_norm(whole, *following)) < 0.012

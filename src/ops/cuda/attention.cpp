@@ -44,11 +44,10 @@ Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
       output(cache.keys),
       output(cache.values),
       {pointer<int32_t>(batch.page_table), batch.page_table.size(1)}};
-  const Tensor q = empty(projected, {rows, shape.query_heads * shape.width});
-  kernels::rope_into_cache(rope, output(q), pages, stream());
-
-  Tensor result = at::empty_like(q);
+  Tensor result = empty(projected, {rows, shape.query_heads * shape.width});
   if (batch.numerics == Numerics::kExact) {
+    const Tensor q = at::empty_like(result);
+    kernels::rope_into_cache(rope, output(q), pages, stream());
     const kernels::CachedAttention op = {rope.heads, input(q), pages, rope.positions,
                                          output(result)};
     kernels::exact_attention(op, stream());
@@ -56,11 +55,11 @@ Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
   }
   const int splits =
       kernels::paged_attention_splits(rope.heads, narrow_int(batch.page_table.size(1)));
-  const Tensor outputs = empty(q, {rows, shape.query_heads, splits, shape.width}, at::kFloat);
-  const Tensor scales = empty(q, {rows, shape.query_heads, splits, 2}, at::kFloat);
-  kernels::paged_attention(
-      {rope.heads, input(q), pages, rope.positions, splits, pointer(outputs), pointer(scales)},
-      output(result), stream());
+  const Tensor outputs = empty(result, {rows, shape.query_heads, splits, shape.width}, at::kFloat);
+  const Tensor scales = empty(result, {rows, shape.query_heads, splits, 2}, at::kFloat);
+  const int draft_width = batch.drafts != nullptr ? narrow_int(batch.drafts->width) : 1;
+  kernels::paged_attention({rope, pages, draft_width, splits, pointer(outputs), pointer(scales)},
+                           output(result), stream());
   return result;
 }
 

@@ -7,6 +7,15 @@
 #include "ops/cuda/views.h"
 #include "ops/rows.h"
 
+namespace inphase::ops {
+
+struct DraftUpdates {
+  kernels::DeltaDraft op;
+  Tensors pointed_into;
+};
+
+}  // namespace inphase::ops
+
 namespace inphase::ops::cuda {
 namespace {
 
@@ -26,9 +35,7 @@ void draft_step(const kernels::DeltaStep& step, const Tensor& projected, const B
                                   static_cast<kernels::DraftUpdate*>(updates.data_ptr())};
   kernels::delta_draft(op, output(result), stream());
   const Tensors pointed_into = {projected, updates, batch.slots, batch.positions};
-  drafts.commits.emplace_back([op, pointed_into](const Tensor& right) {
-    kernels::commit_delta_draft(op, pointer<int64_t>(right), stream());
-  });
+  drafts.updates.push_back(std::make_shared<DraftUpdates>(DraftUpdates{op, pointed_into}));
 }
 
 Tensor decode_step(const Tensor& projected, const DeltaNetWeights& weights,
@@ -187,6 +194,12 @@ Tensor delta_net(const Tensor& projected, const DeltaNetWeights& weights,
     });
   }
   return result;
+}
+
+void commit_drafts(const Drafts& drafts, const Tensor& right) {
+  std::vector<kernels::DeltaDraft> layers(drafts.updates.size());
+  std::ranges::transform(drafts.updates, layers.begin(), &DraftUpdates::op);
+  kernels::commit_delta_drafts(layers, pointer<int64_t>(right), stream());
 }
 
 }  // namespace inphase::ops::cuda

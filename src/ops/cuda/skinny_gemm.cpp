@@ -30,6 +30,25 @@ kernels::Rows<const float> scales_of(const Rounded& matrix) {
   return {pointer(matrix.scales), matrix.scales.defined() ? matrix.scales.stride(0) : 0};
 }
 
+/// Makes room for what the kernel that writes `out` leaves of a norm.
+kernels::NormStart begin_norm(SplitNorm& norm, const Tensor& out, int parts) {
+  norm.weighted = at::empty_like(out);
+  norm.squares =
+      empty(out, {parts, kernels::skinny_padded_rows(narrow_int(out.size(0)))}, at::kFloat);
+  return {pointer(norm.weight),
+          norm.options.weight_offset,
+          output(norm.weighted),
+          {pointer(norm.squares), norm.squares.stride(0)}};
+}
+
+kernels::NormFinish finish_norm(const SplitNorm* norm) {
+  if (norm == nullptr) {
+    return {};
+  }
+  return {pointer(norm->squares), narrow_int(norm->squares.size(0)),
+          1.0F / static_cast<float>(norm->weight.size(0)), norm->options.eps};
+}
+
 }  // namespace
 
 bool is_skinny(const Tensor& x, const Tensor& weight) {
@@ -47,6 +66,7 @@ Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& 
       .weight_rows = narrow_int(weight.values.size(0)),
       .scales = {scales_of(left), scales_of(weight)},
       .in_order = options.numerics == Numerics::kExact,
+      .norm_of_x = finish_norm(options.finished_norm),
       .swiglu = options.swiglu,
       .residual = input(options.residual),
   };
@@ -54,6 +74,9 @@ Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& 
     op.wide_out = {pointer(out), out.stride(0)};
   } else {
     op.out = output(out);
+  }
+  if (options.begun_norm != nullptr) {
+    op.norm_of_out = begin_norm(*options.begun_norm, out, kernels::skinny_norm_parts(op));
   }
   kernels::skinny_gemm(op, stream());
   return out;
@@ -105,9 +128,13 @@ Tensor SkinnyExperts::project(const Tensor& x, const Tensor& weight, bool is_fir
 }
 
 Tensor SkinnyExperts::finish(const Tensor& residual, const Tensor& shared,
-                             const Tensor& shared_gate) const {
+                             const Tensor& shared_gate, SplitNorm* begun_norm) const {
   const Tensor copies = project(inner_, weights_.down, /*is_first=*/false);
   Tensor sums = empty(copies, {routes_.choices.size(0), copies.size(1)});
+  const int width = narrow_int(sums.size(1));
+  const kernels::NormStart norm =
+      begun_norm != nullptr ? begin_norm(*begun_norm, sums, kernels::expert_sum_norm_parts(width))
+                            : kernels::NormStart{};
   kernels::sum_experts({.copies = input(copies),
                         .weights = pointer(routes_.weights),
                         .residual = input(residual),
@@ -115,7 +142,8 @@ Tensor SkinnyExperts::finish(const Tensor& residual, const Tensor& shared,
                         .shared_gate = input(shared_gate),
                         .rows = narrow_int(sums.size(0)),
                         .per_token = narrow_int(routes_.choices.size(1)),
-                        .width = narrow_int(sums.size(1))},
+                        .width = width,
+                        .norm = norm},
                        output(sums), stream());
   return sums;
 }
