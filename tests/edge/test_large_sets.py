@@ -16,7 +16,7 @@ from edge_support import (
 )
 from inphase import InputError
 from inphase.data import dataset as data
-from inphase.data import packed_rows
+from inphase.data import large_sets
 from inphase.files import read_records
 from inphase.hf.template import ChatTemplate
 from inphase.rewards.graders import label_rule
@@ -30,7 +30,7 @@ TWICE = (
 @pytest.fixture(autouse=True)
 def few_rows_are_many(monkeypatch):
     monkeypatch.setattr(data, "MOST_ENCODED_AT_ONCE", 3)
-    monkeypatch.setattr(packed_rows, "CHUNK_ROWS", 20)
+    monkeypatch.setattr(large_sets, "CHUNK_ROWS", 20)
     monkeypatch.setattr(data, "fork_count", lambda: 2)
 
 

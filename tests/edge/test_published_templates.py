@@ -9,7 +9,7 @@ import pytest
 from edge_support import assistant, make_encoder, user, write_model_files
 from inphase import InputError
 from inphase.data.dialect import Dialect
-from inphase.data.rounds import split_chat, thinking_rounds
+from inphase.data.thoughts import split_chat, thinking_rounds
 from inphase.data.turn_spans import TargetWriter
 from inphase.data.turn_weights import is_trained
 from inphase.files import Record

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
 from inphase.cli import commands
-from inphase.cli.flag_actions import Once, Overrides
 from inphase.cli.planning import plan
 from inphase.cli.verification import Mismatch, verify
 from inphase.config.options import (
@@ -22,22 +21,26 @@ from inphase.config.options import (
     ReportOptions,
     VerifyOptions,
 )
-from inphase.config.recipe import TrainCommandOptions
-from inphase.config.schema import REQUIRED, Option, flag, options_of, parse_values
+from inphase.config.recipe import TrainCommandOptions, train_options
+from inphase.config.schema import REQUIRED, Option, flag, options_of, parse_values, with_defaults
 from inphase.config.serve_options import ServeOptions
 from inphase.runs.report import report
 from inphase.runtime import startup
-from inphase.runtime.messages import say, suggestion
+from inphase.runtime.messages import brief, say, suggestion
 from inphase.slime.translation import split_flags, translate
+from inphase.training.job import run_job
 
-_ROWS = ("data", "eval_data", "prompt")
+_SEVERAL_SETS = {
+    "data": "to read several files, give their folder or a glob such as 'sets/*.jsonl'",
+    "eval_data": "--eval-sets takes several sets",
+}
 
 
 @dataclass(frozen=True)
 class Command:
     summary: str
     options: type
-    run: Callable[..., None]  # takes the parsed options, and each positional by its name
+    run: Callable[..., object]  # takes an instance of `options`, and each positional by its name
     positionals: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -45,7 +48,7 @@ COMMANDS = {
     "train": Command(
         "Train a model, or resume a run.",
         TrainCommandOptions,
-        commands.train,
+        run_job,
         {"recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}},
     ),
     "eval": Command(
@@ -106,6 +109,26 @@ class _Parser(argparse.ArgumentParser):
         return self.parse_args(argv)
 
 
+class _Repeatable(argparse.Action):
+    """A later value overrides, as scripts expect, unless it may be meant to add to the earlier one.
+
+    argparse would drop the earlier value silently. `const` is the flag's Option.
+    """
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: Any = None) -> None:
+        option, earlier = self.const, getattr(namespace, self.dest)
+        setattr(namespace, self.dest, value)
+        if earlier in (None, value):
+            return
+        twice = f"{option.flag} is given twice"
+        # Only these values are quoted: others may be keys, or URLs that hold one.
+        if remedy := _SEVERAL_SETS.get(option.name):
+            raise InputError(f"{twice}, as {brief(earlier)} and as {brief(value)}; {remedy}")
+        if option.kind in ("function", "integers", "names", "mapping") or option.name == "prompt":
+            raise InputError(f"{twice}; give it once")
+        say(f"{twice}, and the last value counts")
+
+
 def _dispatch(argv: list[str]) -> None:
     top = _Parser(prog="inphase", description="Post-train language models with RL and SFT.")
     subparsers = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -138,7 +161,10 @@ def _dispatch(argv: list[str]) -> None:
         parsed = translate(of_slime, values, has_recipe=positionals["recipe"] is not None)
     else:
         parsed = parse_values(command.options, values, spell=flag)
-    command.run(parsed, **positionals)
+    if name == "train":
+        command.run(train_options(positionals["recipe"], parsed))
+    else:
+        command.run(with_defaults(command.options, parsed), **positionals)
 
 
 def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
@@ -161,6 +187,4 @@ def _flag_details(option: Option) -> dict[str, Any]:
     text = f"{option.help} ({default})".replace("%", "%%")
     if option.kind == "switch":
         return {"action": argparse.BooleanOptionalAction, "help": text}
-    # A later value overrides, as scripts expect, unless it may be meant to add to the earlier one.
-    may_add = option.kind in ("function", "integers", "names", "mapping") or option.name in _ROWS
-    return {"action": Once if may_add else Overrides, "metavar": option.placeholder, "help": text}
+    return {"action": _Repeatable, "const": option, "metavar": option.placeholder, "help": text}

@@ -2,18 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from inphase import _engine
 from inphase._engine import DamagedCheckpoint, InputError
 from inphase.config.options import EvalOptions, ExportOptions, GenerateOptions
-from inphase.config.recipe import train_options
-from inphase.config.schema import with_defaults
+from inphase.config.serve_options import ServeOptions
 from inphase.data.dataset import prompt_set
-from inphase.data.encoder import Encoder
-from inphase.data.turn_ending import stopping_where_taught
+from inphase.data.encoder import Encoder, stopping_where_taught
 from inphase.files import Record, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import MARKER, ModelSource
@@ -25,15 +22,9 @@ from inphase.runtime.messages import say, show
 from inphase.runtime.shell import interruptible_system
 from inphase.runtime.stopping import StopRequest
 from inphase.training.evaluation import Evaluation
-from inphase.training.job import run_job
 
 
-def train(given: Mapping[str, Any], recipe: str | None) -> None:
-    run_job(train_options(recipe, given))
-
-
-def evaluate(given: Mapping[str, Any]) -> None:
-    options = with_defaults(EvalOptions, given)
+def evaluate(options: EvalOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     with interruptible_system():
         evaluation = Evaluation(options, source)
@@ -43,8 +34,7 @@ def evaluate(given: Mapping[str, Any]) -> None:
     print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
 
 
-def generate(given: Mapping[str, Any]) -> None:
-    options = with_defaults(GenerateOptions, given)
+def generate(options: GenerateOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     records: Iterable[Record] = [Record("--prompt", {options.prompt_key: options.prompt})]
     if options.data is not None:
@@ -68,14 +58,13 @@ def generate(given: Mapping[str, Any]) -> None:
         show(response if options.data is None else json.dumps(result, default=repr))
 
 
-def serve(given: Mapping[str, Any]) -> None:
+def serve(options: ServeOptions) -> None:
     from inphase.serving import server  # aiohttp is slow to import
 
-    server.serve(given)
+    server.serve(options)
 
 
-def export(given: Mapping[str, Any], run: str) -> None:
-    options = with_defaults(ExportOptions, given)
+def export(options: ExportOptions, run: str) -> None:
     out = Path(options.out)
     if out.exists() and not (out.is_dir() and not os.listdir(out)):
         raise InputError(f"--out {out} already exists; choose a new folder")

@@ -2,15 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import PlanOptions
-from inphase.config.schema import with_defaults
 from inphase.distributed.layouts import Layout, divisors, factorings
 from inphase.hf.source import ModelSource
 from inphase.runtime.messages import count, say, table
@@ -33,12 +31,11 @@ class Candidate:
 
     @property
     def idle_share(self) -> float:
-        """Of a pipeline, while it fills and drains."""
+        """The pipeline bubble: the share of a step that is spent filling and draining."""
         return (self.layout.pp - 1) / (self.microbatches + self.layout.pp - 1)
 
 
-def plan(given: Mapping[str, Any]) -> None:
-    options = with_defaults(PlanOptions, given)
+def plan(options: PlanOptions) -> None:
     source = ModelSource(options.model, random_weights=True)
     room = options.gpu_gib * _GIB * _USABLE_SHARE
     candidates = list(_candidates(source.folder, source.info.experts, room, options))
@@ -55,7 +52,7 @@ def plan(given: Mapping[str, Any]) -> None:
     def cost(each: Candidate) -> tuple[bool, bool, int]:
         return each.idle_share > 0.1, each.recomputes, each.sent_bytes
 
-    rows = [("layout", "dp", "state", "peak", "all recomputed", "sent a step", "pipeline idle")]
+    rows = [["layout", "dp", "state", "peak", "all recomputed", "sent a step", "pipeline idle"]]
     rows += [_describe(each) for each in sorted(fitting, key=cost)[: options.top or None]]
     say(f"{len(fitting)} of {count(len(candidates), 'layout')} fit; sizes are in GiB for each rank")
     print(table(rows))
@@ -89,22 +86,8 @@ def _candidates(
                 yield Candidate(layout, microbatches, predicted, predicted.peak_bytes > room)
 
 
-def _describe(each: Candidate) -> tuple[str, str, str, str, str, str, str]:
-    state, peak, least, sent = (
-        f"{size / _GIB:.1f}"
-        for size in (
-            each.plan.state_bytes,
-            each.plan.peak_bytes,
-            each.plan.least_peak_bytes,
-            each.sent_bytes,
-        )
-    )
-    return (
-        each.layout.flags,
-        str(each.layout.dp),
-        state,
-        peak,
-        least,
-        sent,
-        f"{each.idle_share:.0%}",
-    )
+def _describe(each: Candidate) -> list[str]:
+    plan = each.plan
+    sizes = plan.state_bytes, plan.peak_bytes, plan.least_peak_bytes, each.sent_bytes
+    in_gib = (f"{size / _GIB:.1f}" for size in sizes)
+    return [each.layout.flags, str(each.layout.dp), *in_gib, f"{each.idle_share:.0%}"]

@@ -8,7 +8,7 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.cli.shrinking import shrink
 from inphase.config.options import LayoutOptions, VerifyOptions
-from inphase.config.schema import options_of, with_defaults
+from inphase.config.schema import options_of
 from inphase.distributed.layouts import Layout
 from inphase.distributed.ranks import rank_count
 from inphase.files import read_json_object
@@ -63,8 +63,7 @@ class Difference:
     ratio: float  # of the norms, the layout's over one device's
 
 
-def verify(given: Mapping[str, Any]) -> None:
-    options = with_defaults(VerifyOptions, given)
+def verify(options: VerifyOptions) -> None:
     if rank_count() > 1:
         raise InputError("inphase verify starts the ranks itself; run it without torchrun")
     _engine.check_device(options.device)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,15 +50,6 @@ def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainCommandO
     return with_defaults(TrainCommandOptions, values)
 
 
-def read_recipe(path: str) -> dict[str, Any]:
-    return _read_yaml(path, _read_options)
-
-
-def read_yaml_object(path: str) -> dict[str, Any]:
-    """Any other YAML file of settings, under a recipe's limits."""
-    return _read_yaml(path, _read_settings)
-
-
 class _Loader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         """PyYAML lets Python's own errors through for a scalar such as the date 2026-13-01."""
@@ -74,12 +66,48 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _read_yaml(path: str, read: Callable[[str, yaml.SafeLoader], dict[str, Any]]) -> dict[str, Any]:
+def read_yaml_object(path: str) -> dict[str, Any]:
+    """Any other YAML file of settings, under a recipe's limits."""
+    with _parsed_yaml(path, "name") as (loader, root):
+        return {str(key): value for key, value in loader.construct_document(root).items()}
+
+
+def read_recipe(path: str) -> dict[str, Any]:
+    known = options_of(TrainCommandOptions)
+    lines: dict[str, int] = {}
+    values: dict[str, Any] = {}
+    with _parsed_yaml(path, "option") as (loader, root):
+        for key, node in root.value:
+            line = key.start_mark.line + 1
+            name = str(key.value).strip().lstrip("-").replace("-", "_")
+            if name not in known:
+                hint = suggestion(name, known)
+                raise InputError(f"{path}:{line}: unknown option {key.value}{hint}")
+            if name in lines:
+                raise InputError(f"{path}:{line}: {name} is already set on line {lines[name]}")
+            lines[name] = line
+            if node.tag == "tag:yaml.org,2002:null":
+                continue
+            # Scalars are parsed as flags are. YAML would read 1e-6 as text, and 010 as 8.
+            is_scalar = isinstance(node, yaml.ScalarNode)
+            raw = node.value if is_scalar else loader.construct_object(node, deep=True)
+            value = known[name].parse(raw, f"{path}:{line}: {name}")
+            values[name] = _beside_recipe(known[name], value, os.path.dirname(path))
+    return values
+
+
+@contextmanager
+def _parsed_yaml(path: str, noun: str) -> Iterator[tuple[_Loader, yaml.MappingNode]]:
+    """The file's root node. PyYAML's errors within the block are given the file and line."""
     text = read_text(path, MAX_RECIPE_LENGTH)
     # YAML takes a no-break space, as in text copied from a web page, for part of a word.
     text = _OPTION_KEY.sub(lambda found: found[0].replace("\xa0", " "), text)
     try:
-        return read(path, _Loader(text))
+        loader = _Loader(text)
+        if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
+            raise InputError(f"{path} must be made of lines of the form `{noun}: value`")
+        _check_expansion(path, root)
+        yield loader, root
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -87,40 +115,6 @@ def _read_yaml(path: str, read: Callable[[str, yaml.SafeLoader], dict[str, Any]]
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{path}: the YAML is {TOO_DEEP}") from None
-
-
-def _read_settings(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
-    root = loader.get_single_node()
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must be made of lines of the form `name: value`")
-    _check_expansion(path, root)
-    return {str(key): value for key, value in loader.construct_document(root).items()}
-
-
-def _read_options(path: str, loader: yaml.SafeLoader) -> dict[str, Any]:
-    root = loader.get_single_node()
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path}: a recipe is made of lines of the form `option: value`")
-    _check_expansion(path, root)
-    known = options_of(TrainCommandOptions)
-    lines: dict[str, int] = {}
-    values: dict[str, Any] = {}
-    for key, node in root.value:
-        line = key.start_mark.line + 1
-        name = str(key.value).strip().lstrip("-").replace("-", "_")
-        if name not in known:
-            raise InputError(f"{path}:{line}: unknown option {key.value}{suggestion(name, known)}")
-        if name in lines:
-            raise InputError(f"{path}:{line}: {name} is already set on line {lines[name]}")
-        lines[name] = line
-        if node.tag == "tag:yaml.org,2002:null":
-            continue
-        # Scalars are read as flags are. YAML's own rules make text of 1e-6, and 8 of 010.
-        is_scalar = isinstance(node, yaml.ScalarNode)
-        raw = node.value if is_scalar else loader.construct_object(node, deep=True)
-        value = known[name].parse(raw, f"{path}:{line}: {name}")
-        values[name] = _beside_recipe(known[name], value, os.path.dirname(path))
-    return values
 
 
 def _check_expansion(path: str, root: yaml.Node) -> None:

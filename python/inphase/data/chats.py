@@ -5,7 +5,6 @@ from typing import Any
 
 from inphase.data import fields
 from inphase.data.message_parts import Parts, content_text, function_calls, sorted_parts, tool_call
-from inphase.data.turn_items import ITEM_TYPES, as_message, with_thoughts_joined
 from inphase.data.turn_weights import Needs, Ranges, settle_weights, weight_of
 from inphase.files import Record, unwrapped
 from inphase.files.field_names import MEDIA
@@ -24,6 +23,7 @@ _OTHER_ROLES = {
 }
 _KEYS = {"from": "role", "value": "content", "role": "role", "content": "content"}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
 
 
 def messages(record: Record, field: str, value: Any = None) -> list[Message]:
@@ -38,13 +38,13 @@ def messages(record: Record, field: str, value: Any = None) -> list[Message]:
         except Needs as fault:
             needs, got = fault.args
             raise record.error(field, f"message {number} needs {needs}, got {brief(got)}") from None
-    return with_thoughts_joined(chat)
+    return _with_thoughts_joined(chat)
 
 
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and (
         any(key.strip().lower() in ("role", "from") for key in value)
-        or value.get("type") in ITEM_TYPES
+        or value.get("type") in _ITEM_TYPES
     )
 
 
@@ -107,7 +107,7 @@ def _append(chat: list[Message], item: object) -> None:
     if len(given) == 2 and given.get("role") in _ROLES and isinstance(given.get("content"), str):
         chat.append(given.copy())
         return
-    message = as_message(_respelt(given))
+    message = _as_message(_respelt(given))
     if "role" not in message and (turns := _rounds(message)):
         for turn in turns:
             _append(chat, turn)
@@ -210,3 +210,43 @@ def _add_calls(turn: Message, calling: Message) -> None:
 
 def _is_pair_of_texts(pair: object) -> bool:
     return isinstance(pair, list) and [type(text) for text in pair] == [str, str]
+
+
+def _as_message(item: Message) -> Message:
+    """OpenAI's Responses and Harmony make items of reasoning and calls. Others pass unchanged."""
+    kind = None if "role" in item else item.get("type")
+    if kind == "function_call":
+        call = {"name": item.get("name"), "arguments": item.get("arguments")}
+        return {"role": "tool_call", "content": {"id": item.get("call_id"), "function": call}}
+    if kind == "function_call_output":
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+    if kind == "reasoning":
+        thought: Any = item.get("content") or item.get("summary") or ""
+        item = {"role": "assistant", "channel": "analysis", "content": thought}
+    if item.get("role") == "assistant" and item.get("channel") == "analysis":
+        return item | {"content": "", "reasoning_content": item.get("content", "")}
+    return item
+
+
+def _with_thoughts_joined(chat: list[Message]) -> list[Message]:
+    """Reasoning that stands alone belongs to the reply after it."""
+    joined: list[Message] = []
+    for message in chat:
+        last = joined[-1] if joined else {}
+        is_alone = last.get("channel") == "analysis" and "tool_calls" not in last
+        if is_alone and last["role"] == message["role"] == "assistant":
+            joined[-1] = _thinking_first(last, message)
+        else:
+            joined.append(message)
+    return joined
+
+
+def _thinking_first(thought: Message, reply: Message) -> Message:
+    first, rest = (each.get("reasoning_content", "") for each in (thought, reply))
+    first += "\n" * bool(first and rest)
+    turn = reply | {"reasoning_content": first + rest}
+    own, later = (each.get("reasoning_weights", []) for each in (thought, reply))
+    if own or later or weight_of(thought) != weight_of(reply):
+        shifted = [(start + len(first), end + len(first), factor) for start, end, factor in later]
+        turn["reasoning_weights"] = (own or [(0, len(first), weight_of(thought))]) + shifted
+    return turn

@@ -42,7 +42,7 @@ class Content:
     stored: Record  # as the file has it
     record: Record  # with its fields under their usual names
     form: Form
-    imitates: bool
+    imitates: bool  # it is a row for SFT
     label: Any
     given: str | list[Message] = ""  # the prompt, or a whole chat to imitate
     tools: Tools = None
@@ -53,7 +53,7 @@ class Content:
     segments: list[tuple[str, float]] | None = None  # texts for no template, with their weights
     ids: list[int] | None = None  # in place of all text
     weights: list[float] | None = None  # of each id's loss
-    weight: float = 1  # of the whole row's
+    weight: float = 1  # of the whole row's loss
 
 
 class ContentReader:

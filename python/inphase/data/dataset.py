@@ -11,12 +11,11 @@ from typing import Any
 from inphase._engine import InputError, Row
 from inphase.data import fields
 from inphase.data.content import Content, label_field
-from inphase.data.dataset_stats import DatasetStats, Page
+from inphase.data.dataset_stats import ChunkStats, DatasetStats
 from inphase.data.encoder import Encoder, FarTooLong
 from inphase.data.fields import LabelRule
 from inphase.data.forks import fork_count, map_on_forks
-from inphase.data.lengths import LengthBounds
-from inphase.data.packed_rows import EncodedOnDemand, packed_chunks, unpacked
+from inphase.data.large_sets import EncodedOnDemand, LengthBounds, packed_chunks, unpacked
 from inphase.data.row_formats import VERL
 from inphase.data.token_rows import unpacked_sequences
 from inphase.files import Record
@@ -75,17 +74,8 @@ def prompt_set(
 def target_set(
     name: str, records: Iterable[Record], encoder: Encoder, on_demand: bool = False
 ) -> Dataset:
-    """Rows to be imitated."""
+    """Rows for SFT."""
     return _Targets(name, encoder).collect(records, on_demand)
-
-
-@dataclass(frozen=True)
-class _Findings:
-    """What the check of a chunk of a large set sends back from its fork."""
-
-    page: Page
-    uses_template: bool
-    part_counts: dict[int, int]  # by index, of the rows that are learnt in several parts
 
 
 class _Task(ABC):
@@ -111,15 +101,15 @@ class _Task(ABC):
 
     def _encode_all(self, records: Iterable[Record]) -> Sequence[Example]:
         examples = []
-        page = Page(self._longest)
+        stats = ChunkStats(self._longest)
         contents = (part for record in records for part in self._read(record))
         for index, content in enumerate(contents):
             example = self._example(content)
-            if page.admit(index, content, example.length):
-                self._note(content, example.length, page)
+            if stats.admit(index, content, example.length):
+                self._note(content, example.length, stats)
                 examples.append(example)
-        page.close()
-        self._stats.add(page)
+        stats.close()
+        self._stats.add(stats)
         return examples
 
     def _defer(self, records: Iterable[Record]) -> Sequence[Example]:
@@ -127,44 +117,44 @@ class _Task(ABC):
         rows: list[bytes] = []
         parts: dict[int, int] = {}
 
-        def keep(chunk: list[bytes], findings: _Findings) -> None:
-            self._encoder.uses_template |= findings.uses_template
-            self._stats.add(findings.page)
-            counts = findings.part_counts
+        def keep(chunk: list[bytes], stats: ChunkStats) -> None:
+            self._encoder.uses_template |= stats.uses_template
+            self._stats.add(stats)
+            counts = stats.part_counts
             listed = ((row, n) for at, row in enumerate(chunk) for n in range(counts.get(at, 1)))
             for index, (row, part) in enumerate(listed):
-                if index not in findings.page.left_out:
+                if index not in stats.left_out:
                     if part:
                         parts[len(rows)] = part
                     rows.append(row)
 
-        def check_later(chunk: list[bytes]) -> _Findings:
+        def check_later(chunk: list[bytes]) -> ChunkStats:
             return self._check(chunk, bounds.branch())
 
-        # Each later chunk goes on from the first, so the number of forks changes no result.
+        # Every later chunk starts from the first one's bounds, so no result depends on the forks.
         chunks = packed_chunks(records)
         first = next(chunks)
         keep(first, self._check(first, bounds))
         with closing(map_on_forks(check_later, chunks, fork_count())) as checked:
-            for chunk, findings in checked:
-                keep(chunk, findings)
+            for chunk, stats in checked:
+                keep(chunk, stats)
         return EncodedOnDemand(rows, parts, self._late_example)
 
-    def _check(self, chunk: list[bytes], bounds: LengthBounds) -> _Findings:
-        page = Page(self._longest)
-        part_counts = {}
+    def _check(self, chunk: list[bytes], bounds: LengthBounds) -> ChunkStats:
+        stats = ChunkStats(self._longest)
 
         def contents() -> Iterator[Content]:
             for index, parts in enumerate(map(self._read, map(unpacked, chunk))):
                 if len(parts) > 1:
-                    part_counts[index] = len(parts)
+                    stats.part_counts[index] = len(parts)
                 yield from parts
 
         for index, (content, bound) in enumerate(bounds.of(contents())):
-            if page.admit(index, content, bound):
-                self._note(content, bound, page)
-        page.close()
-        return _Findings(page, self._encoder.uses_template, part_counts)
+            if stats.admit(index, content, bound):
+                self._note(content, bound, stats)
+        stats.close()
+        stats.uses_template = self._encoder.uses_template
+        return stats
 
     def _late_example(self, record: Record, part: int) -> Example:
         content = self._read(record)[part]
@@ -176,19 +166,19 @@ class _Task(ABC):
             )
         return example
 
-    def _note(self, content: Content, length: int, page: Page) -> None:
-        """Of a row that is kept. In a deferred set, `length` is an upper bound."""
+    def _note(self, content: Content, length: int, stats: ChunkStats) -> None:
+        """Adds the remarks on a row that is kept. In a deferred set, `length` is an upper bound."""
         place = content.record.place
         if isinstance(content.label, str) and _FORMATTED_NUMBER.fullmatch(content.label):
             remark = "a label looks like a number that a spreadsheet formatted, and is kept as text"
-            page.remarks.add(remark, place)
+            stats.remarks.add(remark, place)
 
     def _report(self, kept: int) -> None:
         self._stats.remarks.say(self._name)
 
     @abstractmethod
     def _read(self, record: Record) -> list[Content]:
-        """The rows that it becomes. Makes all the checks that are quick."""
+        """The one or more rows that a record becomes, after every check that needs no tokens."""
 
     def _example(self, content: Content) -> Example:
         try:
@@ -241,10 +231,10 @@ class _Prompts(_Task):
         row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
         return Example(record.place, row, length, prompt.given, prompt.label, _metadata(content))
 
-    def _note(self, content: Content, length: int, page: Page) -> None:
-        super()._note(content, length, page)
+    def _note(self, content: Content, length: int, stats: ChunkStats) -> None:
+        super()._note(content, length, stats)
         if self._max_length - length < self._reply_limit(content):
-            page.short_rooms[self._max_length - length] += 1
+            stats.short_rooms[self._max_length - length] += 1
 
     def _report(self, kept: int) -> None:
         super()._report(kept)
@@ -278,10 +268,10 @@ class _Targets(_Task):
         row = Row(tokens, mask) if set(weights) <= {0, 1} else Row(tokens, mask, weights=weights)
         return Example(content.record.place, row, len(tokens))
 
-    def _note(self, content: Content, length: int, page: Page) -> None:
-        super()._note(content, length, page)
+    def _note(self, content: Content, length: int, stats: ChunkStats) -> None:
+        super()._note(content, length, stats)
         if self._encoder.learns_nothing(content):
-            page.remarks.add(_NOTHING_TO_LEARN, content.record.place)
+            stats.remarks.add(_NOTHING_TO_LEARN, content.record.place)
 
     def _report(self, kept: int) -> None:
         is_useless = self._stats.remarks.rows[_NOTHING_TO_LEARN] == kept

@@ -1,4 +1,4 @@
-"""The account of a data set's rows: which were kept, in what form, and what was left out."""
+"""Statistics of a data set's rows: which were kept, in what form, and what was left out."""
 
 import hashlib
 import json
@@ -16,17 +16,19 @@ _DIVIDER = uuid.uuid4().hex
 _BATCH_ROWS = 256
 
 
-class Page:
-    """The account of a run of rows. Once it is closed, it can be sent to another process."""
+class ChunkStats:
+    """Of consecutive rows. Once closed, they can be sent to another process."""
 
     def __init__(self, longest: int) -> None:
         self._longest = longest
-        self._unspelt: list[Any] = []
+        self._pending: list[Any] = []
         self.forms: Counter[tuple[Form, bool, bool]] = Counter()
         self.left_out: dict[int, tuple[str, int]] = {}  # the place and length, by the row's index
+        self.part_counts: dict[int, int] = {}  # by index, of the rows that are learnt in parts
+        self.uses_template = False
         self.remarks = Tally()
         self.short_rooms: Counter[int] = Counter()  # rows by the tokens that are left for a reply
-        self.spelt: list[bytes] = []  # each kept row's `json.dumps(fields, sort_keys=True)`
+        self.serialized: list[bytes] = []  # each kept row's `json.dumps(fields, sort_keys=True)`
 
     def admit(self, index: int, content: Content, length: int) -> bool:
         """Whether the row is kept."""
@@ -34,20 +36,20 @@ class Page:
             self.left_out[index] = content.record.place, length
             return False
         self.forms[content.form, content.imitates, content.label_is_a_turn] += 1
-        self._unspelt += (content.stored.unparsed or content.stored.fields, _DIVIDER)
-        if len(self._unspelt) == 2 * _BATCH_ROWS:
-            self._spell()
+        self._pending += (content.stored.unparsed or content.stored.fields, _DIVIDER)
+        if len(self._pending) == 2 * _BATCH_ROWS:
+            self._serialize()
         return True
 
     def close(self) -> None:
-        if self._unspelt:
-            self._spell()
+        if self._pending:
+            self._serialize()
 
-    def _spell(self) -> None:
-        # One list takes half the time of its rows one by one. The dividers mark what it adds.
-        text = json.dumps(self._unspelt, sort_keys=True, check_circular=False, default=repr)
-        self.spelt.append(f"{text[1:-1]}, ".replace(f', "{_DIVIDER}", ', "").encode())
-        self._unspelt.clear()
+    def _serialize(self) -> None:
+        # Dumping a list is twice as fast as dumping each row. Dividers mark the commas to remove.
+        text = json.dumps(self._pending, sort_keys=True, check_circular=False, default=repr)
+        self.serialized.append(f"{text[1:-1]}, ".replace(f', "{_DIVIDER}", ', "").encode())
+        self._pending.clear()
 
 
 class DatasetStats:
@@ -65,13 +67,13 @@ class DatasetStats:
         """The SHA-256 of the kept rows' JSON. Checkpoints hold it, so it must never change."""
         return self._digest.hexdigest()
 
-    def add(self, page: Page) -> None:
-        for text in page.spelt:
+    def add(self, stats: ChunkStats) -> None:
+        for text in stats.serialized:
             self._digest.update(text)
-        self._forms.update(page.forms)
-        self._left_out += page.left_out.values()
-        self.remarks.update(page.remarks)
-        self.short_rooms.update(page.short_rooms)
+        self._forms.update(stats.forms)
+        self._left_out += stats.left_out.values()
+        self.remarks.update(stats.remarks)
+        self.short_rooms.update(stats.short_rooms)
 
     def close(self) -> None:
         """Refuse a set that has nothing left, and report what was left out of any other."""

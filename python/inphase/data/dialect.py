@@ -50,7 +50,7 @@ class Dialect:
         return written if rest.startswith(" ") else written.rstrip()
 
     def refuse_losses(self, chat: Sequence[Message], tools: Tools) -> None:
-        """Of a part of the chat that the template never writes."""
+        """Raises if the chat has a part that the template never writes."""
         if tools and not self._writes_tools and not _describes(chat, tools):
             _refuse("tools")
         for index, message in enumerate(chat):
@@ -62,11 +62,8 @@ class Dialect:
                 _refuse("a system turn after the first turn" if index else "a system turn")
 
     def attempt(self, chat: Sequence[Message], tools: Tools = None, asks: bool = False) -> str:
-        """A template may refuse a chat that is made up to learn about it, yet take the user's."""
-        try:
-            return self.render(chat, tools, asks)
-        except InputError:
-            return ""
+        """Empty if the template refuses. It may refuse a probe, yet take the user's chats."""
+        return self._probe([self._spelt(message) for message in chat], tools, asks)
 
     @cached_property
     def closing(self) -> str:
@@ -135,14 +132,11 @@ class Dialect:
     @cached_property
     def _wants_parts(self) -> bool:
         """Templates of models that see images may take no plain string."""
-
-        def writes(content: Any) -> bool:
-            try:
-                return REPLY in self.template.render([turn("user", content)])
-            except InputError:
-                return False
-
-        return not writes(REPLY) and writes([{"type": "text", "text": REPLY}])
+        as_text, as_parts = (
+            REPLY in self._probe([turn("user", content)])
+            for content in (REPLY, [{"type": "text", "text": REPLY}])
+        )
+        return as_parts and not as_text
 
     @cached_property
     def _call_spelling(self) -> tuple[bool, bool] | None:
@@ -175,13 +169,16 @@ class Dialect:
         return first, not later or (REPLY in later and _OTHER in later)
 
     def _writes(self, chat: Sequence[Message], tools: Tools = None) -> bool:
-        """If it refuses the made-up chat, it is left to give its verdict on the real one."""
+        """True also if it refuses the probe: the real chat will then raise its own error."""
         text = self.attempt(chat, tools)
         return not text or REPLY in text
 
     def _as_given(self, chat: Sequence[Message], tools: Tools = None) -> str:
+        return self._probe([self._with_parts(message) for message in chat], tools)
+
+    def _probe(self, chat: Sequence[Message], tools: Tools = None, asks: bool = False) -> str:
         try:
-            return self.template.render([self._with_parts(message) for message in chat], tools)
+            return self.template.render(chat, tools, asks)
         except InputError:
             return ""
 

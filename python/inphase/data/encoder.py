@@ -5,23 +5,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from inphase._engine import InputError
+from inphase.config.options import EvalOptions, GenerateOptions, TrainOptions
 from inphase.config.text_options import TextOptions
 from inphase.data import chats
 from inphase.data.content import Content, ContentReader
 from inphase.data.dialect import Dialect
-from inphase.data.rounds import split_chat, thinking_rounds
-from inphase.data.thoughts import has_reasoning
+from inphase.data.thoughts import has_reasoning, split_chat, thinking_rounds
 from inphase.data.turn_spans import TargetWriter
 from inphase.data.turn_weights import is_trained
 from inphase.files import Record, read_text
 from inphase.hf.source import ModelSource
 from inphase.hf.template import ChatTemplate, Message, Tools
 from inphase.hf.tokenizer import UNCOUNTED, Tokenizer
+from inphase.runtime.messages import say
 
 _EDGE = 64  # characters, more than any special token has
+Options = TypeVar("Options", TrainOptions, EvalOptions, GenerateOptions)
 
 
 class FarTooLong(Exception):
@@ -70,11 +72,9 @@ class Encoder:
             if self._is_plain(content):
                 return self._plain_targets(content, self._texts(content, limit))
             chat = self._chat(content)
-            if (
-                sum(len(each["content"]) + len(each.get("reasoning_content", "")) for each in chat)
-                > limit
-            ):
-                self._texts(content, limit)  # before each of its turns is looked for
+            sizes = (len(each["content"]) + len(each.get("reasoning_content", "")) for each in chat)
+            if sum(sizes) > limit:
+                self._texts(content, limit)  # may raise FarTooLong, before the search for its turns
             dialect, writer = self._format_of(content.tools, content.variables)
             dialect.refuse_losses(chat, content.tools)
             text, spans = writer.write(chat, content.tools, self._trained_turns(content, chat))
@@ -270,7 +270,7 @@ class Encoder:
         )
 
     def _format(self, has_tools: bool, variables: str) -> tuple[Dialect, TargetWriter]:
-        """What is learnt about a template holds only for one setting of its variables."""
+        """A template is probed anew for each setting of its variables."""
         if (source := self._template_source(has_tools)) is None:
             raise InputError(
                 f"{self.source.name} has no chat template; give one by --chat-template"
@@ -303,3 +303,20 @@ def _blaming(content: Content) -> Iterator[None]:
 
 def _as_chat(part: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": part}] if isinstance(part, str) else part
+
+
+def stopping_where_taught(options: Options, encoder: Encoder) -> Options:
+    """A base model does not know the token with which a chat template ends a reply."""
+    ending = encoder.unstopped_ending()
+    if ending is None or ending in options.stop_token_ids:
+        return options
+    say(f"the chat template ends a reply with the token {ending}, so the model will stop there")
+    return replace(options, stop_token_ids=(*options.stop_token_ids, ending))
+
+
+def mention_endless_template(encoder: Encoder) -> None:
+    if encoder.uses_template and encoder.turn_ending() is None:
+        say(
+            "the chat template ends a reply with no special token of this tokenizer, so it does "
+            "not teach the model to stop; put {{ eos_token }} after an assistant's text"
+        )

@@ -213,7 +213,7 @@ def _is_segment(value: object) -> bool:
 
 
 def _whole_number(value: object) -> int | None:
-    """Also of `3.0` and `"3"`, as other programs write it."""
+    """Accepts `3.0` and `"3"` too, which other programs write."""
     if isinstance(value, str):
         value = unwrapped(value)
     if type(value) is int or (type(value) is float and value.is_integer()):

@@ -1,8 +1,8 @@
 """Shares pure Python work among copies of this process.
 
 They are forked, since a new interpreter would spend seconds on importing torch. As with torch's
-data loaders, the work must not touch CUDA. No thread is involved: one that fed the pipes would wait
-for the interpreter's lock after every few pages.
+data loaders, the work must not touch CUDA. Each fork has a pipe of its own: ProcessPoolExecutor's
+workers share one, and it hangs for ever if one is killed while it sends a large result.
 """
 
 import gc
@@ -110,7 +110,7 @@ class _Fork(Generic[Item, Result]):
 
 @contextmanager
 def _safe_to_fork() -> Iterator[None]:
-    """A fork stays in here, where no signal handler runs and the tokenizer uses no threads."""
+    """Blocks signals and the tokenizer's threads. A fork never leaves the block, so keeps both."""
     signals = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     setting = os.environ.get(_TOKENIZER_THREADS)
     os.environ[_TOKENIZER_THREADS] = "false"

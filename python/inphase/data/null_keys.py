@@ -1,4 +1,4 @@
-"""Undoes what Arrow does to nested objects: each gets the keys of all its kin, as nulls.
+"""Undoes what Arrow does to nested objects: each gets the other objects' keys, as nulls.
 
 `datasets` writes those nulls to JSON and CSV too, where they would end up in the model's text as
 arguments that no call had. A row that was written by hand may mean its nulls, so they are dropped

@@ -41,16 +41,14 @@ def file_records(name: str, path: str, prompt_key: str) -> Iterator[Record]:
         with ExitStack() as held:
             stored = held.enter_context(open(path, "rb"))
             file = held.enter_context(_decompressed(name, stored))
-            if file.peek().startswith(b"PAR1"):
-                from inphase.files.parquet_rows import parquet_records  # pyarrow is slow to import
+            is_parquet = file.peek().startswith(b"PAR1")
+            if is_parquet or file.peek().startswith(b"\xff\xff\xff\xff"):
+                from inphase.files.parquet_rows import arrow_records  # pyarrow is slow to import
 
-                # Parquet is read from its end.
-                is_direct = file is stored and file.seekable()
-                yield from parquet_records(name, file if is_direct else io.BytesIO(file.read()))
-            elif file.peek().startswith(b"\xff\xff\xff\xff"):
-                from inphase.files.parquet_rows import arrow_records
-
-                yield from arrow_records(name, file)
+                # Parquet is read from its end, which a pipe or a compressed file cannot seek to.
+                streams = not is_parquet or (file is stored and file.seekable())
+                source = file if streams else io.BytesIO(file.read())
+                yield from arrow_records(name, source, is_parquet)
             else:
                 keeps_returns = bool(_HEADER_OF_LINE_FEEDS.match(file.peek()))
                 yield from _text_records(name, text_chunks(name, file, keeps_returns), prompt_key)

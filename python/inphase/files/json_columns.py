@@ -1,7 +1,7 @@
 """Where a column or its messages' contents mix types, `datasets` writes each value as JSON.
 
-One cell cannot tell that from a text in quotes. The whole column can, and an ordinary one does so
-in its first row. So rows are held back only while a column is in doubt.
+A single cell of that kind looks like text in quotes, so the whole column decides. Rows are buffered
+while a column is in doubt, which for an ordinary column ends at its first row.
 """
 
 import json

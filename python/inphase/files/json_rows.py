@@ -1,22 +1,69 @@
-"""The rows of a JSON file: one on each line, indented, or in an array. It is never read whole."""
+"""JSON files, with errors that say where. Rows may be on lines, indented or in an array."""
 
 import itertools
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from inphase._engine import InputError
 from inphase.files.field_names import names_a_prompt
-from inphase.files.json_text import DECODER, syntax_fault
 from inphase.files.record import Record
+from inphase.files.text import read_text
 from inphase.runtime.limits import MAX_NESTING, MAX_ROW_LENGTH, ROW_TOO_LONG, TOO_DEEP, is_too_deep
-from inphase.runtime.messages import brief, say
+from inphase.runtime.messages import brief, printable, say
 
 # Joining files with `cat` leaves their byte-order marks between rows, and DOS ends one with ^Z.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 _LINE_BEFORE_A_ROW = re.compile(r"[^\n]*+(?=\s*\n\{|\s*\Z)")
 _LONGEST_TOKEN = len(r'"\ud83d\ude00"')
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: {_syntax_fault(error, error.colno)}") from None
+    except (RecursionError, ValueError) as error:
+        raise _refusal(f"{path}:1", error) from None
+    return _as_object(f"{path}:1", text, value)
+
+
+def _refusal(place: str, error: Exception) -> InputError:
+    cause = f"the JSON is {TOO_DEEP}" if isinstance(error, RecursionError) else error
+    return InputError(f"{place}: {cause}")
+
+
+def _as_object(place: str, text: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{place}: expected a JSON object, got {brief(value)}")
+    if _is_too_deep(text, value):
+        raise InputError(f"{place}: the JSON is {TOO_DEEP}")
+    return value
+
+
+def _syntax_fault(error: json.JSONDecodeError, column: int) -> str:
+    rest = error.doc[error.pos : error.pos + 200].partition("\n")[0]
+    found = f", found {brief(rest)}" if rest else ""
+    return f"not valid JSON: {error.msg.removesuffix(' at')} at column {column}{found}"
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                raise ValueError(f'"{printable(key)}" is given twice, with different values')
+    return fields
+
+
+# pandas writes a missing value as NaN.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=without_repeats,
+    parse_constant=lambda name: None if name == "NaN" else float(name),
+)
 
 
 def json_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator[Record]:
@@ -44,14 +91,14 @@ def _unwrapped(name: str, whole: Record) -> Iterator[Record]:
 
 
 def _is_too_deep(text: str, value: object) -> bool:
-    """Each level takes a bracket, which spares most rows the walk."""
+    """Each level of nesting takes a bracket, so most rows pass on a count of those."""
     if "[" not in text and text.rfind("{") == 0:
         return False
     return text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value)
 
 
 class _Scanner:
-    """Walks a window of the text, which holds the current row whole."""
+    """Streams a file through a window of its text, which holds the current row whole."""
 
     def __init__(self, name: str, chunks: Iterator[str]) -> None:
         self._name = name
@@ -89,12 +136,12 @@ class _Scanner:
             )
 
     def _following_lines(self) -> Iterator[Record]:
-        """A quick way through JSON Lines. It leaves whatever is unusual to the thorough one."""
+        """The fast path for JSON Lines. It stops at anything unusual, for `records` to handle."""
         text, at = self._text, self._at
         while text.startswith("\n{", at):
             line = text[at + 1 : text.find("\n", at + 1) + 1]
             try:
-                value, length = DECODER.raw_decode(line)
+                value, length = _DECODER.raw_decode(line)
             except (ValueError, RecursionError):
                 return
             if length > MAX_ROW_LENGTH or _is_too_deep(line, value):
@@ -119,18 +166,14 @@ class _Scanner:
         text = self._text[self._at : end]
         if len(text) > MAX_ROW_LENGTH:
             raise InputError(f"{place}: {ROW_TOO_LONG}")
-        if not isinstance(value, dict):
-            raise InputError(f"{place}: expected a JSON object, got {brief(value)}")
-        if _is_too_deep(text, value):
-            raise InputError(f"{place}: the JSON is {TOO_DEEP}")
         self._line += text.count("\n")
         self._at = end
-        return value
+        return _as_object(place, text, value)
 
     def _value(self, place: str) -> tuple[Any, int]:
         while True:
             try:
-                return DECODER.raw_decode(self._text, self._at)
+                return _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 near_end = len(self._text) - error.pos < _LONGEST_TOKEN
                 may_go_on = near_end or error.msg.startswith("Unterminated string")
@@ -138,10 +181,8 @@ class _Scanner:
                     raise InputError(f"{place}: {ROW_TOO_LONG}") from None
                 if not (may_go_on and self._read_more()):
                     raise self._syntax_error(error) from None
-            except RecursionError:
-                raise InputError(f"{place}: the JSON is {TOO_DEEP}") from None
-            except ValueError as error:
-                raise InputError(f"{place}: {error}") from None
+            except (RecursionError, ValueError) as error:
+                raise _refusal(place, error) from None
 
     def _read_more(self) -> bool:
         """At least doubles what is left, so that a long row is parsed only a few times over."""
@@ -165,7 +206,7 @@ class _Scanner:
         if own_line and own_line.end() < error.pos:
             return InputError(f"{self._name}:{self._line}: not valid JSON: the row is not closed")
         line = self._line + self._text.count("\n", self._at, error.pos)
-        return InputError(f"{self._name}:{line}: {syntax_fault(error, self._column(error.pos))}")
+        return InputError(f"{self._name}:{line}: {_syntax_fault(error, self._column(error.pos))}")
 
     def _column(self, position: int) -> int:
         line_feed = self._text.rfind("\n", 0, position)

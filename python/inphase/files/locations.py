@@ -1,16 +1,19 @@
-"""Which files `--data` means: a file, a glob, a folder or a hub id, and which of their rows."""
+"""The rows that `--data` means: of a file, a glob, a folder or a hub id, or a slice of them."""
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Self
 
 from inphase._engine import InputError
-from inphase.files.formats import data_suffix
+from inphase.files.formats import data_suffix, file_records
+from inphase.files.record import Record
 from inphase.runtime.messages import count, first_line, say
 
 _SLICE = re.compile(r"(.+)@\[\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*\]", re.DOTALL)
@@ -162,21 +165,28 @@ def _hub_id(path: str) -> re.Match[str] | None:
     return found
 
 
+@contextmanager
+def fetching(hub_id: str, local_kind: str) -> Iterator[None]:
+    """Explains a failure of the hub's client, whose errors share no base class."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{hub_id} is not a {local_kind} here, and fetching it from the Hugging Face hub "
+            f"failed ({first_line(error)})"
+        ) from error
+
+
 def _fetch(hub_id: str, inside: str, splits: Sequence[str]) -> dict[str, str]:
     """`inside` is a folder, a file or a glob in the data set's repository, or nothing."""
     from huggingface_hub import snapshot_download  # slow to import, and files do without it
 
-    try:
+    with fetching(hub_id, "file or folder"):
         chosen = _chosen_inside(hub_id, inside, _hub_listing(hub_id), splits)
         patterns = [glob.escape(name) for name in chosen]
         folder = snapshot_download(hub_id, repo_type="dataset", allow_patterns=patterns)
-    except InputError:
-        raise
-    except Exception as error:  # the hub's errors share no base with those of its HTTP library
-        raise InputError(
-            f"{hub_id} is not a file or folder here, and fetching it from the Hugging Face hub "
-            f"failed ({first_line(error)})"
-        ) from error
     return {f"{hub_id}/{name}": os.path.join(folder, name) for name in chosen}
 
 
@@ -204,3 +214,25 @@ def _chosen_inside(hub_id: str, inside: str, names: list[str], splits: Sequence[
     within = [name.removeprefix(folder) for name in names if name.startswith(folder)]
     shown = f"{hub_id}/{inside}".rstrip("/")
     return [folder + name for name in _chosen(shown, within, splits)]
+
+
+def read_records(path: str, prompt_key: str = "prompt", held_out: bool = False) -> Iterator[Record]:
+    """`prompt_key` helps to find a table's header, and `held_out` picks a folder's split."""
+    location = Location.parse(path)
+    files = location.files(held_out)
+    records = itertools.chain.from_iterable(
+        file_records(name, file, prompt_key) for name, file in files.items()
+    )
+    if location.start is None and location.stop is None:
+        return records
+    return _sliced(path, records, location.start or 0, location.stop)
+
+
+def _sliced(name: str, records: Iterator[Record], start: int, stop: int | None) -> Iterator[Record]:
+    """As a list is sliced, but in one pass, which holds back only the rows counted from the end."""
+    from more_itertools import countable, islice_extended  # only slices pay for the import
+
+    counted = countable(records)
+    yield from islice_extended(counted, start, stop)
+    if stop != 0 and (total := counted.items_seen) < max(abs(start), stop or 0):
+        say(f"{name}: the slice reaches past the {count(total, 'row')} that there are")

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -16,26 +16,20 @@ from inphase.runtime.messages import first_line, printable
 
 # Arrow cannot read more than 2 GiB of a nested column at once. This many of the longest rows fit.
 _BATCH_ROWS = 2**31 // MAX_ROW_LENGTH - 1
+_READ_ERRORS = (pa.ArrowException, OSError, ValueError, KeyError, OverflowError, RecursionError)
 
 
-def parquet_records(name: str, file: io.IOBase) -> Iterator[Record]:
-    def batches() -> Any:
-        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        return table.iter_batches(_BATCH_ROWS, use_threads=False)
-
-    return _records(name, "Parquet", batches)
-
-
-def arrow_records(name: str, file: io.IOBase) -> Iterator[Record]:
-    """Of the stream that `datasets` writes in `save_to_disk`."""
-    return _records(name, "Arrow", lambda: pa.ipc.open_stream(file))
-
-
-def _records(name: str, kind: str, batches: Callable[[], Iterable[Any]]) -> Iterator[Record]:
+def arrow_records(name: str, file: io.IOBase, is_parquet: bool) -> Iterator[Record]:
+    """Of a Parquet file, or of the Arrow stream that `datasets` writes in `save_to_disk`."""
     number = 0
     try:
-        for batch in batches():
-            if kind == "Arrow":  # its reader takes the file's offsets on trust
+        if is_parquet:
+            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
+        else:
+            batches = pa.ipc.open_stream(file)
+        for batch in batches:
+            if not is_parquet:  # the stream's reader does not check the file's offsets
                 batch.validate(full=True)
             names = batch.schema.names
             if repeated := [each for each in names if names.count(each) > 1]:
@@ -49,14 +43,8 @@ def _records(name: str, kind: str, batches: Callable[[], Iterable[Any]]) -> Iter
                 yield Record(place, row | parsed, row) if parsed else Record(place, row)
     except InputError:
         raise
-    except (
-        pa.ArrowException,
-        OSError,
-        ValueError,
-        KeyError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _READ_ERRORS as error:
+        kind = "Parquet" if is_parquet else "Arrow"
         where = f" after row {number}" if number else ""
         raise InputError(f"cannot read {name} as {kind}{where} ({first_line(error)})") from None
 

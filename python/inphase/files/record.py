@@ -13,9 +13,8 @@ class Record:
 
     place: str
     fields: dict[str, Any]
-    unparsed: dict[str, Any] | None = (
-        None  # with values of Arrow's JSON type as text, if it has any
-    )
+    # The fields with values of Arrow's JSON type still as text, if there are any.
+    unparsed: dict[str, Any] | None = None
 
     def error(self, field: str, problem: str) -> InputError:
         return InputError(printable(f'{self.place}: "{field}" {problem}'))

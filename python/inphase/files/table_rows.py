@@ -10,7 +10,7 @@ from typing import Any
 from inphase._engine import InputError
 from inphase.files.field_names import CHATS, KNOWN, folded, names_a_prompt
 from inphase.files.json_columns import with_json_columns_read
-from inphase.files.json_text import without_repeats
+from inphase.files.json_rows import without_repeats
 from inphase.files.nested_text import unwrapped
 from inphase.files.record import Record
 from inphase.runtime.limits import MAX_ROW_LENGTH, ROW_TOO_LONG
@@ -67,7 +67,7 @@ def table_records(name: str, chunks: Iterator[str], prompt_key: str) -> Iterator
 
 
 def _chosen(candidates: list[_Header], top: list[str], prompt_key: str) -> _Header:
-    """Going down the file, a better header takes over, unless it is text in the table so far."""
+    """The best-ranked header, leaving out lines that are data under an earlier candidate."""
     best = candidates[0]
     for each in candidates:
         if each.rank(prompt_key) > best.rank(prompt_key):
@@ -105,7 +105,7 @@ def _lines_by_chunk(name: str, chunks: Iterator[str]) -> Iterator[list[str]]:
 
 
 def _top_lines(lines: Iterator[str]) -> list[str]:
-    """Those among which the header is looked for."""
+    """The first lines, in which the header is looked for."""
     top = []
     for line in lines:
         top.append(line)

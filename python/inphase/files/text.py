@@ -36,14 +36,14 @@ def read_text(path: str | Path, limit: int = MAX_TEXT_LENGTH) -> str:
 
 
 def text_chunks(name: str, file: io.BufferedReader, keeps_returns: bool = False) -> Iterator[str]:
-    """The same text in pieces. It never seeks, so a pipe will do."""
+    """The file's text in chunks. It never seeks, so the file may be a pipe."""
     start = file.peek()
     for magic, kind in _BINARY_FORMATS.items():
         if start.startswith(magic):
             raise InputError(f"{name} is a {kind} file, but plain text is needed")
     marked = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
     encoding = next(marked, "utf-8")
-    # Faults are let through as surrogates, which tells the line that they are on.
+    # Invalid bytes are decoded to surrogates, so that the error can name their line.
     errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
     decoder = io.IncrementalNewlineDecoder(
         codecs.getincrementaldecoder(encoding)(errors), translate=not keeps_returns

@@ -34,7 +34,7 @@ def sampling_options(
 def engine_settings(
     options: TrainerOptions | EvalOptions | GenerateOptions | ServeOptions,
 ) -> dict[str, Any]:
-    """Those that concern speed and memory."""
+    """The sampler's settings for speed and memory."""
     return {
         "max_sequences": options.max_sequences,
         "prefill_tokens": options.microbatch_tokens,

@@ -13,8 +13,8 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import DecodingOptions, ModelOptions, TrainerOptions
 from inphase.files import read_json_object
+from inphase.files.locations import fetching
 from inphase.hf.tokenizer import Tokenizer
-from inphase.runtime.messages import first_line
 
 MARKER = "inphase-run.json"  # a folder with this file is a run, and no model
 _INDEX = "model.safetensors.index.json"
@@ -149,10 +149,5 @@ def _download_small_files(hub_id: str, revision: str | None) -> Path:
 def _download(hub_id: str, files: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and folders do without it
 
-    try:
+    with fetching(hub_id, "folder"):
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=files))
-    except Exception as error:  # the hub's errors share no base with those of its HTTP library
-        raise InputError(
-            f"{hub_id} is not a folder here, and fetching it from the Hugging Face hub failed "
-            f"({first_line(error)})"
-        ) from error

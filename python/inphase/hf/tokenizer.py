@@ -57,17 +57,12 @@ class Tokenizer:
         return dict(self._tokenizer.get_vocab())
 
     @property
-    def special_tokens_added(self) -> int:
-        """How many ids `add_special_tokens` adds to a text."""
-        return int(self._tokenizer.num_special_tokens_to_add(False))
-
-    @property
     def eos_id(self) -> int | None:
         eos = self.named_tokens.get("eos_token")
         return None if eos is None else self._tokenizer.token_to_id(eos)
 
     def fingerprint(self) -> str:
-        """Of the file's values, whatever its spacing and the library's version."""
+        """A hash of tokenizer.json's values, independent of its spacing and of the library."""
         values = json.dumps(self._read("tokenizer.json"), sort_keys=True)
         return hashlib.sha256(values.encode()).hexdigest()
 
@@ -157,10 +152,9 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         utf8_size(text)
         try:
-            if len(text) > _PIECE_LENGTH:  # only this call lets other threads run meanwhile
-                return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[
-                    0
-                ]
+            if len(text) > _PIECE_LENGTH:  # only the batch call releases the GIL
+                batch = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+                return batch[0]
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InputError(f"the tokenizer failed ({first_line(error)})") from None

@@ -1,7 +1,6 @@
 """What `--reward` names, as a function of one sample or of one group's."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,8 +30,6 @@ def find_reward(choice: str | Callable[..., object], args: object) -> RewardFunc
             ask = functools.partial(_ask_server, choice)
             return RewardFunction(name_of(choice), ask, is_async=True, is_slimes=True)
         if grader := graders.find_grader(choice):
-            if choice == "math" and importlib.util.find_spec("math_verify") is None:
-                raise InputError("--reward math needs math-verify: pip install math-verify")
             key = getattr(args, "reward_key", None)
             call = functools.partial(graders.number_from, choice, key=key)
             return RewardFunction(choice, call, grader=grader)

@@ -1,4 +1,4 @@
-"""Turns groups into verdicts, many at once, while the engine goes on."""
+"""Rewards and filters groups of samples concurrently, while sampling goes on."""
 
 import asyncio
 import queue
@@ -87,7 +87,7 @@ class Judge:
         return [self._verdict(self._cases.pop(id)) for id in ready]
 
     def _work(self, awaited: list[int]) -> None:
-        """Runs the calls that want this thread, for a moment or until the awaited are done."""
+        """Runs queued reward calls on this thread, briefly or until the awaited groups are done."""
         end = time.monotonic() + _MOMENT
         last = self._cases[awaited[-1]].outcomes if awaited else None
         while (left := end - time.monotonic()) > 0:

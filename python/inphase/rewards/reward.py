@@ -3,7 +3,9 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, SupportsFloat
 
 from inphase._engine import InputError
@@ -11,7 +13,7 @@ from inphase.config.rl_options import RewardOptions, is_url
 from inphase.hf.source import ModelSource
 from inphase.rewards.function import find_reward
 from inphase.rewards.graders import label_rule
-from inphase.rewards.runners import Inbox, OnCallersThread, OnLoop, OnThreads, Raised, Runner
+from inphase.rewards.runners import Inbox, Raised, Runner, on_callers_thread, on_loop, on_thread
 from inphase.rewards.user_code import located
 from inphase.rewards.workers import InProcesses
 from inphase.runtime.http_client import CONNECTIONS, seconds_before_retry
@@ -24,7 +26,7 @@ _WORKERS_WHEN_AHEAD = 4
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of rewarding one sample."""
+    """One sample's reward, or why it has none."""
 
     number: float = math.nan
     failure: str = ""
@@ -75,7 +77,12 @@ class Reward:
         workers = options.reward_workers
         if workers is None:
             workers = _WORKERS_WHEN_AHEAD if runs_ahead and not function.is_async else 0
-        self._runner = self._make_runner(choice, args, workers)
+        self._processes: InProcesses | None = None
+        self._run = self._make_runner(choice, args, workers)
+        # Waiting for a turn does not count towards the time limit. InProcesses has its own queue.
+        at_once = CONNECTIONS if self._is_remote else workers
+        is_limited = at_once and self._processes is None
+        self._turns = asyncio.Semaphore(at_once) if is_limited else nullcontext()
 
     async def score(self, samples: list[Sample]) -> list[Outcome]:
         """Sets each sample's `reward`, as the function returned it."""
@@ -85,19 +92,19 @@ class Reward:
         return [outcome for (outcome,) in parts]
 
     def close(self) -> None:
-        self._runner.close()
+        if self._processes is not None:
+            self._processes.close()
 
     def _make_runner(self, choice: object, args: object, workers: int) -> Runner:
         call, seconds = self._function.call, self._options.reward_timeout
-        if self._is_remote:
-            return OnLoop(call, seconds, CONNECTIONS)
-        if workers and isinstance(choice, str):
-            return InProcesses(choice, args, seconds, workers)
+        if workers and isinstance(choice, str) and not self._is_remote:
+            self._processes = InProcesses(choice, args, seconds, workers)
+            return self._processes.run
         if self._function.is_async:
-            return OnLoop(call, seconds, workers)
+            return partial(on_loop, call, seconds)
         if workers:  # a function that has no name cannot be sent to another process
-            return OnThreads(call, seconds, workers)
-        return OnCallersThread(call, seconds, self.inbox)
+            return partial(on_thread, call, seconds)
+        return partial(on_callers_thread, call, seconds, self.inbox)
 
     async def _keep_trying(self, samples: list[Sample]) -> list[Outcome]:
         outcomes = await self._try_once(samples)
@@ -111,7 +118,8 @@ class Reward:
     async def _try_once(self, samples: list[Sample]) -> list[Outcome]:
         by_group = self._options.group_reward
         try:
-            value = await self._runner.run(samples if by_group else samples[0])
+            async with self._turns:
+                value = await self._run(samples if by_group else samples[0])
         except Overdue:
             seconds = self._options.reward_timeout
             return [Outcome(failure=f"took over --reward-timeout {seconds:g} s")] * len(samples)

@@ -3,102 +3,65 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from inphase.runtime.stray_forks import ending_forks
+from inphase.runtime import background
+from inphase.runtime.children import ending_forks
 from inphase.runtime.time_limits import Overdue, call_within, within
 
 Inbox = queue.SimpleQueue[Callable[[], None]]
+Runner = Callable[[Any], Awaitable[Any]]  # it fails only by Raised or Overdue
 
 
 class Raised(Exception):
     """A call failed. Its cause is the error, unless that stayed in another process."""
 
 
-class Runner(Protocol):
-    async def run(self, argument: Any) -> Any:
-        """Waiting for a turn does not count towards the limit."""
-
-    def close(self) -> None: ...
-
-
-class OnCallersThread:
+async def on_callers_thread(
+    call: Callable[[Any], Any], seconds: float, inbox: Inbox, argument: Any
+) -> Any:
     """One call at a time, whenever the caller works through its inbox."""
+    result: Future[Any] = Future()
+    blamed = partial(_call_blamed, call, argument)
 
-    def __init__(self, call: Callable[[Any], Any], seconds: float, inbox: Inbox) -> None:
-        self._call = call
-        self._seconds = seconds
-        self._inbox = inbox
+    def settle() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(call_within(seconds, blamed))
+            except (Overdue, Raised) as failure:
+                result.set_exception(failure)
 
-    async def run(self, argument: Any) -> Any:
-        result: Future[Any] = Future()
-        call = partial(_call_blamed, self._call, argument)
-        self._inbox.put(lambda: _settle(result, lambda: call_within(self._seconds, call)))
-        return await asyncio.wrap_future(result)
-
-    def close(self) -> None:
-        """Nothing runs but when the caller asks."""
+    inbox.put(settle)
+    return await asyncio.wrap_future(result)
 
 
-class OnThreads:
+async def on_thread(call: Callable[[Any], Any], seconds: float, argument: Any) -> Any:
     """A thread cannot be killed, so one that is overdue is left behind."""
-
-    def __init__(self, call: Callable[[Any], Any], seconds: float, count: int) -> None:
-        self._call = call
-        self._seconds = seconds
-        self._turns = asyncio.Semaphore(count)
-
-    async def run(self, argument: Any) -> Any:
-        async with self._turns:
-            result: Future[Any] = Future()
-            work = result, partial(_call_blamed, self._call, argument)
-            threading.Thread(target=_settle, args=work, daemon=True).start()
-            return await within(self._seconds, asyncio.wrap_future(result))
-
-    def close(self) -> None:
-        """Each thread ends with its call."""
+    return await within(seconds, background.in_thread(partial(_call_blamed, call, argument)))
 
 
-class OnLoop:
-    def __init__(self, call: Callable[[Any], Any], seconds: float, at_once: int | None) -> None:
-        self._call = call
-        self._seconds = seconds
-        self._turns = asyncio.Semaphore(at_once) if at_once else nullcontext()
-
-    async def run(self, argument: Any) -> Any:
-        async with self._turns:
-            return await within(self._seconds, self._call_blamed(argument))
-
-    def close(self) -> None:
-        """Cancelling its tasks is enough."""
-
-    async def _call_blamed(self, argument: Any) -> Any:
+async def on_loop(call: Callable[[Any], Any], seconds: float, argument: Any) -> Any:
+    async def blamed() -> Any:
         try:
             with ending_forks():
-                return await self._call(argument)
+                return await call(argument)
         except GeneratorExit:
             raise
         except BaseException as error:
             raise Raised from error  # after a cancellation of ours, nobody waits for this
+
+    return await within(seconds, blamed())
 
 
 def _call_blamed(call: Callable[[Any], Any], argument: Any) -> Any:
     try:
         with ending_forks():
             return call(argument)
-    except KeyboardInterrupt:
-        raise
     except BaseException as error:  # the time-outs of func_timeout and Math-Verify are no Exception
+        is_main = threading.current_thread() is threading.main_thread()
+        if isinstance(error, KeyboardInterrupt) and is_main:
+            raise
         raise Raised from error
-
-
-def _settle(result: Future[Any], call: Callable[[], Any]) -> None:
-    if result.set_running_or_notify_cancel():
-        try:
-            result.set_result(call())
-        except (Overdue, Raised) as failure:
-            result.set_exception(failure)

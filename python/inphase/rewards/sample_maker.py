@@ -79,7 +79,7 @@ class SampleMaker:
         return kept or [json.loads(each.grade.extras or "{}") for each in group.samples]
 
     def extras_in(self, group: _engine.Group, sample: Sample, **more: Any) -> Extras:
-        """All that the row and the ids do not tell."""
+        """What cannot be rebuilt from the data row and the token ids."""
         extras = {name: value for name, value in more.items() if value is not None}
         if sample.metadata is not None and not _equal(
             sample.metadata, self.data.examples[group.row].metadata

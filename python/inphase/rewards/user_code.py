@@ -18,10 +18,9 @@ from typing import Any
 from inphase._engine import InputError, Interrupted
 from inphase.config.rl_options import is_url
 from inphase.files import read_text
-from inphase.runtime.children import note_starting_folder, starting_folder
+from inphase.runtime.children import ending_forks, note_starting_folder, starting_folder
 from inphase.runtime.messages import first_line, suggestion
 from inphase.runtime.redaction import origin, redacted
-from inphase.runtime.stray_forks import ending_forks
 
 _DOTTED_PATH = re.compile(r"[\w-]+(\.[\w-]+)+")
 _NOT_THE_USERS = (f"{Path(__file__).parents[1]}{os.sep}", sysconfig.get_path("stdlib") + "/asyncio")

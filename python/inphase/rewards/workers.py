@@ -15,9 +15,8 @@ from inphase.rewards.function import find_reward
 from inphase.rewards.runners import Raised
 from inphase.rewards.user_code import located
 from inphase.runtime import background, children
-from inphase.runtime.children import Process
+from inphase.runtime.children import Process, ending_forks
 from inphase.runtime.messages import first_line
-from inphase.runtime.stray_forks import ending_forks
 from inphase.runtime.time_limits import within
 
 _LENGTH = struct.Struct("<Q")
@@ -130,6 +129,5 @@ def serve() -> None:
         try:
             answer = _framed(("", value, argument))
         except Exception as error:  # pickle has no one error for what it cannot take
-            answer = _framed(
-                (f"gave what cannot leave its process ({first_line(error)})", None, None)
-            )
+            failure = f"gave what cannot leave its process ({first_line(error)})"
+            answer = _framed((failure, None, None))

@@ -2,10 +2,14 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import CodeType
 from typing import Any, Self
 
 from inphase._engine import CheckpointInfo, InputError
@@ -63,7 +67,7 @@ class RunMetadata:
     chat_template: str | None  # the text of one that replaced the model's
     options: dict[str, Any]
     text_files: dict[str, str]  # fingerprints of the model's tokenizer and template
-    # The same of what options name, such as a reward's code, by option.
+    # Fingerprints of what options refer to, such as a reward's code, by option.
     contents: dict[str, str] = dataclasses.field(default_factory=dict)
     stop_tokens: list[int] | None = None  # beside the model's own; format 1 does not have them
     model_revision: str | None = None  # the commit, if the model is on the hub
@@ -188,3 +192,45 @@ def _as_stored(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_as_stored(each) for each in value]
     return name_of(value) if callable(value) or is_url(value) else value
+
+
+def code_fingerprints(options: TrainOptions, salt: str) -> dict[str, str]:
+    """A hash of each reward's and hook's code and of their arguments, by option.
+
+    These can change while the option's value stays the same. They must have been loaded.
+    """
+    found = {}
+    for name, declared in options_of(TrainOptions).items():
+        value = getattr(options, name)
+        if is_url(value) and name in ("reward", "teacher"):
+            found[name] = _of_secret(value, salt)
+        elif declared.kind == "function" and (code := _code_of(value)):
+            found[name] = hashlib.sha256(code).hexdigest()
+    arguments = json.dumps(options.hook_args, default=lambda x: type(x).__name__, skipkeys=True)
+    return found | {"hook_args": _of_secret(arguments, salt) if options.hook_args else ""}
+
+
+def _of_secret(text: str, salt: str) -> str:
+    """Slow, salted and short, so that it does not give a password away."""
+    secret = text.encode(errors="backslashreplace")
+    return hashlib.scrypt(secret, salt=salt.encode(), n=2**14, r=8, p=1, dklen=3).hex()
+
+
+def _code_of(choice: object) -> bytes:
+    if isinstance(choice, str):
+        module = sys.modules.get(choice.rpartition(".")[0])
+        file = choice.rpartition(":")[0] or getattr(module, "__file__", None) or ""
+        if not os.path.isfile(file):
+            return b""
+        with open(file, "rb") as source:
+            return source.read()
+    function: Any = choice.func if isinstance(choice, partial) else choice
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return ascii(_without_places(code)).encode() if isinstance(code, CodeType) else b""
+
+
+def _without_places(part: object) -> object:
+    """A notebook's function has no file, and another line number in each session."""
+    if isinstance(part, CodeType):
+        return part.co_code, part.co_names, [*map(_without_places, part.co_consts)]
+    return sorted(map(ascii, part)) if isinstance(part, frozenset) else part

@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, who may write to it, and its metrics."""
+"""A run's folder: its lock, its metrics, and its copy of the starting model."""
 
 import fcntl
 import json
@@ -10,9 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from inphase import _engine
 from inphase._engine import InputError
 from inphase.files import read_json_object
-from inphase.hf.source import MARKER
+from inphase.hf.source import MARKER, ModelSource
+from inphase.runs.metadata import RunMetadata
 
 FORMAT = 1
 STARTING_MODEL = "starting-model"
@@ -126,16 +128,75 @@ class MetricsLog:
                 raise InputError(f"{self._path}:{number}: not a step's metrics; remove the line")
 
     def _rewrite(self) -> None:
-        if not self._writes:
-            return
-        draft = self._path.with_name(".metrics.jsonl.partial")
+        if self._writes:
+            replace_text(self._path, "".join(json.dumps(entry) + "\n" for entry in self.steps))
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Atomically, so that a crash leaves the old text or the new."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
         with open(draft, "w", encoding="utf-8") as file:
-            file.writelines(json.dumps(entry) + "\n" for entry in self.steps)
-            file.flush()
+            print(text, end="", file=file, flush=True)
             os.fsync(file.fileno())
-        draft.replace(self._path)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def json_safe(metrics: Mapping[str, float]) -> Metrics:
     """JSON has no NaN or infinity, so they become null."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def kept_copy(run: Path, model: str) -> str | None:
+    """The run's copy, if it has one and `model` names the folder that it was taken from."""
+    copy = run / STARTING_MODEL
+    checkpoint = _engine.latest_checkpoint(str(run)) if copy.is_dir() else None
+    if checkpoint is None:
+        return None
+    origin = RunMetadata.of_checkpoint(checkpoint).model
+    return str(copy) if os.path.realpath(origin) == os.path.realpath(model) else None
+
+
+def first_revision(run: Path, model: str) -> str | None:
+    """The commit at which the run took this model from the hub, which may have moved on since."""
+    checkpoint = None if os.path.exists(model) else _engine.latest_checkpoint(str(run))
+    metadata = RunMetadata.of_checkpoint(checkpoint) if checkpoint else None
+    return metadata.model_revision if metadata and metadata.model == model else None
+
+
+def may_be_replaced(source: ModelSource) -> bool:
+    """A link may lead to a run's model, and that may itself be a link to a larger disk."""
+    places = source.folder, source.folder.resolve()
+    return any(each.name == "model" and (each.parent / MARKER).exists() for each in places)
+
+
+def update_copy(source: ModelSource, run: Path) -> None:
+    """Keeps a starting model that is another run's output, which further training would replace.
+
+    Resuming and exporting need those very weights. Hard links take no room until they are replaced.
+    """
+    if not may_be_replaced(source):
+        if not _engine.checkpoint_folders(str(run)):  # any copy is of an attempt that saved nothing
+            shutil.rmtree(run / STARTING_MODEL, ignore_errors=True)
+        return
+    draft = run / f".inphase-partial-{STARTING_MODEL}"
+    shutil.rmtree(draft, ignore_errors=True)
+    for name in source.files():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        # Editors write small files in place, which would reach through a link.
+        if not (name.endswith(".safetensors") and _link(source.folder / name, draft / name)):
+            shutil.copyfile(source.folder / name, draft / name)
+            with open(draft / name, "rb") as file:
+                os.fsync(file.fileno())
+    shutil.rmtree(run / STARTING_MODEL, ignore_errors=True)
+    draft.rename(run / STARTING_MODEL)
+
+
+def _link(file: Path, link: Path) -> bool:
+    try:
+        os.link(file.resolve(), link)
+    except OSError:  # another file system, or one without links
+        return False
+    return True

@@ -64,7 +64,7 @@ class Trackers:
     def _join_wandb(self, config: dict[str, Any]) -> Any:
         import wandb
 
-        # A resumed run must find its old self, and a new run in the same place must not.
+        # A resumed run keeps its id, and a new run in the same folder gets another.
         marker = self._run / "wandb-id"
         is_new = not marker.exists()
         name = secrets.token_hex(8) if is_new else marker.read_text().strip()

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
+from inphase.runtime.children import ending_forks
 from inphase.runtime.messages import first_line
-from inphase.runtime.stray_forks import ending_forks
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def ordinary_errors() -> Iterator[None]:
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """On a thread of its own, which neither a cancellation nor the process's end waits for."""
+    """Like `asyncio.to_thread`, but on a daemon thread, so that exiting does not wait for it."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -70,7 +70,7 @@ def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
 
 
 class Pulse:
-    """Tells when a coroutine has stopped awaiting, so that not even its timeout can strike."""
+    """Measures how long the event loop has been blocked, in which case no timeout can fire."""
 
     def __init__(self) -> None:
         self._beat: Future[None] | None = None

@@ -1,13 +1,14 @@
-"""Python processes that a run starts, and that never outlive it."""
+"""Child processes: those that a run starts never outlive it, and users' forks never rejoin it."""
 
 import asyncio
 import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SECONDS_TO_DIE = 3
@@ -59,3 +60,31 @@ def end_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:  # it died while this process was starting
         sys.exit(1)
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """A child of `os.fork` that leaves the block exits, or it would go on as a second trainer."""
+    process = os.getpid()
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() != process:
+            _exit(error)
+        raise
+    if os.getpid() != process:
+        _exit(SystemExit())
+
+
+def _exit(error: BaseException) -> NoReturn:
+    status = 1
+    with suppress(BaseException):
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif isinstance(error.code, int | None):
+            status = (error.code or 0) & 0xFF
+        else:
+            print(error.code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

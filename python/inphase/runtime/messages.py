@@ -24,7 +24,7 @@ def is_first_rank() -> bool:
 def say(text: str, *, on_any_rank: bool = False) -> None:
     """Tell the user something, in one line. Standard output is kept for results."""
     if on_any_rank or is_first_rank():
-        # In one piece, among other ranks'.
+        # One write, so that lines of several ranks do not interleave.
         print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)
 
 
@@ -35,7 +35,7 @@ def show(text: str) -> None:
 
 
 def printable(text: str, but: str = "") -> str:
-    """A terminal shows it, and obeys none of it."""
+    """With control characters escaped, apart from those in `but`."""
     return _UNPRINTABLE.sub(lambda c: c[0] if c[0] in but else ascii(c[0])[1:-1], text)
 
 

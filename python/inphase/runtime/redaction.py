@@ -17,7 +17,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL = re.compile(r"\b[a-z][a-z0-9+]{1,20}://[^\s'\"<>]+", re.IGNORECASE)
-# What a match keeps is its first group.
+# A match is replaced, but for its first group.
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (

@@ -8,12 +8,11 @@ import signal
 import subprocess
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
-from inphase.runtime.patching import patched
 
-
-def interruptible_system() -> AbstractContextManager[None]:
-    return patched(os, "system", system)
+def interruptible_system() -> AbstractContextManager[object]:
+    return patch.object(os, "system", system)
 
 
 def system(command: str | bytes | os.PathLike[str]) -> int:

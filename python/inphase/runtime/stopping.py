@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 from inphase._engine import Interrupted
-from inphase.runtime.patching import patched
 from inphase.runtime.time_limits import shorten_limits
 
 _ALWAYS_TAKEN = (signal.SIGINT, signal.SIGTERM)
@@ -52,8 +52,8 @@ class StopRequest:
             _replaced_handlers[number] = _C_SIGNAL.SIG_DFL if previous is None else previous
         try:
             with (
-                patched(_C_SIGNAL, "signal", _set_programs_handler),
-                patched(_C_SIGNAL, "getsignal", _get_programs_handler),
+                patch.object(_C_SIGNAL, "signal", _set_programs_handler),
+                patch.object(_C_SIGNAL, "getsignal", _get_programs_handler),
             ):
                 yield
         finally:
@@ -101,7 +101,7 @@ def _get_programs_handler(number: int) -> Any:
 
 
 def _set_programs_handler(number: int, handler: Any) -> Any:
-    """Many libraries set a handler when they are first used. It is called once the run is saved."""
+    """Defers a handler that a library sets during a run: it is called once the run is saved."""
     is_valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
     is_main = threading.current_thread() is threading.main_thread()
     if not (_is_ours(number) and is_valid and is_main):

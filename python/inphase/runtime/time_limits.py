@@ -140,7 +140,7 @@ def _set_timer(timer: ctypes.c_void_p, limit: _Limit, seconds: float) -> None:
 
 
 def _strike(number: int, frame: FrameType | None) -> None:
-    """The first strike lets the call clean up. A later one leaves it no further line to run."""
+    """The first signal lets the call clean up. After a later one, each of its lines raises."""
     for limit, inside in _running_calls(frame):
         if limit.has_passed():
             limit.strikes += 1

@@ -40,11 +40,11 @@ class Answer:
         self._keeps_stop = keeps_stop
         self._started = time.monotonic()
         self._text = ""
-        self._window = self._decoded = 0  # tokens before the latest that gave text, and after
+        self._window = self._decoded = 0  # token offsets: the context's start, and its end
 
     @property
     def text(self) -> str:
-        """As far as no later token can change it."""
+        """The text so far, less any end that may turn out to begin a stop string."""
         held = 0 if self.finish else unfinished_end(self._text, self.request.stop_texts)
         return self._text[: len(self._text) - held]
 

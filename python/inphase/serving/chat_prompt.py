@@ -9,7 +9,7 @@ from inphase.hf.template import Tools
 from inphase.runtime.messages import brief
 from inphase.serving.reply_parts import opens_thought
 from inphase.serving.requests import Fields, Refusal
-from inphase.serving.strict_tools import check_schemas
+from inphase.serving.tool_schemas import check_schemas
 
 # These ask for no thought, or set no bound to it.
 _UNBOUNDED = (None, "none", "medium", "high", "xhigh", "max")

@@ -16,7 +16,7 @@ from inphase.runtime.messages import first_line
 from inphase.serving.requests import Delta, Finish, Refusal, Request
 
 T = TypeVar("T")
-_SLICE = 0.01  # seconds that the engine works between looks at its commands
+_SLICE = 0.01  # seconds of sampling between polls of the command queue
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
@@ -42,7 +42,7 @@ class Engine:
         self.version = "0"
         self.open_requests = 0
         self._loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[None] = self._loop.create_future()  # with what broke it
+        self.ended: asyncio.Future[None] = self._loop.create_future()  # with any fatal error
         self._service = service
         self._max_requests = max_requests
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -72,7 +72,7 @@ class Engine:
             self._commands.put(lambda: self._end(ticket))
 
     async def abort(self, name: str | None) -> None:
-        """Without a name, all. Each is answered with what it has so far."""
+        """The request of that name, or all. Each is answered with its tokens so far."""
         await self._call(lambda: self._abort(name))
 
     async def pause(self, mode: str) -> None:
@@ -160,7 +160,7 @@ class Engine:
     def _submit(self, ticket: _Ticket) -> None:
         request = ticket.request
         options = _engine.SamplingOptions(
-            max_new_tokens=max(request.max_new_tokens, 1),  # a prompt is scored with its first
+            max_new_tokens=max(request.max_new_tokens, 1),  # scoring a prompt takes one step
             temperature=request.temperature,
             top_p=request.top_p,
             top_k=request.top_k,
@@ -188,7 +188,7 @@ class Engine:
             return
         try:
             update.apply()
-        except InputError as error:  # it comes before any weight has changed
+        except InputError as error:  # raised before any weight has changed
             update.done.set_exception(error)
             return
         self._service.forget_prefixes()

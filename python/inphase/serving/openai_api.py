@@ -29,7 +29,7 @@ def model_list(name: str, served: Served) -> Json:
 
 
 class Completion(ABC):
-    """Making one checks the request."""
+    """The constructor validates the request."""
 
     kind = chunk_kind = "text_completion"
 
@@ -74,12 +74,8 @@ class Completion(ABC):
                 async for _ in steps:
                     choice = {"index": index, **news(), **self._ids(answer, sent)}
                     more = {"usage": self._usage()} if self._reports_all_usage else {}
-                    yield {
-                        **head,
-                        "choices": [choice],
-                        **more,
-                        **({} if sent else self._prompt_ids()),
-                    }
+                    more |= {} if sent else self._prompt_ids()
+                    yield {**head, "choices": [choice], **more}
                     sent = len(answer.tokens)
         if self._reports_usage:
             yield {**head, "choices": [], "usage": self._usage()}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from inphase.hf.template import Tools
 from inphase.serving.answer import unfinished_end
-from inphase.serving.strict_tools import fits
 from inphase.serving.tool_calls import READERS, Call, Read, llama_calls
+from inphase.serving.tool_schemas import fits
 
 _THINK, _END_THINK = "<think>", "</think>"
 _OPENING = re.compile("|".join(map(re.escape, READERS)))
@@ -32,7 +32,7 @@ def asks_for_bare_calls(prompt: str) -> bool:
 def split_reply(
     text: str, is_thinking: bool | None, tools: Tools, is_whole: bool, has_bare_calls: bool = True
 ) -> Parts:
-    """Of a text that goes on, each part is a prefix of what it will be.
+    """While a reply is streamed, each part is a prefix of its final value.
 
     If `is_thinking` is None, a thought stays in the content.
     """

@@ -103,7 +103,7 @@ def _is_empty(name: str, value: object) -> bool:
 
 @dataclass(frozen=True)
 class Served:
-    """A model, as far as reading requests goes."""
+    """What parsing a request needs of the model: its tokenizer, vocabulary and context."""
 
     source: ModelSource
     context: int
@@ -172,7 +172,7 @@ class Served:
         return tuple(filter(None, texts))
 
     def _refuse_length(self, size: str) -> NoReturn:
-        # Clients know this case by its words.
+        # Clients detect this error by OpenAI's wording.
         raise Refusal(
             f"this model's maximum context length is {self.context:,} tokens, "
             f"which a prompt of {size} and its reply would exceed",

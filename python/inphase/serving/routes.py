@@ -1,16 +1,18 @@
 """The server's routes for sampling and for steering it."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from inphase.data.encoder import Encoder
 from inphase.serving.engine import Engine
 from inphase.serving.openai_api import ChatCompletion, TextCompletion, model_list
 from inphase.serving.requests import Fields, Refusal, Served
 from inphase.serving.sglang_api import Generation
-from inphase.serving.web import read_as, read_json, respond
+from inphase.serving.web import Exchange, read_as, read_json, respond
 
 _SECONDS_TO_BE_HEALTHY = 20
 _PAUSES = ("abort", "retract", "in_place")
@@ -25,9 +27,9 @@ class Routes:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.post("/generate", self._generate),
-            web.post("/v1/completions", self._complete),
-            web.post("/v1/chat/completions", self._chat),
+            web.post("/generate", self._sampling(Generation)),
+            web.post("/v1/completions", self._sampling(TextCompletion)),
+            web.post("/v1/chat/completions", self._sampling(ChatCompletion, self._encoder)),
             web.get("/v1/models", self._models),
             web.get("/v1/loads", self._loads),
             web.get("/health", self._is_listening),
@@ -41,17 +43,12 @@ class Routes:
             web.post("/flush_cache", self._flush),
         ]
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
-        exchange = await read_as(request, partial(Generation, self._served))
-        return await respond(request, exchange, self._engine.sample)
+    def _sampling(self, kind: Callable[..., Exchange], *arguments: object) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            exchange = await read_as(request, partial(kind, self._served, *arguments))
+            return await respond(request, exchange, self._engine.sample)
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        exchange = await read_as(request, partial(TextCompletion, self._served))
-        return await respond(request, exchange, self._engine.sample)
-
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        exchange = await read_as(request, partial(ChatCompletion, self._served, self._encoder))
-        return await respond(request, exchange, self._engine.sample)
+        return handle
 
     async def _models(self, request: web.Request) -> web.Response:
         return web.json_response(model_list(self._name, self._served))

@@ -2,10 +2,13 @@
 
 import asyncio
 import gc
+import hmac
+import ipaddress
 import os
 import signal
-from collections.abc import Mapping
-from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
 
 from inphase import _engine
 from inphase._engine import InputError
@@ -16,18 +19,16 @@ from inphase.data.encoder import Encoder
 from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
 from inphase.runtime.messages import say
-from inphase.serving.access import guard, is_loopback
 from inphase.serving.engine import Engine
-from inphase.serving.requests import Served
+from inphase.serving.requests import Refusal, Served
 from inphase.serving.routes import Routes
 from inphase.serving.web import listen, make_app
 from inphase.serving.weight_routes import WeightRoutes
 
 
-def serve(given: Mapping[str, Any]) -> None:
-    options = with_defaults(ServeOptions, given)
+def serve(options: ServeOptions) -> None:
     key = options.api_key or os.environ.get(KEY_VARIABLE) or None
-    if key is None and not is_loopback(options.host):
+    if key is None and not _is_loopback(options.host):
         raise InputError(f"--host {options.host} needs an API key: set {KEY_VARIABLE} or --api-key")
     source = ModelSource(options.model, options.random_weights)
     served = Served(source, options.max_length or min(source.info.max_positions, USUAL_CONTEXT))
@@ -45,7 +46,7 @@ async def _run(
     engine = Engine(service, options.max_requests)
     try:
         app = make_app()
-        app.middlewares.append(guard(key))
+        app.middlewares.append(_guard(key))
         app.add_routes(Routes(engine, served, encoder, options.model).routes())
         app.add_routes(WeightRoutes(engine, model, served.source).routes())
         runner, port = await listen(app, options.host, options.port)
@@ -63,3 +64,36 @@ async def _run(
         await engine.ended
     finally:
         await runner.cleanup()
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _guard(key: str | None) -> Middleware:
+    """With a key, every route but /health needs it. Without one, only local programs may call."""
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if key is None:
+            # A web page can make its visitor's browser call a local port, also under another name.
+            is_from_a_page = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
+            if is_from_a_page or not _is_loopback(_host_of(request)):
+                raise Refusal("without an API key, only programs on this machine are served", 403)
+        elif request.path != "/health":
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not hmac.compare_digest(given, f"Bearer {key}".encode()):
+                raise Refusal("the API key is missing or wrong", 401, "invalid_api_key")
+        return await handler(request)
+
+    return check
+
+
+def _host_of(request: web.Request) -> str | None:
+    try:
+        return request.url.host
+    except ValueError:
+        return None

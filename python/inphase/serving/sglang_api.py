@@ -14,7 +14,7 @@ _USUAL_LIMIT = 128
 
 
 class Generation:
-    """Making one checks the request."""
+    """The constructor validates the request."""
 
     def __init__(self, served: Served, payload: object) -> None:
         fields = Fields(payload).only(known_fields.GENERATE)

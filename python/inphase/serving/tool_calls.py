@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase.hf.template import Tools
-from inphase.serving.argument_types import DECODER, Parameters, from_json
+from inphase.serving.tool_schemas import DECODER, Parameters, from_json
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,8 @@ class Call:
 
 
 Read = tuple[list[Call], str] | None
-Reader = Callable[
-    [str, Tools, bool], Read
-]  # of the text, the tools, and whether the reply is whole
+# It takes the text, the tools, and whether the reply has ended.
+Reader = Callable[[str, Tools, bool], Read]
 
 _BAR = "\uff5c"  # DeepSeek's markers have full-width bars
 _DSML = f"{_BAR}DSML{_BAR}"

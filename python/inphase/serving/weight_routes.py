@@ -118,7 +118,7 @@ def _reporting(
     async def handle(request: web.Request) -> web.Response:
         try:
             waiting = await action(Fields(await read_json(request)), request)
-        except (InputError, OSError, RuntimeError) as error:  # the last is c10d's
+        except (InputError, OSError, RuntimeError) as error:  # c10d raises RuntimeError
             message = str(error) if isinstance(error, InputError) else first_line(error)
             return web.json_response({"success": False, "message": message}, status=400)
         return web.json_response({"success": True, "message": "", "num_paused_requests": waiting})

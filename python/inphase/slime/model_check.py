@@ -1,4 +1,4 @@
-"""Holds the flags that describe a model against its config.json, which alone decides."""
+"""Checks the flags that describe a model against its config.json. They set nothing."""
 
 import math
 from pathlib import Path

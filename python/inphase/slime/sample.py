@@ -1,13 +1,18 @@
-"""The `Sample` that functions with slime's signatures get."""
+"""The `args` and the `Sample` that functions with slime's signatures are given."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from inphase import sample
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.rl_options import HookOptions
 from inphase.config.schema import options_of
+from inphase.hf.source import ModelSource
+from inphase.rewards import graders
 from inphase.rewards.reward import Reward
+from inphase.rollout.episodes.hook_runner import HOST, PORT
+from inphase.slime.flags import FLAGS, Renamed
 
 
 @dataclass(kw_only=True)
@@ -33,3 +38,21 @@ def sample_class(options: TrainOptions | EvalOptions, reward: Reward | None) -> 
     hooks = (*options_of(HookOptions), "generate_hook", "dynamic_filter")
     has_hooks = any(getattr(options, name, None) for name in hooks)
     return Sample if has_hooks or (reward and reward.is_slimes) else sample.Sample
+
+
+def hook_arguments(options: TrainOptions | EvalOptions, source: ModelSource) -> SimpleNamespace:
+    """Every option under our name and under slime's, and then `--hook-args`."""
+    ours = {name: value for name, value in vars(options).items() if not callable(value)}
+    values: dict[str, Any] = {"partial_rollout": False, "rm_type": None, "rm_url": None}
+    for name, rule in FLAGS.items():
+        if isinstance(rule, Renamed) and rule.option in ours:
+            values[name.replace("-", "_")] = ours[rule.option]
+    values |= ours
+    grader = graders.find_grader(options.reward) if isinstance(options.reward, str) else None
+    values |= {
+        "hf_checkpoint": str(source.folder),
+        "reward_key": options.reward_key or (grader.key if grader else None),
+        "sglang_router_ip": HOST,
+        "sglang_router_port": PORT,
+    }
+    return SimpleNamespace(**values | (options.hook_args or {}))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,10 @@ from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
 from inphase.distributed.layouts import Layout
 from inphase.files import read_json_object
 from inphase.hf.source import ModelSource
-from inphase.runtime.messages import brief, count, table
+from inphase.runtime.messages import brief, count, printable, table
 
 _SAMPLED_ROWS = 2_000
 _GIB = 2**30
-# A terminal would act on these, rather than show them.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -55,8 +52,7 @@ class DryRun:
     def _text(self, tokens: list[int]) -> str:
         if self.source.tokenizer is None:
             return f" {' '.join(map(str, tokens))} "
-        text = self.source.tokenizer.decode(tokens)
-        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+        return printable(self.source.tokenizer.decode(tokens), but="\n\t")
 
     def _lengths(self, examples: Sequence[Example]) -> str:
         lengths = [example.length for example in examples]

@@ -12,8 +12,7 @@ from inphase._engine import InputError
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.schema import options_of
 from inphase.data.dataset import prompt_set, target_set
-from inphase.data.encoder import Encoder
-from inphase.data.turn_ending import stopping_where_taught
+from inphase.data.encoder import Encoder, stopping_where_taught
 from inphase.files import Location, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
@@ -25,8 +24,7 @@ from inphase.rollout.episodes.host import Host
 from inphase.rollout.episodes.runners import runner_of, served_by
 from inphase.runtime.messages import brief, suggestion
 from inphase.runtime.stopping import StopRequest
-from inphase.slime.arguments import hook_arguments
-from inphase.slime.sample import sample_class
+from inphase.slime.sample import hook_arguments, sample_class
 
 _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),

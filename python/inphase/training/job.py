@@ -16,8 +16,7 @@ from inphase.config.rl_options import ALGORITHMS
 from inphase.config.rl_rules import unused_options
 from inphase.config.schema import flag, parse_values
 from inphase.data.dataset import Dataset, prompt_set, target_set
-from inphase.data.encoder import Encoder
-from inphase.data.turn_ending import mention_endless_template, stopping_where_taught
+from inphase.data.encoder import Encoder, mention_endless_template, stopping_where_taught
 from inphase.distributed.layouts import Layout, least_ranks
 from inphase.distributed.ranks import join, rank_count
 from inphase.files import read_records
@@ -26,17 +25,25 @@ from inphase.hf.source import ModelSource
 from inphase.rewards.reward import Reward
 from inphase.rewards.user_code import forget_files
 from inphase.runs.export_files import export_files
-from inphase.runs.fingerprints import code_fingerprints
-from inphase.runs.metadata import RunMetadata
+from inphase.runs.metadata import RunMetadata, code_fingerprints
 from inphase.runs.progress import Progress
-from inphase.runs.run_folder import STARTING_MODEL, Metrics, MetricsLog, check_folder, claim_folder
+from inphase.runs.run_folder import (
+    STARTING_MODEL,
+    Metrics,
+    MetricsLog,
+    check_folder,
+    claim_folder,
+    first_revision,
+    kept_copy,
+    may_be_replaced,
+    update_copy,
+)
 from inphase.runs.saved_replies import SavedReplies
-from inphase.runs.starting_model import first_revision, kept_copy, may_be_replaced, update_copy
 from inphase.runs.trackers import Trackers, check_trackers
 from inphase.runtime.messages import count, is_first_rank, say, show
 from inphase.runtime.shell import interruptible_system
 from inphase.runtime.stopping import StopRequest
-from inphase.slime.arguments import hook_arguments
+from inphase.slime.sample import hook_arguments
 from inphase.training.dry_run import DryRun
 from inphase.training.evaluation import evaluations_of
 from inphase.training.hooks import Hooks

@@ -22,8 +22,8 @@ Grade = Callable[[FinalAnswer, Sample], object]
 class Grader:
     grade: Grade
     label_rule: LabelRule
-    key: str | None = None  # of the number, where it returns an object
-    # What it needs before a box's content to take that for the answer. None if it reads boxes.
+    key: str | None = None  # the reward's key, if it returns a dict
+    # The prefix that makes it take a box's content as the answer. None if it reads boxes itself.
     lead_in: str | None = ""
 
 

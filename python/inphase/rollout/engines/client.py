@@ -1,16 +1,17 @@
-"""One engine, as the trainer speaks to it."""
+"""The client of one engine, and the weights that it pushes there."""
 
 import asyncio
 import json
 import math
 import secrets
+import shutil
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.distributed.weight_link import Invitation, WeightLink
-from inphase.rollout.engines.weights import Weights
 from inphase.runtime import background
 from inphase.runtime.http_client import BadStatus, request_json
 from inphase.runtime.messages import brief
@@ -23,6 +24,36 @@ _DRAFT_COUNTS = (
 )
 
 
+class Weights:
+    """One version of the trainer's weights, for as long as engines may need it."""
+
+    def __init__(self, version: int, snapshot: _engine.WeightSnapshot, run: Path) -> None:
+        self.version = version
+        self.tensors = snapshot.tensors
+        self._snapshot = snapshot
+        self._root = folder_of_versions(run)
+        self._written: asyncio.Future[Path] | None = None
+
+    async def folder(self) -> Path:
+        """Written once, however many engines ask."""
+        self._written = self._written or asyncio.ensure_future(background.in_thread(self._write))
+        return await asyncio.shield(self._written)
+
+    def _write(self) -> Path:
+        folder = self._root / str(self.version)
+        self._root.mkdir(parents=True, exist_ok=True)
+        for other in self._root.iterdir():
+            # An engine may still be reading the version before.
+            if other.name.isdecimal() and not 0 <= self.version - int(other.name) <= 1:
+                shutil.rmtree(other, ignore_errors=True)
+        self._snapshot.export(str(folder))
+        return folder
+
+
+def folder_of_versions(run: Path) -> Path:
+    return run.absolute() / "engines" / "weights"
+
+
 class Client:
     def __init__(self, url: str, key: str | None) -> None:
         self.version: int | None = None
@@ -31,7 +62,7 @@ class Client:
         self._url = url.rstrip("/").removesuffix("/generate")
         self._key = key
         self._link: WeightLink | None = None
-        # No other trainer, nor an earlier life of this one, can have given it the same label.
+        # Makes weight versions unique across trainers, and across restarts of this one.
         self._stamp = secrets.token_hex(4)
 
     @property

@@ -9,10 +9,9 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import TrainOptions
 from inphase.config.serve_options import KEY_VARIABLE
-from inphase.rollout.engines.client import Client
+from inphase.rollout.engines.client import Client, Weights
 from inphase.rollout.engines.process import EngineProcess
 from inphase.rollout.engines.vetting import Unsuitable, check_settings, check_temperature
-from inphase.rollout.engines.weights import Weights
 from inphase.runtime.http_client import BadStatus
 from inphase.runtime.messages import first_line, say
 
@@ -62,7 +61,7 @@ class Member:
         self._wake.set()
 
     async def generate(self, prompt: list[int], parameters: dict[str, Any]) -> _engine.Reply | None:
-        """None if it must be asked for again."""
+        """None if the request must be retried."""
         client = self._client
         assert client is not None
         request = asyncio.ensure_future(client.generate(prompt, parameters))
@@ -92,7 +91,7 @@ class Member:
                 await self._live()
             except Unsuitable as error:
                 raise InputError(f"{self.name} {error}") from None
-            except (InputError, OSError, RuntimeError) as error:  # the last is c10d's
+            except (InputError, OSError, RuntimeError) as error:  # c10d raises RuntimeError
                 self._note(error, process)
             finally:
                 self._client = self._fault = None
@@ -106,7 +105,7 @@ class Member:
     def _note(self, error: Exception, process: EngineProcess | None) -> None:
         self.last_fault = str(error) if isinstance(error, InputError) else first_line(error)
         is_news = process is not None or self._fruitless_lives == 0
-        # A server of someone else's may come back, unless it answers and will not serve us.
+        # An attached server may recover, so it is given up only if it keeps answering with a 4xx.
         is_refusal = isinstance(error, BadStatus) and error.status < 500
         self._fruitless_lives += 1
         self.is_given_up = bool(process and process.was_refused) or (
@@ -118,7 +117,7 @@ class Member:
             say(f"{self.name} is {plan}: {self.last_fault}")
 
     async def _live(self) -> None:
-        """Ends only by failing."""
+        """Starts or attaches to the engine, and serves with it until it fails."""
         seconds = self._options.engine_timeout
         if isinstance(self._place, str):
             client = Client(self._place, os.environ.get(KEY_VARIABLE))

@@ -14,9 +14,9 @@ from inphase._engine import InputError
 from inphase.config.options import TrainOptions
 from inphase.distributed.ranks import rank_count
 from inphase.rewards.user_code import name_of
+from inphase.rollout.engines.client import Weights, folder_of_versions
 from inphase.rollout.engines.member import Member
 from inphase.rollout.engines.process import EngineProcess, gpus_for_engines
-from inphase.rollout.engines.weights import Weights, folder_of_versions
 from inphase.rollout.episodes.episode import Episode, Turn
 from inphase.runtime import background
 from inphase.runtime.http_client import check_url
@@ -131,7 +131,7 @@ class EnginePool:
                 return home
             current = [member for member in self._members if member.is_current]
             best = min(current, key=lambda member: member.load, default=None)
-            # Giving the first one that is ready all that waits would leave the others idle.
+            # Without a cap, the first engine to be ready would take every waiting request.
             if best is not None and best.load < self._fair_share():
                 return best
             self._check_that_any_is_left()

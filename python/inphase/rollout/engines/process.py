@@ -23,7 +23,7 @@ _SHARED = (
 
 
 def gpus_for_engines(options: TrainOptions) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES spells them."""
+    """Each engine's value for CUDA_VISIBLE_DEVICES."""
     count = torch.cuda.device_count()
     first = ranks_on_this_host()
     wanted = options.engine_gpus or range(first, first + options.engines)
@@ -78,7 +78,7 @@ class EngineProcess:
 
     @property
     def was_refused(self) -> bool:
-        """Then trying again is of no use."""
+        """Whether it exited on bad input, which a restart would not cure."""
         return self._process is not None and self._process.returncode == 2
 
     async def end(self) -> None:

@@ -75,7 +75,7 @@ def _reads_logprobs(options: TrainOptions) -> bool:
 
 
 def _quantization(model_info: dict[str, Any], server_info: dict[str, Any]) -> object:
-    """Its flag, or else what the folder that it was started from says, if that can be seen."""
+    """The engine's --quantization, or else that of its model's config, if it is readable here."""
     if method := server_info.get("quantization"):
         return method
     for path in filter(None, (server_info.get("model_path"), model_info.get("model_path"))):

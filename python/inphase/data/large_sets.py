@@ -1,23 +1,77 @@
-"""Finds which rows of a large set fit a length, while tokenizing as few of them as it can."""
+"""A large set's rows: held at about their size in the file, and tokenized as late as possible."""
 
 import copy
 import itertools
 import json
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import marshal
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from inphase._engine import InputError
 from inphase.data.content import Content
 from inphase.data.encoder import Encoder, unencodable
+from inphase.files import Record
 from inphase.hf.template import Message
 from inphase.hf.tokenizer import UNCOUNTED, utf8_size
 
+T = TypeVar("T")
+
+CHUNK_ROWS = 4096
+_CHUNK_BYTES = 2**22
 _BATCH_ROWS = 256
 _SLACK_TOKENS = 32  # for what a template adds to only some texts, such as a think block
 _TOOL_GROWTH = 4  # templates write tools and calls as indented JSON, or as XML
 
 
+def packed_chunks(records: Iterable[Record]) -> Iterator[list[bytes]]:
+    """The rows before an error in the file are yielded first, as they may hold an earlier one."""
+    chunk: list[bytes] = []
+    size = 0
+    try:
+        for record in records:
+            chunk.append(marshal.dumps((record.place, record.fields, record.unparsed)))
+            size += len(chunk[-1])
+            if len(chunk) == CHUNK_ROWS or size >= _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+    except InputError:
+        yield chunk
+        raise
+    yield chunk
+
+
+def unpacked(row: bytes) -> Record:
+    return Record(*marshal.loads(row))
+
+
+class EncodedOnDemand(Sequence[T]):
+    """A row that is learnt in parts is listed once for each, and `parts` has their numbers."""
+
+    def __init__(
+        self, rows: list[bytes], parts: Mapping[int, int], encode: Callable[[Record, int], T]
+    ) -> None:
+        self._length = len(rows)
+
+        @lru_cache(maxsize=4096)  # a step asks for its rows again, for their rewards
+        def encoded(index: int) -> T:
+            return encode(unpacked(rows[index]), parts.get(index, 0))
+
+        self._encoded = encoded
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._encoded(each) for each in range(len(self))[index]]
+        return self._encoded(range(len(self))[index])
+
+
 class LengthBounds:
-    """A token stands for at least one byte, and a template adds the same to all chats with the same
+    """Finds which rows fit a length, while tokenizing as few of them as it can.
+
+    A token stands for at least one byte, and a template adds the same to all chats with the same
     sequence of roles. So a row has at most as many tokens as its texts have bytes, plus the tokens
     of any other row of that shape. The first of each shape goes through `measure`, which encodes it
     in full, and so finds the chats that a template refuses.
@@ -31,13 +85,13 @@ class LengthBounds:
         self._repeats: dict[Hashable, int] = {}
 
     def branch(self) -> "LengthBounds":
-        """One that knows the same shapes, and keeps to itself what it learns."""
+        """A copy, whose further shapes this one does not learn."""
         other = copy.copy(self)
         other._shortest, other._repeats = dict(self._shortest), dict(self._repeats)
         return other
 
     def of(self, contents: Iterable[Content]) -> Iterator[tuple[Content, int]]:
-        """Each row with a length that it does not exceed. One above the limit is its true one."""
+        """Each row with an upper bound of its length. A bound above the limit is exact."""
         rows = iter(contents)
         while batch := list(itertools.islice(rows, _BATCH_ROWS)):
             yield from zip(batch, self._of_batch(batch), strict=True)
