@@ -3,9 +3,8 @@
 import asyncio
 import math
 import os
-import time
+import threading
 from collections import Counter
-from statistics import fmean
 
 import inphase
 import numpy as np
@@ -250,38 +249,51 @@ def test_the_share_of_failures_is_bounded(step, tmp_path):
 
 
 def test_an_async_reward_that_never_awaits_is_named(step):
+    named = threading.Event()
+
     async def blocks(sample):
-        time.sleep(2 * (sample.index == 0))
+        named.wait(600)
         return 1
 
-    with pytest.raises(InputError, match="without awaiting"):
-        step(blocks, reward_timeout=0.5)
+    try:
+        with pytest.raises(InputError, match="without awaiting"):
+            step(blocks, reward_timeout=0.5)
+    finally:
+        named.set()
 
 
 @pytest.mark.slow
 def test_workers_are_processes_that_end_with_the_run(step, job, reward_file):
-    source = "import os, time\ndef f(s):\n print('noise')\n time.sleep(0.05)\n return os.getpid()"
+    source = "import os\ndef f(s):\n print('noise')\n return os.getpid()"
     step(reward_file(source), reward_workers=2)
     ids = {int(r["reward"]) for group in read_replies(job["out"], 1) for r in group["replies"]}
     assert len(ids - {os.getpid()}) == 2
     assert not any(os.path.exists(f"/proc/{id}") for id in ids)
 
 
-@pytest.mark.slow
-def test_sampling_ahead_hides_a_slow_reward(job, tmp_path):
-    async def slow(sample):
-        await asyncio.sleep(0.5)
+def test_sampling_ahead_computes_rewards_while_the_model_trains(job):
+    """Each update waits for a reward of the next step to begin, and that waits for the update."""
+    steps = 5
+    begun, updated = ([threading.Event() for _ in range(steps)] for _ in range(2))
+
+    async def reward(sample):
+        step = sample.group_index // job["batch_size"]
+        if 0 < step < steps:
+            begun[step].set()
+            while not updated[step - 1].is_set():
+                await asyncio.sleep(0.001)
         return parity(sample)
 
-    def seconds(**options):
-        out = tmp_path / str(len(options))
-        steps = inphase.train(**job | {"steps": 9, "out": out}, reward=slow, **options)
-        assert max(step["rollout/staleness/max"] for step in steps) == len(options) * 2
-        return [fmean(step[f"perf/{part}_time"] for step in steps) for part in ("reward", "step")]
+    def loss(args, batch, logits, reducer):
+        step = sum(each.is_set() for each in updated)
+        assert step + 1 == steps or begun[step + 1].wait(60)
+        updated[step].set()
+        return -reducer(torch.cat(logits.log_probs) * torch.cat(batch["advantages"]))
 
-    (wait, whole), (plain_wait, plain_whole) = seconds(sample_ahead=2), seconds()
-    print(f"a step takes {whole:.2f} s in place of {plain_whole:.2f}")
-    assert wait < 0.5 * plain_wait and whole < plain_whole
+    job |= {"steps": steps, "batch_size": 2, "reward_timeout": 60, "reward_retries": 0}
+    metrics = inphase.train(**job, reward=reward, loss_hook=loss, sample_ahead=2)
+    assert max(each["rollout/staleness/max"] for each in metrics) == 2
+    assert not any(each["rollout/reward_failures"] for each in metrics)
 
 
 def test_a_server_gets_slimes_request(step, serve):
