@@ -1,6 +1,7 @@
 """Users' code behaves as in plain Python, and its secrets and escape codes go nowhere."""
 
 import asyncio
+import linecache
 import os
 import random
 import re
@@ -376,3 +377,15 @@ def test_a_hooks_error_has_no_secret(job):
     with pytest.raises(InputError, match="OSError: Authorization") as caught:
         inphase.train(**job, reward=parity, sample_hook=hook)
     assert "s3cr3t" not in str(caught.value)
+
+
+def test_a_stored_message_is_checked_against_the_file_in_this_folder(tmp_path, monkeypatch):
+    for name, source in {"other": "pass", "own": "raise ValueError('no')"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "judge.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path / "other")
+    monkeypatch.chdir(tmp_path)
+    assert linecache.getline("judge.py", 1) == "pass\n"  # as a late traceback looks it up
+    monkeypatch.chdir("own")
+    failure = "raised ValueError: no (at judge.py:1)"
+    assert storable(failure) == failure

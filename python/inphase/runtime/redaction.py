@@ -99,6 +99,7 @@ def _code_at(place: str) -> str:
     file, _, line = place.removeprefix(" (at ").removesuffix(")").rpartition(":")
     if not os.path.isfile(file):
         return ""
+    file = os.path.abspath(file)  # a relative name may be cached for another folder's file
     linecache.checkcache(file)
     return linecache.getline(file, int(line)) + linecache.getline(file, int(line) + 1)
 
