@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase import _engine
-from inphase._engine import InputError
+from inphase._engine import DRAFT_TOKENS, MAX_SEQUENCES, MICROBATCH_TOKENS, InputError
 from inphase.config.rl_options import (
     ALGORITHMS,
     AdvantageOptions,
@@ -87,7 +87,9 @@ class ModelOptions:
         "Seeds data order, sampling and random weights.", 0, at_least=0, at_most=2**53 - 1
     )
     microbatch_tokens: int = option(
-        "Tokens packed into one forward pass. Lower it to use less memory.", 8192, at_least=1
+        "Tokens packed into one forward pass. Lower it to use less memory.",
+        MICROBATCH_TOKENS,
+        at_least=1,
     )
 
 
@@ -95,7 +97,7 @@ class ModelOptions:
 class DecodingOptions:
     """Decoding."""
 
-    max_sequences: int = option("Most replies decoded at once.", 256, at_least=1)
+    max_sequences: int = option("Most replies decoded at once.", MAX_SEQUENCES, at_least=1)
     cache_gib: float = option(
         "Memory for the sampler's caches; 0 takes what is needed, up to most of what is free.",
         0.0,
@@ -109,7 +111,7 @@ class DecodingOptions:
         "none",
         choices=("none", "ngram", "mtp"),
     )
-    draft_tokens: int = option("How many to guess at once.", 3, at_least=1, at_most=16)
+    draft_tokens: int = option("How many to guess at once.", DRAFT_TOKENS, at_least=1, at_most=16)
     draft_batch: int = option(
         "Guess in batches of up to N sequences; 0 times both ways, and takes the faster.",
         0,
@@ -393,7 +395,7 @@ class PlanOptions:
     gpus_per_node: int = option("`--tp` is kept within one node.", 8, at_least=1)
     step_tokens: int = option("Tokens in one step, over all ranks.", 2**19, at_least=1)
     max_length: int = option("Tokens in the longest sequence.", 4096, at_least=1)
-    microbatch_tokens: int = option("As in `inphase train`.", 8192, at_least=1)
+    microbatch_tokens: int = option("As in `inphase train`.", MICROBATCH_TOKENS, at_least=1)
     dtype: str = option("Of the weights and the moments.", "bfloat16", choices=DTYPES)
     lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
     kl: bool = option("Keep a reference model for the KL term.", False)
