@@ -5,11 +5,11 @@
 #include "core/options.h"
 #include "rl/sequences.h"
 
-// What algorithms make their advantages from. Tensors here are float64, on the host.
+// Building blocks for advantage estimators. All tensors here are float64, on the host.
 namespace inphase {
 
 struct GroupRewards {
-  /// A NaN takes no part.
+  /// Ignores NaN rewards.
   static GroupRewards of(std::span<const double> rewards);
 
   double count = 0;
@@ -25,7 +25,7 @@ struct Baseline {
 
 struct AdvantageInputs {
   const Sequences& sequences;
-  Tensor rewards;  // for each sequence, against its baseline
+  Tensor rewards;  // one per sequence, with the baseline applied
 
   // For each target:
   Tensor penalties;  // --kl-coef times the KL to the reference model, or 0
@@ -44,7 +44,7 @@ Advantages spread_rewards(const AdvantageInputs& inputs, const Options& options)
 /// returns. Discounting runs over targets only, so it skips a tool's output.
 Tensor gae(const AdvantageInputs& inputs, const Tensor& values, double gamma, double lambda);
 
-/// To a mean of 0 and a deviation of 1.
+/// Normalises to mean 0 and standard deviation 1.
 Tensor whiten(const Tensor& advantages);
 
 }  // namespace inphase

@@ -11,7 +11,7 @@ struct Clipping {
   std::optional<double> dual;
 };
 
-/// For each target.
+/// The policy loss of each target token.
 struct PolicyTerm {
   Tensor loss;
   Tensor is_clipped;
@@ -21,14 +21,14 @@ struct PolicyTerm {
 PolicyTerm clipped_objective(const Tensor& ratios, const Tensor& logprobs, const Tensor& advantages,
                              const Clipping& clipping);
 
-/// What sets one algorithm of reinforcement learning apart. Each has a file in algorithms/.
+/// The parts in which RL algorithms differ. Each algorithm has a file in algorithms/.
 struct Algorithm {
   std::string name;
 
-  /// What a group's rewards are compared with. Null leaves them as they are.
+  /// Computes a group's baseline. If null, rewards are used unchanged.
   Baseline (*baseline)(const GroupRewards& group, const Options& options) = nullptr;
 
-  /// From the compared rewards to an advantage for each target.
+  /// Turns the rewards, after the baseline, into an advantage for each target.
   Advantages (*advantages)(const AdvantageInputs& inputs, const Options& options) = spread_rewards;
 
   decltype(&clipped_objective) policy_term = clipped_objective;
@@ -37,9 +37,9 @@ struct Algorithm {
   bool has_critic = false;
   bool whitens = false;             // the default of --whiten-advantages
   bool has_sequence_ratio = false;  // a token's ratio is the geometric mean of its sequence's
-  bool has_kl_in_baseline = false;  // --kl-coef lowers whole rewards, before they are compared
+  bool has_kl_in_baseline = false;  // the KL penalty is taken off rewards before the baseline
 
-  /// Those that it reads, of the options that not all algorithms do.
+  /// The algorithm-specific options that this algorithm reads.
   std::vector<std::string> options;
 };
 

@@ -4,7 +4,7 @@
 
 namespace inphase {
 
-/// The models beside the policy, under its layout. Each is null unless the options call for it.
+/// The auxiliary models, which use the policy's parallel layout. Each is null unless needed.
 struct AuxModels {
   /// The policy must still have its starting weights.
   AuxModels(const Trainer& policy, const RunOptions& options);
@@ -12,8 +12,8 @@ struct AuxModels {
   std::unique_ptr<Model> reference;
   std::unique_ptr<Model> teacher;
 
-  /// PPO's value model. It starts as the policy's folder with a value head, and under LoRA trains
-  /// an adapter of the same shape as the policy's.
+  /// PPO's value model: the policy's base weights plus a value head. Under LoRA it trains an
+  /// adapter of the same shape as the policy's.
   std::unique_ptr<Trainer> critic;
 };
 

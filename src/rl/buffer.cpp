@@ -9,7 +9,7 @@ constexpr int64_t kFormatVersion = 1;
 constexpr const char* kBufferFile = "buffer.json";
 constexpr const char* kArraysFile = "buffer.bin";
 
-/// Moves each binary value to the file, and leaves its place there.
+/// Moves each binary value into `file`, and replaces it with its offset and size.
 void move_arrays_out(Json& json, HashedFile& file, int64_t& end) {
   if (json.is_binary()) {
     const int64_t bytes = std::ssize(json.get_binary());

@@ -7,18 +7,18 @@
 
 namespace inphase {
 
-/// The groups that one step leaves to later ones. All ranks hold the same.
+/// The groups that carry over from one step to later ones. It is identical on all ranks.
 struct Buffer {
-  /// What a checkpoint's folder holds of it, which may be nothing.
+  /// Returns an empty buffer if the checkpoint has none.
   static Buffer read(const Path& folder);
   void write(CheckpointWriter& writer) const;
 
   int64_t size() const { return std::ssize(unfinished) + under_way(); }
   int64_t under_way() const { return std::ssize(ended) + std::ssize(playing); }
 
-  std::deque<Group> unfinished;  // with replies to begin or to carry on
-  std::deque<Group> ended;       // in the order in which they did, and not yet judged
-  std::deque<Group> playing;     // their episodes have started; a checkpoint has them as unfinished
+  std::deque<Group> unfinished;  // their replies are partial or not yet started
+  std::deque<Group> ended;       // sampled but not yet scored, in order of completion
+  std::deque<Group> playing;     // their episodes are running; checkpoints save them as unfinished
 };
 
 }  // namespace inphase

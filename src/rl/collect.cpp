@@ -41,7 +41,7 @@ class GroupQueue {
     return closed_ && groups_.empty();
   }
 
-  /// Waits only briefly.
+  /// Waits for at most kStopPollInterval.
   std::optional<FinishedGroup> pop() {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kStopPollInterval, [&] { return closed_ || !groups_.empty(); });

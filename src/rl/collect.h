@@ -4,8 +4,8 @@
 
 namespace inphase {
 
-/// As `Sampler::generate`, but on another thread. The watcher and `meanwhile` are called on this
-/// one, so however long they take, the device is kept busy.
+/// Runs `Sampler::generate` on another thread. The watcher and `meanwhile` run on the calling
+/// thread, so slow callbacks do not stall the device.
 std::vector<Reply> generate_overlapped(Sampler& sampler, const std::vector<Prompt>& prompts,
                                        const SamplingOptions& options, const Watcher& watcher,
                                        const std::function<void()>& meanwhile);

@@ -25,7 +25,7 @@ Prompt as_prompt(const Group& group, const ReplyMemory& memory) {
   return prompt;
 }
 
-/// Gives the group its replies, whose new tokens are of this version. Returns how many are new.
+/// Stores the replies in the group, and tags new tokens with `version`. Returns their number.
 int64_t extend(Group& group, std::span<Reply> replies, int64_t version) {
   int64_t added = 0;
   group.samples.resize(replies.size(), {.prompt = group.prompt});
@@ -68,7 +68,7 @@ std::vector<Group> Collector::collect() {
   std::vector<Group> kept;
   while (std::ssize(kept) < wanted) {
     const int64_t missing = wanted - std::ssize(kept);
-    // Groups that have ended may yet be dropped, but judging them is cheaper than another wave.
+    // The filter may still drop finished groups, but scoring them is cheaper than another wave.
     sample_until(buffer_.under_way() == 0 ? missing : 0);
     await_episodes(missing);
     judge(std::min(missing, std::ssize(buffer_.ended)), kept);
@@ -83,7 +83,7 @@ std::vector<Group> Collector::collect() {
   return kept;
 }
 
-/// Beside staleness, this sees to options that have changed since the group was saved.
+/// Rejects a group that is too stale, or that was saved under incompatible options.
 bool Collector::is_usable(const Group& group) const {
   const int64_t staleness = state_.step - group.oldest_version(state_.step);
   const SamplingOptions& sampling = options_.sampling;
@@ -141,7 +141,7 @@ void Collector::sample_until(int64_t groups_under_way) {
     const RandomKey random =
         RandomKey(options_.get<uint64_t>("seed")).with("rollout").with(state_.step);
     sampling.seed = (waves_ == 0 ? random : random.with(waves_)).bits();
-    // Where the order in which groups end decides which are trained, they start in the data's.
+    // If completion order decides which groups are trained on, they must start in data order.
     sampling.longest_first = !collect.is_dynamic() && collect.steps_ahead == 0;
     if (waves_++ == 0 && hooks_.publish_weights) {
       publish_weights();
@@ -215,8 +215,8 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
   // Each replica stops by itself, once it has its part of what is needed.
   const int64_t own_need = share_of_replica(mesh(), mesh().replicas.rank(), needed).size;
   const bool stops_early = needed < std::ssize(wave);
-  // Sampling on a CPU leaves no core free for rewards. And another thread's timing would decide
-  // where sampling stops, so that an exact run would not repeat.
+  // Rewards do not overlap sampling on a CPU, where no core is free. Nor do they in an exact run
+  // that stops early, where thread timing would decide the stopping point.
   const bool must_repeat = stops_early && trainer_.model().numerics() == ops::Numerics::kExact;
   std::function<void()> meanwhile;
   if (trainer_.model().device().is_cuda() && !must_repeat) {

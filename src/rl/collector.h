@@ -8,16 +8,16 @@
 
 namespace inphase {
 
-/// Gathers the groups of one step. It samples in waves, each of which starts with what the buffer
-/// holds, and takes groups in the order in which they ended. All ranks run it alike.
+/// Collects the groups of one step. It samples in waves, buffered groups first, and takes groups in
+/// order of completion. All ranks run it in lockstep.
 class Collector {
  public:
-  /// It moves `state` past the rows that it takes, and leaves what it does not need in `buffer`.
+  /// Advances `state` past the rows that it takes, and leaves surplus groups in `buffer`.
   Collector(Trainer& trainer, const RunOptions& options, const RolloutHooks& hooks,
             RewardQueue& rewards, DataOrder& order, RunState& state, Buffer& buffer,
             ReplyMemory& memory);
 
-  /// The groups, judged and in the order of their rows.
+  /// Returns the scored groups in data order.
   std::vector<Group> collect();
 
   const Metrics& metrics() const { return metrics_; }

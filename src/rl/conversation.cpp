@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kStepsBetweenExchanges = 4;
 
-/// Between the caller's thread and the sampling one.
+/// Passes requests and answers between the caller's thread and the sampling thread.
 class Mailbox {
  public:
   void post(Requests requests) {
@@ -24,7 +24,7 @@ class Mailbox {
     changed_.notify_one();
   }
 
-  /// It may first wait a moment for news.
+  /// With `waits`, blocks briefly if there is nothing to take.
   Requests take_requests(bool waits) {
     std::unique_lock lock(mutex_);
     if (waits) {
@@ -40,7 +40,7 @@ class Mailbox {
     answers_.push_back(std::move(answer));
   }
 
-  /// A few at a time, so that the first episodes can ask again before the last have their answers.
+  /// Returns a few at a time, so early episodes can send new requests while later ones wait.
   std::vector<Answer> take_answers() {
     constexpr size_t kMostAnswers = 16;
     const std::scoped_lock lock(mutex_);
@@ -51,7 +51,7 @@ class Mailbox {
     return taken;
   }
 
-  /// Holds the present exception back until all ranks can stop together.
+  /// Stores the current exception until all ranks can stop together.
   void hold_failure() {
     const std::scoped_lock lock(mutex_);
     failure_ = failure_ ? failure_ : std::current_exception();
@@ -68,12 +68,12 @@ class Mailbox {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  Requests requests_ = {.episodes = 1};  // until the first news
+  Requests requests_ = {.episodes = 1};  // nonzero until the first post, so the sampler waits
   std::deque<Answer> answers_;
   std::exception_ptr failure_;
 };
 
-/// The sampling thread's side. Ranks take a few decode steps, and then exchange news.
+/// Runs on the sampling thread. Ranks exchange requests and answers every few decode steps.
 class Responder {
  public:
   Responder(Policy& policy, const SamplingOptions& options, Mailbox& mailbox)
@@ -181,7 +181,7 @@ double converse(Policy& policy, const SamplingOptions& options, const Conversati
   Mailbox mailbox;
   std::future<double> sampling = start_sampling_thread(
       policy.model->device(), [&] { return Responder(policy, options, mailbox).run(); });
-  // The conversation does its own waiting.
+  // The first rank already blocks in `conversation`.
   const auto patience = mesh.world.is_first() ? std::chrono::milliseconds(0) : kStopPollInterval;
   try {
     while (sampling.wait_for(patience) != std::future_status::ready) {

@@ -5,12 +5,12 @@
 
 namespace inphase {
 
-/// Answers the first rank's episodes until all have ended. All ranks call it, and each episode
-/// stays with one replica. Sampling has a thread of its own, so the device goes on while the
-/// caller's thread is with the episodes. If any rank stops or fails, all throw as in
+/// Serves the first rank's multi-turn episodes until all have ended. It is collective, and each
+/// episode is pinned to one replica. Sampling runs on its own thread, so the device stays busy
+/// while the caller runs episode code. If any rank stops or fails, all throw as in
 /// `Mesh::together`.
 ///
-/// Returns the share of the requests' tokens that needed no prefill.
+/// Returns the prefix cache's hit rate: the fraction of prompt tokens that needed no prefill.
 double converse(Policy& policy, const SamplingOptions& options, const Conversation& conversation,
                 const std::function<bool()>& should_stop);
 

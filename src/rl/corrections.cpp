@@ -20,7 +20,7 @@ Tensor is_within(const Tensor& weights, const CorrectionOptions::Bounds& bounds)
   return ((weights >= bounds.low) & (weights <= bounds.high)).to(weights.scalar_type());
 }
 
-/// Over the tokens, or at a sequence's level over the sequences that have any.
+/// The mean over tokens or, at the sequence levels, over non-empty sequences.
 Tensor mean_at(Level level, const Tensor& weights, const Sequences& sequences) {
   if (level == Level::kToken) {
     return weights.mean();

@@ -3,7 +3,7 @@
 #include "core/options.h"
 #include "rl/sequences.h"
 
-// Importance weights for tokens that other weights, or other arithmetic, have sampled.
+// Importance-sampling corrections for tokens sampled with stale weights or different numerics.
 namespace inphase {
 
 struct CorrectionOptions {
@@ -19,11 +19,11 @@ struct CorrectionOptions {
 
   static CorrectionOptions read(const Options& options);
 
-  Mode mode{};  // what becomes of a weight outside the bounds
+  Mode mode{};  // how a weight outside the bounds is treated
   Bounds bounds;
   bool normalize{};                 // the weights get a mean of 1
-  std::optional<Bounds> rejection;  // tokens outside these leave the loss
-  double veto_below{};              // a token with a lower ratio takes its sequence out of the loss
+  std::optional<Bounds> rejection;  // tokens outside these bounds are masked out
+  double veto_below{};              // one token with a lower ratio masks out its whole sequence
 
   bool is_on() const { return mode != Mode::kNone || rejection || veto_below > 0; }
 
@@ -34,12 +34,12 @@ struct CorrectionOptions {
   }
 };
 
-/// For each target.
+/// Each tensor has one value per target.
 struct Correction {
   Tensor raw;      // the weight before any bound
-  Tensor factors;  // of the policy's loss
+  Tensor factors;  // multiplies the policy loss
   Tensor bounded;  // 1 where a bound has changed the weight
-  Tensor kept;     // 0 where the token leaves all terms of the loss
+  Tensor kept;     // 0 where the token is masked out of every loss term
 
   Correction map(const std::function<Tensor(const Tensor&)>& change) const {
     return {change(raw), change(factors), change(bounded), change(kept)};

@@ -20,7 +20,7 @@ class DataOrder {
     return state.epoch * std::ssize(rows_) + state.rows_done;
   }
 
-  /// The next rows after `state`, which moves past them.
+  /// Returns the next `count` rows, and advances `state` past them.
   std::vector<int64_t> take(int64_t count, RunState& state) {
     std::vector<int64_t> taken;
     while (std::ssize(taken) < count) {

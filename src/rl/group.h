@@ -9,12 +9,12 @@ namespace inphase {
 
 using Metrics = std::map<std::string, double>;
 
-/// What the caller makes of one sample.
+/// The result of scoring one sample.
 struct Grade {
   double reward = 0;     // NaN if there is none; the sample is then left out of its group
-  bool removed = false;  // it has no targets, though its reward still counts in its group
+  bool removed = false;  // masked out of the loss, though its reward still counts in its group
   std::vector<float> teacher_logprobs;  // none, or one for each token of the reply
-  std::string extras;  // the caller's own, if they must reach another rank or a checkpoint
+  std::string extras;  // opaque caller data that must reach another rank or a checkpoint
 };
 
 /// One sequence to train on: a whole episode, or one segment of an episode that rewrote its
@@ -25,26 +25,26 @@ struct Sample {
   int64_t member = 0;  // the episode's place in its group
 
   // For each token of the reply:
-  std::vector<int32_t> versions;   // the steps that the weights had been through
+  std::vector<int32_t> versions;   // the policy version (step) that sampled the token
   std::vector<uint8_t> loss_mask;  // empty means that all are targets
 
   Grade grade;
 };
 
-/// The episodes that answer one row.
+/// The episodes sampled for one data row.
 struct Group {
-  int64_t id = 0;  // the row's place among all that the run takes, over all epochs
+  int64_t id = 0;  // the row's position in the data order, counted over all epochs
   int64_t row = 0;
   Tokens prompt;
   int64_t max_new_tokens = 0;
   std::vector<Sample> samples;  // in order of member; none before sampling has begun
 
-  /// Of the tokens' versions, or `otherwise` if there is no token.
+  /// The oldest policy version of any token, or `otherwise` if there are no tokens.
   int64_t oldest_version(int64_t otherwise) const;
   int64_t newest_version() const;
 };
 
-/// The caller's judgement of a group.
+/// A group's rewards, and whether the dynamic filter keeps it.
 struct Verdict {
   int64_t id = 0;
   std::vector<Grade> grades;  // one for each sample
@@ -52,7 +52,7 @@ struct Verdict {
   Metrics counts;             // to be added to the step's metrics
 };
 
-// For messages and files. Reading refuses lists whose lengths disagree.
+// Serialisation for messages and checkpoints. Reading rejects lists of mismatched lengths.
 void to_json(Json& json, const Reply& reply);
 void from_json(const Json& json, Reply& reply);
 void to_json(Json& json, const Group& group);

@@ -17,25 +17,25 @@ struct Row {
 
 struct Requests {
   std::vector<Turn> turns;
-  int64_t episodes = 0;  // that have not ended
+  int64_t episodes = 0;  // episodes that are still running
 };
 
-/// Hands answers to their episodes, and returns what those have asked since the last call. If that
-/// is nothing, it may first wait for a moment.
+/// Delivers answers to their episodes, and returns the requests made since the last call. It may
+/// block briefly if there are none.
 using Conversation = std::function<Requests(const std::vector<Answer>& answers)>;
 
-/// A caller's second look at a step's samples. Each list is empty, or has a value for each sample.
+/// Hooks' overrides for a step's samples. Each list is empty, or has one value per sample.
 struct Review {
   std::vector<bool> removed;
   std::vector<double> rewards;
-  std::vector<double> shaped_rewards;  // they replace the comparison within groups
+  std::vector<double> shaped_rewards;  // used in place of the group baseline's result
 };
 
-/// By name, float32 tensors on the host with a value for each target of some samples.
+/// Named float32 host tensors, each with one value per target token.
 using PerTarget = std::map<std::string, Tensor>;
 
-/// What sampling asks of the caller, who has the text, so that rewards and episodes can run while
-/// it goes on. Every call comes on the caller's thread.
+/// Callbacks into the caller, which owns the text, so that rewards and episodes overlap with
+/// sampling. All are called on the caller's thread.
 struct RolloutHooks {
   // On every rank:
   std::function<std::vector<Row>(const std::vector<int64_t>& indices)> rows;
@@ -44,20 +44,20 @@ struct RolloutHooks {
   // On the first rank of the replica that sampled the group, perhaps while others are sampled:
   std::function<void(const Group& group)> submit;
   std::function<void(int64_t id)> withdraw;
-  /// Those that are ready, each once. If any is awaited, it may first wait for a moment.
+  /// Returns each finished verdict once. It may block briefly if `awaited` is not empty.
   std::function<std::vector<Verdict>(const std::vector<int64_t>& awaited)> verdicts;
 
-  // Optional. All ranks must have the same ones, but only the very first calls them.
+  // Optional. All ranks must set the same hooks, but only rank 0 calls them.
 
-  /// Episodes take the place of plain sampling. Either the run's own sampler answers them, through
-  /// `converse`, or engines elsewhere do while the run goes on, with the weights that it publishes.
+  /// Episodes replace plain sampling. They are served either by the run's own sampler, through
+  /// `converse`, or asynchronously by external engines, which `publish_weights` updates.
   std::function<void(const std::vector<Group>& groups)> start_episodes;
   Conversation converse;
   std::function<void(int64_t version, std::shared_ptr<WeightSnapshot> weights)> publish_weights;
   std::function<std::vector<Sample>(int64_t group)> finish_episodes;  // waits for them
   std::function<void(int64_t group)> drop_episodes;
 
-  /// The ids of at most `count` unfinished groups to carry on, and of those that stay behind.
+  /// The ids of at most `count` unfinished groups to resume, and of those left in the buffer.
   using Choice = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
   std::function<Choice(const std::vector<Group>& groups, int64_t count)> choose_buffered;
 };

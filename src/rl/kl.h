@@ -4,8 +4,8 @@
 
 namespace inphase {
 
-/// Differences of log-probabilities are bounded before any exponential. Bounding its result instead
-/// would leave an infinity in the backward pass.
+/// Log-ratios are clamped before the exponential. Clamping its result instead would leave an
+/// infinity in the backward pass.
 inline constexpr double kMaxExponent = 20;
 
 inline Tensor bounded_exp(const Tensor& exponent) {
@@ -14,7 +14,8 @@ inline Tensor bounded_exp(const Tensor& exponent) {
 
 enum class KlEstimator { kK1, kK2, kK3, kLowVariance };
 
-/// For each token, from its log-probability less the reference's. `factors` may be undefined.
+/// The per-token KL estimate from `gap`, the policy's log-probability minus the reference's.
+/// `factors` may be undefined.
 inline Tensor estimate_kl(const Tensor& gap, KlEstimator estimator, const Tensor& factors = {}) {
   Tensor kl = gap;
   if (estimator == KlEstimator::kK2) {

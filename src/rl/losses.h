@@ -16,7 +16,7 @@ class MetricSums {
  public:
   /// Returns the weighted sum, with its gradient.
   Tensor add(const std::string& name, const Tensor& values, const Tensor& weights);
-  /// Over all ranks, of which each must call this.
+  /// Sums over all ranks, so every rank must call it.
   Metrics read(const Mesh& mesh = {}) const;
 
  private:
@@ -36,8 +36,8 @@ class SupervisedLoss : public TokenLoss {
   MetricSums* sums_;
 };
 
-/// A critic's squared error, which counts at its worst of the value and the value held near its old
-/// one. Each tensor is float32 [targets].
+/// PPO's clipped value loss: the larger of the squared errors of the value and of the value clipped
+/// around its old one. Each tensor is float32 [targets].
 class ValueLoss : public TokenLoss {
  public:
   struct Targets {
@@ -66,7 +66,7 @@ struct LossGradient {
   Metrics metrics;
 };
 
-/// Stands in for such a loss in the backward pass.
+/// A surrogate loss that feeds a `LossGradient` into the backward pass.
 class GivenGradient : public TokenLoss {
  public:
   GivenGradient(const LossGradient& gradient, at::Device device);

@@ -8,20 +8,20 @@ namespace inphase {
 /// Which replies a step trains on.
 struct CollectOptions {
   int64_t over_sampling{};   // groups that are started at once; 0: just as many as are needed
-  bool filters{};            // verdicts may drop groups
-  bool partial{};            // later steps carry on what a step did not need
-  bool mask_older_tokens{};  // only the newest weights' tokens in a group are targets
-  int64_t steps_ahead{};     // that are sampled before a step trains
+  bool filters{};            // whether the dynamic filter may drop groups
+  bool partial{};            // partial rollouts: later steps resume a step's leftovers
+  bool mask_older_tokens{};  // train only on a group's tokens of its newest policy version
+  int64_t steps_ahead{};     // how many steps sampling runs ahead of training
   std::optional<int64_t> max_staleness;  // in steps; an older group is sampled anew
 
-  /// Whether a step takes as many rows as it needs to, and so knows nothing of epochs.
+  /// Whether a step consumes a variable number of rows, and so ignores epoch boundaries.
   bool is_dynamic() const { return filters || over_sampling > 0; }
 };
 
 /// What a run needs to know beside its options.
 struct RunSetup {
   Path model_folder;
-  std::string model_name;  // by which an exported adapter names its base
+  std::string model_name;  // the base model's name in an exported adapter
   Path teacher_folder;     // without it, a teacher's log-probabilities come with the verdicts
   Path out;                // receives checkpoints/ and model/; empty saves nothing
   Mesh mesh;
@@ -32,7 +32,7 @@ struct RunSetup {
   ExportFiles export_files;
 };
 
-/// A run's options, with those that several stages use worked out. Any other is read by its name.
+/// A run's options. Those that several stages use are parsed here; the rest are read by name.
 struct RunOptions : Options, RunSetup {
   RunOptions(Options options, RunSetup setup);
 

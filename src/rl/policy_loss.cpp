@@ -130,7 +130,7 @@ Tensor PolicyLoss::operator()(const Tensor& logprobs, const Tensor& entropy, int
     }
   }
   Tensor sum = sums_->add("train/loss", times(loss, correction.kept), part(targets_.weights));
-  // A sequence's ratio is a constant above, and has its gradient from here.
+  // Sequence ratios were constants above, so this surrogate term supplies their gradient.
   return sequence_grads_.defined() ? sum + (logprobs * part(sequence_grads_)).sum() : sum;
 }
 

@@ -16,7 +16,7 @@ struct PolicyLossOptions {
   KlEstimator kl_estimator{};
   bool unbiased_kl{};
   double entropy_coef{};
-  bool old_is_sampled{};  // ratios are to the sampler's log-probabilities
+  bool old_is_sampled{};  // the sampler's log-probabilities serve as the old ones
   CorrectionOptions correction;
   std::optional<double> opsm_delta;
 
@@ -29,18 +29,18 @@ struct PolicyLossOptions {
   }
 };
 
-/// One update's, each float64 [targets] on the host.
+/// The per-target inputs of one update's loss, each float64 [targets] on the host.
 struct PolicyTargets {
   Tensor weights;
   Tensor advantages;
   Tensor sampled_logprobs;    // undefined if they are not known
   Tensor old_logprobs;        // undefined if the weights have not changed in this step
-  Tensor current_logprobs;    // only for a loss that looks at sequences, and only with old ones
+  Tensor current_logprobs;    // only for sequence-level losses, and only with old_logprobs
   Tensor reference_logprobs;  // undefined without a reference
 };
 
-/// The policy-gradient loss with its corrections, an entropy bonus and a KL penalty. Whatever
-/// depends on whole sequences is worked out first, so that any run of targets can be summed alone.
+/// The policy-gradient loss with its corrections, an entropy bonus and a KL penalty. Sequence-level
+/// terms are precomputed, so any contiguous range of targets can be evaluated alone.
 class PolicyLoss : public TokenLoss {
  public:
   PolicyLoss(const PolicyTargets& targets, const Sequences& sequences,

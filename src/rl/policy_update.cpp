@@ -11,7 +11,7 @@ Tensor to_host(const Tensor& values) {
   return values.to(at::kCPU, at::kDouble);
 }
 
-/// For a model that routes freely.
+/// Drops the recorded expert routes, for a model that does not use routing replay.
 std::vector<Microbatch> without_replay(std::vector<Microbatch> microbatches) {
   for (Microbatch& microbatch : microbatches) {
     microbatch.batch.routing = {};
@@ -163,7 +163,7 @@ void PolicyUpdate::find_advantages(const std::optional<Advantages>& given) {
   metrics_["perf/log_probs_time"] = watch_.lap();
 }
 
-/// As a mean over the samples, of each one's mean.
+/// Records the mean of the per-sample means.
 void PolicyUpdate::report(const char* name, const Tensor& values) {
   if (values.defined()) {
     metrics_[name] = sequences_.mean(values).mean().item<double>();

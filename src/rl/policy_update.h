@@ -6,18 +6,17 @@
 
 namespace inphase {
 
-/// One step's learning from its groups, in stages that the loop calls in their order. The step is
-/// split into minibatches, one for each optimizer update. Values for each target are whole on every
-/// rank, in float64 on the host.
+/// The training phase of one RL step, as stages that the loop calls in order. Each minibatch is one
+/// optimizer update. Per-target values are replicated on every rank, in float64 on the host.
 class PolicyUpdate {
  public:
-  /// Scores the targets, and compares the rewards within their groups. With `scores_first`, all old
-  /// log-probabilities are computed now, for a hook to see.
+  /// Computes log-probabilities and values, and applies each group's baseline. With `scores_first`,
+  /// all old log-probabilities are computed now, for a hook to see.
   PolicyUpdate(Trainer& policy, AuxModels& aux, const RunOptions& options,
                std::vector<Group> groups, const Review& review, int64_t steps_done,
                bool scores_first);
 
-  /// The algorithm's own, unless a hook's are given.
+  /// Uses the algorithm's estimator, unless a hook has `given` the advantages.
   void find_advantages(const std::optional<Advantages>& given);
 
   int64_t minibatches() const { return std::ssize(minibatches_); }
@@ -26,22 +25,22 @@ class PolicyUpdate {
   /// Does nothing without a critic.
   void update_critic(int64_t minibatch);
 
-  /// On the algorithm's loss, unless a custom loss's gradient is given.
+  /// Takes one update on the algorithm's loss, or on a custom loss's gradient if given.
   void update_policy(int64_t minibatch, const std::optional<LossGradient>& custom);
 
   Metrics metrics() const;
 
-  // What hooks are given, of one minibatch or of the whole step.
+  // The inputs of hooks, for one minibatch or, given no minibatch, for the whole step.
 
   const std::vector<Group>& groups() const { return rollout_.groups(); }
   std::vector<Sample> samples(std::optional<int64_t> minibatch) const;
   std::vector<double> rewards(std::optional<int64_t> minibatch) const;
   PerTarget known_values(std::optional<int64_t> minibatch) const;
 
-  /// Adds "current_log_probs" and "entropy" to the known values. It takes a pass on all ranks.
+  /// Adds "current_log_probs" and "entropy" to the known values. All ranks must call it.
   PerTarget forward(int64_t minibatch) const;
 
-  /// Of each sample.
+  /// One mean for each sample.
   std::vector<double> mean_advantages() const;
 
  private:
@@ -74,7 +73,7 @@ class PolicyUpdate {
   Rollout rollout_;
   Sequences sequences_;
   std::vector<Minibatch> minibatches_;
-  std::vector<double> rewards_;  // of each sample, against its baseline
+  std::vector<double> rewards_;  // one per sample, with the baseline applied
   Metrics metrics_;
 
   Tensor sampled_;

@@ -8,7 +8,7 @@
 namespace inphase {
 namespace {
 
-/// Holds back a leader's failure, which must first stop the sampling on all ranks of its replica.
+/// Defers a leader's exception until sampling has stopped on all ranks of its replica.
 class HeldFailure {
  public:
   bool has_struck() const { return failure_ != nullptr; }
@@ -35,7 +35,7 @@ class HeldFailure {
   std::exception_ptr failure_;
 };
 
-/// One replica's share, with `ended` numbered among all prompts.
+/// Samples one replica's prompts. `ended` holds global prompt indices.
 Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
                      const SamplingOptions& options, const Watcher& watcher,
                      const std::function<void()>& meanwhile) {
@@ -81,7 +81,7 @@ Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
   return sampled;
 }
 
-/// The replicas' groups take turns, as if all had ended at the same pace.
+/// Interleaves the replicas' completion orders round-robin.
 Sampled merge(const std::vector<Json>& messages) {
   Sampled all;
   std::vector<std::pair<size_t, int64_t>> turns;

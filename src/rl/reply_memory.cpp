@@ -3,7 +3,7 @@
 namespace inphase {
 namespace {
 
-// Rows come round in epochs, so once it is full, the rows that it has are the ones to keep.
+// Rows recur every epoch, so a full memory keeps the tokens that it has rather than evicting them.
 constexpr int64_t kMostTokens = int64_t{1} << 26;
 
 }  // namespace

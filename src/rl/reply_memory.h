@@ -6,11 +6,11 @@
 
 namespace inphase {
 
-/// What each row's replies were when it was last sampled. That says which groups to start first,
-/// and gives drafts. It only bears on speed, so no checkpoint holds it.
+/// Each row's replies from the last time it was sampled, used to start long groups first and to
+/// draft tokens. It affects only speed, so checkpoints omit it.
 class ReplyMemory {
  public:
-  /// Without `keeps_tokens`, only the length of the longest reply.
+  /// Without `keeps_tokens`, stores only the length of the longest reply.
   void remember(const Group& group, bool keeps_tokens);
 
   /// Null for a row that it has not seen.

@@ -7,8 +7,8 @@
 
 namespace inphase {
 
-/// Gets each group judged once, by the leader of one replica, and brings the verdict to all ranks.
-/// Judging may begin while others are sampled, and go on while the model trains.
+/// Has each group scored once, by one replica's leader, and shares the verdict with all ranks.
+/// Scoring can overlap with sampling and with training.
 class RewardQueue {
  public:
   RewardQueue(const Mesh& mesh, const RolloutHooks& hooks) : mesh_(mesh), hooks_(hooks) {}
@@ -23,7 +23,7 @@ class RewardQueue {
   void note_submitted(int64_t id) { submitted_.insert(id); }
   void forget(int64_t id);
 
-  /// Submits the groups that no rank has.
+  /// Submits the groups that no rank has submitted yet.
   void ensure_submitted(const std::vector<const Group*>& groups);
 
   /// Waits for the groups' verdicts, and returns those in order.

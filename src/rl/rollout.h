@@ -6,8 +6,8 @@
 
 namespace inphase {
 
-/// A step's judged groups, as the samples to train on. Every sample's `loss_mask` is spelt out, and
-/// is all zero if the sample is removed or its episode has no reward.
+/// A step's scored groups, flattened into training samples. Every sample has an explicit
+/// `loss_mask`, which is all zero if the sample is removed or its episode has no reward.
 class Rollout {
  public:
   Rollout(std::vector<Group> groups, const Review& review, bool mask_older_tokens);
@@ -25,19 +25,19 @@ class Rollout {
   /// For each episode, the mean reward of its segments.
   std::vector<double> episode_rewards() const;
 
-  /// At most `count` runs of samples, with about equally many whole episodes.
+  /// Splits the samples into at most `count` ranges with about equally many whole episodes.
   std::vector<Range> split(int64_t count) const;
 
-  // Of a run of samples:
+  // Each of these takes a range of samples:
   std::vector<Sample> copy(Range samples) const;
   std::vector<Example> examples(Range samples) const;
   Sequences sequences(Range samples) const;
 
-  /// Float64 [targets]: each target's weight in a mean over the run, where an episode counts once.
+  /// Float64 [targets]: each target's weight in the range's mean loss. An episode counts once.
   Tensor weights(Range samples, LossMean mean) const;
 
-  /// Float64 [all targets], picked from a value for each token of each reply. Undefined if a sample
-  /// with targets has none.
+  /// Selects the targets from per-token values, as float64 [all targets]. Undefined if a sample
+  /// with targets lacks the values.
   Tensor at_targets(const std::function<const std::vector<float>&(const Sample&)>& values) const;
 
  private:

@@ -42,7 +42,7 @@ Metrics describe_rewards(const Rollout& rollout) {
   return metrics;
 }
 
-/// As means over the replies for which anything was drafted.
+/// Acceptance metrics, averaged over the replies that had draft tokens.
 Metrics describe_speculation(const Rollout& rollout) {
   std::vector<double> rates;
   std::vector<double> lengths;

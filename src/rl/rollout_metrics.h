@@ -4,11 +4,11 @@
 
 namespace inphase {
 
-/// Of rewards, lengths and staleness, for a rollout that weights of this version train on.
+/// Reward, length and staleness metrics. `version` is that of the policy being trained.
 Metrics describe(const Rollout& rollout, int64_t version);
 
-/// "pass@k" for k = 1, 2, 4 and so on: the chance that any of k of a group's rewards is 1, as a
-/// mean over the groups that have so many. A NaN takes no part.
+/// "pass@k" for k = 1, 2, 4 and so on, averaged over the groups with at least k rewards. A reward
+/// of 1 is a pass, and NaNs are ignored.
 Metrics pass_rates(const std::vector<std::vector<double>>& groups);
 
 }  // namespace inphase

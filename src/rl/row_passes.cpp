@@ -20,9 +20,9 @@ struct SharingRun {
   int64_t shared_tokens = 0;
 };
 
-/// The rows from `first` on that share a prefix. It takes rows for as long as each saves more than
-/// it costs by shortening the prefix: a whole group, but not the next one with the same system
-/// turn.
+/// Finds the rows from `first` on that share a prefix. A row joins unless the shorter prefix costs
+/// more than the row saves, so a run spans a group but not the next one with the same system
+/// prompt.
 SharingRun find_run(const Rows& rows, int64_t first) {
   SharingRun run = {1, std::ssize(rows[first])};
   for (; first + run.rows < std::ssize(rows); ++run.rows) {
@@ -36,8 +36,8 @@ SharingRun find_run(const Rows& rows, int64_t first) {
   return run.rows > 1 ? run : SharingRun();
 }
 
-/// Rows as the Trainer takes them. A token of a shared prefix that has no loss of its own is no
-/// target, and takes the log-probability of the same token in its run's first row.
+/// Rows packed into microbatches. A shared-prefix token without a loss is not a target, and reuses
+/// the log-probability of the same token in the run's first row.
 struct PackedRows {
   PackedRows(Trainer& trainer, const Rows& rows, const Tensor& weights = {}) {
     int64_t tokens = 0;
@@ -93,7 +93,7 @@ struct PackedRows {
   std::vector<Example> examples_;
 };
 
-/// Shows a loss only the trained targets, and records the log-probabilities of all.
+/// Passes only the trained targets to a loss, and records the log-probabilities of all targets.
 class LossOnTrained : public TokenLoss {
  public:
   LossOnTrained(const TokenLoss& loss, const PackedRows& rows, at::Device device)

@@ -3,9 +3,9 @@
 #include "rl/policy_loss.h"
 #include "rl/trainer.h"
 
-// The Trainer's passes over plain rows of ids, as a user's own loop gives them. A tensor here lies
-// on the host, with a value for every token of every row but each row's first. Neighbouring rows
-// that begin alike compute that beginning once.
+// The Trainer's passes over plain rows of token ids, for custom training loops. Tensors are on the
+// host, with a value for every token but each row's first. Adjacent rows compute a shared prefix
+// once.
 namespace inphase {
 
 using Rows = std::vector<Tokens>;
@@ -22,8 +22,8 @@ struct RowResult {
 RowResult backward_cross_entropy(Trainer& trainer, const Rows& rows, const Tensor& weights,
                                  ops::Distribution distribution);
 
-/// Of `targets`, it reads the weights, the advantages and any old log-probabilities. A sequence is
-/// a row's tokens whose weight is not 0.
+/// Reads the weights, advantages and any old log-probabilities from `targets`. A row's sequence is
+/// its tokens with nonzero weight.
 RowResult backward_policy_loss(Trainer& trainer, const Rows& rows, const PolicyTargets& targets,
                                const PolicyLossOptions& options, ops::Distribution distribution);
 

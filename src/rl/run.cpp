@@ -148,8 +148,8 @@ Metrics Run::end_step(Metrics metrics) {
 }
 
 void Run::check_step(const Metrics& metrics) {
-  // SFT's own loss shows when to look. A wrecked policy finds its own replies likely, so under RL
-  // only the step that wrecked it can tell.
+  // Under SFT, the training loss shows when a check is needed. RL checks after every step, because
+  // a collapsed policy still finds its own later replies likely.
   if (!lowers_nll_ || mesh().world.any(skipped_in_a_row_ > 0 || divergence_.is_in_spike() ||
                                        divergence_.is_high(metrics.at("train/loss")))) {
     require_sound_weights();
@@ -190,7 +190,7 @@ void Run::save_if_due(const Metrics& metrics) {
     save();
     return;
   }
-  // It saves now if waiting for the end of another such step would be too late.
+  // Save now if one more step of this length would exceed --save-minutes.
   const auto now = Clock::now();
   const double unsaved = std::chrono::duration<double>(now - unsaved_since_.value_or(now)).count();
   const double limit = 60 * options_.number("save_minutes");
@@ -206,7 +206,7 @@ void Run::save(bool interim) {
   }
   require_sound_weights();
   if (divergence_.is_in_spike() && state_.step < options_.steps) {
-    return;  // or a run that does not recover would be resumed from here
+    return;  // otherwise a run that never recovers would resume from this spike
   }
   const Path folder = checkpoint_folder(options_.out, state_.step);
   mesh().together([&] {

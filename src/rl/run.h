@@ -15,9 +15,9 @@ struct Collected {
   Metrics metrics;
 };
 
-/// Where a run stands, and the stages of its steps, which python/inphase/training/loop.py calls in
-/// their order. It resumes from the latest sound checkpoint under `out`, if there is one. Under
-/// several ranks, all make the same calls.
+/// A run's progress, and the stages of a step, which python/inphase/training/loop.py calls in
+/// order. It resumes from the latest valid checkpoint under `out`, if any. All ranks make the same
+/// calls.
 class Run {
  public:
   explicit Run(RunOptions options);
@@ -26,7 +26,7 @@ class Run {
   int64_t step() const { return state_.step; }
   Trainer& trainer() { return trainer_; }
 
-  /// On the first rank: what was wrong with each checkpoint that resuming set aside.
+  /// On the first rank: why each checkpoint that was skipped on resuming is invalid.
   const std::vector<std::string>& remarks() const { return remarks_; }
 
   void begin_step();
@@ -40,17 +40,17 @@ class Run {
   std::unique_ptr<PolicyUpdate> policy_update(std::vector<Group> groups, const Review& review,
                                               bool scores_first);
 
-  /// Only now does the run move past the step's rows. Returns the metrics with the step's times.
+  /// Commits the step's position in the data. Returns the metrics with the step's timings added.
   Metrics end_step(Metrics metrics);
 
-  /// Throws Diverged if the step has wrecked the weights. Else it saves, if that is due.
+  /// Saves a checkpoint if one is due. Throws Diverged if the step has wrecked the weights.
   void save_if_due(const Metrics& metrics);
 
   /// Saves the last whole step, unless a later one has begun to update the weights. Weights that
   /// have diverged are never saved: it throws Diverged instead.
   void save(bool interim = false);
 
-  /// From the last step's checkpoint.
+  /// Exports the model and any adapter from the last step's checkpoint.
   void export_results();
 
  private:
@@ -66,7 +66,7 @@ class Run {
   AuxModels aux_;
   DataOrder order_;
   ReplyMemory reply_memory_;
-  bool lowers_nll_;  // SFT on its own loss, whose rise then shows divergence
+  bool lowers_nll_;  // true for SFT without a custom loss, where a rising loss signals divergence
   DivergenceCheck divergence_;
   std::vector<std::string> remarks_;
 
@@ -76,11 +76,11 @@ class Run {
   int64_t all_updates_ = 0;
   int64_t skipped_in_a_row_ = 0;  // steps with an update that was not finite
 
-  // Of the step that has begun:
+  // For the step in progress:
   RunState next_state_;
   Buffer next_buffer_;
   Stopwatch watch_;
-  double waiting_seconds_ = 0;  // for its groups
+  double waiting_seconds_ = 0;  // time spent collecting groups
 
   int64_t checked_updates_ = 0;  // when the weights were last found sound
   int64_t saved_step_ = 0;

@@ -6,7 +6,8 @@
 
 namespace inphase {
 
-/// Targets that lie one sequence after another. It works on the host, where sums have one order.
+/// The layout of targets concatenated sequence by sequence. Reductions run on the host, so they are
+/// deterministic.
 class Sequences {
  public:
   explicit Sequences(std::vector<int64_t> lengths)
@@ -17,7 +18,7 @@ class Sequences {
   const std::vector<int64_t>& lengths() const { return lengths_; }
   int64_t targets() const { return owners_.size(0); }
 
-  // From a value for each target to one for each sequence. An empty sequence has 0.
+  // Per-sequence reductions of per-target values. An empty sequence gives 0.
   Tensor sum(const Tensor& values) const {
     return at::zeros(counts_.sizes(), values.options()).index_add(0, owners_, values);
   }

@@ -18,7 +18,7 @@ class SupervisedUpdate {
   /// What a custom loss is given: "weights", "current_log_probs" and "entropy".
   PerTarget forward() const;
 
-  /// On the negative log-probability, unless a custom loss's gradient is given.
+  /// Takes one update on the cross-entropy, or on a custom loss's gradient if given.
   Metrics update_policy(const std::optional<LossGradient>& custom);
 
  private:

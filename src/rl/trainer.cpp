@@ -85,7 +85,7 @@ double Trainer::sample_turns(const SamplingOptions& options, const Conversation&
 
 std::vector<Microbatch> Trainer::pack(std::vector<Example> examples) {
   free_sampler_memory();
-  // The MTP head pairs each row with the next token, which at a shared prompt's end is not one.
+  // The MTP head needs each row's next token, but a shared prompt's last row has several.
   if (!options_.share_prompts || model().tuning().mtp_loss_coef > 0) {
     for (Example& example : examples) {
       example.shared_tokens = 0;
@@ -229,7 +229,7 @@ void Trainer::export_to(Export request, const Path& saved) {
     return;
   }
   const Path& destination = request.model.empty() ? request.adapter : request.model;
-  std::optional<StagedFolder> scratch;  // it is never committed, and so goes with this object
+  std::optional<StagedFolder> scratch;  // never committed, so its destructor deletes it
   const Json name = ask_first_rank(mesh(), [&] {
     require_vacant(destination);
     return scratch.emplace(destination.string() + "-weights").path().filename().string();

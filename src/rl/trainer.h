@@ -15,7 +15,7 @@ struct TrainerOptions {
 
   Path model_folder;
   LoadOptions load;
-  std::optional<uint64_t> random_seed;  // draws the weights, in place of the folder's
+  std::optional<uint64_t> random_seed;  // if set, weights are initialised randomly, not loaded
   int64_t microbatch_tokens{};
   Recompute recompute{};
   bool share_prompts{};
@@ -36,25 +36,25 @@ class Trainer {
   double sample_turns(const SamplingOptions& options, const Conversation& conversation,
                       const std::function<bool()>& should_stop);
 
-  /// This rank's microbatches of the examples, for any number of the passes below.
+  /// Packs this rank's share of the examples into microbatches, which passes may reuse.
   std::vector<Microbatch> pack(std::vector<Example> examples);
 
-  /// Frees the KV cache, unless it is so small that training will not miss the memory. `pack` does.
+  /// Frees the KV cache, unless it is too small to matter for training. `pack` calls this.
   void free_sampler_memory() { policy_.sampler.make_room_for_training(); }
 
   Scores forward(const std::vector<Microbatch>& microbatches,
                  ops::Distribution distribution = {}) const;
 
-  /// Adds the loss's gradient to that of earlier calls. Returns the metrics of the layers' own
-  /// losses. If it throws, the pass is dropped.
+  /// Accumulates the loss's gradient, and returns the auxiliary losses' metrics. If it throws, it
+  /// calls `drop_last_pass`.
   Metrics forward_backward(std::vector<Microbatch> microbatches, const TokenLoss& loss,
                            ops::Distribution distribution = {});
 
-  /// The calls of `forward_backward` that the gradient holds.
+  /// The number of `forward_backward` calls accumulated in the gradient.
   int64_t passes() const { return passes_; }
 
-  /// One pass cannot be taken out of the gradient, so all of it goes. If it held earlier passes,
-  /// further ones and updates are refused until `zero_grad`.
+  /// Clears the whole gradient, since one pass cannot be subtracted. If that loses earlier passes,
+  /// further passes and updates are refused until `zero_grad`.
   void drop_last_pass();
 
   /// Sums the gradient over the ranks, clips it, updates the weights and clears it.
@@ -65,23 +65,22 @@ class Trainer {
   void save(const Path& folder, const RunState& progress,
             const std::function<void(CheckpointWriter& writer)>& add_files = {});
 
-  /// From a verified checkpoint that was saved under any layout.
+  /// Restores a verified checkpoint, which may have been saved under any parallel layout.
   void load(const Checkpoint& checkpoint);
 
-  /// The same two for a second model in another's checkpoint, in files that begin with `name`.
+  /// Save and load a second model inside another's checkpoint, in files that begin with `name`.
   void save_beside(CheckpointWriter& writer, const std::string& name);
   void load_beside(const Checkpoint& checkpoint, const std::string& name);
 
   struct Export {
     Path model;             // with any adapter merged in; empty writes none
     Path adapter;           // likewise
-    std::string base_name;  // by which the adapter names its base
+    std::string base_name;  // the base model's name in the adapter's config
     ExportOptions options;
   };
 
-  /// Writes Hugging Face folders of the present weights. They go through a checkpoint, which has
-  /// the whole model under any layout: `saved` if the caller has just saved one, else a temporary
-  /// one.
+  /// Exports the current weights as Hugging Face folders. The shards are assembled from a
+  /// checkpoint: `saved` if the caller has just saved one, otherwise a temporary one.
   void export_to(Export request, const Path& saved = {});
 
   /// The present weights, on the first rank's host.
@@ -106,7 +105,7 @@ class Trainer {
   Optimizer optimizer_;
 
   // Since the last update:
-  std::optional<GradientReduction> reduction_;  // there while there is a gradient
+  std::optional<GradientReduction> reduction_;  // set while a gradient is being accumulated
   Tensor expert_load_;
   int64_t passes_ = 0;
   bool lost_gradient_ = false;
@@ -117,7 +116,7 @@ class Trainer {
 Metrics update_once(Trainer& trainer, std::vector<Microbatch> microbatches, const TokenLoss& loss,
                     const MetricSums& sums, double lr, ops::Distribution distribution = {});
 
-/// The same on a user's loss.
+/// As above, with a custom loss's gradient.
 Metrics update_once(Trainer& trainer, std::vector<Microbatch> microbatches,
                     const LossGradient& gradient, double lr, ops::Distribution distribution = {});
 

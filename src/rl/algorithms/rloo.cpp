@@ -5,7 +5,7 @@
 namespace inphase {
 namespace {
 
-/// A reward less the others' mean is the same as n / (n - 1) times the reward less the mean of all.
+/// A reward minus the others' mean equals n / (n - 1) * (reward - group mean).
 Baseline leave_one_out(const GroupRewards& group, const Options& /*options*/) {
   return {group.mean, group.count > 1 ? (group.count - 1) / group.count : 1};
 }
