@@ -15,7 +15,7 @@ Recompute parse_recompute(const std::string& name) {
 ActivationBudget::ActivationBudget(const Model& model, Recompute recompute)
     : mesh_(model.mesh()), device_(model.device()), recompute_(recompute) {
   if (device_.is_cuda()) {
-    // A margin is left for the gaps between the allocator's blocks.
+    // Leave a margin for fragmentation in the caching allocator.
     const int64_t total = available_bytes(device_) + memory_use(device_).current;
     capacity_ = total - total / 24;
   }
@@ -34,9 +34,9 @@ bool ActivationBudget::keep_next_block() {
   const int64_t now = room();
   largest_block_ = std::max(largest_block_, room_before_ - now);
   room_before_ = now;
-  // The block itself, and later one recomputed block with its gradients.
+  // Leave room for this block, and for one recomputed block with its gradients.
   const bool is_short = now <= reserved_ + 3 * largest_block_;
-  // Groups of EP and of CP need not nest, so under EP all replicas agree.
+  // EP and CP groups need not nest, so under EP the decision is made across all replicas.
   return !(mesh_.ep.size() > 1 ? mesh_.replicas : mesh_.cp).any(mesh_.tp.any(is_short));
 }
 

@@ -4,8 +4,7 @@
 
 namespace inphase {
 
-/// Which blocks drop their activations and compute them again in the backward pass. The gradient is
-/// the same either way.
+/// Which blocks use activation checkpointing. It does not change the gradient.
 enum class Recompute { kNone, kAll, kWhenMemoryIsShort };
 
 /// "none", "all" or "auto".
@@ -16,7 +15,7 @@ class ActivationBudget {
  public:
   ActivationBudget(const Model& model, Recompute recompute);
 
-  /// `reserved` is what the rest of the pass needs, whatever is kept.
+  /// `reserved` is the memory that the pass needs besides stored activations, in bytes.
   void start_pass(int64_t reserved);
 
   /// The ranks that compute a block together all get the same answer.

@@ -22,7 +22,7 @@ constexpr double kMostWeightGrowth = 1000;
 constexpr double kLeastSpike = 3;
 constexpr int64_t kMostSpikeChecks = 5;
 
-/// The starts of a few examples from all over the step.
+/// A probe: the beginnings of a few examples, spread evenly over the step.
 std::vector<Example> choose_probe(std::span<const Example> examples) {
   std::vector<Example> probe;
   const size_t stride = ceil_div(std::ssize(examples), kMostProbeSequences);
@@ -90,8 +90,8 @@ std::optional<std::string> DivergenceCheck::find_fault() {
                   first_loss_.value_or(0), " to ", loss);
 }
 
-/// Harder rows raise only the latest probes' loss, and forgetting only the first probe's. Under RL
-/// both may rise in a sound run, as the policy moves and explores.
+/// A spike must show on the first probe and the latest ones: harder rows raise only the latter, and
+/// forgetting only the former. RL is exempt, since exploration may raise both.
 std::optional<std::string> DivergenceCheck::find_lasting_spike() {
   if (!supervised_ || probes_.empty()) {
     return std::nullopt;
@@ -119,7 +119,7 @@ double DivergenceCheck::loss_on(const std::vector<Example>& probe) const {
   return -logprobs.mean(at::kDouble).item<double>();
 }
 
-/// Among those that this rank updates. It is NaN if any of them is.
+/// The largest magnitude among the weights that this rank updates, or NaN if any is NaN.
 double DivergenceCheck::largest_weight() const {
   Tensors extremes = {at::zeros({}, model_.options().dtype(at::kFloat))};
   for (const Parameter& parameter : model_.parameters()) {

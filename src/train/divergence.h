@@ -20,11 +20,11 @@ class DivergenceCheck {
   DivergenceCheck(const Model& model, float temperature, bool supervised)
       : model_(model), temperature_(temperature), supervised_(supervised) {}
 
-  /// With a step's examples, before its updates. The first call measures the starting point.
+  /// Takes a step's examples before its updates. The first call measures the baseline loss.
   void begin_step(std::span<const Example> examples);
   void end_step();
 
-  /// Whether this mean negative log-probability is far enough above the first to look for a fault.
+  /// Whether this mean cross-entropy is far enough above the baseline to warrant `find_fault`.
   bool is_high(double loss) const;
 
   /// What is wrong with the weights as they are now, if anything. It takes a small forward pass.

@@ -34,8 +34,8 @@ void train_mtp_head(const Model& model, const Microbatch& microbatch, const Tens
   used.insert(used.end(), {&model.embedding().weight(), &model.head().weight()});
   const Gathered weights(used);
 
-  // A sequence's last row gets a stranger's token, and its first one a stranger's output. Neither
-  // reaches the loss.
+  // The rolls cross sequence boundaries, at a sequence's last token and its first output. Neither
+  // affects the loss.
   const Tensor next_embeddings = model.embedding().embed(batch.tokens.roll(-1));
   const Tensor output = mtp_head.forward(hidden.detach(), next_embeddings, batch, nullptr);
   const Tensor x = microbatch.select_target_rows(output.roll(1, 0));

@@ -4,9 +4,9 @@
 
 namespace inphase {
 
-/// Teaches the MTP head each of the microbatch's targets from two rows before it, and adds to the
-/// gradients of that head alone. `hidden` is the head's input for every row. No prompt may be
-/// shared, since a row can have just one next token.
+/// Trains the MTP head to predict each target from two positions earlier. Only that head receives
+/// gradients. `hidden` has its input for every row. Prompts must not be shared, since each row
+/// needs a unique next token.
 void train_mtp_head(const Model& model, const Microbatch& microbatch, const Tensor& hidden);
 
 }  // namespace inphase

@@ -66,7 +66,7 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
     parameter.owned().write(master);
     return;
   }
-  // The corrections use the betas as the update rounds them.
+  // Bias correction uses the betas rounded to float32, as the update does.
   const auto beta1 = static_cast<float>(options_.beta1);
   const auto beta2 = static_cast<float>(options_.beta2);
   const auto correction = [&](double beta) {

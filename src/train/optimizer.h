@@ -12,11 +12,11 @@ struct OptimizerOptions {
   double beta1{};
   double beta2{};
   double eps{};
-  double weight_decay{};  // spares norms, biases and the other vectors
+  double weight_decay{};  // not applied to norms, biases and other vectors
   double clip_grad{};     // the greatest norm of the whole gradient; 0 is off
   at::ScalarType moment_dtype = at::kFloat;
   uint64_t seed{};
-  bool on_host{};  // where a GPU's moments live
+  bool on_host{};  // offloads the moments to host memory
 };
 
 struct UpdateReport {
@@ -24,7 +24,7 @@ struct UpdateReport {
   bool applied;      // false if the gradient was not finite; then nothing changed
 };
 
-/// Each rank keeps the state of the rows that it owns, and updates those.
+/// A sharded optimizer, as in ZeRO: each rank holds state for its own rows, and updates them.
 class Optimizer {
  public:
   Optimizer(Parameters& parameters, const OptimizerOptions& options);

@@ -8,7 +8,7 @@
 namespace inphase {
 namespace {
 
-/// An example's inputs, cut into the part that it shares and its own.
+/// An example's inputs, split into its shared prefix and its own tokens.
 struct Piece {
   const Example* example;
   std::span<const int32_t> prefix;
@@ -92,7 +92,7 @@ int64_t row_of(const Layout& layout, const std::vector<int32_t>& starts, Pieces 
   return input < inherited ? starts[parent] + input : starts[own] + input - inherited;
 }
 
-/// Sets what routers and indexers need to know of the rows `own_rows`, if they need anything.
+/// Fills in the row counts and replayed routes of `own_rows`, if routers or indexers need them.
 void describe_rows(const Model& model, Pieces pieces, const Layout& layout,
                    const std::vector<int32_t>& starts, Range own_rows, ops::Batch& batch) {
   const bool replays = !pieces.empty() && !pieces.front().example->routes.empty();
@@ -230,7 +230,7 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
   max_rows *= mesh.cp.size();
   const std::vector<Pieces> shares = deal(pieces, mesh.dp.size());
   std::vector<Pieces> runs = fill(shares[mesh.dp.rank()], max_rows);
-  // Replicas meet in their last microbatch, and under FSDP or EP in every one.
+  // Replicas run collectives in their last microbatch, and under FSDP or EP in every one.
   size_t count = std::max<size_t>(runs.size(), targets > 0 ? 1 : 0);
   const bool in_step = mesh.layout.fsdp || mesh.ep.size() > 1;
   for (const Pieces share : in_step ? shares : std::vector<Pieces>()) {

@@ -43,8 +43,8 @@ struct Microbatch {
 /// one to itself. Tokens from an example's last target on are never inputs, and take no row.
 ///
 /// Every rank passes all examples of a step, and gets its own share: of the examples under DP, and
-/// of each microbatch's rows under CP. Ranks that must keep in step get empty microbatches for
-/// that.
+/// of each microbatch's rows under CP. Ranks that run in lockstep are padded with empty
+/// microbatches.
 std::vector<Microbatch> pack(const Model& model, std::span<const Example> examples,
                              int64_t max_rows);
 

@@ -182,13 +182,13 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
                             Recompute recompute, GradientReduction& reduction) {
   const at::AutoGradMode grad_mode(true);
   reduction.begin_passes();
-  // The gradients take their memory first, so that the budget sees what is left.
+  // Allocate the gradients first, so that the activation budget sees what is left.
   for (Parameter& parameter : model.parameters()) {
     if (!parameter.is_frozen()) {
       model.mesh().layout.fsdp ? parameter.owned_grad() : parameter.grad();
     }
   }
-  // One forward and one backward pass take turns, once the pipeline is full.
+  // The 1F1B schedule: once the pipeline is full, forward and backward passes alternate.
   Stage stage(model, distribution, loss, recompute, reduction);
   const int64_t count = std::ssize(microbatches);
   for (int64_t started = 0, finished = 0; finished < count; ++finished) {

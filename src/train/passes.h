@@ -8,19 +8,19 @@ namespace inphase {
 
 /// Each float32 [the step's targets], on the model's device.
 struct Scores {
-  Tensor logprobs;  // a critic's values take their place, here and in its loss
+  Tensor logprobs;  // for a critic, holds the values instead, here and in its loss
   Tensor entropy;
 };
 
-/// Completes values for all targets, of which each rank has filled in its own and left zeros.
+/// All-reduces per-target values, where each rank has filled in its own and left the rest zero.
 void gather_scores(const Mesh& mesh, const Tensor& values);
 
-/// Of all ranks' targets, on every rank.
+/// Scores the targets of all ranks, and returns them on every rank.
 Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution);
 
-/// Adds the loss's gradient to the parameters'. It is whole once `reduction` has finished. The loss
-/// sees targets numbered over all ranks' microbatches. Returns the share of recomputed blocks.
+/// Accumulates the loss's gradient, which is complete once `reduction` has finished. The loss sees
+/// global target indices. Returns the fraction of blocks that were recomputed.
 double accumulate_gradients(Model& model, const std::vector<Microbatch>& microbatches,
                             ops::Distribution distribution, const TokenLoss& loss,
                             Recompute recompute, GradientReduction& reduction);

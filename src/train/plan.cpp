@@ -29,7 +29,7 @@ class StagePlan {
     add_traffic_at_the_ends(plan.sent_bytes);
     add_traffic_of_blocks(plan.sent_bytes, Pass::kForward);
     add_traffic_of_blocks(plan.sent_bytes, Pass::kBackward);
-    plan.sent_bytes["world"] = all_reduce_bytes(mesh_.world, sizeof(double));  // the norm
+    plan.sent_bytes["world"] = all_reduce_bytes(mesh_.world, sizeof(double));  // gradient norm
     plan.most_sent_bytes = plan.sent_bytes;
     add_traffic_of_blocks(plan.most_sent_bytes, Pass::kForward);
 
@@ -62,7 +62,7 @@ class StagePlan {
     return 2 * bytes * (group.size() - 1) / group.size();
   }
 
-  /// It keeps the streams in float32, and the branch's input and output.
+  /// A hyper-connection saves the streams in float32, and the branch's input and output.
   int64_t hyper_connection_bytes() const {
     return streams_ == 1 ? 0 : stream_bytes_ * (streams_ * kFloatBytes / value_bytes_ + 2);
   }

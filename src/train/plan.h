@@ -14,7 +14,7 @@ struct PlannedStep {
   int64_t microbatches;     // on each rank of DP
 };
 
-/// Each figure is that of the rank where it is greatest.
+/// Each figure is the maximum over all ranks.
 struct LayoutPlan {
   int64_t state_bytes = 0;       // weights, masters, gradients and moments
   int64_t peak_bytes = 0;        // with all activations kept

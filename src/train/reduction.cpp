@@ -35,11 +35,11 @@ int64_t GradientReduction::transient_bytes(Model& model) {
   for (const Block& block : model.blocks()) {
     int64_t bytes = 0;
     for (const Parameter* parameter : block.unit()) {
-      bytes += bytes_of(*parameter, 2);  // a bucket of several is a copy
+      bytes += bytes_of(*parameter, 2);  // a bucket concatenates the gradients into a copy
     }
     largest_block = std::max(largest_block, bytes);
   }
-  // A block is at work while the bucket before it, which may be the embedding, is on its way.
+  // One block computes while the previous bucket, which may be the embedding, is in flight.
   return largest_block + std::max(largest_alone, largest_block);
 }
 

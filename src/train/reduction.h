@@ -6,25 +6,25 @@
 
 namespace inphase {
 
-/// Adds up the ranks' parts of one update's gradient, into each parameter's `owned_grad`. The
-/// gradient may come from several runs of backward passes.
+/// Reduces one update's gradient over the ranks, into each parameter's `owned_grad`. The gradient
+/// may accumulate over several `forward_backward` calls.
 class GradientReduction {
  public:
   explicit GradientReduction(Model& model) : model_(model), mesh_(model.mesh()) {}
 
-  /// Before each run of backward passes.
+  /// Call before the microbatches of each `forward_backward`.
   void begin_passes() { started_.clear(); }
 
-  /// A microbatch has added all that it will to these gradients.
+  /// Signals that a microbatch has finished accumulating into this unit's gradients.
   void report_ready(const Unit& unit, bool last_microbatch);
 
-  /// Waits for the bucket that is on its way, and so frees its gradients.
+  /// Waits for the reduce-scatter in flight, which frees its bucket's gradients.
   void finish_bucket();
 
   /// Sums all that is left. It must be called once for each update, after the last backward pass.
   void finish();
 
-  /// The most memory that FSDP takes for one unit, on top of what it always holds.
+  /// FSDP's peak memory for gathered weights and unsharded gradients, on top of the shards.
   static int64_t transient_bytes(Model& model);
 
  private:
@@ -38,7 +38,7 @@ class GradientReduction {
   const Mesh& mesh_;
   std::set<const Parameter*> started_;  // whose gradients were sent during the latest passes
 
-  // The bucket that is on its way.
+  // The bucket in flight.
   Unit bucket_;
   Tensor bucket_sums_;
   Pending bucket_pending_;

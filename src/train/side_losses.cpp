@@ -48,7 +48,7 @@ Tensor SideLosses::balance_weights() const {
     return relative_load();
   }
   const Tensor counts = load_.select(1, 2);
-  const Tensor layers = (counts.sum(1) > 0).sum().clamp_min(1);  // that have a learned router
+  const Tensor layers = (counts.sum(1) > 0).sum().clamp_min(1);  // those with learned routers
   return (counts.sum(0) * routing.experts / (layers.square() * step_rows_)).expand_as(counts);
 }
 

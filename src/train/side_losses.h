@@ -4,15 +4,14 @@
 
 namespace inphase {
 
-/// The losses that layers add to a batch: the routers' balance, the indexers', and the MTP head's.
-/// Each is a mean over all ranks' rows, so no layout changes it.
+/// The auxiliary losses: MoE load balancing, the indexers' loss and the MTP loss. Each is a mean
+/// over all ranks' rows, so it does not depend on the parallel layout.
 class SideLosses {
  public:
-  /// Prepares the microbatches for them. Counting the experts' load takes a forward pass.
+  /// Attaches the losses to the microbatches. Counting the experts' load takes a forward pass.
   SideLosses(const Model& model, std::vector<Microbatch>& microbatches);
 
-  /// After the backward passes, on all ranks: the losses without their coefficients, by the names
-  /// of their metrics.
+  /// The unweighted losses, by metric name. All ranks call it after the backward passes.
   std::map<std::string, double> report() const;
 
   /// The experts' load, as `Router::add_load` fills it. Undefined unless the tuning needs it.
@@ -21,10 +20,10 @@ class SideLosses {
  private:
   void count_load(const std::vector<Microbatch>& microbatches);
 
-  /// [layers, experts]: how often each was chosen, over the mean of that.
+  /// [layers, experts]: each expert's token count, relative to an even load.
   Tensor relative_load() const;
 
-  /// [layers, experts]: the factor of each one's mean probability in the balance loss.
+  /// [layers, experts]: the weight of each expert's mean probability in the balance loss.
   Tensor balance_weights() const;
 
   const Model& model_;
