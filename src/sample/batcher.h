@@ -7,7 +7,7 @@ namespace inphase {
 
 struct SamplerStats {
   int64_t prefill_tokens = 0;
-  int64_t decode_steps = 0;  // of either kind
+  int64_t decode_steps = 0;  // plain and speculative
   int64_t speculative_steps = 0;
   int64_t preemptions = 0;
   int64_t cache_bytes = 0;
@@ -21,7 +21,7 @@ void check_prompt(const Model& model, const Prompt& prompt, size_t index,
 /// Continuous batching: it runs a scheduler's jobs on a decoder, one step at a time.
 class Batcher {
  public:
-  /// Scheduling follows `capacity`, which the decoder's must cover.
+  /// The scheduler uses `capacity`, which must not exceed the decoder's.
   Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner, CacheCapacity capacity,
           SamplingOptions options);
 

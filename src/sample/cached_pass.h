@@ -3,29 +3,29 @@
 #include "models/model.h"
 #include "sample/sequence.h"
 
-// What prefill, decode and speculation share.
+// Helpers shared by prefill, decode and speculative decoding.
 namespace inphase {
 
 ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int64_t position);
 
-/// For `rows` rows of a model with experts.
+/// Uninitialised int32 [rows, layers, experts per token].
 Tensor empty_routes(const Model& model, int64_t rows, at::Device device);
 void append_routes(const Tensor& routes, Reply& reply);
 
 /// The model's forward pass, which leaves the routes of all stages in `batch.routing.chosen`.
 Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache);
 
-/// Under EP, every forward pass of a sampler needs all ranks of its group. So a rank that has no
-/// more to sample, for whatever reason, calls this, which returns when none has.
+/// Under EP, every forward pass needs all ranks of the group. A rank that has stopped sampling, for
+/// any reason, calls this to keep serving its experts until the others have stopped too.
 void serve_other_samplers(const Model& model);
 
-/// One row of a batch for each of these slots.
+/// For each slot, the batch row of its sequence's latest token.
 struct LatestRows {
   Tensor slots;
   Tensor rows;
 };
 
-/// Lets the MTP head cache the batch's rows, and keeps its output at each sequence's latest.
+/// Runs the MTP head on the batch to fill its KV cache, and saves its output at the `latest` rows.
 void feed_mtp_head(const Model& model, const Cache& cache, const ops::Batch& batch,
                    const Tensor& hidden, const Tensor& next_tokens, const LatestRows& latest);
 

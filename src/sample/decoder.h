@@ -31,7 +31,7 @@ class Decoder {
   /// Null unless there is room for speculation, and it can run on the decode kernels.
   DraftChecker* draft_checker() { return draft_checker_.get(); }
 
-  /// Before the first step of sequences that were prefilled, or that speculation has moved on.
+  /// Call before the first plain step of sequences that were prefilled or advanced by speculation.
   void take_over(const std::vector<Sequence*>& sequences);
 
   Step launch(std::vector<Sequence*> sequences, const SamplingOptions& options);

@@ -29,7 +29,7 @@ void DraftVocabulary::follow(const std::vector<Sequence*>& sequences) {
                            [&](int32_t id) { return std::pair(-last_seen_[id], id); });
   ids.resize(kTokens);
 
-  // Graphs hold both tensors' addresses.
+  // CUDA graphs capture both tensors' addresses, so they are updated in place.
   const Tensor whole = model_.head().weight().value();
   if (!ids_.defined()) {
     ids_ = at::empty({kTokens}, whole.options().dtype(at::kInt));

@@ -2,18 +2,18 @@
 
 #include "sample/draft_vocabulary.h"
 
-// Guesses at each sequence's next tokens.
+// Draft tokens for speculative decoding.
 namespace inphase {
 
-/// Stands in a draft for a token that the MTP head is yet to guess.
+/// A placeholder in a draft, for a token that the MTP head will predict.
 inline constexpr int32_t kLeftToHead = -1;
 
 /// Brings the job's n-grams up to date. They are those of its prompt, of the prompt's earlier
 /// replies, and of all its replies so far.
 void count_ngrams(Job& job);
 
-/// Up to `count` guesses from the n-grams of the sequence's job. Beside the MTP head only the
-/// longest contexts count, and the draft is filled up with kLeftToHead.
+/// Drafts up to `count` tokens from the job's n-grams. With `has_head`, only long contexts are
+/// used, and the draft is padded with kLeftToHead.
 Tokens look_up_draft(const Sequence& sequence, int64_t count, bool has_head);
 
 /// Replaces each kLeftToHead with the head's likeliest token. Every guess is fed back for the next.

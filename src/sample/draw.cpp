@@ -13,7 +13,7 @@ void RowDistributions::draw(const Model& model, const Tensor& hidden, const Tens
     auto [tokens, logprobs] =
         ops::sample_tokens(logits, uniforms.slice(0, first, end), distribution);
     if (model.numerics() == ops::Numerics::kExact) {
-      logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // as the trainer will
+      logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // the trainer's kernel
     }
     if (runs_.size() == 1) {
       at::stack_out(results, {tokens, logprobs.view(at::kInt)});

@@ -5,7 +5,7 @@
 
 namespace inphase {
 
-/// The distribution of each row of a step, as runs of rows that have the same.
+/// The sampling parameters of each row of a step, run-length encoded.
 class RowDistributions {
  public:
   void append(ops::Distribution distribution, int64_t rows) {
@@ -15,13 +15,13 @@ class RowDistributions {
     rows_ += rows;
   }
 
-  /// The one that all rows have, if they do.
+  /// The distribution that all rows share, if there is one.
   std::optional<ops::Distribution> common() const {
     return runs_.size() == 1 ? std::optional(runs_.front().distribution) : std::nullopt;
   }
 
   /// Writes int32 [2, rows]: a token for each row of `hidden`, and the bits of its log-probability.
-  /// Rows past those that were appended pad the last run.
+  /// Padding rows use the last run's distribution.
   void draw(const Model& model, const Tensor& hidden, const Tensor& uniforms,
             Tensor& results) const;
 
@@ -35,7 +35,7 @@ class RowDistributions {
   int64_t rows_ = 0;
 };
 
-/// Brings those with the same distribution together, and otherwise keeps their order.
+/// A stable sort that makes sequences with the same distribution adjacent.
 void sort_by_distribution(std::vector<Sequence*>& sequences);
 
 }  // namespace inphase

@@ -17,8 +17,8 @@ class NgramIndex {
   /// Counts the tokens from `first` on. Those before it only serve as context.
   void add(std::span<const int32_t> text, int64_t first = 0);
 
-  /// Up to `count` guesses at what follows, each from the longest context that is known. It ends
-  /// where none of at least `shortest` tokens is.
+  /// Predicts up to `count` tokens, each from the longest known context. Stops when no context of
+  /// at least `shortest` tokens matches.
   Tokens guess(Tokens text, int64_t count, int64_t shortest = 0) const;
 
  private:

@@ -7,7 +7,7 @@
 
 namespace inphase {
 
-/// Hands out the numbers of cache pages or slots, and counts the users of each.
+/// Allocates KV cache pages or state slots by index, with reference counts.
 class Pool {
  public:
   explicit Pool(int64_t size) : users_(size, 0) {

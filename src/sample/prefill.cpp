@@ -13,7 +13,7 @@ using kernels::kPageTokens;
 struct Piece {
   const Siblings* group;
   int64_t position;
-  Tokens tokens;  // those, and the one after them
+  Tokens tokens;  // the piece's tokens, plus the next one
 
   Sequence& leader() const { return *group->front(); }
   int64_t rows() const { return std::ssize(tokens) - 1; }
@@ -125,7 +125,7 @@ void prepare_slots(Cache& cache, const std::vector<Siblings>& groups) {
   cache.clear_slots(fresh);
 }
 
-/// Brings each leader to the last multiple of `unit` tokens that its history has.
+/// Prefills each leader up to the last multiple of `unit` tokens in its history.
 int64_t extend(const Model& model, const Cache& cache, const std::vector<Siblings>& groups,
                int64_t unit, const SamplingOptions& options) {
   const int64_t alignment = model.span_alignment();

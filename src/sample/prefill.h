@@ -5,8 +5,8 @@
 
 namespace inphase {
 
-/// Caches all but the last of each group's tokens, in passes of bounded size, and gives every
-/// member its copy. Returns the number of tokens that were computed.
+/// Prefills all but the last of each group's tokens in chunks, then forks the cache to every
+/// member. Returns the number of tokens computed.
 int64_t prefill(const Model& model, Cache& cache, Scheduler& scheduler,
                 const std::vector<Siblings>& groups, const SamplingOptions& options);
 

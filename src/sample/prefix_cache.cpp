@@ -12,7 +12,7 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
   auto best = entries_.end();
   int64_t most_pages = 0;
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-    // Histories share their beginnings, so the last page that must match rules most of them out.
+    // Entries often begin alike, so comparing the last required page first rules most out cheaply.
     const int64_t end = (has_state_ ? std::ssize(entry->pages) : most_pages + 1) * kPageTokens;
     if (end <= most_pages * kPageTokens ||
         end > std::min(std::ssize(tokens), std::ssize(entry->tokens)) ||

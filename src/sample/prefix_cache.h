@@ -8,8 +8,8 @@
 
 namespace inphase {
 
-/// Whole pages of tokens that were computed before. A recurrent state cannot be cut back, so each
-/// entry also keeps a slot with the state at its end.
+/// Caches prefixes in whole KV pages. A recurrent state cannot be rolled back, so each entry also
+/// keeps a slot with the state at its end.
 class PrefixCache {
  public:
   struct Match {
@@ -17,11 +17,11 @@ class PrefixCache {
     int32_t slot = -1;
   };
 
-  /// Without state, the first pages of an entry serve as well as all of them.
+  /// Without recurrent state, any leading pages of an entry can match, not only the whole entry.
   PrefixCache(Pool& slots, Pool& pages, bool has_state)
       : slots_(slots), pages_(pages), has_state_(has_state) {}
 
-  /// The most pages that `tokens` begin with. It holds until the next eviction.
+  /// The longest cached prefix of `tokens`. The result is valid until the next eviction.
   Match find(std::span<const int32_t> tokens);
 
   struct Added {
@@ -29,17 +29,17 @@ class PrefixCache {
     int32_t slot;  // into which the caller must copy the state
   };
 
-  /// Nothing if it has those tokens already, or no slot can be had.
+  /// Returns nullopt if the tokens are cached already, or no slot is available.
   std::optional<Added> add(Tokens tokens, std::span<const int32_t> pages,
                            std::optional<int64_t> episode);
 
   /// Makes an episode's entries the first to be evicted.
   void demote(int64_t episode);
 
-  /// An entry that has gone is no fault.
+  /// Does nothing if the entry was already evicted.
   void remove(int64_t entry);
 
-  /// Removes the entry that was used longest ago, or returns false.
+  /// Evicts the least recently used entry. Returns false if the cache is empty.
   bool evict();
 
  private:
@@ -56,7 +56,7 @@ class PrefixCache {
   Pool& slots_;
   Pool& pages_;
   bool has_state_;
-  std::list<Entry> entries_;  // the latest to be used comes last
+  std::list<Entry> entries_;  // most recently used last
   int64_t next_id_ = 0;
 };
 

@@ -9,16 +9,15 @@ namespace inphase {
 /// Receives the replies to one prompt, as soon as the last of them has ended.
 using GroupListener = std::function<void(int64_t prompt, std::vector<Reply> replies)>;
 
-/// The caller's part in sampling. Any of it may be left out. The questions come before every step.
+/// Optional callbacks during sampling. The two predicates are polled before every step.
 struct Watcher {
-  std::function<bool()> should_stop;  // then the call throws Interrupted
+  std::function<bool()> should_stop;  // if true, the call throws Interrupted
   GroupListener on_group;
-  std::function<bool()> has_enough;  // then the call returns the replies as far as they have come
+  std::function<bool()> has_enough;  // if true, the call returns with partial replies
 };
 
-/// Samples whole lists of prompts from a model's live weights. The cache and its graphs are kept
-/// from call to call, but nothing in the cache outlives a call, so the weights may change in
-/// between.
+/// Samples batches of prompts from a model's live weights. The KV cache's memory and CUDA graphs
+/// persist across calls but its contents do not, so the weights may change in between.
 class Sampler {
  public:
   explicit Sampler(const Model& model) : model_(model) {}
@@ -27,20 +26,22 @@ class Sampler {
   std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& options,
                               const Watcher& watcher = {});
 
-  /// For turns of so many episodes, of at least `length` tokens. It serves until the next call.
+  /// Opens a batcher for `episodes` multi-turn episodes, with room for sequences of at least
+  /// `length` tokens. It is valid until the next call on this sampler.
   std::unique_ptr<Batcher> open_for_turns(int64_t length, int64_t episodes,
                                           const SamplingOptions& options);
 
   const Model& model() const { return model_; }
   at::Device device() const { return model_.device(); }
 
-  /// Of the latest `generate`.
+  /// Statistics of the latest `generate`.
   const SamplerStats& stats() const { return stats_; }
 
-  /// Gives the cache's memory back, unless it is so small a part that training will not miss it.
+  /// Frees the KV cache, unless it is too small to matter for training.
   void make_room_for_training();
 
-  /// Gives it back in any case. Graphs hold the weights' addresses, so this must precede a move.
+  /// Always frees the cache and its CUDA graphs. Graphs capture the weights' addresses, so call
+  /// this before the weights move.
   void release();
 
  private:
@@ -53,7 +54,7 @@ class Sampler {
   std::unique_ptr<Decoder> decoder_;
   SpeculationTuner tuner_;
   SamplerStats stats_;
-  int64_t turn_length_ = 0;  // the most that room was asked for, which later episodes will need too
+  int64_t turn_length_ = 0;  // the longest length requested so far; later episodes will need it too
 };
 
 }  // namespace inphase

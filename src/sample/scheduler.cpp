@@ -48,7 +48,7 @@ void Scheduler::remove(int64_t job) {
   jobs_.erase(job);
 }
 
-/// Prefixes give way to sequences.
+/// Evicts cached prefixes as needed to free `count` items.
 bool Scheduler::has_free(const Pool& pool, int64_t count) {
   while (pool.free_count() < count && prefixes_.evict()) {
   }
@@ -70,7 +70,7 @@ void Scheduler::take_prefix(Sequence& leader) {
 }
 
 int64_t Scheduler::members_that_fit(const Siblings& group) {
-  // A running sequence that may grow is left a page for it, or it would soon evict the newcomers.
+  // Reserve a page for each sequence that may grow, or it would soon preempt the new ones.
   const int64_t growing = std::ranges::count_if(running_, [](const Sequence* sequence) {
     return sequence->last_position() >= std::ssize(sequence->pages) * kPageTokens;
   });
@@ -120,7 +120,7 @@ void Scheduler::stop(Sequence& sequence) {
 
 std::vector<Siblings> Scheduler::admit(bool only_begun) {
   std::vector<Siblings> admitted;
-  // A prefill holds up decoding however small it is, so free slots are left to add up.
+  // Even a small prefill stalls decoding, so wait until several slots are free.
   if (free_seats() < seats_ / 16) {
     return admitted;
   }
@@ -163,7 +163,7 @@ std::vector<Sequence*> Scheduler::plan_step() {
 
 void Scheduler::preempt(Sequence& sequence) {
   stop(sequence);
-  // Those that have begun come first, so that they can end while the others are held back.
+  // Started sequences go first, so that they can finish while new ones are held back.
   const auto has_begun = [](const Siblings& group) {
     return group.empty() || group.front()->issued > 0;
   };
@@ -173,8 +173,7 @@ void Scheduler::preempt(Sequence& sequence) {
 }
 
 void Scheduler::step_launched() {
-  // The device works in order, so a sequence's memory can be handed on once its last step is
-  // queued.
+  // The stream runs in order, so a sequence's memory can be reused once its last step is queued.
   for (Sequence* sequence : std::vector(running_)) {
     sequence->took_plain_steps = true;
     if (++sequence->issued == sequence->limit) {
@@ -208,7 +207,7 @@ void Scheduler::remember(Sequence& sequence, int64_t length, Copies& copies) {
   if (sequence.is_outdated || length == 0) {
     return;
   }
-  // The prompt's entry stays, since the next turn may spell the reply otherwise.
+  // Keep the prompt's entry, since the next turn may tokenise the reply differently.
   const bool is_in_reply = length >= sequence.prompt_length();
   const std::optional<int64_t> episode = sequence.job->prompt.episode;
   if (is_in_reply) {
@@ -222,7 +221,7 @@ void Scheduler::remember(Sequence& sequence, int64_t length, Copies& copies) {
     return;
   }
   sequence.latest_prefix = is_in_reply ? added->entry : -1;
-  // The slot may be one that this very batch of copies was to fill for an entry now evicted.
+  // The slot may already be a destination in `copies`, for an entry that has since been evicted.
   if (const auto earlier = std::ranges::find(copies.to, added->slot); earlier != copies.to.end()) {
     copies.from[earlier - copies.to.begin()] = sequence.slot;
   } else {

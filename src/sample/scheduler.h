@@ -13,12 +13,12 @@ namespace inphase {
 /// can plan a step while the one before is still running.
 class Scheduler {
  public:
-  /// With slots for prefixes, it keeps a prefix cache. `has_state` is whether slots hold anything.
+  /// Prefix caching is on if `capacity` has prefix slots. `has_state` is false if slots are empty.
   explicit Scheduler(CacheCapacity capacity, bool has_state = true);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
-  /// Jobs are numbered from 0. `place` is the prompt's among all that share the options' seed.
+  /// Jobs are numbered from 0. `place` is the prompt's index among those that share the seed.
   Job& add(Prompt prompt, const SamplingOptions& options, int64_t place);
 
   /// No step may be in flight.
@@ -30,8 +30,8 @@ class Scheduler {
   /// Starts the waiting sequences that there is room for. A group shares its full pages.
   std::vector<Siblings> admit(bool only_begun = false);
 
-  /// The sequences of the next decode step, each with a page for its token. When pages run out, the
-  /// youngest go back to waiting.
+  /// Returns the sequences of the next decode step, each with a page for its token. When pages run
+  /// out, the youngest are preempted.
   std::vector<Sequence*> plan_step();
 
   /// Sends a running sequence back to waiting, to be prefilled again later.
@@ -45,11 +45,12 @@ class Scheduler {
 
   bool keeps_prefixes() const { return seats_ < slots_.size(); }
 
-  /// Keeps what a sequence has cached of its first `length` tokens, which fill whole pages and are
-  /// all that its state has seen. Adds the copy that this takes to `copies`.
+  /// Adds the sequence's first `length` tokens to the prefix cache, and the slot copy that this
+  /// needs to `copies`. `length` must fill whole pages, and be exactly what the recurrent state has
+  /// seen.
   void remember(Sequence& sequence, int64_t length, Copies& copies);
 
-  /// For when the weights change. What runs now will not be remembered either.
+  /// Clears the prefix cache when the weights change. Running sequences will not be cached either.
   void forget_prefixes();
 
   /// The jobs whose last reply has ended since the previous call.

@@ -8,14 +8,14 @@ namespace inphase {
 
 struct Job;
 
-/// One reply in the making.
+/// One reply that is being generated.
 struct Sequence {
   Job* job;
   int64_t limit;
   RandomKey random;
   Reply reply;
 
-  /// Tokens that decode steps were launched for. The reply lacks one while a step is in flight.
+  /// Tokens whose steps were launched: one more than the reply has while a step is in flight.
   int64_t issued = 0;
   int64_t counted = 0;  // tokens of the reply that its job's n-grams include
 
@@ -23,22 +23,22 @@ struct Sequence {
   int32_t slot = -1;
   std::vector<int32_t> pages;
   int64_t prefilled = 0;       // tokens that are cached so far
-  int32_t prefix_slot = -1;    // holds the state after those of them that were found in the cache
-  int64_t latest_prefix = -1;  // the entry that it last made in the prefix cache while decoding
+  int32_t prefix_slot = -1;    // holds the recurrent state at the end of the prefix-cache hit
+  int64_t latest_prefix = -1;  // its latest prefix-cache entry made during decode
   int64_t lag = 0;             // tokens before `position` that the slot's state has yet to see
   bool took_plain_steps = false;
-  bool is_outdated = false;  // the weights have changed under its cache
+  bool is_outdated = false;  // its KV cache was computed with older weights
 
   /// The position of the token that the next decode step reads; all before it are cached.
   int64_t position() const { return prompt_length() + issued - 1; }
   int64_t last_position() const { return prompt_length() + limit - 2; }
   int64_t prompt_length() const;
 
-  /// Of the prompt and the reply together.
+  /// A range of the prompt followed by the reply.
   Tokens tokens(int64_t begin, int64_t end) const;
   int32_t latest_token() const { return tokens(position(), position() + 1).front(); }
 
-  /// The draw for the token that comes `ahead` places after the next.
+  /// The uniform random number for the token `ahead` positions after the next one.
   float uniform(int64_t ahead = 0) const { return random.with(issued + ahead).uniform(); }
 };
 
@@ -55,7 +55,7 @@ struct Job {
 
   bool has_ended() const { return std::ranges::all_of(members, &Reply::ended, &Sequence::reply); }
 
-  /// The first position whose row must yet be scored, or one past all if there is none.
+  /// The next prompt position to score, or INT32_MAX if none is left.
   int64_t next_row_to_score() const {
     const int64_t row = prompt.score_from.value_or(INT32_MAX) + std::ssize(prompt_logprobs);
     return row < std::ssize(prompt.tokens) - 1 ? row : INT32_MAX;

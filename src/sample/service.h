@@ -4,31 +4,31 @@
 
 namespace inphase {
 
-/// What has become of a request since it was last reported.
+/// A request's progress since the last report.
 struct Progress {
   int64_t id = 0;
   Reply reply;  // with just the new tokens
   int64_t reused_tokens = 0;
-  std::vector<float> prompt_logprobs;  // with its first tokens
+  std::vector<float> prompt_logprobs;  // only in the first report
 };
 
 /// A sampler whose requests come and go, each with a distribution of its own. One thread must make
 /// all the calls. Between them no step is in flight, so the weights may change.
 class Service {
  public:
-  /// Of the options, it takes those that concern speed and memory.
+  /// Reads only the options that concern speed and memory.
   Service(const Model& model, int64_t context, const SamplingOptions& options);
 
-  /// And here the others. Returns the request's id.
+  /// Reads the per-request options. Returns the request's id.
   int64_t submit(Prompt prompt, const SamplingOptions& options);
 
-  /// Frees its memory. A request that has ended is no fault.
+  /// Frees the request's memory. Does nothing if it has already ended.
   void cancel(int64_t id);
 
-  /// Works for about so long, or until there is no more that it may do.
+  /// Runs for about `seconds`, or until nothing can be scheduled.
   std::vector<Progress> run(double seconds, bool only_begun);
 
-  /// Has the running requests prefilled anew when they go on.
+  /// Preempts all running requests, so that they are prefilled again when they resume.
   void retract();
 
   void forget_prefixes() { batcher_.scheduler().forget_prefixes(); }
@@ -43,7 +43,7 @@ class Service {
   Decoder decoder_;
   SpeculationTuner tuner_;
   Batcher batcher_;
-  std::map<int64_t, int64_t> reported_;  // tokens, for each request
+  std::map<int64_t, int64_t> reported_;  // how many tokens each request has reported
 };
 
 }  // namespace inphase

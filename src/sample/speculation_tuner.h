@@ -10,14 +10,15 @@
 
 namespace inphase {
 
-/// Finds out where speculation pays. For each size of batch, to a power of two, it times some steps
-/// of either kind. Then it speculates for as long as the guesses make up for the slower steps.
+/// Decides when speculative decoding pays. For each power-of-two batch size it times some
+/// speculative and plain steps, then speculates while the accepted tokens outweigh the slower
+/// steps.
 class SpeculationTuner {
  public:
   static constexpr int64_t kTrialSteps = 12;
   static constexpr int64_t kPeriod = 2048;
 
-  /// What it knows of another method or length is forgotten.
+  /// Discards the measurements if the speculation settings have changed.
   void judge(const Speculation& speculation) {
     if (speculation.is_on() && speculation != judged_) {
       judged_ = speculation;
@@ -34,7 +35,7 @@ class SpeculationTuner {
     return tokens_per_step * typical(contest.seconds[1]) > typical(contest.seconds[0]);
   }
 
-  /// Of a step of the kind that `should_speculate` asked for.
+  /// Records a step of the kind that `should_speculate` asked for.
   void note(int64_t rows, int64_t tokens, double seconds) {
     Contest& contest = contests_.at(size_class(rows));
     if (should_speculate(rows)) {
@@ -55,11 +56,11 @@ class SpeculationTuner {
   struct Contest {
     int64_t steps = 0;
     double speculative_steps = 0;
-    double tokens = 0;                  // that those gave each sequence
+    double tokens = 0;                  // per sequence, summed over the speculative steps
     std::array<Times, 2> seconds = {};  // of the speculative trial, then the plain one
   };
 
-  /// Some steps capture a graph, and the first plain one waits for nothing, so both ends go.
+  /// A trimmed mean: graph captures are slow, and the first plain step waits for nothing.
   static double typical(Times times) {
     std::ranges::sort(times);
     return std::accumulate(times.begin() + 2, times.end() - 2, 0.0) / (kTrialSteps - 4);

@@ -7,7 +7,7 @@
 namespace inphase {
 namespace {
 
-constexpr int64_t kStepsOfAPrefill = 4;  // about what even a short one holds decoding up by
+constexpr int64_t kStepsOfAPrefill = 4;  // roughly the decode steps that a short prefill costs
 constexpr int64_t kMostStepsWaited = 32;
 
 }  // namespace
@@ -28,7 +28,7 @@ void TurnSampler::submit(Turn turn, int64_t episodes) {
   (turn.id.number > 0 ? later_turns_ : first_turns_).push_back({std::move(turn)});
 }
 
-/// Starts again on a larger cache. The turns that were running keep their tokens, and wait.
+/// Reopens the batcher with a larger cache. Running turns keep their tokens and are requeued.
 void TurnSampler::make_room(int64_t length, int64_t episodes) {
   if (batcher_) {
     batcher_->settle();
@@ -45,8 +45,8 @@ void TurnSampler::make_room(int64_t length, int64_t episodes) {
   batcher_ = sampler_.open_for_turns(length, episodes, options_);
 }
 
-/// A prefill holds up all running turns, however few it admits. So turns wait until they have
-/// forgone about as many tokens as it will cost the others.
+/// A prefill stalls all running turns, however few it admits. So turns wait until they have lost
+/// about as many tokens as the prefill will cost the others.
 bool TurnSampler::is_time_to_admit(int64_t steps) {
   const int64_t ready = std::min(std::ssize(later_turns_) + std::ssize(first_turns_), free_seats());
   if (ready == 0) {
@@ -65,7 +65,7 @@ void TurnSampler::admit() {
     std::vector<Waiting> twins;
     for (; !queue->empty() && std::ssize(twins) < free_seats(); queue->pop_front()) {
       auto& [turn, awaited_twin] = queue->front();
-      // A group's episodes begin alike. Once one has been prefilled, the others find it cached.
+      // A group's episodes share a prompt. Defer the duplicates, so that they hit the prefix cache.
       if (queue == &first_turns_ && std::ssize(turn.prompt.tokens) > kernels::kPageTokens &&
           !awaited_twin && !first_prompts.insert(turn.prompt.tokens).second) {
         twins.push_back({std::move(turn), /*awaited_twin=*/true});

@@ -10,10 +10,10 @@ class TurnSampler {
  public:
   TurnSampler(Sampler& sampler, SamplingOptions options);
 
-  /// `episodes` is about how many are being played on this replica.
+  /// `episodes` estimates how many episodes run on this replica.
   void submit(Turn turn, int64_t episodes);
 
-  /// Takes up to so many decode steps, and returns the turns that have ended.
+  /// Takes up to `steps` decode steps, and returns the turns that have ended.
   std::vector<Answer> run(int64_t steps);
 
   /// Waits for any step in flight.
@@ -24,7 +24,7 @@ class TurnSampler {
  private:
   struct Waiting {
     Turn turn;
-    bool awaited_twin = false;  // it has let a turn with the same prompt go first
+    bool awaited_twin = false;  // already deferred once behind a turn with the same prompt
   };
 
   void make_room(int64_t length, int64_t episodes);
@@ -42,11 +42,11 @@ class TurnSampler {
   std::deque<Waiting> first_turns_;
   std::map<int64_t, TurnId> admitted_;  // by job
   std::vector<Answer> answers_;
-  std::vector<int64_t> answered_jobs_;  // which a step in flight may still name
+  std::vector<int64_t> answered_jobs_;  // kept while a step in flight may refer to them
 
   // Since the last admission:
   int64_t steps_waited_ = 0;
-  int64_t tokens_forgone_ = 0;  // that the waiting turns could have had
+  int64_t tokens_forgone_ = 0;  // tokens that the waiting turns could have generated
 
   int64_t earlier_prefill_tokens_ = 0;
 };
