@@ -5,7 +5,7 @@
 namespace inphase {
 namespace {
 
-/// Recorded whether or not x needs a gradient: the other ranks' backward passes count on this one.
+/// Recorded even if x needs no gradient, because the other ranks will run the collective.
 template <typename Backward>
 Tensor with_backward(const char* name, const Tensor& x, Tensor result, Backward backward) {
   if (at::GradMode::is_enabled()) {

@@ -63,7 +63,7 @@ void Mesh::together(const std::function<void()>& task) const {
     task();
     return;
   }
-  Json outcome;  // null for success, true for a stop, or else a message
+  Json outcome;  // null for success, true if interrupted, or else an error message
   try {
     task();
   } catch (const RanksLost&) {

@@ -5,20 +5,20 @@
 
 namespace inphase {
 
-/// How a job is spread over its ranks. Neighbouring ranks differ in tp, then cp, dp and pp.
+/// The degrees of parallelism. From the fastest-varying rank index to the slowest: tp, cp, dp, pp.
 struct ParallelLayout {
   int64_t dp = 1;
   int64_t tp = 1;
   int64_t cp = 1;
   int64_t pp = 1;
-  bool sp = false;    // between branches, the ranks of tp hold different rows
-  bool fsdp = false;  // replicas share out the weights too, and not just the optimizer's state
+  bool sp = false;    // sequence parallelism: TP ranks shard the residual stream's rows
+  bool fsdp = false;  // replicas shard the weights too, not only the optimizer's state
   bool overlap_grad_reduce = false;
-  int64_t ep = 1;  // so many neighbours among the ranks of cp and dp hold different experts
+  int64_t ep = 1;  // this many adjacent cp and dp ranks shard the experts
 
   int64_t ranks() const { return dp * tp * cp * pp; }
 
-  /// For each of a mesh's groups that has several ranks: those in the group of `rank`.
+  /// The members of each group that `rank` belongs to, by name. Groups of one are omitted.
   std::map<std::string, std::vector<int64_t>> groups_of(int64_t rank) const;
 };
 
@@ -34,14 +34,14 @@ struct Mesh {
 
   Mesh() = default;
 
-  /// `transports` has the names of `groups_of`. Without them, a model can only be declared.
+  /// `transports` is keyed like `groups_of`. Without transports, a model can only be declared.
   Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transports = {});
 
-  /// Over the ranks that hold one copy of the model between them.
+  /// The minimum over the TP and PP ranks that together hold one copy of the model.
   int64_t least_in_replica(int64_t value) const { return pp.least(tp.least(value)); }
 
-  /// Runs this rank's part of a task. If any rank's throws, all ranks throw, Interrupted or a
-  /// SharedFailure, and so stay in step. A single rank just runs the task.
+  /// Runs `task` on this rank. If it throws on any rank, all ranks throw Interrupted or
+  /// SharedFailure, and so stay in lockstep. A single rank just runs the task.
   void together(const std::function<void()>& task) const;
 
   ParallelLayout layout;
@@ -54,8 +54,7 @@ struct Mesh {
   RankGroup ep;
   RankGroup expert_replicas;  // the replicas that also hold the same experts
   RankGroup pp;
-  RankGroup
-      pp_back;  // gradients have their own line, so that opposing sends never queue on each other
+  RankGroup pp_back;  // a second group for gradients, so opposing sends never block each other
 };
 
 }  // namespace inphase

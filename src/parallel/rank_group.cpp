@@ -94,7 +94,7 @@ Tensor RankGroup::all_to_all(const Tensor& sent) const {
 
 Tensor RankGroup::all_to_all(const Tensor& sent, const Trade& rows) const {
   Tensor received = with_rows(sent, c10::sum_integers(rows.received));
-  count(bytes_of(sent.slice(0, rows.sent[rank_])));  // all but as many as it keeps
+  count(bytes_of(sent.slice(0, rows.sent[rank_])));  // all but the rows that it keeps
   start("an all-to-all", [&] { return transport_->all_to_all(received, dense(sent), rows); })();
   return received;
 }
@@ -131,7 +131,8 @@ std::vector<Json> RankGroup::share(const Json& message) const {
   if (size_ == 1) {
     return std::vector<Json>(1, message);
   }
-  // Unlike JSON's text, CBOR keeps every bit of a number, NaN too. It ends by itself.
+  // Unlike JSON text, CBOR keeps every bit of a number, even a NaN. It is also self-delimiting, so
+  // the padding is harmless.
   std::vector<uint8_t> bytes = Json::to_cbor(message);
   const int64_t longest = -least(-std::ssize(bytes));
   bytes.resize(longest);

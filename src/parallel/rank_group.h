@@ -7,17 +7,17 @@
 
 namespace inphase {
 
-/// Another rank has died, or did not come in time. The message names the operation.
+/// Another rank has died or timed out. The message names the operation.
 class RanksLost : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// The bytes that this rank has sent, by purpose, as a ring of ranks would send them.
+/// The bytes that this rank has sent, by purpose, assuming ring collectives.
 using Traffic = std::map<std::string, int64_t>;
 
-/// Ranks that work together. All of them must make the same calls in the same order. A group of one
-/// needs no transport. Nothing here records a gradient.
+/// A process group. All its ranks must make the same calls in the same order. A group of one needs
+/// no transport. These collectives are not differentiable.
 class RankGroup {
  public:
   RankGroup() = default;
@@ -32,7 +32,7 @@ class RankGroup {
   /// The same ranks, with their bytes counted under another name.
   RankGroup named(std::string name) const;
 
-  // Sums are in place. Parts are equal, and lie along the first dimension in order of rank.
+  // All-reduce is in place. Shards are equal in size, and lie along dimension 0 in rank order.
   void all_reduce(const Tensor& values) const;
   void all_gather_into(const Tensor& all, const Tensor& own) const;
   Tensor all_gather(const Tensor& own) const;
@@ -43,12 +43,12 @@ class RankGroup {
   [[nodiscard]] Pending start_sending(const Tensor& values, int64_t peer) const;
   void receive(const Tensor& values, int64_t peer) const;
 
-  // Between the hosts, without waiting for a device. These are not counted as traffic.
+  // Host-side collectives, which do not wait for a device and are not counted as traffic.
   int64_t least(int64_t value) const;
   bool any(bool value) const { return least(value ? 0 : 1) == 0; }
-  /// From the rows that this rank will send to each.
+  /// Exchanges the row counts for an uneven all-to-all. `sent` has this rank's count for each peer.
   Trade agree_on_trade(std::vector<int64_t> sent) const;
-  /// Every rank's message, in order of rank.
+  /// All-gathers the messages, in rank order.
   std::vector<Json> share(const Json& message) const;
 
  private:

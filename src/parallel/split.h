@@ -30,7 +30,7 @@ struct Box {
   int64_t area() const { return rows.size * columns.size; }
   Box meet(const Box& other) const { return {rows.meet(other.rows), columns.meet(other.columns)}; }
 
-  /// The same box, counted from the corner of `frame`.
+  /// This box, relative to the origin of `frame`.
   Box within(const Box& frame) const {
     return {{rows.begin - frame.rows.begin, rows.size},
             {columns.begin - frame.columns.begin, columns.size}};
@@ -50,12 +50,12 @@ struct Box {
   }
 };
 
-/// What a rank of TP holds of one tensor.
+/// How one tensor is sharded under TP, as seen by this rank.
 struct Split {
-  /// All of it, where each rank's gradient is only a part of the sum.
+  /// A replicated tensor whose gradient is a partial sum on each rank.
   static Split summed_copy() { return {.summed = true}; }
 
-  /// An equal share of each of some consecutive runs of rows, whose sizes `tp` must divide.
+  /// Shards each of the consecutive `runs` of rows evenly. The TP size must divide each run.
   static Split of_rows(const RankGroup& tp, const std::vector<int64_t>& runs) {
     Split split;
     int64_t first = 0;
@@ -75,7 +75,7 @@ struct Split {
     return {.ranges = of_rows(tp, {columns}).ranges, .by_columns = true};
   }
 
-  /// The size along the split dimension, of a tensor that has `whole` there.
+  /// This rank's size along the sharded dimension, whose full size is `whole`.
   int64_t size(int64_t whole) const {
     int64_t sum = 0;
     for (const Range& range : ranges) {
@@ -84,13 +84,13 @@ struct Split {
     return ranges.empty() ? whole : sum;
   }
 
-  /// How many neighbouring ranks hold the same.
+  /// How many adjacent ranks hold the same shard.
   int64_t holders(const RankGroup& tp) const { return ranges.empty() ? tp.size() : copies; }
 
-  std::vector<Range> ranges;  // held one after another; none means the whole tensor
-  bool by_columns = false;    // then there is one range
+  std::vector<Range> ranges;  // concatenated on this rank; empty means the whole tensor
+  bool by_columns = false;    // if so, there is just one range
   int64_t copies = 1;
-  bool summed = false;  // the holders' gradients must be added up
+  bool summed = false;  // the holders' gradients need an all-reduce
 };
 
 }  // namespace inphase

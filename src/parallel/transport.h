@@ -19,7 +19,7 @@ struct Trade {
   Trade reversed() const { return {received, sent}; }
 };
 
-/// What moves dense tensors between the ranks of one group. Parts lie along the first dimension.
+/// The communication backend of one group. Shards lie along dimension 0.
 class Transport {
  public:
   virtual ~Transport() = default;
