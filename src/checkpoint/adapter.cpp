@@ -14,8 +14,8 @@ bool is_factor(const std::string& name) {
   return name.ends_with(kLoraDown) || name.ends_with(kLoraUp);
 }
 
-/// The module that a tensor of the trunk belongs to, without the prefix, which differs between the
-/// classes that can load one model. Empty for any other tensor.
+/// The name of a trunk tensor's module, without the prefix, which differs between transformers'
+/// model classes. Empty for a tensor outside the trunk.
 std::string module_of(const std::string& name) {
   const size_t begin = name.find("layers.");
   const size_t end = is_factor(name) ? name.size() - kLoraDown.size() : name.rfind('.');

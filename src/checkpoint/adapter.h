@@ -8,14 +8,14 @@ namespace inphase {
 /// A block of one of a model's tensors, in any dtype.
 using WeightSource = std::function<Tensor(const Section& section, const Box& box)>;
 
-/// A LoRA adapter's values on the host, apart from any model. Folders have the format of peft.
+/// A LoRA adapter's weights on the host, independent of any model. Folders use PEFT's format.
 class Adapter {
  public:
-  /// Refuses the variants of LoRA that compute something else.
+  /// Refuses LoRA variants with different maths, such as DoRA.
   static Adapter read(const Path& folder);
   static Adapter of(Model& model);
 
-  /// From those of these tensors that are an adapter's.
+  /// Builds an adapter from the LoRA tensors among `names`.
   static Adapter among(const std::vector<std::string>& names,
                        const std::function<Tensor(const std::string&)>& read, double alpha,
                        const Path& source);
@@ -41,7 +41,7 @@ class Adapter {
   int64_t rank() const { return modules_.begin()->second.down.size(0); }
 
   double alpha_ = 0;
-  std::map<std::string, Factors> modules_;  // by their names from "layers." on
+  std::map<std::string, Factors> modules_;  // keyed by module name, starting at "layers."
 };
 
 }  // namespace inphase

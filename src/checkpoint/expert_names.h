@@ -4,9 +4,9 @@
 
 namespace inphase {
 
-/// The linear layers that make up a section of all experts, in the order of their rows. They are
-/// equally large, and are named as in a file that stores experts apart, but without ".weight".
-/// Empty for any other section.
+/// The per-expert linear layers that make up a section of stacked experts, in row order and all of
+/// one size. Names are those of an unstacked checkpoint, without ".weight". Empty for other
+/// sections.
 inline std::vector<std::string> expert_modules(const Section& section) {
   const size_t end = section.name.rfind('.');
   const std::string kind = section.name.substr(end + 1);

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Not weights in any format, nor their index, which would be stale.
+/// Excludes weights in any format, and their index, which would be stale.
 bool is_companion(const std::string& name) {
   const auto matches = [&](const char* pattern) {
     return ::fnmatch(pattern, name.c_str(), FNM_PATHNAME | FNM_PERIOD) == 0;
@@ -39,7 +39,7 @@ void copy_companions(const Path& from, const Path& to) {
   }
 }
 
-/// The modules with a matrix of plain values, as transformers names them.
+/// The modules with an unquantised matrix, as transformers names them.
 std::vector<std::string> plain_modules(const ModelFolder& source, const Shards& shards) {
   const auto respell = find_family(source.config().model_type, "").respell;
   std::set<std::string> modules = {"lm_head"};
@@ -54,7 +54,7 @@ std::vector<std::string> plain_modules(const ModelFolder& source, const Shards& 
   return {modules.begin(), modules.end()};
 }
 
-/// Rewrites the config where the weights are now stored otherwise.
+/// Updates the config's dtype and quantisation to match the exported weights.
 void update_config(const Path& path, const ModelFolder& source, const Shards& shards,
                    const ExportOptions& options, const std::string& dtype) {
   const Json before = read_json_object(path);
@@ -131,7 +131,7 @@ void export_model(const ModelFolder& source, const WeightSource& weights, const 
       File::create(staged.path() / name).append(text->data(), std::ssize(*text));
     }
   }
-  // transformers loads every tensor in the config's dtype, and so would do the rounding itself.
+  // transformers casts every tensor to the config's dtype, so that must be float32 as well.
   update_config(staged.path() / "config.json", source, shards, options,
                 in_float32.empty() ? options.dtype : "float32");
   for (const auto& [file, tensors] : shards) {

@@ -12,10 +12,10 @@ WeightSource weights_of(Model& model, const ModelFolder& source);
 /// How a run rounded its weights to INT4.
 struct Int4Training {
   Tuning tuning;
-  at::ScalarType dtype;  // that they had before
+  at::ScalarType dtype;  // of the weights before quantisation
 };
 
-/// Texts by name, in place of the source's. Without a text, that file or folder is left out.
+/// File contents by name, which replace the source's. A nullopt omits that file or folder.
 using ExportFiles = std::map<std::string, std::optional<std::string>>;
 
 struct ExportOptions {
@@ -25,8 +25,8 @@ struct ExportOptions {
   bool has_mtp_head = false;        // the new values include the MTP head's
   bool vectors_in_float32 = false;  // norms, biases and convs, as the engine holds them
 
-  /// The run computed with finer values than the published dtypes hold. Changed tensors then stay
-  /// in float32 where rounding would undo a noticeable part of the training.
+  /// Set if the run computed in higher precision than the published dtypes. Changed tensors then
+  /// stay in float32 if rounding would undo a noticeable part of the training.
   bool keeps_small_changes = false;
 
   ExportFiles files;

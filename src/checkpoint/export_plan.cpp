@@ -58,7 +58,7 @@ class Planner {
     }
   }
 
-  /// With the tensors that are not the model's.
+  /// Adds the source's remaining tensors, which the model does not use, and returns the plan.
   Shards finish() {
     for (const auto& [name, weight] : source_.weights()) {
       if (!used_.contains(&weight)) {
@@ -113,7 +113,7 @@ class Planner {
     return [&weights = weights_, section, box] { return weights(section, box); };
   }
 
-  /// The format knows only linear layers, so experts that were stored together come apart.
+  /// The INT4 format only has linear layers, so stacked experts are written one by one.
   std::vector<std::string> int4_modules(const Section& section, const Target& target) const {
     if (target.name.ends_with(".weight")) {
       return {target.name.substr(0, target.name.rfind('.'))};

@@ -9,7 +9,7 @@ namespace inphase {
 /// The tensors that an export writes, by the name of their file.
 using Shards = std::map<std::string, std::vector<PendingTensor>>;
 
-/// The dtype in which an export has the tensor, unless it is told otherwise.
+/// The dtype in which the tensor is exported by default.
 at::ScalarType plain_dtype(const StoredWeight& weight);
 
 /// The whole model whose sections an export writes, without memory for its weights.

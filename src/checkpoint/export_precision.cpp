@@ -5,9 +5,9 @@
 namespace inphase {
 namespace {
 
-// Rounding may cost a tenth of training's effect on log-probabilities. It is judged on the weights,
-// which needs no data and no forward pass. That errs on the safe side, since a trained change moves
-// the outputs at least as much as noise of the same size. Half the allowance is kept as a margin.
+// Rounding may cost a tenth of training's effect on log-probabilities, and this limit is half of
+// that, for margin. It is measured on the weights, which needs no forward pass and is conservative:
+// a trained change moves the outputs at least as much as noise of the same size.
 constexpr double kMostRoundingPerChange = 0.05;
 
 /// Row by row, since the CPU's float32 norm loses digits on a large tensor.
@@ -26,8 +26,8 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
   const auto model = declare_exported(source, options);
   const WeightSource stored = source.stored_weights();
   std::set<std::string> changed;
-  // Sums of squares, each relative to its tensor's, because a norm's scales are far larger than a
-  // matrix's entries without mattering more.
+  // Each tensor's sums of squares are relative to its own magnitude, because a norm's scales are
+  // far larger than a matrix's entries without mattering more.
   double change = 0;
   double rounding = 0;
   for (const SectionRef& ref : sections_of(model->parameters())) {
@@ -47,7 +47,7 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
     changed.insert(section.name);
     const double size = std::max(sum_of_squares(before), sum_of_squares(after));
     rounding += sum_of_squares(after - ops::round_weights(after, dtype)) / size;
-    // A bias that starts at zero has changed wholly, however little that matters.
+    // Skip vectors: a bias that starts at zero has a huge relative change, however unimportant.
     change += spec.is_matrix() ? sum_of_squares(after - before) / size : 0;
   }
   const bool is_harmless = rounding <= kMostRoundingPerChange * kMostRoundingPerChange * change;

@@ -54,7 +54,7 @@ std::string find_fault(const Path& folder, const Mesh& mesh) {
   return "";
 }
 
-/// Returns its new name, under which nothing resumes from it or prunes it.
+/// Renames the folder so that resuming and pruning ignore it, and returns the new path.
 Path set_aside(const Path& folder) {
   const Path stem = folder.parent_path() / ("damaged-" + folder.filename().string());
   Path place = stem;
@@ -147,7 +147,7 @@ void prune_checkpoints(const Path& out, int64_t keep) {
   }
   int64_t regular = std::ranges::count_if(all, [](auto& each) { return !each.state().interim; });
   int64_t left = std::ssize(all);
-  const int64_t fewest = keep == 1 ? 1 : 2;  // so that a damaged one has one before it
+  const int64_t fewest = keep == 1 ? 1 : 2;  // keep a fallback in case the newest is damaged
   for (size_t index = all.size(); index-- > 1;) {
     const RunState& state = all[index].state();
     const bool is_spare =

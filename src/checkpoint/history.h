@@ -7,10 +7,10 @@ namespace inphase {
 
 Path checkpoint_folder(const Path& out, int64_t step);
 
-/// Their folders, the newest first.
+/// The checkpoints' folders, newest first.
 std::vector<Path> list_checkpoints(const Path& out);
 
-/// The newest whose state.json is sound; its other files are not read. Refuses a run in which every
+/// The newest checkpoint with a valid state.json; other files are not read. Throws if every
 /// checkpoint is damaged.
 std::optional<Checkpoint> latest_checkpoint(const Path& out);
 
@@ -20,12 +20,12 @@ struct Resumption {
 };
 
 /// Finds the newest checkpoint whose files all match their checksums, and renames any newer ones.
-/// If every one is damaged, it refuses and changes nothing. All ranks call it, and share the
-/// reading.
+/// If all are damaged, it throws and changes nothing. All ranks call it, and each verifies some
+/// files.
 Resumption find_sound_checkpoint(const Path& out, const Mesh& mesh);
 
-/// Removes interim checkpoints that have been overtaken, and regular ones beyond the last `keep`
-/// (0: none). One that was saved under a more generous `keep`, or holds a user's file, stays.
+/// Removes superseded interim checkpoints, and regular ones beyond the last `keep` (0 keeps all).
+/// It spares any that was saved under a larger `keep`, or that holds a user's file.
 void prune_checkpoints(const Path& out, int64_t keep);
 
 }  // namespace inphase

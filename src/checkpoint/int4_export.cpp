@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kLevelsPerWord = 8;
 
-/// As the run did, whose weights were its masters rounded.
+/// Rounds the masters to the run's dtype first, so that the levels match those of training.
 ops::Int4Matrix quantise(const Tensor& masters, const Int4Training& training) {
   return {ops::round_weights(masters, training.dtype), training.tuning.quantisation.int4_group};
 }

@@ -5,8 +5,7 @@
 // The `pack-quantized` format of compressed-tensors.
 namespace inphase {
 
-/// The tensors of the linear layer `module`, which has the shape of `box` and the masters that
-/// `read` gives.
+/// The packed tensors of the linear layer `module`. `box` gives its shape, and `read` its masters.
 std::vector<PendingTensor> int4_tensors(const std::string& module, const Box& box,
                                         const std::function<Tensor()>& read,
                                         const Int4Training& training);

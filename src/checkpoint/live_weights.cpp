@@ -5,7 +5,7 @@
 namespace inphase {
 namespace {
 
-/// Of the model without its adapter.
+/// Omits the adapter's sections.
 std::map<std::string, SectionRef> sections_by_name(Model& model) {
   std::map<std::string, SectionRef> refs;
   for (const SectionRef& ref : sections_of(model.parameters())) {
@@ -16,7 +16,7 @@ std::map<std::string, SectionRef> sections_by_name(Model& model) {
   return refs;
 }
 
-/// Each element has one first holder, so a sum over the ranks puts the tensor together.
+/// Each element has exactly one first holder, so an all-reduce assembles the tensor.
 Tensor gather(const Model& model, const Section& section, const SectionRef* own) {
   Tensor whole = at::zeros(section.shape, model.options().dtype(at::kFloat));
   if (own != nullptr && own->is_first_holder()) {

@@ -42,7 +42,8 @@ TensorIndex read_tensors(const Path& folder) {
   return read_shards(folder);
 }
 
-/// The config does not tell: a text-only copy of a multimodal model may keep the longer prefix.
+/// Infers the prefix from tensor names, since a text-only copy of a multimodal model may keep the
+/// longer one whatever its config says.
 std::string find_prefix(const std::map<std::string, std::string>& names,
                         const ModelConfig& config) {
   for (const char* prefix : {"model.language_model.", "model.", "language_model.model.", ""}) {
@@ -164,8 +165,8 @@ void ModelFolder::check_tensors() const {
       used.insert(part.weight);
     }
   }
-  // Other tensors pass through, but an unused one inside a layer means the config is another
-  // model's. DeepSeek numbers its layers for predicting further tokens after the real ones.
+  // An unused tensor inside a layer means that the config belongs to another model; others pass
+  // through. DeepSeek's MTP layers are exempt, and are numbered after the regular ones.
   const int64_t extra_layers = config_.text.count("num_nextn_predict_layers", 0);
   const std::string layers = prefix_ + "layers.";
   for (const auto& [name, stored_name] : stored_names_) {

@@ -14,10 +14,10 @@ inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 struct LoadOptions {
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
-  bool trainable = true;  // keeps float32 precision behind bfloat16 weights
+  bool trainable = true;  // keeps float32 master weights for a bfloat16 model
   ops::Numerics numerics = ops::Numerics::kFast;
 
-  // An adapter is new, with its A drawn from the seed, or comes from a folder.
+  // An adapter is either new, with its A drawn from `lora_seed`, or loaded from `adapter`.
   LoraOptions lora;
   uint64_t lora_seed = 0;
   Path adapter;
@@ -44,7 +44,7 @@ class ModelFolder {
   const WeightIndex& weights() const { return weights_; }  // by their names in the files
   const std::string& prefix() const { return prefix_; }    // of the trunk's tensor names
 
-  /// The values in the files, for as long as this object lives.
+  /// Reads weights from the files. The result must not outlive this object.
   WeightSource stored_weights() const;
 
   /// The model without memory for its weights.
@@ -54,11 +54,11 @@ class ModelFolder {
   /// Where a section's rows are stored, in order. Refuses a missing tensor or another shape.
   std::vector<StoredPart> parts_of(const Section& section) const;
 
-  /// The precision of the values that a model of this folder computes with. A bfloat16 model holds
-  /// norms, biases and convs in float32, but rounds them as their export will.
+  /// The precision of the parameter's values in the forward pass. A bfloat16 model stores norms,
+  /// biases and convs in float32, but rounds them to the dtype that their export will have.
   at::ScalarType precision_of(const Parameter& parameter) const;
 
-  /// The head that a file may hold beside the embedding to which it is tied, or null.
+  /// A redundant copy of the tied LM head in the files, or null.
   const StoredWeight* tied_copy() const;
 
  private:
@@ -73,7 +73,7 @@ class ModelFolder {
   std::optional<uint64_t> random_seed_;
   ModelConfig config_;
   WeightIndex weights_;
-  std::map<std::string, std::string> stored_names_;  // by the model's
+  std::map<std::string, std::string> stored_names_;  // keyed by the model's tensor names
   std::string prefix_;
 };
 

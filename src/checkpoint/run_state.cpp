@@ -17,7 +17,7 @@ constexpr const char* kMomentsStem = "optimizer";
 
 using Checksums = std::map<std::string, std::string>;
 
-/// Reports whatever `read` refuses as damage.
+/// Rethrows any InputError from `read` as DamagedCheckpoint.
 void blame_the_files(const std::function<void()>& read) {
   try {
     read();
@@ -29,7 +29,7 @@ void blame_the_files(const std::function<void()>& read) {
   }
 }
 
-/// Of all other fields, as compact JSON with sorted keys.
+/// Hashes all fields but "checksum", as compact JSON with sorted keys.
 std::string checksum_of_state(Json fields) {
   fields.erase("checksum");
   return checksum_of(fields.dump());
@@ -108,7 +108,7 @@ void write_state(const Path& path, const RunState& state, const Json& checksums)
   write_json(path, fields);
 }
 
-/// The weights under an adapter are left in the model's own folder, unless it has none.
+/// Under LoRA the base weights are not saved, unless they are random and so exist in no folder.
 std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   std::vector<SavedTensor> masters;
   for (const SectionRef& ref : sections_of(model.parameters())) {
@@ -128,7 +128,7 @@ bool holds_mtp_head(const StoredShards& masters) {
 Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
   const Path path = folder_ / kStateFile;
   if (fs::exists(path)) {
-    File::open(path);  // a file that we may not read is refused, but is not damaged
+    File::open(path);  // an unreadable file throws here, so that it is not reported as damaged
   }
   Json fields;
   blame_the_files([&] { fields = read_json_object(path); });
@@ -281,7 +281,7 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
           " was saved with another optimizer; resume with the same one");
   saved_moments.fill(optimizer);
 
-  // A run may begin to draft with the MTP head later on. That then keeps its folder's values.
+  // If MTP was enabled after this checkpoint, the head keeps the model folder's weights.
   std::vector<SavedTensor> wanted = saved_masters(model, state_);
   if (!holds_mtp_head(saved)) {
     std::erase_if(wanted, [](const SavedTensor& each) { return each.name.starts_with("mtp."); });

@@ -8,18 +8,18 @@
 
 namespace inphase {
 
-/// Where a run stands. With the tensors, this is all that the next step depends on.
+/// A run's progress. With the tensors, this is all that the next step depends on.
 struct RunState {
   int64_t step = 0;
   int64_t updates = 0;  // optimizer updates applied; a skipped one does not count
   int64_t epoch = 0;
   int64_t rows_done = 0;  // in this epoch
-  int64_t ranks = 1;      // that wrote the checkpoint
+  int64_t ranks = 1;      // the number of ranks that wrote the checkpoint
   bool random_weights = false;
   double lora_alpha = 0;  // 0 without an adapter
   std::optional<Int4Training> int4;
   int64_t keep = 0;      // how many checkpoints the run was told to keep; 0 is all
-  bool interim = false;  // saved only because time had passed
+  bool interim = false;  // saved by the timer, not on a step interval
   std::string metadata;  // kept for the caller, and never read here
 };
 
@@ -49,18 +49,18 @@ class Checkpoint {
   WeightSource weights(const ModelFolder& source) const;
   std::optional<Adapter> adapter() const;
 
-  /// Those weights as a model folder, in INT4 if they were trained so. It verifies them first.
+  /// Verifies the weights and exports them as a model folder, in INT4 if they were trained so.
   void export_to(const Path& destination, const ModelFolder& source, ExportOptions options) const;
 
-  /// The adapter alone, verified too. `model_name` is how it names its base.
+  /// Verifies and exports only the adapter. `model_name` names the base model in its config.
   void export_adapter(const Path& destination, const ModelFolder& source,
                       const std::string& model_name) const;
 
   StoredShards masters() const;
   StoredShards moments() const;
 
-  /// Into this rank's part of a model from `source`, under any layout. `Parameter::publish` must
-  /// follow.
+  /// Loads this rank's shards, under any layout, into a model that was declared from `source`.
+  /// `Parameter::publish` must follow.
   void restore(const ModelFolder& source, Model& model,
                const std::vector<SavedTensor>& optimizer) const;
 

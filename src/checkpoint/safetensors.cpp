@@ -33,7 +33,7 @@ bool is_list_of_sizes(const Json& value) {
          });
 }
 
-/// Also where a size of 0 or a dtype that we do not know leaves the other sizes unchecked.
+/// Bounds the sizes even where a size of 0 or an unknown dtype defeats the check of the bytes.
 bool can_be_counted(const std::vector<int64_t>& shape) {
   double elements = 1;
   for (const int64_t size : shape) {

@@ -33,7 +33,7 @@ struct StoredTensor : TensorHeader {
   Tensor read(const Box& box) const;
   Tensor read_bytes() const;
 
-  /// As a matrix with rows of this length, in any dtype that has a scalar type.
+  /// Reads rows of `row_bytes` bytes each, in any dtype that has a scalar type.
   Tensor read_rows(Range rows, int64_t row_bytes) const;
 };
 
@@ -45,7 +45,7 @@ using TensorIndex = std::map<std::string, StoredTensor>;
 /// Reads a file's header, and checks that it describes the file.
 TensorIndex read_safetensors(const Path& file);
 
-/// A tensor to write. Its contents are asked for in turn, so only one is on the host at a time.
+/// A tensor to write. Its contents are produced lazily, so only one is on the host at a time.
 struct PendingTensor {
   TensorHeader header;
   std::function<Tensor()> contents;

@@ -3,8 +3,8 @@
 #include "checkpoint/safetensors.h"
 #include "layers/sections.h"
 
-// Tensors that each rank stores its own shards of, in a file of its own. A shard says where it lies
-// in the whole tensor, so any other layout can read it.
+// Sharded tensors, with one file for each rank. Each shard records its offset in the whole tensor,
+// so a checkpoint can be read under any parallel layout.
 namespace inphase {
 
 /// A tensor of a checkpoint, as this rank holds it.
@@ -16,7 +16,7 @@ struct SavedTensor {
 
 /// Writes one rank's files of a checkpoint, and keeps their checksums.
 struct CheckpointWriter {
-  /// The shards that this rank is the first holder of. Masters become float32.
+  /// Writes the shards of which this rank is the first holder. Masters are stored as float32.
   void write_shards(const std::string& stem, const std::vector<SavedTensor>& tensors,
                     bool as_masters);
   void write_json(const std::string& name, const Json& value);

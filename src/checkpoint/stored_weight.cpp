@@ -11,7 +11,7 @@ using Encoding = StoredWeight::Encoding;
 
 constexpr int64_t kFp4Block = 32;
 
-/// The four-bit numbers in these rows, the lowest bits first.
+/// Unpacks each byte into two four-bit values, low nibble first.
 Tensor nibbles(const Tensor& packed) {
   const Tensor bytes = packed.view(at::kByte);
   return at::stack({bytes & 15, at::bitwise_right_shift(bytes, 4)}, 2).flatten(1);
@@ -43,7 +43,7 @@ const StoredTensor* find_scales(const TensorIndex& tensors, const std::string& n
   return nullptr;
 }
 
-/// Describes a weight whose values and scales are set.
+/// Infers the encoding, shape and block size from the weight's values and scales.
 void describe_encoding(StoredWeight& weight, const std::vector<int64_t>& fp8_block) {
   const at::ScalarType type = weight.values.scalar_type();
   const std::vector<int64_t>& scale_shape = weight.scales.shape;

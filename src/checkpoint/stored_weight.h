@@ -7,17 +7,17 @@
 
 namespace inphase {
 
-/// A tensor of a model folder as its values, which a quantised file spreads over several tensors.
+/// One logical weight of a model folder, which a quantised file stores as values plus scales.
 struct StoredWeight {
   enum class Encoding { kPlain, kFp8, kFp4, kInt4 };
 
   bool is_quantised() const { return encoding != Encoding::kPlain; }
 
-  /// Refuses a tensor that does not hold numbers of the kind: whole ones, or any.
+  /// Refuses a tensor that is not integer, with `holds_ids`, or otherwise floating-point.
   void check_dtype(bool holds_ids) const;
 
-  /// Seen as a matrix of `row_count` rows, which for a quantised one must be its own. FP8 and FP4
-  /// become float32, and INT4 takes the dtype of its scales.
+  /// Reads and dequantises rows of the weight, viewed as a matrix of `row_count` rows (its real row
+  /// count, if quantised). FP8 and FP4 become float32, and INT4 takes the dtype of its scales.
   Tensor read(Range rows, int64_t row_count) const;
 
   /// The product of all sizes but the last.
@@ -29,7 +29,7 @@ struct StoredWeight {
 
   Encoding encoding = Encoding::kPlain;
   StoredTensor scales;
-  int64_t block_rows = 1;  // that share a scale
+  int64_t block_rows = 1;  // the height of a block that shares one scale
   int64_t block_columns = 1;
 };
 
