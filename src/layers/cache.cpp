@@ -9,7 +9,7 @@ namespace {
 
 using kernels::kPageTokens;
 
-/// Of a page, for kPageTokens, or of a slot, for 1.
+/// The bytes of one page if `tokens` is kPageTokens, or of one slot if it is 1.
 int64_t total_bytes(const std::vector<CacheLayout::Entry>& entries, int64_t tokens) {
   int64_t bytes = 0;
   for (const auto& entry : entries) {

@@ -10,7 +10,7 @@ struct CacheLayout {
   struct Entry {
     std::vector<int64_t> shape;
     at::ScalarType dtype;
-    int64_t tokens_per_row = 1;  // of a tensor that grows with a sequence; it divides a page's
+    int64_t tokens_per_row = 1;  // for per-token entries; it must divide kPageTokens
 
     /// True for the delta rule's pending updates. Only decode steps write them, and at a page's
     /// edge all have been applied to the state, so a copy of the slot made there leaves them out.
@@ -56,7 +56,7 @@ class Cache {
   int64_t pages_;
   Tensors per_token_;
   Tensors per_slot_;
-  Tensors scratch_;  // among those
+  Tensors scratch_;  // the per-slot tensors that are marked is_scratch
 };
 
 }  // namespace inphase

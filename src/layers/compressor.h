@@ -16,14 +16,15 @@ struct CompressorOptions {
   float rope_magnitude;
 };
 
-/// Pools each block of a sequence's tokens into one entry, by a softmax for each column. A token
-/// sees the entries of the blocks that are complete with it.
+/// Compresses each block of a sequence's tokens into one KV entry, by softmax pooling in each
+/// column. A token sees the entries of the blocks that end at or before it.
 class Compressor {
  public:
   Compressor(const LayerContext& context, const std::string& name, const CompressorOptions& options,
              Linear::Options linear);
 
-  /// The table of entries, which with a cache is the cache's. It has no rows if there is none.
+  /// Returns the table of entries: the cache's if there is a cache, and otherwise the batch's,
+  /// which may be empty.
   Tensor forward(const Tensor& x, const Lookback& lookback, const Cache* cache) const;
 
   /// The rows of that table that each of this rank's rows sees.
@@ -32,7 +33,7 @@ class Compressor {
   int64_t projected_width() const { return input_.output_width(); }
 
  private:
-  /// The blocks that end among a batch's rows, in the order of those.
+  /// The blocks that end within a batch, in row order.
   struct Blocks {
     std::vector<int32_t> segments;
     std::vector<int32_t> last_positions;

@@ -21,10 +21,10 @@ struct LayerContext {
   at::ScalarType dtype() const { return parameters.options().dtype().toScalarType(); }
   at::Device device() const { return parameters.options().device(); }
 
-  /// Declares the weight of a linear layer, or of experts, in the run's quantisation.
+  /// Declares the weight of a linear layer or of experts, with the run's quantisation.
   Parameter& add_quantised(ParameterSpec spec) const;
 
-  /// A rank's share of `count` things that TP splits, which the message calls `what`.
+  /// `count` divided by the TP size. `what` names the things counted in the error message.
   int64_t share_of(int64_t count, const char* what) const {
     require(count % mesh.tp.size() == 0, "--tp ", mesh.tp.size(), " does not divide the model's ",
             count, " ", what);

@@ -6,7 +6,7 @@
 namespace inphase {
 namespace {
 
-/// A multiple of 8, as the kernels want, unless that would leave the last rank nothing.
+/// Each rank's vocabulary size: a multiple of 8 for the kernels, unless a rank would get none.
 int64_t split_vocabulary(int64_t vocabulary, int64_t ranks) {
   for (const int64_t multiple : {8, 1}) {
     const int64_t share = round_up(ceil_div(vocabulary, ranks), multiple);
@@ -43,7 +43,7 @@ Tensor Embedding::embed(const Tensor& tokens) const {
   const at::NoGradGuard no_grad;
   const Gathered gathered({weight_});
   if (own_tokens().size == vocabulary()) {
-    // On a GPU, index_select takes up to 16 rows one after another.
+    // On a GPU, index_select copies up to 16 rows serially, so gather is faster for small batches.
     const Tensor& table = weight_->value();
     return table.is_cuda() ? table.gather(0, tokens.unsqueeze(1).expand({-1, table.size(1)}))
                            : table.index_select(0, tokens);

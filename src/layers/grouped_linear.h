@@ -4,18 +4,18 @@
 
 namespace inphase {
 
-/// A weight whose rows are one matrix for each group of its input's columns. TP splits the groups.
-/// Of the quantisations it takes only MXFP8.
+/// A block-diagonal linear layer: one matrix for each group of input columns, stacked by rows. TP
+/// shards the groups. MXFP8 is the only quantisation that applies to it.
 class GroupedLinear {
  public:
   struct Shape {
     int64_t groups;
-    int64_t rows;  // of each
+    int64_t rows;  // of each group's matrix
     int64_t columns;
     bool takes_adapter;
   };
 
-  /// Some rows of each matrix. Transposed, they take their own outputs back to their inputs.
+  /// Selects some rows of each matrix, and optionally multiplies by their transpose.
   struct Part {
     Range rows;
     bool transposed = false;
@@ -27,7 +27,7 @@ class GroupedLinear {
   Tensor forward(const Tensor& x, Part part) const;
   Tensor forward(const Tensor& x) const { return forward(x, {{0, rows_}}); }
 
-  /// How the GEMM is computed, for the user.
+  /// Describes how the GEMM is computed, for display to the user.
   std::string method() const;
 
  private:

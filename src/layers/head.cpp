@@ -8,8 +8,8 @@
 namespace inphase {
 namespace {
 
-// Every piece reads and writes the weight's whole gradient, so the kernels want large ones. The
-// reference holds several float32 temporaries of a piece's size, and wants small ones.
+// Every chunk reads and writes the weight's whole gradient, so the kernels prefer large chunks. The
+// reference path holds several float32 temporaries of a chunk's size, so it uses small ones.
 constexpr int64_t kKernelPieceLogits = int64_t{1} << 30;
 constexpr int64_t kReferencePieceLogits = int64_t{1} << 24;
 constexpr int64_t kReferenceBytesPerLogit = 24;
@@ -37,7 +37,7 @@ Tensor Head::logits(const Tensor& hidden) const {
 
 int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
   const int64_t logits = runs_on_kernels() ? kKernelPieceLogits : kReferencePieceLogits;
-  // Gathering split logits for a filter makes several copies of them.
+  // Top-k and top-p all-gather the sharded logits, which makes several copies of them.
   const int64_t copies = distribution.is_filtered() && weight().mesh().tp.size() > 1 ? 4 : 1;
   return rows_of_piece(rows, table_.vocabulary(), logits / copies);
 }
@@ -96,7 +96,7 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
     const auto [piece, factors] =
         differentiate(x, own(targets), distribution, loss, first_target + first);
 
-    // The factors go on the narrow side of each GEMM, at first in the result's place.
+    // Apply the row factors at the hidden width, not the vocabulary's. `d_x` is scratch at first.
     Tensor d_x = own(d_hidden);
     if (!weight().is_frozen() && !borrows) {
       ops::accumulate_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, factors));

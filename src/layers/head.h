@@ -18,29 +18,29 @@ class TokenLoss {
   virtual bool depends_on_entropy() const = 0;
 };
 
-/// The projection onto the vocabulary. Scoring and training take a bounded number of rows at a
-/// time, so the logits of a whole microbatch never exist.
+/// The LM head. Scoring and training process the rows in chunks, so the logits of a whole
+/// microbatch are never materialised.
 class Head {
  public:
   Head(Embedding table, ops::Numerics numerics) : table_(table), numerics_(numerics) {}
 
   Parameter& weight() const { return table_.weight(); }
 
-  /// Of the whole vocabulary.
+  /// Logits over the whole vocabulary, gathered under TP.
   Tensor logits(const Tensor& hidden) const;
 
   /// Float32 [2, rows]: the log-probability of each row's target, and the row's entropy.
   Tensor score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution) const;
 
-  /// Adds the loss's gradient to the weight's, and returns this rank's part of the one for
-  /// `hidden`. Each piece's logits are computed once, and turned into their own gradient while
-  /// they are at hand. A loss that only borrows the head leaves the weight's gradient alone.
+  /// Accumulates the weight's gradient, and returns this rank's partial gradient for `hidden`. Each
+  /// chunk's logits are computed once and overwritten by their gradient. With `borrows`, the
+  /// weight's gradient is left alone.
   Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
                   const TokenLoss& loss, int64_t first_target, bool borrows = false) const;
 
-  /// The most memory that the logits of so many rows take at once.
+  /// The peak memory that the logits of `rows` rows take.
   int64_t working_bytes(int64_t rows) const;
-  /// The same for any head that runs on a GPU's kernels.
+  /// `working_bytes` for a head that runs on the CUDA kernels.
   static int64_t kernel_bytes(int64_t rows, int64_t vocabulary);
 
  private:
@@ -48,7 +48,7 @@ class Head {
   int64_t piece_rows(int64_t rows, ops::Distribution distribution = {}) const;
   Tensor own_logits(const Tensor& hidden) const;
 
-  /// The loss's gradient for the logits is the product of the two.
+  /// The gradient of the logits is `values * factors`.
   struct LogitGrads {
     Tensor values;
     Tensor factors;  // [rows, 1]

@@ -5,22 +5,23 @@
 
 namespace inphase {
 
-/// Attention under CP. Ranks trade their rows of all heads for all rows of some heads, so each has
-/// the same work wherever sequences begin. Key heads are copied where ranks share them, and where
-/// the ranks do not divide the query heads, the last ranks repeat the last head.
+/// Ulysses-style context parallelism: an all-to-all swaps each rank's rows of all heads for all
+/// rows of some heads, which balances the work wherever sequences begin. KV heads are replicated
+/// where ranks share them. If the query heads do not divide evenly, the last head is repeated as
+/// padding.
 class HeadExchange {
  public:
   HeadExchange(const RankGroup& cp, const ops::AttentionShape& whole, at::Device device);
 
   int64_t ranks() const { return cp_.size(); }
 
-  /// Of the heads that each rank takes.
+  /// The shape of each rank's heads.
   const ops::AttentionShape& shape() const { return shape_; }
 
-  /// From this rank's rows of the input projection.
+  /// From this rank's rows of the QKV projection to all rows of its heads.
   Tensor to_heads(const Tensor& projected) const;
 
-  /// From the attention's output.
+  /// The inverse exchange, for the attention's output.
   Tensor to_rows(const Tensor& mixed) const;
 
  private:

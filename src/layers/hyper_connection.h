@@ -2,20 +2,20 @@
 
 #include "layers/context.h"
 
-// DeepSeek-V4's residual: several streams side by side, which each token mixes by its own weights.
+// DeepSeek-V4's hyper-connections: parallel residual streams, mixed with per-token weights.
 namespace inphase {
 
 struct StreamOptions {
   int64_t streams = 1;
   int64_t sinkhorn_rounds = 0;
   float eps = 0;       // keeps weights above zero
-  float norm_eps = 0;  // of the norm that they are computed from
+  float norm_eps = 0;  // of the RMSNorm that precedes the mixing logits
 };
 
-/// Computes logits from all streams, in parts that each have a scale.
+/// Projects the normalised streams to mixing logits, in parts that each have a learned scale.
 class StreamLogits {
  public:
-  /// Its tensors are `prefix` and fn, base and scale.
+  /// Its tensors are named `prefix` followed by "fn", "base" and "scale".
   StreamLogits(const LayerContext& context, const std::string& prefix, const StreamOptions& options,
                std::vector<int64_t> parts);
 
@@ -30,7 +30,7 @@ class StreamLogits {
   Parameter* scale_;
 };
 
-/// Takes the place of adding a branch's output to its input.
+/// Replaces the residual connection around a branch.
 class HyperConnection {
  public:
   HyperConnection(const LayerContext& context, const std::string& name,
@@ -43,7 +43,7 @@ class HyperConnection {
   StreamLogits logits_;
 };
 
-/// Makes one stream of them all, after the last block.
+/// Collapses the streams into one, after the last block.
 class HyperHead {
  public:
   HyperHead(const LayerContext& context, const std::string& name, const StreamOptions& options);

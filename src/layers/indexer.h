@@ -12,8 +12,8 @@ struct IndexerShape {
   int64_t top_k;
 };
 
-/// The queries' side of an indexer, and its loss; its keys are the attention layer's to make. Only
-/// this loss trains an indexer, and it trains nothing else. Every rank of TP has all of it.
+/// The query side of a sparse-attention indexer, and its loss; the attention layer supplies the
+/// keys. Only this loss trains the indexer, and it trains nothing else. It is replicated under TP.
 class Indexer {
  public:
   struct Names {
@@ -27,18 +27,18 @@ class Indexer {
   /// For all of an indexer's linear layers.
   static Linear::Options linear_options(const LayerContext& context);
 
-  /// Whether this pass trains it. Otherwise its inputs need no graph.
+  /// Whether this pass trains the indexer. If not, its inputs need no autograd graph.
   bool learns(const ops::Batch& batch) const;
 
-  /// With queries that are not yet rotated, and no keys.
+  /// Leaves the caller to apply RoPE to the queries, and to fill in the keys.
   ops::IndexInputs inputs(const Tensor& x, const Tensor& latent) const;
 
   Tensor pick(const ops::IndexInputs& inputs, const ops::Candidates& candidates) const {
     return ops::top_k_keys(inputs, candidates, shape_.top_k);
   }
 
-  /// Returns `carrier`, with the loss hung on it. `attention` is what this rank's heads together
-  /// gave each pick.
+  /// Returns `carrier` with the indexer's loss attached to its backward pass. `attention` is each
+  /// selected key's probability, summed over this rank's heads.
   Tensor teach(const Tensor& carrier, const ops::IndexInputs& inputs, const Tensor& picks,
                const Tensor& attention, const ops::Batch& batch) const;
 

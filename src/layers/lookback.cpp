@@ -40,7 +40,7 @@ Tensor Lookback::key_rows() const {
 Tensor Lookback::with_recent(const Tensor& rows, const Tensor& ring) const {
   Tensor all = at::cat({rows, ring.index_select(0, whole_.slots).flatten(0, 1)});
   const int64_t length = ring.size(1);
-  std::vector<int64_t> sources;  // for each kept row: its own, its segment, its place in the ring
+  std::vector<int64_t> sources;  // triples of batch row, segment and position in the ring
   for (int64_t segment = 0; segment < segments(); ++segment) {
     const Range own = span(segment);
     for (int64_t position = std::max(own.begin, own.end() - length); position < own.end();

@@ -11,30 +11,30 @@ class Lookback {
  public:
   Lookback(const ops::Batch& batch, const RankGroup& cp);
 
-  /// With the rows of all ranks.
+  /// The batch with the rows of all CP ranks.
   const ops::Batch& whole() const { return whole_; }
   int64_t segments() const { return whole_.segments.count(); }
 
   /// The positions that a segment's rows have in its sequence.
   Range span(int64_t segment) const;
 
-  // Of this rank's rows.
+  // For each of this rank's rows:
   Tensor positions() const { return whole_.positions.narrow(0, own_.begin, own_.size); }
   const std::vector<int32_t>& host_positions() const { return positions_; }
   const std::vector<int32_t>& host_segments() const { return segments_; }
 
-  /// From this rank's rows to all, differentiably.
+  /// A differentiable all-gather of rows over CP.
   Tensor share(const Tensor& own) const;
 
-  /// Int64: `Batch::key_rows`, also where no segment has a past.
+  /// Int64: `Batch::key_rows`, made explicit even if no segment has earlier tokens.
   Tensor key_rows() const;
 
-  /// For a layer that caches just the latest rows of each sequence, in a `ring` [slots, length,
-  /// width]: `rows`, and then what the ring held for each segment. The ring takes the new rows.
+  /// For sliding-window layers, which cache recent rows in a `ring` [slots, length, width]. Returns
+  /// `rows` followed by each segment's old ring, and writes the new rows into the ring.
   Tensor with_recent(const Tensor& rows, const Tensor& ring) const;
 
-  /// Int64 [n, `length`]: for n tokens, the rows of the `length` tokens that end with each, and -1
-  /// before a sequence's start. With a cache they are rows of `with_recent`, for a ring as long.
+  /// Int64 [n, `length`]: the rows of the window that ends at each of n tokens, with -1 before a
+  /// sequence's start. With a cache they index the result of `with_recent`, for a ring of `length`.
   Tensor find_windows(const std::vector<int32_t>& segments, const std::vector<int32_t>& positions,
                       int64_t length) const;
 

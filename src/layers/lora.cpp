@@ -7,7 +7,7 @@
 namespace inphase {
 namespace {
 
-// Zeros pad the ranks' sum to this, so that the kernels take any rank.
+// The stacked LoRA ranks are zero-padded to this multiple, so that the kernels accept any rank.
 constexpr int64_t kRankMultiple = 8;
 
 bool is_target(const LoraOptions& lora, const std::string& module) {
@@ -26,8 +26,7 @@ std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSp
   for (const Section& section : base.sections) {
     const std::string module = section.name.substr(0, section.name.rfind('.'));
     if (is_target(context.lora, module)) {
-      // One factor is split like the weight, and the other gets a part of its gradient on each
-      // rank.
+      // Under TP one factor is sharded like the weight; the other gets partial gradients.
       const bool by_columns = section.split.by_columns;
       down.sections.push_back({c10::str(module, kLoraDown),
                                {rank, section.shape.back()},

@@ -10,10 +10,10 @@ namespace inphase {
 /// are stacked, and each B lies in the rows of its output and the columns of its A.
 class Lora {
  public:
-  /// Nothing if no section of `base` is a target.
+  /// Returns nullopt if no section of `base` is a LoRA target.
   static std::optional<Lora> declare(const LayerContext& context, const ParameterSpec& base);
 
-  /// The input of the second GEMM.
+  /// The scaled down-projection of x by A, which is the input of the second GEMM.
   Tensor reduce(const Tensor& x) const;
 
   /// `base_output` plus the adapters' part.
@@ -22,7 +22,8 @@ class Lora {
   /// The weight of the second GEMM, for a kernel that runs it with the base layer's.
   const Tensor& up() const { return up_->value(); }
 
-  /// Adds to the gradients of A and B. Returns the one for x, of which `d_x` is the base's part.
+  /// Accumulates the gradients of A and B. Returns `d_x`, the base layer's gradient for x, plus the
+  /// adapters' part.
   Tensor backward(const Tensor& x, const Tensor& low, const Tensor& d_out, const Tensor& d_x) const;
 
   // For a layer that uses its weight in pieces, and so needs the adapters added into it.

@@ -9,7 +9,7 @@ namespace inphase {
 inline constexpr std::string_view kLoraDown = ".lora_A.weight";
 inline constexpr std::string_view kLoraUp = ".lora_B.weight";
 
-/// Whether `target` is the name of this module, or its last parts.
+/// Whether `target` is the module's name, or a dot-separated suffix of it.
 inline bool names_module(const std::string& target, const std::string& module) {
   return module == target || module.ends_with("." + target);
 }

@@ -5,10 +5,10 @@
 
 namespace inphase {
 
-inline constexpr const char* kMtpTensor = "mtp.fc.weight";  // one that every such head has
+inline constexpr const char* kMtpTensor = "mtp.fc.weight";  // a tensor that every MTP head has
 
-/// Qwen's head for multi-token prediction. From the trunk's output at one token and the embedding
-/// of the next, it gives the model's head an input for the token after that.
+/// Qwen's multi-token prediction (MTP) head. From the hidden state at token t and the embedding of
+/// token t + 1, it computes the hidden state from which the LM head predicts token t + 2.
 class MtpHead {
  public:
   /// Makes the blocks of its one layer, whose tensor names start with `name`.

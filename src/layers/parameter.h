@@ -31,21 +31,20 @@ class Parameter {
   /// A frozen parameter gets no gradient.
   bool is_frozen() const { return frozen_; }
 
-  /// Makes room for the values, all zero. Only a trainable parameter has float32 precision.
+  /// Allocates zeroed values. Only a trainable parameter gets float32 master weights.
   void allocate(bool trainable);
 
-  /// For a float32 parameter that learns: from the next `publish` on, its value is its masters
-  /// rounded to `dtype`, though still held in float32.
+  /// For a trained float32 parameter: from the next `publish` on, `value()` is the masters rounded
+  /// to `dtype`, though still stored as float32.
   void round_value_to(at::ScalarType dtype);
 
-  /// In place of `allocate`: the present values of another model's parameter. Those of a frozen
-  /// matrix are not copied.
+  /// Replaces `allocate`: copies another model's parameter, or shares it if it is a frozen matrix.
   void take_values(const Parameter& other);
 
-  /// Under FSDP, there only for the life of a Gathered.
+  /// Under FSDP, it is defined only while a `Gathered` holds this parameter.
   const Tensor& value() const { return value_.exact; }
 
-  /// The same with its rounded copy, which is as of the last `publish`.
+  /// The value with its quantised copy, which dates from the last `publish`.
   const ops::QuantisedWeight& quantised() const { return value_; }
 
   /// The value of a float32 parameter, as an op's input whose gradient lands in `grad()`.
@@ -57,15 +56,15 @@ class Parameter {
 
   bool is_sharded() const { return spec_.is_matrix() && replicas().size() > 1; }
 
-  /// All replicas own equally many, so the last ones' may lie past the end.
+  /// All replicas own equally many rows, so the last ranges may extend into padding.
   Range owned_rows() const { return owned_rows_; }
   std::vector<int64_t> owned_shape() const;
   const ops::MasterWeights& owned() const { return owned_; }
 
-  /// After the owned rows have changed, brings them to the other replicas, if they keep a copy.
+  /// Call after the owned rows change. All-gathers them, except under FSDP, and requantises.
   void publish();
 
-  /// Gives up `grad()`, as [replicas, elements that each owns].
+  /// Moves `grad()` out as [replicas, elements per replica], ready for a reduce-scatter.
   Tensor take_grad_by_owner();
 
   /// The gradient of the owned rows. It is `grad()` itself unless the parameter is sharded.
@@ -97,7 +96,7 @@ class Parameter {
 /// Parameters that are used together, and so are gathered and reduced together.
 using Unit = std::vector<Parameter*>;
 
-/// Under FSDP, keeps a unit's values whole. All replicas must make it at the same point.
+/// Under FSDP, all-gathers a unit's weights and frees them on destruction. It is collective.
 class Gathered {
  public:
   explicit Gathered(const Unit& unit);
@@ -119,10 +118,10 @@ class Parameters {
   Parameter& add(ParameterSpec spec);
   Parameter& add(std::string name, const std::vector<int64_t>& shape, Init init, Split split);
 
-  /// None that is added from now on will learn.
+  /// Freezes all base parameters that are added from now on.
   void freeze_the_rest() { frozen_base_ = true; }
 
-  /// Those that were added since the last call.
+  /// Returns the parameters that were added since the last call.
   Unit close_unit() { return std::exchange(open_unit_, {}); }
   Unit all();
   void publish();
@@ -130,7 +129,7 @@ class Parameters {
   at::TensorOptions options() const { return options_; }
   const Mesh& mesh() const { return mesh_; }
 
-  /// Of the whole tensors, however they are split. Tables that steer routers do not count.
+  /// The unsharded element count, without routers' selection biases and hash tables.
   int64_t element_count() const;
 
   auto begin() { return all_.begin(); }

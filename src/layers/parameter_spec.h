@@ -7,7 +7,7 @@
 
 namespace inphase {
 
-/// One tensor of a checkpoint, what this rank holds of it, and where that lies in its parameter.
+/// One checkpoint tensor within a fused parameter: its shape, its TP sharding and its offset.
 struct Section {
   std::string name;
   std::vector<int64_t> shape;  // of the whole tensor
@@ -15,11 +15,10 @@ struct Section {
   int64_t first_column = 0;
   Split split;
 
-  /// If not 0, the rows are so many matrices, which a file may also hold as [stacked, rows,
-  /// columns].
+  /// If not 0, the rows are this many stacked matrices, which a file may also store as 3-D.
   int64_t stacked = 0;
 
-  /// In the parameter.
+  /// Where this rank's shard lies in the parameter.
   Box place() const {
     const Box whole = Box::all_of(shape);
     return {{first_row, split.by_columns ? whole.rows.size : split.size(whole.rows.size)},
@@ -32,7 +31,7 @@ enum class Init { kNormal, kZeros, kOnes, kFanIn, kLogDecayRate, kTimeStepBias, 
 
 /// All that loading, export, checkpoints, gradient sums and the optimizer know about a parameter.
 struct ParameterSpec {
-  /// Of just this section.
+  /// A parameter with just this section.
   static ParameterSpec of(const Section& section, Init init) {
     return {.shape = section.place().shape_in(section.shape), .sections = {section}, .init = init};
   }
@@ -41,16 +40,16 @@ struct ParameterSpec {
   std::vector<Section> sections;  // whatever lies outside them is zero, and stays zero
   Init init = Init::kNormal;
   bool of_adapter = false;
-  bool on_both_ends = false;   // the first and the last stage of a pipeline each hold it
-  bool of_experts = false;     // the ranks of EP hold different rows
+  bool on_both_ends = false;   // both the first and the last pipeline stage hold it
+  bool of_experts = false;     // its rows are sharded by EP
   bool fixed = false;          // no gradient ever changes it
   bool steers_router = false;  // a selection bias or a table of experts; both are fixed
-  bool stays_float = false;    // it counts as no matrix, whatever its shape
-  int64_t id_limit = 0;        // if not 0, it holds whole numbers below this
+  bool stays_float = false;    // kept in float32 and not sharded over replicas, even if 2-D
+  int64_t id_limit = 0;        // if not 0, it holds integer ids below this
   ops::Quantisation quantisation;
 
-  /// Matrices are held in the model's dtype, and replicas share out their rows. Everything else is
-  /// small, stays in float32, and is updated by every replica.
+  /// Matrices use the model's dtype, and their rows are sharded over the replicas. Everything else
+  /// is small, stays in float32, and is updated by every replica.
   bool is_matrix() const { return shape.size() == 2 && !stays_float; }
 };
 

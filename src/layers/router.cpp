@@ -9,7 +9,7 @@ namespace {
 
 using Scoring = RouterOptions::Scoring;
 
-/// The places of the `count` greatest along the last dimension.
+/// The indices of the `count` largest values along the last dimension.
 Tensor best(const Tensor& values, int64_t count) {
   return values.argsort(/*stable=*/true, -1, /*descending=*/true).narrow(-1, 0, count);
 }
@@ -66,7 +66,7 @@ Tensor Router::score(const Tensor& logits) const {
   if (options_.scoring == Scoring::kSigmoid) {
     return logits.sigmoid();
   }
-  // At zero the root's derivative is infinite, which would make a NaN even of no gradient.
+  // The square root's derivative is infinite at zero, which would turn a zero gradient into NaN.
   return at::softplus(logits).clamp_min(1e-36).sqrt();
 }
 
@@ -95,7 +95,7 @@ Tensor Router::weigh(const Tensor& logits, const Tensor& scores, const Tensor& c
   if (!options_.normalise) {
     weights = scores.gather(1, choices);
   } else if (options_.scoring == Scoring::kSoftmax) {
-    weights = logits.gather(1, choices).softmax(1);  // unlike a sum, it is the same in any batch
+    weights = logits.gather(1, choices).softmax(1);  // batch-invariant, unlike ATen's sum
   } else {
     weights = normalised(scores.gather(1, choices));
   }

@@ -16,11 +16,12 @@ struct RouterOptions {
 
   bool selection_bias = false;  // added to the scores for the choice, but not for the weights
 
-  /// A token's experts all lie in the groups whose two best scores are the greatest.
+  /// Group-limited routing: experts come from the `kept_groups` groups with the largest sum of
+  /// their top two scores.
   int64_t groups = 1;
   int64_t kept_groups = 1;
 
-  /// If not 0, a table with so many rows gives each token id its experts.
+  /// If not 0, hash routing: a table with this many rows maps each token id to its experts.
   int64_t hashed_vocabulary = 0;
 
   /// The config asks for transformers' balance loss, with this weight. That loss pools the tokens
@@ -35,7 +36,7 @@ struct Routes {
   Tensor weights;  // float32
 };
 
-/// Chooses each token's experts, in float32. Ties go to the lower number, and no token is dropped.
+/// Top-k routing in float32. Ties go to the lower expert index, and no token is dropped.
 class Router {
  public:
   Router(const LayerContext& context, const std::string& name, int64_t layer,
@@ -43,8 +44,8 @@ class Router {
 
   Routes forward(const Tensor& x, const ops::Batch& batch) const;
 
-  /// Favours the experts that were chosen less than the mean. `load` is a whole step's, as
-  /// `ops::Routing` describes it.
+  /// Auxiliary-loss-free balancing: shifts the selection bias towards underloaded experts. `load`
+  /// covers a whole step, as `ops::Routing` describes.
   void update_bias(const Tensor& load, double rate) const;
 
  private:

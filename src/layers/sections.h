@@ -21,18 +21,19 @@ struct SectionRef {
   const Section& section() const { return parameter->spec().sections[index]; }
   std::vector<OwnedShard> shards() const;
 
-  /// Over all ranks, the shards for which this holds cover the tensor exactly once.
+  /// Whether this rank is the designated owner of its shards. Those of all first holders cover the
+  /// tensor exactly once.
   bool is_first_holder() const;
 
   /// Sets the owned masters. `Parameter::publish` must follow.
   void load(const BoxSource& source) const;
   void load(const Tensor& whole) const;
 
-  /// The float32 masters, on a mesh of one.
+  /// Reads the float32 masters. It requires a single rank.
   Tensor read(const Box& box) const { return read(parameter->owned(), box); }
   Tensor read() const { return read(Box::all_of(section().shape)); }
 
-  /// The same from any tensor that is shaped like the parameter.
+  /// Reads this section from any tensor that is shaped like the parameter.
   Tensor read(const ops::MasterWeights& owned, const Box& box) const;
 };
 

@@ -35,7 +35,7 @@ ops::TokenScores SplitLogits::score(const Tensor& targets) const {
   const Tensor parts = at::stack({logprobs, own.entropy, own.log_sum_all}).unsqueeze(0);
   const Tensors by_rank = group_of(table_).all_gather(parts).unbind(1);
 
-  // A token's probability is that of its rank's tokens, times its own among those.
+  // A token's probability is its shard's total probability, times its own within the shard.
   const Tensor log_sum = by_rank[2].logsumexp(0);
   const Tensor log_shares = by_rank[2].log_softmax(0);
   return {.logprobs = (by_rank[0] + log_shares).amax(0),

@@ -5,8 +5,8 @@
 
 namespace inphase {
 
-/// The logits of this rank's tokens of a table, under TP. Scoring them takes three numbers a row
-/// from each rank. Only top-k and top-p, whose cutoffs need all logits, gather those.
+/// Vocabulary-parallel logits. Scoring exchanges only three numbers for each row and rank. The
+/// logits are all-gathered only for top-k and top-p, whose cutoffs need them all.
 class SplitLogits {
  public:
   SplitLogits(const Embedding& table, Tensor own, ops::Distribution distribution);
@@ -23,7 +23,7 @@ class SplitLogits {
  private:
   const Embedding& table_;
   Tensor own_;
-  Tensor whole_;  // undefined if the scores are combined instead
+  Tensor whole_;  // the gathered logits; undefined if per-rank scores are combined instead
   ops::Distribution distribution_;
 };
 

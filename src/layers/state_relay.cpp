@@ -19,8 +19,8 @@ Tensor pass_halo(const RankGroup& cp, const Tensor& projected, const ops::DeltaN
   return gather_rows(cp, last_rows).narrow(0, std::max<int64_t>(cp.rank() - 1, 0) * reach, reach);
 }
 
-/// [heads, key width + value width, key width]: M above B. Both are zero if no sequence goes on to
-/// the next rank, and M is unless that one also came from the rank before.
+/// [heads, key width + value width, key width]: M stacked on B. Both are zero if no sequence
+/// continues on the next rank. M is also zero if that sequence began on this rank.
 Tensor summarize(const ops::DeltaRuleInputs& all, const ops::Batch& batch,
                  ops::DeltaRuleOptions options) {
   const int64_t heads = all.v.size(1);
@@ -46,7 +46,8 @@ Tensor summarize(const ops::DeltaRuleInputs& all, const ops::Batch& batch,
 Tensor entry_state(const RankGroup& cp, const Tensor& summary) {
   const int64_t key_width = summary.size(2);
   const Tensors summaries = gather_rows(cp, summary.unsqueeze(0)).unbind(0);
-  // Even the first rank's state must hang on the gather, or its backward pass would skip that.
+  // The first rank's state must depend on the all-gather too, or its backward pass would skip the
+  // collective.
   Tensor state = summaries.front().slice(1, key_width) * 0;
   for (int64_t rank = 0; rank < cp.rank(); ++rank) {
     const Tensor& earlier = summaries[rank];

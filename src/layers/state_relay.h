@@ -5,8 +5,8 @@
 
 namespace inphase {
 
-/// `ops::delta_net` on one rank's rows under CP. The ranks pass on only the conv's last inputs and
-/// what their rows do to the state, so the traffic does not grow with a sequence's length.
+/// `ops::delta_net` on one rank's rows under CP. Ranks exchange only the conv's halo and an affine
+/// summary of their state updates, so the traffic does not grow with sequence length.
 Tensor delta_net_of_shard(const RankGroup& cp, const Tensor& projected,
                           const ops::DeltaNetWeights& weights, const ops::DeltaNetShape& shape,
                           const ops::Batch& batch);

@@ -19,7 +19,7 @@ struct Tuning {
   /// "none", "int4", "int4-experts", "fp8" or "mxfp8".
   void set_quantisation(const std::string& name, int64_t int4_group);
 
-  /// Just what it takes to have a place for each tensor.
+  /// The minimal tuning that declares all of a checkpoint's tensors.
   static Tuning with_mtp_head(bool has_mtp_head) { return {.has_mtp_head = has_mtp_head}; }
 
   bool needs_expert_load() const { return balance_loss_coef > 0 || selection_bias_rate > 0; }

@@ -11,7 +11,7 @@ class ValueHead {
       : weight_(declare(context, "value_head.weight", context.hidden_width)),
         bias_(declare(context, "value_head.bias", 1)) {}
 
-  /// Every rank of TP computes all of it, so each must take an equal share of the loss.
+  /// It is replicated under TP, so the caller must divide the loss by the TP size.
   Tensor forward(const Tensor& hidden) const {
     return at::mv(hidden.to(at::kFloat), weight_->tracked()) + bias_->tracked();
   }
