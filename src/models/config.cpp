@@ -172,7 +172,7 @@ ModelConfig ModelConfig::read(const Path& folder) {
   const ConfigFields top(read_json_object(path), path.string());
   const bool nested = top.has("text_config");
   const ConfigFields text = nested ? top.object("text_config") : top;
-  // Another family's config lacks the keys below, which is not what is wrong with it.
+  // Report an unsupported model type first, before the keys that its config may lack.
   std::ignore = find_family(top.text("model_type"), path.string());
   ModelConfig config = {
       .model_type = top.text("model_type"),

@@ -21,9 +21,9 @@ class ConfigFields {
 
   /// A positive whole number.
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;
-  /// The same, or 0.
+  /// A non-negative whole number.
   int64_t count(const std::string& key, int64_t fallback) const;
-  /// A list of such; empty if absent.
+  /// A list of non-negative whole numbers; empty if absent.
   std::vector<int64_t> counts(const std::string& key) const;
   /// A positive number.
   double number(const std::string& key, std::optional<double> fallback = {}) const;
@@ -35,7 +35,7 @@ class ConfigFields {
   /// Empty if absent.
   ConfigFields object(const std::string& key) const;
 
-  /// Whether the key has any value but this one.
+  /// Whether the key is present with a value other than `value`.
   bool differs(const std::string& key, const Json& value) const;
 
   /// Refuses any value but the one that is supported.

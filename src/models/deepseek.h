@@ -3,7 +3,7 @@
 #include "layers/indexer.h"
 #include "models/family.h"
 
-// What DeepSeek's families read alike.
+// Config readers that the DeepSeek families share.
 namespace inphase {
 
 /// `rope_width` is how many of a head's columns RoPE rotates.

@@ -1,4 +1,4 @@
-// DeepSeek-V3.2: sparse latent attention, and experts after a few dense layers.
+// DeepSeek-V3.2: MLA with sparse attention, and MoE after a few dense layers.
 
 #include <cmath>
 

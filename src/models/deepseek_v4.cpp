@@ -1,5 +1,5 @@
-// DeepSeek-V4: window and compressed attention, experts in every layer, and hyper-connections.
-// Its config may be the published one, or transformers' rewriting of that.
+// DeepSeek-V4: sliding-window and compressed attention, MoE in every layer, and hyper-connections.
+// The config may be in DeepSeek's format or in transformers'.
 
 #include <array>
 

@@ -10,12 +10,12 @@
 
 namespace inphase {
 
-/// What a family makes of a config: this stage's blocks between the embedding and the head.
+/// What a family builds from a config: this pipeline stage's blocks, without embedding and head.
 struct Trunk {
   std::vector<Block> blocks;
   ops::NormOptions final_norm;
 
-  // Of the whole model, whatever this stage has:
+  // These describe the whole model, not only this stage:
   StreamOptions residual;
   RouterOptions routing;  // with no experts in a dense model
   bool has_indexers = false;
@@ -31,12 +31,12 @@ using TrunkBuilder = Trunk (*)(const ModelConfig& config, const LayerContext& co
 struct Family {
   TrunkBuilder build;
 
-  /// From any published spelling of a tensor's name to that of transformers' modules, which is
-  /// ours. Null if there is just that one.
+  /// Maps any published spelling of a tensor's name to transformers' module name, which the engine
+  /// uses. Null if there is only one spelling.
   std::string (*respell)(const std::string& name) = nullptr;
 
-  /// From our name of one expert's linear layer to that under which transformers looks for it.
-  /// Null if they are the same.
+  /// Maps our name for an expert's linear layer to the one that transformers loads. Null if they
+  /// are the same.
   std::string (*spell_expert)(const std::string& module) = nullptr;
 };
 
@@ -68,7 +68,7 @@ MoeOptions read_moe(const ConfigFields& text, const std::string& count_key);
 /// For each layer, whether Qwen's configs give it experts.
 std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config);
 
-/// For each layer, the place among `known` of its entry in the list `key`.
+/// For each layer, the index in `known` of its entry in the list `key`.
 std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::string& key,
                                       const std::vector<std::string>& known);
 
@@ -87,7 +87,8 @@ struct DecoderOptions {
 /// Makes the sequence mixer of one layer, whose tensor names start with `name`.
 using MixerBuilder = std::function<std::unique_ptr<Branch>(int64_t layer, const std::string& name)>;
 
-/// One layer's two blocks. The mixer is made on request, since parameters keep their order.
+/// One layer's two blocks. The mixer comes from a callback, so that its parameters are declared
+/// after its norm's.
 std::vector<Block> build_layer(const ModelConfig& config, const LayerContext& context,
                                const std::string& name, int64_t layer,
                                const DecoderOptions& options, const MixerBuilder& mixer);

@@ -24,14 +24,14 @@ void draw(const Tensor& values, const ParameterSpec& spec, double deviation,
       values.uniform_(-bound, bound, generator);
       break;
     }
-    // Together these two spread the heads' memories from a few tokens to a thousand.
+    // Together these two give the heads decay horizons from a few tokens to a thousand.
     case Init::kLogDecayRate:
       values.uniform_(1, 16, generator).log_();
       break;
     case Init::kTimeStepBias:
       values.uniform_(std::log(1e-3), std::log(1e-1), generator).exp_().expm1_().log_();
       break;
-    // Each row is a run of neighbours, so that its experts differ.
+    // Each row holds consecutive ids, so that a token's experts are distinct.
     case Init::kExpertIds: {
       const Tensor firsts =
           at::randint(spec.id_limit, {values.size(0), 1}, generator, values.options());

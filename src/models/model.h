@@ -7,7 +7,7 @@
 
 namespace inphase {
 
-/// What a model predicts at each position: the next token, or as a critic the reward to come.
+/// What a model predicts at each position: the next token or, for a critic, the return.
 enum class Output { kTokens, kValues };
 
 /// One rank's part of the one model that training, scoring, prefill and decode all run.
@@ -35,28 +35,28 @@ class Model {
   const std::vector<Block>& blocks() const { return blocks_; }
   const Embedding& embedding() const { return *embedding_; }         // on the first stage
   const Head& head() const { return *head_; }                        // on the last
-  const ValueHead* value_head() const { return value_head_.get(); }  // a critic's, in its place
+  const ValueHead* value_head() const { return value_head_.get(); }  // replaces a critic's head
   const MtpHead* mtp_head() const { return mtp_head_.get(); }        // if the tuning asks for it
 
-  /// Of the whole model. It has no experts if that is dense.
+  /// The whole model's router options. `experts` is 0 in a dense model.
   const RouterOptions& routing() const { return routing_; }
-  /// Those among this stage's branches.
+  /// The MoE layers of this pipeline stage.
   std::vector<const Moe*> moe_layers() const;
 
-  /// Of all the streams that pass from block to block.
+  /// The total width of all residual streams.
   int64_t residual_width() const { return streams_ * config_.hidden_width; }
 
   /// The first block's input: the embedding, or what the stage before sends.
   Tensor stage_input(const ops::Batch& batch) const;
 
-  /// On the first stage, from the gradient of that.
+  /// On the first stage: backpropagates the gradient of `stage_input` into the embedding.
   void accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const;
 
   /// From the last block's output to the head's input for every row.
   Tensor head_input(const Tensor& hidden, const ops::Batch& batch) const;
 
-  /// The head's input, without gradients. Stages before the last pass their rows on instead, and
-  /// return nothing.
+  /// Returns the head's input, without gradients. Earlier pipeline stages send their output on, and
+  /// return an undefined tensor.
   Tensor forward(const ops::Batch& batch, const Cache* cache) const;
 
   ops::Batch make_batch(const std::vector<ops::Span>& spans) const;

@@ -59,7 +59,7 @@ void apply_yarn(const ConfigFields& fields, double trained_positions, double pos
   rope.magnitude = static_cast<float>(fields.number("attention_factor", magnitude));
 }
 
-/// A number that may stand among the scaling's fields, or further out.
+/// Looks a number up in `fields`, then in `rope_parameters`, then in the config itself.
 double rope_number(const ModelConfig& config, const ConfigFields& fields, const char* key,
                    double fallback) {
   const ConfigFields& text = config.text;

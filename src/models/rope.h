@@ -13,14 +13,14 @@ struct Rope {
 /// Llama 3 or YaRN rotary embeddings. `default_share` is the part of a head that rotates.
 Rope read_rope(const ModelConfig& config, int64_t head_width, double default_share);
 
-/// Over `columns`, with the scaling that `fields` describe.
+/// A RoPE over `columns` columns, with the scaling that `fields` describe.
 Rope make_rope(const ModelConfig& config, const ConfigFields& fields, double theta,
                int64_t columns);
 
 /// The object in which a config describes its RoPE's scaling.
 ConfigFields rope_fields(const ModelConfig& config);
 
-/// How much YaRN strengthens attention to make up for stretching it by `factor`.
+/// YaRN's mscale: the attention scaling that compensates for extending the context by `factor`.
 double yarn_gain(double factor, double weight);
 
 }  // namespace inphase
