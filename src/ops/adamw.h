@@ -5,12 +5,12 @@
 
 namespace inphase::ops {
 
-/// Wherever weights become bfloat16, ties round away from zero. Then the remainder fits in 16
-/// signed bits, and engines and exports have the very values that the trainer computes with.
+/// Rounds to bfloat16 with ties away from zero, so that the remainder fits in 16 signed bits. All
+/// weights are rounded this way, so engines and exports match the trainer exactly.
 Tensor round_weights(const Tensor& master, at::ScalarType dtype);
 
-/// Weights with float32 precision. Float32 ones are their own master. A bfloat16 weight is the
-/// master rounded, and `low_bits` (int16) is what the rounding left of the master's bits.
+/// Float32 master weights. A float32 weight is its own master. For a bfloat16 weight, `value` is
+/// the rounded master and `low_bits` (int16) is the remainder of its bit pattern.
 struct MasterWeights {
   Tensor value;
   Tensor low_bits;
@@ -19,7 +19,7 @@ struct MasterWeights {
   void write(const Tensor& master) const;
 };
 
-/// Float32, or bfloat16 with stochastic rounding, which keeps small changes on average.
+/// Adam's moments, in float32 or in bfloat16 with stochastic rounding, which is unbiased.
 struct Moments {
   Tensor mean;
   Tensor square;
@@ -30,7 +30,7 @@ void adamw_update(const MasterWeights& weights, const Moments& moments, const Te
                   const kernels::AdamWStep& step);
 
 namespace cuda {
-/// For moments: in the host's memory, which the kernel then reads and writes over the bus.
+/// Host memory for offloaded moments, which the kernel reads and writes directly over the bus.
 Tensor zeros_on_host(at::IntArrayRef shape, at::ScalarType dtype);
 void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
                   const kernels::AdamWStep& step);

@@ -23,8 +23,7 @@ struct AttentionShape {
 struct AttentionWeights {
   Tensor query_norm;  // [width]; both norms are undefined in a model without them
   Tensor key_norm;
-  Tensor
-      rope_frequencies;  // [pairs]: the first 2 * pairs columns of a head rotate, split in halves
+  Tensor rope_frequencies;  // [pairs]: rotate-half RoPE over a head's first 2 * pairs columns
 };
 
 /// Each [cache rows, key heads, width]; undefined without a cache.

@@ -11,7 +11,7 @@ namespace {
 
 using kernels::kPageTokens;
 
-/// Answers where any position of a span's sequence is stored.
+/// Maps a position in a span's sequence to its row in the batch or the cache.
 class Locator {
  public:
   Locator(const std::vector<Span>& spans, const Segments& segments)

@@ -2,8 +2,8 @@
 
 namespace inphase::ops {
 
-/// While one lives, this thread's GEMMs on the CPU run on our own kernel and never on BLAS, whose
-/// rounding of a row depends on the other rows.
+/// A scope guard that routes this thread's CPU GEMMs to our own kernel. BLAS is not
+/// batch-invariant: its rounding of a row depends on the other rows.
 class BatchInvariantCpuGemms {
  public:
   BatchInvariantCpuGemms() { ++depth_; }

@@ -4,7 +4,7 @@
 
 namespace inphase::ops {
 
-/// Tells the user how something is computed, the first time that it is.
+/// Prints a notice about how something is computed, once for each distinct message.
 void say_once(const std::string& message);
 
 /// Whether an op runs its CUDA kernel on `input`. Kernels take bfloat16, in the shapes that

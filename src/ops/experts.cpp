@@ -28,7 +28,7 @@ struct ExpertShare {
   }
 };
 
-/// Of the experts that have copies.
+/// Omits the experts that received no tokens.
 std::vector<ExpertShare> shares_of(const TokenCopies& copies) {
   const Tensor on_host = copies.starts.cpu();
   const int32_t* starts = on_host.const_data_ptr<int32_t>();

@@ -3,37 +3,37 @@
 #include "core/types.h"
 #include "ops/numerics.h"
 
-// A copy is one token on its way to one expert. On a GPU's kernels nothing here loops over the
-// experts or waits for the device, unless it says so.
+// MoE dispatch. A "copy" is one (token, expert) assignment. On the CUDA path, nothing here loops
+// over experts or synchronises with the device, unless it says so.
 namespace inphase::ops {
 
 /// The tokens' copies, sorted by expert.
 struct TokenCopies {
-  /// `choices` is int64 [rows, per row]. One of `experts` stands for an expert on another rank:
-  /// those copies come last, and are never computed.
+  /// `choices` is int64 [rows, per row]. A choice equal to `experts` means an expert on another
+  /// rank: those copies sort last, and are never computed.
   TokenCopies(const Tensor& choices, int64_t experts);
 
   int64_t experts() const { return starts.size(0) - 1; }
   int64_t count() const { return order.size(0); }
 
-  /// Waits for the device, and leaves out the copies for other ranks. Returns each expert's count.
+  /// Drops the copies for other ranks, and returns each expert's count. It waits for the device.
   std::vector<int64_t> keep_own();
 
   Tensor starts;        // int32 [experts + 1]
-  Tensor order;         // int64 [copies]: each one's place among the choices
-  Tensor sources;       // int32 [copies]: each one's row
+  Tensor order;         // int64 [copies]: each copy's index in the flattened choices
+  Tensor sources;       // int32 [copies]: each copy's token row
   Tensor places;        // int32 [rows, per row]: each choice's copy, or -1
-  Tensor first_blocks;  // on a GPU: as `kernels::ExpertLayer` has them
+  Tensor first_blocks;  // on a GPU only; see `kernels::ExpertLayer`
 };
 
-/// A matrix with a row for each copy, or else one for each token, which its copies share.
+/// A matrix with one row for each copy or, with `by_token`, for each token.
 struct CopyRows {
   Tensor rows;
   bool by_token = false;
 };
 
-// The three GEMMs of all experts' linear layers, whose `weight` is [experts * out, in]. None
-// records a gradient.
+// The grouped GEMMs of the experts' linear layers: forward, input gradient and weight gradient.
+// `weight` is [experts * out, in]. None is differentiable.
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight,
                          Numerics numerics);
 Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
@@ -41,7 +41,7 @@ Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
 void accumulate_expert_grads(const TokenCopies& copies, const Tensor& grad, const CopyRows& d_out,
                              const CopyRows& x);
 
-/// For each token, its copies' rows added up in order, on top of `addend` if that is defined.
+/// The MoE combine: sums each token's copies in order, on top of `addend` if that is defined.
 Tensor sum_copies(const TokenCopies& copies, const Tensor& rows, const Tensor& addend);
 
 namespace cuda {

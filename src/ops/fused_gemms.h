@@ -3,21 +3,21 @@
 #include "ops/logits.h"
 #include "ops/numerics.h"
 
-// x * weight', with the element-wise op after it. On Hopper each is one kernel, unless the numerics
-// are exact. Neither records a gradient.
+// x * weight' with a fused element-wise epilogue. On Hopper each is one kernel, except in exact
+// mode. Neither is differentiable.
 namespace inphase::ops {
 
 struct LogitGrads {
   Tensor values;
-  LogitGradScales logit_grads;  // of the scores, only the log-probabilities and the entropy
+  LogitGradScales logit_grads;  // its scores hold only the log-probabilities and the entropy
 };
 
-/// `replace_logits_by_grads` of the GEMM's result.
+/// The GEMM followed by `replace_logits_by_grads`.
 LogitGrads project_to_logit_grads(const Tensor& x, const Tensor& weight, const Tensor& targets,
                                   Distribution distribution, Numerics numerics);
 
 struct SwigluResult {
-  Tensor gate_up;  // if it was to be kept
+  Tensor gate_up;  // undefined without `keep_gate_up`
   Tensor result;
 };
 

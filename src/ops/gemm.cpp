@@ -13,7 +13,7 @@ namespace {
                     "widths that are multiples of 8");
 }
 
-/// Whether a GEMM that needs no fixed order still runs on the CPU's kernel.
+/// Whether to use our CPU kernel for speed, even where batch invariance is not needed.
 bool prefer_cpu_kernel(const Tensor& x) {
   return x.is_cpu() && x.scalar_type() == at::kFloat && cpu::outruns_blas();
 }
@@ -67,7 +67,7 @@ void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tenso
       return;
     }
   }
-  // BLAS would work in float32 here, whatever the dtype.
+  // Our kernel wins for bfloat16 too, since the BLAS path below computes in float32.
   if (cpu::takes(x) && cpu::outruns_blas()) {
     cpu::add_gemm(grad, d_out.t(), x);
     return;

@@ -9,7 +9,7 @@ namespace inphase::ops {
 /// x [rows, in] times weight [out, in] transposed, plus `residual` [rows, out] if it is defined.
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
 
-/// The same in float32, whatever the dtype.
+/// Like `project`, but the result is float32 whatever the inputs' dtype.
 Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics);
 
 /// The gradient of `project` for x, plus `addend` if that is defined.

@@ -23,7 +23,7 @@ class Runs {
   Tensor count_to(int64_t end) const { return at::arange(end, rows_.options().dtype(at::kLong)); }
   Tensor counts(QueryTile tile) const { return tile(counts_); }
 
-  /// The rows at these places among a tile's candidates, and -1 past their ends.
+  /// The rows of the candidates at `places`, for each query of a tile; -1 past its last candidate.
   Tensor rows_at(QueryTile tile, const Tensor& places) const {
     const Tensor inside = (tile(firsts_) + places).clamp_max_(rows_.size(0) - 1);
     return rows_.take(inside).to(at::kLong).masked_fill_(places >= counts(tile), -1);

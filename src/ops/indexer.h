@@ -12,12 +12,12 @@ struct IndexInputs {
   Tensor keys;     // [rows, width]
 };
 
-/// The keys that each query may pick from: `counts[i]` of `rows`, from `firsts[i]` on.
+/// The keys that query i may select: `counts[i]` entries of `rows`, starting at `firsts[i]`.
 struct Candidates {
   /// The greatest count, but at least 1.
   int64_t most() const { return std::max(std::ranges::max(counts), 1); }
 
-  /// Int64 [queries, most]: all of them, then -1.
+  /// Int64 [queries, most]: every candidate, padded with -1.
   Tensor all() const;
 
   Tensor rows;  // int32
@@ -25,12 +25,11 @@ struct Candidates {
   std::vector<int32_t> counts;
 };
 
-/// Int64 [queries, up to `top_k`]: the rows with the best scores, in no order, then -1. Scores
-/// exist for a few queries at a time.
+/// Int64 [queries, up to `top_k`]: the best-scoring rows, unordered and padded with -1. Scores are
+/// materialised for one tile of queries at a time.
 Tensor top_k_keys(const IndexInputs& inputs, const Candidates& candidates, int64_t top_k);
 
-/// The loss that teaches an indexer: over each query's picks, the KL divergence from the attention
-/// that they got to the softmax of their scores.
+/// The indexer's loss: KL(attention || softmax of index scores), over each query's selected keys.
 struct IndexLoss {
   Tensor picks;
   Tensor attention;  // float32, like the picks; each row is normalised here

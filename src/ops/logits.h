@@ -23,12 +23,12 @@ struct Distribution {
 
 /// Each float32 [rows].
 struct TokenScores {
-  Tensor logprobs;  // among the kept tokens, to which the target always belongs
+  Tensor logprobs;  // renormalised over the kept tokens, which always include the target
   Tensor entropy;   // over the whole vocabulary
 
   // For the gradient:
   Tensor cutoffs;       // the least logit that is kept; undefined without a filter
-  Tensor log_sum_kept;  // of the exponentials of the scaled logits
+  Tensor log_sum_kept;  // the log-sum-exp of the kept tokens' scaled logits
   Tensor log_sum_all;
 };
 
@@ -36,7 +36,7 @@ struct TokenScores {
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
 
 /// Overwrites the logits with their gradient. `d_entropy` may be undefined. Without a filter, the
-/// logits may be a part of those that were scored, and a target outside that part is -1.
+/// logits may be one vocabulary shard, and a target outside that shard is -1.
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
                                 Distribution distribution, const TokenScores& scores,
                                 const Tensor& d_logprobs, const Tensor& d_entropy);
@@ -46,8 +46,8 @@ struct LogitGradScales {
   Tensor factors;  // float32 [rows]
 };
 
-/// Scores the targets, and on a GPU in the same pass overwrites the logits: a row times its factor
-/// is then the gradient of the row's log-probability.
+/// Scores the targets and overwrites the logits, in one pass on a GPU. Each row times its factor is
+/// then the gradient of that row's log-probability.
 LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
                                         Distribution distribution);
 
@@ -56,7 +56,7 @@ struct SampledTokens {
   Tensor logprobs;  // float32 [rows]
 };
 
-/// Inverts each row's cumulative distribution at its float32 uniform in [0, 1).
+/// Inverse-CDF sampling, with one float32 uniform in [0, 1) for each row.
 SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
                             Distribution distribution);
 

@@ -9,10 +9,10 @@ namespace {
 
 using Format = Quantisation::Format;
 
-// Rounding makes several float32 copies, which for all experts of a layer would not fit.
+// Quantise in chunks: it makes several float32 copies, too large for all of a layer's experts.
 constexpr int64_t kPieceElements = int64_t{1} << 26;
 
-/// `round` gets whole blocks of rows.
+/// Applies `round` to chunks of rows that are aligned to the quantisation blocks.
 template <typename Round>
 void round_into(const Tensor& rounded, const Tensor& matrix, const Round& round) {
   const int64_t step = round_up(ceil_div(kPieceElements, matrix.size(1)), kFp8Block);

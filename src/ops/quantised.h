@@ -3,35 +3,36 @@
 #include "core/types.h"
 #include "ops/numerics.h"
 
-// A linear layer's GEMMs with rounded factors. Gradients pass straight through the rounding.
+// A linear layer's GEMMs with quantised operands. Gradients use the straight-through estimator.
 namespace inphase::ops {
 
 struct Quantisation {
   enum class Format {
     kNone,
-    kInt4,   // weights alone
-    kFp8,    // weights in 128x128 blocks; activations and gradients in runs of 128
-    kMxFp8,  // all in runs of 32
+    kInt4,   // weight-only
+    kFp8,    // 128x128 blocks for weights; 1x128 for activations and gradients
+    kMxFp8,  // blocks of 32 for all operands
   };
 
   Format format = Format::kNone;
   int64_t int4_group = 0;
 
-  /// Rounds the factors alike, but multiplies them in the model's dtype. Only kFp8 can do without.
+  /// Fake quantisation: operands are rounded, but multiplied in the model's dtype. Only kFp8 has a
+  /// native path.
   bool emulated = true;
 
   bool emulates_activations() const {
     return emulated && (format == Format::kFp8 || format == Format::kMxFp8);
   }
 
-  /// An activation or a gradient, for a GEMM that sums over `dim`.
+  /// Fake-quantises an activation or a gradient, for a GEMM that reduces over `dim`.
   Tensor round_activation(const Tensor& x, int64_t dim) const;
 };
 
 /// Whether FP8 needs no emulation for a model with these options.
 bool has_fp8_cores(at::TensorOptions options);
 
-/// A matrix as a GEMM takes it. Only the values that FP8 tensor cores read have scales.
+/// A quantised GEMM operand. `scales` is defined only for native FP8.
 struct Rounded {
   Tensor values;
   Tensor scales;
@@ -42,16 +43,16 @@ struct QuantisedWeight {
   Tensor exact;
   Rounded rounded;  // for the forward GEMM
 
-  /// Makes `rounded` follow `exact`. Once it has memory, it keeps its addresses.
+  /// Requantises `exact` into `rounded`, whose addresses are stable after the first call.
   void refresh();
 
-  /// What an emulated GEMM of the gradient takes.
+  /// The weight for the emulated input-gradient GEMM.
   Tensor for_backward() const;
 };
 
 struct Projection {
   Tensor out;
-  Rounded input;  // what the weight's gradient needs of x, if that was asked for
+  Rounded input;  // x as saved for the weight's gradient, with `keep_input`
 };
 
 Projection project(const Tensor& x, const QuantisedWeight& weight, const Tensor& residual,

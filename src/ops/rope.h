@@ -12,10 +12,10 @@ class RopeRotation {
 
   RopeRotation reversed() const;
 
-  /// Rotates neighbouring columns together, at the end of each head.
+  /// Interleaved RoPE over the last columns of each head.
   Tensor of_last_pairs(const Tensor& x) const;
 
-  /// Rotates the halves of a head's first columns together.
+  /// Rotate-half RoPE over the first columns of each head.
   Tensor of_first_halves(const Tensor& x) const;
 
  private:

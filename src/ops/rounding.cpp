@@ -46,7 +46,7 @@ Tensor round_in_squares(const Tensor& matrix) {
 Int4Matrix::Int4Matrix(const Tensor& matrix, int64_t group) {
   const Tensor groups = matrix.detach().to(at::kFloat).unflatten(1, {-1, group});
   const Tensor peaks = groups.abs().amax(2);
-  // A GPU would multiply by the reciprocal of a plain number, and round unlike a CPU.
+  // A GPU divides by a scalar through its reciprocal, which rounds differently from a CPU.
   const Tensor ideal = peaks / at::full_like(peaks, kGreatestLevel);
   scales = ideal.clamp_min(kLeastInt4Scale).to(matrix.scalar_type());
   levels = (groups / scales.unsqueeze(2))

@@ -2,20 +2,20 @@
 
 #include "core/types.h"
 
-// Rounding to formats of few bits. Results stay in the input's dtype, and no gradient is recorded.
+// Fake quantisation. Results stay in the input's dtype, and no gradient is recorded.
 namespace inphase::ops {
 
 inline constexpr int64_t kFp8Block = 128;
 inline constexpr int64_t kMxBlock = 32;
 
-/// To E4M3, where `block` neighbours along `dim` share a scale: the least power of two that brings
-/// them within its range. So bfloat16 holds the result exactly.
+/// Rounds to E4M3 with one scale for each `block` values along `dim`. The scale is the smallest
+/// power of two that brings them in range, so bfloat16 holds the result exactly.
 Tensor round_in_runs(const Tensor& x, int64_t dim, int64_t block);
 
-/// The same with a scale for each 128x128 block of a matrix.
+/// Rounds to E4M3 with one scale for each 128x128 block of a matrix.
 Tensor round_in_squares(const Tensor& matrix);
 
-/// Whole numbers from -7 to 7, and a scale for each group of neighbours in a row.
+/// Symmetric INT4: levels from -7 to 7, with one scale for each group of columns in a row.
 struct Int4Matrix {
   /// `group` must divide the columns.
   Int4Matrix(const Tensor& matrix, int64_t group);

@@ -17,10 +17,10 @@ class RowMap {
 
   struct Sorted {
     Tensor indices;  // int32
-    Tensor places;   // int64: where each stood
+    Tensor places;   // int64: their positions before sorting
   };
 
-  /// Sorts once for all copies of this map, and so for all layers of a model.
+  /// The result is cached and shared by all copies of this map, so a model's layers sort only once.
   const Sorted& sorted() const;
 
  private:
@@ -28,10 +28,10 @@ class RowMap {
   std::shared_ptr<Sorted> sorted_ = std::make_shared<Sorted>();
 };
 
-/// Adds row i of `rows` to the row of `sums` that `map` names at i, in place.
+/// A deterministic `index_add_`: sums[map[i]] += rows[i].
 void add_rows(const Tensor& sums, const RowMap& map, const Tensor& rows);
 
-/// The same, into `count` new rows of zeros.
+/// `add_rows` into `count` new rows of zeros.
 Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count);
 
 /// The rows `indices` of x, differentiably.

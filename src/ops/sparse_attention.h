@@ -12,12 +12,12 @@ struct SparseAttentionOptions {
 
 struct SparseAttentionResult {
   Tensor output;     // [queries, heads, value width]
-  Tensor head_sums;  // float32, like the picks: the probabilities of all heads, without a gradient
+  Tensor head_sums;  // float32, shaped like the picks: summed over heads, without a gradient
 };
 
-/// Softmax attention of q [queries, heads, width] to the keys that each query has picked, of which
-/// there must be one at least. `sinks`, if defined, are float32 [heads]: logits with no value.
-/// Time follows queries times picks, and only the output is kept for the backward pass.
+/// Attention of q [queries, heads, width] over each query's selected keys, at least one each.
+/// `sinks`, if defined, are float32 [heads] attention-sink logits. Time is proportional to queries
+/// times picks, and the backward pass recomputes the probabilities.
 SparseAttentionResult sparse_attention(const Tensor& q, const TopKKeys& keys, const Tensor& sinks,
                                        SparseAttentionOptions options);
 

@@ -11,12 +11,12 @@ Tensor swiglu(const Tensor& gate_up);
 
 inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
-/// The same with the gate cut off at `limit` and `up` at both signs of it, and times the float32
-/// `factors` [rows] if those are defined.
+/// SwiGLU with the gate clamped to at most `limit` and `up` to [-limit, limit]. Each row is scaled
+/// by the float32 `factors` [rows], if defined.
 Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
 
 namespace cuda {
-/// Records the gradient of a result that was computed elsewhere.
+/// Attaches SwiGLU's backward to a `result` that a fused kernel computed.
 void record_swiglu(const Tensor& gate_up, const Tensor& result);
 Tensor swiglu(const Tensor& gate_up);
 Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);

@@ -6,10 +6,10 @@
 
 namespace inphase::ops {
 
-/// Each query's own choice of keys, which all of its heads share.
+/// Each query's selected keys ("picks"), which all of its heads share.
 struct TopKKeys {
-  /// Picks are [queries, any]: rows of `first`, numbered on into `second`, or -1 for none. The
-  /// second table may be undefined.
+  /// `picks` is [queries, any]: row indices into `first` concatenated with `second`, or -1 for
+  /// none. `second` may be undefined.
   TopKKeys(const Tensor& first, const Tensor& second, const Tensor& picks);
 
   int64_t width() const { return first.size(1); }
@@ -18,7 +18,7 @@ struct TopKKeys {
   Tensor first;
   Tensor second;
   Tensor picks;  // int32, padded to a multiple of 8 for each query
-  Tensor used;   // int32 [queries]: a positive multiple of 8 from which on all are -1
+  Tensor used;   // int32 [queries]: all picks from this index on are -1; a positive multiple of 8
 };
 
 /// Vectors [queries, heads, width], each with weights [queries, heads, picks].
@@ -27,8 +27,8 @@ struct WeightedVectors {
   Tensor vectors;
 };
 
-/// The GEMMs of a few queries with their keys, as kernels/top_k_attention.h describes them.
-/// Vectors meet as many of the keys' first columns as they have. None records a gradient.
+/// The GEMMs of a tile of queries with their keys; see kernels/top_k_attention.h. Vectors narrower
+/// than the keys use only the keys' first columns. None is differentiable.
 class TopKGemms {
  public:
   struct Softmax {
@@ -48,7 +48,7 @@ class TopKGemms {
                                  const Tensor& d_sums) const = 0;
   virtual void mix(const Tensor& weights, const Tensor& mixed) const = 0;
 
-  /// Into the float32 `sums` [rows, width]. `b` may be undefined, and narrower than `a`.
+  /// Scatter-adds into the float32 `sums` [rows, width]. `b` may be undefined or narrower.
   virtual void spread(const WeightedVectors& a, const WeightedVectors& b,
                       const Tensor& sums) const = 0;
 };

@@ -8,7 +8,7 @@
 namespace inphase::ops::cpu {
 namespace {
 
-// Counted over the query heads that share a key head. They share the cost of packing its keys.
+// Queries per block, counted over all heads of a GQA group. They amortise packing the keys.
 constexpr int64_t kBlockQueries = 192;
 
 /// [rows, 2, pairs]: RoPE's cosines and sines.
@@ -43,7 +43,7 @@ Tensor rotate(const Tensor& x, const Tensor& cos_sin, bool backwards = false) {
   return out;
 }
 
-/// Causal attention of float32 queries over keys and values that stay where they are stored.
+/// Causal attention of float32 queries. Keys and values are read in place, without a gather.
 class CausalAttention {
  public:
   CausalAttention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch)

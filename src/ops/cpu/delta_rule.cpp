@@ -11,7 +11,7 @@ Tensor scale_heads(const Tensor& x, float scale, bool normalize) {
   if (!normalize) {
     return as_floats(x) * scale;
   }
-  // A vector's length is its root mean square times the root of its width.
+  // L2 normalisation as an RMSNorm: the L2 norm is the RMS times the square root of the width.
   const auto width = static_cast<float>(x.size(2));
   const Tensor weight = at::full({x.size(2)}, scale / std::sqrt(width), at::kFloat);
   return cpu::rms_norm(x, weight, {.eps = 1e-6F / width});

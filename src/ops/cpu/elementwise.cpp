@@ -27,7 +27,7 @@ void gate_backward(const Tensor& x, const Tensor& gate, Activation activation, c
   launch_rows(GateBackward{forward, view(d_out), view(d_gate), view(d_x)}, forward.shape);
 }
 
-/// ATen's activations round differently in a loop's vectorised body and in its tail.
+/// A scalar loop, because ATen's activations round differently in a vectorised body and its tail.
 Tensor map_elements(const Tensor& x, float (*function)(float)) {
   Tensor out = empty_floats(x.sizes()).copy_(x.detach());
   for (float& element : std::span(pointer(out), out.numel())) {

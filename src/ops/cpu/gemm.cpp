@@ -6,13 +6,13 @@
 namespace inphase::ops::cpu {
 namespace {
 
-// Large tasks pack their factors less often, and small ones keep all threads busy.
+// Large tasks repack their operands less often, and small ones keep all threads busy.
 constexpr int64_t kMostTaskRows = 384;
 constexpr int64_t kMostTaskColumns = 1024;
 constexpr int64_t kLeastTaskColumns = 64;
 constexpr int64_t kTasksPerThread = 4;
 
-// As many multiplications take about as long as one element of a row-wise job.
+// This many multiply-adds take about as long as one element of a row-wise job.
 constexpr int64_t kTermsPerElement = 32;
 
 Tensor as_factor(const Tensor& x) {

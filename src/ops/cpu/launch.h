@@ -6,10 +6,10 @@
 
 namespace inphase::ops::cpu {
 
-/// The best that this processor has, by ATen's choice, which ATEN_CPU_CAPABILITY can lower.
+/// The best instruction set available, as ATen detects it. ATEN_CPU_CAPABILITY can lower it.
 Isa instruction_set();
 
-/// Runs `worker` on as many of ATen's threads as are worth waking for so many elements.
+/// Runs `worker` on as many of ATen's threads as a job of `elements` elements justifies.
 void run_workers(int64_t task_count, int64_t elements, c10::function_ref<void(Tasks&)> worker);
 
 /// `elements` is roughly how many numbers the job reads or writes.

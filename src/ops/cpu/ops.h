@@ -6,9 +6,9 @@
 #include "ops/delta_rule.h"
 #include "ops/logits.h"
 
-// The ops on the CPU's kernels. Each computes a row in float32 in one fixed order, whatever the
-// other rows and the number of threads, so one path serves both numerics modes. Between them ATen
-// only copies, converts, adds and multiplies elements, which it rounds alike wherever they lie.
+// The CPU implementations of the ops. Each computes a row in float32 in a fixed order, independent
+// of other rows and of threading, so one path serves both numerics modes. Between kernels, ATen
+// only copies, converts, adds and multiplies element-wise, which is position-independent too.
 namespace inphase::ops::cpu {
 
 /// Whether the kernels take this tensor. Float64 is left to the references.
@@ -16,8 +16,8 @@ inline bool takes(const Tensor& x) {
   return x.is_cpu() && (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
 }
 
-/// Whether the GEMMs below are faster on this processor than ATen's float32 ones. They are on
-/// AMD's with AVX-512, where MKL reaches about half their rate.
+/// Whether the GEMMs below beat ATen's float32 ones on this processor. They do on AMD with AVX-512,
+/// where MKL reaches about half their speed.
 bool outruns_blas();
 
 /// a * b + addend, in a's dtype. The addend may be undefined. Records no gradient.
@@ -34,7 +34,7 @@ Tensor gated(const Tensor& x, const Tensor& gate, Activation activation);
 
 Tensor swiglu(const Tensor& gate_up);
 
-/// Both in float32, for few elements.
+/// Both are float32 scalar loops, meant for small tensors.
 Tensor softplus(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
 
@@ -50,7 +50,7 @@ Tensor causal_conv(const Tensor& x, const Tensor& past, const Tensor& weight,
 DeltaRuleResult gated_delta_rule(const DeltaRuleInputs& inputs, const Segments& segments,
                                  DeltaRuleOptions options);
 
-/// The rule's float32 output, where `inputs.state` is a cache whose `slots` are updated in place.
+/// Returns the float32 output. `inputs.state` is a cache whose `slots` are updated in place.
 Tensor gated_delta_rule_in_place(const DeltaRuleInputs& inputs, const Segments& segments,
                                  DeltaRuleOptions options, const Tensor& slots);
 

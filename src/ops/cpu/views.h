@@ -11,7 +11,7 @@ inline Tensor with_dense_rows(const Tensor& x) {
   return !x.defined() || x.stride(-1) == 1 ? x : x.contiguous();
 }
 
-/// The same in float32, which `view` needs.
+/// `with_dense_rows` in float32, which `view` needs.
 inline Tensor as_floats(const Tensor& x) {
   return x.defined() ? with_dense_rows(x.to(at::kFloat)) : x;
 }

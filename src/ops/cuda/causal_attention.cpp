@@ -12,8 +12,8 @@ namespace {
 
 using kernels::AttentionChunk;
 
-// Our backward kernels keep the scores' gradient, which grows with the square of a sequence's
-// length. Past this, which is about 16,000 tokens at 8 heads, ATen's slower backward takes over.
+// The wide backward kernels store dS, which is quadratic in the sequence length. Beyond this size,
+// about 16,000 tokens at 8 heads, ATen's slower backward takes over.
 constexpr int64_t kMaxPairScratchBytes = int64_t{9} << 28;
 
 /// The chunks of `cut`, which is either the queries or the keys, in order.
@@ -46,9 +46,8 @@ int seeing_chunks(const AttentionChunk& keys) {
   return keys.query_chunks() - keys.first_seeing_chunk();
 }
 
-/// Blocks that run together should share their queries, which then stay in the L2 cache. So the
-/// order is head by head, except that no block starts so late that it would end after all the
-/// others.
+/// Orders the thread blocks head by head, so that concurrent ones share their queries in L2. Long
+/// blocks are moved earlier, so that none is left running alone at the end.
 std::vector<kernels::KeyWork> schedule(const std::vector<AttentionChunk>& key_chunks, int heads) {
   int64_t all_work = 0;
   for (const AttentionChunk& chunk : key_chunks) {

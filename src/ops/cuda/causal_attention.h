@@ -6,9 +6,9 @@
 
 namespace inphase::ops::cuda {
 
-/// Causal softmax attention over packed segments, with what its backward pass needs. A segment's
-/// queries are the last of its keys' tokens. Tensors are [rows, heads, width]. Hopper
-/// runs our kernels, as does every forward pass in exact mode. The rest is ATen's flash attention.
+/// Causal attention over packed segments, with the state for its backward pass. Queries align with
+/// the end of their segment's keys. Tensors are [rows, heads, width]. Our kernels run on Hopper,
+/// and for every forward pass in exact mode; ATen's flash attention does the rest.
 class CausalAttention {
  public:
   struct Gradients {

@@ -19,9 +19,9 @@ class DeltaNetSteps {
   Tensor convolve_back(const Tensor& history, const Tensor& d_qkv, const Tensor& d_projected,
                        const Tensor& d_history) const;
 
-  /// g and beta.
+  /// Returns g and beta.
   std::pair<Tensor, Tensor> gates() const;
-  /// [2, heads]: for a_log and dt_bias.
+  /// Returns [2, heads]: the gradients of a_log and dt_bias.
   Tensor gates_back(const Tensor& d_g, const Tensor& d_beta, const Tensor& d_projected) const;
 
   Tensor normalise(const Tensor& mixed) const;
@@ -30,7 +30,7 @@ class DeltaNetSteps {
 
   const Tensor& projected() const { return projected_; }
 
-  // Uninitialised, with a row for each of the projection's.
+  // Uninitialised buffers with as many rows as the projection.
   Tensor activations(int64_t columns) const;
   Tensor per_head() const;
 

@@ -1,4 +1,4 @@
-// Hopper multiplies FP8 only along rows, so the backward GEMMs take transposed copies.
+// Hopper's FP8 GEMMs need K-major operands, so the backward GEMMs take transposed copies.
 
 #include "ops/cuda/fp8.h"
 
@@ -10,7 +10,7 @@ namespace {
 
 using kernels::kFp8Block;
 
-// cuBLASLt wants this many rows at a time, and this many scales of squares along a row.
+// cuBLASLt needs the rows, and each row of 128x128 scales, padded to this multiple.
 constexpr int64_t kMultiple = 4;
 
 Rounded allocate(const Tensor& like, int64_t rows, int64_t columns, Fp8Blocks blocks) {
@@ -54,7 +54,7 @@ void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain,
       stream());
 }
 
-/// The first `rows` rows of the GEMM with a weight.
+/// x * weight' + residual, trimmed to the `rows` rows that are not padding.
 Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const Tensor& residual) {
   const Tensor padded = empty(x.values, {x.values.size(0), weight.values.size(0)}, at::kBFloat16);
   const bool adds_inside = padded.size(0) == rows;

@@ -4,13 +4,13 @@
 
 namespace inphase::ops::cuda {
 
-/// What shares a scale: 128 values of a row, or 128x128.
+/// The block that shares one FP8 scale: 1x128 (kRuns) or 128x128 (kSquares).
 enum class Fp8Blocks { kRuns, kSquares };
 
-/// In runs, as the left factor of a GEMM.
+/// Quantises x with 1x128 scales, as the left operand of a GEMM.
 Rounded round_runs_to_fp8(const Tensor& x);
 
-/// out = left * right' + addend. `blocks` are those of the right factor; the left one has runs.
+/// out = left * right' + addend. `blocks` describes the right operand; the left has 1x128 scales.
 void multiply_fp8(const Tensor& out, const Rounded& left, const Rounded& right, Fp8Blocks blocks,
                   const Tensor& addend);
 

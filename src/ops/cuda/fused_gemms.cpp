@@ -16,7 +16,7 @@ bool has_fused_gemms() {
   return kernels::use_hopper_kernels();
 }
 
-/// With few rounds of patches, the last one's idle blocks cost more than the fusion saves.
+/// With few waves of tiles, the idle SMs of the last wave cost more than the fusion saves.
 bool swiglu_fills_the_card(const Tensor& x, const Tensor& weight) {
   constexpr int64_t kPatchValues = int64_t{128} * 256;
   constexpr int64_t kLeastRounds = 4;

@@ -62,11 +62,11 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
   if (numerics == Numerics::kExact) {
-    // Tensor cores then add up each element in order, 16 terms at a time, whatever the tile sizes.
+    // Without split-K, tensor cores accumulate in order, 16 terms at a time, at any tile size.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
     prefer(CUBLASLT_MATMUL_PREF_IMPL_MASK, uint64_t{~CUBLASLT_NUMERICAL_IMPL_FLAGS_FMA});
   } else {
-    // Partial sums of a split GEMM stay in float32.
+    // Split-K partial sums stay in float32.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   }

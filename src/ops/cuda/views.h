@@ -59,13 +59,13 @@ inline Tensor empty(const Tensor& like, at::IntArrayRef shape, at::ScalarType dt
   return at::empty(shape, like.options().dtype(dtype));
 }
 
-/// How many blocks leave partial sums of a weight's gradient: enough to fill the card once.
+/// The number of thread blocks that write partial sums of a weight's gradient: at most one wave.
 inline int partial_sums(int64_t work_items, int64_t blocks_per_multiprocessor) {
   const int64_t resident = kernels::multiprocessor_count() * blocks_per_multiprocessor;
   return narrow_int(std::clamp<int64_t>(work_items, 1, resident));
 }
 
-/// Over the first dimension. ATen's sum takes several times as long at these sizes.
+/// Sums over the first dimension. ATen's sum takes several times as long at these sizes.
 inline Tensor sum_parts(const Tensor& parts) {
   Tensor sums = empty(parts, parts.sizes().slice(1));
   kernels::sum_parts(pointer(parts), narrow_int(parts.size(0)), narrow_int(sums.numel()),

@@ -22,7 +22,7 @@ class Queries {
         block_(block),
         key_head_(key_head) {}
 
-  /// Room for a head's width, or for a score of every key, for each query.
+  /// Scratch space for each query: one head's width, or one score for every key.
   View heads_in(Scratch& scratch) const { return {scratch.floats(count * job_.width), job_.width}; }
   View scores_in(Scratch& scratch) const {
     const int64_t stride = parts_of(key_count, kLanes) * kLanes;
@@ -43,21 +43,21 @@ class Queries {
     }
   }
 
-  /// [queries, keys]: each of `heads` times each of the keys or values.
+  /// [queries, keys]: the dot products of `heads` with the keys or values in `others`.
   View compare(View heads, const Matrix& others, Scratch& scratch) const {
     const View scores = scores_in(scratch);
     multiply({as_matrix(heads), transposed(others), scores, {}, count, key_count, job_.width});
     return scores;
   }
 
-  /// Writes the keys or values, summed under each query's `weights`, to the queries' places.
+  /// Writes weights * others to the queries' rows of `all`.
   void mix(View weights, const Matrix& others, View all, Scratch& scratch) const {
     const View mixed = heads_in(scratch);
     multiply({as_matrix(weights), others, mixed, {}, count, job_.width, key_count});
     scatter(mixed, all);
   }
 
-  /// Adds `heads`, summed under each key's `weights`, to the keys' places.
+  /// Adds weights' * heads to the keys' rows of `all`.
   void spread(View weights, View heads, View all) const {
     const View sums = {all.at(block_.first_key, key_head_), all.row_stride};
     multiply({transposed(as_matrix(weights)), as_matrix(heads), sums, sums, key_count, job_.width,

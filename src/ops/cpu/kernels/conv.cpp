@@ -9,7 +9,7 @@ struct Window {
   int64_t segment;
   int64_t row;
 
-  /// The row under a tap: one of `own`, or of `past` where it lies before the segment.
+  /// The input row for a tap: from `own`, or from `past` if it precedes the segment.
   float* under(int64_t tap, View own, View past) const {
     const int64_t reach = conv.tap_count - 1;
     const int64_t source = row - reach + tap;
@@ -28,7 +28,7 @@ struct Window {
   }
 };
 
-/// Calls `body(window, columns)` for all that this thread takes, earlier rows first.
+/// Calls `body(window, columns)` for each row of this thread's tasks, in order.
 template <typename Body>
 void for_windows(Tasks& tasks, const Conv& conv, const Body& body) {
   const int64_t across = parts_of(conv.columns, Conv::kTaskColumns);

@@ -1,6 +1,5 @@
-// The rows of a head's state [value width, key width] never mix. So a strip of kLanes rows takes a
-// whole chunk of tokens while it is in the first-level cache. Chunks only order the work: a token's
-// arithmetic is the same wherever they start.
+// The rows of a head's state [value width, key width] are independent, so a strip of kLanes rows
+// processes a whole chunk of tokens while it stays in L1. Chunking does not change the arithmetic.
 
 #include "ops/cpu/kernels/simd.h"
 
@@ -59,7 +58,7 @@ class Head {
     return sum_each(sums);
   }
 
-  /// after = decay * before + value key'. The two strips may be one.
+  /// after = decay * before + value key'. The two strips may alias.
   void write(const Vec* before, float decay, Vec value, const Vec* key, Vec* after) const {
     for (int64_t vector = 0; vector < key_vectors; ++vector) {
       const Vec key_part = key[vector];
@@ -87,7 +86,7 @@ class Head {
   }
 };
 
-/// What all strips need of some consecutive tokens.
+/// The queries, keys and gates of some consecutive tokens, which all strips share.
 class Chunk {
  public:
   Chunk(const Head& head, int64_t first_row, Scratch& scratch)
@@ -112,7 +111,7 @@ class Chunk {
   Vec* query(int64_t token) const { return queries_ + token * head_.key_vectors; }
   Vec* key(int64_t token) const { return keys_ + token * head_.key_vectors; }
 
-  /// Takes a strip past one token. Returns the token's value less what the state held for its key.
+  /// Updates a strip with one token. Returns the error: its value minus the state's prediction.
   Vec advance(int64_t token, int64_t strip, const Vec* before, Vec* after) const {
     const Vec value = head_.columns(strip).read(head_.rule.v.at(first_row + token, head_.index));
     const Vec error = value - decay[token] * head_.read(before, key(token));
@@ -139,7 +138,7 @@ struct TokenGradients {
   Vec beta = {};
 };
 
-/// Takes `d_strip` from after a token to before it, and returns the gradient of the token's value.
+/// Backpropagates `d_strip` through one token, and returns the gradient of the token's value.
 Vec step_back(const Head& head, const Chunk& chunk, int64_t token, const Vec* before, Vec error,
               Vec d_out, Vec* d_strip, TokenGradients& sums) {
   const float decay = chunk.decay[token];
@@ -175,7 +174,7 @@ Vec step_back(const Head& head, const Chunk& chunk, int64_t token, const Vec* be
   return d_value;
 }
 
-/// Takes `d_state` from the chunk's end to its start, where the state was `checkpoint`.
+/// Backpropagates `d_state` through a chunk, recomputing its states from `checkpoint`.
 void chunk_back(const DeltaRuleBackward& job, const Head& head, const Chunk& chunk,
                 const Vec* checkpoint, Vec* d_state, Scratch& scratch) {
   const int64_t sum_size = 2 * head.key_vectors;
@@ -231,7 +230,7 @@ void write_checkpoints(const Head& head, int64_t chunks, Vec* checkpoints, Scrat
   }
 }
 
-/// An empty segment has one, which passes its state on.
+/// An empty segment counts as one chunk, so that its state is passed on.
 int64_t count_chunks(const Head& head) {
   return head.begin == head.end ? 1 : parts_of(head.end - head.begin, kChunkTokens);
 }

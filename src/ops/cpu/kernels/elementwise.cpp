@@ -5,7 +5,7 @@
 namespace inphase::ops::cpu {
 namespace {
 
-/// Calls `body(row, head)` for all that this thread takes.
+/// Calls `body(row, head)` for each row and head of this thread's tasks.
 template <typename Body>
 void for_heads(Tasks& tasks, RowShape shape, const Body& body) {
   for (int64_t task = 0; tasks.take(task);) {

@@ -5,13 +5,13 @@
 
 #include "kernels/adamw_step.h"
 
-// The CPU's kernels. Each is a job that splits into tasks, and `run` is compiled once for each
-// instruction set. No task adds to what another writes, so threads decide nothing about a result.
+// The CPU kernels. Each is a job that splits into tasks, and `run` is compiled once for each
+// instruction set. Tasks write disjoint outputs, so results do not depend on threading.
 namespace inphase::ops::cpu {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
-/// The numbers below a count, each of which goes to the first thread that asks.
+/// A shared counter from which threads claim task indices.
 class Tasks {
  public:
   explicit Tasks(int64_t count) : count_(count) {}
@@ -35,7 +35,7 @@ struct View {
   }
 };
 
-/// A factor of a GEMM. All fields but `transposed` describe it as it is stored.
+/// A GEMM operand. All fields but `transposed` describe it as it is stored.
 struct Matrix {
   const void* data = nullptr;
   int64_t stride = 0;
@@ -216,7 +216,7 @@ struct QueryBlock {
   int64_t first_row;
   int64_t rows;
   int64_t first_key;  // of the segment
-  int64_t past;       // how many of its keys come before the first query's own
+  int64_t past;       // the number of keys before the first query's position
 };
 
 /// Causal attention. A task is one key head of one block.

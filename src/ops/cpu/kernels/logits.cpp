@@ -3,11 +3,10 @@
 namespace inphase::ops::cpu {
 namespace {
 
-// Sums over the vocabulary are float32 within a stretch of this many tokens, and float64 beyond.
+// Sums over the vocabulary use float32 within blocks of this many tokens, and float64 across them.
 constexpr int64_t kStretch = 16 * kLanes;
 
-// Far enough down that its exponential is zero. Unlike minus infinity, it can be multiplied by
-// that.
+// A finite stand-in for minus infinity: its exponential is zero, and it times zero is not NaN.
 constexpr float kLeastExponent = -1000;
 
 /// The sum of `term(columns)` over the tokens [first, end).
@@ -70,7 +69,7 @@ float cutoff_of(const Logits& job, int64_t row) {
   return job.cutoffs == nullptr ? -kInfinity : job.cutoffs[row];
 }
 
-/// The largest float for which `enough` holds, given that it holds for all below that one.
+/// Bisects for the largest float at which the monotonic predicate `enough` holds.
 template <typename Test>
 float highest_cutoff(const Test& enough) {
   // Floats of one sign are ordered like their bits.
@@ -108,7 +107,7 @@ int64_t invert_distribution(const Row& row, float cutoff, float uniform) {
     }
     passed = through;
   }
-  // Rounding can leave the goal just out of reach. Then the stretch's last possible token is taken.
+  // Rounding can leave the goal just out of reach; the block's last eligible token is then taken.
   int64_t chosen = first;
   for (int64_t token = first; token < least(first + kStretch, row.size) && passed <= goal;
        ++token) {
@@ -187,7 +186,7 @@ void ScoreTokensBackward::run(Tasks& tasks) const {
     const auto logprobs = [&](Vec logits, float log_sum) {
       return multiply_add(logits, splat(factor), splat(-log_sum));
     };
-    // The target is always kept, so the loop's cutoff may miss its share.
+    // The target is always kept, so account for its probability if the cutoff below drops it.
     const float missed = target >= 0 && row[target] < cutoff
                              ? exponential(logprobs(splat(row[target]), log_sum_kept))[0]
                              : 0;

@@ -104,7 +104,7 @@ void multiply_tile(const PanelGemm& product, int64_t first_row) {
   }
 }
 
-/// Covers the rows from `row` on with the highest tiles that fit.
+/// Covers the rows from `row` on with the tallest tiles that fit.
 template <int64_t kRows, int64_t kVectors>
 void multiply_rows(const PanelGemm& product, int64_t row) {
   for (; row + kRows <= product.rows; row += kRows) {

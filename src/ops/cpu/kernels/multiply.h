@@ -5,9 +5,8 @@
 namespace inphase::ops::cpu {
 inline namespace INPHASE_ISA {
 
-/// The GEMM, on the calling thread. An element adds its terms one by one in order of depth,
-/// starting a new partial sum at fixed depths. So its bits depend neither on the other rows and
-/// columns nor on terms of zero at the end.
+/// A single-threaded GEMM. Each element accumulates in order along K, with a new partial sum at
+/// fixed offsets. So its bits depend neither on other rows and columns nor on trailing zero terms.
 void multiply(const Matmul& product);
 
 inline Matrix transposed(Matrix matrix) {
@@ -15,7 +14,7 @@ inline Matrix transposed(Matrix matrix) {
   return matrix;
 }
 
-/// The part from this row and column on.
+/// The submatrix that starts at this row and column.
 inline Matrix corner(Matrix matrix, int64_t row, int64_t column) {
   matrix.first_row += matrix.transposed ? column : row;
   matrix.first_column += matrix.transposed ? row : column;

@@ -13,9 +13,9 @@
 
 #include "ops/cpu/kernels/jobs.h"
 
-// Vectors of the instruction set that this file is compiled for. The end of a row goes through the
-// same arithmetic as the rest, in a padded vector, and the compiler may not fuse a product with a
-// sum, so an element's value never depends on where it lies.
+// SIMD vectors for the instruction set that this file is compiled for. A row's tail uses the same
+// arithmetic in a padded vector, and the compiler may not contract into FMAs, so an element's value
+// never depends on its position.
 //
 // The linker keeps just one copy of an inline function. Hence each instruction set has a namespace
 // of its own, and kernels use no containers or algorithms of the standard library.
@@ -54,7 +54,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() { delete[] data_; }
 
-  /// Both may lose what it held.
+  /// Both may reallocate, which discards the contents.
   Vec* vectors(int64_t count) {
     if (count > capacity_) {
       Vec* larger = new Vec[count + capacity_];
@@ -122,10 +122,10 @@ inline void store(float* to, Vec x, int64_t count = kLanes) {
 #endif
 }
 
-/// One vector's place in any row of some width.
+/// The position of one vector within a row.
 struct Columns {
   int64_t first;
-  int64_t left;  // up to the row's end
+  int64_t left;  // the elements from `first` to the row's end
 
   Vec read(const float* row, float padding = 0) const { return load(row + first, left, padding); }
   void write(float* row, Vec x) const { store(row + first, x, left); }
@@ -139,7 +139,7 @@ template <typename Body>
   }
 }
 
-/// a * b + c, rounded once where the processor can.
+/// a * b + c, as a fused multiply-add where the processor has one.
 inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
