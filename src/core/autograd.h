@@ -6,10 +6,10 @@
 
 namespace inphase {
 
-/// Maps the outputs' gradients to the inputs'. An output that nothing used has an undefined one.
+/// Maps the outputs' gradients to the inputs'. An unused output's gradient is undefined.
 using Backward = std::function<Tensors(const Tensors& output_grads)>;
 
-/// Whether gradients are on and one of these tensors, some of which may be undefined, wants one.
+/// Whether grad mode is on and any of these tensors requires a gradient. Some may be undefined.
 bool needs_backward(at::TensorList inputs);
 
 /// Makes `backward` the gradient function of `outputs`, which must have none yet. Its captures are

@@ -30,7 +30,7 @@ Path hidden_sibling(const Path& folder, const char* purpose) {
          c10::str(kHiddenPrefix, purpose, "-", ::getpid(), "-", folder.filename().string());
 }
 
-/// Gives `to` whatever `from` holds under a name that `to` lacks, and leaves `from` whole.
+/// Links or copies into `to` the files of `from` that it lacks.
 void carry_over(const Path& from, const Path& to) {
   for (const auto& entry : fs::directory_iterator(from)) {
     const Path place = to / entry.path().filename();
@@ -47,12 +47,12 @@ void carry_over(const Path& from, const Path& to) {
   }
 }
 
-/// Where a folder waits while it is replaced, on a file system that cannot swap two.
+/// The old folder's temporary name, on file systems without an atomic exchange.
 Path displaced(const Path& folder) {
   return folder.parent_path() / c10::str(kDisplacedPrefix, folder.filename().string());
 }
 
-/// Finishes or undoes a replacement of the folder, also one whose process was killed.
+/// Completes or rolls back a replacement of the folder, even if its process was killed.
 void settle_replacement(const Path& folder) {
   if (fs::exists(folder)) {
     remove_folder(displaced(folder));
@@ -61,7 +61,7 @@ void settle_replacement(const Path& folder) {
   }
 }
 
-/// The parser's own hook for this takes time in the square of an object's size.
+/// A separate scan, because the parser's depth callback is quadratic in an object's size.
 bool is_too_deep(std::string_view json) {
   int64_t depth = 0;
   bool in_string = false;
@@ -194,7 +194,7 @@ void StagedFolder::commit() {
     carry_over(destination_, staging_);
   }
   File::open(staging_).sync();
-  // After a swap, the old folder has the hidden name, and goes with this object.
+  // After an exchange the old folder has the staging name, so the destructor deletes it.
   if (!replaces || ::renameat2(AT_FDCWD, staging_.c_str(), AT_FDCWD, destination_.c_str(),
                                RENAME_EXCHANGE) != 0) {
     if (replaces) {

@@ -49,8 +49,8 @@ class StagedFolder {
 
   const Path& path() const { return staging_; }
 
-  /// Moves the folder to its destination. Of a folder that is there, it keeps the files that it has
-  /// none of its own for, since a user put them there.
+  /// Moves the folder to its destination. If it replaces a folder, it keeps the old files that it
+  /// does not overwrite, since a user may have put them there.
   void commit();
 
  private:
@@ -58,7 +58,7 @@ class StagedFolder {
   Path staging_;
 };
 
-/// Removes a folder without ever leaving a part of it under its name.
+/// Renames the folder before deleting it, so that a half-deleted one never has its name.
 void remove_folder(const Path& folder);
 
 /// Removes what killed processes left half written or half removed in `parent`.

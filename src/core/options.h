@@ -14,7 +14,7 @@ class Options {
  public:
   explicit Options(Json values) : values_(std::move(values)) {}
 
-  /// False for an option that is left unset. Of a user's function, this is all that can be asked.
+  /// False for an unset option. For a user's function, this is the only query that works.
   bool is_set(const char* name) const { return !at(name).is_null(); }
 
   template <typename T>
