@@ -32,7 +32,7 @@ void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_trainer(py::module_& module);
 
-/// The attributes of a Python object. A function or a mapping counts only as being set.
+/// Converts a Python object's attributes. Functions and mappings record only that they are set.
 Options as_options(py::handle object);
 
 std::vector<Prompt> as_prompts(const std::vector<Row>& rows);
@@ -40,8 +40,8 @@ std::vector<Prompt> as_prompts(const std::vector<Row>& rows);
 /// Raises the engine's errors as the exceptions of `inphase._engine`.
 void translate_exception(std::exception_ptr exception);
 
-/// Lets Python run its signal handlers, then asks `callback`, which may be None. It may be called
-/// without the GIL, for as long as `callback` lives.
+/// Returns a predicate that runs Python's signal handlers and then `callback`, which may be None.
+/// It can be called without the GIL, for as long as `callback` lives.
 std::function<bool()> stop_check(py::handle callback);
 
 /// A method of `object` as a function that takes the GIL for the length of each call.
@@ -52,7 +52,7 @@ auto method(py::handle object, const char* name) {
     try {
       return object.attr(name)(arguments...).template cast<Result>();
     } catch (const py::error_already_set& error) {
-      // Other ranks must learn that this is a stop, and no failure.
+      // Translate it, so that other ranks see a stop and not a failure.
       if (error.matches(py::module_::import("inphase._engine").attr("Interrupted"))) {
         throw Interrupted();
       }

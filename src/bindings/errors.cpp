@@ -46,7 +46,7 @@ void translate_exception(std::exception_ptr exception) {
                    "--optimizer-on-host, set --cache-gib, or keep --dtype and --moment-dtype at ",
                    "bfloat16. ", detail.substr(0, detail.find(" Including"))));
   } catch (const c10::Error& error) {
-    // Torch has no class of its own for this.
+    // Torch has no exception class for running out of host memory.
     if (std::string_view(error.msg()).find("can't allocate memory") != std::string_view::npos) {
       raise("OutOfMemory", kHostIsFull);
     } else {

@@ -26,7 +26,7 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
   return std::make_unique<Run>(std::move(run));
 }
 
-/// Sets a hook to the method of that name, unless the object has none or has None there.
+/// Binds a hook to the method `name`, unless that is missing or None.
 template <typename Result, typename... Arguments>
 void connect(std::function<Result(Arguments...)>& hook, py::handle object, const char* name) {
   if (!py::getattr(object, name, py::none()).is_none()) {
