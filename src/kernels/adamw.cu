@@ -24,7 +24,7 @@ __device__ uint64_t random_bits(uint64_t seed, int64_t counter) {
   return x ^ (x >> 31);
 }
 
-// A moment is a float, or the upper half of one's bits.
+// A moment is stored as float32, or as the bits of a bfloat16.
 __device__ float read_moment(float stored) {
   return stored;
 }

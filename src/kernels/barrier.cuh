@@ -4,8 +4,7 @@
 
 namespace inphase::kernels {
 
-/// In shared memory. Completes a phase once it has had its arrivals, and the bytes that they
-/// announced.
+/// An mbarrier in shared memory. A phase completes once all arrivals and expected bytes are in.
 class Barrier {
  public:
   __device__ void init(int arrivals) {
@@ -23,7 +22,7 @@ class Barrier {
                  : "memory");
   }
 
-  /// Arrives once the pieces that this thread has begun to fetch are there.
+  /// Arrives once this thread's outstanding cp.async copies have completed.
   __device__ void arrive_after_fetches() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }

@@ -13,8 +13,8 @@ struct MapDimension {
   int box;
 };
 
-/// A tensor map over bytes, innermost dimension first. A box's rows are 128 bytes, and arrive
-/// swizzled. What lies outside the tensor reads as zeros.
+/// A TMA tensor map over bytes, innermost dimension first. Box rows are 128 bytes, and swizzled.
+/// Out-of-bounds elements read as zero.
 CUtensorMap make_byte_map(const void* data, std::initializer_list<MapDimension> dimensions);
 
 }  // namespace inphase::kernels

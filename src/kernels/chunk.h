@@ -14,7 +14,7 @@ struct alignas(16) Chunk {
   int32_t segment_end;
 };
 
-/// Tokens in one page of the key-value cache.
+/// Tokens in one page of the KV cache.
 inline constexpr int kPageTokens = 64;
 
 }  // namespace inphase::kernels

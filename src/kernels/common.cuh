@@ -26,7 +26,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;  // blocks that run together; more than one only on Hopper
+  unsigned cluster = 1;  // the thread block cluster's size; above 1 only on Hopper
 };
 
 /// How a kernel is launched on this card and stream. It also raises the kernel's limit of dynamic
@@ -44,8 +44,9 @@ class LaunchConfig {
   cudaLaunchConfig_t config_;
 };
 
-/// On Hopper the kernel may start while those before it are still running. So every kernel calls
-/// `wait_for_earlier_kernels` before it touches anything that they read or write.
+/// On Hopper, programmatic dependent launch (PDL) may start the kernel while earlier ones still
+/// run. So every kernel calls `wait_for_earlier_kernels` before touching anything that they read or
+/// write.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Arguments... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) {
@@ -55,7 +56,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Argum
   check(cudaLaunchKernelEx(config.get(), kernel, arguments...));
 }
 
-/// The next kernel may start once every block has called this or ended.
+/// The PDL trigger: the next kernel may start once every block has called this or exited.
 __device__ inline void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -69,15 +70,14 @@ __device__ inline void wait_without_starting_next() {
 #endif
 }
 
-/// The same, and the next kernel may start meanwhile.
+/// Triggers the next kernel's launch, then waits for the earlier kernels.
 __device__ inline void wait_for_earlier_kernels() {
   start_next_kernel();
   wait_without_starting_next();
 }
 
-/// A kernel that is bound by memory takes its rows from the end. The GEMM before it wrote
-/// those last, so they are still in the L2 cache, and the GEMM after it finds the first ones
-/// there.
+/// Memory-bound kernels process rows in reverse. The previous GEMM wrote the last rows last, so
+/// they are still in L2, and the next GEMM then finds the first rows there.
 __device__ inline int64_t from_the_end(int64_t index, int64_t count) {
   return count - 1 - index;
 }
@@ -119,7 +119,7 @@ struct Floats {
   __device__ float operator[](int i) const { return values[i]; }
 };
 
-/// N adjacent bfloat16 values, which move in one access.
+/// N adjacent bfloat16 values, for one vectorised load or store.
 template <int N>
 struct alignas(2 * N) Packed {
   uint32_t pairs[N / 2];
@@ -241,7 +241,7 @@ __device__ float warp_reduce(float x, int lanes = kWarp) {
   return x;
 }
 
-/// The sum of x over this lane and those before it.
+/// An inclusive prefix sum over the warp's lanes.
 __device__ inline float warp_running_sum(float x) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {

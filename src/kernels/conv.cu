@@ -13,7 +13,7 @@ constexpr int kRowsInFlight = 8;
 
 using Values = Floats<kColumns>;
 
-/// The latest kConvWidth rows of something, oldest first.
+/// A sliding window of the latest kConvWidth rows, oldest first.
 struct Window {
   Values rows[kConvWidth] = {};
 
@@ -81,7 +81,7 @@ struct Place {
   int column;
 };
 
-/// Neighbouring blocks take the same rows, which keeps the accesses to memory close together.
+/// Adjacent blocks take the same rows, for memory locality.
 __device__ Place locate(const CausalConv& op) {
   const int blocks_per_chunk = blocks_for(op.columns, kThreads * kColumns);
   const int block = block_from_the_end();
@@ -117,8 +117,8 @@ __global__ void __launch_bounds__(kThreads) causal_conv_forward_kernel(CausalCon
   }
 }
 
-/// A row's gradient needs those of the kReach outputs after it, so the walk runs that far into the
-/// next chunk, and writes kReach rows behind itself.
+/// An input row's gradient depends on the next kReach outputs, so the loop reads that far into the
+/// next chunk, and its stores lag by kReach rows.
 __global__ void __launch_bounds__(kThreads, 4)
     causal_conv_backward_kernel(CausalConv op, Input d_y, CausalConvGrads grads) {
   wait_for_earlier_kernels();

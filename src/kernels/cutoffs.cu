@@ -1,5 +1,5 @@
-// Top-k and top-p without sorting. A block searches the 65,536 bfloat16 values, four bits a pass,
-// for the greatest one at or above which lies enough of its row.
+// Top-k and top-p cutoffs without sorting. Each block runs a radix search over the 65,536 bfloat16
+// values, four bits a pass, for the highest cutoff that keeps enough of its row.
 
 #include "kernels/common.cuh"
 #include "kernels/logits.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kCandidates = 16;
 
-/// Ranks number the bfloat16 values in rising order. The NaNs at either end count as infinities.
+/// A rank indexes the bfloat16 values in ascending order. NaNs at either end map to infinities.
 __device__ float value_of_rank(uint32_t rank) {
   const uint32_t bits =
       rank >= 0x8000U ? min(rank - 0x8000U, 0x7f80U) : min(0xffffU - rank, 0xff80U);
@@ -26,8 +26,7 @@ __device__ void for_each_piece(const Logits& logits, Visit visit) {
   }
 }
 
-/// The greatest value such that the logits at or above it weigh at least `share` of the whole, or
-/// `amount`, whichever is more.
+/// The highest cutoff whose kept logits weigh at least max(`share` * total weight, `amount`).
 template <typename Weigh>
 __device__ float search(const Logits& logits, float share, float amount, Weigh weigh) {
   uint32_t rank = 0;

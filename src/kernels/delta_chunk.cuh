@@ -5,10 +5,10 @@
 #include "kernels/tile_mma.cuh"
 #include "kernels/tma.cuh"
 
-// What the delta rule's kernels hand each other, for one chunk of one value head.
+// The scratch data that the delta rule's kernels exchange, for one chunk of one value head.
 //
-// q and k enter the tensor cores as they are. Their normalisation is a scale for each row, and goes
-// into the same float32 vectors as the decay, so it costs neither a pass nor a rounding.
+// q and k enter the tensor cores unnormalised. Their per-row norms are folded into the float32
+// decay vectors, which saves both a pass and a rounding.
 namespace inphase::kernels {
 
 static_assert(kChunkRows == kTile);
@@ -38,12 +38,12 @@ struct alignas(16) ChunkGates {
   }
 };
 
-/// All that a chunk's work needs and that does not depend on the state.
+/// The part of a chunk's work that does not depend on the state.
 struct ChunkPlan {
-  /// The transpose of T, which turns the chunk's residuals into what its tokens write:
+  /// The transpose of T, which maps the chunk's residuals to its state updates:
   /// T = inverse(I + strictly_lower(beta K K' * D)) diag(beta), with D the decay between rows.
-  /// It is the sum of two panels, because one rounding of T is the largest error when keys are
-  /// alike.
+  /// It is split into high and low bfloat16 parts, because rounding T is the largest error when
+  /// keys are similar.
   StoredPanel solve[2];
   StoredPanel scores;  // P = Q K' * D
   ChunkGates gates;
@@ -67,7 +67,7 @@ __device__ T& of_chunk(void* scratch, const DeltaRule& op, int chunk, int head) 
   return static_cast<T*>(scratch)[int64_t{chunk} * op.value_heads + head];
 }
 
-/// For bulk copies of q and k.
+/// TMA tensor maps for q and k.
 struct KeyMaps {
   explicit KeyMaps(const DeltaRule& op)
       : q(make_panel_map(op.q, op.rows, int64_t{op.key_heads} * kDeltaWidth)),
@@ -115,7 +115,7 @@ __device__ void start_written(Tile& written, const Operand& values, const Tile& 
   Mma::add(written, residual, solve[1]);
 }
 
-/// key_writes N: what is left of the writes at the chunk's exit.
+/// key_writes N: the updates, decayed to the end of the chunk.
 __device__ inline Operand lasting_writes(const Tile& written, const ChunkGates& gates) {
   return make_operand([&](int i) { return written[i] * at_column(gates.key_writes, i); });
 }

@@ -1,6 +1,6 @@
-// A decode step with the bits of the chunked kernels. A block takes one value head of one sequence,
-// adds the token to its open chunk, and runs the plan and the scan on that chunk again. Only the
-// token's own query is there, and only its column of the output is kept.
+// A decode step that matches the chunked kernels bit for bit. A block takes one value head of one
+// sequence, appends the token to its open chunk, and reruns the plan and the scan on that chunk.
+// Only the new token's query is loaded, and only its output is kept.
 
 #include "kernels/delta_plan.cuh"
 #include "kernels/delta_step.cuh"
@@ -18,7 +18,7 @@ struct PlanPanels {
   Panel scores;
 };
 
-/// Three of these fill a Hopper multiprocessor's shared memory to the byte.
+/// Three of these exactly fill a Hopper SM's shared memory.
 struct Storage {
   QueriesAndKeys inputs;
   Panel values[kHalves];
@@ -41,7 +41,7 @@ __device__ T* quarter_of(T* state, int half, int key_half) {
   return state + offset;
 }
 
-/// The rounded state is kept in the order of the threads' registers.
+/// The bfloat16 state, stored in the layout of the threads' MMA fragments.
 struct RoundedState {
   static constexpr int kPieces = sizeof(Operand) / sizeof(uint4);
   uint4 pieces[kHalves][kHalves][kPieces][kThreads];
@@ -91,7 +91,7 @@ __device__ void fetch_open_chunk(Storage& shared, OpenChunk& open, int rows) {
   }
 }
 
-/// Makes the token row `entry` of the chunk, in shared memory and for later steps.
+/// Stores the token as row `entry` of the chunk, in shared memory and in the cache.
 __device__ void add_token(Storage& shared, OpenChunk& open, const StepToken& token, int entry) {
   const int column = threadIdx.x;
   const float g = token.g();
@@ -161,7 +161,7 @@ __device__ Tile read_half(Storage& shared, const RoundedState& rounded, int half
   return written;
 }
 
-/// Moves 64 value columns of the state past the chunk, which is now full.
+/// Applies the chunk, which is now full, to 64 value columns of the state.
 template <typename Mma>
 __device__ void close_half(const Storage& shared, const Tile& written, int half, float* state,
                            RoundedState& rounded) {

@@ -1,4 +1,4 @@
-// Feeds the delta rule's last kernel: on Hopper by bulk copies that run two items ahead.
+// The load pipeline of the delta rule's last kernel. On Hopper, TMA runs two items ahead.
 
 #include "kernels/delta_grads.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 
 using namespace delta_grads;
 
-/// Calls `copy(in shared memory, in global memory)` for what the other kernels left for an item.
+/// Calls `copy(shared, global)` for each piece of an item's scratch data from the earlier kernels.
 template <typename Copy>
 __device__ void for_each_scratch(Stage& stage, const DeltaRule& op, const DeltaRuleBackward& pass,
                                  int chunk, int head, int half, Copy copy) {
@@ -81,7 +81,7 @@ __device__ void fetch_item(HopperStorage& shared, int item, const Items& items, 
   bulk_fetch(stage.d_values, maps.d_values, place.first_row, column, barrier);
   for_each_scratch(stage, op, pass, place.chunk, head, item % kHalves,
                    [&](auto& to, const auto& from) { bulk_fetch(to, from, barrier); });
-  // There is room for one place's q and k, so the next ones wait in the L2 cache.
+  // Shared memory holds only one chunk's q and k, so the next ones are prefetched into L2.
   for (int half = 0; half < kHalves && items.starts_place(item); ++half) {
     bulk_prefetch(maps.keys.q, place.first_row, place.key_head * kDeltaWidth + half * kTile);
     bulk_prefetch(maps.keys.k, place.first_row, place.key_head * kDeltaWidth + half * kTile);
@@ -95,7 +95,7 @@ __device__ void fetch_inputs(HopperStorage& shared, const Place& place, const Ma
 
 #endif
 
-/// The sums fill every register, which leaves none for a warp that only fetches.
+/// The accumulators take all the registers, so there is no dedicated producer warp.
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_gradients_kernel(const __grid_constant__ DeltaRule op,
                             const __grid_constant__ DeltaRuleBackward pass,

@@ -29,7 +29,7 @@ struct Stage {
   ChunkGates gates;
 };
 
-/// What lasts from one stage to the next.
+/// The shared memory that persists across pipeline stages.
 struct Workspace {
   QueriesAndKeys inputs;
   float row_parts[2][kHalves][kTile];  // each warpgroup's part of two sums over key columns
@@ -110,7 +110,7 @@ __device__ inline void share_row_parts(float (&parts)[kHalves][kTile], const Flo
   }
 }
 
-/// By one warp: g at a row is part of G at that row and every later one.
+/// Run by one warp. G is the prefix sum of g, so g's gradient is the suffix sum of G's.
 __device__ inline void store_d_g(const float (&d_log_decay)[kHalves][kTile],
                                  const float* exit_parts, float* d_g, int stride, int rows) {
   const int later = kTile - 1 - 2 * lane_id();
@@ -169,7 +169,7 @@ __device__ void finish_head(HeadSums& sums, Workspace& shared, Stage& stage, con
   }
 }
 
-/// Overwrites a panel of q or k with its gradient. Normalising removes the part along the row.
+/// Overwrites a panel of q or k with its gradient, backpropagating through any L2 normalisation.
 __device__ inline void replace_by_gradient(Panel& panel, const Tile& grad, bool normalized,
                                            float (&parts)[kHalves][kTile],
                                            float (&squares)[kHalves][kTile]) {
@@ -208,7 +208,7 @@ __device__ inline void store_key_head(Workspace& shared, const Tile& d_q, const 
   }
 }
 
-/// A block's work, as a row of items: the halves of each value head of one place after another.
+/// A persistent block's work items: for each (chunk, key head), the halves of its value heads.
 class Items {
  public:
   __device__ explicit Items(const DeltaRule& op)
@@ -236,7 +236,7 @@ class Items {
   int per_place_;
 };
 
-/// The sums that a warpgroup carries from item to item.
+/// The accumulators that a warpgroup carries from item to item.
 struct Gradients {
   Tile d_q = {};
   Tile d_k = {};

@@ -2,9 +2,9 @@
 
 #include "kernels/common.cuh"
 
-// Gated DeltaNet's element-wise arithmetic, for the packed kernels and the decode steps alike.
-// Exact mode needs the same bits from both, so here and in the other headers that they share, each
-// multiplication that meets an addition says whether the two are fused.
+// Gated DeltaNet's element-wise maths, shared by the packed kernels and the decode steps. Exact
+// mode needs the same bits from both, so the headers that they share spell out every FMA
+// contraction.
 namespace inphase::kernels {
 
 inline constexpr int kHeadWidth = 128;
@@ -15,7 +15,7 @@ __device__ inline float log_decay_step(float a, float a_log, float dt_bias) {
   return __fmul_rn(-expf(a_log), softplus(a + dt_bias));
 }
 
-/// By kHeadLanes lanes, each with 8 columns of one head.
+/// Run by kHeadLanes lanes, each with 8 columns of one head.
 __device__ inline Floats<8> gated_norm(Floats<8> x, const Floats<8>& z, const Floats<8>& weight,
                                        float eps) {
   const float scale = rsqrtf(fmaf(warp_reduce(dot(x, x), kHeadLanes), 1.0F / kHeadWidth, eps));

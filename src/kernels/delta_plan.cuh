@@ -2,12 +2,12 @@
 
 #include "kernels/delta_chunk.cuh"
 
-// How a block of one warpgroup plans a chunk. No row's results depend on a later row, bit for bit,
-// so a decode step can plan a chunk that is not full yet.
+// Computes a ChunkPlan with one warpgroup. No row's results depend on a later row, bit for bit, so
+// a decode step can plan a partial chunk.
 namespace inphase::kernels {
 
 inline constexpr int kBlock = 16;
-inline constexpr int kOverlapStride = kTile + 8;  // spreads a tile's rows over the banks
+inline constexpr int kOverlapStride = kTile + 8;  // padding avoids bank conflicts
 
 /// Room for strictly_lower(beta K K' * D).
 using Overlap = float[kTile * kOverlapStride];
@@ -15,7 +15,7 @@ using Overlap = float[kTile * kOverlapStride];
 // The gradient of beta is found by dividing by its square, so beta is kept this far from zero.
 inline constexpr float kLeastBeta = 1e-10F;
 
-/// By one warp, with two rows a lane. `g` and `beta` give the values of the rows below `rows`.
+/// Run by one warp, with two rows a lane. `g(row)` and `beta(row)` are called only below `rows`.
 template <typename G, typename Beta>
 __device__ void set_gates(ChunkGates& gates, int rows, G g, Beta beta) {
   Floats<2> steps;
@@ -138,7 +138,7 @@ struct PlanOperands {
   Operand scores;
 };
 
-/// Completes `gates`, which `set_gates` began. `room` may be the memory of `inputs`.
+/// Completes `gates`, which `set_gates` began. `room` may alias `inputs`.
 template <typename Mma>
 __device__ PlanOperands make_plan(const QueriesAndKeys& inputs, float scale, bool normalize,
                                   ChunkGates& gates, Overlap& room) {

@@ -2,11 +2,11 @@
 
 #include "kernels/chunk.h"
 
-// What a decode step keeps, beside the state, of one value head's latest tokens.
+// The recent tokens that decode keeps beside the recurrent state, for one value head.
 namespace inphase::kernels {
 
 inline constexpr int kPendingSteps = 8;
-inline constexpr int kMostDraftRows = 8;  // of one sequence, in a step that checks guesses
+inline constexpr int kMostDraftRows = 8;  // per sequence, in a speculative step
 
 /// Decoding is bound by the bytes of the delta rule's state, and half of those are writes. So a
 /// step only records what it would add, and the state is brought up to date every kPendingSteps

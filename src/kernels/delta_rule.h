@@ -3,8 +3,8 @@
 #include "kernels/chunk.h"
 #include "kernels/types.h"
 
-// The chunked gated delta rule for heads of width 128. docs/architecture.md derives the four
-// kernels. States are float32 [segments, value heads, value width, key width].
+// The chunked gated delta rule for heads of width 128. docs/kernels.md derives the four kernels.
+// States are float32 [segments, value heads, value width, key width].
 namespace inphase::kernels {
 
 inline constexpr int kDeltaWidth = 128;

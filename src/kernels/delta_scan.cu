@@ -1,5 +1,5 @@
-// Feeds the delta rule's two scans with their chunks. On Hopper one thread does that by bulk
-// copies, and the warpgroups that compute never wait for each other.
+// The load pipelines of the delta rule's two scans. On Hopper one producer thread issues TMA loads,
+// and the consumer warpgroups never wait for each other.
 
 #include "kernels/delta_scan.cuh"
 
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpgroup, 1)
 #endif
 }
 
-/// Heads are split in two when that puts more multiprocessors to work.
+/// Each head is split over two blocks if that occupies more SMs.
 template <typename Scan>
 void start_scan(const DeltaRule& op, const typename Scan::Pass& pass, cudaStream_t stream) {
   const int heads = op.segment_count * op.value_heads;

@@ -14,7 +14,7 @@ namespace inphase::kernels {
 struct ScanInputs {
   const QueriesAndKeys& inputs;
   const ChunkPlan& plan;
-  Panel& values;  // v or the output's gradient; then the result, on its way out
+  Panel& values;  // holds v or dO, and then stages the result
 };
 
 /// The segment, head and value columns of a warpgroup, and the steps that both scans share.
@@ -38,7 +38,7 @@ struct Walk {
     return of_chunk<T>(all, op, first_chunk + chunk, head);
   }
 
-  /// Each warp turns its 16 value columns round in its own part of `staging`.
+  /// Each warp transposes its 16 value columns through its own part of `staging`.
   __device__ void store_result(Output rows, int chunk, const Operand& result,
                                Panel& staging) const {
     store_transposed(staging, result);

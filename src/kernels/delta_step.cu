@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   const int entry = token.position % kPendingSteps;
   PendingWrites& stored = pending[token.cache_index];
 
-  // Earlier steps wrote these, so they can be on their way while the projection is still running.
+  // Earlier steps wrote these, so their loads can overlap with the projection's GEMM.
   HeldState state(token.state());
   const bool is_pending = warp_id() < entry;
   const auto fetch = [&](const float* vector) {
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
     notes.log_decay[entry] = log_decay;
   }
 
-  // The reduction's barriers also complete the pending updates.
+  // The reduction's barriers also make the pending updates visible to the whole block.
   const float scale = rsqrtf(block_reduce(first_half ? mixed * mixed : 0.0F) / kWidth + op.eps);
   if (first_half) {
     result = mixed * scale * gain * silu(z);

@@ -13,10 +13,10 @@ struct ConvColumn {
   Bf16 history[kConvWidth - 1];
 };
 
-/// The token and the value head of a decode step's block. Whatever reads the projection must
-/// wait until earlier kernels have finished.
+/// The token and value head of a decode step's block. Methods that read the projection must be
+/// called after `wait_for_earlier_kernels`.
 struct StepToken {
-  /// The block takes `width` adjacent rows, and this is the one `ahead` of their first.
+  /// The block takes `width` adjacent rows, and this token is at offset `ahead` among them.
   __device__ explicit StepToken(const DeltaStep& step, int width = 1, int ahead = 0)
       : op(step),
         row(blockIdx.x / op.value_heads * width + ahead),

@@ -42,7 +42,7 @@ struct PrefilledSegments {
   int value_heads;
 };
 
-/// Leaves each segment's last rows where `exact_delta_step` carries on from them.
+/// Saves each segment's partial last chunk, for `exact_delta_step` to continue.
 void keep_open_chunks(const PrefilledSegments& op, OpenChunk* open, cudaStream_t stream);
 
 }  // namespace inphase::kernels

@@ -20,7 +20,7 @@ constexpr int kMarkerThreads = 2 * kWarp;
 constexpr int kMarkerThreads = kWarp;
 #endif
 
-/// Never runs. Its launch bound tells the host which of the library's codes the driver has chosen.
+/// Never launched. Its launch bound tells the host which architecture's code the driver loaded.
 __global__ void __launch_bounds__(kMarkerThreads) marker_kernel() {}
 
 /// A build without sm_90a runs on Hopper too, but its Hopper kernels are empty.
@@ -30,14 +30,15 @@ bool has_hopper_code() {
   return marker.maxThreadsPerBlock == 2 * kWarp;
 }
 
-/// An early start pays between the short kernels of a graph, and costs a little between long ones.
+/// Whether to use programmatic dependent launch. It pays between a CUDA graph's short kernels, and
+/// costs a little between long ones.
 bool starts_early(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(stream, &status));
   return status == cudaStreamCaptureStatusActive;
 }
 
-/// The limit never falls, since graphs hold earlier launches.
+/// The limit is never lowered, since CUDA graphs may replay earlier launches.
 void allow_shared_bytes(const void* kernel, size_t bytes) {
   if (bytes == 0) {
     return;
@@ -71,8 +72,8 @@ LaunchConfig::LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t st
   if (starts_early(stream)) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
-    // An SM divides its memory between L1 and shared memory anew only when it is idle. So a small
-    // kernel leaves room for the GEMMs that start beside it. A large one needs its L1.
+    // An SM changes its shared-memory carveout only when idle. So a small kernel asks for the
+    // maximum, to let GEMMs start beside it. A large kernel needs its L1.
     if (static_cast<int>(grid.blocks.x * grid.blocks.y) <= 2 * multiprocessor_count()) {
       add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
           cudaSharedmemCarveoutMaxShared;

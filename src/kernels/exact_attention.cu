@@ -21,7 +21,7 @@ struct Task {
 
   Input keys;
   Input values;
-  const int32_t* pages;  // of each 64 keys; null if they follow each other
+  const int32_t* pages;  // the page of each 64 keys; null if they are contiguous
   int key_count;
 
   // Query r sees the keys up to first_position + r * position_step.
@@ -88,7 +88,7 @@ struct Head {
 
 template <int kWidth, int kStages>
 struct Storage {
-  Head<kWidth> queries;  // then the output, on its way out
+  Head<kWidth> queries;  // later stages the output
   Head<kWidth> keys[kStages];
   Head<kWidth> values[kStages];
 };

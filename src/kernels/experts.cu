@@ -10,7 +10,7 @@ __device__ int source_of(const CopyRows& matrix, int copy) {
   return matrix.sources != nullptr ? __ldg(matrix.sources + copy) : copy;
 }
 
-/// Each copy's row times its expert's matrix: the transposed one for kOuter.
+/// Multiplies each copy's row by its expert's matrix, which is transposed for kOuter.
 template <Major kWeight>
 struct RowGemms {
   static constexpr Major kLeft = Major::kOuter;
@@ -27,8 +27,8 @@ struct RowGemms {
   }
   __host__ __device__ int across() const { return blocks_for(width(), kStripColumns); }
 
-  /// At most. Those that are empty come last, so blocks that read one matrix stay in step, and find
-  /// it in the L2 cache.
+  /// An upper bound. Empty patches come last, so blocks that read the same matrix run together and
+  /// share it in L2.
   int64_t patches() const {
     return int64_t{layer.copies / kPatchRows + std::min(layer.experts, layer.copies)} * across();
   }

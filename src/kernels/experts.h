@@ -2,7 +2,7 @@
 
 #include "kernels/types.h"
 
-// A copy is one token on its way to one expert. Widths are multiples of 8.
+// The experts' grouped GEMMs. A "copy" is one (token, expert) pair. Widths are multiples of 8.
 namespace inphase::kernels {
 
 inline constexpr int kExpertBlockCopies = 128;
@@ -10,7 +10,7 @@ inline constexpr int kExpertBlockCopies = 128;
 /// One linear layer of each expert, and the copies that it serves.
 struct ExpertLayer {
   const int32_t* starts;        // [experts + 1]: copies are sorted by expert
-  const int32_t* first_blocks;  // the same, counting each expert's blocks of kExpertBlockCopies
+  const int32_t* first_blocks;  // like `starts`, in blocks of kExpertBlockCopies
   int experts;
   int copies;  // no fewer than the last of `starts`
   int inputs;

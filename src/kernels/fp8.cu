@@ -11,7 +11,7 @@ constexpr int kSide = kFp8Block / 8;
 constexpr int kThreads = kSide * kSide;
 
 struct Scale {
-  /// 448 is 1.75 * 2^8, so a greater mantissa than that carries into the exponent.
+  /// E4M3's maximum, 448, is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent.
   __device__ static Scale of(float peak) {
     return {max(static_cast<int>((__float_as_uint(peak) + 0x1fffffU) >> 23) - 8, 1)};
   }
@@ -118,7 +118,7 @@ __device__ void store_transposed(const Fp8Rows& out, const Square& x, float bloc
   }
   __syncthreads();
 
-  // Permuting each row's pieces spreads both the writes and the reads over the banks.
+  // An XOR swizzle avoids bank conflicts on both the writes and the reads.
   const Floats<8> column_peaks = load(peaks[kSide] + place.across * 8);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads) round_kernel(Fp8Rounding op) {
   }
 }
 
-/// For a decode step's few rows, where the time is one thread's: each takes only 8 values.
+/// For a decode step's few rows, where latency dominates: each thread takes only 8 values.
 __global__ void round_runs_kernel(Fp8Rounding op) {
   const int row = blockIdx.y * (blockDim.x / kSide) + threadIdx.x / kSide;
   const int column = blockIdx.x * kFp8Block + threadIdx.x % kSide * 8;

@@ -6,7 +6,7 @@ namespace inphase::kernels {
 
 inline constexpr int kFp8Block = 128;
 
-/// A matrix in E4M3, whose rows zeros pad to whole blocks. Null values stand for none.
+/// An E4M3 matrix whose rows are zero-padded to whole blocks. Null `values` means no matrix.
 struct Fp8Rows {
   uint8_t* values;
   int64_t stride;
@@ -18,8 +18,8 @@ struct Fp8Rows {
   int64_t block_step;
 };
 
-/// Rounds x, its transpose, or both in one pass. A scale is the least power of two that brings 128
-/// neighbours in a row, or with `square_blocks` 128x128, within E4M3's range.
+/// Quantises x, its transpose, or both in one pass. Each scale is the smallest power of two that
+/// brings a 1x128 block, or with `square_blocks` a 128x128 one, within E4M3's range.
 struct Fp8Rounding {
   Input x;
   int rows;

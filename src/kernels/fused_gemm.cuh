@@ -4,13 +4,13 @@
 #include "kernels/strip.cuh"
 #include "kernels/tma.cuh"
 
-// x * weight' on Hopper, with further work on the sums before they leave the registers. Each block
-// takes 128x256 patches of the result in turn. The two blocks of a cluster take patches one above
-// the other, and each fetches half of the weight's rows for both. A Finish supplies:
+// A persistent Hopper GEMM, x * weight', with a fused epilogue. Each block computes 128x256 output
+// tiles ("patches") in turn. The two blocks of a cluster take vertically adjacent patches, and each
+// multicasts half of the weight's rows to both. The epilogue, a Finish, supplies:
 //
 //   bool is_wanted()                 if not, the kernel ends at once
 //   int weight_row(column, half)     the first of 128, for that half of the patches in a column
-//   Start start(row)                 what a thread wants loaded by the time the sums are there
+//   Start start(row)                 per-thread values to load ahead of the epilogue
 //   operator()(sums, start, row, column, writer)      for the strip that begins at `row`
 namespace inphase::kernels {
 
@@ -36,7 +36,7 @@ struct Storage {
   Barrier emptied[kStages];
 };
 
-/// Pairs of patches go down a band of x, which stays in the L2 cache, before they move right.
+/// The tile scheduler. Pairs of patches sweep down a band of x that fits in L2, then move right.
 struct Work {
   CUtensorMap x;
   CUtensorMap weight;
@@ -61,12 +61,12 @@ struct Work {
 
 #ifdef INPHASE_HOPPER_CODE
 
-/// Sends a warp's 16 rows of each tile to global memory, while the warp goes on.
+/// Stores a warp's 16 rows of each tile to global memory, asynchronously by TMA.
 class Writer {
  public:
   __device__ explicit Writer(Panel (&buffers)[2]) : buffers_(buffers) {}
 
-  /// `row` is the strip's first.
+  /// `row` is the strip's first row.
   __device__ void store(const CUtensorMap& map, int row, int column, const Operand& values) {
     Panel& buffer = buffers_[stored_++ % 2];
     const int own_row = warp_id() % 4 * kWarpRows;
@@ -101,7 +101,7 @@ __device__ inline void meet_other_block() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/// The panel, and the bytes on the barrier, arrive at the same place in both blocks.
+/// A TMA multicast: the panel and the barrier's bytes arrive at the same offset in both blocks.
 __device__ inline void fetch_for_both(Panel& panel, const CUtensorMap& map, int row, int column,
                                       const Barrier& barrier) {
   asm volatile(
@@ -111,7 +111,7 @@ __device__ inline void fetch_for_both(Panel& panel, const CUtensorMap& map, int 
       : "memory");
 }
 
-/// Once for the warp, in each block.
+/// Arrives once for this warp at the barrier in each block of the cluster.
 __device__ inline void arrive_in_both(const Barrier& barrier) {
   if (lane_id() < kPair) {
     asm volatile(

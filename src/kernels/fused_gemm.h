@@ -2,11 +2,10 @@
 
 #include "kernels/types.h"
 
-// GEMMs that do the element-wise work after them too, which saves a pass over their result.
-// They are for Hopper alone.
+// Hopper-only GEMMs with a fused element-wise epilogue, which saves a pass over the result.
 namespace inphase::kernels {
 
-/// Of x * weight'.
+/// The operands of x * weight'.
 struct Factors {
   Input x;
   Input weight;
@@ -17,20 +16,20 @@ struct Factors {
 
 inline constexpr int kGatedColumns = 128;
 
-/// The weight has the gate's rows and then as many others, a multiple of kGatedColumns. `gate_up`
-/// gets the GEMM's result, unless it is null, and `result` its SwiGLU.
+/// The weight stacks the gate's rows on the up projection's, each a multiple of kGatedColumns.
+/// `gate_up` gets the GEMM's result, unless it is null, and `result` its SwiGLU.
 void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t stream);
 
 inline constexpr int kLogitGradColumns = 256;
 
-/// What `replace_logits_by_grads` makes of the GEMM's result, without a filter. Vectors are [rows].
+/// The GEMM fused with `replace_logits_by_grads`, without top-k or top-p. Vectors are [rows].
 struct LogitGradGemm {
   Factors factors;
   float inverse_temperature;
   const int32_t* targets;
 
   float* levels;         // each target's logit, roughly; it may be overwritten
-  int32_t* again;        // one zero
+  int32_t* again;        // a flag, initially 0, that requests a second pass
   float* target_logits;  // scratch
   float* partial_sums;   // scratch [runs of kLogitGradColumns outputs, rows, 4]
 

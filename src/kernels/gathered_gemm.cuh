@@ -4,26 +4,26 @@
 #include "kernels/strip.cuh"
 #include "kernels/tile_copy.cuh"
 
-// Many GEMMs whose factors' rows may lie anywhere, as experts and sparse attention have
-// them. Each block takes 128x256 patches of the results in turn. One warpgroup fetches, and runs
-// on into the next patch while the other two store this one. A Problem supplies:
+// A persistent grouped GEMM whose operand rows are gathered by index, for MoE and sparse attention.
+// Each block computes 128x256 output tiles ("patches") in turn. One producer warpgroup loads, and
+// runs ahead into the next patch while the two consumers store this one. A Problem supplies:
 //
-//   kLeft, kRight                    the Major of each factor
+//   kLeft, kRight                    the Major of each operand
 //   Patch                            an Extent, and whatever else the following need
 //   Patch patch(index)               one without rows or without terms is skipped
-//   left_source(patch, i)            a number for the left factor's stored row i, which may be
-//   loaded left_row(patch, source)          where that row enters the patch right_source, right_row
-//   the same finish(patch, row, half, sums)   stores one of a thread's rows, which may lie past the
-//   extent
+//   left_source(patch, i)            an index for the left operand's stored row i; it may load
+//   left_row(patch, source)          the address at which that row enters the patch
+//   right_source, right_row          the same for the right operand
+//   finish(patch, row, half, sums)   stores one of a thread's rows, which may lie past the extent
 //
-// One warp on each scheduler does all the fetching, so its instructions set the pace. The functions
-// for rows must be short and must not branch, or their loads would wait for one another.
+// One warp on each scheduler issues all the loads, so its instruction count sets the pace. The row
+// functions must be short and branch-free, or their loads would serialise.
 namespace inphase::kernels {
 
 inline constexpr int kPatchStrips = 2;
 inline constexpr int kPatchRows = kPatchStrips * kTile;
 
-/// A size along a factor's stored rows must be a multiple of 8.
+/// A patch's M, N and K. A size along an operand's stored rows must be a multiple of 8.
 struct Extent {
   int rows;
   int columns;
@@ -32,7 +32,7 @@ struct Extent {
   __device__ int steps() const { return rows > 0 ? (terms + kTile - 1) / kTile : 0; }
 };
 
-/// For a row of a `kInner` factor that is not there.
+/// Zeros that stand in for a missing row of a `kInner` operand.
 static __device__ const uint4 kZeroPieces[kStripColumns / 8] = {};
 __device__ inline const Bf16* zero_row() {
   return reinterpret_cast<const Bf16*>(kZeroPieces);
@@ -57,8 +57,8 @@ __device__ inline void fetch_if(bool wanted, uint32_t shared, const Bf16* global
       "l"(global), "r"(int{wanted}), "r"(int{zeros}));
 }
 
-// One thread's part in fetching a factor of one patch. Rows and columns past the extent keep what
-// they held, which reaches no stored result; terms past it are zeros.
+// One thread's share of loading an operand of one patch. Rows and columns past the extent keep
+// stale data, which affects no stored result; the K dimension is zero-filled.
 inline constexpr int kPasses = kPanelPieces / kWarpgroup;
 inline constexpr int kPassBytes = sizeof(Panel) / kPasses;
 
@@ -95,7 +95,7 @@ class OuterFetcher {
   int terms_;
 };
 
-/// Looks its rows up one step ahead.
+/// Loads its row indices one step ahead.
 template <int kPanels, typename SourceOf, typename RowOf>
 class InnerFetcher {
  public:
@@ -189,8 +189,8 @@ __device__ void produce(const Problem& problem, int patches, Storage<Patch, kSta
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/// That lane is the one which later releases the stage. The shuffles also tell the compiler that a
-/// whole warp takes the same branches.
+/// Lane 0 reads and broadcasts the value, since that lane later releases the stage. The shuffles
+/// also tell the compiler that the value is warp-uniform.
 template <typename T>
 __device__ T read_by_first_lane(const T& shared) {
   constexpr int kWords = sizeof(T) / sizeof(int);

@@ -5,9 +5,9 @@
 #include "kernels/tile_mma.cuh"
 #include "kernels/tma.cuh"
 
-// What Hopper's attention kernels share. Each block has two consumer warpgroups that take turns on
-// the tensor cores, and one thread that fetches for them. 64 rows of a head are N panels, or N
-// tiles, side by side.
+// Shared by Hopper's attention kernels. Each block has two consumer warpgroups that alternate on
+// the tensor cores, and one producer thread that issues TMA loads. 64 rows of a head are N panels,
+// or N tiles, side by side.
 namespace inphase::kernels {
 
 inline constexpr int kConsumers = 2;
@@ -39,7 +39,7 @@ struct alignas(16) QueryStats {
 };
 static_assert(sizeof(QueryStats) == kQueryChunkBytes);
 
-/// Where a chunk of a segment's queries and a head are in scratch memory that has room for all.
+/// The index of a segment's query chunk and head, in scratch memory that covers all segments.
 __device__ inline int64_t scratch_index(const PackedAttention& op, const AttentionChunk& segment,
                                         int query_chunk, int head) {
   return int64_t{segment.first_query_chunk + query_chunk} * op.query_heads + head;
@@ -48,9 +48,9 @@ __device__ inline int64_t scratch_index(const PackedAttention& op, const Attenti
 void find_query_stats(const PackedAttention& op, Input d_output, QueryStats* stats,
                       cudaStream_t stream);
 
-/// In a backward pass, a block's keys meet each query head of their group in each chunk of queries
-/// that sees them. All blocks start from the last chunk, so they read the same queries at about the
-/// same time.
+/// In the backward pass, a block's keys visit every query chunk that sees them, for each head of
+/// their GQA group. All blocks start from the last chunk, so they read the same queries at about
+/// the same time.
 struct KeyBlock {
   __device__ KeyBlock(const PackedAttention& op, const AttentionChunk& keys, int head)
       : chunk(keys), key_head(head), group_size(op.query_heads / op.key_heads) {}
@@ -99,7 +99,7 @@ __device__ void finish_adding(Tile (&sums)[N]) {
   }
 }
 
-/// A warpgroup writes its sums out through `staging`, each of a thread's two rows times its factor.
+/// Stores a warpgroup's accumulators through `staging`, scaling a thread's two rows by `factors`.
 template <int N>
 __device__ void store_head(Bf16* first, int64_t stride, int rows, const Tile (&sums)[N],
                            Floats<2> factors, Panel (&staging)[N]) {

@@ -24,7 +24,7 @@ struct IndexScores {
   const IndexBlock* blocks;
   int block_count;
   int width;
-  int first_query;  // that of the first row of scores
+  int first_query;  // the query of the first row of `scores`
   int most_candidates;
 };
 

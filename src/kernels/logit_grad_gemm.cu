@@ -1,6 +1,6 @@
-// The GEMM stores exp(logit - level), before any row's sum is known: bfloat16 has the range for
-// that. A second kernel adds up each row. A level starts at the target's logit. If that proves far
-// too low, it is raised, and both kernels run again; otherwise their second launches end at once.
+// The GEMM stores exp(logit - level) before any row's sum is known, which bfloat16's range allows,
+// and a second kernel reduces each row. A row's level starts at its target's logit. If that proves
+// far too low, it is raised and both kernels rerun; otherwise their second launches exit at once.
 
 #include "kernels/fused_gemm.cuh"
 
@@ -12,10 +12,10 @@ static_assert(kLogitGradColumns == kStripColumns);
 constexpr float kHeadroom = 60;  // in units of log2, as exponents are
 constexpr float kLn2 = 1.0F / kLog2E;
 
-/// Stands in for columns past the end. It is finite, so that it times a zero weight is zero.
+/// Padding for columns past the end. It is finite, so multiplying it by a zero weight gives no NaN.
 constexpr uint32_t kTwoHugeNegatives = 0xf000f000U;
 
-/// Over some logits of a row, with e their exponents.
+/// Partial softmax sums over some logits of a row, where e is a logit's base-2 exponent.
 struct alignas(16) Sums {
   float all = 0;           // of 2^e
   float weighted = 0;      // of e 2^e
@@ -90,7 +90,7 @@ struct Exponentiate {
     }
   }
 
-  /// Rounded, as the sampler's are.
+  /// Rounds the logits to bfloat16, to match the sampler's.
   __device__ Operand logits_of(const Tile& tile, int first) const {
     Operand logits = to_operand(tile);
     if (first + kTile > op.factors.outputs) {
@@ -143,7 +143,7 @@ struct Exponentiate {
 
 constexpr int kSummingWarps = 32;
 
-/// A lane takes a row, and the warps share its partial sums.
+/// Each lane takes a row, and the warps divide its partial sums between them.
 __global__ void __launch_bounds__(kSummingWarps* kWarp)
     add_rows_up_kernel(LogitGradGemm op, bool is_repeat) {
   __shared__ float4 by_warp[kSummingWarps][kWarp];

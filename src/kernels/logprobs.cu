@@ -11,7 +11,7 @@ constexpr int kPiecesInFlight = 4;
 constexpr int kSweep = kThreads * kPiecesInFlight * 8;
 constexpr float kLn2 = 1.0F / kLog2E;
 
-/// Stands in for columns past the end. It is finite, so that it times a zero weight is zero.
+/// Padding for columns past the end. It is finite, so multiplying it by a zero weight gives no NaN.
 constexpr uint32_t kTwoHugeNegatives = 0xf000f000U;
 
 __device__ int piece_column(int first, int piece) {
@@ -28,8 +28,8 @@ __device__ void fetch(const Bf16* row, int first, int end, Packed<8> (&pieces)[k
   }
 }
 
-/// Sums over scaled logits x, relative to the greatest so far. Every rounding is spelled out, as
-/// exact mode needs the same bits from each kernel that uses this.
+/// Online softmax sums over scaled logits x, relative to their running maximum. Every rounding is
+/// explicit, as exact mode needs the same bits from each kernel that uses this.
 struct RunningSums {
   float peak = -1e20F;
   float all = 0;       // of 2^(x - peak)
@@ -62,15 +62,16 @@ struct RunningSums {
   }
 };
 
-/// Writes 2^(x - level) over a thread's logits, before the row's sum is known. bfloat16 has the
-/// range for that. The level starts at the target's, and rises only if the target is most unlikely.
+/// Overwrites a thread's logits with 2^(x - level) before the row's sum is known, which bfloat16's
+/// range allows. The level starts at the target's logit, and rises only if the target is very
+/// unlikely.
 class Weights {
  public:
   __device__ Weights(Bf16* row, float target) : row_(row), level_(ceilf(target)) {}
 
   __device__ float level() const { return level_; }
 
-  /// Columns before `end` have been written.
+  /// Raises the level if `peak` needs it, and rescales the columns written before `end`.
   __device__ void make_room_for(float peak, int end) {
     constexpr float kHeadroom = 40;
     if (peak > level_ + kHeadroom) {
@@ -78,7 +79,7 @@ class Weights {
     }
   }
 
-  /// Levels are whole numbers, so this rounds nothing.
+  /// Levels are whole numbers, so the rescaling is exact.
   __device__ void raise_level(float level, int end) {
     const float shrink = exp2f(level_ - level);
 #pragma unroll 1
@@ -171,7 +172,7 @@ __global__ void __launch_bounds__(kThreads)
   const float log_sum_all = scores.log_sum_all[index];
   const float entropy = scores.entropy[index];
   const int target = scores.targets[index];
-  // One less the target's probability, without the cancellation when that is near one.
+  // expm1 gives 1 - p(target) without cancellation when p is near 1.
   const float target_pull = -pull * expm1f(scores.logprobs[index]);
 #pragma unroll
   for (int piece = 0; piece < kPiecesInFlight; ++piece) {

@@ -6,7 +6,7 @@
 // the lists of work here hold only chunks of even index.
 namespace inphase::kernels {
 
-/// `op.query_chunks` is such a list.
+/// `op.query_chunks` must list only the even chunks.
 void narrow_attention_forward(const PackedAttention& op, cudaStream_t stream);
 
 /// A block's work in the backward pass.

@@ -1,8 +1,8 @@
 // With P the softmax weights, dS = P * (dO V' - dO . O) is the gradient of the scores.
 //
-// A block takes 128 keys, and each consumer sums dV = P' dO and dK = dS' Q for 64 of them. dQ = dS
-// K needs both consumers' dS, so it lags one item behind, and neither has to wait for the other. It
-// is added to float32 sums in global memory, which a last kernel rounds.
+// A block takes 128 keys, and each consumer accumulates dV = P' dO and dK = dS' Q for 64 of them.
+// dQ = dS K needs both consumers' dS, so it lags one item behind, and neither waits for the other.
+// It is added atomically to float32 sums in global memory, which a last kernel rounds.
 //
 // A tile of P or dS has a row for each key and a column for each query.
 
@@ -13,8 +13,8 @@ namespace inphase::kernels {
 namespace {
 
 constexpr int kSlots = 3;
-// A consumer that has the other's dS of one item knows that the other is done with two items
-// before.
+// A consumer that has the other's dS for item i knows that the other is done with item i - 2, so
+// three buffers suffice.
 constexpr int kScoreSlots = 3;
 
 template <int N>
@@ -25,7 +25,7 @@ struct Arguments {
   NarrowAttentionBackward pass;
 };
 
-/// A tile of dQ's sums lies in the order of the registers, so that a warp adds adjacent values.
+/// dQ's sums are stored in the accumulator's fragment order, so a warp's atomics are coalesced.
 __device__ float4* own_sums(const Arguments& args, int64_t tile) {
   return reinterpret_cast<float4*>(args.pass.d_q_sums + tile * kTile * kTile) +
          threadIdx.x % kWarpgroup;
@@ -106,7 +106,7 @@ class Keys {
       HopperMma::wait(d_queries);
       add_query_grads(d_queries, last_index);
     }
-    // Only this consumer reads its values, so they can make room for both results.
+    // Only this consumer reads its V panels, so they can stage both results.
     const auto store = [&](Output rows, const Tile(&sums)[N], float factor) {
       store_head(rows.row(block.first_row() + own_ * kTile) + block.key_head * N * kTile,
                  rows.stride, block.rows() - own_ * kTile, sums, {factor, factor},
@@ -117,7 +117,7 @@ class Keys {
   }
 
  private:
-  /// Works out P and dS. `lead` is that of the first query over the first key.
+  /// Computes P and dS. `lead` is the first query's position minus the first key's.
   __device__ void differentiate(int item, int lead) {
     const int slot = item % kSlots;
     const QueryStats& stats = shared_.stats[slot];
@@ -158,7 +158,7 @@ class Keys {
     finish_adding(d_keys_);
   }
 
-  /// The consumers share the columns of dQ, or if those are one tile, the items.
+  /// The consumers split dQ's columns or, if those are a single tile, take alternate items.
   __device__ bool has_query_grads(int item) const {
     return N == kConsumers || item % 2 == own_;
   }

@@ -1,6 +1,7 @@
-// Flash attention. A block takes 128 queries of one head after another, 64 for each consumer, and
-// walks over the keys that they see, 128 at a time. At these widths the softmax takes almost as
-// long as the GEMMs, so one consumer works out its softmax while the other has the tensor cores.
+// Persistent flash attention. A block takes 128 queries of one head at a time, 64 for each
+// consumer, and walks over their keys in steps of 128. At these widths the softmax takes almost as
+// long as the GEMMs, so the consumers ping-pong: one runs its softmax while the other uses the
+// tensor cores.
 
 #include "kernels/hopper_attention.cuh"
 #include "kernels/narrow_attention.h"
@@ -10,7 +11,7 @@ namespace inphase::kernels {
 namespace {
 
 constexpr int kSlots = 2;
-constexpr int kKeyTiles = 2;  // of a step
+constexpr int kKeyTiles = 2;  // in each step
 
 template <int N>
 struct Storage {
@@ -25,8 +26,8 @@ struct Storage {
 
 #ifdef INPHASE_HOPPER_CODE
 
-/// Calls visit(round, chunk, head, steps). The list begins with the most work, so the blocks take
-/// from it in alternating order.
+/// Calls visit(round, chunk, head, steps). The list is sorted by descending work, so blocks take
+/// from it in snake order to balance the load.
 template <typename Visit>
 __device__ void for_own_queries(const PackedAttention& op, Visit visit) {
 #pragma unroll 1
@@ -66,7 +67,7 @@ __device__ void produce(Storage<N>& shared, const PackedAttention& op, const Att
   });
 }
 
-// Left to themselves, the consumers would share the tensor cores and then both leave them idle.
+// Without these ping-pong barriers, both consumers would use the tensor cores and then both idle.
 constexpr int kFirstTurnBarrier = 1 + kConsumers;
 
 __device__ void await_turn() {
@@ -91,7 +92,7 @@ class Queries {
     }
   }
 
-  /// A turn has one step's scores, and the step before's weighted values.
+  /// Each turn issues this step's Q K' together with the previous step's P V.
   __device__ void attend(int first_item, int steps) {
     Tile scores[kKeyTiles];
     shared_.key_ring.await(first_item);
@@ -154,7 +155,7 @@ class Queries {
   }
 
   Storage<N>& shared_;
-  int lead_;  // of the first query over the next step's first key
+  int lead_;  // the first query's position minus that of the next step's first key
   Operand queries_[N];
   Operand weights_[kKeyTiles];
 };

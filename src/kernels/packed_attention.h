@@ -3,7 +3,7 @@
 #include "kernels/chunk.h"
 #include "kernels/types.h"
 
-// Causal attention over packed segments. A segment's queries are the last of its keys' tokens.
+// Causal attention over packed segments. Queries align with the end of their segment's keys.
 namespace inphase::kernels {
 
 /// A chunk of one segment's queries or keys. Blocks start in the order of their list, so the ones
@@ -35,7 +35,7 @@ struct alignas(16) AttentionChunk {
   }
 };
 
-/// Of a backward pass's scratch memory, for each query head.
+/// The backward pass's scratch bytes for each query chunk and head.
 inline constexpr int64_t kQueryChunkBytes = 2 * 256 + 16;
 
 struct PackedAttention {

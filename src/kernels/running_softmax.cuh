@@ -4,14 +4,14 @@
 
 namespace inphase::kernels {
 
-/// The softmax of a warpgroup's 64 queries, over 64 keys after another. A row's bits depend on
-/// nothing but its own scores, which exact mode relies on.
+/// The online softmax of a warpgroup's 64 queries, 64 keys at a time. A row's bits depend only on
+/// its own scores, which exact mode relies on.
 template <int kWidth>
 class RunningSoftmax {
  public:
   using Sums = Tile[kWidth / kTile];
 
-  /// Returns the scores' weights, and rescales the output to go with them.
+  /// Returns the unnormalised probabilities, and rescales the output accumulator to match.
   __device__ Operand update(const Tile& scores, Sums& output) {
     Operand weights[1];
     update({scores}, output, weights);
@@ -27,7 +27,7 @@ class RunningSoftmax {
       highest[Tile::half(i)] =
           fmaxf(highest[Tile::half(i)], scores[i / Tile::kSize][i % Tile::kSize]);
     }
-    // The peak may lag behind by a factor that floats have ample room for, so rescaling is rare.
+    // Lazy rescaling: the running maximum is updated only once a score exceeds it by kSlack.
     constexpr float kSlack = 4;
     Floats<2> peak;
 #pragma unroll
@@ -50,8 +50,8 @@ class RunningSoftmax {
     }
   }
 
-  /// Returns what each of the thread's two rows of the output must be multiplied by. Unless
-  /// `log_sums` is null, it gets the logarithm of the softmax's denominator for the first `rows`.
+  /// Returns the normalising factors of the thread's two output rows. Writes the log-sum-exp of the
+  /// first `rows` rows to `log_sums`, unless that is null.
   __device__ Floats<2> finish(float* log_sums, int rows) const {
     Floats<2> factors;
 #pragma unroll

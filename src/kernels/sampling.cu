@@ -1,5 +1,5 @@
-// Sampling inverts the cumulative distribution in two levels: one kernel weighs tiles of the
-// vocabulary, and the next picks a tile and then a token in it.
+// Two-level inverse-CDF sampling: one kernel sums the probability of each vocabulary tile, and the
+// next picks a tile and then a token in it.
 
 #include "kernels/common.cuh"
 #include "kernels/logits.h"

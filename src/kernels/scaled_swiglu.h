@@ -4,8 +4,8 @@
 
 namespace inphase::kernels {
 
-/// SwiGLU of a gate that is cut off at `limit` and an `up` that is cut off at both signs of it,
-/// times a factor for each row.
+/// SwiGLU with the gate clamped to at most `limit` and `up` to [-limit, limit], times a factor for
+/// each row.
 struct ScaledSwiGlu : SwiGlu {
   const float* factors;  // null for ones
   float limit;

@@ -47,8 +47,8 @@ __device__ void start_step(Floats<N / 2>& sums, uint64_t weight, uint64_t x, boo
 #undef INPHASE_WGMMA_AS
 #undef INPHASE_WGMMA
 
-/// Of 32 bytes of each row of a panel, which is an address in shared memory. The fields count 16
-/// bytes.
+/// The wgmma descriptor of a 32-byte slice along K of the panel at this shared-memory address. Its
+/// fields are in units of 16 bytes.
 __device__ inline uint64_t describe_step(uint32_t panel, int step) {
   constexpr uint64_t kEightRows = 8 * kPanelBytes / 16;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
@@ -64,7 +64,7 @@ __device__ void start_panel(Floats<N / 2>& sums, uint32_t weight, uint32_t x) {
   }
 }
 
-/// Starts an MMA of panels into each of two sums, in turns.
+/// Starts interleaved MMAs of panels into two accumulators.
 template <int N, bool kFp8>
 __device__ void start_panels(Floats<N / 2>& first, Floats<N / 2>& second, uint2 weights, uint2 xs,
                              bool adds) {
@@ -90,7 +90,7 @@ __device__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
 }
 
-/// Keeps the compiler from reading the sums before this point.
+/// Keeps the compiler from reading the accumulators before this point.
 template <int kCount>
 __device__ void pin(Floats<kCount>& sums) {
 #pragma unroll

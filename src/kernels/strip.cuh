@@ -2,7 +2,7 @@
 
 #include "kernels/tile_mma.cuh"
 
-// A warpgroup's 64x256 block of a GEMM: how it is summed, and how it is stored.
+// A strip is one warpgroup's 64x256 GEMM accumulator. These are its MMAs and its stores.
 namespace inphase::kernels {
 
 inline constexpr int kStripTiles = 4;
@@ -16,11 +16,11 @@ struct Strip {
   __device__ float operator[](int i) const { return tiles[i / Tile::kSize][i % Tile::kSize]; }
 };
 
-/// Which way a factor's stored rows run. One of `kOuter` has a row for each row of the result, or
-/// for each of its columns; one of `kInner` has a row for each term of the sums.
+/// An operand's layout. `kOuter` is K-major, with a stored row for each row or column of the
+/// result. `kInner` is MN-major, with a stored row for each index along K.
 enum class Major { kOuter, kInner };
 
-/// Adds 64 terms to a strip, with Ampere's instructions.
+/// Accumulates a K slice of 64 into a strip, with Ampere's mma.sync.
 struct PortableStripMma {
   template <Major kLeft, Major kRight>
   __device__ static void add(Strip& sums, const Panel& a, const Panel (&b)[kStripTiles]) {
@@ -50,7 +50,7 @@ struct PortableStripMma {
   INPHASE_TILE(s.tiles[0].values), INPHASE_TILE(s.tiles[1].values), \
       INPHASE_TILE(s.tiles[2].values), INPHASE_TILE(s.tiles[3].values)
 
-/// The widest wgmma reads the least shared memory for its work.
+/// Uses the widest wgmma, which reads the least shared memory per FLOP.
 struct HopperStripMma {
   template <Major kLeft, Major kRight>
   __device__ static void add(Strip& sums, const Panel& a, const Panel (&b)[kStripTiles]) {
@@ -84,7 +84,7 @@ struct HopperStripMma {
   }
 
  private:
-  /// Of 16 terms, in panels that follow one another. Fields count 16 bytes.
+  /// The wgmma descriptor of a K slice of 16, over contiguous panels. Fields count 16 bytes.
   __device__ static uint64_t describe(const Panel& first, Major major, int step) {
     constexpr uint64_t kEightRows = 8 * kTile * sizeof(Bf16) / 16;
     constexpr uint64_t kNextPanel = sizeof(Panel) / 16;
@@ -121,7 +121,7 @@ __device__ inline void add_four(float* sums, float4 x) {
 // Each of these stores one of a thread's two rows, `half`, up to `columns`, which is a multiple of
 // 8. A null row is skipped, but the whole warp must call.
 
-/// `value(i)` gives what stands in place of value i of the strip.
+/// Stores `value(i)` for each element i of the strip.
 template <typename Value>
 __device__ void store_strip_row(Bf16* row, int half, int columns, Value value) {
   const int lane = lane_id() % 4;
@@ -163,7 +163,7 @@ __device__ inline void store_strip_row(float* row, int half, int columns, const 
   }
 }
 
-/// Adds in the L2 cache, so that the thread waits for no load.
+/// Uses atomic reductions, which run in L2, so the thread waits for no load.
 __device__ inline void add_strip_row(float* row, int half, int columns, const Strip& sums) {
   // Two lanes each hold two columns of two blocks, and trade them for four columns of one.
   const bool odd = lane_id() % 2 == 1;

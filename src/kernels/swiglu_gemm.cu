@@ -1,4 +1,4 @@
-// A patch has 128 columns of the gate, and beside them the 128 that those gate.
+// A patch has 128 columns of the gate, and beside them the matching 128 of the up projection.
 
 #include "kernels/fused_gemm.cuh"
 

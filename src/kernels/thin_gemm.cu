@@ -1,5 +1,5 @@
-// A block takes 8 rows of the weight, and its warps share the inner dimension. Both factors go
-// straight into tensor-core operands in 16-byte loads, since the order of a dot product is free.
+// A block takes 8 rows of the weight, and its warps split K. Both operands load straight into MMA
+// fragments, 16 bytes at a time, since permuting K does not change a dot product.
 
 #include "kernels/mma.cuh"
 #include "kernels/thin_gemm.h"

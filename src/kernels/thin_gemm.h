@@ -6,9 +6,9 @@ namespace inphase::kernels {
 
 inline constexpr int kThinRows = 8;
 
-/// out = x * weight' + residual for at most kThinRows rows, where only the weight's bytes matter.
-/// It is for cards that lack the skinny GEMM's instructions. The weight is read before earlier
-/// kernels have finished, so it must not be their result unless an ordinary launch lies between.
+/// out = x * weight' + residual for at most kThinRows rows, which is bound by reading the weight.
+/// It is for GPUs that cannot run the skinny GEMM. Under PDL the weight is read before earlier
+/// kernels finish, so they must not write it unless an ordinary launch comes between.
 struct ThinGemm {
   Input x;
   Input weight;    // [outputs, inputs]

@@ -13,8 +13,7 @@ __device__ inline int warpgroup_id() {
   return static_cast<int>(threadIdx.x / kWarpgroup);
 }
 
-/// In shared memory. The 16-byte pieces of each row are permuted as wgmma's 128-byte swizzle wants,
-/// which also spreads a column over all banks.
+/// A 64x64 tile in shared memory, in wgmma's 128-byte swizzle, which also avoids bank conflicts.
 struct alignas(1024) Panel {
   Bf16 data[kTile * kTile];
 
@@ -25,7 +24,7 @@ struct alignas(1024) Panel {
   __device__ const Bf16* at(int row, int column) const { return data + offset(row, column); }
 };
 
-/// A Panel or a StoredPanel, as a factor of a product.
+/// Marks a Panel or a StoredPanel as a transposed MMA operand.
 template <typename P>
 struct Transposed {
   const P& panel;
@@ -33,7 +32,7 @@ struct Transposed {
 template <typename P>
 Transposed(const P&) -> Transposed<P>;
 
-/// In registers, as float32. Each warp has 16 rows, and each thread two of those.
+/// A 64x64 float32 accumulator in registers. Each warp has 16 rows, and each thread parts of two.
 struct Tile {
   static constexpr int kSize = 32;
   float values[kSize];
@@ -50,7 +49,7 @@ struct Tile {
   __device__ float operator[](int i) const { return values[i]; }
 };
 
-/// The same values rounded to bfloat16, which is how tensor cores take a left operand.
+/// A Tile rounded to bfloat16, which is the MMA's A fragment.
 struct Operand {
   uint32_t pairs[Tile::kSize / 2];
 
@@ -59,8 +58,8 @@ struct Operand {
   }
 };
 
-/// As 8x8 blocks, which warps write to global memory straight from registers. Copied to shared
-/// memory as it is, it serves as a factor too.
+/// A 64x64 tile laid out as 8x8 blocks, which warps store to global memory straight from registers.
+/// Copied unchanged to shared memory, it is a valid MMA operand.
 struct alignas(16) StoredPanel {
   Bf16 data[kTile * kTile];
 
@@ -109,7 +108,7 @@ __device__ inline void scale_columns(Tile& tile, const float* factors) {
   assign(tile, [&](int i) { return tile[i] * at_column(factors, i); });
 }
 
-/// The products of this thread's two rows with the same rows of `other`, summed along the rows.
+/// The dot products of this thread's two rows with the same rows of `other`.
 __device__ inline Floats<2> row_dots(const Tile& tile, const Operand& other) {
   Floats<2> sums = {};
 #pragma unroll

@@ -51,7 +51,7 @@ __device__ void fetch_struct(T& shared, const T& global) {
   }
 }
 
-/// By a whole block, or by one warpgroup.
+/// Run by a whole block, or by one warpgroup.
 template <int kThreads>
 __device__ void store_rows(Bf16* first, int64_t stride, int rows, const Panel& panel) {
   const int column = threadIdx.x % 8 * 8;
@@ -65,7 +65,7 @@ __device__ void store_rows(Bf16* first, int64_t stride, int rows, const Panel& p
   }
 }
 
-/// Lets tensor cores and bulk copies see the writes to shared memory that this thread sees.
+/// An async-proxy fence: lets wgmma and TMA see the shared-memory writes that this thread sees.
 __device__ inline void publish_to_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -133,12 +133,12 @@ struct HopperMma {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  /// Keeps the compiler from moving its own work on a sum across this point.
+  /// Keeps the compiler from moving reads or writes of the accumulator across this point.
   __device__ static void pin(Tile& sum) {
     asm volatile("" : INPHASE_TILE(sum.values)::"memory");
   }
 
-  /// The descriptor of 16 steps along a panel's inner dimension. Fields count 16 bytes.
+  /// The wgmma descriptor of a K slice of 16 of a panel. Its fields are in units of 16 bytes.
   __device__ static uint64_t describe(const Panel& panel, bool inner_is_row, int step) {
     constexpr uint64_t kEightRows = 8 * kTile * sizeof(Bf16) / 16;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

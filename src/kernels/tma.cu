@@ -6,7 +6,7 @@
 namespace inphase::kernels {
 namespace {
 
-/// Asked of the runtime, so that the library loads on a machine without the driver.
+/// Looked up at run time, so that the library loads on a machine without the driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,

@@ -5,19 +5,19 @@
 #include "kernels/barrier.cuh"
 #include "kernels/tile_copy.cuh"
 
-// Hopper's bulk copies into shared memory, and the barriers that hand their results from a producer
-// thread to consumer warpgroups. Device code here compiles only where INPHASE_HOPPER_CODE is set.
+// Hopper's TMA loads, and the mbarriers that hand their results from a producer thread to consumer
+// warpgroups. Device code here compiles only where INPHASE_HOPPER_CODE is set.
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define INPHASE_HOPPER_CODE
 #endif
 
 namespace inphase::kernels {
 
-/// Describes a matrix whose 64x64 blocks arrive as Panels. What lies outside it reads as zeros, and
-/// is not written. With fewer `block_rows`, a block is that part of a Panel.
+/// A TMA tensor map that moves 64x64 blocks as Panels, or only their first `block_rows` rows.
+/// Out-of-bounds elements read as zero, and are not written.
 CUtensorMap make_panel_map(Input matrix, int64_t rows, int64_t columns, int block_rows = kTile);
 
-/// The barriers of kSlots buffers that a producer fills in turn, for kReaders threads to read.
+/// The full and empty barriers of a ring of kSlots buffers, with one producer and kReaders readers.
 template <int kSlots, int kReaders>
 class Ring {
  public:
@@ -69,7 +69,7 @@ __device__ void bulk_fetch(Panel (&panels)[N], const CUtensorMap& map, int row, 
   }
 }
 
-/// Brings a panel as far as the L2 cache.
+/// Prefetches a panel into L2.
 __device__ inline void bulk_prefetch(const CUtensorMap& map, int row, int column) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
                "r"(column), "r"(row));
@@ -84,11 +84,11 @@ __device__ void bulk_fetch(T& shared, const T& global, const Barrier& barrier) {
       : "memory");
 }
 
-/// In a block of kConsumers + 1 warpgroups, thread 0 runs `init`. Then one thread of the last
-/// warpgroup runs `produce`, and the other warpgroups run `consume`.
+/// Warp specialisation for a block of kConsumers + 1 warpgroups. Thread 0 runs `init`. Then one
+/// thread of the last warpgroup runs `produce`, and the other warpgroups run `consume`.
 template <int kConsumers, typename Init, typename Produce, typename Consume>
 __device__ void run_roles(Init init, Produce produce, Consume consume) {
-  // Three warpgroups cannot all have the most registers, so the producer hands its own over.
+  // Three warpgroups cannot all have the maximum of registers, so the producer gives up its own.
   constexpr bool kHandOver = kConsumers > 1;
   if (threadIdx.x == 0) {
     init();

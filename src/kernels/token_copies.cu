@@ -19,7 +19,7 @@ __device__ int first_copy_of(const CopyIndex& op, int expert) {
   return first;
 }
 
-/// By one warp. Float32 counts blocks exactly.
+/// Run by one warp. The counts are small enough to be exact in float32.
 __device__ void count_blocks(const CopyIndex& op) {
   float before = 0;
   for (int first = 0; first <= op.experts; first += kWarp) {

@@ -8,7 +8,7 @@ __device__ int pick_of(const TopKKeys& keys, int query, int place) {
   return __ldg(keys.picks + int64_t{query} * keys.per_query + place);
 }
 
-/// For no pick, the first table's first row.
+/// A pick of -1 maps to the first table's first row.
 __device__ const Bf16* key_of(const TopKKeys& keys, int pick) {
   const bool in_first = pick < keys.first_rows;
   const Input table = {in_first ? keys.first.data : keys.second.data, keys.first.stride};
@@ -46,7 +46,7 @@ __device__ int vector_of(const TopKKeys& keys, const QueryPatch& patch, int row)
   return patch.query * keys.heads + patch.first_row + row;
 }
 
-/// A query's vectors times its keys. `Store` makes weights of one vector's dot products.
+/// A query's vectors times its keys. `Store` is the epilogue, applied to one vector's dot products.
 template <typename Store>
 struct Products {
   static constexpr Major kLeft = Major::kOuter;
@@ -171,7 +171,7 @@ struct WeightedSums {
   Output mixed;
 };
 
-/// The terms are a's heads, and then b's.
+/// Scatter-adds to the picked keys' rows. K runs over a's heads, and then b's.
 struct Spreads {
   static constexpr Major kLeft = Major::kInner;
   static constexpr Major kRight = Major::kInner;

@@ -2,12 +2,12 @@
 
 #include "kernels/types.h"
 
-// The steps of attention in which each query has keys of its own choice, which all of its heads
-// share. A key's first columns are also its value. Widths and `per_query` are multiples of 8.
+// The steps of sparse attention, in which each query has its own selected keys ("picks"), shared by
+// all heads. A key's first columns are also its value. Widths and `per_query` are multiples of 8.
 namespace inphase::kernels {
 
 struct TopKKeys {
-  Input first;  // two tables with one stride, numbered on from one to the other
+  Input first;  // two tables with one stride, indexed as if concatenated
   Input second;
   int first_rows;
   const int32_t* picks;  // [queries, per_query]: rows of the tables, or -1
@@ -24,20 +24,20 @@ struct TopKKeys {
 void score_picks(const TopKKeys& keys, Input vectors, int width, float* scores,
                  cudaStream_t stream);
 
-/// The softmax of `scale` times the scores, which is zero past `used`. Each head's sink, unless
-/// `sinks` is null, takes part and is then dropped.
+/// The softmax of `scale` times the scores, which is zero past `used`. Each head's attention sink,
+/// unless `sinks` is null, adds only to the denominator.
 void softmax_of_picks(const TopKKeys& keys, const float* scores, float scale, const float* sinks,
                       Bf16* probabilities, float* log_sums, cudaStream_t stream);
 
-/// The same probabilities from the queries again.
+/// Recomputes the probabilities from the queries and the saved log-sum-exps.
 void restore_probabilities(const TopKKeys& keys, Input queries, int width, float scale,
                            const float* log_sums, Bf16* probabilities, cudaStream_t stream);
 
-/// The product of each vector of `a` with that of `b`.
+/// The dot product of each vector of `a` with the matching one of `b`.
 void dot_vectors(const TopKKeys& keys, Input a, Input b, int width, float* dots,
                  cudaStream_t stream);
 
-/// The gradient of the scores. `d_sums` is each vector of `d_output` times that of the output.
+/// The gradient of the scores. `d_sums` holds each vector's dot product of dO and O.
 void score_gradients(const TopKKeys& keys, Input d_output, int width, float scale,
                      const Bf16* probabilities, const float* d_sums, Bf16* d_scores,
                      cudaStream_t stream);

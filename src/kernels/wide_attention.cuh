@@ -36,8 +36,8 @@ inline dim3 query_blocks(const PackedAttention& op) {
 
 #ifdef INPHASE_HOPPER_CODE
 
-/// The left factor of every GEMM of a warpgroup's loop. Reading both factors from shared memory
-/// would take all of its bandwidth, so as much of this one as fits is held in registers.
+/// The left operand of every GEMM in a warpgroup's loop. Reading both operands from shared memory
+/// would saturate its bandwidth, so as much of this one as fits is held in registers.
 class ResidentHead {
  public:
   __device__ explicit ResidentHead(const HeadPanels& panels)

@@ -10,7 +10,7 @@ inline constexpr int kWideHead = 256;
 
 void wide_attention_forward(const PackedAttention& op, cudaStream_t stream);
 
-/// Of scratch memory, for each query head.
+/// Scratch bytes of dS for each pair of query and key chunks, and each query head.
 inline constexpr int64_t kPairBytes = 8192;
 
 struct WideAttentionBackward {

@@ -1,8 +1,8 @@
 // With P the softmax weights, dS = P * (dO V' - dO . O) is the gradient of the scores.
 //
-// One kernel gives each chunk of keys a block, which sums dV = P' dO in one warpgroup and dK = dS'
-// Q in the other, and stores dS. The next sums dQ = dS K for each chunk of queries. At this width
-// dS is small beside the work it saves, and nothing is added atomically, so the bits repeat.
+// The first kernel gives each chunk of keys a block, which stores dS and accumulates dV = P' dO in
+// one warpgroup and dK = dS' Q in the other. The second computes dQ = dS K for each query chunk. At
+// this width storing dS costs less than recomputing it, and without atomics it is deterministic.
 
 #include "kernels/wide_attention.cuh"
 

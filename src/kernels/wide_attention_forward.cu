@@ -1,4 +1,4 @@
-// Flash attention: a block walks over the keys that its chunk of queries sees, with a running
+// Flash attention: a block walks over the keys that its chunk of queries sees, with an online
 // softmax.
 
 #include "kernels/running_softmax.cuh"
