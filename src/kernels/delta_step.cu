@@ -95,14 +95,14 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   const float mixed = query_scale * (read + written * key_scale * query_dot_key);
 
   const bool due = entry == kPendingSteps - 1;
-  PendingWrites& notes = due ? shared.pending : stored;
+  PendingWrites& destination = due ? shared.pending : stored;
   if (first_half) {
-    notes.values[entry][column] = written;
+    destination.values[entry][column] = written;
   } else {
-    notes.keys[entry][column] = key_scale * shared.k[column];
+    destination.keys[entry][column] = key_scale * shared.k[column];
   }
   if (threadIdx.x == 0) {
-    notes.log_decay[entry] = log_decay;
+    destination.log_decay[entry] = log_decay;
   }
 
   // The reduction's barriers also make the pending updates visible to the whole block.

@@ -6,7 +6,7 @@
 
 // A persistent Hopper GEMM, x * weight', with a fused epilogue. Each block computes 128x256 output
 // tiles ("patches") in turn. The two blocks of a cluster take vertically adjacent patches, and each
-// multicasts half of the weight's rows to both. The epilogue, a Finish, supplies:
+// multicasts half of the weight's rows to both. The epilogue, a Epilogue, supplies:
 //
 //   bool is_wanted()                 if not, the kernel ends at once
 //   int weight_row(column, half)     the first of 128, for that half of the patches in a column
@@ -122,12 +122,12 @@ __device__ inline void arrive_in_both(const Barrier& barrier) {
   }
 }
 
-template <typename Finish>
-__device__ void produce(const Work& work, const Finish& finish, Storage& shared) {
+template <typename Epilogue>
+__device__ void produce(const Work& work, const Epilogue& epilogue, Storage& shared) {
   const int half = blockIdx.x % kPair;
   unsigned item = 0;
   work.for_own_patches([&](int row, int column) {
-    const int weight_row = finish.weight_row(column, half);
+    const int weight_row = epilogue.weight_row(column, half);
 #pragma unroll 1
     for (int step = 0; step < work.steps; ++step, ++item) {
       const unsigned stage = item % kStages;
@@ -146,14 +146,14 @@ __device__ void produce(const Work& work, const Finish& finish, Storage& shared)
   });
 }
 
-template <typename Finish>
-__device__ void consume(const Work& work, const Finish& finish, Storage& shared) {
+template <typename Epilogue>
+__device__ void consume(const Work& work, const Epilogue& epilogue, Storage& shared) {
   const int strip = __shfl_sync(kAllLanes, warpgroup_id(), 0);
   Writer writer(shared.results[strip]);
   unsigned item = 0;
   work.for_own_patches([&](int patch_row, int column) {
     const int row = patch_row + strip * kTile;
-    const auto start = finish.start(row);
+    const auto start = epilogue.start(row);
     Strip sums = {};
 #pragma unroll 1
     for (int step = 0; step < work.steps; ++step, ++item) {
@@ -168,16 +168,16 @@ __device__ void consume(const Work& work, const Finish& finish, Storage& shared)
     }
     HopperStripMma::wait<0>(sums);
     arrive_in_both(shared.emptied[(item - 1) % kStages]);
-    finish(sums, start, row, column, writer);
+    epilogue(sums, start, row, column, writer);
   });
   Writer::finish();
 }
 
 #endif
 
-template <typename Finish>
+template <typename Epilogue>
 __global__ void __launch_bounds__(kThreads, 1)
-    gemm_kernel(const __grid_constant__ Work work, const __grid_constant__ Finish finish) {
+    gemm_kernel(const __grid_constant__ Work work, const __grid_constant__ Epilogue epilogue) {
 #ifdef INPHASE_HOPPER_CODE
   Storage& shared = shared_storage<Storage>();
   if (threadIdx.x < kStages) {
@@ -187,11 +187,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   meet_other_block();
   wait_for_earlier_kernels();
-  if (!finish.is_wanted()) {
+  if (!epilogue.is_wanted()) {
     return;
   }
-  run_roles<kStrips>([] {}, [&] { produce(work, finish, shared); },
-                     [&] { consume(work, finish, shared); });
+  run_roles<kStrips>([] {}, [&] { produce(work, epilogue, shared); },
+                     [&] { consume(work, epilogue, shared); });
   meet_other_block();  // neither may end while the other can still arrive at its barriers
 #endif
 }
@@ -199,8 +199,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace fused
 
 /// `columns` counts patches.
-template <typename Finish>
-void multiply_fused(const Factors& op, int64_t columns, const Finish& finish, cudaStream_t stream) {
+template <typename Epilogue>
+void multiply_fused(const Factors& op, int64_t columns, const Epilogue& epilogue,
+                    cudaStream_t stream) {
   using fused::kPair, fused::kPairRows;
   constexpr int64_t kBandBytes = int64_t{12} << 20;
   const int64_t pair_rows = blocks_for(op.rows, kPairRows);
@@ -214,9 +215,9 @@ void multiply_fused(const Factors& op, int64_t columns, const Finish& finish, cu
       .steps = static_cast<int>(blocks_for(op.inputs, kTile)),
   };
   const int64_t pairs = std::min<int64_t>(pair_rows * columns, multiprocessor_count() / kPair);
-  launch(fused::gemm_kernel<Finish>,
+  launch(fused::gemm_kernel<Epilogue>,
          {dim3(kPair * pairs), fused::kThreads, shared_bytes<fused::Storage>(), kPair}, stream,
-         work, finish);
+         work, epilogue);
 }
 
 }  // namespace inphase::kernels

@@ -22,7 +22,7 @@ void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t 
 
 inline constexpr int kLogitGradColumns = 256;
 
-/// The GEMM fused with `replace_logits_by_grads`, without top-k or top-p. Vectors are [rows].
+/// The GEMM fused with `score_and_write_logit_grads`, without top-k or top-p. Vectors are [rows].
 struct LogitGradGemm {
   Factors factors;
   float inverse_temperature;

@@ -5,7 +5,7 @@
 #include "kernels/fused_gemm.cuh"
 
 namespace inphase::kernels {
-namespace sloping {
+namespace logit_gradient {
 
 static_assert(kLogitGradColumns == kStripColumns);
 
@@ -186,10 +186,11 @@ __global__ void __launch_bounds__(kSummingWarps* kWarp)
   op.grad_factors[row] = -op.inverse_temperature / sums.all;
 }
 
-}  // namespace sloping
+}  // namespace logit_gradient
 
 void logit_grad_gemm(const LogitGradGemm& op, cudaStream_t stream) {
-  using sloping::add_rows_up_kernel, sloping::Exponentiate, sloping::kSummingWarps;
+  using logit_gradient::add_rows_up_kernel, logit_gradient::Exponentiate,
+      logit_gradient::kSummingWarps;
   const Factors& factors = op.factors;
   const CUtensorMap logit_grads = make_result_map(op.logit_grads, factors.rows, factors.outputs);
   for (const bool is_repeat : {false, true}) {

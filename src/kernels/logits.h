@@ -27,8 +27,8 @@ struct Scores {
 
 void score_tokens(const Logits& logits, const Scores& scores, cudaStream_t stream);
 
-void replace_logits_by_grads(const Logits& logits, const Scores& scores, float* factors,
-                             cudaStream_t stream);
+void score_and_write_logit_grads(const Logits& logits, const Scores& scores, float* factors,
+                                 cudaStream_t stream);
 
 /// `d_entropy` may be null.
 void replace_logits_by_gradient(const Logits& logits, const Scores& scores, const float* d_logprobs,

@@ -102,7 +102,7 @@ class Weights {
   float level_;
 };
 
-/// With kWritesGrads, the same pass overwrites the logits as `replace_logits_by_grads` says.
+/// With kWritesGrads, the same pass overwrites the logits as `score_and_write_logit_grads` says.
 template <bool kFiltered, bool kWritesGrads>
 __global__ void __launch_bounds__(kThreads, 2)
     score_kernel(Logits logits, Scores scores, float* grad_factors) {
@@ -201,8 +201,8 @@ void score_tokens(const Logits& logits, const Scores& scores, cudaStream_t strea
          {dim3(logits.rows), kThreads}, stream, logits, scores, nullptr);
 }
 
-void replace_logits_by_grads(const Logits& logits, const Scores& scores, float* factors,
-                             cudaStream_t stream) {
+void score_and_write_logit_grads(const Logits& logits, const Scores& scores, float* factors,
+                                 cudaStream_t stream) {
   launch(logits.cutoffs != nullptr ? score_kernel<true, true> : score_kernel<false, true>,
          {dim3(logits.rows), kThreads}, stream, logits, scores, factors);
 }

@@ -133,7 +133,7 @@ __device__ void store_strip_row(Bf16* row, int half, int columns, Value value) {
       const int i = first + 4 * block + 2 * half;
       pairs[block] = pack_pair(value(i), value(i + 1));
     }
-    // Four lanes each hold two columns of four blocks, and trade them for one whole block each.
+    // Four lanes each hold two columns of four blocks, and splits them for one whole block each.
 #pragma unroll
     for (int bit = 1; bit <= 2; bit *= 2) {
       const bool upper = (lane & bit) != 0;
@@ -165,7 +165,7 @@ __device__ inline void store_strip_row(float* row, int half, int columns, const 
 
 /// Uses atomic reductions, which run in L2, so the thread waits for no load.
 __device__ inline void add_strip_row(float* row, int half, int columns, const Strip& sums) {
-  // Two lanes each hold two columns of two blocks, and trade them for four columns of one.
+  // Two lanes each hold two columns of two blocks, and splits them for four columns of one.
   const bool odd = lane_id() % 2 == 1;
 #pragma unroll
   for (int i = 2 * half; i < Strip::kSize; i += 8) {

@@ -117,8 +117,8 @@ Tensor CompressedAttention::forward(BranchEnds& ends, const ops::Batch& batch,
       make_queries(latent, rope), {keys, entries.defined() ? table : Tensor(), picks},
       sinks_->tracked(), {options_.width, scale, teaches});
   if (selector_ && teaches && entries.defined()) {
-    mixed = selector_->indexer.teach(mixed, index, entries,
-                                     attention.narrow(1, options_.window, entries.size(1)), batch);
+    mixed = selector_->indexer.attach_loss(
+        mixed, index, entries, attention.narrow(1, options_.window, entries.size(1)), batch);
   }
 
   // The values are the keys, RoPE included. Undoing the query's rotation leaves a relative one.

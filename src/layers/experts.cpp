@@ -146,14 +146,14 @@ Tensor Experts::run_across_ranks(const Tensor& x, const Tensor& ranks, const Rou
                                  const Tensor& addend) const {
   const RankGroup& ep = mesh_.ep;
   ops::TokenCopies copies(ranks, ep.size());
-  const Trade trade = ep.agree_on_trade(copies.keep_own());
+  const AllToAllSplits splits = ep.exchange_splits(copies.keep_own());
   const Tensor labels = at::stack({routes.choices.to(at::kFloat), routes.weights}, 2).flatten(0, 1);
 
   const Tensors received =
-      trade_rows(ep, {copy_out(copies, x), labels.index_select(0, copies.order)}, trade);
+      all_to_all_rows(ep, {copy_out(copies, x), labels.index_select(0, copies.order)}, splits);
   const Tensors label = received[1].split(1, 1);
   const Tensor outputs = run_own(received[0], {label[0].to(at::kLong), label[1]}, {});
-  return collect(copies, trade_rows(ep, {outputs}, trade.reversed()).front(), addend);
+  return collect(copies, all_to_all_rows(ep, {outputs}, splits.reversed()).front(), addend);
 }
 
 Tensor Experts::forward(const Tensor& x, const Routes& routes, const Tensor& addend) const {

@@ -28,8 +28,9 @@ ops::IndexInputs Indexer::inputs(const Tensor& x, const Tensor& latent) const {
           .weights = widen(weights_.forward(x.detach())) / std::sqrt(shape_.heads * shape_.width)};
 }
 
-Tensor Indexer::teach(const Tensor& carrier, const ops::IndexInputs& inputs, const Tensor& picks,
-                      const Tensor& attention, const ops::Batch& batch) const {
+Tensor Indexer::attach_loss(const Tensor& carrier, const ops::IndexInputs& inputs,
+                            const Tensor& picks, const Tensor& attention,
+                            const ops::Batch& batch) const {
   const Tensor of_all_heads = attention.contiguous();
   tp_.all_reduce(of_all_heads);
   const Tensor shares = batch.row_counts / (batch.step_rows * tp_.size());

@@ -39,8 +39,8 @@ class Indexer {
 
   /// Returns `carrier` with the indexer's loss attached to its backward pass. `attention` is each
   /// selected key's probability, summed over this rank's heads.
-  Tensor teach(const Tensor& carrier, const ops::IndexInputs& inputs, const Tensor& picks,
-               const Tensor& attention, const ops::Batch& batch) const;
+  Tensor attach_loss(const Tensor& carrier, const ops::IndexInputs& inputs, const Tensor& picks,
+                     const Tensor& attention, const ops::Batch& batch) const;
 
  private:
   IndexerShape shape_;

@@ -114,7 +114,7 @@ Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cach
   auto [mixed, attention] = ops::sparse_attention(make_queries(latent, rope), {keys, {}, picks}, {},
                                                   {options_.key_rank, options_.scale, teaches});
   if (teaches) {
-    mixed = indexer_.teach(mixed, index, picks, attention.narrow(1, 0, picks.size(1)), batch);
+    mixed = indexer_.attach_loss(mixed, index, picks, attention.narrow(1, 0, picks.size(1)), batch);
   }
   const Tensor values = expansion_.forward(mixed, {{options_.plain_width, options_.value_width}});
   return ends.leave(output_, values.flatten(1));

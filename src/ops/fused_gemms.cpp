@@ -21,7 +21,7 @@ LogitGrads project_to_logit_grads(const Tensor& x, const Tensor& weight, const T
     }
   }
   const Tensor logits = project(x, weight, {}, numerics);
-  return {logits, replace_logits_by_grads(logits, targets, distribution)};
+  return {logits, score_and_write_logit_grads(logits, targets, distribution)};
 }
 
 bool fuses_swiglu([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight,

@@ -12,7 +12,7 @@ struct LogitGrads {
   LogitGradScales logit_grads;  // its scores hold only the log-probabilities and the entropy
 };
 
-/// The GEMM followed by `replace_logits_by_grads`.
+/// The GEMM followed by `score_and_write_logit_grads`.
 LogitGrads project_to_logit_grads(const Tensor& x, const Tensor& weight, const Tensor& targets,
                                   Distribution distribution, Numerics numerics);
 

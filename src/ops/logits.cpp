@@ -119,11 +119,11 @@ void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
   logits.copy_(grad);
 }
 
-LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
-                                        Distribution distribution) {
+LogitGradScales score_and_write_logit_grads(const Tensor& logits, const Tensor& targets,
+                                            Distribution distribution) {
   if constexpr (kCudaBuilt) {
     if (use_logit_kernels(logits)) {
-      return cuda::replace_logits_by_grads(logits, targets, distribution);
+      return cuda::score_and_write_logit_grads(logits, targets, distribution);
     }
   }
   const TokenScores scores = score_tokens(logits, targets, distribution);

@@ -48,8 +48,8 @@ struct LogitGradScales {
 
 /// Scores the targets and overwrites the logits, in one pass on a GPU. Each row times its factor is
 /// then the gradient of that row's log-probability.
-LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
-                                        Distribution distribution);
+LogitGradScales score_and_write_logit_grads(const Tensor& logits, const Tensor& targets,
+                                            Distribution distribution);
 
 struct SampledTokens {
   Tensor tokens;    // int32 [rows]
@@ -61,8 +61,8 @@ SampledTokens sample_tokens(const Tensor& logits, const Tensor& uniforms,
                             Distribution distribution);
 
 namespace cuda {
-LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
-                                        Distribution distribution);
+LogitGradScales score_and_write_logit_grads(const Tensor& logits, const Tensor& targets,
+                                            Distribution distribution);
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,
                                 Distribution distribution, const TokenScores& scores,

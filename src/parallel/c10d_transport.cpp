@@ -27,9 +27,10 @@ class C10dTransport : public Transport {
     return pending(group_->_reduce_scatter_base(both[0], both[1]), both);
   }
 
-  Pending all_to_all(const Tensor& received, const Tensor& sent, const Trade& rows) override {
+  Pending all_to_all(const Tensor& received, const Tensor& sent,
+                     const AllToAllSplits& rows) override {
     Tensors both = {received, sent};
-    Trade sizes = rows;
+    AllToAllSplits sizes = rows;
     return pending(group_->alltoall_base(both[0], both[1], sizes.received, sizes.sent), both);
   }
 

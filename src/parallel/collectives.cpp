@@ -43,14 +43,14 @@ Tensor exchange_rows(const RankGroup& group, const Tensor& sent) {
                        [group](const Tensor& grad) { return group.all_to_all(grad); });
 }
 
-Tensors trade_rows(const RankGroup& group, const Tensors& sent, const Trade& rows) {
+Tensors all_to_all_rows(const RankGroup& group, const Tensors& sent, const AllToAllSplits& rows) {
   Tensors received;
   for (const Tensor& tensor : sent) {
     received.push_back(group.all_to_all(tensor, rows));
   }
   if (at::GradMode::is_enabled()) {
     record_backward("TradeRows", sent, received, [group, rows](const Tensors& grads) {
-      return trade_rows(group, grads, rows.reversed());
+      return all_to_all_rows(group, grads, rows.reversed());
     });
   }
   return received;

@@ -10,7 +10,7 @@ Tensor gather_rows(const RankGroup& group, const Tensor& own);
 Tensor exchange_rows(const RankGroup& group, const Tensor& sent);
 
 /// An uneven all-to-all of each tensor, with the same splits. Backward needs a gradient for each.
-Tensors trade_rows(const RankGroup& group, const Tensors& sent, const Trade& rows);
+Tensors all_to_all_rows(const RankGroup& group, const Tensors& sent, const AllToAllSplits& rows);
 
 /// How many rows of the residual stream a rank holds. Under SP, zeros pad the last ranks' rows.
 int64_t stream_rows(const Mesh& mesh, int64_t rows);

@@ -92,7 +92,7 @@ Tensor RankGroup::all_to_all(const Tensor& sent) const {
   return received;
 }
 
-Tensor RankGroup::all_to_all(const Tensor& sent, const Trade& rows) const {
+Tensor RankGroup::all_to_all(const Tensor& sent, const AllToAllSplits& rows) const {
   Tensor received = with_rows(sent, c10::sum_integers(rows.received));
   count(bytes_of(sent.slice(0, rows.sent[rank_])));  // all but the rows that it keeps
   start("an all-to-all", [&] { return transport_->all_to_all(received, dense(sent), rows); })();
@@ -118,13 +118,13 @@ int64_t RankGroup::least(int64_t value) const {
   return size_ == 1 ? value : gather_on_host(at::tensor({value})).min().item<int64_t>();
 }
 
-Trade RankGroup::agree_on_trade(std::vector<int64_t> sent) const {
+AllToAllSplits RankGroup::exchange_splits(std::vector<int64_t> sent) const {
   const Tensor all = gather_on_host(at::tensor(at::ArrayRef(sent)));
-  Trade trade = {.sent = std::move(sent)};
+  AllToAllSplits splits = {.sent = std::move(sent)};
   for (int64_t rank = 0; rank < size_; ++rank) {
-    trade.received.push_back(all.const_data_ptr<int64_t>()[rank * size_ + rank_]);
+    splits.received.push_back(all.const_data_ptr<int64_t>()[rank * size_ + rank_]);
   }
-  return trade;
+  return splits;
 }
 
 std::vector<Json> RankGroup::share(const Json& message) const {

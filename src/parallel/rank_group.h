@@ -39,7 +39,7 @@ class RankGroup {
   [[nodiscard]] Pending start_reduce_scatter(const Tensor& own, const Tensor& all) const;
   Tensor reduce_scatter(const Tensor& all) const;
   Tensor all_to_all(const Tensor& sent) const;
-  Tensor all_to_all(const Tensor& sent, const Trade& rows) const;
+  Tensor all_to_all(const Tensor& sent, const AllToAllSplits& rows) const;
   [[nodiscard]] Pending start_sending(const Tensor& values, int64_t peer) const;
   void receive(const Tensor& values, int64_t peer) const;
 
@@ -47,7 +47,7 @@ class RankGroup {
   int64_t least(int64_t value) const;
   bool any(bool value) const { return least(value ? 0 : 1) == 0; }
   /// Exchanges the row counts for an uneven all-to-all. `sent` has this rank's count for each peer.
-  Trade agree_on_trade(std::vector<int64_t> sent) const;
+  AllToAllSplits exchange_splits(std::vector<int64_t> sent) const;
   /// All-gathers the messages, in rank order.
   std::vector<Json> share(const Json& message) const;
 

@@ -12,11 +12,11 @@ namespace inphase {
 using Pending = std::function<void()>;
 
 /// How many rows a rank sends to each rank, and receives from each. Empty for equal parts.
-struct Trade {
+struct AllToAllSplits {
   std::vector<int64_t> sent;
   std::vector<int64_t> received;
 
-  Trade reversed() const { return {received, sent}; }
+  AllToAllSplits reversed() const { return {received, sent}; }
 };
 
 /// The communication backend of one group. Shards lie along dimension 0.
@@ -27,7 +27,8 @@ class Transport {
   virtual Pending all_reduce(const Tensor& values) = 0;
   virtual Pending all_gather(const Tensor& all, const Tensor& own) = 0;
   virtual Pending reduce_scatter(const Tensor& own, const Tensor& all) = 0;
-  virtual Pending all_to_all(const Tensor& received, const Tensor& sent, const Trade& rows) = 0;
+  virtual Pending all_to_all(const Tensor& received, const Tensor& sent,
+                             const AllToAllSplits& rows) = 0;
   virtual Pending send(const Tensor& values, int64_t peer) = 0;
   virtual Pending receive(const Tensor& values, int64_t peer) = 0;
 };

@@ -22,38 +22,39 @@ class SpeculationTuner {
   void judge(const Speculation& speculation) {
     if (speculation.is_on() && speculation != judged_) {
       judged_ = speculation;
-      contests_ = {};
+      comparisons_ = {};
     }
   }
 
   bool should_speculate(int64_t rows) const {
-    const Contest& contest = contests_.at(size_class(rows));
-    if (contest.steps < 2 * kTrialSteps) {
-      return contest.steps < kTrialSteps;
+    const Comparison& comparison = comparisons_.at(size_class(rows));
+    if (comparison.steps < 2 * kTrialSteps) {
+      return comparison.steps < kTrialSteps;
     }
-    const double tokens_per_step = contest.tokens / contest.speculative_steps;
-    return tokens_per_step * typical(contest.seconds[1]) > typical(contest.seconds[0]);
+    const double tokens_per_step = comparison.tokens / comparison.speculative_steps;
+    return tokens_per_step * typical(comparison.seconds[1]) > typical(comparison.seconds[0]);
   }
 
   /// Records a step of the kind that `should_speculate` asked for.
   void note(int64_t rows, int64_t tokens, double seconds) {
-    Contest& contest = contests_.at(size_class(rows));
+    Comparison& comparison = comparisons_.at(size_class(rows));
     if (should_speculate(rows)) {
-      contest.tokens += static_cast<double>(tokens) / static_cast<double>(rows);
-      ++contest.speculative_steps;
+      comparison.tokens += static_cast<double>(tokens) / static_cast<double>(rows);
+      ++comparison.speculative_steps;
     }
-    if (contest.steps < 2 * kTrialSteps) {
-      contest.seconds.at(contest.steps / kTrialSteps).at(contest.steps % kTrialSteps) = seconds;
+    if (comparison.steps < 2 * kTrialSteps) {
+      comparison.seconds.at(comparison.steps / kTrialSteps).at(comparison.steps % kTrialSteps) =
+          seconds;
     }
-    if (++contest.steps == kPeriod) {
-      contest = {};
+    if (++comparison.steps == kPeriod) {
+      comparison = {};
     }
   }
 
  private:
   using Times = std::array<double, kTrialSteps>;
 
-  struct Contest {
+  struct Comparison {
     int64_t steps = 0;
     double speculative_steps = 0;
     double tokens = 0;                  // per sequence, summed over the speculative steps
@@ -69,7 +70,7 @@ class SpeculationTuner {
   static size_t size_class(int64_t rows) { return std::bit_width(static_cast<uint64_t>(rows - 1)); }
 
   Speculation judged_;
-  std::array<Contest, 64> contests_;
+  std::array<Comparison, 64> comparisons_;
 };
 
 }  // namespace inphase

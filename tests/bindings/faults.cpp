@@ -33,7 +33,8 @@ class FaultyTransport : public Transport {
   }
 
   Pending all_reduce(const Tensor& values) override { return real_->all_reduce(values); }
-  Pending all_to_all(const Tensor& received, const Tensor& sent, const Trade& rows) override {
+  Pending all_to_all(const Tensor& received, const Tensor& sent,
+                     const AllToAllSplits& rows) override {
     return real_->all_to_all(received, sent, rows);
   }
   Pending send(const Tensor& values, int64_t peer) override { return real_->send(values, peer); }

@@ -34,7 +34,7 @@ Tensors score_tokens(const Tensor& logits, const Tensor& targets, const Tensor& 
   const ops::Distribution distribution = {temperature, top_p, top_k};
   const Tensor grad = logits.clone();
   if (!d_entropy) {
-    const auto [scores, factors] = ops::replace_logits_by_grads(grad, targets, distribution);
+    const auto [scores, factors] = ops::score_and_write_logit_grads(grad, targets, distribution);
     return {scores.logprobs, scores.entropy, grad * (factors * d_logprobs).unsqueeze(1)};
   }
   const ops::TokenScores scores = ops::score_tokens(logits, targets, distribution);

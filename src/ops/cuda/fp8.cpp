@@ -17,7 +17,7 @@ Rounded allocate(const Tensor& like, int64_t rows, int64_t columns, Fp8Blocks bl
   rows = round_up(rows, kMultiple);
   const int64_t across = ceil_div(columns, kFp8Block);
   const Tensor scales =
-      blocks == Fp8Blocks::kRuns
+      blocks == Fp8Blocks::k1x128
           ? empty(like, {across, rows}, at::kFloat)
           : empty(like, {ceil_div(rows, kFp8Block), round_up(across, kMultiple)}, at::kFloat);
   return {empty(like, {rows, across * kFp8Block}, at::kFloat8_e4m3fn), scales};
@@ -35,7 +35,7 @@ kernels::Fp8Rows describe(const Rounded& matrix, Fp8Blocks blocks) {
   if (!matrix.values.defined()) {
     return {};
   }
-  const bool runs = blocks == Fp8Blocks::kRuns;
+  const bool runs = blocks == Fp8Blocks::k1x128;
   return {
       .values = static_cast<uint8_t*>(matrix.values.data_ptr()),
       .stride = matrix.values.stride(0),
@@ -49,7 +49,7 @@ kernels::Fp8Rows describe(const Rounded& matrix, Fp8Blocks blocks) {
 void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain,
                 const Rounded& transposed) {
   kernels::round_to_fp8(
-      {input(x), narrow_int(x.size(0)), narrow_int(x.size(1)), blocks == Fp8Blocks::kSquares,
+      {input(x), narrow_int(x.size(0)), narrow_int(x.size(1)), blocks == Fp8Blocks::k128x128,
        describe(plain, blocks), describe(transposed, blocks)},
       stream());
 }
@@ -58,7 +58,7 @@ void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain,
 Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const Tensor& residual) {
   const Tensor padded = empty(x.values, {x.values.size(0), weight.values.size(0)}, at::kBFloat16);
   const bool adds_inside = padded.size(0) == rows;
-  multiply_fp8(padded, x, weight, Fp8Blocks::kSquares, adds_inside ? residual : Tensor());
+  multiply_fp8(padded, x, weight, Fp8Blocks::k128x128, adds_inside ? residual : Tensor());
   Tensor out = padded.resize_({rows, padded.size(1)});
   return residual.defined() && !adds_inside ? out.add_(residual) : out;
 }
@@ -66,8 +66,8 @@ Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const
 }  // namespace
 
 Rounded round_runs_to_fp8(const Tensor& x) {
-  Rounded rounded = room_for(x, Fp8Blocks::kRuns);
-  round_into(x, Fp8Blocks::kRuns, rounded, {});
+  Rounded rounded = room_for(x, Fp8Blocks::k1x128);
+  round_into(x, Fp8Blocks::k1x128, rounded, {});
   return rounded;
 }
 
@@ -77,30 +77,30 @@ bool has_fp8_cores() {
 
 void refresh(QuantisedWeight& weight) {
   if (!weight.rounded.values.defined()) {
-    weight.rounded = room_for(weight.exact, Fp8Blocks::kSquares);
+    weight.rounded = room_for(weight.exact, Fp8Blocks::k128x128);
   }
-  round_into(weight.exact, Fp8Blocks::kSquares, weight.rounded, {});
+  round_into(weight.exact, Fp8Blocks::k128x128, weight.rounded, {});
 }
 
 Projection project(const Tensor& x, const QuantisedWeight& weight, const Tensor& residual,
                    bool keep_input) {
-  const Rounded plain = room_for(x, Fp8Blocks::kRuns);
-  const Rounded transposed = keep_input ? room_for_transposed(x, Fp8Blocks::kRuns) : Rounded();
-  round_into(x, Fp8Blocks::kRuns, plain, transposed);
+  const Rounded plain = room_for(x, Fp8Blocks::k1x128);
+  const Rounded transposed = keep_input ? room_for_transposed(x, Fp8Blocks::k1x128) : Rounded();
+  round_into(x, Fp8Blocks::k1x128, plain, transposed);
   return {times_weight(plain, x.size(0), weight.rounded, residual), transposed};
 }
 
 Tensor project_back(const Tensor& d_out, const QuantisedWeight& weight, const Rounded& input,
                     const Tensor& grad) {
-  const Rounded plain = room_for(d_out, Fp8Blocks::kRuns);
+  const Rounded plain = room_for(d_out, Fp8Blocks::k1x128);
   const Rounded transposed =
-      grad.defined() ? room_for_transposed(d_out, Fp8Blocks::kRuns) : Rounded();
-  round_into(d_out, Fp8Blocks::kRuns, plain, transposed);
+      grad.defined() ? room_for_transposed(d_out, Fp8Blocks::k1x128) : Rounded();
+  round_into(d_out, Fp8Blocks::k1x128, plain, transposed);
   if (grad.defined()) {
-    multiply_fp8(grad, transposed, input, Fp8Blocks::kRuns, grad);
+    multiply_fp8(grad, transposed, input, Fp8Blocks::k1x128, grad);
   }
-  const Rounded transposed_weight = room_for_transposed(weight.exact, Fp8Blocks::kSquares);
-  round_into(weight.exact, Fp8Blocks::kSquares, {}, transposed_weight);
+  const Rounded transposed_weight = room_for_transposed(weight.exact, Fp8Blocks::k128x128);
+  round_into(weight.exact, Fp8Blocks::k128x128, {}, transposed_weight);
   return times_weight(plain, d_out.size(0), transposed_weight, {});
 }
 

@@ -4,8 +4,8 @@
 
 namespace inphase::ops::cuda {
 
-/// The block that shares one FP8 scale: 1x128 (kRuns) or 128x128 (kSquares).
-enum class Fp8Blocks { kRuns, kSquares };
+/// The block that shares one FP8 scale: 1x128 (k1x128) or 128x128 (k128x128).
+enum class Fp8Blocks { k1x128, k128x128 };
 
 /// Quantises x with 1x128 scales, as the left operand of a GEMM.
 Rounded round_runs_to_fp8(const Tensor& x);

@@ -125,7 +125,7 @@ Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics) {
 
 void multiply_fp8(const Tensor& out, const Rounded& left, const Rounded& right, Fp8Blocks blocks,
                   const Tensor& addend) {
-  const auto scaling = blocks == Fp8Blocks::kSquares ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+  const auto scaling = blocks == Fp8Blocks::k128x128 ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
                                                      : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
   multiply(out, {left.values, CUBLAS_OP_N, pointer(left.scales)},
            {right.values, CUBLAS_OP_T, pointer(right.scales), scaling}, addend);

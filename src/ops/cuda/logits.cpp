@@ -45,12 +45,12 @@ TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distributi
   return scores;
 }
 
-LogitGradScales replace_logits_by_grads(const Tensor& logits, const Tensor& targets,
-                                        Distribution distribution) {
+LogitGradScales score_and_write_logit_grads(const Tensor& logits, const Tensor& targets,
+                                            Distribution distribution) {
   LogitGradScales logit_grads = {start_scores(logits, distribution), per_row(logits)};
-  kernels::replace_logits_by_grads(describe(logits, distribution, logit_grads.scores.cutoffs),
-                                   describe(targets, logit_grads.scores),
-                                   pointer(logit_grads.factors), stream());
+  kernels::score_and_write_logit_grads(describe(logits, distribution, logit_grads.scores.cutoffs),
+                                       describe(targets, logit_grads.scores),
+                                       pointer(logit_grads.factors), stream());
   return logit_grads;
 }
 
