@@ -21,6 +21,7 @@ struct alignas(16) Shared {
   float log_decay[kEntries];
 
   float queries[kMostDraftRows][kWidth];
+  Bf16 z[kMostDraftRows][kWidth];
   float state_q[kMostDraftRows][kWidth];  // S q
   float state_k[kMostDraftRows][kWidth];
   float mixed[kMostDraftRows][kWidth];
@@ -47,22 +48,47 @@ __device__ Floats<4> scaled(Floats<4> x, float factor) {
   return x;
 }
 
-/// The draft's own earlier tokens are in the projection, and those before them in the window.
-__device__ Floats<4> convolve(const StepToken& token, int start) {
-  const int column = start + lane_column();
+/// While the tokens are read, each warp has one of these parts, of every other token.
+enum Part { kQuery, kKey, kValue, kGates, kParts };
+
+__device__ Part own_part() {
+  return static_cast<Part>(warp_id() % kParts);
+}
+
+/// The lane's first column in the projection, unless its part is the gates.
+__device__ int conv_column(const StepToken& first) {
+  const Part part = own_part();
+  return lane_column() + (part == kQuery ? first.query_start()
+                          : part == kKey ? first.key_start()
+                                         : first.value_start());
+}
+
+/// Brings the conv's window and taps, and the norm's weight, as far as L2.
+__device__ void prefetch_small_inputs(const StepToken& first, int column) {
+  if (own_part() == kGates) {
+    prefetch(first.op.norm + lane_column());
+    return;
+  }
+  prefetch(first.op.conv + int64_t{column} * kConvWidth);
+  for (int back = 1; back < kConvWidth; ++back) {
+    prefetch(first.window(back) + column);
+  }
+}
+
+/// The draft's own tokens are in the projection, and those before them in the window.
+__device__ Floats<4> convolve(const StepToken& first, int column, int ahead) {
   Floats<4> inputs[kConvWidth];
 #pragma unroll
   for (int tap = 0; tap < kConvWidth; ++tap) {
-    const int back = kConvWidth - 1 - tap;
-    const Bf16* row =
-        back <= warp_id() ? token.op.projected.row(token.row - back) : token.window(back);
+    const int index = ahead + tap - (kConvWidth - 1);
+    const Bf16* row = index >= 0 ? first.op.projected.row(first.row + index) : first.window(-index);
     inputs[tap] = load<4>(row + column);
   }
   Floats<4> result;
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     const Floats<kConvWidth> taps =
-        load<kConvWidth>(token.op.conv + int64_t{column + c} * kConvWidth);
+        load<kConvWidth>(first.op.conv + int64_t{column + c} * kConvWidth);
     float sum = 0;
 #pragma unroll
     for (int tap = 0; tap < kConvWidth; ++tap) {
@@ -73,20 +99,46 @@ __device__ Floats<4> convolve(const StepToken& token, int start) {
   return result;
 }
 
-__device__ void read_token(const StepToken& token, int entry, Shared& shared) {
-  const Floats<4> q = convolve(token, token.query_start());
-  const Floats<4> k = convolve(token, token.key_start());
-  const Floats<4> v = convolve(token, token.value_start());
-  const float g = token.g();
-  const float beta = token.beta();
-  const float query_scale = rsqrtf(kWidth * (warp_reduce(dot(q, q)) + 1e-6F));
-  const float key_scale = rsqrtf(warp_reduce(dot(k, k)) + 1e-6F);
-  store(shared.queries[warp_id()] + lane_column(), scaled(q, query_scale));
-  store(shared.keys[entry] + lane_column(), scaled(k, key_scale));
-  store(shared.values[entry] + lane_column(), v);
-  if (lane_id() == 0) {
-    shared.g[warp_id()] = g;
-    shared.beta[warp_id()] = beta;
+__device__ void read_part(const StepToken& first, int column, int ahead, int entry,
+                          Shared& shared) {
+  const Part part = own_part();
+  if (part == kGates) {
+    const int64_t offset = ahead * first.op.projected.stride;
+    const Floats<4> z = load<4>(first.z() + offset + lane_column());
+    const float gate = (lane_id() == 0 ? first.a() : first.b())[offset];
+    store(shared.z[ahead] + lane_column(), z);
+    if (lane_id() == 0) {
+      shared.g[ahead] = log_decay_step(gate, first.a_log, first.dt_bias);
+    } else if (lane_id() == 1) {
+      shared.beta[ahead] = sigmoid(gate);
+    }
+    return;
+  }
+  const Floats<4> x = convolve(first, column, ahead);
+  const float squares = warp_reduce(dot(x, x)) + 1e-6F;
+  float* destination = part == kQuery ? shared.queries[ahead]
+                       : part == kKey ? shared.keys[entry]
+                                      : shared.values[entry];
+  const float scale = part == kValue ? 1.0F : rsqrtf(part == kQuery ? kWidth * squares : squares);
+  store(destination + lane_column(), scaled(x, scale));
+}
+
+/// Lane l gets the warp's sum of values[l], for one shuffle a value instead of five.
+template <int kCount>
+__device__ float reduce_scatter(const Floats<kCount>& values) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const bool is_upper = (lane_id() & kHalf) != 0;
+    Floats<kHalf> kept;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const float low = values[i];
+      const float high = values[kHalf + i];
+      kept[i] = (is_upper ? high : low) + __shfl_xor_sync(kAllLanes, is_upper ? low : high, kHalf);
+    }
+    return reduce_scatter(kept);
   }
 }
 
@@ -95,16 +147,16 @@ __device__ void relate_token(int pending, Shared& shared) {
   const int entry = pending + warp_id();
   const Floats<4> q = load<4>(shared.queries[warp_id()] + lane_column());
   const Floats<4> k = load<4>(shared.keys[entry] + lane_column());
-#pragma unroll 4
-  for (int j = 0; j <= entry; ++j) {
-    const Floats<4> key = load<4>(shared.keys[j] + lane_column());
-    const float with_q = warp_reduce(dot(key, q));
-    const float with_k = warp_reduce(dot(key, k));
-    if (lane_id() == 0) {
-      shared.keys_q[warp_id()][j] = with_q;
-      shared.keys_k[warp_id()][j] = with_k;
-    }
+  static_assert(2 * kEntries == kWarp);
+  Floats<kWarp> products;
+#pragma unroll
+  for (int j = 0; j < kEntries; ++j) {
+    const Floats<4> key = j <= entry ? load<4>(shared.keys[j] + lane_column()) : Floats<4>{};
+    products[j] = dot(key, q);
+    products[kEntries + j] = dot(key, k);
   }
+  (lane_id() < kEntries ? shared.keys_q : shared.keys_k)[warp_id()][lane_id() % kEntries] =
+      reduce_scatter(products);
   if (lane_id() == 0) {
     float log_decay = pending > 0 ? shared.log_decay[pending - 1] : 0.0F;
     for (int index = 0; index <= warp_id(); ++index) {
@@ -133,11 +185,11 @@ __device__ void resolve_column(int column, int pending, int tokens, Shared& shar
   }
 }
 
-__device__ Floats<4> gated_output(const StepToken& token, const Shared& shared) {
+__device__ Floats<4> gated_output(const DeltaStep& op, const Shared& shared) {
   Floats<4> x = load<4>(shared.mixed[warp_id()] + lane_column());
-  const Floats<4> z = load<4>(token.z() + lane_column());
-  const Floats<4> weight = load<4>(token.op.norm + lane_column());
-  const float scale = rsqrtf(warp_reduce(dot(x, x)) / kWidth + token.op.eps);
+  const Floats<4> z = load<4>(shared.z[warp_id()] + lane_column());
+  const Floats<4> weight = load<4>(op.norm + lane_column());
+  const float scale = rsqrtf(warp_reduce(dot(x, x)) / kWidth + op.eps);
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     x[c] = x[c] * scale * weight[c] * silu(z[c]);
@@ -152,12 +204,12 @@ __device__ DraftUpdate& update_of(const DeltaDraft& op, const StepToken& first, 
 __global__ void __launch_bounds__(kStepThreads, 2)
     delta_draft_kernel(const __grid_constant__ DeltaDraft op, Output output) {
   __shared__ Shared shared;
+  start_next_kernel();
   const StepToken first(op.step, op.width);
-  const StepToken token(op.step, op.width, min(warp_id(), op.width - 1));
   const bool is_real = lane_id() < op.width && op.step.positions[first.row + lane_id()] >= 0;
   const int tokens = __popc(__ballot_sync(kAllLanes, is_real));
   const bool has_token = warp_id() < tokens;
-  Bf16* result = output.row(token.row) + token.head * kWidth + lane_column();
+  Bf16* result = output.row(first.row + warp_id()) + first.head * kWidth + lane_column();
   const auto pad = [&] {
     if (!has_token && warp_id() < op.width) {
       store(result, Floats<4>{});
@@ -171,6 +223,8 @@ __global__ void __launch_bounds__(kStepThreads, 2)
 
   // Earlier steps wrote these, so they can be on their way while the projection is still running.
   const HeldState state(first.state());
+  const int column = conv_column(first);
+  prefetch_small_inputs(first, column);
   const int pending = first.position % kPendingSteps;
   if (const PendingWrites& stored = op.pending[first.cache_index]; warp_id() < pending) {
     copy_vector(shared.keys[warp_id()], stored.keys[warp_id()]);
@@ -181,9 +235,8 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   }
   wait_for_earlier_kernels();
 
-  const int entry = pending + warp_id();
-  if (has_token) {
-    read_token(token, entry, shared);
+  for (int ahead = warp_id() / kParts; ahead < tokens; ahead += kMostDraftRows / kParts) {
+    read_part(first, column, ahead, pending + ahead, shared);
   }
   __syncthreads();
 
@@ -203,7 +256,8 @@ __global__ void __launch_bounds__(kStepThreads, 2)
 
   pad();
   if (has_token) {
-    store(result, gated_output(token, shared));
+    const int entry = pending + warp_id();
+    store(result, gated_output(op.step, shared));
     DraftUpdate& update = update_of(op, first, warp_id());
     copy_vector(update.key, shared.keys[entry]);
     copy_vector(update.value, shared.values[entry]);

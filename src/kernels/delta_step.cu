@@ -14,11 +14,14 @@ struct alignas(16) Shared {
   float q[kWidth];  // after the conv, not yet normalised
   float k[kWidth];
   float v[kWidth];
-  float state_q[kWidth];  // S q
+  float output_gate[kWidth];  // times the norm's weight
+  float state_q[kWidth];      // S q
   float state_k[kWidth];
   PendingWrites pending;
   float pending_q[kPendingSteps];  // k_j . q
   float pending_k[kPendingSteps];
+  float g;
+  float beta;
 };
 
 __global__ void __launch_bounds__(kStepThreads, 2)
@@ -48,23 +51,36 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   const Floats<4> pending_value = fetch(stored.values[warp_id()]);
   const float pending_decay = is_pending ? stored.log_decay[warp_id()] : 0.0F;
   const float gain = op.norm[column];
-  // The first half of the block convolves v and k, and the second q.
+  // The first half of the block convolves v and k. The second convolves q, and fetches the gates.
   const ConvColumn own_conv =
       token.prepare_conv((first_half ? token.value_start() : token.query_start()) + column);
   const ConvColumn key_conv = token.prepare_conv(token.key_start() + column);
-  wait_for_earlier_kernels();
-
-  const Bf16 own_input = token.input(own_conv);
-  const Bf16 key_input = token.input(key_conv);
-  const float z = token.z()[column];
-  const float beta = token.beta();
-  const float g = token.g();
-  (first_half ? shared.v : shared.q)[column] = token.convolve(own_conv, own_input);
-  if (first_half) {
-    shared.k[column] = token.convolve(key_conv, key_input);
-  }
+  const Bf16* second_input =
+      first_half ? op.projected.row(token.row) + key_conv.column : token.z() + column;
+  const Bf16* third_input = lane_id() == 0 ? token.a() : token.b();
   store(shared.pending.keys[warp_id()] + lane_column, pending_key);
   store(shared.pending.values[warp_id()] + lane_column, pending_value);
+  if (lane_id() == 0) {
+    shared.pending.log_decay[warp_id()] = pending_decay;
+  }
+  wait_for_earlier_kernels();
+
+  // Every thread makes the same three loads, before any branch, so they are in flight together.
+  const Bf16 own_input = token.input(own_conv);
+  const Bf16 second = *second_input;
+  const float third = *third_input;
+  const float a = __shfl_sync(kAllLanes, third, 0);
+  const float b = __shfl_sync(kAllLanes, third, 1);
+  (first_half ? shared.v : shared.q)[column] = token.convolve(own_conv, own_input);
+  if (first_half) {
+    shared.k[column] = token.convolve(key_conv, second);
+  } else {
+    shared.output_gate[column] = gain * silu(second);
+    if (column == 0) {
+      shared.g = log_decay_step(a, token.a_log, token.dt_bias);
+      shared.beta = sigmoid(b);
+    }
+  }
   __syncthreads();
 
   const Floats<4> q = load<4>(shared.q + lane_column);
@@ -77,21 +93,22 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   if (lane_id() == 0) {
     shared.pending_q[warp_id()] = pending_q;
     shared.pending_k[warp_id()] = pending_k;
-    shared.pending.log_decay[warp_id()] = pending_decay;
   }
   state.multiply(shared.q, shared.k, shared.state_q, shared.state_k);
   __syncthreads();
 
-  const float log_decay = (entry > 0 ? shared.pending.log_decay[entry - 1] : 0.0F) + g;
+  const float log_decay = (entry > 0 ? shared.pending.log_decay[entry - 1] : 0.0F) + shared.g;
   float recalled = exp_fast(log_decay) * shared.state_k[column];
   float read = exp_fast(log_decay) * shared.state_q[column];
-  for (int j = 0; j < entry; ++j) {
+  // Entries that are not pending hold zeros. A loop of fixed length has all its loads in flight.
+#pragma unroll
+  for (int j = 0; j < kPendingSteps - 1; ++j) {
     const float value =
         exp_fast(log_decay - shared.pending.log_decay[j]) * shared.pending.values[j][column];
     recalled += value * shared.pending_k[j];
     read += value * shared.pending_q[j];
   }
-  const float written = beta * (shared.v[column] - key_scale * recalled);
+  const float written = shared.beta * (shared.v[column] - key_scale * recalled);
   const float mixed = query_scale * (read + written * key_scale * query_dot_key);
 
   const bool due = entry == kPendingSteps - 1;
@@ -108,7 +125,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   // The reduction's barriers also make the pending updates visible to the whole block.
   const float scale = rsqrtf(block_reduce(first_half ? mixed * mixed : 0.0F) / kWidth + op.eps);
   if (first_half) {
-    result = mixed * scale * gain * silu(z);
+    result = mixed * scale * shared.output_gate[column];
   }
   if (due) {
     state.apply(shared.pending, token.state());

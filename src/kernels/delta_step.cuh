@@ -34,7 +34,7 @@ struct StepToken {
 
   /// The row of the window for the token `back` places earlier.
   __device__ Bf16* window(int back) const {
-    const int index = (position + kConvWidth - back) % kConvWidth;
+    const int index = static_cast<unsigned>(position + kConvWidth - back) % kConvWidth;
     return op.windows + (int64_t{slot} * kConvWidth + index) * conv_columns();
   }
 
@@ -70,11 +70,17 @@ struct StepToken {
   __device__ const Bf16* z() const {
     return op.projected.row(row) + conv_columns() + head * kHeadWidth;
   }
+  __device__ const Bf16* b() const {
+    return b_and_a() + head;
+  }
+  __device__ const Bf16* a() const {
+    return b_and_a() + op.value_heads + head;
+  }
   __device__ float beta() const {
-    return sigmoid(b_and_a()[head]);
+    return sigmoid(*b());
   }
   __device__ float g() const {
-    return log_decay_step(b_and_a()[op.value_heads + head], a_log, dt_bias);
+    return log_decay_step(*a(), a_log, dt_bias);
   }
 
   const DeltaStep& op;

@@ -334,7 +334,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 /// A block takes one query head, a thread one column, and each lane weighs one split.
-__global__ void merge_kernel(PagedAttention op, Output output) {
+template <int kWidth, int kMostSplits>
+__global__ void __launch_bounds__(kWidth)
+    merge_kernel(const __grid_constant__ PagedAttention op, Output output) {
   const AttentionHeads& heads = op.rope.heads;
   const int row = blockIdx.x / heads.query_heads;
   const int head = blockIdx.x % heads.query_heads;
@@ -343,48 +345,55 @@ __global__ void merge_kernel(PagedAttention op, Output output) {
   const int used =
       min(op.splits, static_cast<int>(blocks_for(op.rope.positions[row] + 1, kPageTokens)));
   const int64_t first_part = int64_t{blockIdx.x} * op.splits;
+  const float* outputs = op.partial_outputs + first_part * kWidth + column;
+  const auto* scales = reinterpret_cast<const float2*>(op.partial_scales) + first_part + lane_id();
+  const Bf16* gates = heads.projected.row(row) + heads.first_column(head) + kWidth;
   wait_for_earlier_kernels();
 
   // All loads come first, so that they are in flight together.
-  Floats<kMaxSplits> parts;
+  const auto [peak, own_total] = lane_id() < used ? *scales : float2{-INFINITY, 0.0F};
+  const Bf16 gate = heads.gated ? gates[column] : Bf16{INFINITY};
+  Floats<kMostSplits> parts;
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
-    parts[split] =
-        split < used ? op.partial_outputs[(first_part + split) * heads.width + column] : 0.0F;
+  for (int split = 0; split < kMostSplits; ++split) {
+    parts[split] = split < used ? outputs[split * kWidth] : 0.0F;
   }
-  const Bf16* gates = heads.projected.row(row) + heads.first_column(head) + heads.width;
-  const float gate = heads.gated ? sigmoid(gates[column]) : 1.0F;
-  const float* scales = op.partial_scales + 2 * (first_part + lane_id());
-  const float peak = lane_id() < used ? scales[0] : -INFINITY;
-  const float own_total = lane_id() < used ? scales[1] : 0.0F;
   const float highest = warp_reduce<Max>(peak);
   const float weight = lane_id() < used ? exp2_fast(peak - highest) : 0.0F;
   const float total = warp_reduce(weight * own_total);
   float sum = 0;
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
+  for (int split = 0; split < kMostSplits; ++split) {
     sum += __shfl_sync(kAllLanes, weight, split) * parts[split];
   }
-  output.row(row)[head * heads.width + column] = used > 0 ? sum / total * gate : 0.0F;
+  output.row(row)[head * kWidth + column] =
+      used > 0 ? __fdividef(sum, total) * sigmoid(gate) : 0.0F;
+}
+
+template <int kWidth>
+void run(const PagedAttention& op, Output output, cudaStream_t stream) {
+  const AttentionHeads& heads = op.rope.heads;
+  const dim3 blocks(heads.rows * heads.key_heads * blocks_per_key_head(heads), op.splits);
+  launch(attend_kernel<kWidth>, {blocks, kThreads}, stream, op);
+  constexpr int kFewSplits = 8;
+  launch(
+      op.splits <= kFewSplits ? merge_kernel<kWidth, kFewSplits> : merge_kernel<kWidth, kMaxSplits>,
+      {dim3(heads.rows * heads.query_heads), kWidth}, stream, op, output);
 }
 
 }  // namespace
 
 int paged_attention_splits(const AttentionHeads& heads, int pages) {
   const int64_t unsplit = heads.rows * heads.key_heads * blocks_per_key_head(heads);
-  const int64_t wanted = blocks_for(6 * multiprocessor_count(), unsplit);
+  // Two blocks fit on an SM, so this is at most two waves. A third, partial one would idle most
+  // SMs.
+  const int64_t wanted = std::max<int64_t>(4 * multiprocessor_count() / unsplit, 1);
   return static_cast<int>(std::min<int64_t>({wanted, pages, kMaxSplits}));
 }
 
 void paged_attention(const PagedAttention& op, Output output, cudaStream_t stream) {
-  const AttentionHeads& heads = op.rope.heads;
-  const auto attend = heads.width == 64    ? attend_kernel<64>
-                      : heads.width == 128 ? attend_kernel<128>
-                                           : attend_kernel<256>;
-  const dim3 blocks(heads.rows * heads.key_heads * blocks_per_key_head(heads), op.splits);
-  launch(attend, {blocks, kThreads}, stream, op);
-  launch(merge_kernel, {dim3(heads.rows * heads.query_heads), dim3(heads.width)}, stream, op,
-         output);
+  const int width = op.rope.heads.width;
+  (width == 64 ? run<64> : width == 128 ? run<128> : run<256>)(op, output, stream);
 }
 
 }  // namespace inphase::kernels

@@ -52,7 +52,7 @@ __device__ inline Floats<8> load_gain(const Rope& op, const float* norm, int col
 }
 
 __device__ inline float head_mean(const Rope& op, float x) {
-  return warp_reduce(x, op.heads.width / 8) / op.heads.width;
+  return warp_reduce(x, op.heads.width / 8) * __fdividef(1.0F, op.heads.width);  // a power of two
 }
 
 /// Leaves x as it is in a layer without norms.

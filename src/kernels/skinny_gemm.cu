@@ -3,7 +3,11 @@
 // kernels' blocks start beside it. Those fill their shared memory with weights while they wait for
 // x.
 //
-// A block has one warpgroup that multiplies, and two warps that fetch the weight and x for it.
+// A block has one warpgroup that multiplies, and two warps that fetch the weight and x for it. With
+// one warp to a scheduler, nothing hides an instruction's latency. So the code between the arrival
+// of x and the last store is kept short, and free of branches.
+
+#include <utility>
 
 #include "kernels/skinny_stream.cuh"
 
@@ -76,8 +80,7 @@ class Consumer {
       }
       Bf16 residual[N / 2] = {};
       if (op_.residual.data != nullptr) {
-        for_each_result(
-            [&](int i, int row, int column) { residual[i] = op_.residual.row(row)[column]; });
+        for_each_result(op_.residual, [&](int i, const Bf16& place) { residual[i] = place; });
       }
       Sums sums = {};
       if constexpr (kFp8) {
@@ -91,16 +94,14 @@ class Consumer {
       if (op_.norm_of_x.squares != nullptr) {
         finish_norm(sums);
       }
-      store(sums, residual);
-      if (op_.norm_of_out.weight != nullptr) {
-        begin_norm(sums, residual, tile);
-      }
+      store(sums, residual, tile);
     }
   }
 
  private:
   using Sums = Floats<N / 2>;
   static constexpr bool kFp8 = kArithmetic == Arithmetic::kFp8;
+  static constexpr int kLaneFactors = (N + kWarp - 1) / kWarp;
 
   __device__ int packet(int group) const {
     return group * kConsumerWarps + warp_id();
@@ -128,23 +129,34 @@ class Consumer {
     }
   }
 
-  /// Calls visit(i, row, column) for the sums that this thread stores.
-  template <typename Visit>
-  __device__ void for_each_result(Visit visit) const {
+  __device__ bool stores(int i) const {
+    return (rows_[i / 4 * 2 + i % 2] | columns_[Tile::half(i)]) >= 0;
+  }
+
+  /// Calls visit(i, place) for the sums that this thread stores. A visit that only loads or stores
+  /// compiles to no branch.
+  template <typename T, typename Visit>
+  __device__ void for_each_result(Rows<T> matrix, Visit visit) const {
+    const int stride = static_cast<int>(matrix.stride);
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
-      const int row = rows_[i / 4 * 2 + i % 2];
-      if (row >= 0 && columns_[Tile::half(i)] >= 0) {
-        visit(i, row, columns_[Tile::half(i)]);
+      T* place = matrix.data + (rows_[i / 4 * 2 + i % 2] * stride + columns_[Tile::half(i)]);
+      if (stores(i)) {
+        visit(i, *place);
       }
     }
   }
 
-  __device__ uint32_t weight_panel(int panel) const {
-    return share_.ring + cursor_.slot * plan_.slot_bytes + panel * plan_.tile_rows * kPanelBytes;
+  /// The descriptors of the weight's two panels in the present slot, and of x's.
+  __device__ std::pair<uint2, uint2> panels() const {
+    const uint32_t weight_panel = plan_.tile_rows * (kPanelBytes / kDescriptorUnit);
+    const uint32_t weight = warp_uniform(describe_panel(slot_address()));
+    const uint32_t x = weight + kStagePanels * weight_panel;
+    return {{weight, weight + weight_panel}, {x, x + N * kPanelBytes / kDescriptorUnit}};
   }
-  __device__ uint32_t x_panel(int panel) const {
-    return weight_panel(kStagePanels) + panel * N * kPanelBytes;
+
+  __device__ uint32_t slot_address() const {
+    return share_.ring + cursor_.slot * plan_.slot_bytes;
   }
 
   __device__ void await_stage() const {
@@ -158,14 +170,14 @@ class Consumer {
     int earlier_slot = -1;
 #pragma unroll 1
     for (int stage = share_.first_stage; stage < share_.end_stage; ++stage) {
+      const auto [weights, xs] = panels();
       await_stage();
       begin_products();
       if constexpr (kArithmetic == Arithmetic::kBf16InOrder) {
-        start_panel<N>(sums, weight_panel(0), x_panel(0));
-        start_panel<N>(sums, weight_panel(1), x_panel(1));
+        start_panel<N>(sums, weights.x, xs.x);
+        start_panel<N>(sums, weights.y, xs.y);
       } else {
-        start_panels<N, false>(sums, others, {weight_panel(0), weight_panel(1)},
-                               {x_panel(0), x_panel(1)}, true);
+        start_panels<N, false>(sums, others, weights, xs, true);
       }
       commit_products();
       await_products<1>();
@@ -194,15 +206,15 @@ class Consumer {
         next_scales_[0] = weight_scales_[0][stage + 1];
         next_scales_[1] = weight_scales_[1][stage + 1];
       }
+      const auto [weights, xs] = panels();
       await_stage();
       Sums unscaled[kStagePanels];
       begin_products();
-      start_panels<N, true>(unscaled[0], unscaled[1], {weight_panel(0), weight_panel(1)},
-                            {x_panel(0), x_panel(1)}, false);
+      start_panels<N, true>(unscaled[0], unscaled[1], weights, xs, false);
       commit_products();
       await_products<0>();
-      const auto* x_scales =
-          static_cast<const float*>(__cvta_shared_to_generic(x_panel(kStagePanels)));
+      const auto* x_scales = static_cast<const float*>(__cvta_shared_to_generic(
+          slot_address() + kStagePanels * (plan_.tile_rows + N) * kPanelBytes));
 #pragma unroll
       for (int panel = 0; panel < kStagePanels; ++panel) {
         pin(unscaled[panel]);
@@ -243,9 +255,10 @@ class Consumer {
       if (owner(group) == share_.rank) {
         const auto* parts = static_cast<const float*>(__cvta_shared_to_generic(place(group)));
         Floats<4> sum = {};
-#pragma unroll 2
-        for (int rank = 0; rank < ranks; ++rank) {
-          const Floats<4> part = load<4>(parts + rank * (kPacketBytes / 4));
+#pragma unroll
+        for (int rank = 0; rank < 1 << kMostSplitBits; ++rank) {
+          const Floats<4> part =
+              rank < ranks ? load<4>(parts + rank * (kPacketBytes / 4)) : Floats<4>{};
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             sum[i] += part[i];
@@ -256,32 +269,71 @@ class Consumer {
     }
   }
 
-  __device__ void store(const Sums& sums, const Bf16 (&residual)[N / 2]) const {
+  /// Sums i and i + 2 are in the same row of the result, and are rounded as a pair.
+  __device__ static void round_pairs(Sums& values) {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      if (Tile::half(i) == 0) {
+        const uint32_t pair = pack_pair(values[i], values[i + 2]);
+        values[i] = low_of(pair);
+        values[i + 2] = high_of(pair);
+      }
+    }
+  }
+
+  /// Leaves `values` as they were stored.
+  template <bool kBothHalves = true>
+  __device__ void store_rounded(Output matrix, Sums& values) const {
+    round_pairs(values);
+    for_each_result(matrix, [&](int i, Bf16& place) {
+      if (kBothHalves || Tile::half(i) == 0) {
+        place = __ushort_as_bfloat16(__float_as_uint(values[i]) >> 16);
+      }
+    });
+  }
+
+  __device__ void store(Sums& sums, const Bf16 (&residual)[N / 2], int tile) const {
     if (op_.swiglu) {
-      for_each_result([&](int i, int row, int column) {
-        if (Tile::half(i) == 0) {
-          const uint32_t rounded = pack_pair(sums[i], sums[i | 2]);  // as training rounds them
-          op_.out.row(row)[column] = silu(low_of(rounded)) * high_of(rounded);
-        }
-      });
+      round_pairs(sums);  // as training does
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        sums[i] = Tile::half(i) == 0 ? silu(sums[i]) * sums[i | 2] : 0.0F;
+      }
+      store_rounded<false>(op_.out, sums);
     } else if (op_.wide_out.data != nullptr) {
-      for_each_result([&](int i, int row, int column) { op_.wide_out.row(row)[column] = sums[i]; });
+      for_each_result(op_.wide_out, [&](int i, float& place) { place = sums[i]; });
     } else {
-      for_each_result([&](int i, int row, int column) {
-        op_.out.row(row)[column] = sums[i] + float{residual[i]};
-      });
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        sums[i] += float{residual[i]};
+      }
+      store_rounded(op_.out, sums);
+      if (op_.norm_of_out.weight != nullptr) {
+        begin_norm(sums, tile);
+      }
     }
   }
 
   /// Each warp adds up some of the parts, while x is on its way.
-  __device__ void add_up_squares() const {
+  __device__ void add_up_squares() {
     const NormFinish& norm = op_.norm_of_x;
     const auto* squares = reinterpret_cast<const float4*>(norm.squares);
     Floats<4> sum = {};  // of the same four rows each time
-#pragma unroll 4
-    for (int index = threadIdx.x; index < norm.parts * (N / 4); index += kWarpgroup) {
-      const float4 part = __ldcg(squares + index);
-      sum = {sum[0] + part.x, sum[1] + part.y, sum[2] + part.z, sum[3] + part.w};
+    constexpr int kInFlight = N / 8;
+    const int count = norm.parts * (N / 4);
+#pragma unroll 1
+    for (int first = threadIdx.x; first < count; first += kInFlight * kWarpgroup) {
+      float4 parts[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * kWarpgroup < count) {
+          parts[i] = __ldcg(squares + first + i * kWarpgroup);
+        }
+      }
+#pragma unroll
+      for (const float4& part : parts) {
+        sum = {sum[0] + part.x, sum[1] + part.y, sum[2] + part.z, sum[3] + part.w};
+      }
     }
 #pragma unroll
     for (int distance = N / 4; distance < kWarp; distance *= 2) {
@@ -294,42 +346,49 @@ class Consumer {
       kernels::store(squares_[warp_id()] + 4 * lane_id(), sum);
     }
     asm volatile("bar.sync 1, %0;" ::"n"(kWarpgroup) : "memory");
+#pragma unroll
+    for (int i = 0; i < kLaneFactors; ++i) {
+      float total = 0;
+#pragma unroll
+      for (const auto& of_warp : squares_) {
+        total += of_warp[(i * kWarp + lane_id()) % N];
+      }
+      factors_[i] = rsqrtf(total * norm.inverse_width + norm.eps);
+    }
   }
 
   __device__ void finish_norm(Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
       const int first = i / 2 * 4 + i % 2;  // of the row's two sums
-      float squares = 0;
-#pragma unroll
-      for (const auto& of_warp : squares_) {
-        squares += of_warp[Tile::column(first)];
-      }
-      const float factor = rsqrtf(squares * op_.norm_of_x.inverse_width + op_.norm_of_x.eps);
+      const float factor =
+          __shfl_sync(kAllLanes, factors_[i / 2 * 8 / kWarp], Tile::column(first) % kWarp);
       sums[first] *= factor;
       sums[first + 2] *= factor;
     }
   }
 
-  __device__ void begin_norm(const Sums& sums, const Bf16 (&residual)[N / 2], int tile) const {
+  __device__ void begin_norm(Sums& stored, int tile) const {
     const NormStart& norm = op_.norm_of_out;
     Floats<N / 4> squares = {};
-    for_each_result([&](int i, int row, int column) {
-      const float stored = Bf16{sums[i] + float{residual[i]}};
-      norm.weighted.row(row)[column] = stored * (gains_[Tile::half(i)] + norm.weight_offset);
-      squares[i / 4 * 2 + i % 2] += stored * stored;
-    });
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      squares[i / 4 * 2 + i % 2] += stores(i) ? stored[i] * stored[i] : 0.0F;
+      stored[i] *= gains_[Tile::half(i)] + norm.weight_offset;
+    }
+    store_rounded(norm.weighted, stored);
+#pragma unroll
+    for (int distance = 4; distance < kWarp; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < N / 4; ++i) {
+        squares[i] += __shfl_xor_sync(kAllLanes, squares[i], distance);
+      }
+    }
     float* part = norm.squares.row(tile * kConsumerWarps + warp_id());
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
-      if (owner(i / 2) == share_.rank) {
-#pragma unroll
-        for (int distance = 4; distance < kWarp; distance *= 2) {
-          squares[i] += __shfl_xor_sync(kAllLanes, squares[i], distance);
-        }
-        if (lane_id() < 4) {
-          part[Tile::column(i / 2 * 4 + i % 2)] = squares[i];
-        }
+      if (owner(i / 2) == share_.rank && lane_id() < 4) {
+        part[Tile::column(i / 2 * 4 + i % 2)] = squares[i];
       }
     }
   }
@@ -345,7 +404,8 @@ class Consumer {
   // Where this thread's sums go in the result, or -1:
   int rows_[N / 4];
   int columns_[2];
-  float gains_[2];  // the next norm's weights for those columns
+  float gains_[2];               // the next norm's weights for those columns
+  float factors_[kLaneFactors];  // 1 / RMS of the rows of x, a row to a lane
 
   const float2* weight_scales_[2];  // of its two rows of the weight, by stage
   float2 next_scales_[2];
@@ -363,6 +423,9 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
   __shared__ Barrier has_mail;
   __shared__ alignas(16) float squares[kConsumerWarps][N];
   const SkinnyShare share(plan, shared_address(&shared_storage<Panel>()), barriers);
+  if (threadIdx.x == kWarpgroup) {
+    prefetch_map(maps.weight[0]);
+  }
   if (threadIdx.x < kMaxSlots) {
     barriers.has_weight[threadIdx.x].init(1);
     barriers.has_x[threadIdx.x].init(1);
@@ -393,15 +456,18 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
       return;
     }
   }
+  __syncthreads();
+  // Only the barriers must be visible to the cluster, and their fence has seen to that. An arrival
+  // with release order would take microseconds while memory is busy.
   if (plan.split_bits > 0) {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  } else {
-    __syncthreads();
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
-  // The shuffle tells the compiler that a whole warp takes the same branch.
-  const int warp = __shfl_sync(kAllLanes, warp_id(), 0);
+  const int warp = warp_uniform(warp_id());
   if (warp < kConsumerWarps) {
+    if (plan.split_bits > 0) {
+      asm volatile("barrier.cluster.wait;" ::: "memory");
+    }
     Consumer<N, kArithmetic>(op, plan, share, has_mail, squares, copy).run();
   } else if (warp == kConsumerWarps) {
     if (is_elected()) {
@@ -452,6 +518,28 @@ SkinnyPlan divide(const SkinnyGemm& op) {
   return plan;
 }
 
+struct Allowance {
+  int shared_kib;
+  int early_window;
+};
+
+/// What a block may take, as measured on an H100. Blocks go to whichever SM has room, so two of one
+/// GEMM share an SM if they fit, and leave another without. A block of more than half of the
+/// 227 KiB prevents that, and the short, split GEMM that follows fits in the rest. With 32 rows or
+/// more, a short GEMM gains more from letting the next large one start early.
+Allowance allowance(const SkinnyGemm& op, const SkinnyPlan& plan, int block_stages) {
+  if (op.experts.choices != nullptr) {
+    return {112, op.swiglu ? kMaxSlots : 2};
+  }
+  if (block_stages > 8) {
+    return {150, 2};
+  }
+  if (plan.split_bits > 0) {
+    return {80, 1};
+  }
+  return {op.rows <= 8 ? 150 : op.rows <= 16 ? 132 : 112, 2};
+}
+
 CUtensorMap map_weight(const SkinnyGemm& op, const SkinnyFactors& factors, int tile_rows) {
   const int64_t stride = factors.weight.stride;
   const int halves = op.swiglu ? 2 : 1;
@@ -479,13 +567,11 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
   const int other_bytes = kAlignment + std::max(inbox_bytes(N, plan.split_bits), overrun);
   const int block_stages =
       plan.block_tiles * static_cast<int>(blocks_for(plan.stages, 1 << plan.split_bits));
-  // Half of an SM's shared memory leaves room for the next GEMM. Where x takes much of each slot, a
-  // long GEMM gains more from a deeper ring. The consumer frees a slot one stage late, so needs
-  // two.
-  const int budget = (N >= 32 && block_stages > 8 ? 150 : 112) * 1024 - kConsumerWarps * N * 4;
-  plan.slots =
-      std::min({std::max((budget - other_bytes) / plan.slot_bytes, 2), block_stages, kMaxSlots});
-  plan.early_window = op.experts.choices != nullptr && op.swiglu ? kMaxSlots : 2;
+  const Allowance allowed = allowance(op, plan, block_stages);
+  // The consumer frees a slot one stage late, so needs two.
+  const int budget = allowed.shared_kib * 1024 - kConsumerWarps * N * 4 - other_bytes;
+  plan.slots = std::min({std::max(budget / plan.slot_bytes, 2), block_stages, kMaxSlots});
+  plan.early_window = allowed.early_window;
 
   SkinnyMaps maps = {{map_weight(op, op.main, plan.tile_rows)}, {map_x(op, op.main, N)}};
   if (op.adapter.row_bytes > 0) {

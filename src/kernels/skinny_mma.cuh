@@ -8,6 +8,8 @@
 namespace inphase::kernels {
 
 inline constexpr int kPanelBytes = 128;
+inline constexpr uint32_t kDescriptorUnit = 16;  // bytes
+inline constexpr uint32_t kEightRows = 8 * kPanelBytes / kDescriptorUnit;
 
 #ifdef INPHASE_HOPPER_CODE
 
@@ -47,15 +49,23 @@ __device__ void start_step(Floats<N / 2>& sums, uint64_t weight, uint64_t x, boo
 #undef INPHASE_WGMMA_AS
 #undef INPHASE_WGMMA
 
-/// The wgmma descriptor of a 32-byte slice along K of the panel at this shared-memory address. Its
-/// fields are in units of 16 bytes.
-__device__ inline uint64_t describe_step(uint32_t panel, int step) {
-  constexpr uint64_t kEightRows = 8 * kPanelBytes / 16;
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | ((panel & 0x3ffffU) / 16 + 2 * step);
+/// The low word of the wgmma descriptor of the panel at this shared-memory address. Adding
+/// n / kDescriptorUnit to it moves on by n bytes.
+__device__ inline uint32_t describe_panel(uint32_t address) {
+  return kEightRows << 16 | (address & 0x3ffffU) / kDescriptorUnit;
 }
 
-/// Starts to add an MMA of bfloat16 panels.
+/// The whole descriptor of a 32-byte slice of a panel along K.
+__device__ inline uint64_t describe_step(uint32_t panel, int step) {
+  constexpr uint32_t kSwizzle128 = 1U << 30;
+  uint64_t descriptor = 0;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(panel + step * 32 / kDescriptorUnit), "r"(kSwizzle128 | kEightRows));
+  return descriptor;
+}
+
+/// Starts to add an MMA of bfloat16 panels, given by `describe_panel`.
 template <int N>
 __device__ void start_panel(Floats<N / 2>& sums, uint32_t weight, uint32_t x) {
 #pragma unroll

@@ -65,7 +65,18 @@ __device__ inline bool is_elected() {
   return elected != 0;
 }
 
-/// One block's share of the work, and its ring.
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+/// A value that all lanes have in common. The shuffle tells the compiler so, and also stops it from
+/// computing the value anew at each use.
+template <typename T>
+__device__ T warp_uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+/// One block's share of the work, and its ring. All lanes of a warp construct it together.
 struct SkinnyShare {
   __device__ SkinnyShare(const SkinnyPlan& plan, uint32_t ring_address, SlotBarriers& ring_barriers)
       : rank(blockIdx.x & ((1 << plan.split_bits) - 1)),
@@ -73,8 +84,9 @@ struct SkinnyShare {
         end_tile(min(first_tile + plan.block_tiles, plan.tiles)),
         first_stage(rank * plan.stages >> plan.split_bits),
         end_stage((rank + 1) * plan.stages >> plan.split_bits),
-        ring(ring_address),
-        barriers(ring_barriers) {}
+        ring(warp_uniform(ring_address)),
+        barriers(*static_cast<SlotBarriers*>(
+            __cvta_shared_to_generic(warp_uniform(shared_address(&ring_barriers))))) {}
 
   /// Calls visit(cursor, tile, stage) for each stage in turn, once its slot is free.
   template <typename Visit>
@@ -159,7 +171,7 @@ __device__ void fetch_x(const SkinnyGemm& op, const SkinnyPlan& plan, const Skin
                         const SkinnyShare& share, int first_row) {
   constexpr int kBytes = kStagePanels * N * kPanelBytes;
   const uint32_t first_x = share.ring + kStagePanels * plan.tile_rows * kPanelBytes;
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.x[0]));
+  prefetch_map(maps.x[0]);
   wait_without_starting_next();
   share.produce(plan, [&](Cursor cursor, int /*tile*/, int stage) {
     const bool is_main = stage < plan.main_stages;

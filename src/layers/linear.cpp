@@ -1,10 +1,29 @@
 #include "layers/linear.h"
 
 #include "core/autograd.h"
+#include "kernels/skinny_gemm.h"
 #include "ops/fused_gemms.h"
+#include "ops/graphs.h"
 #include "ops/swiglu.h"
 
 namespace inphase {
+namespace {
+
+/// Runs two GEMMs that read x. In a decode step neither fills the GPU, so they run side by side,
+/// unless they are skinny, and overlap already.
+void run_both([[maybe_unused]] const Tensor& x, const std::function<void()>& first,
+              const std::function<void()>& second) {
+  if constexpr (kCudaBuilt) {
+    if (x.is_cuda() && x.size(0) > kernels::kSkinnyRows) {
+      ops::cuda::run_side_by_side(first, second);
+      return;
+    }
+  }
+  first();
+  second();
+}
+
+}  // namespace
 
 Linear::Linear(const LayerContext& context, int64_t input_width, const std::vector<Output>& outputs,
                Options options)
@@ -91,11 +110,16 @@ Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
   if (is_skinny(x)) {
     return forward_skinny(x, {.residual = residual});
   }
-  ops::Projection product = ops::project(x, weight_->quantised(), residual, numerics_, learns());
+  ops::Projection product;
   Tensor low;
+  const auto project = [&] {
+    product = ops::project(x, weight_->quantised(), residual, numerics_, learns());
+  };
   if (lora_) {
-    low = lora_->reduce(x);
+    run_both(x, project, [&] { low = lora_->reduce(x); });
     product.out = lora_->expand(low, product.out);
+  } else {
+    project();
   }
   record(x, residual, low, product);
   const Tensor& out = product.out;

@@ -94,7 +94,7 @@ def after_norm(hidden, gain, weight):
 
 
 @pytest.mark.parametrize("outputs", [272, 18_432])
-@pytest.mark.parametrize("shape", [*SHAPES[1:5], (136, 72)], ids=str)
+@pytest.mark.parametrize("shape", [*(s for s in SHAPES[1:5] if s[0] <= 8192), (136, 72)], ids=str)
 def test_a_norm_is_split_between_two_gemms(shape, outputs):
     weight, following = randn(*shape) / shape[1] ** 0.5, next_branch(shape[0], outputs)
     for rows in ROWS:

@@ -75,6 +75,8 @@ def redacted(text: str) -> str:
 
 def storable(failure: str) -> str:
     """An exception's type and place, and its message as far as that is plain, fixed prose."""
+    if not failure:
+        return ""
     parts = _RAISED.fullmatch(failure)
     assert parts is not None
     start, message, place = parts.groups("")

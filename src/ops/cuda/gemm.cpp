@@ -6,6 +6,8 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/Exceptions.h>
 
+#include <bit>
+
 #include "kernels/thin_gemm.h"
 #include "ops/cuda/fp8.h"
 #include "ops/cuda/views.h"
@@ -17,16 +19,25 @@ namespace {
 constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
 
 /// cuBLAS is column-major, so it sees a row-major matrix as its transpose.
-cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix) {
+cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix, int64_t extra_rows = 0) {
   TORCH_CHECK(has_aligned_rows(matrix), "a matrix product was given unaligned rows");
   cublasLtMatrixLayoutOpaque_t layout;
   cudaDataType type = matrix.scalar_type() == at::kFloat ? CUDA_R_32F : CUDA_R_16BF;
   if (matrix.scalar_type() == at::kFloat8_e4m3fn) {
     type = CUDA_R_8F_E4M3;
   }
-  TORCH_CUDABLAS_CHECK(
-      cublasLtMatrixLayoutInit(&layout, type, matrix.size(1), matrix.size(0), matrix.stride(0)));
+  TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, type, matrix.size(1),
+                                                matrix.size(0) + extra_rows, matrix.stride(0)));
   return layout;
+}
+
+/// cuBLASLt takes about 2 ms to choose an algorithm for a shape that it has not seen, and nearly
+/// every prefill has a new number of rows. So short GEMMs share the choices of four sizes to an
+/// octave. Longer ones hide that time.
+int64_t rows_to_plan_for(int64_t rows) {
+  constexpr int64_t kLong = 8192;
+  const auto step = static_cast<int64_t>(std::bit_floor<uint64_t>(rows)) / 4;
+  return rows < kLong && step > 0 ? round_up(rows, step) : rows;
 }
 
 struct Factor {
@@ -84,8 +95,24 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
   cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
   cublasLtMatmulHeuristicResult_t choice = {};
   int choices = 0;
-  TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &product, &a, &b, &c, &d, &preference,
-                                                      1, &choice, &choices));
+  const auto choose = [&](int64_t extra_rows) {
+    auto planned_b = layout_of(left.matrix, extra_rows);
+    auto planned_c = layout_of(base, extra_rows);
+    auto planned_d = layout_of(out, extra_rows);
+    TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &product, &a, &planned_b,
+                                                        &planned_c, &planned_d, &preference, 1,
+                                                        &choice, &choices));
+  };
+  const bool is_projection = left.operation == CUBLAS_OP_N && left.scales == nullptr;
+  const int64_t extra_rows = is_projection ? rows_to_plan_for(out.size(0)) - out.size(0) : 0;
+  choose(extra_rows);
+  if (cublasLtMatmulHeuristicResult_t checked = {};
+      extra_rows > 0 && (choices == 0 ||
+                         cublasLtMatmulAlgoCheck(handle, &product, &a, &b, &c, &d, &choice.algo,
+                                                 &checked) != CUBLAS_STATUS_SUCCESS ||
+                         checked.workspaceSize > choice.workspaceSize)) {
+    choose(0);
+  }
   TORCH_CHECK(choices > 0, "cuBLASLt has no algorithm for a product of shape ", out.sizes());
 
   const Tensor workspace = empty(out, {static_cast<int64_t>(choice.workspaceSize)}, at::kByte);

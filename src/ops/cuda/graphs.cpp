@@ -1,7 +1,9 @@
 #include "ops/graphs.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <map>
@@ -41,7 +43,30 @@ class CudaGraphs : public Graphs {
   std::map<int64_t, std::unique_ptr<at::cuda::CUDAGraph>> graphs_;
 };
 
+void make_wait(c10::cuda::CUDAStream waiting, c10::cuda::CUDAStream awaited) {
+  at::cuda::CUDAEvent event;
+  event.record(awaited);
+  event.block(waiting);
+}
+
 }  // namespace
+
+void run_side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
+  if (c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None) {
+    first();
+    second();
+    return;
+  }
+  const c10::cuda::CUDAStream main = c10::cuda::getCurrentCUDAStream();
+  static const c10::cuda::CUDAStream side = c10::cuda::getStreamFromPool(/*isHighPriority=*/true);
+  make_wait(side, main);
+  {
+    const c10::cuda::CUDAStreamGuard guard(side);
+    second();
+  }
+  first();
+  make_wait(main, side);
+}
 
 std::unique_ptr<Graphs> make_graphs() {
   return std::make_unique<CudaGraphs>();

@@ -44,15 +44,15 @@ def segments_of(
 
 def _segment(sample: Sample, episode: Episode, maker: SampleMaker, served: Served) -> Segment:
     length = int(sample.response_length)
-    given = [operator.index(token) for token in sample.tokens] if length else episode.group.prompt
+    given = list(map(operator.index, sample.tokens)) if length else episode.group.prompt
     tokens = served.ids(given, "its sample's tokens")
     if not 0 <= length < len(tokens):
         raise InputError(
             f"its sample has {len(tokens)} tokens, which leaves no prompt "
             f"before a response_length of {length}"
         )
-    mask = [int(bool(each)) for each in _per_token(sample, "loss_mask")]
-    logprobs = [float(each) for each in _per_token(sample, "rollout_log_probs")]
+    mask = [1 if each else 0 for each in _per_token(sample, "loss_mask")]
+    logprobs = list(map(float, _per_token(sample, "rollout_log_probs")))
     if sample.reward is not None and not isinstance(sample.reward, dict):
         sample.reward = outcome_of(sample.reward, None).number
     status = None if sample.status == Sample.Status.PENDING else sample.status.value
