@@ -86,6 +86,21 @@ void Cache::copy_slots(const Copies& copies) {
   ops::copy_blocks(per_slot_, slots_, copies.from, copies.to);
 }
 
+void Cache::grow_to(int64_t pages) {
+  if (pages <= pages_) {
+    return;
+  }
+  for (Tensor& tensor : per_token_) {
+    std::vector<int64_t> shape = tensor.sizes().vec();
+    shape.front() = shape.front() / pages_ * pages;
+    const Tensor larger = at::empty(shape, tensor.options());
+    larger.narrow(0, 0, tensor.size(0)).copy_(tensor);
+    tensor = larger;
+    release_cached_memory(device_);
+  }
+  pages_ = pages;
+}
+
 void Cache::copy_pages(const Copies& copies) {
   ops::copy_blocks(per_token_, pages_, copies.from, copies.to);
 }

@@ -50,6 +50,9 @@ class Cache {
   void restore_slots(const Copies& copies);
   void copy_pages(const Copies& copies);
 
+  /// Moves the KV cache into larger tensors, one at a time.
+  void grow_to(int64_t pages);
+
  private:
   at::Device device_;
   int64_t slots_;

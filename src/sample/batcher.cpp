@@ -66,6 +66,13 @@ SamplerStats Batcher::stats() const {
   return stats;
 }
 
+void Batcher::grow_to(const CacheCapacity& capacity) {
+  settle();
+  decoder_.grow_to(capacity);
+  scheduler_.grow_to(capacity.pages);
+  capacity_ = capacity;
+}
+
 bool Batcher::advance(bool only_begun) {
   const at::NoGradGuard no_grad;
   // Batches depend on timing and on earlier steps, but a resumed run on a CPU must repeat.

@@ -32,6 +32,9 @@ class Batcher {
   /// Admits what fits, and takes a step. Returns false if there was nothing that it could run.
   bool advance(bool only_begun = false);
 
+  /// Takes on a capacity with the same slots, and no fewer pages. All sequences keep their caches.
+  void grow_to(const CacheCapacity& capacity);
+
   /// Waits for any step in flight.
   void settle() { take_results(0); }
 

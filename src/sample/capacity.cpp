@@ -93,7 +93,6 @@ CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
 
 CacheCapacity plan_turn_capacity(const CacheLayout& layout, int64_t context, int64_t episodes,
                                  SamplingOptions options, int64_t budget_bytes) {
-  constexpr int64_t kGrowth = 4;
   options.max_sequences = std::min(options.max_sequences, episodes);
   CacheCapacity capacity = plan_service_capacity(layout, context, options, budget_bytes);
   // An episode that waits for a tool or a seat keeps its two prefixes too.
@@ -101,8 +100,14 @@ CacheCapacity plan_turn_capacity(const CacheLayout& layout, int64_t context, int
       bytes_for_slots(layout, context, budget_bytes) / std::max<int64_t>(layout.slot_bytes(), 1);
   capacity.prefix_slots += std::clamp<int64_t>(affordable - capacity.all_slots(), 0,
                                                2 * episodes - capacity.prefix_slots);
-  capacity.pages_per_sequence =
-      static_cast<int64_t>(std::bit_ceil<uint64_t>(kGrowth * capacity.pages_per_sequence));
+  return with_pages_for_turns(capacity, layout, context, episodes, budget_bytes);
+}
+
+CacheCapacity with_pages_for_turns(CacheCapacity capacity, const CacheLayout& layout,
+                                   int64_t context, int64_t episodes, int64_t budget_bytes) {
+  constexpr int64_t kGrowth = 4;
+  capacity.pages_per_sequence = static_cast<int64_t>(
+      std::bit_ceil<uint64_t>(kGrowth * ceil_div(context, kernels::kPageTokens)));
   capacity.pages = episodes * capacity.pages_per_sequence;
   return with_pages_that_fit(capacity, layout, budget_bytes);
 }

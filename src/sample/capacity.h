@@ -41,4 +41,8 @@ CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
 CacheCapacity plan_turn_capacity(const CacheLayout& layout, int64_t context, int64_t episodes,
                                  SamplingOptions options, int64_t budget_bytes);
 
+/// Gives `capacity` those pages for turns, and leaves its slots as they are.
+CacheCapacity with_pages_for_turns(CacheCapacity capacity, const CacheLayout& layout,
+                                   int64_t context, int64_t episodes, int64_t budget_bytes);
+
 }  // namespace inphase

@@ -36,15 +36,33 @@ Decoder::Decoder(const Model& model, CacheCapacity capacity)
       capacity_(capacity),
       cache_(model.cache_layout(), capacity.all_slots(), capacity.pages, model.device()),
       draft_vocabulary_(model) {
-  const auto integers = at::device(model.device()).dtype(at::kInt);
-  const int64_t rows = padded_batch(capacity.slots, model);
-  latest_tokens_ = at::zeros({capacity.all_slots() + 1}, integers);
-  step_inputs_ = at::empty({StepInputs::size(rows, capacity.pages_per_sequence)}, integers);
+  latest_tokens_ =
+      at::zeros({capacity.all_slots() + 1}, at::device(model.device()).dtype(at::kInt));
+  make_step_buffers();
+}
+
+void Decoder::make_step_buffers() {
+  const auto integers = latest_tokens_.options();
+  const int64_t rows = padded_batch(capacity_.slots, model_);
+  step_inputs_ = at::empty({StepInputs::size(rows, capacity_.pages_per_sequence)}, integers);
   step_results_ = at::empty({2 * rows}, integers);
-  step_routes_ = empty_routes(model, rows, model.device());
-  if (model.has_decode_kernels() && capacity.backup_slots > 0) {
-    draft_checker_ = std::make_unique<DraftChecker>(model, cache_, draft_vocabulary_, capacity);
+  step_routes_ = empty_routes(model_, rows, model_.device());
+  if (model_.has_decode_kernels() && capacity_.backup_slots > 0) {
+    draft_checker_ = std::make_unique<DraftChecker>(model_, cache_, draft_vocabulary_, capacity_);
   }
+}
+
+void Decoder::grow_to(const CacheCapacity& capacity) {
+  if (capacity_.covers(capacity)) {
+    return;
+  }
+  graphs_ = {};
+  draft_checker_.reset();
+  cache_.grow_to(capacity.pages);
+  capacity_.pages = std::max(capacity_.pages, capacity.pages);
+  capacity_.pages_per_sequence =
+      std::max(capacity_.pages_per_sequence, capacity.pages_per_sequence);
+  make_step_buffers();
 }
 
 void Decoder::take_over(const std::vector<Sequence*>& sequences) {

@@ -28,6 +28,10 @@ class Decoder {
   Cache& cache() { return cache_; }
   DraftVocabulary& draft_vocabulary() { return draft_vocabulary_; }
 
+  /// Takes on at least the pages of `capacity`, and its page table's width. The cache keeps its
+  /// contents, and the graphs are captured anew. No step may be in flight.
+  void grow_to(const CacheCapacity& capacity);
+
   /// Null unless there is room for speculation, and it can run on the decode kernels.
   DraftChecker* draft_checker() { return draft_checker_.get(); }
 
@@ -37,6 +41,7 @@ class Decoder {
   Step launch(std::vector<Sequence*> sequences, const SamplingOptions& options);
 
  private:
+  void make_step_buffers();
   Tensor sample(ops::Batch batch, const Tensor& uniforms, const RowDistributions& distributions,
                 const SamplingOptions& options);
   Tensor step_on_kernels(const std::vector<Sequence*>& sequences, const SamplingOptions& options);

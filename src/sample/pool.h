@@ -10,10 +10,13 @@ namespace inphase {
 /// Allocates KV cache pages or state slots by index, with reference counts.
 class Pool {
  public:
-  explicit Pool(int64_t size) : users_(size, 0) {
-    for (auto id = static_cast<int32_t>(size); id-- > 0;) {
+  explicit Pool(int64_t size) { grow_to(size); }
+
+  void grow_to(int64_t size) {
+    for (auto id = static_cast<int32_t>(size); id-- > std::ssize(users_);) {
       free_.push_back(id);
     }
+    users_.resize(size, 0);
   }
 
   int64_t size() const { return std::ssize(users_); }

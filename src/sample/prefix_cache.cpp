@@ -34,8 +34,14 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
 }
 
 std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<const int32_t> pages,
-                                                   std::optional<int64_t> episode) {
-  if (find(tokens).pages.size() == pages.size() || (slots_.free_count() == 0 && !evict())) {
+                                                   std::optional<int64_t> episode,
+                                                   bool supersedes) {
+  // Finding an entry makes it the most recent, so the demotion must come after that.
+  const bool is_cached = find(tokens).pages.size() == pages.size();
+  if (episode && supersedes) {
+    demote(*episode, is_cached ? entries_.back().id : -1);
+  }
+  if (is_cached || (slots_.free_count() == 0 && !evict())) {
     return std::nullopt;
   }
   for (const int32_t page : pages) {
@@ -46,9 +52,9 @@ std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<cons
   return Added{entries_.back().id, entries_.back().slot};
 }
 
-void PrefixCache::demote(int64_t episode) {
+void PrefixCache::demote(int64_t episode, int64_t spared_entry) {
   for (auto next = entries_.begin(); next != entries_.end();) {
-    if (const auto entry = next++; entry->episode == episode) {
+    if (const auto entry = next++; entry->episode == episode && entry->id != spared_entry) {
       entries_.splice(entries_.begin(), entries_, entry);
     }
   }

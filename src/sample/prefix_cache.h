@@ -29,12 +29,10 @@ class PrefixCache {
     int32_t slot;  // into which the caller must copy the state
   };
 
-  /// Returns nullopt if the tokens are cached already, or no slot is available.
+  /// Returns nullopt if the tokens are cached already, or no slot is available. With `supersedes`,
+  /// the episode's other entries become the first to be evicted.
   std::optional<Added> add(Tokens tokens, std::span<const int32_t> pages,
-                           std::optional<int64_t> episode);
-
-  /// Makes an episode's entries the first to be evicted.
-  void demote(int64_t episode);
+                           std::optional<int64_t> episode, bool supersedes);
 
   /// Does nothing if the entry was already evicted.
   void remove(int64_t entry);
@@ -51,6 +49,7 @@ class PrefixCache {
     std::optional<int64_t> episode;
   };
 
+  void demote(int64_t episode, int64_t spared_entry);
   void erase(std::list<Entry>::iterator entry);
 
   Pool& slots_;

@@ -65,11 +65,14 @@ int64_t Sampler::held_bytes() const {
   return decoder_ ? decoder_->capacity().bytes(model_.cache_layout()) : 0;
 }
 
-std::unique_ptr<Batcher> Sampler::open(const Planner& plan, const SamplingOptions& options) {
+int64_t Sampler::budget_bytes(const SamplingOptions& options) const {
   // The rest of the memory is for the activations of prefill and for logits.
-  const int64_t budget = options.cache_bytes > 0
-                             ? options.cache_bytes
-                             : (available_bytes(model_.device()) + held_bytes()) / 5 * 4;
+  return options.cache_bytes > 0 ? options.cache_bytes
+                                 : (available_bytes(model_.device()) + held_bytes()) / 5 * 4;
+}
+
+std::unique_ptr<Batcher> Sampler::open(const Planner& plan, const SamplingOptions& options) {
+  const int64_t budget = budget_bytes(options);
   const CacheCapacity capacity = agree_on_capacity(model_, [&] { return plan(budget); });
   if (!decoder_ || !decoder_->capacity().covers(capacity) || held_bytes() > budget) {
     release();
@@ -89,6 +92,22 @@ std::unique_ptr<Batcher> Sampler::open_for_turns(int64_t length, int64_t episode
       options);
   turn_length_ = context;
   return batcher;
+}
+
+bool Sampler::grow_for_turns(Batcher& batcher, int64_t length, int64_t episodes,
+                             const SamplingOptions& options) {
+  // The decoder may have more slots than the batcher uses, and they take memory all the same.
+  const CacheCapacity fitting = with_pages_for_turns(decoder_->capacity(), model_.cache_layout(),
+                                                     length, episodes, budget_bytes(options));
+  CacheCapacity grown = batcher.capacity();
+  grown.pages = std::max(grown.pages, model_.mesh().least_in_replica(fitting.pages));
+  grown.pages_per_sequence = std::max(grown.pages_per_sequence, fitting.pages_per_sequence);
+  if (grown.longest_sequence() < length) {
+    return false;
+  }
+  batcher.grow_to(grown);
+  turn_length_ = std::max(turn_length_, length);
+  return true;
 }
 
 std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,

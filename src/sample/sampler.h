@@ -31,6 +31,11 @@ class Sampler {
   std::unique_ptr<Batcher> open_for_turns(int64_t length, int64_t episodes,
                                           const SamplingOptions& options);
 
+  /// Makes such a batcher take sequences of `length` tokens, with its cache intact. Returns false
+  /// if its slots leave too little memory for that.
+  bool grow_for_turns(Batcher& batcher, int64_t length, int64_t episodes,
+                      const SamplingOptions& options);
+
   const Model& model() const { return model_; }
   at::Device device() const { return model_.device(); }
 
@@ -49,6 +54,7 @@ class Sampler {
 
   std::unique_ptr<Batcher> open(const Planner& plan, const SamplingOptions& options);
   int64_t held_bytes() const;
+  int64_t budget_bytes(const SamplingOptions& options) const;
 
   const Model& model_;
   std::unique_ptr<Decoder> decoder_;

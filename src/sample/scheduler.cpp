@@ -209,14 +209,12 @@ void Scheduler::remember(Sequence& sequence, int64_t length, Copies& copies) {
   }
   // Keep the prompt's entry, since the next turn may tokenise the reply differently.
   const bool is_in_reply = length >= sequence.prompt_length();
-  const std::optional<int64_t> episode = sequence.job->prompt.episode;
   if (is_in_reply) {
     prefixes_.remove(sequence.latest_prefix);
-  } else if (episode) {
-    prefixes_.demote(*episode);
   }
   const auto pages = std::span(sequence.pages).first(length / kPageTokens);
-  const auto added = prefixes_.add(sequence.tokens(0, length), pages, episode);
+  const auto added = prefixes_.add(sequence.tokens(0, length), pages, sequence.job->prompt.episode,
+                                   /*supersedes=*/!is_in_reply);
   if (!added) {
     return;
   }

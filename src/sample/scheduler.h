@@ -43,6 +43,8 @@ class Scheduler {
   /// Takes a token from a step. It is dropped if the sequence stopped while the step was in flight.
   void record(Sequence& sequence, int32_t token, float logprob);
 
+  void grow_to(int64_t pages) { pages_.grow_to(pages); }
+
   bool keeps_prefixes() const { return seats_ < slots_.size(); }
 
   /// Adds the sequence's first `length` tokens to the prefix cache, and the slot copy that this

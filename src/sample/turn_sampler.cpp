@@ -21,15 +21,17 @@ TurnSampler::TurnSampler(Sampler& sampler, SamplingOptions options)
 void TurnSampler::submit(Turn turn, int64_t episodes) {
   check_prompt(sampler_.model(), turn.prompt, turn.id.episode, options_);
   const int64_t length = std::ssize(turn.prompt.tokens) + options_.reply_limit(turn.prompt) - 1;
-  if (!batcher_ || length > batcher_->capacity().longest_sequence()) {
-    make_room(length, episodes);
+  if (!batcher_ || (length > batcher_->capacity().longest_sequence() &&
+                    !sampler_.grow_for_turns(*batcher_, length, episodes, options_))) {
+    reopen(length, episodes);
   }
   turn.prompt.episode = turn.id.episode;
   (turn.id.number > 0 ? later_turns_ : first_turns_).push_back({std::move(turn)});
 }
 
-/// Reopens the batcher with a larger cache. Running turns keep their tokens and are requeued.
-void TurnSampler::make_room(int64_t length, int64_t episodes) {
+/// Divides the memory anew between slots and pages. Running turns keep their tokens and are
+/// requeued.
+void TurnSampler::reopen(int64_t length, int64_t episodes) {
   if (batcher_) {
     batcher_->settle();
     take_answers();

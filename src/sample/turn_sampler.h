@@ -27,7 +27,7 @@ class TurnSampler {
     bool awaited_twin = false;  // already deferred once behind a turn with the same prompt
   };
 
-  void make_room(int64_t length, int64_t episodes);
+  void reopen(int64_t length, int64_t episodes);
   bool is_time_to_admit(int64_t steps);
   void admit();
   void take_answers();

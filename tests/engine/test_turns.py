@@ -64,7 +64,7 @@ def prompts_of(*lengths):
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
 @pytest.mark.mostly_slow(quick=2)
 def test_cached_turns_have_the_models_log_probabilities(zoo, name, speculate):
-    """The histories grow past the first cache, which is then made anew in mid-turn."""
+    """The histories grow past the first cache, which then grows in mid-turn."""
     partner = Partner(prompts_of(1, 5, 30), turns=5, limit=25, added=45, delay=lambda n: 10 * n)
     partner.play(zoo.load(name), speculate=speculate, draft_batch=4)
     assert len(partner.replies) == 15
@@ -82,17 +82,31 @@ def test_a_turn_prefills_only_what_is_new_and_the_rest_of_a_page(zoo, name, seat
     assert 8 * 299 < partner.prefilled() <= 8 * (300 + 7 * (30 + 64))
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_histories_that_outgrow_the_first_cache_are_not_prefilled_again(zoo, name):
+    """Each reply ends one token past a page's edge."""
+    partner = Partner(prompts_of(66, 66), turns=8, limit=64, added=64).play(zoo.load(name))
+    assert partner.prefilled() == 2 * 8 * 65
+
+
 def test_episodes_that_begin_alike_share_their_prompts_prefill(zoo):
     partner = Partner(prompts_of(270) * 6, turns=1).play(zoo.load("qwen3.5"))
     assert partner.prefilled() == 256 + 6 * 13
     assert len({tuple(reply.tokens) for reply in partner.replies.values()}) == 6
 
 
-def test_a_stalled_episode_holds_up_no_other_and_keeps_its_cache(zoo):
-    class Stalling(Partner):
-        def is_ready(self, key, moment):
-            return key != (0, 1) or self.playing == 1
+class Stalling(Partner):
+    def is_ready(self, key, moment):
+        return key != (0, 1) or self.playing == 1
 
+
+def test_superseded_prefixes_go_before_those_of_a_stalled_episode(zoo):
+    """Every prompt and every reply leaves a prefix, so the slots for them are all taken."""
+    partner = Stalling(prompts_of(*[194] * 6), turns=4, limit=64, added=64)
+    assert partner.play(zoo.load("qwen3.5")).prefilled() == 6 * (193 + 3 * 65)
+
+
+def test_a_stalled_episode_holds_up_no_other_and_keeps_its_cache(zoo):
     partner = Stalling(prompts_of(400, 70, 70, 70), turns=6).play(zoo.load("qwen3.5"))
     assert list(partner.replies)[-5:] == [(0, turn) for turn in range(1, 6)]
     assert partner.prefilled() <= 610 + 4 * 5 * (30 + 64)
@@ -112,6 +126,22 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
     assert Partner(prompts, 4).play(model, seed=1).sampled() != usual
 
 
+def test_a_history_that_needs_the_memory_of_the_slots_gets_it(zoo):
+    model = zoo.load("qwen3.5")
+    model.generate([Row([1] * 4000)], SamplingOptions(max_new_tokens=1))
+    scarce = model.sampler_stats()["cache_bytes"]
+
+    def play(**options):
+        partner = Partner(prompts_of(*[3] * 6), 2, limit=4, delay=lambda episode: episode)
+        partner.prompts[5, 0], partner.due[5, 0] = prompts_of(3900)[0], 3
+        return partner.play(model, **options)
+
+    tight, roomy = play(cache_bytes=scarce), play()
+    assert len(tight.replies) == 12
+    for key, reply in roomy.replies.items():
+        assert tight.replies[key].logprobs == pytest.approx(reply.logprobs, abs=2e-4)
+
+
 # Outside exact mode, rounding may send a token to another expert.
 @pytest.mark.parametrize(
     ("name", "exact"), [("wide-qwen3.5", False), ("wide-qwen3.5", True), ("wide-qwen3.5-moe", True)]
@@ -124,6 +154,18 @@ def test_cached_turns_on_the_kernels_agree_with_the_trainer(zoo, device, name, e
     for key, reply in partner.replies.items():
         scored = torch.tensor(model.logprobs([partner.prompts[key] + reply.tokens])[0][-40:])
         assert (scored - torch.tensor(reply.logprobs)).abs().mean() <= (0 if exact else 0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculate", ["none", "ngram"])
+@pytest.mark.usefixtures("kernels_only")
+def test_the_graphs_follow_a_cache_that_grows(zoo, speculate):
+    model = zoo.load("wide-qwen3.5", "bfloat16")
+    partner = Partner(prompts_of(3, 9, 20), 5, limit=40, added=250, delay=lambda n: 10 * n)
+    partner.play(model, speculate=speculate, draft_batch=4)
+    for key, reply in partner.replies.items():
+        scored = torch.tensor(model.logprobs([partner.prompts[key] + reply.tokens])[0][-40:])
+        assert (scored - torch.tensor(reply.logprobs)).abs().mean() <= 0.05
 
 
 def test_failures_and_stops_end_it_and_leave_the_model_usable(zoo):

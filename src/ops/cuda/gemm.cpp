@@ -31,7 +31,7 @@ cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix, int64_t extra_rows 
   return layout;
 }
 
-/// cuBLASLt takes about 2 ms to choose an algorithm for a shape that it has not seen, and nearly
+/// cuBLASLt is slow to choose an algorithm for a shape that it has not seen, and nearly
 /// every prefill has a new number of rows. So short GEMMs share the choices of four sizes to an
 /// octave. Longer ones hide that time.
 int64_t rows_to_plan_for(int64_t rows) {
