@@ -1,5 +1,4 @@
-# GRPO on GSM8K for one H100. It has not been run with pretrained Qwen3.5 weights, so the
-# settings are common practice rather than tuned.
+# GRPO on GSM8K for one H100. The settings are common practice rather than tuned.
 #
 # Get train.jsonl and test.jsonl from grade_school_math/data in
 # https://github.com/openai/grade-school-math, then:

@@ -150,13 +150,19 @@ void bind_requests(py::module_& module) {
                                     {method_of(speculate), draft_tokens, draft_batch},
                                     keep_routes};
            }),
-           py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens, "group_size"_a = 1,
-           "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "stop_tokens"_a = Tokens(),
-           "seed"_a = 0, "max_sequences"_a = defaults.max_sequences,
-           "prefill_tokens"_a = defaults.prefill_tokens, "cache_bytes"_a = 0, "graphs"_a = true,
+           py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens,
+           "group_size"_a = defaults.group_size,
+           "temperature"_a = defaults.distribution.temperature,
+           "top_p"_a = defaults.distribution.top_p, "top_k"_a = defaults.distribution.top_k,
+           "stop_tokens"_a = Tokens(), "seed"_a = defaults.seed,
+           "max_sequences"_a = defaults.max_sequences, "prefill_tokens"_a = defaults.prefill_tokens,
+           "cache_bytes"_a = defaults.cache_bytes, "graphs"_a = defaults.graphs,
            "keep_routes"_a = false, "speculate"_a = "none",
-           "draft_tokens"_a = defaults.speculation.draft_tokens, "draft_batch"_a = 0);
+           "draft_tokens"_a = defaults.speculation.draft_tokens,
+           "draft_batch"_a = defaults.speculation.batch);
 
+  constexpr int64_t kInt4GroupSize = 128;
+  module.attr("INT4_GROUP_SIZE") = kInt4GroupSize;
   py::class_<Tuning>(module, "Tuning")
       .def(py::init([](const std::string& quantization, int64_t int4_group_size,
                        double balance_loss_coef, double indexer_loss_coef, bool has_mtp_head,
@@ -168,7 +174,7 @@ void bind_requests(py::module_& module) {
              tuning.set_quantisation(quantization, int4_group_size);
              return tuning;
            }),
-           py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = 128,
+           py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = kInt4GroupSize,
            "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0, "has_mtp_head"_a = false,
            "mtp_loss_coef"_a = 0.0);
 }

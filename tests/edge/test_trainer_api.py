@@ -74,6 +74,12 @@ def test_each_call_draws_anew_unless_it_has_a_seed(model_dir, trainer):
     assert draw(inphase.Trainer(model_dir, device="cpu", seed=1)) != first
 
 
+@pytest.mark.parametrize("limit", [3, "3", torch.tensor(3), torch.tensor([3, 3]), iter([3, 3])])
+def test_a_limit_is_one_number_or_one_for_each_prompt(trainer, limit):
+    groups = trainer.sample([[9], [10]], max_new_tokens=limit, stop_tokens=[])
+    assert [len(reply.tokens) for (reply,) in groups] == [3, 3]
+
+
 def test_a_reply_ends_with_the_context(model_dir):
     trainer = inphase.Trainer(model_dir, device="cpu", max_length=5)
     ((reply,),) = trainer.sample([[9, 9, 9]], stop_tokens=[])
@@ -113,6 +119,10 @@ def test_a_reply_ends_with_the_context(model_dir):
         ([ROW | {"advantages": [1] * 3, "old_logprobs": [0] * 3}], {"loss": "ppo"}, "logprobs"),
         ([ROW], {"loss": "crossentropy"}, "did you mean cross_entropy"),
         ([ROW], {"eps_clip": 0.1}, "has no option eps_clip"),
+        ([ROW], {"loss": "cispo", "eps_clip_c": 2}, "has no option eps_clip_c"),
+        ([ROW], {"loss": "importance_sampling", "eps_clip": 0.1}, "has no option eps_clip"),
+        ([ROW], {"loss": "distill"}, "unknown loss"),
+        ([ROW | {"advantages": [1] * 3, "logprobs": [0, -1, 0.4]}], {"loss": "ppo"}, "at most 0"),
         ([ROW], {"temperature": -1}, "temperature must be at least 0"),
         ([ROW], {"loss": lambda logprobs: logprobs[0]}, "must return a scalar"),
         ([ROW], {"loss": lambda logprobs: logprobs[0].sum().item()}, "must return a scalar"),
@@ -270,4 +280,6 @@ def test_loading_refuses_damage_and_another_model(model_dir, make_model, trainer
                 file.write(b"bad")
         with pytest.raises(InputError, match=message):
             trainer.load(folder)
+    with pytest.raises(InputError, match="no such folder"):
+        trainer.load(tmp_path / "nowhere")
     assert trainer.forward([ROW]) == before

@@ -23,7 +23,7 @@ from inphase.config.rl_options import (
     TrackingOptions,
 )
 from inphase.config.rl_rules import check_combinations
-from inphase.config.schema import Derived, option
+from inphase.config.schema import Derived, option, option_of
 from inphase.config.text_options import TextOptions
 from inphase.config.tuning_options import QuantizationOptions, SparsityOptions
 
@@ -376,7 +376,7 @@ class VerifyOptions(LayoutOptions):
     shrink: bool = option(
         "Keep the model's heads and kinds of layer, but make it small, with random weights.", True
     )
-    lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
+    lora_rank: int = option_of(LoraOptions, "lora_rank", "Train an adapter of this rank; 0 is off.")
     device: str = option("Where to compute, always in float32.", "cpu", choices=("cpu", "cuda"))
     tolerance: float = option("The greatest relative error that passes.", 1e-4, above=0)
 
@@ -397,6 +397,6 @@ class PlanOptions:
     max_length: int = option("Tokens in the longest sequence.", 4096, at_least=1)
     microbatch_tokens: int = option("As in `inphase train`.", MICROBATCH_TOKENS, at_least=1)
     dtype: str = option("Of the weights and the moments.", "bfloat16", choices=DTYPES)
-    lora_rank: int = option("Train an adapter of this rank; 0 is off.", 0, at_least=0, at_most=4096)
+    lora_rank: int = option_of(LoraOptions, "lora_rank", "Train an adapter of this rank; 0 is off.")
     kl: bool = option("Keep a reference model for the KL term.", False)
     top: int = option("How many layouts to list; 0 is all.", 12, at_least=0)

@@ -106,6 +106,13 @@ def option(help: str, default: Any = REQUIRED, **details: Any) -> Any:
     return dataclasses.field(metadata={"option": Option(help, default, **details)})
 
 
+def option_of(cls: type, name: str, help: str) -> Any:
+    """Declare a field with the default and the bounds that `cls` gives it."""
+    return dataclasses.field(
+        metadata={"option": dataclasses.replace(options_of(cls)[name], help=help)}
+    )
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from inphase._engine import INT4_GROUP_SIZE
 from inphase.config.schema import option
 
 
@@ -40,4 +41,6 @@ class QuantizationOptions:
         "none",
         choices=("none", "fp8", "mxfp8", "int4", "int4-experts"),
     )
-    int4_group_size: int = option("Neighbouring inputs that share an INT4 scale.", 128, at_least=8)
+    int4_group_size: int = option(
+        "Neighbouring inputs that share an INT4 scale.", INT4_GROUP_SIZE, at_least=8
+    )

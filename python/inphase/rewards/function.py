@@ -19,7 +19,7 @@ class RewardFunction:
     name: str
     call: Callable[[Any], Any]
     is_async: bool = False
-    is_slimes: bool = False  # it expects prompts after the chat template
+    has_slime_signature: bool = False  # it expects prompts after the chat template
     grader: graders.Grader | None = None
 
 
@@ -28,7 +28,7 @@ def find_reward(choice: str | Callable[..., object], args: object) -> RewardFunc
         if is_url(choice):
             check_url(choice, "--reward")
             ask = functools.partial(_ask_server, choice)
-            return RewardFunction(name_of(choice), ask, is_async=True, is_slimes=True)
+            return RewardFunction(name_of(choice), ask, is_async=True, has_slime_signature=True)
         if grader := graders.find_grader(choice):
             key = getattr(args, "reward_key", None)
             call = functools.partial(graders.number_from, choice, key=key)
@@ -43,7 +43,7 @@ def find_reward(choice: str | Callable[..., object], args: object) -> RewardFunc
         return RewardFunction(name, function, is_async(function))
     if takes(function, 2):
         call = functools.partial(function, args)
-        return RewardFunction(name, call, is_async(function), is_slimes=True)
+        return RewardFunction(name, call, is_async(function), has_slime_signature=True)
     raise InputError(f"the reward {name} must take (sample), or as in slime (args, sample)")
 
 

@@ -68,7 +68,7 @@ class Reward:
         if options.group_reward and (function.grader or is_url(choice)):
             raise InputError(f"--group-reward needs a Python function, not {function.name}")
         self.name = function.name
-        self.is_slimes = function.is_slimes
+        self.has_slime_signature = function.has_slime_signature
         self.label_rule = label_rule(function.name) if function.grader else None
         self.key = options.reward_key or (function.grader.key if function.grader else None)
         self.inbox = Inbox()

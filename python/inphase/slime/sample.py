@@ -37,7 +37,7 @@ class Sample(sample.Sample):
 def sample_class(options: TrainOptions | EvalOptions, reward: Reward | None) -> type[sample.Sample]:
     hooks = (*options_of(HookOptions), "generate_hook", "dynamic_filter")
     has_hooks = any(getattr(options, name, None) for name in hooks)
-    return Sample if has_hooks or (reward and reward.is_slimes) else sample.Sample
+    return Sample if has_hooks or (reward and reward.has_slime_signature) else sample.Sample
 
 
 def hook_arguments(options: TrainOptions | EvalOptions, source: ModelSource) -> SimpleNamespace:

@@ -58,7 +58,7 @@ class Evaluation:
         self._options = options
         self._sampling = sampling_options(options, source, options.samples)
         self._runner = runner_of(options, source, self._args)
-        renders = bool(options.generate_hook or (self._reward and self._reward.is_slimes))
+        renders = bool(options.generate_hook or (self._reward and self._reward.has_slime_signature))
         self._new_maker = partial(
             SampleMaker,
             *(self.data, source.tokenizer, options.samples, renders),

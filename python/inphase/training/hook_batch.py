@@ -19,7 +19,7 @@ class HookBatch:
         self._lengths = [len(mask) for mask in self._masks]
         self.is_target = torch.cat(self._masks).bool()
 
-    def as_slime_has_it(self, rewards: list[float], known: PerTarget) -> dict[str, Any]:
+    def for_hook(self, rewards: list[float], known: PerTarget) -> dict[str, Any]:
         tokens = [on_cpu(each.prompt + each.reply.tokens, torch.int64) for each in self._samples]
         return {
             "tokens": tokens,

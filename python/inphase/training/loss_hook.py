@@ -57,7 +57,7 @@ class LossHook:
         self, samples: list[_engine.Sample], rewards: list[float], known: PerTarget
     ) -> tuple[torch.Tensor, dict[str, float]]:
         hook, batch = self._hook, HookBatch(samples)
-        data = _WatchedBatch(batch.as_slime_has_it(rewards, known))
+        data = _WatchedBatch(batch.for_hook(rewards, known))
         logits = NoLogits(data.pop("current_log_probs"), data.pop("entropy"))
 
         def reducer(values: torch.Tensor) -> torch.Tensor:

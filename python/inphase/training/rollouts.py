@@ -40,7 +40,7 @@ class Rollouts:
     ) -> None:
         if options.kl_loss_coef and options.kl_loss_type == "k1" and not options.unbiased_kl:
             say("as a loss, --kl-loss-type k1 restrains nothing; drop it, or add --unbiased-kl")
-        renders = bool(options.generate_hook or (reward and reward.is_slimes))
+        renders = bool(options.generate_hook or (reward and reward.has_slime_signature))
         kind = sample_class(options, reward)
         self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders, kind)
         self._options = options

@@ -76,7 +76,7 @@ class StepHooks:
         self, samples: list[_engine.Sample], rewards: list[float], known: PerTarget
     ) -> PerTarget:
         hook, batch = self._hooks["advantage_hook"], HookBatch(samples)
-        data = batch.as_slime_has_it(rewards, known)
+        data = batch.for_hook(rewards, known)
         hook(data)
         with hook.blamed():
             if "advantages" not in data:

@@ -33,7 +33,6 @@ CustomLoss = Callable[[list[torch.Tensor]], torch.Tensor]
 
 # Of the Trainer's options, these belong to a loop, and here the user writes that.
 _OF_A_LOOP = ("lr_schedule", "min_lr", "warmup_steps", "loss_mean", "routing_replay")
-_OF_A_POLICY_LOSS = ("eps_clip", "eps_clip_high", "eps_clip_c", "entropy_coef")
 _OF_TRAIN = options_of(TrainOptions)
 _UNCLIPPED = {"algorithm": "ppo", "eps_clip": 1.0, "eps_clip_high": 1e30}
 
@@ -108,7 +107,9 @@ class Trainer:
         known, info = _OF_TRAIN, self._source.info
         ids = id_lists(prompts, "prompts", info.vocab_size)
         limit = known["max_new_tokens"].default if max_new_tokens is None else max_new_tokens
-        limits = list(limit) if isinstance(limit, Iterable) else [limit] * len(ids)
+        limit = limit.tolist() if hasattr(limit, "tolist") else limit
+        is_list = isinstance(limit, Iterable) and not isinstance(limit, str)
+        limits = list(limit) if is_list else [limit] * len(ids)
         if len(limits) != len(ids):
             raise InputError(f"max_new_tokens has {len(limits)} limits for {len(ids)} prompts")
         rows = []
@@ -173,7 +174,7 @@ class Trainer:
         batch.refuse_unread_keys(("weights", "loss_mask", "advantages", "logprobs"))
         advantages = batch.column("advantages")
         weights = batch.weights(advantages)
-        old = batch.column("logprobs", read_where=weights) if batch.has("logprobs") else None
+        old = batch.sampled_logprobs(weights)
         targets = weights, advantages, old
         self._require_agreement("forward_backward", batch.ids, settings, policy, *targets)
         with self._adding_gradient():
@@ -205,6 +206,8 @@ class Trainer:
     def load(self, folder: Folder) -> None:
         """From a Trainer's checkpoint or a run's, or the latest of a run. Any layout reads it."""
         path = str(self._shared_path("load", folder))
+        if not Path(path).is_dir():
+            raise InputError(f"cannot load {folder}: there is no such folder")
         checkpoint = _engine.latest_checkpoint(path) or _engine.read_checkpoint(path)
         saved = RunMetadata.of_checkpoint(checkpoint)
         if conflicts := self._metadata.conflicts_of_state(saved):
@@ -327,15 +330,19 @@ def _backward_result(
 
 def _policy_loss(loss: object, given: dict[str, Any]) -> SimpleNamespace | None:
     """Its options as the engine reads them. None for any other loss."""
-    names = ["cross_entropy", "importance_sampling", *ALGORITHMS]
+    # An algorithm without rewards needs a teacher, which only a run has.
+    names = ["cross_entropy", "importance_sampling"]
+    names += [name for name, algorithm in ALGORITHMS.items() if algorithm.uses_rewards]
     if not callable(loss) and loss not in names:
         hint = suggestion(str(loss), names) or f"; give a function or one of {', '.join(names)}"
         raise InputError(f"unknown loss {brief(loss)}{hint}")
     is_policy = not callable(loss) and loss != "cross_entropy"
     fixed = _UNCLIPPED if loss == "importance_sampling" else {"algorithm": loss}
+    read = ["entropy_coef"] if is_policy else []
+    if algorithm := ALGORITHMS.get(str(loss)):
+        read += ["eps_clip", "eps_clip_high", *{"eps_clip_c"} & {*algorithm.options}]
     for name in given:
-        is_read = name in _OF_A_POLICY_LOSS and not (fixed is _UNCLIPPED and "clip" in name)
-        if not (is_policy and is_read):
+        if name not in read:
             raise InputError(f"this loss has no option {name}")
     if not is_policy:
         return None

@@ -14,6 +14,7 @@ from inphase.runtime.messages import brief, suggestion
 Row = Mapping[str, Any]
 
 _LAYOUT = ("input_ids", "attention_mask", "position_ids", "seq_lengths")
+_ROUNDING = 1e-3  # by which a certain token's log-probability may pass 0
 _OTHER_WEIGHTS = (*LABELS, *TOKEN_WEIGHTS, "loss_weight", "target_tokens")
 
 
@@ -54,8 +55,17 @@ class TrainerRows:
             parts.append(np.prod([np.ones(len(self.ids[index]) - 1), *given], axis=0))
         return torch.from_numpy(np.concatenate(parts))
 
-    def has(self, key: str) -> bool:
-        return any(key in row for row in self._rows)
+    def sampled_logprobs(self, weights: torch.Tensor) -> torch.Tensor | None:
+        if not any("logprobs" in row for row in self._rows):
+            return None
+        values = self.column("logprobs", read_where=weights)
+        for index, own in enumerate(self.by_row(values.where(weights != 0, 0))):
+            if (own > _ROUNDING).any():
+                raise InputError(
+                    f'rows[{index}]["logprobs"] has {own.max():.3g}, but a log-probability is at '
+                    "most 0; give neither probabilities nor losses"
+                )
+        return values
 
     def column(self, key: str, read_where: torch.Tensor | None = None) -> torch.Tensor:
         """Of every row. Where `read_where` is 0, a value need not be a number."""
