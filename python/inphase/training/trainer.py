@@ -107,9 +107,9 @@ class Trainer:
         known, info = _OF_TRAIN, self._source.info
         ids = id_lists(prompts, "prompts", info.vocab_size)
         limit = known["max_new_tokens"].default if max_new_tokens is None else max_new_tokens
-        limit = limit.tolist() if hasattr(limit, "tolist") else limit
-        is_list = isinstance(limit, Iterable) and not isinstance(limit, str)
-        limits = list(limit) if is_list else [limit] * len(ids)
+        plain: Any = limit.tolist() if hasattr(limit, "tolist") else limit
+        is_list = isinstance(plain, Iterable) and not isinstance(plain, str)
+        limits = list(plain) if is_list else [plain] * len(ids)
         if len(limits) != len(ids):
             raise InputError(f"max_new_tokens has {len(limits)} limits for {len(ids)} prompts")
         rows = []
