@@ -1,10 +1,13 @@
 """Small models, data files and command lines for the tests of the Python package."""
 
+import asyncio
 import importlib.util
 import json
 import os
+import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from inphase.data.dataset import prompt_set, target_set
 from inphase.data.encoder import Encoder
 from inphase.files import read_records
 from inphase.hf.source import ModelSource
+from inphase.runtime import time_limits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +27,7 @@ SPECIAL_TOKENS = [
     *("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
 ]
 END_OF_TEXT, END_OF_TURN = 0, 2
+NEVER = 3600  # seconds: a limit that passes only if the test ends it
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -148,6 +153,52 @@ def snapshot(folder):
 def flags(**options):
     names = {name: "--" + name.replace("_", "-") for name in options}
     return [names[key] if x is True else f"{names[key]}={x}" for key, x in options.items()]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def end_plain_limit(once=False):
+    """The main thread's innermost limit passes in a moment. `once` leaves it to clean up."""
+    limit, timer = [*time_limits._timers.items()][-1]
+    time_limits._set_timer(timer, limit, 0.1)
+    if once:
+        time_limits._LIBRT.timer_settime(timer, 0, struct.pack("4l", 0, 0, 0, 10**8), None)
+
+
+class AsyncLimits:
+    """Lets a test say when each `within(NEVER, ...)` passes."""
+
+    def __init__(self, monkeypatch):
+        self._alarms, wait = {}, asyncio.wait
+
+        async def wait_for_alarm(tasks, *, timeout=None, **options):
+            if timeout != NEVER:
+                return await wait(tasks, timeout=timeout, **options)
+            (task,) = tasks
+            alarm = self._alarms[task] = task.get_loop().create_future()
+            try:
+                await wait([task, alarm], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                del self._alarms[task]
+            return await wait(tasks, timeout=0)
+
+        monkeypatch.setattr(asyncio, "wait", wait_for_alarm)
+
+    def end_own(self):
+        """The calling task's."""
+        self._alarms[asyncio.current_task()].set_result(None)
+
+    def end_last(self):
+        """From another thread, once no other limit is running."""
+        while len(alarms := [*self._alarms.values()]) != 1:
+            time.sleep(0.002)
+        (alarm,) = alarms
+        alarm.get_loop().call_soon_threadsafe(alarm.set_result, None)
 
 
 def start_python(*arguments, **popen):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from edge_support import ROOT, user
+from edge_support import NEVER, ROOT, user
 from inphase import InputError
 from inphase.config.options import TrainOptions
 from inphase.config.recipe import read_recipe
@@ -140,8 +140,7 @@ MACRO = "{% macro f(s, n) %}{{ BODY if n }}{% endmacro %}{{ f('x', 60) }}"
     ids=lambda value: value[:24],
 )
 def test_a_template_is_kept_in_its_sandbox(template, message, monkeypatch):
-    if "runs longer" in message:
-        monkeypatch.setattr(limits, "MAX_RENDER_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "MAX_RENDER_SECONDS", 0.1 if "runs longer" in message else NEVER)
     with refused_quickly(message):
         ChatTemplate(template, "t.jinja", {}, []).render([user("Q")])
 

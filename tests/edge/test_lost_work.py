@@ -19,10 +19,11 @@ import huggingface_hub
 import inphase
 import pytest
 import torch
-from edge_support import ROOT, flags, parity, read_metrics, snapshot, write_rows
+from edge_support import NEVER, ROOT, flags, parity, read_metrics, snapshot, write_rows
 from inphase import InputError, _engine
 from inphase._engine import Diverged
 from inphase.runs.run_folder import claim_folder
+from inphase.runtime import stopping
 from inphase.training import hooks
 
 # These tests fork as users' rewards do, from a process that has threads.
@@ -231,6 +232,10 @@ def test_ctrl_c_is_heard_while_a_reward_waits_for_a_shell(job):
     assert saved(job["out"]) == ["step-000001"]
 
 
+def outlasts_the_grace():
+    time.sleep(2 * stopping._SECONDS_TO_RETURN)
+
+
 def loss_that(action, at_call):
     calls = itertools.count(1)
 
@@ -247,12 +252,16 @@ def loss_that(action, at_call):
     ("options", "at_call", "action", "step"),
     [
         ({"updates_per_step": 2}, 3, sleeps, 1),
-        ({"updates_per_step": 2}, 4, lambda: time.sleep(1), 2),
-        ({"algorithm": "ppo"}, 2, lambda: time.sleep(1), 2),
+        ({"updates_per_step": 2}, 4, outlasts_the_grace, 2),
+        ({"algorithm": "ppo"}, 2, outlasts_the_grace, 2),
     ],
     ids=["hangs", "is slow in mid-step", "is slow after the critic"],
 )
-def test_a_signal_during_a_loss_hook_saves(job, tmp_path, options, at_call, action, step):
+def test_a_signal_during_a_loss_hook_saves(
+    job, tmp_path, monkeypatch, options, at_call, action, step
+):
+    assert hooks._SECONDS_IN_MID_STEP > 2 * stopping._SECONDS_TO_RETURN
+    monkeypatch.setattr(hooks, "_SECONDS_IN_MID_STEP", NEVER)
     job |= options | {"reward": parity, "steps": 3}
     with pytest.raises(SystemExit):
         inphase.train(**job, loss_hook=loss_that(action, at_call))

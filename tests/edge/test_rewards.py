@@ -11,14 +11,19 @@ import numpy as np
 import pytest
 import torch
 from edge_support import (
+    NEVER,
+    AsyncLimits,
     byte_tokenizer,
+    end_plain_limit,
     needs_math_verify,
     parity,
     read_metrics,
     read_replies,
+    wait_until,
     write_rows,
 )
 from inphase import InputError, _engine
+from inphase.runtime.background import Pulse
 
 
 @pytest.fixture
@@ -224,12 +229,25 @@ FAILURES = {
 )
 @pytest.mark.slow
 def test_a_lasting_failure_is_left_out_and_counted(
-    step, job, reward_file, start, failure, workers, capsys
+    step, job, reward_file, start, failure, workers, capsys, monkeypatch, tmp_path
 ):
     source = (
-        f"import asyncio, os, time\n{start} f(s):\n  if s.index == 9:\n    {failure}\n  return 2"
+        f"import asyncio, os, time\n{start} f(s):\n  if s.index == 9:\n"
+        f"    os.mkdir('begun')\n    {failure}\n  return 2"
     )
-    metrics = step(reward_file(source), reward_workers=workers, reward_timeout=1, reward_retries=0)
+    limits = AsyncLimits(monkeypatch)
+
+    def end_the_overrun():
+        wait_until((tmp_path / "begun").exists)
+        if (start, workers) == ("def", 0):
+            end_plain_limit()
+        else:
+            limits.end_last()
+
+    if "sleep" in failure:
+        threading.Thread(target=end_the_overrun, daemon=True).start()
+    options = {"reward_workers": workers, "reward_timeout": NEVER, "reward_retries": 0}
+    metrics = step(reward_file(source), **options)
     assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
     assert metrics["train/grad_norm"] == 0  # as a zero, it would have stood out from its group
     reply = read_replies(job["out"], 1)[1]["replies"][1]
@@ -237,6 +255,14 @@ def test_a_lasting_failure_is_left_out_and_counted(
     other = "ended its process with status 3" if "_exit" in failure else "took over"
     assert FAILURES.get(failure, other) in reply["failure"]
     assert "sums.jsonl:2: the reward grade.py:f" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("start", "sleep"), [("def", "time"), ("async def", "await asyncio")])
+def test_the_time_limit_passes_by_itself(step, reward_file, start, sleep, monkeypatch):
+    monkeypatch.setattr(Pulse, "seconds_blocked", lambda self: 0)  # a pause looks like a block
+    reward = reward_file(f"import asyncio, time\n{start} f(s):\n  {sleep}.sleep(600)")
+    with pytest.raises(InputError, match=r"took over --reward-timeout 0\.05 s"):
+        step(reward, reward_timeout=0.05, reward_retries=0, batch_size=1, group_size=2)
 
 
 def test_the_share_of_failures_is_bounded(step, tmp_path):

@@ -9,12 +9,13 @@ import select
 import signal
 import string
 import sys
+import threading
 import time
 
 import inphase
 import pytest
 import torch
-from edge_support import parity, read_replies
+from edge_support import NEVER, AsyncLimits, end_plain_limit, parity, read_replies
 from inphase import InputError
 from inphase.runtime.redaction import redacted, storable
 from inphase.runtime.time_limits import Overdue, call_within
@@ -64,16 +65,26 @@ def raises_another_error():
     "overrun", [swallows_once, swallows_for_ever, holds_the_gil, raises_another_error]
 )
 def test_nothing_hides_an_overrun(step, job, overrun):
+    def reward(sample):
+        if sample.index != 1:
+            return 2
+        end_plain_limit()
+        return overrun()
+
     tracer = sys.gettrace()
-    metrics = step(lambda sample: overrun() if sample.index == 1 else 2, reward_timeout=0.3)
+    metrics = step(reward, reward_timeout=NEVER)
     assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
     assert "took over --reward-timeout" in read_replies(job["out"], 1)[0]["replies"][1]["failure"]
     assert sys.gettrace() is tracer
 
 
 @pytest.mark.parametrize("tries", [1, 3])
-def test_nor_does_it_in_an_async_reward(step, tries):
+def test_nor_does_it_in_an_async_reward(step, tries, monkeypatch):
+    limits = AsyncLimits(monkeypatch)
+
     async def reward(sample):
+        if sample.index == 1:
+            limits.end_own()
         for _ in range(tries * (sample.index == 1)):
             try:  # noqa: SIM105
                 await asyncio.sleep(600)
@@ -81,7 +92,7 @@ def test_nor_does_it_in_an_async_reward(step, tries):
                 pass
         return 2 * (sample.index != 1)
 
-    metrics = step(reward, reward_timeout=0.3)
+    metrics = step(reward, reward_timeout=NEVER)
     assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
 
 
@@ -89,10 +100,16 @@ def test_a_shell_that_overruns_is_killed_with_all_that_it_started(step, tmp_path
     os.mkfifo(pipe := tmp_path / "pipe")
     (tmp_path / "runs.py").write_text(
         "from os import system\n"
-        f"f = lambda s: system('(sleep 600; true) >{pipe} | cat') if s.index == 1 else 2"
+        f"f = lambda s: system('(echo; sleep 600; true) >{pipe} | cat') if s.index == 1 else 2"
     )
+
+    def end_once_started():
+        assert select.select([reader], [], [], 120)[0] and reader.read(1) == b"\n"
+        end_plain_limit(once=True)
+
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
-        metrics = step(f"{tmp_path}/runs.py:f", reward_timeout=1)
+        threading.Thread(target=end_once_started, daemon=True).start()
+        metrics = step(f"{tmp_path}/runs.py:f", reward_timeout=NEVER)
         assert select.select([reader], [], [], 20)[0] and reader.read() == b""
     assert (metrics["rollout/reward_failures"], metrics["rollout/raw_reward"]) == (1, 2)
 
@@ -108,20 +125,21 @@ def test_an_overrun_may_clean_up():
 
     def call():
         try:
+            end_plain_limit(once=True)
             time.sleep(600)
         finally:
             steps.append("cleaned up")
 
     with pytest.raises(Overdue):
-        call_within(0.3, call)
+        call_within(NEVER, call)
     assert steps == ["cleaned up"]
 
 
 def test_a_reward_may_set_its_own_alarm(step):
     def reward(sample):
         previous = signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
         try:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
             time.sleep(600)
         except ZeroDivisionError:
             return 3
