@@ -4,13 +4,25 @@ import asyncio
 import json
 import os
 import shutil
-import time
+import threading
 from statistics import fmean
 
 import inphase
 import openai
 import pytest
-from edge_support import ROOT, assistant, flags, parity, read_replies, run_python, user, write_rows
+from edge_support import (
+    NEVER,
+    ROOT,
+    AsyncLimits,
+    assistant,
+    flags,
+    parity,
+    read_replies,
+    run_python,
+    user,
+    wait_until,
+    write_rows,
+)
 from inphase import InputError
 from inphase.runtime.http_client import post_json
 from serving_support import SUM, tool
@@ -141,14 +153,18 @@ def test_a_plain_agent_may_stream(job):
     assert step["rollout/raw_reward"] == 1
 
 
-def test_limits_cut_an_episode_off(job):
+def test_limits_cut_an_episode_off(job, monkeypatch):
+    limits = AsyncLimits(monkeypatch)
+
     async def agent(sample, url):
         messages = [user(sample.prompt)]
         while True:
             messages += [await chat(url, messages), user("more")]
-            await asyncio.sleep(600 * (sample.index % 2))
+            if sample.index % 2:
+                limits.end_own()
+                await asyncio.sleep(600)
 
-    options = {"max_turns": 2, "episode_timeout": 4, "reward": parity, "steps": 1}
+    options = {"max_turns": 2, "episode_timeout": NEVER, "reward": parity, "steps": 1}
     (step,) = inphase.train(**job | options, agent=agent)
     assert step["rollout/truncated_ratio"] == 1
     assert (step["rollout/response_len/max"], step["rollout/response_len/median"] < 12) == (
@@ -194,8 +210,8 @@ def test_the_example_environment(tool_job, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_environment_rewards_and_is_closed_even_when_cut_off(job):
-    closed = []
+def test_an_environment_rewards_and_is_closed_even_when_cut_off(job, monkeypatch):
+    closed, limits, run_is_over = [], AsyncLimits(monkeypatch), threading.Event()
 
     class Patient:
         def __init__(self, sample):
@@ -203,7 +219,10 @@ def test_an_environment_rewards_and_is_closed_even_when_cut_off(job):
 
         def step(self, message):
             self.turns += 1
-            time.sleep(8 * (self.index == 0))
+            if self.index == 0:
+                wait_until(lambda: len(closed) == 11)
+                limits.end_last()
+                run_is_over.wait(600)
             return "again"
 
         async def reward(self):
@@ -212,7 +231,8 @@ def test_an_environment_rewards_and_is_closed_even_when_cut_off(job):
         def close(self):
             closed.append(self.index)
 
-    inphase.train(**job | {"steps": 1}, environment=Patient, max_turns=2, episode_timeout=6)
+    inphase.train(**job | {"steps": 1}, environment=Patient, max_turns=2, episode_timeout=NEVER)
+    run_is_over.set()
     rewards = [reply["reward"] for reply in replies_of(job)]
     assert (rewards[0], set(rewards[1:]), sorted(closed)) == (1, {2}, list(range(12)))
 

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import inphase
 import pytest
-from edge_support import parity, read_metrics, read_replies
+from edge_support import NEVER, parity, read_metrics, read_replies, wait_until
 from inphase import InputError, _engine
-from inphase.rollout.engines import client, process
+from inphase.rollout.engines import client, member, process
 from inphase.runtime.http_client import post_json
 from parallel_ranks import parity_reward, train
 from serving_support import running
@@ -61,6 +61,11 @@ def test_killed_and_frozen_engines_change_nothing(job, started, monkeypatch, tmp
     in_pushes = dict(zip(rng.sample(range(2, 9), 2), signals, strict=True))
     in_requests = dict(zip(rng.sample(range(100), 2), signals, strict=True))
     broadcast, generate = client.Client._broadcast, client.Client.generate
+    probe, struck = client.Client.probe, set()
+
+    def strike(url, blow):
+        struck.add(url)
+        os.kill(started[url], blow)
 
     class Tensors(dict):
         """The engine is struck once half of them have gone out."""
@@ -68,30 +73,41 @@ def test_killed_and_frozen_engines_change_nothing(job, started, monkeypatch, tmp
         def values(self):
             for index, tensor in enumerate(super().values()):
                 if index == len(self) // 2 and threading.current_thread().name != "inphase-hooks":
-                    os.kill(*self.blow)
+                    strike(*self.blow)
                 yield tensor
 
     async def faulty_push(self, weights, label):
         if blow := in_pushes.pop(next(pushes), None):
             tensors = Tensors(weights.tensors)
-            tensors.blow = started[self._url], blow
+            tensors.blow = self._url, blow
             weights = type("Struck", (), {"tensors": tensors})
         await broadcast(self, weights, label)
 
     async def faulty_request(self, prompt, parameters):
         if blow := in_requests.pop(next(requests), None):
-            os.kill(started[self._url], blow)
+            strike(self._url, blow)
         return await generate(self, prompt, parameters)
+
+    async def lenient_probe(self, seconds):
+        """Only an engine that was struck can be late."""
+        assert seconds == NEVER
+        try:
+            await probe(self, 1)
+        except TimeoutError:
+            if self._url in struck:
+                raise
 
     def wait_for_a_restart(args, groups):
         """Or the run would be over before a replacement had started."""
-        threading.Event().wait(1.5)
+        wait_until(lambda: len(started) >= 3 + len(struck))
 
     monkeypatch.setattr(client.Client, "_broadcast", faulty_push)
     monkeypatch.setattr(client.Client, "generate", faulty_request)
+    monkeypatch.setattr(client.Client, "probe", lenient_probe)
+    monkeypatch.setattr(member, "_MOST_FRUITLESS_LIVES", 5)  # all four blows may fall on one
     started.clear()
     steps = inphase.train(
-        **options, engines=3, engine_probe_timeout=3, sample_hook=wait_for_a_restart
+        **options, engines=3, engine_probe_timeout=NEVER, sample_hook=wait_for_a_restart
     )
     assert (in_pushes, in_requests) == ({}, {})
     assert sum(step["rollout/engine_failures"] for step in steps) >= 3
@@ -136,8 +152,7 @@ def test_engines_sample_the_next_step_while_this_one_trains(job, engine):
 
     def while_training(args, groups):
         later = groups[-1][0].group_index + 3
-        for _ in range(500 * (later < 12)):
-            threading.Event().wait(0.01 * (later not in ended))
+        wait_until(lambda: later in ended or later >= 12)
         overlaps.append(later in ended)
 
     options = {"agent": agent, "sample_hook": while_training, "sample_ahead": 1, "steps": 4}
@@ -166,9 +181,17 @@ def test_a_filter_with_over_sampling(job, engine):
 
 
 @pytest.mark.slow
-def test_with_no_engine_left_the_run_saves_and_says_why(job, models):
+def test_with_no_engine_left_the_run_saves_and_says_why(job, models, monkeypatch):
+    note = member.Member._note
+
+    def note_and_shorten_the_wait(self, *fault):
+        note(self, *fault)
+        if self._fruitless_lives > 1:  # it was lost, and then could not be reached again
+            object.__setattr__(self._options, "engine_timeout", 0.1)
+
+    monkeypatch.setattr(member.Member, "_note", note_and_shorten_the_wait)
     with running(models[0]) as server:
-        options = {"reward": parity, "engine_urls": [server.url], "engine_timeout": 3}
+        options = {"reward": parity, "engine_urls": [server.url], "engine_timeout": NEVER}
         with pytest.raises(InputError, match=r"no engine is left \(the engine at http.*failed"):
             inphase.train(**job | options, sample_hook=lambda args, groups: server.process.kill())
     assert _engine.latest_checkpoint(str(job["out"])).step == len(read_metrics(job["out"])) == 1
