@@ -6,12 +6,16 @@ import signal
 import socket
 import time
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
 from multiprocessing.connection import wait
 
 import inphase
 import torch
 from inphase.slime.stock import generate
+from torch.distributed import distributed_c10d
 
+COLLECTIVE_TIMEOUT = 120
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["inphase", __name__])
 
@@ -55,9 +59,19 @@ def failing_reward(sample):
     return parity_reward(sample)
 
 
+@cache
+def _shorten_collectives():
+    for group in distributed_c10d._world.pg_map:
+        backend = group._get_backend(torch.device("cpu"))
+        assert backend.options._timeout == timedelta(seconds=COLLECTIVE_TIMEOUT)
+        group.set_timeout(timedelta(seconds=1))
+
+
 def stalling_reward(sample):
+    """The others' limit is short only from here on, where they wait for the stalled rank."""
     if own_rank() == 1:
         time.sleep(600)
+    _shorten_collectives()
     return parity_reward(sample)
 
 
@@ -93,11 +107,12 @@ class Ranks:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         shared |= {name: value for name, value in os.environ.items() if name.startswith("INPHASE_")}
+        options = {"collective_timeout": COLLECTIVE_TIMEOUT} | options
         self.processes, self.reports = [], []
         for rank in range(count):
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             reader, writer = FORKS.Pipe(duplex=False)
-            arguments = environment, task, {"collective_timeout": 120} | options, prepare, writer
+            arguments = environment, task, options, prepare, writer
             self.processes.append(FORKS.Process(target=run_rank, args=arguments))
             self.processes[-1].start()
             self.reports.append(reader)

@@ -42,7 +42,7 @@ def reward(sample):
             open("crashed", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
         open("busy", "w").close()
-        time.sleep(10)
+        time.sleep(600)  # until its host stops it
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 """
 

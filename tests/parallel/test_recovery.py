@@ -222,7 +222,7 @@ def test_a_signal_to_any_rank_saves_the_run(jobs, rank, tmp_path):
 @pytest.mark.parametrize("reward", [dying_reward, stalling_reward])
 @pytest.mark.slow
 def test_the_others_give_up_on_a_lost_rank_and_name_the_collective(jobs, reward, tmp_path):
-    options = {"out": tmp_path, "reward": reward, "eval_data": None, "collective_timeout": 8}
+    options = {"out": tmp_path, "reward": reward, "eval_data": None}
     with Ranks(3, jobs.options("hybrid grpo") | options) as ranks:
         for rank in (0, 2):
             failure = ranks.outcome(rank, timeout=40)
