@@ -5,6 +5,8 @@ import math
 import os
 import threading
 from collections import Counter
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import inphase
 import numpy as np
@@ -23,6 +25,7 @@ from edge_support import (
     write_rows,
 )
 from inphase import InputError, _engine
+from inphase.runtime import background
 from inphase.runtime.background import Pulse
 
 
@@ -272,6 +275,14 @@ def test_the_share_of_failures_is_bounded(step, tmp_path):
     assert step(every_eighth, max_reward_failures=0.13)["rollout/reward_failures"] == 4
     with pytest.raises(InputError, match=r"ZeroDivisionError.*4 failed .* --max-reward-failures"):
         step(every_eighth, out=tmp_path / "strict")
+
+
+def test_a_paused_process_is_not_taken_for_a_blocked_loop(monkeypatch):
+    moments = iter([100, 100.5, 5000])
+    monkeypatch.setattr(background, "time", SimpleNamespace(monotonic=lambda: next(moments)))
+    monkeypatch.setattr(background, "start", lambda work: work.close() or Future())
+    pulse = Pulse()
+    assert [pulse.seconds_blocked() for _ in range(3)] == [0, 0.5, 1.5]
 
 
 def test_an_async_reward_that_never_awaits_is_named(step):

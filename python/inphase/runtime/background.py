@@ -74,9 +74,12 @@ class Pulse:
 
     def __init__(self) -> None:
         self._beat: Future[None] | None = None
-        self._asked_at = 0.0
+        self._polled_at = self._seconds = 0.0
 
     def seconds_blocked(self) -> float:
+        """Poll it often. A long gap counts as a second: the process may have been paused."""
+        earlier, self._polled_at = self._polled_at, time.monotonic()
+        self._seconds += min(self._polled_at - earlier, 1)
         if self._beat is None or self._beat.done():
-            self._beat, self._asked_at = start(asyncio.sleep(0)), time.monotonic()
-        return time.monotonic() - self._asked_at
+            self._beat, self._seconds = start(asyncio.sleep(0)), 0.0
+        return self._seconds
