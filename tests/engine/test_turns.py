@@ -128,8 +128,14 @@ def test_timing_seats_and_memory_change_no_bit_on_a_cpu(zoo, device, name):
 
 def test_a_history_that_needs_the_memory_of_the_slots_gets_it(zoo):
     model = zoo.load("qwen3.5")
-    model.generate([Row([1] * 4000)], SamplingOptions(max_new_tokens=1))
-    scarce = model.sampler_stats()["cache_bytes"]
+
+    def bytes_for(length):
+        model.generate([Row([1] * length)], SamplingOptions(max_new_tokens=1))
+        return model.sampler_stats()["cache_bytes"]
+
+    page = bytes_for(70) - bytes_for(10)
+    slot = bytes_for(10) - page
+    scarce = 3 * slot + 62 * page  # one seat, and the long history
 
     def play(**options):
         partner = Partner(prompts_of(*[3] * 6), 2, limit=4, delay=lambda episode: episode)
