@@ -19,7 +19,7 @@ class RewardFunction:
     name: str
     call: Callable[[Any], Any]
     is_async: bool = False
-    has_slime_signature: bool = False  # it expects prompts after the chat template
+    has_slime_signature: bool = False  # or it is a server, which gets what slime would send
     grader: graders.Grader | None = None
 
 

@@ -40,6 +40,11 @@ def sample_class(options: TrainOptions | EvalOptions, reward: Reward | None) -> 
     return Sample if has_hooks or (reward and reward.has_slime_signature) else sample.Sample
 
 
+def renders_prompts(options: TrainOptions | EvalOptions, reward: Reward | None) -> bool:
+    """slime's generate hooks and rewards expect a prompt after the chat template."""
+    return bool(options.generate_hook or (reward and reward.has_slime_signature))
+
+
 def hook_arguments(options: TrainOptions | EvalOptions, source: ModelSource) -> SimpleNamespace:
     """Every option under our name and under slime's, and then `--hook-args`."""
     ours = {name: value for name, value in vars(options).items() if not callable(value)}

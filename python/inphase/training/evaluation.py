@@ -24,7 +24,7 @@ from inphase.rollout.episodes.host import Host
 from inphase.rollout.episodes.runners import runner_of, served_by
 from inphase.runtime.messages import brief, suggestion
 from inphase.runtime.stopping import StopRequest
-from inphase.slime.sample import hook_arguments, sample_class
+from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
 
 _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
@@ -58,7 +58,7 @@ class Evaluation:
         self._options = options
         self._sampling = sampling_options(options, source, options.samples)
         self._runner = runner_of(options, source, self._args)
-        renders = bool(options.generate_hook or (self._reward and self._reward.has_slime_signature))
+        renders = renders_prompts(options, self._reward)
         self._new_maker = partial(
             SampleMaker,
             *(self.data, source.tokenizer, options.samples, renders),

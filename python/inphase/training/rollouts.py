@@ -22,7 +22,7 @@ from inphase.rollout.episodes.runners import runner_of, served_by
 from inphase.runs.saved_replies import describe
 from inphase.runtime.messages import say
 from inphase.runtime.stopping import StopRequest
-from inphase.slime.sample import sample_class
+from inphase.slime.sample import renders_prompts, sample_class
 from inphase.training.step_hooks import StepHooks
 
 
@@ -40,7 +40,7 @@ class Rollouts:
     ) -> None:
         if options.kl_loss_coef and options.kl_loss_type == "k1" and not options.unbiased_kl:
             say("as a loss, --kl-loss-type k1 restrains nothing; drop it, or add --unbiased-kl")
-        renders = bool(options.generate_hook or (reward and reward.has_slime_signature))
+        renders = renders_prompts(options, reward)
         kind = sample_class(options, reward)
         self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders, kind)
         self._options = options

@@ -340,7 +340,8 @@ def _policy_loss(loss: object, given: dict[str, Any]) -> SimpleNamespace | None:
     fixed = _UNCLIPPED if loss == "importance_sampling" else {"algorithm": loss}
     read = ["entropy_coef"] if is_policy else []
     if algorithm := ALGORITHMS.get(str(loss)):
-        read += ["eps_clip", "eps_clip_high", *{"eps_clip_c"} & {*algorithm.options}]
+        read += ["eps_clip", "eps_clip_high"]
+        read += ["eps_clip_c"] if "eps_clip_c" in algorithm.options else []
     for name in given:
         if name not in read:
             raise InputError(f"this loss has no option {name}")
