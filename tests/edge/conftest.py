@@ -43,6 +43,11 @@ def job(model_dir, sums, tmp_path):
 
 
 @pytest.fixture
+def sft(job):
+    return job | {"algorithm": "sft"}
+
+
+@pytest.fixture
 def public_sets(published):
     return published / "sets"
 

@@ -215,3 +215,23 @@ def run_python(*arguments, timeout=120, **popen):
         finally:
             process.kill()
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def saved(out):
+    return sorted(path.name for path in (out / "checkpoints").glob("*"))
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def in_second_step(action):
+    """A reward that does something else first, once. The rows must not be shuffled."""
+    pending = [action]
+
+    def reward(sample):
+        if sample.prompt == "2+1=" and pending:
+            pending.pop()()
+        return parity(sample)
+
+    return reward

@@ -18,11 +18,6 @@ TEXT = torch.randint(288, (8, 40), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture
-def sft(job):
-    return job | {"algorithm": "sft"}
-
-
-@pytest.fixture
 def copy(model_dir, tmp_path):
     return shutil.copytree(model_dir, tmp_path / "copy")
 

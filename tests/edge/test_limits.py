@@ -11,13 +11,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from edge_support import NEVER, ROOT, user
+from edge_support import NEVER, ROOT, make_encoder, prompts, targets, user, write_rows
 from inphase import InputError
 from inphase.config.options import TrainOptions
 from inphase.config.recipe import read_recipe
 from inphase.config.schema import parse_values
 from inphase.files import read_json_object, read_records, read_text, unwrapped
 from inphase.hf.template import ChatTemplate
+from inphase.hf.tokenizer import Tokenizer
 from inphase.runtime import limits
 
 
@@ -150,3 +151,24 @@ def test_the_manual_states_the_limits():
     for name, limit in vars(limits).items():
         if name.startswith("MAX_"):
             assert re.search(rf"\| {limit:,.0f} ", page), name
+
+
+@pytest.mark.parametrize("read", [prompts, targets])
+def test_a_huge_row_is_left_out_after_a_small_part_is_tokenized(
+    read, model_dir, tmp_path, monkeypatch, capsys
+):
+    sizes, count, encode = [], Tokenizer.count, Tokenizer._encode
+    monkeypatch.setattr(Tokenizer, "count", lambda s, t: sizes.extend(map(len, t)) or count(s, t))
+    monkeypatch.setattr(
+        Tokenizer, "_encode", lambda s, t, *a, **k: sizes.append(len(t)) or encode(s, t, *a, **k)
+    )
+    rows = [{"prompt": "a word " * 1_500_000, "label": "A"}, {"prompt": "Q", "label": "A"}]
+    assert len(read(write_rows(tmp_path / "a", rows), model_dir).rows) == 1
+    assert sum(sizes) < 100_000
+    assert "left out 1 of 2 rows" in capsys.readouterr().err
+
+
+def test_a_long_row_that_just_fits_is_kept(model_dir):
+    tokenizer = make_encoder(model_dir).source.tokenizer
+    text = "hello<|begin_of_text|>" * 10_000
+    assert not tokenizer.is_far_longer(text, len(tokenizer.encode(text)))

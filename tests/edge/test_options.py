@@ -144,3 +144,9 @@ def test_inputs_are_found_beside_the_recipe(recipe, tmp_path):
 def test_the_shipped_recipes_are_complete(path):
     options = train_options(str(path), {"data": "train.jsonl", "eval_data": "test.jsonl"})
     assert options.out.startswith("runs/")
+
+
+@pytest.mark.parametrize("flag", ["--data", "--eval-data", "--reward"])
+def test_a_repeated_flag_loses_no_value(flag, cli):
+    status, _, said = cli("train", flag, "a", f"{flag}=b")
+    assert status == 2 and f"error: {flag} is given twice" in said

@@ -22,7 +22,6 @@ from edge_support import (
     write_rows,
 )
 from inphase import InputError
-from inphase.hf.tokenizer import Tokenizer
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -540,27 +539,6 @@ def test_random_chats_train_their_chosen_words_and_no_other(template, folders, t
         assert set(marks(said)) <= set(marks(byte_tokenizer().decode(rows[-1].tokens)))
 
 
-@pytest.mark.parametrize("read", [prompts, targets])
-def test_a_huge_row_is_left_out_after_a_small_part_is_tokenized(
-    read, model_dir, tmp_path, monkeypatch, capsys
-):
-    sizes, count, encode = [], Tokenizer.count, Tokenizer._encode
-    monkeypatch.setattr(Tokenizer, "count", lambda s, t: sizes.extend(map(len, t)) or count(s, t))
-    monkeypatch.setattr(
-        Tokenizer, "_encode", lambda s, t, *a, **k: sizes.append(len(t)) or encode(s, t, *a, **k)
-    )
-    rows = [{"prompt": "a word " * 1_500_000, "label": "A"}, {"prompt": "Q", "label": "A"}]
-    assert len(read(write_rows(tmp_path / "a", rows), model_dir).rows) == 1
-    assert sum(sizes) < 100_000
-    assert "left out 1 of 2 rows" in capsys.readouterr().err
-
-
-def test_a_long_row_that_just_fits_is_kept(model_dir):
-    tokenizer = make_encoder(model_dir).source.tokenizer
-    text = f"hello{BOS}" * 10_000
-    assert not tokenizer.is_far_longer(text, len(tokenizer.encode(text)))
-
-
 def test_escape_codes_in_a_fields_name_stay_text(model_dir, tmp_path, capsys):
     name = "a\x1b[2J\nb"
     targets(write_rows(tmp_path / "a", [{"prompt": "Q", "label": 1, name: 1}]), model_dir)
@@ -568,9 +546,3 @@ def test_escape_codes_in_a_fields_name_stay_text(model_dir, tmp_path, capsys):
     with pytest.raises(InputError) as caught:
         targets(write_rows(tmp_path / "a", [{name: 1}]), model_dir)
     assert str(caught.value).isprintable()
-
-
-@pytest.mark.parametrize("flag", ["--data", "--eval-data", "--reward"])
-def test_a_repeated_flag_loses_no_value(flag, cli):
-    status, _, said = cli("train", flag, "a", f"{flag}=b")
-    assert status == 2 and f"error: {flag} is given twice" in said
