@@ -1,6 +1,6 @@
 """Times how long one rank takes to work out what it writes to a checkpoint, and what it reads.
 
-python benchmarks/checkpoint_index.py MODEL_FOLDER dp=128 tp=8 ep=64
+python benchmarks/checkpoint_index.py MODEL_FOLDER dp=128 tp=8 ep=512
 
 The checkpoint has every rank's real headers, over files that are holes and take no space.
 """

@@ -10,8 +10,9 @@ namespace {
 
 int64_t share_of_experts(const Mesh& mesh, int64_t experts) {
   const int64_t ranks = mesh.tp.size() * mesh.ep.size();
-  require(experts % ranks == 0, "--tp ", mesh.tp.size(), " times --ep ", mesh.ep.size(),
-          " does not divide the model's ", experts, " experts");
+  require(experts % ranks == 0, "--tp ", mesh.tp.size(), " with --ep ", mesh.layout.ep,
+          " spreads experts over ", ranks, " ranks, which does not divide the model's ", experts,
+          " experts");
   return experts / ranks;
 }
 

@@ -91,7 +91,7 @@ void Model::check_tuning(const Trunk& trunk) const {
             config_.model_type, " is not");
   };
   const bool has_experts = trunk.routing.experts > 0;
-  needs(mesh_.ep.size() > 1, "--ep", has_experts, "experts");
+  needs(mesh_.layout.ep > 1, "--ep", has_experts, "experts");
   needs(tuning_.balance_loss_coef > 0, "--balance-loss-coef", has_experts, "experts");
   needs(tuning_.quantise_only_experts, "--quantization int4-experts", has_experts, "experts");
   needs(tuning_.selection_bias_rate > 0, "--selection-bias-rate", trunk.routing.selection_bias,

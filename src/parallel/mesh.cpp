@@ -1,5 +1,7 @@
 #include "parallel/mesh.h"
 
+#include <numeric>
+
 namespace inphase {
 namespace {
 
@@ -24,12 +26,13 @@ std::vector<Axis> axes_of(const ParallelLayout& layout) {
       {"pp", &Mesh::pp, layout.pp, stage_ranks},
       {"pp_back", &Mesh::pp_back, layout.pp, stage_ranks},
   };
-  require(replicas % layout.ep == 0, "--ep ", layout.ep, " does not divide the ", replicas,
-          " ranks that are left after --tp and --pp");
-  if (layout.ep > 1) {
-    axes.push_back({"ep", &Mesh::ep, layout.ep, layout.tp});
+  require(stage_ranks % layout.ep == 0, "--ep ", layout.ep, " does not divide the ", stage_ranks,
+          " ranks", layout.pp > 1 ? " of a pipeline stage" : "");
+  // TP's ranks always hold different experts, so only the rest of EP reaches across replicas.
+  if (const int64_t across = layout.ep / std::gcd(layout.ep, layout.tp); across > 1) {
+    axes.push_back({"ep", &Mesh::ep, across, layout.tp});
     axes.push_back(
-        {"expert_replicas", &Mesh::expert_replicas, replicas / layout.ep, layout.tp * layout.ep});
+        {"expert_replicas", &Mesh::expert_replicas, replicas / across, layout.tp * across});
   }
   return axes;
 }
@@ -53,7 +56,7 @@ Mesh::Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transpo
     this->*axis.group = RankGroup(axis.name, axis.place_of(rank), axis.size,
                                   found == transports.end() ? nullptr : found->second, traffic);
   }
-  if (layout.ep == 1) {
+  if (ep.size() == 1) {
     expert_replicas = replicas;
   }
 }

@@ -114,16 +114,26 @@ class StagePlan {
   }
 
   void add_copies_traffic(Traffic& sent) const {
-    int64_t elements = 0;
+    int64_t on_all = 0;
+    std::vector<int64_t> by_replica(mesh_.replicas.size());  // which own different rows of a matrix
     for (const SectionRef& ref : sections_of(model_.parameters())) {
       const Split& split = ref.section().split;
       const int64_t holders = split.holders(mesh_.tp);
-      if (!ref.parameter->is_frozen() && split.summed && holders > 1) {
-        // Replicas own different rows, so this is their mean.
-        const int64_t sharers = ref.parameter->is_sharded() ? mesh_.replicas.size() : 1;
-        elements += ref.section().place().area() * (mesh_.tp.size() / holders) / sharers;
+      if (ref.parameter->is_frozen() || !split.summed || holders == 1) {
+        continue;
+      }
+      const Box place = ref.section().place();
+      const int64_t row_elements = place.columns.size * (mesh_.tp.size() / holders);
+      if (!ref.parameter->is_sharded()) {
+        on_all += place.rows.size * row_elements;
+        continue;
+      }
+      const int64_t owned = ref.parameter->owned_rows().size;
+      for (int64_t owner = place.rows.begin / owned; owner * owned < place.rows.end(); ++owner) {
+        by_replica[owner] += place.rows.meet({owner * owned, owned}).size * row_elements;
       }
     }
+    const int64_t elements = on_all + std::ranges::max(by_replica);
     sent["gradient_copies"] += all_reduce_bytes(mesh_.tp, elements * kFloatBytes);
   }
 

@@ -16,8 +16,8 @@ ParallelLayout random_layout(std::mt19937& random) {
                            .cp = one_of({1, 2}),
                            .pp = one_of({1, 2, 3}),
                            .fsdp = random() % 2 == 0};
-  const int64_t ep = one_of({1, 2, 3, 6});
-  layout.ep = layout.dp * layout.cp % ep == 0 ? ep : 1;
+  const int64_t ep = one_of({1, 2, 3, 4, 6, 8});
+  layout.ep = layout.dp * layout.cp * layout.tp % ep == 0 ? ep : 1;
   return layout;
 }
 

@@ -31,14 +31,16 @@ COVERING = [
     ("dp3+fsdp", "hybrid grpo mtp"),
     *(("dp2+cp2", f"hybrid grpo {words}") for words in ALGORITHMS),
     ("dp2+fsdp+tp2+sp+pp2", "hybrid grpo ppo teacher"),
-    ("dp2+tp2+ep2", "qwen3-moe grpo ppo lora replay"),
+    ("dp2+tp2+ep4", "qwen3-moe grpo ppo lora replay"),
+    ("dp2+tp4+sp+ep8", "qwen3-moe"),
+    ("dp2+fsdp+tp2+ep2", "qwen3-moe"),
     ("tp2+pp2", "hybrid grpo hooks"),
     ("dp2+fsdp+ep2", "qwen3.5-moe grpo hooks"),
     ("dp2+tp4", "llama-biases"),
     ("tp2+sp+pp2", "llama-biases grpo lora"),
     ("dp2+ep2", "qwen3-moe grpo replay aux"),
     ("dp2+overlap+cp2+ep2", "qwen3-next aux"),
-    ("dp2+tp2+sp+ep2", "qwen3-next grpo lora"),
+    ("dp2+tp2+sp+ep4", "qwen3-next grpo lora"),
     ("dp2+fsdp+pp2+ep2", "qwen3.5-moe grpo replay recompute"),
     ("fsdp+tp2+sp+cp2+pp2", "qwen3-moe aux"),
     ("dp2+fsdp+pp2", "qwen3-next"),
@@ -46,10 +48,10 @@ COVERING = [
     ("tp2+sp", "deepseek-v3.2"),
     ("tp2+cp2", "deepseek-v3.2 aux lora"),
     ("dp3+fsdp+pp2", "deepseek-v3.2 grpo aux"),
-    ("tp2+sp+cp2+pp2+ep2", "deepseek-v4 grpo aux replay filtered"),
+    ("tp2+sp+cp2+pp2+ep4", "deepseek-v4 grpo aux replay filtered"),
     ("cp3+fsdp", "deepseek-v4 aux"),
 ]
-EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep2", "dp2+tp2+sp+cp2+ep4"]
+EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep4", "dp2+tp2+sp+cp2+ep8"]
 
 
 def pytest_generate_tests(metafunc):

@@ -4,10 +4,11 @@ import time
 
 import pytest
 from edge_support import write_rows
-from engine_models import write_folder
-from inphase import _engine, cli
+from engine_models import SPARSE, write_folder
+from inphase import _engine, _testing, cli
 from inphase.cli.bench import SHAPES
-from inphase.distributed.layouts import Layout
+from inphase.config.options import LayoutOptions
+from inphase.distributed.layouts import Layout, least_ranks
 from parallel_checks import parse_layout
 from parallel_ranks import train
 
@@ -52,16 +53,44 @@ def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path)
 
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
-@pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4"])
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("deepseek-v3.2", "dp2+cp2+pp2+ep2"),
+        ("deepseek-v4", "dp2+cp2+pp2+ep2"),
+        ("qwen3-moe", "dp2+tp2+sp+ep4"),
+    ],
+)
 @pytest.mark.mostly_slow(quick=1)
-def test_predicted_bytes_with_experts_and_sparse_attention(jobs, model, recompute, tmp_path):
-    counted, parsed = count_bytes(jobs, "dp2+cp2+pp2+ep2", 70, 2, tmp_path, model, recompute)
+def test_predicted_bytes_with_experts(jobs, model, layout, recompute, tmp_path):
+    counted, parsed = count_bytes(jobs, layout, 70, 2, tmp_path, model, recompute)
     plan = _engine.plan_layout(
         jobs.model(model), parsed.for_engine(), "float32", "float32", 0, False, 70, 2
     )
     predicted = plan.sent_bytes if recompute == "none" else plan.most_sent_bytes
     assert predicted.pop("ep") == pytest.approx(counted.pop("ep"), rel=0.25)  # routing is uneven
     assert predicted == pytest.approx(counted, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "least", "holders"),
+    [(4, 8, 8, 8), (2, 8, 8, 8), (1, 8, 8, 8), (2, 4, 4, 4), (4, 4, 4, 4), (4, 2, 4, 4)],
+)
+def test_experts_fold_over_the_ranks_of_tp(jobs, tp, ep, least, holders):
+    switches = {"sp": False, "fsdp": False, "overlap_grad_reduce": False}
+    options = LayoutOptions(tp=tp, ep=ep, cp=1, pp=1, collective_timeout=1, **switches)
+    model = jobs.model("qwen3-moe")
+    assert least_ranks(options) == least
+    layout = Layout.checked(options, 8, model).for_engine()
+    shards = [_testing.written_shards(model, layout, rank) for rank in range(8)]
+    groups = [layout.groups_of(rank) for rank in range(8)]
+    assert {tp * len(each.get("ep", [0])) for each in groups} == {holders}
+
+    config = SPARSE["qwen3-moe"]
+    rows_each = config["num_experts"] * config["hidden_size"] // holders
+    for rank, pieces in enumerate(shards):
+        held = {row // rows_each for name, row, *_ in pieces if name.endswith("experts.down_proj")}
+        assert held == {rank % holders}
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_experts_and_the_grouped_projection_resume_under_other_layouts(jobs, tmp
     options = jobs.options("deepseek-v4 aux") | {"model": model, "eval_data": None, "steps": 2}
     train(1, options | {"out": tmp_path / "alone"})
     train(6, options | {"out": tmp_path / "saved", "pp": 2, "steps": 1})
-    for layout in ("dp2+tp2+ep2", "pp3"):
+    for layout in ("dp2+tp2+ep4", "pp3"):
         out = shutil.copytree(tmp_path / "saved", tmp_path / layout)
         ranks, flags = parse_layout(layout)
         train(ranks, options | flags | {"out": out})

@@ -69,7 +69,8 @@ def _candidates(
         rows = max(options.microbatch_tokens, math.ceil(options.max_length / cp))
         microbatches = math.ceil(options.step_tokens / (dp * cp * rows))
         sharding = (False, True) if dp * cp > 1 else (False,)
-        expert_ranks = divisors(math.gcd(dp * cp, experts // tp or 1))
+        # TP's ranks hold different experts anyway, so only a multiple of TP is worth a flag.
+        expert_ranks = [1, *(tp * n for n in divisors(math.gcd(dp * cp, experts // tp or 1))[1:])]
         for fsdp, ep in itertools.product(sharding, expert_ranks):
             layout = Layout(dp, tp, cp, pp, sp=tp > 1, fsdp=fsdp, ep=ep)
             if not layout.fault(folder):

@@ -52,7 +52,7 @@ def _small_experts(text: dict[str, Any], layout: Layout) -> dict[str, int]:
         "moe_intermediate_size": 8 * layout.tp,
         "shared_expert_intermediate_size": 8 * layout.tp,
     }
-    step = math.lcm(layout.tp * layout.ep, text.get("n_group") or 1)
+    step = math.lcm(layout.tp, layout.ep, text.get("n_group") or 1)
     least = max(_LEAST_EXPERTS, 3 * text["num_experts_per_tok"])
     if (text.get("n_group") or 1) > 1:
         least = max(least, text["n_group"] * text["num_experts_per_tok"])

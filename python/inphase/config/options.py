@@ -200,9 +200,7 @@ class LayoutOptions:
     sp: bool = option("With `--tp`, split the residual stream's rows between layers too.", False)
     cp: int = option("Split each microbatch's tokens over N ranks.", 1, at_least=1)
     pp: int = option("Split the layers into N pipeline stages.", 1, at_least=1)
-    ep: int = option(
-        "Share out the experts over N of the ranks that `--tp` and `--pp` leave.", 1, at_least=1
-    )
+    ep: int = option("Share out the experts over N ranks, those of `--tp` included.", 1, at_least=1)
     fsdp: bool = option(
         "Share out weights and gradients among replicas, as the optimizer's state always is.", False
     )
@@ -369,7 +367,9 @@ class VerifyOptions(LayoutOptions):
         "Ranks that each take a share of the batch.",
         Derived(
             "as many as --ep needs, and 2 if there would otherwise be nothing to check",
-            lambda o: max(o["ep"] // math.gcd(o["ep"], o["cp"]), 2 if _needs_replicas(o) else 1),
+            lambda o: max(
+                o["ep"] // math.gcd(o["ep"], o["tp"] * o["cp"]), 2 if _needs_replicas(o) else 1
+            ),
         ),
         at_least=1,
     )

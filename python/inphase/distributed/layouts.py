@@ -88,13 +88,13 @@ class Layout:
         others = [
             replace(self, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep, sp=self.sp and tp > 1)
             for dp, tp, cp, pp in factorings(ranks)
-            for ep in (divisors(dp * cp) if self.ep > 1 else [1])
+            for ep in (divisors(dp * cp * tp) if self.ep > 1 else [1])
         ]
         return sorted(others, key=distance)
 
 
 def least_ranks(options: LayoutOptions) -> int:
-    return options.tp * math.lcm(options.cp, options.ep) * options.pp
+    return math.lcm(options.tp * options.cp, options.ep) * options.pp
 
 
 def factorings(ranks: int) -> Iterator[tuple[int, int, int, int]]:
