@@ -69,6 +69,13 @@ void Distribution::validate() const {
 }
 
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution) {
+  if (distribution.is_filtered() && !distribution.keeps_target) {
+    distribution.keeps_target = true;
+    TokenScores scores = score_tokens(logits, targets, distribution);
+    const Tensor of_targets = widen(logits.gather(1, as_column_index(targets)).squeeze(1));
+    scores.logprobs.masked_fill_(of_targets < scores.cutoffs, -kInfinity);
+    return scores;
+  }
   if constexpr (kCudaBuilt) {
     if (use_logit_kernels(logits)) {
       return cuda::score_tokens(logits, targets, distribution);

@@ -10,6 +10,7 @@ struct Distribution {
   float temperature = 1.0F;  // 0 takes the likeliest token, and scores it at temperature 1
   float top_p = 1.0F;        // applied after top_k; tokens tied at either edge are all kept
   int64_t top_k = 0;         // 0 keeps all
+  bool keeps_target = true;  // else score_tokens gives a filtered-out target minus infinity
 
   bool is_greedy() const { return temperature == 0.0F; }
   bool is_filtered() const { return !is_greedy() && (top_p < 1.0F || top_k > 0); }
@@ -23,7 +24,7 @@ struct Distribution {
 
 /// Each float32 [rows].
 struct TokenScores {
-  Tensor logprobs;  // renormalised over the kept tokens, which always include the target
+  Tensor logprobs;  // renormalised over the kept tokens, which include the target
   Tensor entropy;   // over the whole vocabulary
 
   // For the gradient:

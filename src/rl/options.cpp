@@ -1,19 +1,24 @@
 #include "rl/options.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace inphase {
 namespace {
 
-Schedule read_schedule(const Options& options) {
+Schedule read_schedule(const Options& options, int64_t steps) {
   using Kind = Schedule::Kind;
+  const std::optional<int64_t> decay_steps = options.get_if_set<int64_t>("decay_steps");
+  const double by_fraction =
+      options.number("warmup_fraction") * static_cast<double>(decay_steps.value_or(steps));
   return {
       .kind = options.choose<Kind>(
           "lr_schedule",
           {{"constant", Kind::kConstant}, {"linear", Kind::kLinear}, {"cosine", Kind::kCosine}}),
       .lr = options.number("lr"),
       .min_lr = options.number("min_lr"),
-      .warmup_steps = options.integer("warmup_steps"),
+      .warmup_steps = std::max<int64_t>(options.integer("warmup_steps"), std::llround(by_fraction)),
+      .decay_steps = decay_steps,
   };
 }
 
@@ -36,7 +41,7 @@ RunOptions::RunOptions(Options options, RunSetup setup)
       batch_size(integer("batch_size")),
       loss_mean(choose<LossMean>("loss_mean",
                                  {{"token", LossMean::kToken}, {"sequence", LossMean::kSequence}})),
-      schedule(read_schedule(*this)) {
+      schedule(read_schedule(*this, steps)) {
   require(row_count > 0, "there are no rows to train on");
   for (const char* name : {"batch_size", "updates_per_step"}) {
     require(integer(name) > 0, name, " must be positive, but is ", integer(name));

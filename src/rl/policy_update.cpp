@@ -83,6 +83,15 @@ void PolicyUpdate::score_targets(bool scores_first) {
   }
   if (options_.is_set("teacher")) {
     teacher_ = teacher_logprobs();
+    if (const int64_t top_k = options_.integer("distill_top_k"); top_k > 0) {
+      // Importance weights, from the sampled distribution to the policy's renormalised top k.
+      const ops::Distribution likeliest = {
+          .temperature = distribution.temperature, .top_k = top_k, .keeps_target = false};
+      const Tensor within = score_each([&](const Minibatch& minibatch) {
+        return policy_.forward(minibatch.microbatches, likeliest).logprobs;
+      });
+      top_k_weights_ = (within - old_).exp();
+    }
   }
   if (const Trainer* critic = aux_.critic.get()) {
     values_ = score_each([&](const Minibatch& minibatch) {
@@ -147,7 +156,8 @@ void PolicyUpdate::find_advantages(const std::optional<Advantages>& given) {
                                   options_.kl_reward_coef * kl, values_};
   estimates_ = given ? *given : options_.algorithm->advantages(inputs, options_);
   if (teacher_.defined()) {
-    const Tensor reverse_kl = old_ - teacher_;
+    const Tensor reverse_kl =
+        top_k_weights_.defined() ? top_k_weights_ * (old_ - teacher_) : old_ - teacher_;
     estimates_.advantages = estimates_.advantages - options_.number("distill_coef") * reverse_kl;
     report("train/opd_reverse_kl", reverse_kl);
   }

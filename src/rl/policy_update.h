@@ -81,6 +81,7 @@ class PolicyUpdate {
   bool first_old_is_known_ = false;  // else the first update's own pass gives its part of `old_`
   Tensor reference_;
   Tensor teacher_;
+  Tensor top_k_weights_;  // of the KL to the teacher; undefined without --distill-top-k
   Tensor values_;
   Advantages estimates_;
 };

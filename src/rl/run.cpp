@@ -48,6 +48,20 @@ Metrics greatest_use(const Mesh& mesh, at::Device device) {
   return greatest;
 }
 
+/// Exports the checkpoint of `step` to --save-hf, if that is set. Only the first rank writes.
+void save_hf(Trainer& trainer, const RunOptions& options, int64_t step) {
+  if (!options.is_set("save_hf")) {
+    return;
+  }
+  constexpr std::string_view kMark = "{rollout_id}";
+  std::string folder = options.text("save_hf");
+  for (size_t at = folder.find(kMark); at != std::string::npos; at = folder.find(kMark)) {
+    folder.replace(at, kMark.size(), std::to_string(step - 1));
+  }
+  trainer.export_to({.model = folder, .options = {.replace = true, .files = options.export_files}},
+                    checkpoint_folder(options.out, step));
+}
+
 }  // namespace
 
 Run::Run(RunOptions options)
@@ -188,6 +202,9 @@ void Run::save_if_due(const Metrics& metrics) {
   const int64_t every = options_.integer("save_every");
   if (state_.step == options_.steps || (every > 0 && state_.step % every == 0)) {
     save();
+    if (saved_step_ == state_.step && state_.step < options_.steps) {
+      mesh().together([&] { save_hf(trainer_, options_, state_.step); });
+    }
     return;
   }
   // Save now if one more step of this length would exceed --save-minutes.
@@ -244,6 +261,7 @@ void Run::export_results() {
                       .base_name = options_.model_name,
                       .options = {.replace = true, .files = options_.export_files}},
                      checkpoint_folder(out, state_.step));
+  save_hf(trainer_, options_, state_.step);
 }
 
 }  // namespace inphase

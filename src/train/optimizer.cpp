@@ -127,8 +127,12 @@ double Schedule::rate(int64_t steps_done, int64_t steps) const {
   if (kind == Kind::kConstant) {
     return lr;
   }
+  const int64_t end = decay_steps.value_or(steps);
+  if (steps_done >= end) {
+    return min_lr;
+  }
   const double progress =
-      static_cast<double>(steps_done - warmup_steps) / static_cast<double>(steps - warmup_steps);
+      static_cast<double>(steps_done - warmup_steps) / static_cast<double>(end - warmup_steps);
   const double left =
       kind == Kind::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
   return min_lr + (lr - min_lr) * left;

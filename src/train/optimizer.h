@@ -65,6 +65,7 @@ struct Schedule {
   double lr{};
   double min_lr{};
   int64_t warmup_steps{};
+  std::optional<int64_t> decay_steps;  // where the decay ends, if not with the run
 
   double rate(int64_t steps_done, int64_t steps) const;
 };

@@ -1,4 +1,5 @@
 import json
+import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -57,6 +58,20 @@ def cli(capsys):
     def run(*words, **options):
         status = main([*map(str, words), *flags(**options)])
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def launch(cli, model_dir, tmp_path, monkeypatch):
+    """Trains on a command line in slime's flags."""
+    monkeypatch.chdir(tmp_path)
+    rows = [{"question": f"{n}+1=", "answer": str(n + 1)} for n in range(6)]
+    paths = {"model": model_dir, "data": write_rows(tmp_path / "rows.jsonl", rows), "out": "run"}
+
+    def run(script):
+        status, run.shown, errors = cli("train", *shlex.split(script.format(**paths)), device="cpu")
+        return status, errors
 
     return run
 

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from inphase import _engine
 from inphase.config.schema import parse_values, with_defaults
 from inphase.config.text_options import TextOptions
 from inphase.data.dataset import prompt_set, target_set
@@ -56,6 +57,12 @@ CONFIG = {
     "tie_word_embeddings": True,
     "eos_token_id": END_OF_TEXT,
 }
+# A short command line in slime's flags, for the fixture `launch`.
+SHORT = """
+--hf-checkpoint {model} --save {out} --prompt-data {data} --input-key question --label-key answer
+--num-rollout 1 --rollout-batch-size 2 --n-samples-per-prompt 4 --rollout-max-response-len 4
+--rm-type f1
+"""
 
 needs_math_verify = pytest.mark.skipif(
     importlib.util.find_spec("math_verify") is None, reason="math-verify is not installed"
@@ -235,3 +242,7 @@ def in_second_step(action):
         return parity(sample)
 
     return reward
+
+
+def options_of_run():
+    return json.loads(_engine.latest_checkpoint("run").metadata)["options"]

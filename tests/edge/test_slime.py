@@ -2,16 +2,18 @@
 
 import asyncio
 import json
-import shlex
+import sys
 from types import SimpleNamespace
 
 import pytest
-from edge_support import read_metrics, write_rows
-from inphase import InputError, Sample, _engine
+from edge_support import SHORT, options_of_run, read_metrics
+from inphase import InputError, Sample
 from inphase.config.recipe import TrainCommandOptions
 from inphase.config.schema import options_of
-from inphase.slime.flags import FLAGS, Renamed, Sets
-from inphase.slime.stock import async_rm
+from inphase.rewards import graders
+from inphase.slime.flags import FLAGS, SHARED_OPTIONS
+from inphase.slime.rules import Renamed, Sets
+from inphase.slime.stock import SingletonMeta, async_rm, compute_score
 
 REWARD = """
 from slime.utils.types import Sample
@@ -51,28 +53,6 @@ SCRIPT = """
 --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32 --attention-backend flash
 --sglang-mem-fraction-static 0.7 --sglang-cuda-graph-bs 1 2 4
 """
-SHORT = """
---hf-checkpoint {model} --save {out} --prompt-data {data} --input-key question --label-key answer
---num-rollout 1 --rollout-batch-size 2 --n-samples-per-prompt 4 --rollout-max-response-len 4
---rm-type f1
-"""
-
-
-@pytest.fixture
-def launch(cli, model_dir, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rows = [{"question": f"{n}+1=", "answer": str(n + 1)} for n in range(6)]
-    paths = {"model": model_dir, "data": write_rows(tmp_path / "rows.jsonl", rows), "out": "run"}
-
-    def run(script):
-        status, _, errors = cli("train", *shlex.split(script.format(**paths)), device="cpu")
-        return status, errors
-
-    return run
-
-
-def options_of_run():
-    return json.loads(_engine.latest_checkpoint("run").metadata)["options"]
 
 
 def test_a_whole_script_trains_unchanged(launch, tmp_path):
@@ -169,7 +149,7 @@ def test_an_eval_config(launch, tmp_path):
         ("--hidden-dropout 0.1", "--hidden-dropout 0.1 would change the result"),
         ("--fp16", "--fp16 would change the result"),
         ("--ref-update-interval 5", "the reference stays the starting model"),
-        ("--rm-type ifbench", "--rm-type ifbench would change the result"),
+        ("--rm-type ifbench", "ifbench needs a list as metadata.instruction_id_list"),
         ("--rollout-function-path my.rollout", "--custom-generate-function-path"),
         ("--global-batch-size 3", "does not divide the 8 samples"),
         ("--group-size 2", "--n-samples-per-prompt contradicts --group-size"),
@@ -222,3 +202,75 @@ def test_the_table_names_real_options_and_shadows_none():
     ours = options_of(TrainCommandOptions)
     assert {rule.option for rule in FLAGS.values() if isinstance(rule, Renamed | Sets)} <= set(ours)
     assert {name.replace("-", "_") for name in FLAGS}.isdisjoint(ours)
+    assert SHARED_OPTIONS.issubset(ours)
+
+
+def test_a_generate_hook_appends_tokens_and_leaves_notes_for_the_reward(launch, tmp_path):
+    (tmp_path / "slime_tools.py").write_text("""
+import copy
+from miles.rollout.rm_hub import batched_async_rm
+from miles.utils.http_utils import post
+from miles.utils.misc import load_function
+
+async def generate(args, sample, sampling_params):
+    return await load_function("slime_tools.play")(copy.deepcopy(args), sample, sampling_params)
+
+async def play(args, sample, sampling_params):
+    url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
+    sample.tokens, mask = [20, 30], []
+    for _ in range(2):
+        sample.append_response_tokens(args, tokens=[40], trainable=False, text="tool")
+        output = await post(url, {"input_ids": sample.tokens, "sampling_params": sampling_params})
+        scores, ids, _ = zip(*output["meta_info"]["output_token_logprobs"])
+        sample.append_response_tokens(
+            args, tokens=ids, log_probs=scores, meta_info=output["meta_info"]
+        )
+        mask += [0] + [1] * len(ids)
+    assert (sample.loss_mask, sample.response_length) == (mask, len(sample.tokens) - 2)
+    assert sample.response == "tooltool" and sample.status != sample.Status.PENDING
+    sample.tool_calls = 2
+    assert await batched_async_rm(args, [sample]) == [2]
+    return sample
+
+async def reward(args, sample):
+    return getattr(sample, "tool_calls", 0)
+""")
+    hooks = (
+        "--custom-generate-function-path slime_tools.generate --custom-rm-path slime_tools.reward"
+    )
+    status, errors = launch(SHORT + hooks)
+    assert status == 0, errors
+    (step,) = read_metrics(tmp_path / "run")
+    assert step["rollout/raw_reward"] == 2
+    assert step["train/train_rollout_logprob_abs_diff"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("text", "score"),
+    [("So \\boxed{7}", 1), ("\\boxed{8}", -1), ("Answer: 7", -1), ("\\boxed{7}" + " a" * 50, -1)],
+)
+def test_dapos_strict_box(text, score):
+    assert compute_score(text, "7", strict_box_verify=True)["score"] == score
+
+
+def test_a_singleton_is_made_once():
+    class State(metaclass=SingletonMeta):
+        def __init__(self, number):
+            self.number = number
+
+    assert (State(1).number, State(2).number) == (1, 1)
+
+
+def test_ifbench_asks_the_benchmarks_own_checkers(monkeypatch):
+    def check(example, responses):
+        assert (example.instruction_id_list, example.kwargs) == (["length"], [{"most": 3}])
+        return SimpleNamespace(follow_all_instructions=len(responses[example.prompt]) <= 3)
+
+    row = {"instruction_id_list": ["length"], "kwargs": [{"most": 3, "other": None}]}
+    monkeypatch.setitem(sys.modules, "evaluation_lib", None)
+    with pytest.raises(InputError, match="needs a clone of allenai/IFBench"):
+        graders.label_rule("ifbench")(None, row)
+    library = SimpleNamespace(InputExample=SimpleNamespace, test_instruction_following_strict=check)
+    monkeypatch.setitem(sys.modules, "evaluation_lib", library)
+    replies = ("<think>At length.</think>abc", "abcd")
+    assert [graders.grade("ifbench", Sample(response=x, metadata=row)) for x in replies] == [1, 0]

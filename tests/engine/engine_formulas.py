@@ -22,6 +22,7 @@ class Reply:
     old: torch.Tensor
     reference: torch.Tensor
     teacher: torch.Tensor
+    teacher_weights: torch.Tensor | float
     values: torch.Tensor | None
     advantages: torch.Tensor | None = None
     returns: torch.Tensor | None = None
@@ -71,7 +72,8 @@ def add_advantages(replies, options):
         reply.advantages = raw_advantages(reply, replies[n - n % size :][:size], options)
         reply.returns = reply.advantages + (0 if reply.values is None else reply.values)
         if options.teacher:
-            reply.advantages = reply.advantages - options.distill_coef * (reply.old - reply.teacher)
+            reverse_kl = reply.teacher_weights * (reply.old - reply.teacher)
+            reply.advantages = reply.advantages - options.distill_coef * reverse_kl
     if options.whiten_advantages:
         every = torch.cat([reply.advantages for reply in replies])
         for reply in replies:
@@ -85,7 +87,9 @@ def add_advantages(replies, options):
         "rollout/returns": mean(lambda each: each.returns),
     }
     if options.teacher:
-        metrics["train/opd_reverse_kl"] = mean(lambda each: each.old - each.teacher)
+        metrics["train/opd_reverse_kl"] = mean(
+            lambda each: each.teacher_weights * (each.old - each.teacher)
+        )
     if options.algorithm == "ppo":
         metrics["rollout/values"] = mean(lambda each: each.values)
     return metrics

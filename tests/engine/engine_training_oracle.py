@@ -142,10 +142,21 @@ class Trainer:
                 old=sampled if self.options.use_rollout_logprobs else old[n],
                 reference=reference[n],
                 teacher=teacher[n],
+                teacher_weights=self.top_k_weights(sample) if self.options.distill_top_k else 1.0,
                 values=self.critic(sample) if self.critic else None,
             )
             replies.append(reply)
         return replies
+
+    def top_k_weights(self, sample):
+        """1 over the top k's probability for a token among them, and 0 for any other."""
+        (logits,) = next_token_logits(self.model, [sample.prompt + sample.reply.tokens])
+        reply = torch.tensor(sample.reply.tokens)
+        top = distribution(logits[-len(reply) :], self.options.temperature).topk(
+            self.options.distill_top_k
+        )
+        is_among = (top.indices == reply.unsqueeze(1)).any(1)
+        return at_targets(sample, is_among / top.values.exp().sum(1))
 
     def scores(self, model, samples, filters=True):
         """For each sample, its targets' log-probs and the entropy over the whole vocabulary."""

@@ -112,6 +112,7 @@ def test_corrections_for_stale_replies(check, algorithm, options, in_play):
     "options",
     [
         {"algorithm": "distill"},
+        {"algorithm": "distill", "distill_top_k": 30, "temperature": 0.8},
         {"algorithm": "distill", "temperature": 0.8, "top_k": 20, "updates_per_step": 1},
         {"algorithm": "grpo", "distill_coef": 0.3} | WHITENED,
     ],

@@ -48,7 +48,7 @@ VARIANTS = {
     "masked": {"sample_ahead": 1, "correction": "mask", "correction_low": 0.97},
     "k1": {"kl_loss_type": "k1"},
     "k2": {"kl_loss_type": "k2"},
-    "distill": {"algorithm": "distill"},
+    "distill": {"algorithm": "distill", "distill_top_k": 30},
     "mtp": {"mtp_loss_coef": 0.5, "random_weights": True},
     "dynamic": {"dynamic_filter": "nonzero-std"},
     "hooks": {"generate_hook": two_turns, "loss_hook": entropic_loss},

@@ -27,7 +27,8 @@ from inphase.config.serve_options import ServeOptions
 from inphase.runs.report import report
 from inphase.runtime import startup
 from inphase.runtime.messages import brief, say, suggestion
-from inphase.slime.translation import split_flags, translate
+from inphase.slime.command_line import CommandLine, split_flags
+from inphase.slime.translation import translate
 from inphase.training.job import run_job
 
 _SEVERAL_SETS = {
@@ -154,11 +155,11 @@ def _dispatch(argv: list[str]) -> None:
         return
     command = COMMANDS[name]
     _add_arguments(parser, command)
-    of_slime, rest = split_flags(rest, parser.flags()) if name == "train" else ({}, rest)
-    values = vars(parser.parse_strictly(rest))
+    line = split_flags(rest, parser.flags()) if name == "train" else CommandLine(rest=rest)
+    values = vars(parser.parse_strictly(line.rest))
     positionals = {key: values.pop(key) for key in command.positionals}
-    if of_slime:
-        parsed = translate(of_slime, values, has_recipe=positionals["recipe"] is not None)
+    if line.given or line.refusals:
+        parsed = translate(line, values, has_recipe=positionals["recipe"] is not None)
     else:
         parsed = parse_values(command.options, values, spell=flag)
     if name == "train":

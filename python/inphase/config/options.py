@@ -169,6 +169,15 @@ class OptimizerOptions:
     )
     min_lr: float = option("Where a falling schedule ends.", 0.0, at_least=0)
     warmup_steps: int = option("Steps over which the rate rises to its peak.", 0, at_least=0)
+    warmup_fraction: float = option(
+        "The same, as a share of `--decay-steps`.", 0.0, at_least=0, at_most=1
+    )
+    decay_steps: int | None = option(
+        "The step at which a falling schedule reaches `--min-lr`.",
+        None,
+        at_least=1,
+        shown_default="the last",
+    )
     weight_decay: float = option("Decoupled weight decay.", 0.01, at_least=0)
     clip_grad: float = option("Clip the gradient to this norm; 0 is off.", 1.0, at_least=0)
     adam_beta1: float = option("Decay of AdamW's first moment.", 0.9, at_least=0, below=1)
@@ -291,6 +300,12 @@ class TrainOptions(
     keep_checkpoints: int = option(
         "How many of the latest to keep, beside one saved by time; 0 is all.", 2, at_least=0
     )
+    save_hf: str | None = option(
+        "Also export the model here, with `--save-every` and at the end. "
+        "`{rollout_id}` in it becomes the step, counted from 0.",
+        None,
+        **_DIR,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -298,6 +313,8 @@ class TrainOptions(
             raise InputError("give --steps or --epochs, not both")
         if self.eval_every and self.eval_data is None and not self.eval_sets:
             raise InputError("--eval-every needs --eval-data")
+        if self.warmup_steps and self.warmup_fraction:
+            raise InputError("give --warmup-steps or --warmup-fraction, not both")
         if self.min_lr > self.lr:
             raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}")
         check_combinations(self)
@@ -313,6 +330,7 @@ class EvalOptions(EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, M
     )
     temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)
     samples: int = option("Replies to each row. With several, pass@k is reported.", 1, at_least=1)
+    metadata: dict[str, Any] | None = option("Entries to set in every row's `metadata`.", None)
 
 
 @dataclass(frozen=True)

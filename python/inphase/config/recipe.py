@@ -26,15 +26,27 @@ class _DryRunOptions:
     """Checking."""
 
     dry_run: bool = option(
-        "Show a rendered row with its trained tokens marked, the rows' lengths and the memory "
-        "needed, and stop. It loads no weights, writes nothing, and needs no `--out`.",
+        "Show a rendered row with its trained tokens marked, the rows' lengths, the memory needed "
+        "and the settings, and stop. It loads no weights, writes nothing, and needs no `--out`.",
         False,
+    )
+    gpus: int | None = option(
+        "The ranks that a dry run plans for, outside `torchrun`.",
+        None,
+        at_least=1,
+        at_most=2**16,
+        shown_default="the least that the layout needs",
     )
 
 
 @dataclass(frozen=True)
 class TrainCommandOptions(TrainOptions, _DryRunOptions):
     """A run's options, and those of the command that no run remembers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gpus and not self.dry_run:
+            raise InputError("--gpus is for --dry-run; a run gets its ranks from torchrun")
 
 
 def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainCommandOptions:
@@ -143,7 +155,8 @@ def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
     """Inputs are looked for beside the recipe first. A run is written where the user is."""
     if declared.name == "eval_sets":
         return {name: _set_beside_recipe(settings, folder) for name, settings in value.items()}
-    if declared.kind not in ("path", "function") or declared.name == "out" or is_url(value):
+    is_written = declared.name in ("out", "save_hf")
+    if declared.kind not in ("path", "function") or is_written or is_url(value):
         return value
     file = value.rpartition(":")[0] if declared.kind == "function" else value
     found = file and os.path.exists(os.path.join(folder, file))

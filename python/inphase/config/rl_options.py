@@ -91,6 +91,15 @@ class AdvantageOptions:
     distill_coef: float = option(
         "Weight of the reverse KL to the teacher in each advantage.", 1.0, at_least=0
     )
+    distill_top_k: int = option(
+        "Take that KL over the policy's N likeliest tokens only; 0 is off.", 0, at_least=0
+    )
+    teacher_urls: dict[str, Any] | None = option(
+        "More teachers' URLs by name. A row that names none of them goes to `--teacher`.", None
+    )
+    teacher_key: str = option(
+        "The entry of a row's `metadata` that names its teacher.", "opd_teacher", metavar="KEY"
+    )
 
 
 @dataclass(frozen=True)

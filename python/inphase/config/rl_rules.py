@@ -11,6 +11,7 @@ from inphase.config.rl_options import (
     HookOptions,
     PolicyOptions,
     RolloutOptions,
+    is_url,
 )
 from inphase.config.schema import Derived, flag, options_of
 
@@ -50,6 +51,7 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
             "(to imitate the rows instead, pass --algorithm sft)",
         ),
         (not (algorithm.uses_rewards or o.teacher), f"--algorithm {o.algorithm} needs --teacher"),
+        (o.teacher_urls and not is_url(o.teacher), "--teacher-urls needs a URL for --teacher too"),
         (
             o.temperature == 0,
             f"{name} needs --temperature above 0, or a group's replies are all alike",
@@ -124,7 +126,8 @@ def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
     return [
         *(([name], name in ALGORITHMS[o.algorithm].options) for name in of_some),
         (["unbiased_kl"], o.kl_loss_coef),
-        (["distill_coef"], o.teacher),
+        (["distill_coef", "distill_top_k"], o.teacher),
+        (["teacher_key"], o.teacher_urls),
         (["correction_low", "correction_high", "correction_normalize"], o.correction != "none"),
         (["reject_low", "reject_high"], o.reject != "none"),
         (["partial_rollout"], o.over_sampling or o.dynamic_filter),

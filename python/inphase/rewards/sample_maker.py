@@ -130,6 +130,7 @@ class SampleMaker:
         tokens = reply.tokens
         status = "aborted" if not reply.ended else "truncated" if reply.truncated else "completed"
         sample = self.blank(group, source.member)
+        vars(sample).update(extras.get("attributes", {}))
         sample.prompt = extras.get("prompt", sample.prompt)
         sample.metadata = extras.get("metadata", sample.metadata)
         sample.response = (

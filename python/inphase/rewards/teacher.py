@@ -5,8 +5,10 @@ import math
 from typing import Any
 
 from inphase._engine import InputError
+from inphase.config.rl_options import AdvantageOptions
 from inphase.rewards.user_code import name_of
 from inphase.runtime.http_client import CONNECTIONS, check_url, post_json, seconds_before_retry
+from inphase.runtime.messages import brief
 from inphase.runtime.time_limits import Overdue, within
 from inphase.sample import Sample
 
@@ -15,9 +17,15 @@ _TRIES = 10
 
 
 class RemoteTeacher:
-    def __init__(self, url: str) -> None:
-        check_url(url, "--teacher")
-        self._url = url
+    """One server, or one of several by the name in each row's metadata."""
+
+    def __init__(self, options: AdvantageOptions) -> None:
+        self._usual_url = str(options.teacher)
+        self._urls = {name: str(url) for name, url in (options.teacher_urls or {}).items()}
+        self._key = options.teacher_key
+        check_url(self._usual_url, "--teacher")
+        for name, url in self._urls.items():
+            check_url(url, f"--teacher-urls {brief(name)}")
         self._turns = asyncio.Semaphore(CONNECTIONS)
 
     async def score(self, sample: Sample) -> None:
@@ -28,20 +36,20 @@ class RemoteTeacher:
             "return_logprob": True,
             "logprob_start_len": 0,
         }
-        answer = await self._ask(payload)
-        sample.teacher_log_probs = self._read(answer, sample)
+        url = self._urls.get(str((sample.metadata or {}).get(self._key)), self._usual_url)
+        sample.teacher_log_probs = self._read(url, await self._ask(url, payload), sample)
 
-    async def _ask(self, payload: dict[str, Any]) -> Any:
+    async def _ask(self, url: str, payload: dict[str, Any]) -> Any:
         for failures in range(_TRIES):
             await asyncio.sleep(seconds_before_retry(failures) if failures else 0)
             try:
                 async with self._turns:
-                    return await within(_SECONDS, post_json(self._url, payload))
+                    return await within(_SECONDS, post_json(url, payload))
             except (InputError, Overdue) as error:
                 cause = str(error)
-        raise InputError(f"--teacher {name_of(self._url)} failed {_TRIES} times: {cause}")
+        raise InputError(f"--teacher {name_of(url)} failed {_TRIES} times: {cause}")
 
-    def _read(self, answer: Any, sample: Sample) -> list[float]:
+    def _read(self, url: str, answer: Any, sample: Sample) -> list[float]:
         first = len(sample.tokens) - sample.response_length
         try:
             entries = answer["meta_info"]["input_token_logprobs"]
@@ -52,7 +60,7 @@ class RemoteTeacher:
             fits = False
         if not fits or not all(map(math.isfinite, logprobs)):
             raise InputError(
-                f"--teacher {name_of(self._url)} did not answer with a finite log-probability "
+                f"--teacher {name_of(url)} did not answer with a finite log-probability "
                 "for each id, in meta_info.input_token_logprobs"
             )
         return logprobs

@@ -51,7 +51,7 @@ _SAME_RESULT = (
     *("microbatch_tokens", "recompute", "optimizer_on_host", "share_prompts", "max_sequences"),
     *("cache_gib", "cuda_graphs", "speculate", "draft_tokens", "draft_batch", "reward_workers"),
     *("engines", "engine_gpus", "engine_urls", "weight_push", "engine_probe_timeout"),
-    "disable_dropout",
+    *("disable_dropout", "save_hf"),
 )
 # Files can move, and are compared by their contents. The hooks' arguments may hold secrets.
 _LEFT_OUT = ("model", "data", "out", "chat_template", "hook_args")
@@ -77,7 +77,7 @@ class RunMetadata:
     def of_trainer(cls, options: TrainerOptions, encoder: Encoder) -> Self:
         kind = TrainOptions if isinstance(options, TrainOptions) else TrainerOptions
         names = [name for name in options_of(kind) if name not in _LEFT_OUT]
-        values = {name: _as_stored(getattr(options, name)) for name in names}
+        values = {name: as_stored(getattr(options, name)) for name in names}
         return cls(
             model=encoder.source.name,
             model_fingerprint=encoder.source.fingerprint(),
@@ -113,7 +113,7 @@ class RunMetadata:
     def of_checkpoint(cls, checkpoint: CheckpointInfo) -> Self:
         try:
             saved = json.loads(checkpoint.metadata)
-            saved["options"] = _as_stored(saved["options"])
+            saved["options"] = as_stored(saved["options"])
             names = {field.name for field in dataclasses.fields(cls)} & saved.keys()
             return cls(**{name: saved[name] for name in names})
         except (ValueError, KeyError, TypeError):
@@ -186,11 +186,11 @@ def _text_files(encoder: Encoder) -> dict[str, str]:
     return found
 
 
-def _as_stored(value: Any) -> Any:
+def as_stored(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _as_stored(each) for key, each in value.items()}
+        return {key: as_stored(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
-        return [_as_stored(each) for each in value]
+        return [as_stored(each) for each in value]
     return name_of(value) if callable(value) or is_url(value) else value
 
 

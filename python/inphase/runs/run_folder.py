@@ -1,9 +1,11 @@
 """A run's folder: its lock, its metrics, and its copy of the starting model."""
 
 import fcntl
+import glob
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -45,6 +47,19 @@ def check_folder(folder: Path) -> None:
             raise InputError(
                 f"{folder} holds a run in format {version}, but this inphase reads format {FORMAT}"
             )
+
+
+def check_exports_vacant(save_hf: str, run: Path) -> None:
+    """A run replaces its own exports under --save-hf, and must find no others there."""
+    pattern = glob.escape(save_hf).replace("{rollout_id}", "[0-9]*")
+    if re.search(r"\{.*\}", save_hf.replace("{rollout_id}", "")):
+        raise InputError(f"--save-hf {save_hf} may hold no other field than {{rollout_id}}")
+    own = [run / name for name in ("checkpoints", "adapter", STARTING_MODEL)]
+    if any(map(Path(save_hf).resolve().is_relative_to, map(Path.resolve, own))):
+        raise InputError(f"--save-hf {save_hf} is within a folder that the run needs for itself")
+    for path in glob.glob(pattern):
+        if not os.path.isdir(path) or os.listdir(path):
+            raise InputError(f"--save-hf would replace {path}; choose a new folder")
 
 
 @contextmanager

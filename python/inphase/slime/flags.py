@@ -1,80 +1,52 @@
-"""The one table of slime's and Miles's flags. Those that are spelt as ours need no entry."""
+"""The one table of slime's and Miles's flags."""
 
-from dataclasses import dataclass
-from typing import Any
+from inphase.slime.megatron_flags import MEGATRON_FLAGS
+from inphase.slime.rules import (
+    Combined,
+    Lacking,
+    Renamed,
+    Rule,
+    Sets,
+    Unneeded,
+    Unrecorded,
+    Variable,
+    each,
+)
 
+# These are spelt as ours, and mean the same.
+SHARED_OPTIONS = frozenset(
+    """seed optimizer lr min_lr weight_decay clip_grad adam_beta1 adam_beta2 adam_eps eps_clip
+    eps_clip_high eps_clip_c kl_coef kl_loss_coef kl_loss_type entropy_coef gamma value_clip
+    critic_lr opsm_delta partial_rollout use_rollout_logprobs label_key reward_key
+    apply_chat_template eval_temperature lora_rank lora_alpha wandb_project save_hf
+    overlap_grad_reduce""".split()  # noqa: SIM905
+)
 
-@dataclass(frozen=True)
-class Renamed:
-    """It takes a value for one of our options."""
-
-    option: str
-
-
-@dataclass(frozen=True)
-class Sets:
-    """A switch that gives one of our options a value."""
-
-    option: str
-    value: Any = True
-
-
-@dataclass(frozen=True)
-class Combined:
-    """Its meaning depends on other flags, as `translation.py` works out."""
-
-    words: int | None = 1  # None takes all up to the next flag
-
-
-@dataclass(frozen=True)
-class Variable:
-    """Weights & Biases reads it from the environment."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class Describes:
-    """It describes the model, and is checked against these entries of config.json."""
-
-    keys: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Unneeded:
-    """It changes nothing in the result."""
-
-
-@dataclass(frozen=True)
-class Lacking:
-    """It would change the result, unless its value is one of the harmless."""
-
-    advice: str = ""
-    harmless: tuple[str, ...] = ()
-
-
-Rule = Renamed | Sets | Combined | Variable | Describes | Unneeded | Lacking
-UNNEEDED_PREFIXES = ("sglang-", "router-", "rollout-health-check-", "ci-", "tb-")
-
-
-def _each(names: str, rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), rule)
-
+_OWN_LOOP = Lacking("write a loop of your own with inphase.Trainer")
 
 FLAGS: dict[str, Rule] = {
     # Files
     "hf-checkpoint": Renamed("model"),
     "save": Renamed("out"),
     "save-interval": Renamed("save_every"),
-    **_each("ref-load load custom-config-path", Combined()),
+    **each("ref-load load custom-config-path", Combined()),
+    **each(
+        "ref-ckpt-step opd-teacher-ckpt-step",
+        Lacking("convert that step to a Hugging Face folder, and name the folder"),
+    ),
+    "start-rollout-id": Lacking("a run starts at 0, or resumes from its checkpoint", ("0",)),
+    # Rows
     "prompt-data": Renamed("data"),
     "input-key": Renamed("prompt_key"),
     "apply-chat-template-kwargs": Renamed("chat_template_kwargs"),
+    "chat-template-path": Renamed("chat_template"),
     "metadata-key": Lacking("name the field `metadata`", ("metadata",)),
-    "tool-key": Lacking("name the field `tools`", ("tools",)),
+    **each("tool-key eval-tool-key", Lacking("name the field `tools`", ("tools",))),
     "multimodal-keys": Lacking("inphase trains on text only"),
     "rollout-shuffle": Sets("shuffle"),
     "rollout-seed": Combined(),
+    "data-source-path": Combined(),
+    "disable-rollout-global-dataset": Lacking("prompts come from --prompt-data"),
     # Rollouts
     "num-rollout": Renamed("steps"),
     "num-epoch": Renamed("epochs"),
@@ -82,24 +54,32 @@ FLAGS: dict[str, Rule] = {
     "n-samples-per-prompt": Renamed("group_size"),
     "num-steps-per-rollout": Renamed("updates_per_step"),
     "global-batch-size": Combined(),
+    "max-tokens-per-gpu": Renamed("microbatch_tokens"),
     "rollout-max-response-len": Renamed("max_new_tokens"),
     "rollout-max-prompt-len": Renamed("max_prompt_tokens"),
     "rollout-max-context-len": Renamed("max_length"),
+    "sglang-context-length": Combined(),
     "rollout-temperature": Renamed("temperature"),
     "rollout-top-p": Renamed("top_p"),
     "rollout-top-k": Renamed("top_k"),
     "rollout-stop-token-ids": Renamed("stop_token_ids"),
-    "rollout-stop": Lacking("use --rollout-stop-token-ids"),
+    **each("rollout-stop rollout-external-engine-addrs", Combined(None)),
     "rollout-skip-special-tokens": Lacking("strip them in the reward"),
+    "sglang-json-model-override-args": Lacking("change the model's config.json"),
     "over-sampling-batch-size": Renamed("over_sampling"),
     "mask-offpolicy-in-partial-rollout": Sets("mask_older_tokens"),
+    "buffer-sort-by-staleness": Lacking("sort the buffer in --buffer-filter-path"),
     "fully-async": Sets("sample_ahead", 1),
     "max-weight-staleness": Renamed("max_staleness"),
-    "update-weights-interval": Lacking("the sampler always has the latest weights", ("1",)),
+    **each(
+        "update-weights-interval flush-cache-interval",
+        Lacking("the sampler always has the latest weights", ("1",)),
+    ),
+    "keep-old-actor": Lacking("use --use-rollout-logprobs"),
     "true-on-policy-mode": Sets("exact"),
     # Rewards and hooks
-    **_each("rm-type rm-url custom-rm-path custom-reward-post-process-path", Combined()),
-    **_each("rollout-function-path loss-type custom-loss-function-path", Combined()),
+    **each("rm-type rm-url custom-rm-path custom-reward-post-process-path", Combined()),
+    **each("rollout-function-path loss-type custom-loss-function-path", Combined()),
     "group-rm": Sets("group_reward"),
     "custom-generate-function-path": Renamed("generate_hook"),
     "dynamic-sampling-filter-path": Renamed("dynamic_filter"),
@@ -107,49 +87,79 @@ FLAGS: dict[str, Rule] = {
     "rollout-sample-filter-path": Renamed("sample_hook"),
     "custom-advantage-function-path": Renamed("advantage_hook"),
     "custom-pg-loss-reducer-function-path": Lacking("write the loss as --loss-hook"),
-    "eval-function-path": Lacking("use --eval-config"),
+    "rollout-sample-hook-path": Lacking("call it in --custom-generate-function-path"),
+    "rollout-all-samples-process-path": Lacking("a dynamic filter sees every group"),
+    "rollout-data-postprocess-path": Lacking("use --custom-advantage-function-path"),
+    "use-rollout-entropy": Lacking("a loss hook gets the entropy"),
+    **each(
+        """custom-convert-samples-to-train-data-path custom-model-provider-path
+        custom-megatron-init-path custom-megatron-before-log-prob-hook-path
+        custom-megatron-before-train-step-hook-path rollout-buffer-url""",
+        _OWN_LOOP,
+    ),
+    **each("use-session-server miles-router-middleware-paths", Lacking("use --agent")),
     # Evaluation
     "eval-interval": Renamed("eval_every"),
     "n-samples-per-eval-prompt": Renamed("eval_samples"),
     "eval-prompt-data": Combined(None),
-    **_each("eval-config eval-max-response-len eval-top-p eval-top-k", Combined()),
-    **_each("eval-input-key eval-label-key eval-reward-key", Combined()),
+    **each("eval-config eval-max-response-len eval-top-p eval-top-k", Combined()),
+    **each("eval-input-key eval-label-key eval-reward-key", Combined()),
+    **each("eval-max-prompt-len eval-max-context-len eval-function-path", Combined()),
+    "eval-min-new-tokens": Lacking("a reply may end at any token", ("0",)),
     # Algorithms
     "advantage-estimator": Renamed("algorithm"),
+    "pg-loss-type": Lacking("write the loss as --loss-hook", ("ppo",)),
+    "use-score-centering": Lacking("use --use-tis"),
     "lambd": Renamed("gae_lambda"),
     "num-critic-only-steps": Renamed("critic_warmup_steps"),
     "critic-load": Lacking("the critic starts from the policy's folder"),
+    "critic-lr-warmup-iters": Lacking("the critic follows the policy's schedule", ("0",)),
+    "megatron-config-path": Lacking("give its settings as flags, and the critic's --critic-lr"),
     "normalize-advantages": Sets("whiten_advantages"),
     "disable-grpo-std-normalization": Sets("std_normalization", False),
     "disable-rewards-normalization": Sets("reward_normalization", False),
     "calculate-per-token-loss": Sets("loss_mean", "token"),
     "use-unbiased-kl": Sets("unbiased_kl"),
     "ref-update-interval": Lacking("the reference stays the starting model"),
-    **_each("use-kl-loss use-tis use-opsm use-opd", Combined(0)),
-    **_each("tis-clip tis-clip-low custom-tis-function-path opd-type opd-teacher-load", Combined()),
-    "opd-kl-coef": Renamed("distill_coef"),
+    **each("use-kl-loss use-opsm enable-mtp-training use-routing-replay", Combined(0)),
     "use-rollout-routing-replay": Sets("routing_replay"),
-    "use-routing-replay": Lacking("use --use-rollout-routing-replay"),
-    "moe-aux-loss-coeff": Renamed("balance_loss_coef"),
-    "moe-router-bias-update-rate": Renamed("selection_bias_rate"),
-    **_each("attention-dropout hidden-dropout", Lacking("there is no dropout", ("0",))),
-    "enable-mtp-training": Combined(0),
-    "mtp-loss-scaling-factor": Renamed("mtp_loss_coef"),
-    # Optimizer and precision
-    "lr-decay-style": Renamed("lr_schedule"),
-    "lr-warmup-iters": Combined(),
-    **_each("lr-warmup-fraction lr-decay-iters", Lacking("use --lr-warmup-iters")),
-    "optimizer-cpu-offload": Sets("optimizer_on_host"),
-    "bf16": Sets("dtype", "bfloat16"),
-    "fp16": Lacking("use --bf16"),
-    **_each("fp8-format fp8-recipe", Combined()),
-    # Layout
-    "tensor-model-parallel-size": Renamed("tp"),
-    "pipeline-model-parallel-size": Renamed("pp"),
-    "context-parallel-size": Renamed("cp"),
-    "expert-model-parallel-size": Renamed("ep"),
-    "sequence-parallel": Combined(0),
-    "max-tokens-per-gpu": Renamed("microbatch_tokens"),
+    "freeze-indexer": Sets("indexer_loss_coef", 0),
+    **each("only-train-params-name-list freeze-params-name-list", Lacking("use --lora-rank")),
+    **each("reset-optimizer-states use-stateless-adam", Lacking("AdamW keeps its moments")),
+    "use-dynamic-global-batch-size": Lacking("use --num-steps-per-rollout 1"),
+    # Corrections
+    **each("use-tis use-rs tis-batch-normalize", Combined(0)),
+    **each(
+        """tis-clip tis-clip-low custom-tis-function-path tis-mode tis-level tis-lower-bound
+        tis-upper-bound rs-level rs-lower-bound rs-upper-bound rs-veto-threshold""",
+        Combined(),
+    ),
+    # Distillation
+    "use-opd": Combined(0),
+    **each("opd-type opd-teacher-load opd-top-k-strategy opd-reward-weight-mode", Combined()),
+    "opd-kl-coef": Renamed("distill_coef"),
+    "opd-log-prob-top-k": Renamed("distill_top_k"),
+    "opd-teacher-urls": Combined(None),
+    "opd-teacher-key": Renamed("teacher_key"),
+    # LoRA
+    **each("target-modules exclude-modules", Combined()),
+    "lora-adapter-path": Renamed("adapter"),
+    "lora-dropout": Lacking("there is no dropout", ("0",)),
+    "lora-type": Lacking("each projection has an adapter of its own", ("canonical_lora",)),
+    # GPUs and precision
+    **each("actor-num-nodes actor-num-gpus-per-node train-backend train-env-vars", Combined()),
+    **each(
+        """megatron-deepgemm-forward-layers megatron-deepgemm-forward-modules
+        megatron-deepgemm-moe-forward-layers megatron-deepgemm-moe-forward-modules""",
+        Lacking("use --fp8-format e4m3 --fp8-recipe blockwise"),
+    ),
+    **each("post-self-attn-layernorm post-mlp-layernorm", Lacking("no family has those norms")),
+    # Debugging
+    **each(
+        """debug-rollout-only load-debug-rollout-data load-debug-rollout-data-subsample
+        load-forge-rollout-data debug-skip-weight-update debug-disable-optimizer""",
+        Lacking("every step samples and trains; see `inphase eval` and `inphase bench`"),
+    ),
     # Tracking
     "use-wandb": Combined(0),
     "wandb-key": Variable("WANDB_API_KEY"),
@@ -158,80 +168,63 @@ FLAGS: dict[str, Rule] = {
     "wandb-mode": Variable("WANDB_MODE"),
     "wandb-host": Variable("WANDB_BASE_URL"),
     "use-tensorboard": Sets("tensorboard"),
-    # The model
-    "num-layers": Describes(("num_hidden_layers",)),
-    "hidden-size": Describes(("hidden_size",)),
-    "ffn-hidden-size": Describes(("intermediate_size",)),
-    "num-attention-heads": Describes(("num_attention_heads",)),
-    "num-query-groups": Describes(("num_key_value_heads",)),
-    "kv-channels": Describes(("v_head_dim", "head_dim")),
-    "vocab-size": Describes(("vocab_size",)),
-    "norm-epsilon": Describes(("rms_norm_eps",)),
-    "rotary-base": Describes(("rope_theta",)),
-    "rotary-percent": Describes(("partial_rotary_factor",)),
-    **_each("rotary-scaling-factor rope-scaling-factor", Describes(("factor",))),
-    "use-rope-scaling": Describes(("scaled_rope",)),
-    "mscale": Describes(("mscale",)),
-    "mscale-all-dim": Describes(("mscale_all_dim",)),
-    "untie-embeddings-and-output-weights": Describes(("untied",)),
-    "normalization": Describes(("normalization",)),
-    "position-embedding-type": Describes(("position_embedding_type",)),
-    "add-qkv-bias": Describes(("qkv_bias",)),
-    "qk-layernorm": Describes(("qk_norm",)),
-    "multi-latent-attention": Describes(("latent_attention",)),
-    **_each(
-        "use-gated-attention attention-output-gate apply-layernorm-1p", Describes(("gated_delta",))
+    **each(
+        """save-debug-rollout-data save-debug-train-data dump-details memory-recorder
+        memory-snapshot-dir memory-snapshot-num-steps profile-target env-report log-multi-turn
+        log-reward-category log-correct-samples custom-rollout-log-function-path
+        custom-eval-rollout-log-function-path use-mlflow use-prometheus wandb-dir wandb-run-id
+        wandb-run-name wandb-always-use-train-step""",
+        Unrecorded(),
     ),
-    "num-experts": Describes(("num_experts", "n_routed_experts", "num_local_experts")),
-    "moe-router-topk": Describes(("num_experts_per_tok",)),
-    "moe-ffn-hidden-size": Describes(("moe_intermediate_size",)),
-    "moe-shared-expert-intermediate-size": Describes(("shared_expert_intermediate_size",)),
-    "moe-router-score-function": Describes(("scoring_func",)),
-    "moe-router-num-groups": Describes(("n_group",)),
-    "moe-router-group-topk": Describes(("topk_group",)),
-    "moe-router-topk-scaling-factor": Describes(("routed_scaling_factor",)),
-    "q-lora-rank": Describes(("q_lora_rank",)),
-    "kv-lora-rank": Describes(("kv_lora_rank",)),
-    "qk-head-dim": Describes(("qk_nope_head_dim",)),
-    "qk-pos-emb-head-dim": Describes(("qk_rope_head_dim",)),
-    "v-head-dim": Describes(("v_head_dim",)),
-    "linear-attention-freq": Describes(("full_attention_interval",)),
-    "linear-conv-kernel-dim": Describes(("linear_conv_kernel_dim",)),
-    "linear-key-head-dim": Describes(("linear_key_head_dim",)),
-    "linear-value-head-dim": Describes(("linear_value_head_dim",)),
-    "linear-num-key-heads": Describes(("linear_num_key_heads",)),
-    "linear-num-value-heads": Describes(("linear_num_value_heads",)),
-    # What follows from the model's type and tensors
-    **_each(
-        """spec swiglu group-query-attention use-rotary-position-embeddings disable-bias-linear
-        max-position-embeddings moe-layer-freq moe-shared-expert-gate
-        moe-router-pre-softmax moe-router-enable-expert-bias mtp-num-layers model-name
-        loss-mask-type""",
-        Unneeded(),
-    ),
+    # Always logged, or of no concern to a run that names itself
+    **each("log-passrate get-mismatch-metrics disable-wandb-random-suffix", Unneeded()),
     # Ray, the engines and their memory
-    **_each(
-        """actor-num-nodes actor-num-gpus-per-node critic-num-nodes critic-num-gpus-per-node
-        num-gpus-per-node colocate rollout-num-gpus rollout-num-gpus-per-engine offload
-        offload-train offload-rollout use-slime-router use-miles-router use-fault-tolerance
-        update-weight-buffer-size train-env-vars train-memory-margin-bytes train-backend
-        distributed-timeout-minutes megatron-to-hf-mode save-hf critic-save async-save
-        no-save-optim ckpt-format check-weight-update-equal""",
+    **each(
+        """critic-num-nodes critic-num-gpus-per-node num-gpus-per-node colocate rollout-num-gpus
+        rollout-num-gpus-per-engine offload offload-train no-offload-train offload-rollout
+        no-offload-rollout offload-rollout-level release-train train-memory-margin-bytes
+        low-memory-resume disable-weights-backuper use-slime-router use-miles-router
+        use-fault-tolerance rollout-external prefill-num-servers pin-rollout-manager-to-head
+        pause-generation-mode recompute-logprobs-via-prefill http-proxy use-distributed-post
+        rollout-session-id rollout-cleanup-timeout rollout-data-transport rollout-data-dir
+        rollout-io-concurrency routing-replay-prefetch-microbatches""",
         Unneeded(),
     ),
-    # How Megatron computes the same result
-    **_each(
-        """expert-tensor-parallel-size recompute-granularity recompute-method recompute-num-layers
-        recompute-loss-function gradient-checkpointing use-dynamic-batch-size micro-batch-size
-        log-probs-max-tokens-per-gpu log-probs-chunk-size balance-data seq-length
-        overlap-cpu-optimizer-d2h-h2d use-precision-aware-optimizer use-distributed-optimizer
-        overlap-param-gather accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32
-        attention-backend attn-implementation transformer-impl qkv-format no-rope-fusion
-        no-masked-softmax-fusion no-gradient-accumulation-fusion make-vocab-size-divisible-by
-        decoder-first-pipeline-num-layers decoder-last-pipeline-num-layers fp8-param-gather
-        moe-grouped-gemm moe-token-dispatcher-type moe-token-drop-policy moe-router-dtype
-        moe-permute-fusion moe-enable-deepep moe-router-load-balancing-type log-passrate
-        disable-compute-advantages-and-returns debug-train-only disable-wandb-random-suffix""",
+    # How weights reach the engines
+    **each(
+        """megatron-to-hf-mode model-name check-weight-update-equal lora-sync-from-tensor
+        custom-update-weight-post-write-path force-fp8-ue8m0-scale extra-high-precision-layers-hf
+        extra-high-precision-layers-megatron""",
         Unneeded(),
     ),
+    # How a batch is packed and computed
+    **each(
+        """use-dynamic-batch-size log-probs-max-tokens-per-gpu log-probs-chunk-size balance-data
+        balance-by-flops data-pad-size-multiplier qkv-format allgather-cp qwen-gdn-backend
+        recompute-loss-function disable-rollout-trim-samples loss-mask-type critic-save
+        disable-compute-advantages-and-returns debug-train-only skip-eval-before-train""",
+        Unneeded(),
+    ),
+    # Settings of what is refused above, which do nothing by themselves
+    **each(
+        """score-centering-top-k session-server-ip session-server-port tito-model
+        tito-allowed-append-roles fetch-trajectory-retry-times min-batch-collection-ratio
+        rollout-task-type""",
+        Unneeded(),
+    ),
+    **MEGATRON_FLAGS,
 }
+
+_BY_PREFIX = {
+    **each(
+        """sglang- router- miles-router- rollout-health-check- rollout-queue- rollout-storage-
+        update-weight- p2p-transfer- ci- tb-""",
+        Unneeded(),
+    ),
+    **each("mlflow- prometheus- dumper-", Unrecorded()),
+}
+
+
+def rule_of(name: str) -> Rule | None:
+    by_prefix = (rule for prefix, rule in _BY_PREFIX.items() if name.startswith(prefix))
+    return FLAGS.get(name) or next(by_prefix, None)

@@ -4,16 +4,16 @@ import math
 from pathlib import Path
 from typing import Any
 
-from inphase._engine import InputError
 from inphase.files import read_json_object
-from inphase.slime.flags import FLAGS, Describes
+from inphase.slime.flags import FLAGS
+from inphase.slime.rules import Describes
+from inphase.slime.settings import Settings
 
 
-def check_model_flags(given: dict[str, list[str]], folder: Path) -> list[str]:
-    """Returns the flags on which the config is silent."""
+def check_model_flags(s: Settings, folder: Path) -> None:
     unchecked = []
     facts = _facts(read_json_object(folder / "config.json"))
-    for name, words in given.items():
+    for name, words in s.given.items():
         rule = FLAGS.get(name)
         if not isinstance(rule, Describes):
             continue
@@ -22,11 +22,14 @@ def check_model_flags(given: dict[str, list[str]], folder: Path) -> list[str]:
             unchecked.append(name)
         elif not _agrees(words[0] if words else True, facts[key]):
             truth = f"has {key} {facts[key]}" if words else "describes a model without that"
-            raise InputError(
+            s.refusals.append(
                 f"--{' '.join([name, *words])} does not fit the model: "
                 f"{folder / 'config.json'} {truth}"
             )
-    return unchecked
+    if names := ", ".join(f"--{name}" for name in unchecked):
+        s.remarks.append(
+            f"not checked, as config.json has no such entry, and without effect: {names}"
+        )
 
 
 def _facts(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,10 @@ _STOCK, _FILTERS = "inphase.slime.stock", "inphase.rewards.filters"
 _MODULES = {
     "utils.types": ("inphase.slime.sample", ["Sample"]),
     "utils.http_utils": (_STOCK, ["post"]),
+    "utils.misc": (_STOCK, ["load_function", "SingletonMeta"]),
+    "utils.processing_utils": (_STOCK, ["load_tokenizer"]),
     "rollout.sglang_rollout": (_STOCK, ["GenerateState", "generate"]),
-    "rollout.rm_hub": (_STOCK, ["async_rm"]),
+    "rollout.rm_hub": (_STOCK, ["async_rm", "batched_async_rm"]),
     "rollout.rm_hub.deepscaler": (_STOCK, ["get_deepscaler_rule_based_reward"]),
     "rollout.rm_hub.math_utils": (_STOCK, ["extract_answer", "grade_answer_verl"]),
     "rollout.rm_hub.math_dapo_utils": (_STOCK, ["compute_score"]),

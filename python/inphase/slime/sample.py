@@ -1,8 +1,9 @@
 """The `args` and the `Sample` that functions with slime's signatures are given."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, SupportsFloat, SupportsInt
 
 from inphase import sample
 from inphase.config.options import EvalOptions, TrainOptions
@@ -12,7 +13,8 @@ from inphase.hf.source import ModelSource
 from inphase.rewards import graders
 from inphase.rewards.reward import Reward
 from inphase.rollout.episodes.hook_runner import HOST, PORT
-from inphase.slime.flags import FLAGS, Renamed
+from inphase.slime.flags import FLAGS
+from inphase.slime.rules import Renamed
 
 
 @dataclass(kw_only=True)
@@ -27,6 +29,35 @@ class Sample(sample.Sample):
 
     def get_reward_value(self, args: Any) -> Any:
         return self.reward_under(args.reward_key)
+
+    def append_response_tokens(
+        self,
+        args: Any = None,
+        *,
+        tokens: Iterable[SupportsInt] | None = None,
+        log_probs: Iterable[SupportsFloat] | None = None,
+        trainable: bool = True,
+        meta_info: dict[str, Any] | None = None,
+        text: str | None = None,
+        update_terminal_info: bool = True,
+    ) -> None:
+        """Adds sampled tokens, or a tool's, and keeps the mask and log-probabilities in step."""
+        ids = [] if tokens is None else list(map(int, tokens))
+        scores = [] if log_probs is None else list(map(float, log_probs))
+        if len(scores) != (len(ids) if trainable else 0):
+            raise ValueError("trainable tokens need one log-probability each, and others take none")
+        if ids:
+            before = self.response_length
+            if trainable and before and self.rollout_log_probs is None:
+                raise ValueError("the response's earlier tokens have no rollout_log_probs")
+            known = self.rollout_log_probs or [0.0] * before
+            self.rollout_log_probs = known + (scores or [0.0] * len(ids))
+            self.loss_mask = (self.loss_mask or [1] * before) + [int(trainable)] * len(ids)
+            self.tokens = self.tokens + ids
+            self.response_length += len(ids)
+        self.response += text or ""
+        if update_terminal_info and meta_info and "finish_reason" in meta_info:
+            self.update_from_meta_info(args, meta_info)
 
     def update_from_meta_info(self, args: Any, meta_info: dict[str, Any]) -> None:
         """Takes the status from an answer of `/generate`."""
@@ -48,7 +79,8 @@ def renders_prompts(options: TrainOptions | EvalOptions, reward: Reward | None) 
 def hook_arguments(options: TrainOptions | EvalOptions, source: ModelSource) -> SimpleNamespace:
     """Every option under our name and under slime's, and then `--hook-args`."""
     ours = {name: value for name, value in vars(options).items() if not callable(value)}
-    values: dict[str, Any] = {"partial_rollout": False, "rm_type": None, "rm_url": None}
+    values: dict[str, Any] = {"partial_rollout": False, "eval_max_context_len": options.max_length}
+    values |= dict.fromkeys(("rm_type", "rm_url", "custom_rm_path", "sglang_speculative_algorithm"))
     for name, rule in FLAGS.items():
         if isinstance(rule, Renamed) and rule.option in ours:
             values[name.replace("-", "_")] = ours[rule.option]

@@ -1,6 +1,7 @@
 """`inphase train --dry-run`: what a run would see and need, without loading a weight."""
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from statistics import fmean
 from inphase import _engine
 from inphase.config.options import TrainOptions
 from inphase.config.rl_options import ALGORITHMS, is_url
+from inphase.config.schema import options_of
 from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
 from inphase.distributed.layouts import Layout
 from inphase.files import read_json_object
 from inphase.hf.source import ModelSource
+from inphase.runs.metadata import as_stored
 from inphase.runtime.messages import brief, count, printable, table
 
 _SAMPLED_ROWS = 2_000
@@ -32,7 +35,7 @@ class DryRun:
         if len(examples) > MOST_ENCODED_AT_ONCE:
             examples = [examples[i * len(examples) // _SAMPLED_ROWS] for i in range(_SAMPLED_ROWS)]
         parts = self._example(examples[0]), self._lengths(examples), self._memory(examples)
-        return "\n\n".join(parts)
+        return "\n\n".join([*parts, self._precision(), self._settings()])
 
     @property
     def _imitates(self) -> bool:
@@ -104,6 +107,30 @@ class DryRun:
             lines.append("The critic comes on top, with as much state again.")
         if not self._imitates and options.teacher and not is_url(options.teacher):
             lines.append("The teacher's weights come on top.")
+        return "\n".join(lines)
+
+    def _precision(self) -> str:
+        options = self.options
+        parts = [f"weights and activations in {options.dtype}"]
+        if options.quantization != "none":
+            parts.append(f"linear layers rounded to {options.quantization}")
+        if not self._imitates:
+            parts[-1] += ", for sampling and training alike"
+        parts.append("master weights and gradients in float32")
+        if options.optimizer == "adamw":
+            parts.append(f"AdamW's moments in {options.moment_dtype}")
+        return f"Precision: {'; '.join(parts)}."
+
+    def _settings(self) -> str:
+        """Options that follow from others are shown even if nobody has set them."""
+        lines = ["Settings; the others have their fixed defaults:"]
+        for name, declared in options_of(TrainOptions).items():
+            value = getattr(self.options, name)
+            # The hooks' arguments may hold secrets.
+            if name != "hook_args" and value not in (declared.default, None, "", ()):
+                value = as_stored(value)
+                text = json.dumps(value) if isinstance(value, dict | list | bool) else value
+                lines.append(f"  {name}: {printable(str(text))}")
         return "\n".join(lines)
 
     def _lora_rank(self) -> int:

@@ -11,9 +11,10 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.schema import options_of
+from inphase.data import fields
 from inphase.data.dataset import prompt_set, target_set
 from inphase.data.encoder import Encoder, stopping_where_taught
-from inphase.files import Location, read_records
+from inphase.files import Location, Record, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
 from inphase.rewards.judge import Judge
@@ -28,7 +29,8 @@ from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
 
 _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
-    *("temperature", "top_p", "top_k", "max_new_tokens"),
+    *("temperature", "top_p", "top_k", "max_new_tokens", "stop_token_ids"),
+    *("max_prompt_tokens", "max_length", "generate_hook", "metadata"),
 )
 
 
@@ -49,6 +51,8 @@ class Evaluation:
         self._samples = bool(self._reward or options.episode_options)
         encoder = Encoder(source, options)
         records = read_records(options.data, options.prompt_key, held_out=True)
+        if options.metadata:
+            records = (_with_metadata(record, options.metadata) for record in records)
         if self._samples:
             check = self._reward.label_rule if self._reward else None
             self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
@@ -151,6 +155,12 @@ def evaluations_of(options: TrainOptions, source: ModelSource, args: object) -> 
     if len({each.name for each in evaluations}) < len(evaluations):
         raise InputError(f"--eval-data and --eval-sets both have a set named {evaluations[0].name}")
     return evaluations
+
+
+def _with_metadata(record: Record, more: dict[str, Any]) -> Record:
+    read = fields.metadata if "metadata" in record.fields else fields.verl_metadata
+    merged = read(record) | more
+    return dataclasses.replace(record, fields=record.fields | {"metadata": merged})
 
 
 def _parsed_set(name: str, settings: Any) -> dict[str, Any]:

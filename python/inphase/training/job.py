@@ -31,6 +31,7 @@ from inphase.runs.run_folder import (
     STARTING_MODEL,
     Metrics,
     MetricsLog,
+    check_exports_vacant,
     check_folder,
     claim_folder,
     first_revision,
@@ -80,7 +81,7 @@ class Job:
         if not self._is_dry:
             _engine.check_device(options.device)
         elif ranks == 1:  # a dry run plans for the GPUs and the ranks of another machine
-            ranks = least_ranks(options)
+            ranks = getattr(options, "gpus", None) or least_ranks(options)
         if options.out:
             check_folder(self._out)
         lacks_weights = self._is_dry and not any(Path(options.model).glob("*.safetensors"))
@@ -89,14 +90,15 @@ class Job:
         is_random = options.random_weights or lacks_weights
         self._source = ModelSource(options.model, is_random, copy, revision)
         options = self._source.completed(options)
-        self._options = replace(options, out=options.out and str(self._folder))
+        save_hf = options.save_hf and os.path.abspath(options.save_hf)
+        self._options = replace(options, out=options.out and str(self._folder), save_hf=save_hf)
         # A run that has begun without dropout goes on without it.
         if not (options.out and _engine.checkpoint_folders(str(self._folder))):
             self._source.check_dropout(options)
         self._layout = Layout.checked(options, ranks, self._source.folder, options.exact)
         self._encoder = Encoder(self._source, options)
         self._stop = StopRequest()
-        self._teacher = local_teacher(options, self._source)
+        self._teacher = local_teacher(options, self._source, self._is_dry)
         check_trackers(options)
         forget_files()
         args = hook_arguments(self._options, self._source)
@@ -192,6 +194,9 @@ class Job:
                 "and a new run would replace that model; use a new --out"
             )
         changes = [] if checkpoint is None else self._check_resume(checkpoint)
+        before = checkpoint and RunMetadata.of_checkpoint(checkpoint).options.get("save_hf")
+        if options.save_hf and options.save_hf != before:
+            check_exports_vacant(options.save_hf, self._folder)
         source = self._lasting_source(mesh)
         is_copy = source.folder == self._folder / STARTING_MODEL
         with chdir(self._started_in):

@@ -1,6 +1,7 @@
 """The user's side of learning from replies: rewards, filters, hooks and the teacher."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -52,7 +53,7 @@ class Rollouts:
             options.batch_size * options.group_size,
             stop,
             Filter(options.dynamic_filter, args) if options.dynamic_filter else None,
-            RemoteTeacher(str(options.teacher)) if is_url(options.teacher) else None,
+            RemoteTeacher(options) if is_url(options.teacher) else None,
             needs_rewards=ALGORITHMS[options.algorithm].uses_rewards,
         )
         served = served_by(options, source)
@@ -103,11 +104,12 @@ class Rollouts:
         self.metrics |= self._pool.take_metrics() if self._pool else {}
 
 
-def local_teacher(options: TrainOptions, student: ModelSource) -> ModelSource | None:
+def local_teacher(options: TrainOptions, student: ModelSource, is_dry: bool) -> ModelSource | None:
     """It scores the student's ids, which must therefore mean the same to it."""
     if options.algorithm == "sft" or not options.teacher or is_url(options.teacher):
         return None
-    teacher = ModelSource(options.teacher)
+    lacks_weights = is_dry and not any(Path(options.teacher).glob("*.safetensors"))
+    teacher = ModelSource(options.teacher, random_weights=lacks_weights)
     if teacher.info.vocab_size < student.info.vocab_size:
         raise InputError(
             f"--teacher {teacher.name} has {teacher.info.vocab_size} tokens, "

@@ -32,7 +32,15 @@ Folder = str | os.PathLike[str]
 CustomLoss = Callable[[list[torch.Tensor]], torch.Tensor]
 
 # Of the Trainer's options, these belong to a loop, and here the user writes that.
-_OF_A_LOOP = ("lr_schedule", "min_lr", "warmup_steps", "loss_mean", "routing_replay")
+_OF_A_LOOP = (
+    "lr_schedule",
+    "min_lr",
+    "warmup_steps",
+    "warmup_fraction",
+    "decay_steps",
+    "loss_mean",
+    "routing_replay",
+)
 _OF_TRAIN = options_of(TrainOptions)
 _UNCLIPPED = {"algorithm": "ppo", "eps_clip": 1.0, "eps_clip_high": 1e30}
 

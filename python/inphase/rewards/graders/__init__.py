@@ -1,12 +1,13 @@
 """The built-in rewards, by name. Each compares a reply's final answer with a label."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from inphase._engine import InputError
 from inphase.data.fields import LabelRule, label_text
-from inphase.rewards.graders import boxed, choices, dapo, verified, words
+from inphase.rewards.graders import boxed, choices, dapo, ifbench, verified, words
 from inphase.rewards.graders.final_answer import FinalAnswer, final_answer, last_boxes
 from inphase.runtime.messages import brief
 from inphase.runtime.time_limits import Overdue, call_within
@@ -71,6 +72,11 @@ def _gpqa_rule(label: Any, metadata: dict[str, Any]) -> Callable[[str], None] | 
     return None
 
 
+def _coin(answer: FinalAnswer, sample: Sample) -> float:
+    """0 or 1, drawn from the sample, so that a run repeats."""
+    return float(random.Random(f"{sample.index} {sample.tokens}").getrandbits(1))
+
+
 _OURS = {
     "math": Grader(_in_time(_of_texts(verified.math)), _always(verified.check_label), lead_in=None),
     "exact": Grader(_of_texts(words.exact), _always(words.check_exact_label)),
@@ -83,10 +89,15 @@ _SLIMES = {
     "gpqa": Grader(_gpqa, _gpqa_rule, lead_in="Answer: "),
 }
 GRADERS = _OURS | _SLIMES
+# More of slime's, which read no label.
+_WITHOUT_LABEL = {
+    "ifbench": Grader(ifbench.follows_instructions, ifbench.check_row),
+    "random": Grader(_coin, lambda label, metadata: None),
+}
 
 
 def find_grader(name: str) -> Grader | None:
-    return GRADERS.get(name.removeprefix(BOXED))
+    return (GRADERS | _WITHOUT_LABEL).get(name.removeprefix(BOXED))
 
 
 def from_rm_type(rm_type: str) -> str:
@@ -121,7 +132,7 @@ def _only_boxes(answer: FinalAnswer, grader: Grader) -> FinalAnswer:
 
 def _for_row(name: str, metadata: dict[str, Any]) -> tuple[str, Grader]:
     """Among slime's graders, a row's `metadata.rm_type` comes first, as it does there."""
-    if (own := metadata.get("rm_type")) and name.removeprefix(BOXED) in _SLIMES:
+    if (own := metadata.get("rm_type")) and name.removeprefix(BOXED) in _SLIMES | _WITHOUT_LABEL:
         name = from_rm_type(str(own).strip())
     grader = find_grader(name)
     if grader is None:

@@ -1,7 +1,7 @@
 """From what a runner returns to the engine's samples."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from inphase import _engine
@@ -55,9 +55,13 @@ def _segment(sample: Sample, episode: Episode, maker: SampleMaker, served: Serve
     logprobs = list(map(float, _per_token(sample, "rollout_log_probs")))
     if sample.reward is not None and not isinstance(sample.reward, dict):
         sample.reward = outcome_of(sample.reward, None).number
+    sample.status = Sample.Status(sample.status)  # slime's examples also give its text
     status = None if sample.status == Sample.Status.PENDING else sample.status.value
     texts: dict[str, Any] = {"prompt": sample.prompt, "response": sample.response, "status": status}
     texts |= {"starts_in_thought": sample.starts_in_thought, "ends_mid_turn": sample.ends_mid_turn}
+    # slime's hooks leave notes for the reward as attributes of their own.
+    declared = {field.name for field in fields(sample)}
+    texts["attributes"] = {k: v for k, v in vars(sample).items() if k not in declared} or None
     maker.set_cause_aside(sample)
     extras = maker.extras_in(episode.group, sample, **texts)
 
