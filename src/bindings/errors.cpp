@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "checkpoint/checksums.h"
+#include "core/memory_errors.h"
 #include "parallel/mesh.h"
 #include "train/divergence.h"
 
@@ -11,6 +12,9 @@ namespace {
 constexpr const char* kHostIsFull =
     "the host ran out of memory; lower --microbatch-tokens, use --recompute all or --lora-rank, "
     "or set --cache-gib";
+constexpr const char* kGpuIsFull =
+    "the GPU ran out of memory; lower --microbatch-tokens, use --recompute all or "
+    "--optimizer-on-host, set --cache-gib, or keep --dtype and --moment-dtype at bfloat16. ";
 
 void raise(const char* type, const std::string& message) {
   // Messages quote users' files, which need not be UTF-8.
@@ -39,18 +43,15 @@ void translate_exception(std::exception_ptr exception) {
     raise("RanksLost", error.what());
   } catch (const Interrupted& error) {
     raise("Interrupted", error.what());
-  } catch (const c10::OutOfMemoryError& error) {
-    const std::string_view detail = error.what_without_backtrace();
-    raise("OutOfMemory",
-          c10::str("the GPU ran out of memory; lower --microbatch-tokens, use --recompute all or ",
-                   "--optimizer-on-host, set --cache-gib, or keep --dtype and --moment-dtype at ",
-                   "bfloat16. ", detail.substr(0, detail.find(" Including"))));
+  } catch (const std::bad_alloc&) {
+    raise("OutOfMemory", kHostIsFull);
   } catch (const c10::Error& error) {
-    // Torch has no exception class for running out of host memory.
-    if (std::string_view(error.msg()).find("can't allocate memory") != std::string_view::npos) {
+    if (is_host_full(error)) {
       raise("OutOfMemory", kHostIsFull);
+    } else if (const auto detail = gpu_shortage(error)) {
+      raise("OutOfMemory", c10::str(kGpuIsFull, detail->substr(0, detail->find(" Including"))));
     } else {
-      py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
+      raise("EngineError", error.what_without_backtrace());
     }
   }
 }

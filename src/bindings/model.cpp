@@ -44,12 +44,14 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
                              const std::string& dtype, std::optional<uint64_t> random_seed,
-                             bool exact, const std::string& adapter, const Tuning& tuning) {
+                             bool exact, const std::string& adapter, const Tuning& tuning,
+                             const Mesh& mesh) {
   const LoadOptions options = {.device = parse_device(device),
                                .dtype = parse_dtype(dtype),
                                .trainable = false,
                                .numerics = numerics_of(exact),
                                .adapter = adapter,
+                               .mesh = mesh,
                                .tuning = tuning};
   return std::make_unique<Policy>(ModelFolder(folder, random_seed), options);
 }
@@ -200,12 +202,12 @@ void bind_model(py::module_& module) {
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
                        const std::string& dtype, std::optional<uint64_t> random_seed, bool exact,
-                       const std::string& adapter, const Tuning& tuning) {
+                       const std::string& adapter, const Tuning& tuning, const Mesh& mesh) {
              const py::gil_scoped_release no_gil;
-             return load(folder, device, dtype, random_seed, exact, adapter, tuning);
+             return load(folder, device, dtype, random_seed, exact, adapter, tuning, mesh);
            }),
            "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false,
-           "adapter"_a = "", "tuning"_a = Tuning())
+           "adapter"_a = "", "tuning"_a = Tuning(), "mesh"_a = Mesh())
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
            "top_k"_a = 0, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())

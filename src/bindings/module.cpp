@@ -70,8 +70,10 @@ PYBIND11_MODULE(_engine, module) {
   add_exception(module, "DamagedCheckpoint", module.attr("InputError").ptr());
   add_exception(module, "SharedFailure", module.attr("InputError").ptr());
   add_exception(module, "Diverged", PyExc_RuntimeError);
-  add_exception(module, "OutOfMemory", PyExc_RuntimeError);
-  add_exception(module, "RanksLost", PyExc_RuntimeError);
+  // A call that raises one of these has ended midway, so the ranks are out of step.
+  add_exception(module, "EngineError", PyExc_RuntimeError);
+  add_exception(module, "OutOfMemory", module.attr("EngineError").ptr());
+  add_exception(module, "RanksLost", module.attr("EngineError").ptr());
   add_exception(module, "Interrupted", PyExc_Exception);
   py::register_local_exception_translator(translate_exception);
 

@@ -1,5 +1,7 @@
 #include "bindings/bindings.h"
 #include "core/device.h"
+#include "parallel/connect.h"
+#include "parallel/lifeline.h"
 #include "train/plan.h"
 
 namespace inphase::bindings {
@@ -31,8 +33,48 @@ std::vector<py::bytes> share(const Mesh& mesh, const py::bytes& own) {
   return all;
 }
 
+/// An EngineError is not shared, since the other ranks may be waiting in the task's collectives.
 void together(const Mesh& mesh, py::handle task) {
-  mesh.together(method<void>(task, "__call__"));
+  std::exception_ptr unshared;
+  try {
+    mesh.together([&] {
+      try {
+        method<void>(task, "__call__")();
+      } catch (const py::error_already_set& error) {
+        const py::gil_scoped_acquire gil;
+        if (!error.matches(py::module_::import("inphase._engine").attr("EngineError"))) {
+          throw;
+        }
+        unshared = std::current_exception();
+        throw RanksLost("");  // the one exception that `Mesh::together` lets through
+      }
+    });
+  } catch (const RanksLost&) {
+    std::rethrow_exception(unshared ? unshared : std::current_exception());
+  }
+}
+
+void connect(const std::string& name, const std::string& process_group, int64_t rank, int64_t size,
+             const std::string& device, int64_t bytes, bool all_to_all, bool pipeline) {
+  const RankGroup group(name, rank, size, c10d_transport(process_group),
+                        std::make_shared<Traffic>());
+  const at::Device place = parse_device(device);
+  connect_collectives(group, place, bytes);
+  if (all_to_all) {
+    connect_all_to_all(group, place, bytes);
+  }
+  if (pipeline) {
+    connect_pipeline(group, place, bytes);
+  }
+}
+
+py::str cause_of_failure(const Lifeline& lifeline, double seconds) {
+  std::string cause;
+  {
+    const py::gil_scoped_release no_gil;
+    cause = lifeline.cause(seconds);
+  }
+  return py::bytes(cause).attr("decode")("utf-8", "replace");  // it may be cut within a character
 }
 
 ModelFolder config_only(const std::string& folder) {
@@ -75,6 +117,13 @@ void bind_parallel(py::module_& module) {
       .def("share", share, "message"_a, "Every rank's message.")
       .def("together", together, "task"_a, WithoutGil(),
            "If any rank's task raises, all ranks raise SharedFailure or Interrupted.");
+  module.def("connect", connect, "name"_a, "process_group"_a, "rank"_a, "size"_a, "device"_a,
+             "bytes"_a, py::kw_only(), "all_to_all"_a, "pipeline"_a, WithoutGil());
+  py::class_<Lifeline>(module, "Lifeline")
+      .def(py::init<const std::map<int64_t, int>&>(), "sockets"_a)
+      .def("report", &Lifeline::report, "cause"_a)
+      .def("cause", cause_of_failure, "seconds"_a)
+      .def("close", &Lifeline::close);
   module.def("check_layout", check_layout, "folder"_a, "layout"_a, "exact"_a);
 
   py::class_<LayoutPlan>(module, "LayoutPlan")

@@ -1,5 +1,7 @@
 #include "parallel/rank_group.h"
 
+#include "core/memory_errors.h"
+
 namespace inphase {
 namespace {
 
@@ -17,13 +19,20 @@ Tensor dense(const Tensor& tensor) {
   return tensor.detach().contiguous();
 }
 
+/// Whether the cause lies in this rank's memory or GPU, and not with a peer.
+bool is_own_fault(const std::exception& error) {
+  return is_host_full(error) || gpu_shortage(error) ||
+         line_with(error, {"CUDA error", "unhandled cuda error", "shared memory segment"});
+}
+
 template <typename Step>
 auto naming_failures(const std::string& what, const Step& step) {
   try {
     return step();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
   } catch (const std::exception& error) {
+    if (is_own_fault(error)) {
+      throw;
+    }
     const std::string_view detail = error.what();
     throw RanksLost(c10::str(what, " failed; another rank has died or stalled. ",
                              detail.substr(0, detail.find('\n'))));

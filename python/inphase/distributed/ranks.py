@@ -1,28 +1,41 @@
 """This process's place among the ranks that torchrun started."""
 
 import atexit
-import itertools
 import os
 import pickle
+import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import _abort_process_group
 from torch.distributed.rendezvous import rendezvous
 
 from inphase import _engine
 from inphase._engine import InputError, RanksLost
+from inphase.distributed import gpus, lifeline
 from inphase.distributed.layouts import Layout
 from inphase.runtime.messages import first_line, is_first_rank
 
 T = TypeVar("T")
 
-_meshes: dict[tuple[Layout, str, float], _engine.Mesh] = {}  # a script may train many times
+# The groups that do more than all-reduce, all-gather and reduce-scatter.
+WITH_ALL_TO_ALL = ("cp", "ep")
+WITH_SENDS = ("pp", "pp_back")
+
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+_LARGEST_TRIAL_BYTES = 64 * 2**20
+
+# A script may train many times, so groups are kept, by name, members, device and timeout.
+_groups: dict[tuple[str, tuple[int, ...], str, float], dist.ProcessGroup] = {}
+_connected: set[str] = set()
 
 
 def rank_count() -> int:
@@ -33,21 +46,48 @@ def ranks_on_this_host() -> int:
     return _variable("LOCAL_WORLD_SIZE", 1, at_least=1)
 
 
-def join(layout: Layout, device: str, timeout: float) -> _engine.Mesh:
-    """Meets the other ranks, which must all call this."""
+@contextmanager
+def join(layout: Layout, device: str, timeout: float, parameters: int) -> Iterator[_engine.Mesh]:
+    """Meets the other ranks, which must all call this. If one fails within the block, all end.
+
+    The model's number of `parameters` bounds the messages on which collectives are tried.
+    """
     if rank_count() == 1:
-        return _engine.Mesh()
-    key = layout, device, timeout
-    if key not in _meshes:
-        try:
-            _meshes[key] = _make_mesh(layout, _backend(device), timedelta(seconds=timeout))
-        except ValueError as error:
-            raise InputError(
-                f"WORLD_SIZE is set, but not by torchrun ({first_line(error)})"
-            ) from None
-        except RuntimeError as error:
-            raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
-    return _meshes[key]
+        yield _engine.Mesh()
+        return
+    groups = process_groups(layout, device, timeout)
+    names = {name: str(group.group_name) for name, group in groups.items()}
+    mesh = _engine.Mesh(layout.for_engine(), dist.get_rank(), names)
+    with lifeline.watching(mesh, dist.get_rank(), _first_host(mesh)):
+        for name, group in sorted(groups.items()):
+            if names[name] not in _connected:
+                _connect(name, group, device, min(parameters, _LARGEST_TRIAL_BYTES))
+        if device == "cuda":
+            torch.cuda.empty_cache()
+        yield mesh
+
+
+def process_groups(layout: Layout, device: str, timeout: float) -> dict[str, dist.ProcessGroup]:
+    """This rank's groups, by their names in the mesh. All ranks must call this."""
+    if device == "cuda":
+        gpus.choose_gpu(_variable("LOCAL_RANK", 0))
+    try:
+        if not dist.is_initialized():
+            _start_world(device, timedelta(seconds=timeout))
+        return _own_groups(layout, device, timeout)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"WORLD_SIZE is set, but not by torchrun ({first_line(error)})") from None
+    except RuntimeError as error:
+        raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within the block this rank works as a job of its own, as if torchrun had not started it."""
+    with patch.dict(os.environ, WORLD_SIZE="1"):
+        yield
 
 
 def from_first_rank(mesh: _engine.Mesh, task: Callable[[], T]) -> T:
@@ -69,23 +109,24 @@ def _variable(name: str, default: int, at_least: int = 0) -> int:
     return int(text)
 
 
-def _backend(device: str) -> str:
-    """Also picks this rank's GPU. NCCL refuses ranks that share one."""
-    if device == "cpu":
-        return "gloo"
-    gpus = torch.cuda.device_count()
-    torch.cuda.set_device(_variable("LOCAL_RANK", 0) % gpus)
-    return "gloo" if ranks_on_this_host() > gpus else "cpu:gloo,cuda:nccl"
+def _first_host(mesh: _engine.Mesh) -> str | None:
+    """The first rank's address, or None if all ranks are on this host."""
+    if ranks_on_this_host() == rank_count():
+        return None
+    return mesh.share((os.environ.get("MASTER_ADDR") or socket.gethostname()).encode())[0].decode()
 
 
-def _start_world(backend: str, timeout: timedelta) -> None:
+def _start_world(device: str, timeout: timedelta) -> None:
     store, rank, size = next(rendezvous("env://", timeout=timeout))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses. Its count of
     # restarts cannot tell the attempts apart, since each host keeps its own.
     name = _announce_attempt(store, size, timeout) if rank == 0 else _learn_attempt(store, rank)
     attempt = PrefixStore(name, store)
+    if device == "cuda":
+        gpus.prepare_nccl(attempt, rank, size)
+    backend = _BACKENDS[device]
     dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
-    atexit.register(_leave)
+    atexit.register(_leave, os.getpid())
 
 
 def _announce_attempt(store: Store, size: int, timeout: timedelta) -> str:
@@ -110,40 +151,40 @@ def _learn_attempt(store: Store, rank: int) -> str:
     return name
 
 
-def _leave() -> None:
-    _meshes.clear()
-    if dist.is_initialized():
+def _leave(process: int) -> None:
+    if os.getpid() != process:  # a fork
+        return
+    _groups.clear()
+    is_in_step = lifeline.leave()
+    if dist.is_initialized() and is_in_step:
         dist.destroy_process_group()
+    elif dist.is_initialized():
+        # Destroying waits for collectives that will never end.
+        with suppress(RuntimeError):
+            _abort_process_group()
 
 
-def _make_mesh(layout: Layout, backend: str, timeout: timedelta) -> _engine.Mesh:
-    if not dist.is_initialized():
-        _start_world(backend, timeout)
+def _own_groups(layout: Layout, device: str, timeout: float) -> dict[str, dist.ProcessGroup]:
     engine_layout = layout.for_engine()
-    own_groups = {}
+    own = {}
     # Every rank takes part in making every group, in one order.
     for rank in range(dist.get_world_size()):
         for name, members in engine_layout.groups_of(rank).items():
-            if members[0] == rank:
-                group = dist.new_group(members, timeout, backend)
-                if dist.get_rank() in members:
-                    own_groups[name] = group
-    for name, group in sorted(own_groups.items()):
-        _connect(group, "cuda" if "nccl" in backend else "cpu", is_pipeline=name.startswith("pp"))
-    names = {name: str(group.group_name) for name, group in own_groups.items()}
-    return _engine.Mesh(engine_layout, dist.get_rank(), names)
+            if members[0] != rank:
+                continue
+            key = name, tuple(members), device, timeout
+            if key not in _groups:
+                limit = timedelta(seconds=timeout)
+                _groups[key] = dist.new_group(members, limit, _BACKENDS[device])
+            if dist.get_rank() in members:
+                own[name] = _groups[key]
+    return own
 
 
-def _connect(group: dist.ProcessGroup, device: str, is_pipeline: bool) -> None:
-    """NCCL connects on first use, which blocks, and takes memory that a step would not expect."""
-    token = torch.zeros(1, device=device)
-    dist.all_reduce(token, group=group)
-    last = group.size() - 1
-    pairs = sorted({*itertools.pairwise(range(last + 1)), (0, last)}) if is_pipeline else []
-    for pair in pairs:
-        for sender, receiver in (pair, pair[::-1]):
-            if group.rank() == sender:
-                dist.send(token, group=group, group_dst=receiver)
-            elif group.rank() == receiver:
-                dist.recv(token, group=group, group_src=sender)
-    token.item()
+def _connect(name: str, group: dist.ProcessGroup, device: str, size: int) -> None:
+    _engine.connect(
+        *(name, group.group_name, group.rank(), group.size(), device, size),
+        all_to_all=name in WITH_ALL_TO_ALL,
+        pipeline=name in WITH_SENDS,
+    )
+    _connected.add(group.group_name)

@@ -18,6 +18,7 @@ from inphase.config.schema import flag, parse_values
 from inphase.data.dataset import Dataset, prompt_set, target_set
 from inphase.data.encoder import Encoder, mention_endless_template, stopping_where_taught
 from inphase.distributed.layouts import Layout, least_ranks
+from inphase.distributed.lifeline import reporting_failures
 from inphase.distributed.ranks import join, rank_count
 from inphase.files import read_records
 from inphase.hf.sampling import sampling_options
@@ -135,9 +136,11 @@ class Job:
             if is_first_rank():
                 show(DryRun(self._options, self._source, self._layout, self._data).report())
             return []
-        stop = self._stop
-        mesh = join(self._layout, self._options.device, self._options.collective_timeout)
-        with ExitStack() as held:
+        stop, options, size = self._stop, self._options, self._source.info.parameter_count
+        with (
+            join(self._layout, options.device, options.collective_timeout, size) as mesh,
+            ExitStack() as held,
+        ):
 
             def claim() -> None:
                 if is_first_rank():
@@ -151,7 +154,8 @@ class Job:
             if not finished:
                 with suppress(OSError):  # after SIGHUP there is no terminal
                     say(f"stopped: {self._what_is_saved(run)}")
-                stop.pass_on()
+        if not finished:
+            stop.pass_on()
         if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
             say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
         say(f"the trained model is in {self._out / 'model'}")
@@ -304,8 +308,9 @@ class Job:
                     hooks.saved_replies = SavedReplies(self._folder, run.step)
 
             try:
-                mesh.together(start_tracking)
-                mesh.together(lambda: hooks.before_run(run.step))
-                return run_steps(run, hooks.for_loop())
+                with reporting_failures():
+                    mesh.together(start_tracking)
+                    mesh.together(lambda: hooks.before_run(run.step))
+                    return run_steps(run, hooks.for_loop())
             except (_engine.Interrupted, KeyboardInterrupt):
                 return False

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,12 +13,13 @@ from typing import Any
 import torch
 
 from inphase import _engine
-from inphase._engine import InputError
+from inphase._engine import EngineError, InputError
 from inphase.config.options import ExportOptions, TrainerOptions, TrainOptions
 from inphase.config.rl_options import ALGORITHMS, CorrectionOptions, PolicyOptions
 from inphase.config.schema import options_of, parse_values, with_defaults
 from inphase.data.encoder import Encoder
 from inphase.distributed.layouts import Layout
+from inphase.distributed.lifeline import reporting_failures
 from inphase.distributed.ranks import from_first_rank, join, rank_count
 from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
@@ -87,8 +89,11 @@ class Trainer:
         source.fetch_weights()
         self._metadata = RunMetadata.of_trainer(given, self._encoder)
         self._sample_calls = 0
-        self._mesh = join(layout, given.device, given.collective_timeout)
-        self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
+        with ExitStack() as held:
+            timeout, size = given.collective_timeout, source.info.parameter_count
+            self._mesh = held.enter_context(join(layout, given.device, timeout, size))
+            self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
+            weakref.finalize(self, held.pop_all().close)
 
     @property
     def updates(self) -> int:
@@ -96,6 +101,7 @@ class Trainer:
         return self._trainer.updates
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def sample(
         self,
         prompts: Iterable[Iterable[int]],
@@ -144,6 +150,7 @@ class Trainer:
         return [replies[first : first + n] for first in range(0, len(replies), n)]
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def forward(
         self, rows: Iterable[Row], *, temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0
     ) -> ForwardResult:
@@ -154,6 +161,7 @@ class Trainer:
         return ForwardResult([row.tolist() for row in batch.by_row(logprobs)])
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def forward_backward(
         self,
         rows: Iterable[Row],
@@ -190,6 +198,7 @@ class Trainer:
             return _backward_result(batch, result.logprobs, result.metrics)
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def optim_step(self, lr: float | None = None) -> StepResult:
         """Sums the gradient over the ranks, clips it, updates the weights and clears it."""
         rate = self._options.lr if lr is None else _OF_TRAIN["lr"].parse(lr, "lr")
@@ -204,6 +213,7 @@ class Trainer:
         self._trainer.zero_grad()
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def save(self, folder: Folder) -> None:
         """Writes a checkpoint, atomically. It may replace one that a Trainer wrote."""
         path = self._shared_path("save", folder)
@@ -211,6 +221,7 @@ class Trainer:
         self._trainer.save(str(path), self._present_metadata().to_json())
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def load(self, folder: Folder) -> None:
         """From a Trainer's checkpoint or a run's, or the latest of a run. Any layout reads it."""
         path = str(self._shared_path("load", folder))
@@ -226,6 +237,7 @@ class Trainer:
         self._sample_calls = saved.sample_calls or 0
 
     @outside_inference_mode
+    @reporting_failures(EngineError)
     def export(self, folder: Folder, *, dtype: str | None = None, merge: bool = True) -> None:
         """Writes a new Hugging Face folder. Without `merge`, it holds the LoRA adapter alone."""
         path = str(self._shared_path("export", folder))
