@@ -70,7 +70,7 @@ COMMANDS = {
         {"runs": {"nargs": "+", "metavar": "RUN", "help": "One run's folder, or several."}},
     ),
     "verify": Command(
-        "Check that a parallel layout trains as one device does.", VerifyOptions, verify
+        "Check that a parallel layout trains and samples as one device does.", VerifyOptions, verify
     ),
     "plan": Command("Predict memory and traffic for the layouts that fit.", PlanOptions, plan),
 }

@@ -25,14 +25,20 @@ _DEEPSEEK_SIZES = {
     "sliding_window": 16,
     "compress_rate_hca": 24,
 }
+_HEAD_WIDTHS = (
+    *("head_dim", "linear_key_head_dim", "linear_value_head_dim", "index_head_dim"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+)
 _LAYERS = 4  # the first four of each published model have every kind of layer
 _LEAST_EXPERTS = 16
 
 
-def shrink(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
-    """The numbers of heads stay as they are."""
+def shrink(config: dict[str, Any], layout: Layout, keeps_head_widths: bool) -> dict[str, Any]:
+    """The numbers of heads stay as they are. The GPU's kernels need their widths too."""
     nested = isinstance(config.get("text_config"), dict)
     text = dict(config["text_config"] if nested else config)
+    widths = {key: text[key] for key in _HEAD_WIDTHS if text.get(key)}
+    widths.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     layers = min(text["num_hidden_layers"], _LAYERS * math.ceil(layout.pp / _LAYERS))
     text |= _SMALL_SIZES | {"num_hidden_layers": layers, "intermediate_size": 48 * layout.tp}
     # With this deviation a layer's output is as large as its input, so that every weight matters.
@@ -44,6 +50,8 @@ def shrink(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
         text |= _DEEPSEEK_SIZES
     if "moe_intermediate_size" in text:
         text |= _small_experts(text, layout)
+    if keeps_head_widths:
+        text |= widths | {"vocab_size": 8 * layout.tp * (text["vocab_size"] // (8 * layout.tp))}
     return config | {"text_config": text} if nested else text
 
 

@@ -382,7 +382,7 @@ class VerifyOptions(LayoutOptions):
 
     model: str = option("A Hugging Face folder or hub id.", kind="path", metavar="DIR|HUB_ID")
     dp: int = option(
-        "Ranks that each take a share of the batch.",
+        "Ranks that each take a share of the batch. Under torchrun, all that are left over do.",
         Derived(
             "as many as --ep needs, and 2 if there would otherwise be nothing to check",
             lambda o: max(
@@ -395,8 +395,19 @@ class VerifyOptions(LayoutOptions):
         "Keep the model's heads and kinds of layer, but make it small, with random weights.", True
     )
     lora_rank: int = option_of(LoraOptions, "lora_rank", "Train an adapter of this rank; 0 is off.")
-    device: str = option("Where to compute, always in float32.", "cpu", choices=("cpu", "cuda"))
-    tolerance: float = option("The greatest relative error that passes.", 1e-4, above=0)
+    device: str = option("Where to compute.", "cpu", choices=("cpu", "cuda"))
+    tolerance: float = option("The greatest relative error that passes in float32.", 1e-4, above=0)
+    message_mib: float = option(
+        "The size of the messages that each collective is checked with.",
+        Derived("256 on cuda, 4 on cpu", lambda o: 256.0 if o["device"] == "cuda" else 4.0),
+        above=0,
+        at_most=2**14,
+    )
+    scratch: str | None = option(
+        "Where the runs are kept meanwhile. All ranks must share it.",
+        Derived("the temporary folder, or on several hosts the current one", lambda _: None),
+        **_DIR,
+    )
 
 
 @dataclass(frozen=True)
