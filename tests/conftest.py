@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --device cuda")
+    config.addinivalue_line("markers", "nccl: with --device cuda, runs several ranks over NCCL")
     config.addinivalue_line("markers", "slow: left to `make test-all`")
     config.addinivalue_line("markers", "mostly_slow(quick): slow, but for so many spread cases")
 

@@ -7,7 +7,8 @@ import torch
 from edge_support import write_rows
 from engine_models import CONFIGS, SPARSE, WIDE_SPARSE, random_tensors, write_folder
 from engine_oracle import linear_layers, load_oracle
-from parallel_ranks import entropic_loss, parity_reward, train, two_turns
+from parallel_crew import Crew
+from parallel_ranks import COLLECTIVE_TIMEOUT, entropic_loss, parity_reward, train, two_turns
 
 # No layout divides this evenly.
 VOCABULARY = 101
@@ -149,3 +150,21 @@ class Jobs:
 @pytest.fixture(scope="session")
 def jobs(tmp_path_factory, device):
     return Jobs(tmp_path_factory.mktemp("jobs"), device)
+
+
+class Crews(dict):
+    """By their number of ranks."""
+
+    def __init__(self, folders, device):
+        self._folders = folders
+        self.timeout = 40 if device == "cuda" else COLLECTIVE_TIMEOUT
+
+    def __missing__(self, count):
+        return self.setdefault(count, Crew(count, self._folders.mktemp("crew")))
+
+
+@pytest.fixture(scope="module")
+def crews(tmp_path_factory, device):
+    yield (crews := Crews(tmp_path_factory, device))
+    for crew in crews.values():
+        crew.close()

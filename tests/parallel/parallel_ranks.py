@@ -1,10 +1,13 @@
 """Starts real ranks quickly, as forks of one process that has imported inphase."""
 
+import atexit
+import json
 import multiprocessing
 import os
-import signal
 import socket
+import sys
 import time
+import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -12,6 +15,7 @@ from multiprocessing.connection import wait
 
 import inphase
 import torch
+from inphase import cli
 from inphase.slime.stock import generate
 from torch.distributed import distributed_c10d
 
@@ -24,6 +28,19 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def rank_environments(count):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {name: value for name, value in os.environ.items() if name.startswith("INPHASE_")}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+def write_output_to(path):
+    with open(path, "w") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
 
 
 def parity_reward(sample):
@@ -75,12 +92,6 @@ def stalling_reward(sample):
     return parity_reward(sample)
 
 
-def dying_reward(sample):
-    if own_rank() == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return parity_reward(sample)
-
-
 @dataclass
 class Failure:
     kind: str
@@ -104,13 +115,9 @@ class Ranks:
     """`inphase.train(**options)` on each of some ranks."""
 
     def __init__(self, count, options, prepare=None, task=None):
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        shared |= {name: value for name, value in os.environ.items() if name.startswith("INPHASE_")}
         options = {"collective_timeout": COLLECTIVE_TIMEOUT} | options
         self.processes, self.reports = [], []
-        for rank in range(count):
-            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        for environment in rank_environments(count):
             reader, writer = FORKS.Pipe(duplex=False)
             arguments = environment, task, options, prepare, writer
             self.processes.append(FORKS.Process(target=run_rank, args=arguments))
@@ -133,6 +140,48 @@ class Ranks:
 
     def outcomes(self):
         return [self.outcome(rank) for rank in range(len(self.processes))]
+
+
+def run_command(environment, folder, prepare):
+    os.environ.pop("INPHASE_FORBID_FALLBACK", None)
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    os.chdir(folder)
+    write_output_to(f"rank-{own_rank()}.log")
+    if prepare:
+        prepare()
+    try:
+        status = cli.main(["train", "recipe.yaml"])
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    atexit._run_exitfuncs()  # which a fork would skip
+    sys.exit(status)
+
+
+class Commands(Ranks):
+    """`inphase train` on each of some ranks, in `folder`, up to the process's end."""
+
+    def __init__(self, count, folder, options, prepare=None):
+        (folder / "recipe.yaml").write_text(json.dumps(options, default=str))
+        self._logs = [folder / f"rank-{rank}.log" for rank in range(count)]
+        self.processes = [
+            FORKS.Process(target=run_command, args=(environment, folder, prepare))
+            for environment in rank_environments(count)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def statuses(self, timeout):
+        deadline = time.monotonic() + timeout
+        # `join` would also wait for a rank's own forks.
+        while any(each.is_alive() for each in self.processes) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        print(*self.outputs(), sep="\n---\n")
+        return [process.exitcode for process in self.processes]
+
+    def outputs(self):
+        return [log.read_text(errors="replace") for log in self._logs]
 
 
 def train(count, options, prepare=None):

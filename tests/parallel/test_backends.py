@@ -1,9 +1,10 @@
-"""What only a GPU can show: NCCL behind our transport, and moments in the host's memory."""
+"""NCCL behind our transport, its settings, and moments in the host's memory."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from inphase import _testing as testing
+from inphase.distributed.gpus import Seat, nccl_settings
 from parallel_checks import read_whole
 from parallel_ranks import train
 
@@ -31,3 +32,24 @@ def test_moments_on_the_host_give_the_same_bits_and_resume(jobs, tmp_path):
         actual, expected = (read_whole(tmp_path / name, 3, stem) for name in ("host", "card"))
         assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
     assert on_host[-1]["perf/peak_memory_gib"] < on_card[-1]["perf/peak_memory_gib"]
+
+
+def settings_of(*seats):
+    return [nccl_settings([Seat(*seat) for seat in seats], rank) for rank in range(len(seats))]
+
+
+def test_ranks_with_gpus_of_their_own_keep_all_of_nccls_transports():
+    for settings in settings_of(("a", "gpu-0"), ("a", "gpu-1"), ("b", "gpu-2")):
+        assert settings == {"NCCL_RUNTIME_CONNECT": "0"}
+
+
+def test_only_ranks_that_share_a_gpu_pose_as_hosts():
+    first, second, third = settings_of(("a", "gpu-0"), ("a", "gpu-0"), ("a", "gpu-1"))
+    assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
+    assert "NCCL_HOSTID" not in third
+    assert [each["NCCL_SOCKET_IFNAME"] for each in (first, second, third)] == ["lo"] * 3
+
+
+def test_sharing_on_several_hosts_does_not_use_the_loopback():
+    for settings in settings_of(("a", "gpu-0"), ("a", "gpu-0"), ("b", "gpu-1")):
+        assert "NCCL_SOCKET_IFNAME" not in settings

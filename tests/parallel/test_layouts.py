@@ -157,47 +157,6 @@ def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):
     assert [name for name, x in start.items() if not torch.equal(x, exported[name])] == []
 
 
-@pytest.mark.parametrize(
-    ("layout", "model"),
-    [
-        *((layout, "wide") for layout in ("dp2+fsdp", "tp2", "tp2+sp", "cp2", "pp2")),
-        ("dp2+ep2", "wide-qwen3.5-moe"),
-        ("tp2", "wide-deepseek-v3.2"),
-        ("cp2+ep2", "wide-deepseek-v4"),
-    ],
-)
-@pytest.mark.slow
-def test_bfloat16_is_within_twice_the_error_of_one_device(
-    jobs, layout, model, tmp_path, monkeypatch
-):
-    exact_run = jobs.alone(model)
-    monkeypatch.setenv("INPHASE_FORBID_FALLBACK", "1")
-    options = jobs.options(model) | {"dtype": "bfloat16", "moment_dtype": "float32", "steps": 1}
-    ranks, flags = parse_layout(layout)
-    train(1, options | {"out": tmp_path / "alone"})
-    train(ranks, options | flags | {"out": tmp_path / "spread"})
-
-    def gradient(out):
-        moments = sorted(read_whole(out, 1, "optimizer").items())
-        return torch.cat([x.flatten() for name, x in moments if name.endswith(".exp_avg")])
-
-    exact = gradient(exact_run)
-    alone, spread = ((gradient(tmp_path / name) - exact).norm() for name in ("alone", "spread"))
-    print(f"{layout}: {spread / alone:.2f} times the error of one device")
-    assert spread <= 2 * alone
-
-
-@pytest.mark.parametrize(
-    ("layout", "model"), [("dp2+fsdp+pp2", "wide"), ("dp2+ep2", "wide-qwen3.5-moe")]
-)
-@pytest.mark.slow
-def test_exact_mode_holds_under_layouts(jobs, layout, model, tmp_path):
-    ranks, flags = parse_layout(layout)
-    options = {"out": tmp_path, "exact": True, "dtype": "bfloat16", "updates_per_step": 1}
-    steps = train(ranks, jobs.options(f"{model} grpo") | flags | options | {"cache_gib": 0.1})
-    assert [step["train/train_rollout_logprob_abs_diff"] for step in steps] == [0, 0, 0]
-
-
 def test_an_adapter_on_one_stage_only(jobs, tmp_path):
     options = jobs.options("hybrid") | {"lora_rank": 2, "lora_targets": ["layers.2.mlp.up_proj"]}
     train(1, options | {"out": tmp_path / "alone"})

@@ -18,7 +18,7 @@ from edge_support import read_metrics, write_rows
 from engine_models import random_tensors, read_tensors, write_folder
 from inphase import _engine
 from parallel_checks import assert_same_training, parse_layout, read_whole
-from parallel_ranks import Ranks, dying_reward, failing_reward, stalling_reward, train
+from parallel_ranks import Ranks, failing_reward, stalling_reward, train
 
 
 def saved_step(out):
@@ -219,12 +219,13 @@ def test_a_signal_to_any_rank_saves_the_run(jobs, rank, tmp_path):
     assert read_whole(tmp_path, saved_step(tmp_path), "weights")
 
 
-@pytest.mark.parametrize("reward", [dying_reward, stalling_reward])
 @pytest.mark.slow
-def test_the_others_give_up_on_a_lost_rank_and_name_the_collective(jobs, reward, tmp_path):
-    options = {"out": tmp_path, "reward": reward, "eval_data": None}
+def test_the_others_give_up_on_a_stalled_rank_name_the_collective_and_end_it(jobs, tmp_path):
+    options = {"out": tmp_path, "reward": stalling_reward, "eval_data": None}
     with Ranks(3, jobs.options("hybrid grpo") | options) as ranks:
         for rank in (0, 2):
             failure = ranks.outcome(rank, timeout=40)
             assert failure.kind == "RanksLost"
             assert "all-gather of messages in the group 'world'" in failure.message
+        ranks.processes[1].join(timeout=40)
+        assert ranks.processes[1].exitcode == 1

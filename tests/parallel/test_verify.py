@@ -1,36 +1,14 @@
 """`inphase verify` passes the engine as it is, and finds the faults that other trainers shipped."""
 
 import json
-import os
 
 import pytest
 from engine_models import SPARSE, write_folder
 from inphase import cli
 from inphase.cli.bench import SHAPES
-
-# Python runs this in every process that finds it on its path.
-PLANT = """
-import os
-
-if "LOCAL_RANK" in os.environ:
-    from inphase import _engine, _testing
-
-    Mesh, Run = _engine.Mesh, _engine.Run
-
-    def make_mesh(layout, rank, groups):
-        mesh = Mesh(layout, rank, groups)
-        if FAULT in ("slice", "leak"):
-            _testing.break_cp(mesh, groups["cp"], FAULT)
-        return mesh
-
-    def make_run(*arguments):
-        run = Run(*arguments)
-        if FAULT == "unsummed":
-            _testing.forget_tp_sum(run.model, "linear_attn.norm.weight")
-        return run
-
-    _engine.Mesh, _engine.Run = make_mesh, make_run
-"""
+from parallel_faults import verify_with_fault
+from parallel_ranks import Ranks
+from parallel_tasks import command
 
 
 @pytest.fixture
@@ -39,18 +17,37 @@ def large_model(tmp_path):
     return write_folder(tmp_path / "model", json.loads(json.dumps(config)))
 
 
+def passes(crew, *flags):
+    """On ranks that are already there, as under a user's torchrun."""
+    (status, out), *others = crew.run(command, words=["verify", *flags])
+    print(out)
+    assert others == [(0, "")] * len(others)
+    return status == 0 and "In bfloat16, the log-probabilities" in out
+
+
+@pytest.mark.nccl
 @pytest.mark.slow
-def test_a_large_model_is_shrunk_and_passes(large_model, capsys):
-    layout = ["--tp=2", "--sp", "--cp=2", "--fsdp"]
-    assert cli.main(["verify", "--model", large_model, *layout]) == 0
-    assert "All 55 tensors agree within 0.0001." in capsys.readouterr().out
+def test_a_large_model_is_shrunk_and_passes(large_model, device, capsys):
+    flags = ["--cp=2", "--fsdp", f"--device={device}", "--collective-timeout=120"]
+    status = cli.main(["verify", "--model", large_model, *flags])
+    out, err = capsys.readouterr()
+    print(out, err)
+    assert status == 0
+    assert ("over NCCL" if device == "cuda" else "2 ranks on the CPUs of 1 host, over Gloo") in out
+    assert "In float32, all 55 tensors agree within 0.0001." in out
+    assert "In bfloat16, the gradient has" in out
+    assert out.count("log-probabilities of 288 sampled tokens") == 2
+
+
+@pytest.mark.slow
+def test_the_ranks_that_a_layout_leaves_over_are_for_dp(crews, large_model):
+    assert passes(crews[4], "--model", large_model, "--tp=2", "--sp")
 
 
 @pytest.mark.parametrize("name", SPARSE)
 @pytest.mark.slow
-def test_a_model_with_experts_is_shrunk_and_passes(jobs, name, capsys):
-    assert cli.main(["verify", "--model", jobs.model(name), "--ep=2"]) == 0
-    assert "agree" in capsys.readouterr().out
+def test_a_model_with_experts_is_shrunk_and_passes(jobs, crews, name):
+    assert passes(crews[2], "--model", jobs.model(name), "--ep=2")
 
 
 @pytest.mark.parametrize(
@@ -67,29 +64,38 @@ def test_an_axis_that_a_family_cannot_take_says_why(jobs, model, layout, cause, 
 
 
 @pytest.mark.slow
-def test_a_model_passes_as_it_is_with_an_adapter(jobs, capsys):
-    flags = ["--no-shrink", "--pp=2", "--lora-rank=2"]
-    assert cli.main(["verify", "--model", jobs.model("hybrid"), *flags]) == 0
-    assert "agree" in capsys.readouterr().out
+def test_a_model_passes_as_it_is_with_an_adapter(jobs, crews, tmp_path):
+    flags = ["--no-shrink", "--pp=2", "--lora-rank=2", "--scratch", tmp_path]
+    assert passes(crews[2], "--model", jobs.model("hybrid"), *flags)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
-    ("fault", "layout", "named"),
+    ("fault", "ranks", "layout", "named"),
     [
-        ("slice", "--cp=2", "step 1, gradient of "),
-        ("unsummed", "--tp=2", "linear_attn.norm.weight: off by"),
-        ("leak", "--cp=3", "step 1, gradient of "),
+        ("slice", 2, "--cp=2", "step 1, gradient of "),
+        ("unsummed", 2, "--tp=2", "linear_attn.norm.weight: off by"),
+        ("leak", 3, "--cp=3", "step 1, gradient of "),
+        ("flipped bit", 2, "--pp=2", "Wrong values on rank 1: all-gather in the group 'pp'"),
+        ("slice in bfloat16", 2, "--cp=2", "Most of it is in model."),
+        ("sampler in float32", 2, "--dp=2", "sampled tokens have a relative error of"),
+        ("sampler in bfloat16", 2, "--dp=2", "sampled tokens have"),
     ],
 )
 @pytest.mark.slow
-def test_a_planted_fault_is_found(large_model, fault, layout, named, tmp_path, monkeypatch, capsys):
-    (tmp_path / "sitecustomize.py").write_text(f"FAULT = {fault!r}\n{PLANT}")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert cli.main(["verify", "--model", large_model, layout]) == 1
-    out, err = capsys.readouterr()
-    assert "the layout differs from one device" in err
-    first = next(line for line in out.splitlines() if "times the norm" in line)
-    assert named in first
+def test_a_planted_fault_is_found(jobs, fault, ranks, layout, named):
+    options = {"fault": fault, "words": ["verify", "--model", jobs.model("hybrid"), layout]}
+    with Ranks(ranks, options, task=verify_with_fault) as running:
+        status, out = running.outcomes()[0]
+    assert status == 1
+    lines = out.splitlines()
+    assert named in next((line for line in lines if "times the norm" in line), lines[-1])
+
+
+def test_too_few_ranks_for_the_layout_are_refused(large_model, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert cli.main(["verify", "--model", large_model, "--tp=2", "--dp=2"]) == 2
+    assert "needs 4 ranks, not 2" in capsys.readouterr().err
 
 
 def test_a_layout_that_the_large_model_cannot_take_is_refused(large_model, capsys):
