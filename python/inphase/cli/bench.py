@@ -14,10 +14,15 @@ from typing import Any
 import torch
 
 from inphase import _engine
-from inphase._engine import InputError
-from inphase.config.options import TrainOptions
-from inphase.config.schema import flag, parse_values, with_defaults
+from inphase._engine import InputError, OutOfMemory
+from inphase.config.options import LayoutOptions, TrainOptions
+from inphase.config.schema import flag, options_of, parse_values, with_defaults
+from inphase.distributed.collectives import bus_bandwidths
+from inphase.distributed.gpus import describe_links
+from inphase.distributed.layouts import Layout
+from inphase.distributed.ranks import alone, from_first_rank, join, process_groups, rank_count
 from inphase.hf.source import ModelSource
+from inphase.runtime.messages import is_first_rank, say
 from inphase.training.loop import run_steps
 
 Figures = dict[str, float]
@@ -67,6 +72,7 @@ SHAPES = {
 }
 
 WARMUP_STEPS = 2
+_BATCH_SIZES = {"train": 16, "decode": 256, "rl": 32}
 _GROUP_SIZE = 8
 _LARGEST = 2**24
 _DECODE_STEPS = 128
@@ -83,7 +89,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("work", choices=_WORK, help="An SFT step, a decode step or a whole GRPO step.")
     add("--model", default="qwen3.5-0.8b", help=f"A folder, a hub id, or {' or '.join(SHAPES)}.")
     add("--device", choices=("cpu", "cuda"), help="Default: cuda if usable.")
-    add("--batch-size", type=_positive, help="Rows (16), sequences (256) or prompts (32).")
+    sizes = "Rows (16), sequences (256) or prompts (32). The default is for each rank."
+    add("--batch-size", type=_positive, help=sizes)
     add(
         "--length", type=_positive, help="Of a row (4096), the context or the longest reply (1024)."
     )
@@ -96,17 +103,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
     add("--steps", type=_positive, default=5, help="Timed steps of train and rl. Default: 5.")
+    add("--message-mib", type=_positive, default=256, help="Of timed collectives. Default: 256.")
+    add("--no-baseline", action="store_true", help="On several ranks: do not time one alone too.")
+    for option in options_of(LayoutOptions).values():
+        details: dict[str, Any] = {"metavar": option.placeholder}
+        if option.kind == "switch":
+            details = {"action": "store_true"}
+        add(option.flag, help=option.help, **details)
 
 
 def run(args: argparse.Namespace) -> None:
     """Print the figures as one line of JSON."""
-    with _model_folder(args.model) as folder:
-        bench = _Bench(folder, args)
-        figures = _WORK[args.work](bench)
-    on_gpu = bench.options().device == "cuda"
     setting = {"work": args.work, "model": args.model}
-    setting["device"] = torch.cuda.get_device_name() if on_gpu else "cpu"
-    print(json.dumps(setting | {name: float(f"{x:.4g}") for name, x in figures.items()}))
+    with _model_folder(args.model) as folder:
+        options, ranks = _options(folder, args), rank_count()
+        _engine.check_device(options.device)
+        layout = Layout.checked(options, ranks, Path(folder), options.exact)
+        size = _engine.inspect_model(folder, random_weights=True).parameter_count
+        batch = args.batch_size or _BATCH_SIZES[args.work] * ranks
+        if args.work == "decode" and batch < layout.dp * layout.cp:
+            raise InputError(f"--batch-size {batch} leaves a replica without a sequence")
+        with join(layout, options.device, options.collective_timeout, size) as mesh:
+            figures = _WORK[args.work](_Bench(folder, args, batch, mesh))
+            setting["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
+            if ranks > 1:
+                setting["ranks"] = describe_links(mesh, options.device)
+                setting["layout"] = f"DP {layout.dp} with {layout.flags}"
+                groups = process_groups(layout, options.device, options.collective_timeout)
+                rates = bus_bandwidths(groups, options.device, args.message_mib * 2**20)
+                figures |= {f"bus_gb_per_s/{name}": rate / 1e9 for name, rate in rates.items()}
+            if ranks > 1 and not args.no_baseline:
+                one = _Bench(folder, args, max(batch // ranks, 1), _engine.Mesh())
+                figures |= from_first_rank(mesh, lambda: _scaling(one, args.work, figures, ranks))
+    if is_first_rank():
+        print(json.dumps(setting | {name: float(f"{x:.4g}") for name, x in figures.items()}))
+
+
+def _scaling(one: "_Bench", work: str, figures: Figures, ranks: int) -> Figures:
+    """Times one rank alone on its share of the batch. A scaling of 1 means that nothing is lost."""
+    try:
+        with alone():
+            rate = _WORK[work](one)["tokens_per_s"]
+    except (OutOfMemory, InputError) as error:
+        say(f"one rank cannot do this alone, so there is no figure of scaling ({error})")
+        return {}
+    return {"one_rank_tokens_per_s": rate, "scaling": figures["tokens_per_s"] / (ranks * rate)}
+
+
+def _options(folder: str, args: argparse.Namespace, **values: Any) -> TrainOptions:
+    names = ["device", "microbatch_tokens", "lora_rank", "exact", "quantization"]
+    flags = {name: x for name in [*names, *options_of(LayoutOptions)] if (x := getattr(args, name))}
+    given = parse_values(TrainOptions, flags, spell=flag)
+    fixed = {"model": folder, "data": "", "out": "", "reward": "", "random_weights": True}
+    return with_defaults(TrainOptions, fixed | values | given)
 
 
 @contextmanager
@@ -146,21 +195,18 @@ class Hooks:
 
 
 class _Bench:
-    def __init__(self, folder: str, args: argparse.Namespace) -> None:
+    def __init__(
+        self, folder: str, args: argparse.Namespace, batch: int, mesh: _engine.Mesh
+    ) -> None:
+        self._batch = batch
+        self._mesh = mesh
         self._folder = folder
         self._args = args
         self._random = random.Random(0)
         self._vocabulary = range(_engine.inspect_model(folder, random_weights=True).vocab_size)
 
-    def options(self, **values: Any) -> TrainOptions:
-        names = ("device", "microbatch_tokens", "lora_rank", "exact", "quantization")
-        flags = {name: value for name in names if (value := getattr(self._args, name))}
-        given = parse_values(TrainOptions, flags, spell=flag)
-        fixed = {"model": self._folder, "data": "", "out": "", "reward": "", "random_weights": True}
-        return with_defaults(TrainOptions, fixed | values | given)
-
     def train(self) -> Figures:
-        rows, length = self._args.batch_size or 16, self._args.length or 4096
+        rows, length = self._batch, self._args.length or 4096
         # A row's last token is only a target, so `length` tokens go through the model.
         medians = self._steps([self._row(length + 1) for _ in range(rows)], algorithm="sft")
         return {"tokens_per_s": rows * length / medians["step_time"], **medians}
@@ -168,26 +214,29 @@ class _Bench:
     def rl(self) -> Figures:
         """The groups' reply lengths are spread evenly from the shortest to the longest."""
         args = self._args
-        prompts, longest = args.batch_size or 32, args.length or 1024
+        prompts, longest = self._batch, args.length or 1024
         shortest = args.shortest or max(longest // 16, 1)
         if shortest > longest:
             raise InputError(f"--shortest {shortest} is above --length {longest}")
         gap = (longest - shortest) / max(prompts - 1, 1)
         rows = [self._row(args.prompt_length, round(shortest + n * gap)) for n in range(prompts)]
         kl_loss_coef = 0.01 if args.kl else 0.0
-        return self._steps(rows, kl_loss_coef=kl_loss_coef, share_prompts=not args.no_share_prompts)
+        shares = not args.no_share_prompts
+        medians = self._steps(rows, kl_loss_coef=kl_loss_coef, share_prompts=shares)
+        sampled = _GROUP_SIZE * sum(row.max_new_tokens for row in rows)
+        return {"tokens_per_s": sampled / medians["step_time"], **medians}
 
     def decode(self) -> Figures:
         """Sequences share nothing, and their context averages `length` over the timed steps."""
-        batch, context = self._args.batch_size or 256, self._args.length or 1024
+        batch, context = self._batch, self._args.length or 1024
         lead = 8
         prompt_length = context - lead - _DECODE_STEPS // 2
         if prompt_length < 1:
             raise InputError(f"--length must be above {context - prompt_length} for decode")
-        options = self.options()
+        options = _options(self._folder, self._args)
         tuning = _engine.Tuning(quantization=options.quantization)
         model = _engine.Model(
-            self._folder, options.device, options.dtype, 0, options.exact, tuning=tuning
+            self._folder, options.device, options.dtype, 0, options.exact, "", tuning, self._mesh
         )
         sampling = _engine.SamplingOptions(max_sequences=batch)
         rows = [self._row(prompt_length, lead + _DECODE_STEPS + 1) for _ in range(batch)]
@@ -210,11 +259,14 @@ class _Bench:
 
     def _steps(self, rows: list[_engine.Row], **values: Any) -> Figures:
         """The medians of the `perf/` metrics over the timed steps."""
-        options = self.options(batch_size=len(rows), **values)
+        options = _options(self._folder, self._args, batch_size=len(rows), **values)
         sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE)
         steps = WARMUP_STEPS + self._args.steps
         hooks = Hooks(rows)
-        run_steps(_engine.Run(self._folder, "", options, sampling, steps, len(rows), ""), hooks)
+        run = _engine.Run(
+            self._folder, "", options, sampling, steps, len(rows), "", mesh=self._mesh
+        )
+        run_steps(run, hooks)
         timed = hooks.steps[WARMUP_STEPS:]
         names = [name for name in timed[0] if name.startswith("perf/")]
         return {n.removeprefix("perf/"): statistics.median(s[n] for s in timed) for n in names}

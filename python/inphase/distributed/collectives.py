@@ -1,5 +1,6 @@
 """Each collective on values whose result is known, for `inphase verify` and `inphase bench`."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 from inphase.distributed.ranks import WITH_ALL_TO_ALL, WITH_SENDS
 
+_TIMED_RUNS = 10
 _PERIOD = 251  # a prime, so that data which lands in the wrong place shows
 
 
@@ -59,6 +61,37 @@ def trials(name: str, group: dist.ProcessGroup, device: str, size: int) -> Itera
         received = own.clone() if rank == 0 else torch.zeros_like(own)
         expected = pattern + max(rank - 1, 0)
         yield Trial("send", lambda: _pass_on(group, own, received), received, expected, own.nbytes)
+
+
+def bus_bandwidths(
+    groups: dict[str, dist.ProcessGroup], device: str, size: int
+) -> dict[str, float]:
+    """Bytes a second on the slowest rank, by "GROUP/COLLECTIVE". All ranks must call this.
+
+    All groups of one name run at once, as they do in a step.
+    """
+
+    def slowest(seconds: float) -> float:
+        """Also a barrier."""
+        value = torch.tensor(seconds)
+        dist.all_reduce(value, dist.ReduceOp.MAX, groups["world"])
+        return float(value)
+
+    def timed(trial: Trial, runs: int) -> float:
+        started = time.perf_counter()
+        for _ in range(runs):
+            trial.run()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return slowest(time.perf_counter() - started)
+
+    rates = {}
+    for name, group in sorted(groups.items()):
+        for trial in trials(name, group, device, size):
+            timed(trial, runs=1)
+            seconds = timed(trial, _TIMED_RUNS)
+            rates[f"{name}/{trial.name}"] = _TIMED_RUNS * trial.sent_bytes / seconds
+    return rates
 
 
 def _pass_on(group: dist.ProcessGroup, own: torch.Tensor, received: torch.Tensor) -> None:
