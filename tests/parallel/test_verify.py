@@ -29,6 +29,7 @@ def passes(crew, *flags):
 @pytest.mark.slow
 def test_a_large_model_is_shrunk_and_passes(large_model, device, capsys):
     flags = ["--cp=2", "--fsdp", f"--device={device}", "--collective-timeout=120"]
+    flags += ["--message-mib=64"] if device == "cuda" else []
     status = cli.main(["verify", "--model", large_model, *flags])
     out, err = capsys.readouterr()
     print(out, err)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from inphase import _engine
@@ -11,6 +12,8 @@ from inphase.config.options import EvalOptions, ExportOptions, GenerateOptions
 from inphase.config.serve_options import ServeOptions
 from inphase.data.dataset import prompt_set
 from inphase.data.encoder import Encoder, stopping_where_taught
+from inphase.distributed.layouts import Layout
+from inphase.distributed.ranks import join, rank_count
 from inphase.files import Record, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import MARKER, ModelSource
@@ -18,7 +21,7 @@ from inphase.rewards.sample_maker import response_text
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
 from inphase.runs.run_folder import STARTING_MODEL, check_folder, json_safe
-from inphase.runtime.messages import say, show
+from inphase.runtime.messages import is_first_rank, say, show
 from inphase.runtime.shell import interruptible_system
 from inphase.runtime.stopping import StopRequest
 from inphase.training.evaluation import Evaluation
@@ -28,10 +31,11 @@ def evaluate(options: EvalOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     with interruptible_system():
         evaluation = Evaluation(options, source)
-        model = source.load(options)
-        say(evaluation.data.recognised)
-        results = evaluation.measure(model, StopRequest())
-    print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
+        with _loaded(source, options) as model:
+            say(evaluation.data.recognised)
+            results = evaluation.measure(model, StopRequest(), scores=is_first_rank())
+    if is_first_rank():
+        print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
 
 
 def generate(options: GenerateOptions) -> None:
@@ -42,10 +46,12 @@ def generate(options: GenerateOptions) -> None:
     encoder = Encoder(source, options)
     data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
     sampling = sampling_options(stopping_where_taught(options, encoder), source)
-    model = source.load(options)
-    if options.data is not None:
-        say(data.recognised)
-    replies = model.generate(data.rows, sampling)
+    with _loaded(source, options) as model:
+        if options.data is not None:
+            say(data.recognised)
+        replies = model.generate(data.rows, sampling)
+    if not is_first_rank():
+        return
     for example, reply in zip(data.examples, replies, strict=True):
         response = response_text(source.tokenizer, reply)
         result = {
@@ -56,6 +62,17 @@ def generate(options: GenerateOptions) -> None:
             "truncated": reply.truncated,
         }
         show(response if options.data is None else json.dumps(result, default=repr))
+
+
+@contextmanager
+def _loaded(source: ModelSource, options: EvalOptions | GenerateOptions) -> Iterator[_engine.Model]:
+    """This rank's part of the model."""
+    _engine.check_device(options.device)
+    layout = Layout.checked(options, rank_count(), source.folder, options.exact)
+    source.fetch_weights()
+    size = source.info.parameter_count
+    with join(layout, options.device, options.collective_timeout, size) as mesh:
+        yield source.load(options, mesh)
 
 
 def serve(options: ServeOptions) -> None:

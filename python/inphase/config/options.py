@@ -321,7 +321,9 @@ class TrainOptions(
 
 
 @dataclass(frozen=True)
-class EvalOptions(EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, ModelOptions):
+class EvalOptions(
+    LayoutOptions, EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, ModelOptions
+):
     """Evaluation."""
 
     data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)
@@ -334,7 +336,7 @@ class EvalOptions(EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, M
 
 
 @dataclass(frozen=True)
-class GenerateOptions(SamplingOptions, TextOptions, ModelOptions):
+class GenerateOptions(LayoutOptions, SamplingOptions, TextOptions, ModelOptions):
     """Generation."""
 
     prompt: str | None = option("One prompt, whose reply is printed as text.", None)

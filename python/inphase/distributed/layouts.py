@@ -37,7 +37,7 @@ class Layout:
         if ranks == 1 and least > 1:
             raise InputError(
                 f"{layout.flags} needs {least} ranks; start it with "
-                f"`torchrun --nproc-per-node {least} -m inphase train ...`, or `... SCRIPT.py`"
+                f"`torchrun --nproc-per-node {least} -m inphase ...`, or `... SCRIPT.py`"
             )
         if ranks % least:
             fault = f"{layout.flags} needs a multiple of {least} ranks"
