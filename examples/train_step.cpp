@@ -28,8 +28,8 @@ void train(const char* folder, const char* device_name) {
               << report.grad_norm << "\n";
   }
 
-  const Sampled sampled = trainer.sample({{.tokens = {1, 2, 3}}}, {.max_new_tokens = 5});
-  std::cout << "sampled " << at::ArrayRef(sampled.replies.front().tokens) << "\n";
+  const std::vector<Reply> replies = trainer.sample({{.tokens = {1, 2, 3}}}, {.max_new_tokens = 5});
+  std::cout << "sampled " << at::ArrayRef(replies.front().tokens) << "\n";
 }
 
 }  // namespace

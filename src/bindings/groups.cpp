@@ -7,8 +7,9 @@ using namespace pybind11::literals;
 
 void bind_groups(py::module_& module) {
   py::class_<Grade>(module, "Grade")
-      .def(py::init<double, bool, std::vector<float>, std::string>(), "reward"_a,
-           "removed"_a = false, "teacher_logprobs"_a = std::vector<float>(), "extras"_a = "")
+      .def(py::init<double, bool, std::vector<float>, std::string, bool>(), "reward"_a,
+           "removed"_a = false, "teacher_logprobs"_a = std::vector<float>(), "extras"_a = "",
+           "repetitive"_a = false)
       .def_readonly("reward", &Grade::reward)
       .def_readonly("removed", &Grade::removed)
       .def_readonly("teacher_logprobs", &Grade::teacher_logprobs)

@@ -110,6 +110,7 @@ void bind_parallel(py::module_& module) {
   py::class_<Mesh>(module, "Mesh")
       .def(py::init<>())
       .def(py::init(&make_mesh), "layout"_a, "rank"_a, "process_groups"_a)
+      .def_property_readonly("is_first", [](const Mesh& self) { return self.world.is_first(); })
       .def_property_readonly("ranks", [](const Mesh& self) { return self.world.size(); })
       .def(
           "any", [](const Mesh& self, bool own) { return self.world.any(own); }, "own"_a,

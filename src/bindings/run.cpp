@@ -73,8 +73,16 @@ class RolloutStage {
 
 std::unique_ptr<PolicyUpdate> policy_update(Run& run, Collected& collected,
                                             const std::optional<Review>& review,
-                                            bool scores_first) {
-  return run.policy_update(std::move(collected.groups), review.value_or(Review()), scores_first);
+                                            std::optional<int64_t> recorded_groups,
+                                            bool shows_values) {
+  const Shown shown = {recorded_groups.value_or(std::ssize(collected.groups)), shows_values};
+  return run.policy_update(std::move(collected.groups), review.value_or(Review()), shown);
+}
+
+std::vector<int64_t> ids_of(const Collected& collected) {
+  std::vector<int64_t> ids(collected.groups.size());
+  std::ranges::transform(collected.groups, ids.begin(), &Group::id);
+  return ids;
 }
 
 void find_advantages(PolicyUpdate& update, const std::optional<PerTarget>& given) {
@@ -100,6 +108,7 @@ void bind_updates(py::module_& module) {
       .def(py::init<Tensor, std::optional<Tensor>, Metrics>(), "d_logprobs"_a, "d_entropy"_a,
            "metrics"_a);
   py::class_<SupervisedUpdate>(module, "SupervisedUpdate")
+      .def("rows", &SupervisedUpdate::rows, WithoutGil())
       .def("forward", &SupervisedUpdate::forward, WithoutGil())
       .def("update_policy", &SupervisedUpdate::update_policy, "custom"_a, WithoutGil());
   py::class_<PolicyUpdate>(module, "PolicyUpdate")
@@ -108,13 +117,13 @@ void bind_updates(py::module_& module) {
       .def_property_readonly("trains_policy", &PolicyUpdate::trains_policy)
       .def("update_critic", &PolicyUpdate::update_critic, "minibatch"_a, WithoutGil())
       .def("update_policy", &PolicyUpdate::update_policy, "minibatch"_a, "custom"_a, WithoutGil())
-      .def("metrics", &PolicyUpdate::metrics)
-      .def("groups", &PolicyUpdate::groups, py::return_value_policy::copy)
+      .def("metrics", &PolicyUpdate::metrics, WithoutGil())
+      .def("recorded_groups", &PolicyUpdate::recorded_groups)
       .def("samples", &PolicyUpdate::samples, "minibatch"_a = py::none())
       .def("rewards", &PolicyUpdate::rewards, "minibatch"_a = py::none())
-      .def("known_values", &PolicyUpdate::known_values, "minibatch"_a = py::none())
+      .def("known_values", &PolicyUpdate::known_values, "minibatch"_a = py::none(), WithoutGil())
       .def("forward", &PolicyUpdate::forward, "minibatch"_a, WithoutGil())
-      .def("mean_advantages", &PolicyUpdate::mean_advantages);
+      .def("mean_advantages", &PolicyUpdate::mean_advantages, WithoutGil());
 }
 
 }  // namespace
@@ -123,7 +132,7 @@ void bind_run(py::module_& module) {
   bind_algorithms(module);
   bind_updates(module);
   py::class_<Collected>(module, "Collected")
-      .def("groups", [](const Collected& self) { return self.groups; })
+      .def("ids", ids_of)
       .def_readonly("metrics", &Collected::metrics);
 
   using KeepsRun = py::keep_alive<0, 1>;
@@ -143,8 +152,14 @@ void bind_run(py::module_& module) {
       .def("begin_step", &Run::begin_step, WithoutGil())
       .def("take_rows", &Run::take_rows)
       .def("supervised_update", &Run::supervised_update, "rows"_a, KeepsRun(), WithoutGil())
-      .def("policy_update", policy_update, "collected"_a, "review"_a, "scores_first"_a, KeepsRun(),
-           WithoutGil())
+      .def(
+          "gather_groups",
+          [](const Run& self, const Collected& collected) {
+            return gather_groups(self.options().mesh, collected.groups);
+          },
+          "collected"_a, WithoutGil())
+      .def("policy_update", policy_update, "collected"_a, "review"_a, "recorded_groups"_a,
+           "shows_values"_a, KeepsRun(), WithoutGil())
       .def("end_step", &Run::end_step, "metrics"_a, WithoutGil())
       .def("save_if_due", &Run::save_if_due, "metrics"_a, WithoutGil())
       .def("save", &Run::save, "interim"_a = false, WithoutGil())

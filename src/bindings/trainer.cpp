@@ -18,7 +18,7 @@ std::vector<Reply> sample(Trainer& trainer, const std::vector<Row>& prompts,
                           const SamplingOptions& options) {
   check_speculation(trainer.model(), options);
   const py::handle no_callback = Py_None;
-  return trainer.sample(as_prompts(prompts), options, {stop_check(no_callback)}).replies;
+  return trainer.sample(as_prompts(prompts), options, {stop_check(no_callback)});
 }
 
 RowResult backward_policy(Trainer& trainer, const Rows& rows, const Tensor& weights,

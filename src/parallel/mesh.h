@@ -14,7 +14,7 @@ struct ParallelLayout {
   bool sp = false;    // sequence parallelism: TP ranks shard the residual stream's rows
   bool fsdp = false;  // replicas shard the weights too, not only the optimizer's state
   bool overlap_grad_reduce = false;
-  int64_t ep = 1;  // this many adjacent cp and dp ranks shard the experts
+  int64_t ep = 1;  // this many adjacent ranks shard the experts, those of tp included
 
   int64_t ranks() const { return dp * tp * cp * pp; }
 
@@ -50,8 +50,8 @@ struct Mesh {
   RankGroup tp;
   RankGroup cp;
   RankGroup dp;
-  RankGroup replicas;  // dp and cp: the ranks with the same part of the model
-  RankGroup ep;
+  RankGroup replicas;         // dp and cp: the ranks with the same part of the model
+  RankGroup ep;               // the part of EP beyond TP: the replicas that trade their tokens
   RankGroup expert_replicas;  // the replicas that also hold the same experts
   RankGroup pp;
   RankGroup pp_back;  // a second group for gradients, so opposing sends never block each other

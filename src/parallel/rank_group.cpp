@@ -25,6 +25,26 @@ bool is_own_fault(const std::exception& error) {
          line_with(error, {"CUDA error", "unhandled cuda error", "shared memory segment"});
 }
 
+std::vector<int64_t> integers_of(const Tensor& values) {
+  return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
+}
+
+/// Unlike JSON text, CBOR keeps every bit of a number, even a NaN. A null message takes no bytes.
+void append_message(const Json& message, std::vector<uint8_t>& bytes) {
+  if (!message.is_null()) {
+    Json::to_cbor(message, bytes);
+  }
+}
+
+std::vector<Json> read_messages(const uint8_t* next, const std::vector<int64_t>& sizes) {
+  std::vector<Json> messages;
+  for (const int64_t size : sizes) {
+    messages.push_back(size == 0 ? Json() : Json::from_cbor(next, next + size));
+    next += size;
+  }
+  return messages;
+}
+
 template <typename Step>
 auto naming_failures(const std::string& what, const Step& step) {
   try {
@@ -117,7 +137,28 @@ void RankGroup::receive(const Tensor& values, int64_t peer) const {
   start("a receive", [&] { return transport_->receive(values, peer); })();
 }
 
+void RankGroup::count_on_host(int64_t bytes) const {
+  ++(*traffic_)[kHostCollectives];
+  (*traffic_)[kHostBytes] += bytes;
+}
+
+void RankGroup::sum_on_host(const Tensor& values) const {
+  if (size_ > 1 && values.numel() > 0) {
+    count_on_host(2 * bytes_of(values) * (size_ - 1) / size_);
+    start("an all-reduce of messages", [&] { return transport_->all_reduce(values); })();
+  }
+}
+
+Tensor RankGroup::all_to_all_on_host(const Tensor& sent, const AllToAllSplits& rows) const {
+  Tensor received = with_rows(sent, rows.sent.empty() ? size_ : c10::sum_integers(rows.received));
+  count_on_host(std::max(bytes_of(sent), bytes_of(received)));
+  start("an all-to-all of messages",
+        [&] { return transport_->all_to_all(received, sent, rows); })();
+  return received;
+}
+
 Tensor RankGroup::gather_on_host(const Tensor& own) const {
+  count_on_host(bytes_of(own) * (size_ - 1));
   Tensor all = with_rows(own, own.size(0) * size_);
   start("an all-gather of messages", [&] { return transport_->all_gather(all, own); })();
   return all;
@@ -140,17 +181,36 @@ std::vector<Json> RankGroup::share(const Json& message) const {
   if (size_ == 1) {
     return std::vector<Json>(1, message);
   }
-  // Unlike JSON text, CBOR keeps every bit of a number, even a NaN. It is also self-delimiting, so
-  // the padding is harmless.
-  std::vector<uint8_t> bytes = Json::to_cbor(message);
-  const int64_t longest = -least(-std::ssize(bytes));
-  bytes.resize(longest);
-  const Tensor all = gather_on_host(at::tensor(at::ArrayRef(bytes)));
-  std::vector<Json> messages;
-  for (int64_t rank = 0; rank < size_; ++rank) {
-    const uint8_t* first = all.const_data_ptr<uint8_t>() + rank * longest;
-    messages.push_back(Json::from_cbor(first, first + longest, /*strict=*/false));
+  std::vector<uint8_t> own;
+  append_message(message, own);
+  const std::vector<int64_t> sizes = integers_of(gather_on_host(at::tensor({std::ssize(own)})));
+  // An all-gather would pad every message to the longest.
+  std::vector<uint8_t> all(c10::sum_integers(sizes));
+  std::ranges::copy(own, all.begin() + c10::sum_integers(sizes.begin(), sizes.begin() + rank_));
+  fill_in(all);
+  return read_messages(all.data(), sizes);
+}
+
+Json RankGroup::broadcast(Json message) const {
+  return size_ == 1 ? std::move(message) : std::move(share(is_first() ? message : Json()).front());
+}
+
+std::vector<Json> RankGroup::exchange(std::vector<Json> messages) const {
+  if (size_ == 1) {
+    return messages;
   }
+  Json own = std::exchange(messages[rank_], {});
+  std::vector<uint8_t> bytes;
+  AllToAllSplits sizes;
+  for (Json& message : messages) {
+    const int64_t before = std::ssize(bytes);
+    append_message(std::exchange(message, {}), bytes);
+    sizes.sent.push_back(std::ssize(bytes) - before);
+  }
+  sizes.received = integers_of(all_to_all_on_host(at::tensor(at::ArrayRef(sizes.sent)), {}));
+  const Tensor received = all_to_all_on_host(at::tensor(at::ArrayRef(bytes)), sizes);
+  messages = read_messages(received.const_data_ptr<uint8_t>(), sizes.received);
+  messages[rank_] = std::move(own);
   return messages;
 }
 

@@ -16,6 +16,11 @@ class RanksLost : public std::runtime_error {
 /// The bytes that this rank has sent, by purpose, assuming ring collectives.
 using Traffic = std::map<std::string, int64_t>;
 
+// Two entries of `Traffic` count host-side collectives instead: their calls, and the larger of what
+// each sends and receives.
+inline constexpr const char* kHostCollectives = "host_collectives";
+inline constexpr const char* kHostBytes = "host_bytes";
+
 /// A process group. All its ranks must make the same calls in the same order. A group of one needs
 /// no transport. These collectives are not differentiable.
 class RankGroup {
@@ -43,18 +48,31 @@ class RankGroup {
   [[nodiscard]] Pending start_sending(const Tensor& values, int64_t peer) const;
   void receive(const Tensor& values, int64_t peer) const;
 
-  // Host-side collectives, which do not wait for a device and are not counted as traffic.
+  // Host-side collectives, which do not wait for a device.
   int64_t least(int64_t value) const;
   bool any(bool value) const { return least(value ? 0 : 1) == 0; }
   /// Exchanges the row counts for an uneven all-to-all. `sent` has this rank's count for each peer.
   AllToAllSplits exchange_splits(std::vector<int64_t> sent) const;
   /// All-gathers the messages, in rank order.
   std::vector<Json> share(const Json& message) const;
+  /// The first rank's message.
+  Json broadcast(Json message) const;
+  /// Takes a message for each rank, and returns one from each. A null message is not sent.
+  std::vector<Json> exchange(std::vector<Json> messages) const;
+  void sum_on_host(const Tensor& values) const;
+  /// Completes a list in which one rank has set each value, and the others have only zero bytes.
+  template <typename T>
+  requires std::is_trivially_copyable_v<T>
+  void fill_in(std::vector<T>& values) const {
+    sum_on_host(at::from_blob(values.data(), {std::ssize(values), sizeof(T)}, at::kByte));
+  }
 
  private:
   Pending start(const char* operation, const std::function<Pending()>& begin) const;
   void count(int64_t bytes) const;
+  void count_on_host(int64_t bytes) const;
   Tensor gather_on_host(const Tensor& own) const;
+  Tensor all_to_all_on_host(const Tensor& sent, const AllToAllSplits& rows) const;
 
   std::string name_;
   int64_t rank_ = 0;

@@ -51,11 +51,13 @@ Tensor gae(const AdvantageInputs& inputs, const Tensor& values, double gamma, do
   return advantages;
 }
 
-Tensor whiten(const Tensor& advantages) {
-  if (advantages.size(0) < 2) {
+Tensor whiten(const Tensor& advantages, const Sequences& sequences) {
+  const double count = sequences.total_targets();
+  if (count < 2) {
     return at::zeros_like(advantages);
   }
-  return (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt();
+  const Tensor centred = advantages - sequences.total(advantages) / count;
+  return centred / std::sqrt(sequences.total(centred.square()) / (count - 1) + 1e-8);
 }
 
 }  // namespace inphase

@@ -44,7 +44,7 @@ Advantages spread_rewards(const AdvantageInputs& inputs, const Options& options)
 /// returns. Discounting runs over targets only, so it skips a tool's output.
 Tensor gae(const AdvantageInputs& inputs, const Tensor& values, double gamma, double lambda);
 
-/// Normalises to mean 0 and standard deviation 1.
-Tensor whiten(const Tensor& advantages);
+/// Normalises to mean 0 and standard deviation 1, over the targets of all ranks.
+Tensor whiten(const Tensor& advantages, const Sequences& sequences);
 
 }  // namespace inphase

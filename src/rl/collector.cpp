@@ -1,5 +1,7 @@
 #include "rl/collector.h"
 
+#include <numeric>
+
 #include "rl/stopwatch.h"
 
 namespace inphase {
@@ -8,17 +10,17 @@ namespace {
 // A filter that passes nothing would otherwise sample for ever.
 constexpr int64_t kMostDropsForEachGroup = 100;
 
-std::vector<const Group*> first_of(const std::deque<Group>& groups, int64_t count) {
-  std::vector<const Group*> pointers(count);
+std::vector<Group*> first_of(std::deque<Group>& groups, int64_t count) {
+  std::vector<Group*> pointers(count);
   std::transform(groups.begin(), groups.begin() + count, pointers.begin(),
-                 [](const Group& group) { return &group; });
+                 [](Group& group) { return &group; });
   return pointers;
 }
 
-Prompt as_prompt(const Group& group, const ReplyMemory& memory) {
+Prompt as_prompt(const Group& group, std::shared_ptr<const EarlierReplies> earlier) {
   Prompt prompt = {.tokens = group.prompt,
                    .max_new_tokens = group.max_new_tokens,
-                   .earlier = memory.recall(group.row)};
+                   .earlier = std::move(earlier)};
   for (const Sample& sample : group.samples) {
     prompt.begun.push_back(sample.reply);
   }
@@ -74,8 +76,10 @@ std::vector<Group> Collector::collect() {
     judge(std::min(missing, std::ssize(buffer_.ended)), kept);
   }
   settle_leftovers();
-  if (sampled_tokens_ > 0 && metrics_["perf/rollout_time"] > 0) {
-    metrics_["perf/tokens_per_gpu_per_sec"] = static_cast<double>(sampled_tokens_) /
+  const Tensor tokens = at::tensor({sampled_tokens_});
+  mesh().replicas.sum_on_host(tokens);
+  if (tokens.item<int64_t>() > 0 && metrics_["perf/rollout_time"] > 0) {
+    metrics_["perf/tokens_per_gpu_per_sec"] = tokens.item<double>() /
                                               metrics_["perf/rollout_time"] /
                                               static_cast<double>(mesh().world.size());
   }
@@ -83,7 +87,8 @@ std::vector<Group> Collector::collect() {
   return kept;
 }
 
-/// Rejects a group that is too stale, or that was saved under incompatible options.
+/// Rejects a group that is too stale, or that was saved under incompatible options. Only its holder
+/// can tell, and the others accept it.
 bool Collector::is_usable(const Group& group) const {
   const int64_t staleness = state_.step - group.oldest_version(state_.step);
   const SamplingOptions& sampling = options_.sampling;
@@ -100,6 +105,14 @@ bool Collector::is_usable(const Group& group) const {
           std::ranges::all_of(group.samples, has_right_routes));
 }
 
+std::vector<uint8_t> Collector::find_unusable(const std::vector<Group*>& groups) const {
+  std::vector<uint8_t> unusable(groups.size());
+  std::ranges::transform(groups, unusable.begin(),
+                         [&](const Group* group) { return is_usable(*group) ? 0 : 1; });
+  mesh().replicas.fill_in(unusable);
+  return unusable;
+}
+
 void Collector::restart(Group group) {
   rewards_.forget(group.id);
   group.samples.clear();
@@ -113,10 +126,12 @@ void Collector::restart_unusable_groups() {
   }
   Buffer before = std::exchange(buffer_, {.playing = buffer_.playing});
   const auto sort_out = [&](std::deque<Group>& groups, std::deque<Group>& place) {
-    for (Group& group : groups) {
+    const std::vector<uint8_t> unusable = find_unusable(first_of(groups, std::ssize(groups)));
+    for (size_t index = 0; index < groups.size(); ++index) {
+      Group& group = groups[index];
       require(group.row >= 0 && group.row < options_.row_count,
               "the checkpoint's buffer names row ", group.row, ", which the data lacks");
-      if (is_usable(group)) {
+      if (unusable[index] == 0) {
         place.push_back(std::move(group));
       } else {
         restart(std::move(group));
@@ -162,8 +177,9 @@ std::vector<Group> Collector::take_buffered(int64_t count) {
   std::deque<Group>& waiting = buffer_.unfinished;
   RolloutHooks::Choice choice;
   if (hooks_.choose_buffered && !waiting.empty()) {
+    const std::vector<Group> whole = gather_groups(mesh(), {waiting.begin(), waiting.end()});
     choice = ask_first_rank(mesh(), [&] {
-               return Json(hooks_.choose_buffered({waiting.begin(), waiting.end()}, count));
+               return Json(hooks_.choose_buffered(whole, count));
              }).get<RolloutHooks::Choice>();
   } else {
     for (const Group& group : waiting) {
@@ -191,18 +207,47 @@ void Collector::add_rows(std::vector<Group>& wave, int64_t count) {
   }
   const int64_t first_id = order_.position(state_);
   const std::vector<int64_t> indices = order_.take(count, state_);
-  std::vector<Row> rows = hooks_.rows(indices);
-  require(std::ssize(rows) == count, "got ", rows.size(), " rows for ", count, " indices");
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t limit = options_.sampling.reply_limit({.max_new_tokens = rows[i].max_new_tokens});
-    wave.push_back({first_id + i, indices[i], std::move(rows[i].tokens), limit});
+    wave.push_back({.id = first_id + i, .row = indices[i], .holder = Group::kNoHolder});
   }
 }
 
-void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOptions& sampling) {
-  std::vector<Prompt> prompts(wave.size());
-  std::ranges::transform(wave, prompts.begin(),
-                         [&](const Group& group) { return as_prompt(group, memory_); });
+/// Brings the groups to these replicas, each of which reads the rows of its new ones.
+void Collector::place(std::vector<Group>& wave, const std::vector<int64_t>& holders) {
+  move_groups(mesh(), wave, holders);
+  std::vector<Group*> unread;
+  std::vector<int64_t> indices;
+  for (size_t index = 0; index < wave.size(); ++index) {
+    Group& group = wave[index];
+    if (std::exchange(group.holder, holders[index]) == Group::kNoHolder && holds(mesh(), group)) {
+      unread.push_back(&group);
+      indices.push_back(group.row);
+    }
+  }
+  mesh().together([&] {
+    std::vector<Row> rows = indices.empty() ? std::vector<Row>() : hooks_.rows(indices);
+    require(rows.size() == indices.size(), "got ", rows.size(), " rows for ", indices.size(),
+            " indices");
+    for (size_t index = 0; index < rows.size(); ++index) {
+      unread[index]->prompt = std::move(rows[index].tokens);
+      unread[index]->max_new_tokens =
+          options_.sampling.reply_limit({.max_new_tokens = rows[index].max_new_tokens});
+    }
+  });
+}
+
+void Collector::sample(std::vector<Group> wave, int64_t needed, SamplingOptions sampling) {
+  std::vector<int64_t> holders;
+  for (int64_t replica = 0; replica < mesh().replicas.size(); ++replica) {
+    holders.insert(holders.end(), share_of_replica(mesh(), replica, std::ssize(wave)).size,
+                   replica);
+  }
+  place(wave, holders);
+  const Range own = share_of_replica(mesh(), mesh().replicas.rank(), std::ssize(wave));
+  sampling.first_prompt = own.begin;
+  std::vector<Prompt> prompts(own.size);
+  std::ranges::transform(std::span(wave).subspan(own.begin, own.size), memory_.recall(wave),
+                         prompts.begin(), as_prompt);
 
   std::vector<int64_t> own_ended;
   Watcher watcher = {hooks_.should_stop};
@@ -235,24 +280,43 @@ void Collector::sample(std::vector<Group> wave, int64_t needed, const SamplingOp
     const auto is_kept = [&](int64_t id) { return rewards_.is_known_to_be_kept(id); };
     return std::ranges::count_if(own_ended, is_kept) >= own_need;
   };
-  Sampled sampled = trainer_.sample(prompts, sampling, watcher, meanwhile);
+  file_sampled(std::move(wave), own,
+               sample_share(trainer_.policy(), prompts, sampling, watcher, meanwhile));
+}
 
-  std::vector<bool> has_ended(wave.size());
-  for (size_t index = 0; index < wave.size(); ++index) {
+/// Stores this replica's replies, and puts the wave into the buffer. The replicas' orders of
+/// completion are interleaved round-robin.
+void Collector::file_sampled(std::vector<Group> wave, Range own, Sampled sampled) {
+  struct Outcome {
+    int32_t turn;  // in which it ended on its replica, from 1; or 0
+    int32_t longest_reply;
+  };
+  std::vector<Outcome> outcomes(wave.size());
+  const int64_t group_size = options_.sampling.group_size;
+  for (int64_t index = own.begin; index < own.end(); ++index) {
     const auto replies =
-        std::span(sampled.replies).subspan(index * sampling.group_size, sampling.group_size);
+        std::span(sampled.replies).subspan((index - own.begin) * group_size, group_size);
+    for (const Reply& reply : replies) {
+      int32_t& longest = outcomes[index].longest_reply;
+      longest = std::max(longest, static_cast<int32_t>(reply.tokens.size()));
+    }
     sampled_tokens_ += extend(wave[index], replies, state_.step);
   }
-  for (const int64_t index : sampled.ended) {
-    has_ended[index] = true;
-    rewards_.note_submitted(wave[index].id);
-    memory_.remember(wave[index], /*keeps_tokens=*/sampling.speculation.is_on());
-    buffer_.ended.push_back(std::move(wave[index]));
+  for (int32_t turn = 0; const int64_t index : sampled.ended) {
+    outcomes[index].turn = ++turn;
   }
-  for (size_t index = 0; index < wave.size(); ++index) {
-    if (!has_ended[index]) {
-      buffer_.unfinished.push_back(std::move(wave[index]));
+  mesh().replicas.fill_in(outcomes);
+
+  std::vector<size_t> order(wave.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t index) { return outcomes[index].turn; });
+  for (const size_t index : order) {
+    const bool has_ended = outcomes[index].turn > 0;
+    if (has_ended) {
+      rewards_.note_submitted(wave[index].id);
+      memory_.remember(wave[index], outcomes[index].longest_reply);
     }
+    (has_ended ? buffer_.ended : buffer_.unfinished).push_back(std::move(wave[index]));
   }
 }
 
@@ -260,6 +324,7 @@ void Collector::play(std::vector<Group> wave, const SamplingOptions& sampling) {
   for (Group& group : wave) {
     group.samples.clear();  // an episode cannot carry on what plain sampling began
   }
+  place(wave, std::vector<int64_t>(wave.size(), 0));  // all episodes run on the first rank
   ask_first_rank(mesh(), [&] {
     hooks_.start_episodes(wave);
     return Json();
@@ -283,45 +348,77 @@ void Collector::publish_weights() {
 
 void Collector::await_episodes(int64_t ended_groups) {
   Stopwatch watch(trainer_.model().device());
-  for (; std::ssize(buffer_.ended) < ended_groups && !buffer_.playing.empty();
-       buffer_.playing.pop_front()) {
-    auto group = ask_first_rank(mesh(), [&] {
-                   Group played = buffer_.playing.front();
-                   played.samples = hooks_.finish_episodes(played.id);
-                   return Json(played);
-                 }).get<Group>();
-    for (Sample& sample : group.samples) {
-      sample.versions.resize(sample.reply.tokens.size(), static_cast<int32_t>(state_.step));
-      sampled_tokens_ += std::ssize(sample.reply.tokens);
-    }
-    if (is_usable(group)) {
-      rewards_.ensure_submitted({&buffer_.ended.emplace_back(std::move(group))});
-    } else {
-      restart(std::move(group));
-    }
+  std::deque<Group>& playing = buffer_.playing;
+  while (std::ssize(buffer_.ended) < ended_groups && !playing.empty()) {
+    // A round has a group for each replica, whose rewards then overlap with the next round.
+    const auto end = playing.begin() + std::min({ended_groups - std::ssize(buffer_.ended),
+                                                 std::ssize(playing), mesh().replicas.size()});
+    std::vector<Group> round(playing.begin(), end);
+    playing.erase(playing.begin(), end);
+    finish_episodes(std::move(round));
     metrics_["perf/rollout_time"] += watch.lap();
   }
 }
 
+/// Waits for the groups' episodes on the first rank, and sends each group to a holder.
+void Collector::finish_episodes(std::vector<Group> groups) {
+  Held<Group> played;
+  mesh().together([&] {
+    for (int64_t index = 0; mesh().world.is_first() && index < std::ssize(groups); ++index) {
+      Group& group = played[index] = groups[index];
+      group.samples = hooks_.finish_episodes(group.id);
+      for (Sample& sample : group.samples) {
+        sample.versions.resize(sample.reply.tokens.size(), static_cast<int32_t>(state_.step));
+        sample.validate();
+      }
+    }
+  });
+  const RankGroup& replicas = mesh().replicas;
+  const auto holder = [&](int64_t index) { return Range{groups[index].id % replicas.size(), 1}; };
+  if (leads_replica(mesh())) {
+    played = deliver(replicas, std::move(played), holder);
+  }
+  played = from_leader(mesh(), played).get<Held<Group>>();
+
+  std::vector<Group*> all;
+  for (int64_t index = 0; index < std::ssize(groups); ++index) {
+    Group& group = groups[index];
+    group = played.contains(index) ? std::move(played[index]) : Group{group.id, group.row};
+    group.holder = holder(index).begin;
+    for (const Sample& sample : group.samples) {
+      sampled_tokens_ += std::ssize(sample.reply.tokens);
+    }
+    all.push_back(&group);
+  }
+  const std::vector<uint8_t> unusable = find_unusable(all);
+  std::vector<Group*> ended;
+  for (size_t index = 0; index < groups.size(); ++index) {
+    if (unusable[index] == 0) {
+      ended.push_back(&buffer_.ended.emplace_back(std::move(groups[index])));
+    } else {
+      restart(std::move(groups[index]));
+    }
+  }
+  rewards_.ensure_submitted(ended);
+}
+
 void Collector::judge(int64_t count, std::vector<Group>& kept) {
   Stopwatch watch(trainer_.model().device());
+  const RewardQueue::Judgement judgement = rewards_.await(first_of(buffer_.ended, count));
+  for (const auto& [name, value] : judgement.counts) {
+    metrics_[name] += value;
+  }
   std::string last_reason;
-  for (Verdict& verdict : rewards_.await(first_of(buffer_.ended, count))) {
-    Group group = std::move(buffer_.ended.front());
-    buffer_.ended.pop_front();
-    for (const auto& [name, value] : verdict.counts) {
-      metrics_[name] += value;
-    }
-    if (!verdict.drop_reason.empty()) {
-      last_reason = verdict.drop_reason;
+  for (; count > 0; --count, buffer_.ended.pop_front()) {
+    Group& group = buffer_.ended.front();
+    if (const auto dropped = judgement.drop_reasons.find(group.id);
+        dropped != judgement.drop_reasons.end()) {
+      last_reason = dropped->second;
       ++metrics_["rollout/dynamic_filter/drop_" + last_reason];
       ++dropped_;
-      continue;
+    } else {
+      kept.push_back(std::move(group));
     }
-    for (size_t index = 0; index < group.samples.size(); ++index) {
-      group.samples[index].grade = std::move(verdict.grades[index]);
-    }
-    kept.push_back(std::move(group));
   }
   metrics_["perf/reward_time"] += watch.lap();
   if (dropped_ > kMostDropsForEachGroup * options_.batch_size) {

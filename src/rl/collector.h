@@ -9,7 +9,8 @@
 namespace inphase {
 
 /// Collects the groups of one step. It samples in waves, buffered groups first, and takes groups in
-/// order of completion. All ranks run it in lockstep.
+/// order of completion. All ranks run it in lockstep on the same lists of groups, but a group's
+/// tokens are only with its holder.
 class Collector {
  public:
   /// Advances `state` past the rows that it takes, and leaves surplus groups in `buffer`.
@@ -26,13 +27,17 @@ class Collector {
   void restart_unusable_groups();
   void restart(Group group);
   bool is_usable(const Group& group) const;
+  std::vector<uint8_t> find_unusable(const std::vector<Group*>& groups) const;
   void sample_until(int64_t groups_under_way);
   std::vector<Group> take_buffered(int64_t count);
   void add_rows(std::vector<Group>& wave, int64_t count);
-  void sample(std::vector<Group> wave, int64_t needed, const SamplingOptions& sampling);
+  void place(std::vector<Group>& wave, const std::vector<int64_t>& holders);
+  void file_sampled(std::vector<Group> wave, Range own, Sampled sampled);
+  void sample(std::vector<Group> wave, int64_t needed, SamplingOptions sampling);
   void play(std::vector<Group> wave, const SamplingOptions& sampling);
   void publish_weights();
   void await_episodes(int64_t ended_groups);
+  void finish_episodes(std::vector<Group> groups);
   void judge(int64_t count, std::vector<Group>& kept);
   void settle_leftovers();
   const Mesh& mesh() const { return trainer_.mesh(); }
@@ -46,7 +51,7 @@ class Collector {
   Buffer& buffer_;
   ReplyMemory& memory_;
   int64_t waves_ = 0;
-  int64_t sampled_tokens_ = 0;
+  int64_t sampled_tokens_ = 0;  // by this replica
   int64_t dropped_ = 0;
   Metrics metrics_;
 };

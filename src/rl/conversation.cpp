@@ -73,7 +73,8 @@ class Mailbox {
   std::exception_ptr failure_;
 };
 
-/// Runs on the sampling thread. Ranks exchange requests and answers every few decode steps.
+/// Runs on the sampling thread. Every few decode steps, the first rank sends each request to the
+/// replica of its episode, and gets the answers.
 class Responder {
  public:
   Responder(Policy& policy, const SamplingOptions& options, Mailbox& mailbox)
@@ -83,11 +84,11 @@ class Responder {
     std::vector<Answer> answers;
     for (;;) {
       mesh().together([&] { mailbox_.rethrow_failure(); });
-      const std::vector<Json> messages = mesh().world.share(own_message(answers));
+      const std::vector<Json> messages = mesh().world.exchange(messages_to_send(answers));
       deliver_answers(messages);
       if (messages.front()["episodes"] == 0) {
         sampler_.settle();
-        return cached_share(messages);
+        return cached_share();
       }
       answers.clear();
       try {
@@ -103,31 +104,34 @@ class Responder {
  private:
   const Mesh& mesh() const { return model_.mesh(); }
 
-  Json own_message(const std::vector<Answer>& answers) {
-    Json message = {{"answers", Json::array()}, {"turns", Json::array()}, {"prefilled", 0}};
-    if (leads_replica(mesh())) {
-      message["prefilled"] = sampler_.prefill_tokens();
-      for (const auto& [id, reply] : answers) {
-        message["answers"].push_back(Json::array({id.episode, id.number, reply}));
-      }
-    }
+  std::vector<Json> messages_to_send(const std::vector<Answer>& answers) {
+    std::vector<Json> messages(mesh().world.size());
     if (mesh().world.is_first()) {
       const Requests requests = mailbox_.take_requests(/*waits=*/unanswered_ == 0);
-      message["episodes"] = requests.episodes;
+      unanswered_ += std::ssize(requests.turns);
+      std::vector<Json> by_replica(mesh().replicas.size(), Json::array());
       for (const auto& [id, prompt] : requests.turns) {
-        message["turns"].push_back(
+        asked_tokens_ += std::ssize(prompt.tokens);
+        by_replica[id.episode % mesh().replicas.size()].push_back(
             Json::array({id.episode, id.number, to_bytes(prompt.tokens), prompt.max_new_tokens}));
       }
+      for (int64_t rank = 0; rank < std::ssize(messages); ++rank) {
+        messages[rank] = {{"episodes", requests.episodes},
+                          {"turns", by_replica[rank / mesh().tp.size() % mesh().replicas.size()]}};
+      }
     }
-    return message;
+    for (const auto& [id, reply] :
+         leads_replica(mesh()) ? std::span(answers) : std::span<const Answer>()) {
+      messages.front()["answers"].push_back(Json::array({id.episode, id.number, reply}));
+    }
+    return messages;
   }
 
   void deliver_answers(const std::vector<Json>& messages) {
-    if (!mesh().world.is_first()) {
-      return;
-    }
-    unanswered_ += std::ssize(messages.front()["turns"]);
     for (const Json& message : messages) {
+      if (!message.contains("answers")) {
+        continue;
+      }
       for (const Json& answer : message["answers"]) {
         mailbox_.post(Answer{id_of(answer), answer[2].get<Reply>()});
         --unanswered_;
@@ -136,14 +140,10 @@ class Responder {
   }
 
   void submit_turns(const Json& message) {
-    const RankGroup& replicas = mesh().replicas;
-    const int64_t episodes = ceil_div(message["episodes"].get<int64_t>(), replicas.size());
+    const int64_t episodes = ceil_div(message["episodes"].get<int64_t>(), mesh().replicas.size());
     for (const Json& entry : message["turns"]) {
-      Turn turn = {id_of(entry), {from_bytes<int32_t>(entry[2]), entry[3].get<int64_t>()}};
-      asked_tokens_ += std::ssize(turn.prompt.tokens);
-      if (turn.id.episode % replicas.size() == replicas.rank()) {
-        sampler_.submit(std::move(turn), episodes);
-      }
+      sampler_.submit({id_of(entry), {from_bytes<int32_t>(entry[2]), entry[3].get<int64_t>()}},
+                      episodes);
     }
   }
 
@@ -151,19 +151,20 @@ class Responder {
     return {entry[0].get<int64_t>(), entry[1].get<int64_t>()};
   }
 
-  double cached_share(const std::vector<Json>& messages) const {
-    double prefilled = 0;
-    for (const Json& message : messages) {
-      prefilled += message["prefilled"].get<double>();
-    }
-    return asked_tokens_ == 0 ? 0
-                              : std::max(1 - prefilled / static_cast<double>(asked_tokens_), 0.0);
+  double cached_share() const {
+    const Tensor sums =
+        at::tensor({leads_replica(mesh()) ? sampler_.prefill_tokens() : 0, asked_tokens_});
+    mesh().world.sum_on_host(sums);
+    const auto asked = sums[1].item<double>();
+    return asked == 0 ? 0 : std::max(1 - sums[0].item<double>() / asked, 0.0);
   }
 
   const Model& model_;
   Mailbox& mailbox_;
   TurnSampler sampler_;
-  int64_t unanswered_ = 0;  // on the first rank
+
+  // On the first rank:
+  int64_t unanswered_ = 0;
   int64_t asked_tokens_ = 0;
 };
 

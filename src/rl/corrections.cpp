@@ -21,11 +21,11 @@ Tensor is_within(const Tensor& weights, const CorrectionOptions::Bounds& bounds)
 }
 
 /// The mean over tokens or, at the sequence levels, over non-empty sequences.
-Tensor mean_at(Level level, const Tensor& weights, const Sequences& sequences) {
-  if (level == Level::kToken) {
-    return weights.mean();
-  }
-  return sequences.mean(weights).sum() / sequences.mean(at::ones_like(weights)).sum();
+double mean_at(Level level, const Tensor& weights, const Sequences& sequences) {
+  const bool by_token = level == Level::kToken;
+  const double sum = sequences.total(by_token ? weights : sequences.mean(weights));
+  return sum / (by_token ? sequences.total_targets()
+                         : sequences.total(sequences.mean(at::ones_like(weights))));
 }
 
 }  // namespace
@@ -61,8 +61,8 @@ Correction correct(const Tensor& gap, const CorrectionOptions& options,
     correction.bounded = 1 - within;
   }
   if (options.normalize) {
-    const Tensor mean = mean_at(bounds.level, correction.factors, *sequences);
-    correction.factors = correction.factors / mean.clamp_min(1e-8);
+    const double mean = mean_at(bounds.level, correction.factors, *sequences);
+    correction.factors = correction.factors / std::max(mean, 1e-8);
   }
   if (const auto& rejection = options.rejection) {
     correction.kept = is_within(weights_at(rejection->level, gap, sequences), *rejection);

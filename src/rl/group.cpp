@@ -8,18 +8,16 @@
 namespace inphase {
 namespace {
 
-Json write_grade(const Grade& grade) {
-  return {{"reward", grade.reward},
-          {"removed", grade.removed},
-          {"teacher_logprobs", to_bytes(grade.teacher_logprobs)},
-          {"notes", grade.extras}};
-}
-
-Grade read_grade(const Json& json) {
-  const Json& reward = json.at("reward");  // JSON's text has null for NaN
-  return {reward.is_null() ? std::numeric_limits<double>::quiet_NaN() : reward.get<double>(),
-          json.at("removed").get<bool>(), from_bytes<float>(json.at("teacher_logprobs")),
-          json.at("notes").get<std::string>()};
+Json write_sample(const Sample& sample, const Tokens& group_prompt) {
+  Json json = {{"reply", sample.reply},
+               {"member", sample.member},
+               {"versions", to_bytes(sample.versions)},
+               {"loss_mask", to_bytes(sample.loss_mask)},
+               {"grade", sample.grade}};
+  if (sample.prompt != group_prompt) {
+    json["prompt"] = to_bytes(sample.prompt);
+  }
+  return json;
 }
 
 Sample read_sample(const Json& json, const Tokens& group_prompt) {
@@ -29,19 +27,23 @@ Sample read_sample(const Json& json, const Tokens& group_prompt) {
       .member = json.at("member").get<int64_t>(),
       .versions = from_bytes<int32_t>(json.at("versions")),
       .loss_mask = from_bytes<uint8_t>(json.at("loss_mask")),
-      .grade = read_grade(json.at("grade")),
+      .grade = json.at("grade").get<Grade>(),
   };
-  const size_t tokens = sample.reply.tokens.size();
-  for (const size_t size : {sample.reply.logprobs.size(), sample.versions.size(),
-                            sample.loss_mask.size(), sample.grade.teacher_logprobs.size()}) {
-    require(size == 0 || size == tokens, "a reply of ", tokens, " tokens has ", size,
-            " values for them");
-  }
-  require(!sample.prompt.empty(), "a sample has no prompt");
+  sample.validate();
   return sample;
 }
 
 }  // namespace
+
+void Sample::validate() const {
+  const size_t tokens = reply.tokens.size();
+  for (const size_t size :
+       {reply.logprobs.size(), versions.size(), loss_mask.size(), grade.teacher_logprobs.size()}) {
+    require(size == 0 || size == tokens, "a reply of ", tokens, " tokens has ", size,
+            " values for them");
+  }
+  require(!prompt.empty(), "a sample has no prompt");
+}
 
 int64_t Group::oldest_version(int64_t otherwise) const {
   for (const Sample& sample : samples) {
@@ -79,17 +81,35 @@ void from_json(const Json& json, Reply& reply) {
            json.at("accepted").get<int64_t>()};
 }
 
+void to_json(Json& json, const Grade& grade) {
+  json = {{"reward", grade.reward},
+          {"removed", grade.removed},
+          {"teacher_logprobs", to_bytes(grade.teacher_logprobs)},
+          {"notes", grade.extras}};
+  if (grade.repetitive) {
+    json["repetitive"] = true;
+  }
+}
+
+void from_json(const Json& json, Grade& grade) {
+  const Json& reward = json.at("reward");  // JSON's text has null for NaN
+  grade = {reward.is_null() ? std::numeric_limits<double>::quiet_NaN() : reward.get<double>(),
+           json.at("removed").get<bool>(), from_bytes<float>(json.at("teacher_logprobs")),
+           json.at("notes").get<std::string>(), json.contains("repetitive")};
+}
+
+void to_json(Json& json, const Sample& sample) {
+  json = write_sample(sample, {});
+}
+
+void from_json(const Json& json, Sample& sample) {
+  sample = read_sample(json, {});
+}
+
 void to_json(Json& json, const Group& group) {
   Json samples = Json::array();
   for (const Sample& sample : group.samples) {
-    samples.push_back({{"reply", sample.reply},
-                       {"member", sample.member},
-                       {"versions", to_bytes(sample.versions)},
-                       {"loss_mask", to_bytes(sample.loss_mask)},
-                       {"grade", write_grade(sample.grade)}});
-    if (sample.prompt != group.prompt) {
-      samples.back()["prompt"] = to_bytes(sample.prompt);
-    }
+    samples.push_back(write_sample(sample, group.prompt));
   }
   json = {{"id", group.id},
           {"row", group.row},
@@ -103,26 +123,6 @@ void from_json(const Json& json, Group& group) {
            from_bytes<int32_t>(json.at("prompt")), json.at("max_new_tokens").get<int64_t>()};
   for (const Json& sample : json.at("samples")) {
     group.samples.push_back(read_sample(sample, group.prompt));
-  }
-}
-
-void to_json(Json& json, const Verdict& verdict) {
-  Json grades = Json::array();
-  for (const Grade& grade : verdict.grades) {
-    grades.push_back(write_grade(grade));
-  }
-  json = {{"id", verdict.id},
-          {"grades", std::move(grades)},
-          {"drop_reason", verdict.drop_reason},
-          {"counts", verdict.counts}};
-}
-
-void from_json(const Json& json, Verdict& verdict) {
-  verdict = {.id = json.at("id").get<int64_t>(),
-             .drop_reason = json.at("drop_reason").get<std::string>(),
-             .counts = json.at("counts").get<Metrics>()};
-  for (const Json& grade : json.at("grades")) {
-    verdict.grades.push_back(read_grade(grade));
   }
 }
 

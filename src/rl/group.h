@@ -1,20 +1,18 @@
 #pragma once
 
-#include <map>
-
 #include "core/files.h"
+#include "parallel/metrics.h"
 #include "sample/request.h"
 
 namespace inphase {
-
-using Metrics = std::map<std::string, double>;
 
 /// The result of scoring one sample.
 struct Grade {
   double reward = 0;     // NaN if there is none; the sample is then left out of its group
   bool removed = false;  // masked out of the loss, though its reward still counts in its group
   std::vector<float> teacher_logprobs;  // none, or one for each token of the reply
-  std::string extras;  // opaque caller data that must reach another rank or a checkpoint
+  std::string extras;       // opaque caller data that must reach another rank or a checkpoint
+  bool repetitive = false;  // only for the metrics
 };
 
 /// One sequence to train on: a whole episode, or one segment of an episode that rewrote its
@@ -29,15 +27,22 @@ struct Sample {
   std::vector<uint8_t> loss_mask;  // empty means that all are targets
 
   Grade grade;
+
+  /// Refuses lists of mismatched lengths, and an empty prompt.
+  void validate() const;
 };
 
-/// The episodes sampled for one data row.
+/// The episodes sampled for one data row. Only the ranks of one replica, its holder, have more of
+/// it than its id and its row.
 struct Group {
+  static constexpr int64_t kNoHolder = -1;  // its row has not been read yet
+
   int64_t id = 0;  // the row's position in the data order, counted over all epochs
   int64_t row = 0;
   Tokens prompt;
   int64_t max_new_tokens = 0;
   std::vector<Sample> samples;  // in order of member; none before sampling has begun
+  int64_t holder = 0;
 
   /// The oldest policy version of any token, or `otherwise` if there are no tokens.
   int64_t oldest_version(int64_t otherwise) const;
@@ -55,10 +60,12 @@ struct Verdict {
 // Serialisation for messages and checkpoints. Reading rejects lists of mismatched lengths.
 void to_json(Json& json, const Reply& reply);
 void from_json(const Json& json, Reply& reply);
+void to_json(Json& json, const Grade& grade);
+void from_json(const Json& json, Grade& grade);
+void to_json(Json& json, const Sample& sample);
+void from_json(const Json& json, Sample& sample);
 void to_json(Json& json, const Group& group);
 void from_json(const Json& json, Group& group);
-void to_json(Json& json, const Verdict& verdict);
-void from_json(const Json& json, Verdict& verdict);
 
 /// Numbers as a binary value, in the machine's byte order.
 template <typename T>

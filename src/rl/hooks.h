@@ -15,6 +15,16 @@ struct Row {
   std::vector<float> weights;  // for each token, a factor of its loss; empty means 1
 };
 
+inline void to_json(Json& json, const Row& row) {
+  json = Json::array(
+      {to_bytes(row.tokens), to_bytes(row.loss_mask), row.max_new_tokens, to_bytes(row.weights)});
+}
+
+inline void from_json(const Json& json, Row& row) {
+  row = {from_bytes<int32_t>(json[0]), from_bytes<uint8_t>(json[1]), json[2].get<int64_t>(),
+         from_bytes<float>(json[3])};
+}
+
 struct Requests {
   std::vector<Turn> turns;
   int64_t episodes = 0;  // episodes that are still running
@@ -38,10 +48,10 @@ using PerTarget = std::map<std::string, Tensor>;
 /// sampling. All are called on the caller's thread.
 struct RolloutHooks {
   // On every rank:
-  std::function<std::vector<Row>(const std::vector<int64_t>& indices)> rows;
+  std::function<std::vector<Row>(const std::vector<int64_t>& indices)> rows;  // its replica's
   std::function<bool()> should_stop;
 
-  // On the first rank of the replica that sampled the group, perhaps while others are sampled:
+  // On the first rank of the replica that holds the group, perhaps while others are sampled:
   std::function<void(const Group& group)> submit;
   std::function<void(int64_t id)> withdraw;
   /// Returns each finished verdict once. It may block briefly if `awaited` is not empty.

@@ -7,14 +7,21 @@
 namespace inphase {
 
 Tensor loss_weights(std::span<const Example> examples, LossMean mean) {
+  int64_t targets = 0;
+  for (const Example& example : examples) {
+    targets += example.target_count();
+  }
+  return loss_weights(examples, mean, std::ssize(examples), targets);
+}
+
+Tensor loss_weights(std::span<const Example> examples, LossMean mean, int64_t sequences,
+                    int64_t targets) {
   std::vector<float> weights;
   for (const Example& example : examples) {
-    const int64_t targets = example.target_count();
-    const auto shares = static_cast<double>(std::ssize(examples) * std::max<int64_t>(targets, 1));
-    weights.insert(weights.end(), targets, static_cast<float>(1 / shares));
-  }
-  if (mean == LossMean::kToken) {
-    std::ranges::fill(weights, static_cast<float>(1 / static_cast<double>(weights.size())));
+    const int64_t own = example.target_count();
+    const int64_t shares =
+        std::max<int64_t>(mean == LossMean::kToken ? targets : sequences * own, 1);
+    weights.insert(weights.end(), own, static_cast<float>(1 / static_cast<double>(shares)));
   }
   return at::tensor(weights);
 }
@@ -32,13 +39,7 @@ Metrics MetricSums::read(const Mesh& mesh) const {
     // All ranks of TP compute the same loss.
     own[name] = mesh.tp.is_first() ? sum.item<double>() : 0;
   }
-  Metrics metrics;
-  for (const Json& message : mesh.world.share(own)) {
-    for (const auto& [name, value] : message.items()) {
-      metrics[name] += value.get<double>();
-    }
-  }
-  return metrics;
+  return sum_over(mesh.world, own);
 }
 
 Tensor SupervisedLoss::operator()(const Tensor& logprobs, const Tensor& /*entropy*/,

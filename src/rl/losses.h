@@ -11,6 +11,10 @@ enum class LossMean { kToken, kSequence };
 /// step is split into microbatches, after which losses are only ever summed.
 Tensor loss_weights(std::span<const Example> examples, LossMean mean);
 
+/// The same for some examples of a step, which has so many `sequences` and `targets` in all.
+Tensor loss_weights(std::span<const Example> examples, LossMean mean, int64_t sequences,
+                    int64_t targets);
+
 /// Weighted sums of per-token values, kept on the device until the step is over.
 class MetricSums {
  public:

@@ -1,6 +1,8 @@
 #include "rl/policy_update.h"
 
 #include <cmath>
+#include <limits>
+#include <numeric>
 
 #include "rl/rollout_metrics.h"
 
@@ -23,28 +25,34 @@ std::vector<Microbatch> without_replay(std::vector<Microbatch> microbatches) {
 
 PolicyUpdate::PolicyUpdate(Trainer& policy, AuxModels& aux, const RunOptions& options,
                            std::vector<Group> groups, const Review& review, int64_t steps_done,
-                           bool scores_first)
+                           Shown shown)
     : policy_(policy),
       aux_(aux),
       options_(options),
       steps_done_(steps_done),
+      shown_(shown),
       watch_(policy.model().device()),
-      rollout_(std::move(groups), review, options.collect.mask_older_tokens),
-      sequences_(rollout_.sequences(rollout_.all())),
+      rollout_(
+          policy, std::move(groups), review,
+          {.mask_older_tokens = options.collect.mask_older_tokens,
+           .minibatches = options.integer("updates_per_step"),
+           .shown_groups = shown.all_values ? std::numeric_limits<int64_t>::max() : shown.groups}),
+      sequences_(rollout_.sequences({0, std::ssize(rollout_.own())})),
       rewards_(review.shaped_rewards),
       metrics_(describe(rollout_, steps_done)) {
-  split();
-  score_targets(scores_first);
+  pack();
+  score_targets(/*scores_first=*/shown.all_values);
   if (rewards_.empty()) {
     compare_within_groups();
   }
 }
 
-void PolicyUpdate::split() {
+void PolicyUpdate::pack() {
   int64_t targets_done = 0;
-  for (const Range& samples : rollout_.split(options_.integer("updates_per_step"))) {
-    const Range targets = {targets_done, rollout_.sequences(samples).targets()};
-    minibatches_.push_back({samples, targets, policy_.pack(rollout_.examples(samples))});
+  for (const Rollout::Minibatch& minibatch : rollout_.minibatches()) {
+    const Range targets = {targets_done, rollout_.sequences(minibatch.own).targets()};
+    minibatches_.push_back(
+        {minibatch, targets, policy_.pack_own(rollout_.examples(minibatch.own))});
     targets_done = targets.end();
   }
 }
@@ -110,12 +118,12 @@ Tensor PolicyUpdate::teacher_logprobs() const {
   }
   const TrainerOptions& packing = policy_.options();
   return score_each([&](const Minibatch& minibatch) {
-    std::vector<Example> examples = rollout_.examples(minibatch.samples);
+    std::vector<Example> examples = rollout_.examples(minibatch.own);
     for (Example& example : examples) {
       example.routes = {};
       example.shared_tokens = packing.share_prompts ? example.shared_tokens : 0;
     }
-    return score(*teacher, pack(*teacher, examples, packing.microbatch_tokens),
+    return score(*teacher, pack_own(*teacher, examples, packing.microbatch_tokens),
                  {options_.sampling.distribution.temperature})
         .logprobs;
   });
@@ -132,10 +140,11 @@ void PolicyUpdate::compare_within_groups() {
   const std::vector<Range>& episodes = rollout_.episodes();
   std::vector<double> rewards = rollout_.episode_rewards();
   if (algorithm.has_kl_in_baseline && options_.kl_reward_coef > 0) {
-    const Tensor kl = sequences_.sum(kl_to_reference());
+    const std::vector<double> kl =
+        rollout_.from_all_ranks(sequences_.sum(kl_to_reference()), episodes.back().end());
     for (size_t index = 0; index < episodes.size(); ++index) {
-      const Tensor own = kl.narrow(0, episodes[index].begin, episodes[index].size);
-      rewards[index] -= options_.kl_reward_coef * own.sum().item<double>();
+      rewards[index] -= options_.kl_reward_coef * std::reduce(kl.begin() + episodes[index].begin,
+                                                              kl.begin() + episodes[index].end());
     }
   }
   for (const Range& members : rollout_.members()) {
@@ -152,9 +161,10 @@ void PolicyUpdate::compare_within_groups() {
 
 void PolicyUpdate::find_advantages(const std::optional<Advantages>& given) {
   const Tensor kl = kl_to_reference();
-  const AdvantageInputs inputs = {sequences_, at::tensor(at::ArrayRef(rewards_)),
+  const AdvantageInputs inputs = {sequences_, rollout_.own_part(rewards_),
                                   options_.kl_reward_coef * kl, values_};
-  estimates_ = given ? *given : options_.algorithm->advantages(inputs, options_);
+  estimates_ = given ? Advantages{scatter(given->advantages), scatter(given->returns)}
+                     : options_.algorithm->advantages(inputs, options_);
   if (teacher_.defined()) {
     const Tensor reverse_kl =
         top_k_weights_.defined() ? top_k_weights_ * (old_ - teacher_) : old_ - teacher_;
@@ -162,10 +172,10 @@ void PolicyUpdate::find_advantages(const std::optional<Advantages>& given) {
     report("train/opd_reverse_kl", reverse_kl);
   }
   if (options_.flag("whiten_advantages")) {
-    estimates_.advantages = whiten(estimates_.advantages);
+    estimates_.advantages = whiten(estimates_.advantages, sequences_);
   }
 
-  metrics_["rollout/rewards"] = inputs.rewards.mean().item<double>();
+  metrics_["rollout/rewards"] = at::tensor(at::ArrayRef(rewards_)).mean().item<double>();
   report("rollout/advantages", estimates_.advantages);
   report("rollout/returns", estimates_.returns);
   report("rollout/kl", options_.kl_reward_coef > 0 ? kl : Tensor());
@@ -173,10 +183,22 @@ void PolicyUpdate::find_advantages(const std::optional<Advantages>& given) {
   metrics_["perf/log_probs_time"] = watch_.lap();
 }
 
+/// This rank's part of the first rank's values.
+Tensor PolicyUpdate::scatter(const Tensor& of_step) const {
+  Tensors parts;
+  int64_t first = 0;
+  for (const Minibatch& minibatch : minibatches_) {
+    const int64_t end = first + minibatch.deal.targets();
+    parts.push_back(minibatch.deal.scatter(of_step.slice(0, std::exchange(first, end), end)));
+  }
+  return at::cat(parts);
+}
+
 /// Records the mean of the per-sample means.
 void PolicyUpdate::report(const char* name, const Tensor& values) {
   if (values.defined()) {
-    metrics_[name] = sequences_.mean(values).mean().item<double>();
+    metrics_[name] =
+        sequences_.total(sequences_.mean(values)) / static_cast<double>(rewards_.size());
   }
 }
 
@@ -188,15 +210,15 @@ void PolicyUpdate::update_critic(int64_t minibatch) {
   if (!aux_.critic) {
     return;
   }
-  const Minibatch& own = minibatches_.at(minibatch);
+  const Minibatch& part = minibatches_.at(minibatch);
   const auto send = [&](const Tensor& values) {
     return upload(values.to(at::kFloat), policy_.model().device());
   };
   MetricSums sums;
-  const ValueLoss loss({send(rollout_.weights(own.samples, options_.loss_mean)),
-                        send(own.of(estimates_.returns)), send(own.of(values_))},
+  const ValueLoss loss({send(rollout_.weights(part, options_.loss_mean)),
+                        send(part.of(estimates_.returns)), send(part.of(values_))},
                        options_.number("value_clip"), sums);
-  Metrics all = update_once(*aux_.critic, without_replay(own.microbatches), loss, sums,
+  Metrics all = update_once(*aux_.critic, without_replay(part.microbatches), loss, sums,
                             options_.critic_lr_at(steps_done_));
   add_metrics({{"train/value_loss", all["train/value_loss"]},
                {"train/value_clipfrac", all["train/value_clipfrac"]},
@@ -208,7 +230,8 @@ void PolicyUpdate::update_critic(int64_t minibatch) {
 
 void PolicyUpdate::update_policy(int64_t minibatch, const std::optional<LossGradient>& custom) {
   const double lr = options_.lr_at(steps_done_);
-  add_metrics(custom ? update_once(policy_, minibatches_.at(minibatch).microbatches, *custom, lr,
+  const Minibatch& part = minibatches_.at(minibatch);
+  add_metrics(custom ? update_once(policy_, part.microbatches, part.deal.scatter(*custom), lr,
                                    options_.sampling.distribution)
                      : update_by_algorithm(minibatch, lr),
               "perf/actor_train_time");
@@ -217,21 +240,21 @@ void PolicyUpdate::update_policy(int64_t minibatch, const std::optional<LossGrad
 Metrics PolicyUpdate::update_by_algorithm(int64_t minibatch, double lr) {
   const ops::Distribution distribution = options_.sampling.distribution;
   const PolicyLossOptions& options = options_.policy_loss;
-  const Minibatch& own = minibatches_.at(minibatch);
+  const Minibatch& part = minibatches_.at(minibatch);
   PolicyTargets targets = {
-      .weights = rollout_.weights(own.samples, options_.loss_mean),
-      .advantages = own.of(estimates_.advantages),
-      .sampled_logprobs = own.of(sampled_),
-      .old_logprobs = first_old_is_known_ || minibatch > 0 ? own.of(old_) : Tensor(),
-      .reference_logprobs = own.of(reference_),
+      .weights = rollout_.weights(part, options_.loss_mean),
+      .advantages = part.of(estimates_.advantages),
+      .sampled_logprobs = part.of(sampled_),
+      .old_logprobs = first_old_is_known_ || minibatch > 0 ? part.of(old_) : Tensor(),
+      .reference_logprobs = part.of(reference_),
   };
   if (options.looks_at_sequences() && (minibatch > 0 || options.old_is_sampled)) {
-    targets.current_logprobs = to_host(policy_.forward(own.microbatches, distribution).logprobs);
+    targets.current_logprobs = to_host(policy_.forward(part.microbatches, distribution).logprobs);
   }
   MetricSums sums;
-  const PolicyLoss loss(targets, rollout_.sequences(own.samples), options, policy_.model().device(),
+  const PolicyLoss loss(targets, rollout_.sequences(part.own), options, policy_.model().device(),
                         sums);
-  return update_once(policy_, own.microbatches, loss, sums, lr, distribution);
+  return update_once(policy_, part.microbatches, loss, sums, lr, distribution);
 }
 
 void PolicyUpdate::add_metrics(const Metrics& of_minibatch, const char* time_name) {
@@ -245,34 +268,50 @@ Metrics PolicyUpdate::metrics() const {
   Metrics metrics = metrics_;
   metrics["train/skipped"] = metrics["train/skipped"] > 0 ? 1 : 0;
   if (trains_policy()) {
-    size_t tokens = 0;
-    for (int64_t index = 0; index < rollout_.all().size; ++index) {
-      tokens += rollout_[index].prompt.size() + rollout_[index].reply.tokens.size();
+    int64_t tokens = 0;
+    for (const Sample& sample : rollout_.own()) {
+      tokens += std::ssize(sample.prompt) + std::ssize(sample.reply.tokens);
     }
     metrics["perf/actor_train_tok_per_s"] =
-        static_cast<double>(tokens) / metrics["perf/actor_train_time"];
+        sequences_.total(at::tensor({tokens})) / metrics["perf/actor_train_time"];
   }
   return metrics;
 }
 
-PolicyUpdate::Minibatch PolicyUpdate::ranges_of(std::optional<int64_t> minibatch) const {
-  if (!minibatch) {
-    return {rollout_.all(), {0, sequences_.targets()}};
-  }
-  return {minibatches_.at(*minibatch).samples, minibatches_.at(*minibatch).targets};
+std::span<const PolicyUpdate::Minibatch> PolicyUpdate::one_or_all(
+    std::optional<int64_t> minibatch) const {
+  return minibatch ? std::span(&minibatches_.at(*minibatch), 1) : std::span(minibatches_);
+}
+
+Range PolicyUpdate::samples_of(std::optional<int64_t> minibatch) const {
+  return minibatch ? minibatches_.at(*minibatch).samples : Range{0, std::ssize(rewards_)};
+}
+
+std::vector<Group> PolicyUpdate::recorded_groups() const {
+  const std::vector<Group>& groups = rollout_.shown();
+  return {groups.begin(), groups.begin() + std::min(shown_.groups, std::ssize(groups))};
 }
 
 std::vector<Sample> PolicyUpdate::samples(std::optional<int64_t> minibatch) const {
-  return rollout_.copy(ranges_of(minibatch).samples);
+  const Range wanted = samples_of(minibatch);
+  std::vector<Sample> samples;
+  int64_t place = 0;
+  for (const Group& group : rollout_.shown()) {
+    for (const Sample& sample : group.samples) {
+      if (wanted.meet({place++, 1}).size > 0) {
+        samples.push_back(sample);
+      }
+    }
+  }
+  return samples;
 }
 
 std::vector<double> PolicyUpdate::rewards(std::optional<int64_t> minibatch) const {
-  const Range own = ranges_of(minibatch).samples;
-  return {rewards_.begin() + own.begin, rewards_.begin() + own.end()};
+  const Range wanted = samples_of(minibatch);
+  return {rewards_.begin() + wanted.begin, rewards_.begin() + wanted.end()};
 }
 
 PerTarget PolicyUpdate::known_values(std::optional<int64_t> minibatch) const {
-  const Minibatch own = ranges_of(minibatch);
   const PerTarget all = {
       {"log_probs", old_},
       {"rollout_log_probs", sampled_},
@@ -283,28 +322,37 @@ PerTarget PolicyUpdate::known_values(std::optional<int64_t> minibatch) const {
       {"advantages", estimates_.advantages},
       {"returns", estimates_.returns},
   };
-  PerTarget known = {{"weights", rollout_.weights(own.samples, options_.loss_mean).to(at::kFloat)}};
-  for (const auto& [name, values] : all) {
-    if (values.defined()) {
-      known[name] = own.of(values).to(at::kFloat);
+  std::map<std::string, Tensors> parts;
+  for (const Minibatch& part : one_or_all(minibatch)) {
+    for (const auto& [name, values] : all) {
+      if (values.defined()) {
+        parts[name].push_back(part.deal.gather(part.of(values)));
+      }
     }
+    const Tensor weights = rollout_.weights(part, options_.loss_mean, samples_of(minibatch));
+    parts["weights"].push_back(part.deal.gather(weights));
+  }
+  PerTarget known;
+  for (const auto& [name, values] : parts) {
+    known[name] = at::cat(values);
   }
   return known;
 }
 
 PerTarget PolicyUpdate::forward(int64_t minibatch) const {
-  const Scores scores =
-      policy_.forward(minibatches_.at(minibatch).microbatches, options_.sampling.distribution);
+  const Minibatch& part = minibatches_.at(minibatch);
+  const Scores scores = policy_.forward(part.microbatches, options_.sampling.distribution);
   PerTarget known = known_values(minibatch);
-  known["current_log_probs"] = scores.logprobs.cpu().clone();
-  known["entropy"] = scores.entropy.cpu().clone();
+  known["current_log_probs"] = part.deal.gather(scores.logprobs.cpu());
+  known["entropy"] = part.deal.gather(scores.entropy.cpu());
   return known;
 }
 
 std::vector<double> PolicyUpdate::mean_advantages() const {
-  const Tensor means = sequences_.mean(estimates_.advantages);
-  const double* first = means.const_data_ptr<double>();
-  return {first, first + means.numel()};
+  const int64_t groups = std::min(shown_.groups, std::ssize(rollout_.members()));
+  const int64_t episodes = groups > 0 ? rollout_.members()[groups - 1].end() : 0;
+  return rollout_.from_all_ranks(sequences_.mean(estimates_.advantages),
+                                 episodes > 0 ? rollout_.episodes()[episodes - 1].end() : 0);
 }
 
 }  // namespace inphase

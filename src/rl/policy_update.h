@@ -6,17 +6,23 @@
 
 namespace inphase {
 
+/// What the first rank gets of a step, beyond its own share.
+struct Shown {
+  int64_t groups = 0;       // the first so many, to be recorded
+  bool all_values = false;  // for an advantage or loss hook, which also sees every group
+};
+
 /// The training phase of one RL step, as stages that the loop calls in order. Each minibatch is one
-/// optimizer update. Per-target values are replicated on every rank, in float64 on the host.
+/// optimizer update. A rank has the per-target values of its own samples, in float64 on the host.
+/// All ranks make the same calls, unless a method says otherwise.
 class PolicyUpdate {
  public:
-  /// Computes log-probabilities and values, and applies each group's baseline. With `scores_first`,
-  /// all old log-probabilities are computed now, for a hook to see.
+  /// Computes log-probabilities and values, and applies each group's baseline.
   PolicyUpdate(Trainer& policy, AuxModels& aux, const RunOptions& options,
-               std::vector<Group> groups, const Review& review, int64_t steps_done,
-               bool scores_first);
+               std::vector<Group> groups, const Review& review, int64_t steps_done, Shown shown);
 
-  /// Uses the algorithm's estimator, unless a hook has `given` the advantages.
+  /// Uses the algorithm's estimator, unless a hook has `given` the advantages. Only the first
+  /// rank's values count, here and for a custom loss's gradient.
   void find_advantages(const std::optional<Advantages>& given);
 
   int64_t minibatches() const { return std::ssize(minibatches_); }
@@ -30,23 +36,23 @@ class PolicyUpdate {
 
   Metrics metrics() const;
 
-  // The inputs of hooks, for one minibatch or, given no minibatch, for the whole step.
+  // The inputs of hooks, for one minibatch or, given no minibatch, for the whole step. Only the
+  // first rank gets them, and it may call the first three alone.
 
-  const std::vector<Group>& groups() const { return rollout_.groups(); }
+  std::vector<Group> recorded_groups() const;
   std::vector<Sample> samples(std::optional<int64_t> minibatch) const;
   std::vector<double> rewards(std::optional<int64_t> minibatch) const;
   PerTarget known_values(std::optional<int64_t> minibatch) const;
 
-  /// Adds "current_log_probs" and "entropy" to the known values. All ranks must call it.
+  /// Adds "current_log_probs" and "entropy" to the known values.
   PerTarget forward(int64_t minibatch) const;
 
-  /// One mean for each sample.
+  /// One mean for each sample of the recorded groups.
   std::vector<double> mean_advantages() const;
 
  private:
-  struct Minibatch {
-    Range samples;
-    Range targets;
+  struct Minibatch : Rollout::Minibatch {
+    Range targets;  // among this rank's
     std::vector<Microbatch> microbatches;
 
     Tensor of(const Tensor& all) const {
@@ -54,8 +60,10 @@ class PolicyUpdate {
     }
   };
 
-  Minibatch ranges_of(std::optional<int64_t> minibatch) const;
-  void split();
+  std::span<const Minibatch> one_or_all(std::optional<int64_t> minibatch) const;
+  Range samples_of(std::optional<int64_t> minibatch) const;
+  Tensor scatter(const Tensor& of_step) const;
+  void pack();
   void score_targets(bool scores_first);
   Tensor score_each(const std::function<Tensor(const Minibatch&)>& score_one) const;
   Tensor teacher_logprobs() const;
@@ -69,11 +77,12 @@ class PolicyUpdate {
   AuxModels& aux_;
   const RunOptions& options_;
   int64_t steps_done_;
+  Shown shown_;
   Stopwatch watch_;
   Rollout rollout_;
   Sequences sequences_;
   std::vector<Minibatch> minibatches_;
-  std::vector<double> rewards_;  // one per sample, with the baseline applied
+  std::vector<double> rewards_;  // one for each of the step's samples, with the baseline applied
   Metrics metrics_;
 
   Tensor sampled_;

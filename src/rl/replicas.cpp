@@ -1,7 +1,5 @@
 #include "rl/replicas.h"
 
-#include <algorithm>
-
 #include "rl/collect.h"
 #include "sample/cached_pass.h"
 
@@ -35,7 +33,8 @@ class HeldFailure {
   std::exception_ptr failure_;
 };
 
-/// Samples one replica's prompts. `ended` holds global prompt indices.
+}  // namespace
+
 Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
                      const SamplingOptions& options, const Watcher& watcher,
                      const std::function<void()>& meanwhile) {
@@ -81,29 +80,40 @@ Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
   return sampled;
 }
 
-/// Interleaves the replicas' completion orders round-robin.
-Sampled merge(const std::vector<Json>& messages) {
-  Sampled all;
-  std::vector<std::pair<size_t, int64_t>> turns;
-  for (const Json& message : messages) {
-    if (message.is_null()) {
+void move_groups(const Mesh& mesh, std::vector<Group>& groups,
+                 const std::vector<int64_t>& holders) {
+  Held<Group> leaving;
+  bool moves_any = false;
+  for (int64_t place = 0; place < std::ssize(groups); ++place) {
+    Group& group = groups[place];
+    if (group.holder == Group::kNoHolder || group.holder == holders[place]) {
       continue;
     }
-    for (const Json& reply : message["replies"]) {
-      all.replies.push_back(reply.get<Reply>());
+    moves_any = true;
+    if (holds(mesh, group)) {
+      leaving[place] = std::exchange(group, {group.id, group.row});
     }
-    for (size_t turn = 0; turn < message["ended"].size(); ++turn) {
-      turns.emplace_back(turn, message["ended"][turn].get<int64_t>());
-    }
+    group.holder = holders[place];
   }
-  std::ranges::sort(turns);
-  for (const auto& [turn, prompt] : turns) {
-    all.ended.push_back(prompt);
+  if (!moves_any) {
+    return;
   }
-  return all;
+  const auto receiver = [&](int64_t place) { return Range{holders[place], 1}; };
+  for (auto& [place, group] : deliver(mesh.replicas, std::move(leaving), receiver)) {
+    group.holder = holders[place];
+    groups[place] = std::move(group);
+  }
 }
 
-}  // namespace
+std::vector<Group> gather_groups(const Mesh& mesh, const std::vector<Group>& groups) {
+  Held<Group> own;
+  for (int64_t place = 0; place < std::ssize(groups); ++place) {
+    if (holds(mesh, groups[place]) && leads_replica(mesh)) {
+      own[place] = groups[place];
+    }
+  }
+  return gather_on_first_rank(mesh, std::move(own));
+}
 
 Range share_of_replica(const Mesh& mesh, int64_t replica, int64_t count) {
   const auto first = [&](int64_t index) { return ceil_div(count * index, mesh.replicas.size()); };
@@ -117,23 +127,26 @@ Json ask_first_rank(const Mesh& mesh, const std::function<Json()>& task) {
       answer = task();
     }
   });
-  return mesh.world.size() == 1 ? answer : mesh.world.share(answer).front();
+  return mesh.world.broadcast(std::move(answer));
 }
 
-Sampled sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
-                          SamplingOptions options, const Watcher& watcher,
-                          const std::function<void()>& meanwhile) {
+std::vector<Reply> sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
+                                     SamplingOptions options, const Watcher& watcher) {
   const Mesh& mesh = policy.model->mesh();
-  if (mesh.world.size() == 1) {
-    return sample_share(policy, prompts, options, watcher, meanwhile);
+  if (mesh.replicas.size() == 1) {
+    return sample_share(policy, prompts, options, watcher).replies;
   }
   const Range own = share_of_replica(mesh, mesh.replicas.rank(), std::ssize(prompts));
   options.first_prompt = own.begin;
-  const Sampled share =
-      sample_share(policy, {prompts.begin() + own.begin, prompts.begin() + own.end()}, options,
-                   watcher, meanwhile);
-  return merge(mesh.world.share(
-      leads_replica(mesh) ? Json{{"replies", share.replies}, {"ended", share.ended}} : Json()));
+  const Sampled share = sample_share(
+      policy, {prompts.begin() + own.begin, prompts.begin() + own.end()}, options, watcher);
+  std::vector<Reply> replies;
+  for (const Json& message : mesh.replicas.share(share.replies)) {
+    for (const Json& reply : message) {
+      replies.push_back(reply.get<Reply>());
+    }
+  }
+  return replies;
 }
 
 }  // namespace inphase

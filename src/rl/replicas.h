@@ -1,17 +1,22 @@
 #pragma once
 
-#include "parallel/split.h"
+#include "parallel/delivery.h"
 #include "rl/hooks.h"
 #include "rl/policy.h"
 
-// Data-parallel sampling. All ranks pass the same prompts, each replica samples a share, and all
-// get every reply. If any rank stops or fails, all throw as in `Mesh::together`.
+// Data-parallel sampling: each replica samples a share of the prompts. All ranks must call these,
+// and if any stops or fails, all throw as in `Mesh::together`.
 namespace inphase {
 
-/// Whether this rank is its replica's leader: the first in both TP and PP.
-inline bool leads_replica(const Mesh& mesh) {
-  return mesh.tp.is_first() && mesh.pp.is_first();
+inline bool holds(const Mesh& mesh, const Group& group) {
+  return group.holder == mesh.replicas.rank();
 }
+
+/// Hands each group over to the replica in its place of `holders`. One without a holder stays so.
+void move_groups(const Mesh& mesh, std::vector<Group>& groups, const std::vector<int64_t>& holders);
+
+/// Copies of the whole groups on the first rank, for a hook. The other ranks get none.
+std::vector<Group> gather_groups(const Mesh& mesh, const std::vector<Group>& groups);
 
 /// A replica's part of `count` things.
 Range share_of_replica(const Mesh& mesh, int64_t replica, int64_t count);
@@ -24,10 +29,17 @@ struct Sampled {
   std::vector<int64_t> ended;  // the prompts whose groups finished, in order of completion
 };
 
-/// All ranks call `watcher.should_stop`; only a replica's leader calls the other callbacks, for its
-/// own prompts. If `meanwhile` is set, the leader polls it while sampling runs on another thread.
-Sampled sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
-                          SamplingOptions options, const Watcher& watcher,
-                          const std::function<void()>& meanwhile = {});
+/// Samples this replica's prompts, which start at `options.first_prompt` among all replicas'. That
+/// is also how `ended` and the watcher count them.
+///
+/// All ranks call `watcher.should_stop`; only a replica's leader calls the other callbacks. If
+/// `meanwhile` is set, the leader polls it while sampling runs on another thread.
+Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
+                     const SamplingOptions& options, const Watcher& watcher,
+                     const std::function<void()>& meanwhile = {});
+
+/// All ranks pass the same prompts, and get every reply.
+std::vector<Reply> sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
+                                     SamplingOptions options, const Watcher& watcher);
 
 }  // namespace inphase

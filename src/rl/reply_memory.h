@@ -2,22 +2,33 @@
 
 #include <unordered_map>
 
+#include "parallel/mesh.h"
 #include "rl/group.h"
 
 namespace inphase {
 
 /// Each row's replies from the last time it was sampled, used to start long groups first and to
-/// draft tokens. It affects only speed, so checkpoints omit it.
+/// draft tokens. It affects only speed, so checkpoints omit it. All ranks make the same calls. Each
+/// knows every row's longest reply, but the tokens stay with the replica that sampled them.
 class ReplyMemory {
  public:
-  /// Without `keeps_tokens`, stores only the length of the longest reply.
-  void remember(const Group& group, bool keeps_tokens);
+  /// Without `keeps_tokens`, it stores only lengths.
+  ReplyMemory(const Mesh& mesh, bool keeps_tokens) : mesh_(mesh), keeps_tokens_(keeps_tokens) {}
 
-  /// Null for a row that it has not seen.
-  std::shared_ptr<const EarlierReplies> recall(int64_t row) const;
+  void remember(const Group& group, int64_t longest_reply);
+
+  /// For each of the groups that this rank holds. Null for a row that it has not seen.
+  std::vector<std::shared_ptr<const EarlierReplies>> recall(const std::vector<Group>& groups) const;
 
  private:
-  std::unordered_map<int64_t, std::shared_ptr<const EarlierReplies>> by_row_;
+  struct Entry {
+    int64_t holder = 0;
+    EarlierReplies replies;
+  };
+
+  const Mesh& mesh_;
+  bool keeps_tokens_;
+  std::unordered_map<int64_t, Entry> by_row_;
   int64_t tokens_ = 0;
 };
 

@@ -39,50 +39,80 @@ void RewardQueue::forget(int64_t id) {
   }
 }
 
-void RewardQueue::ensure_submitted(const std::vector<const Group*>& groups) {
+void RewardQueue::ensure_submitted(const std::vector<Group*>& groups) {
   mesh_.together([&] {
     for (const Group* group : groups) {
-      const bool is_own = group->id % mesh_.replicas.size() == mesh_.replicas.rank();
-      if (submitted_.insert(group->id).second && is_own && leads_replica(mesh_)) {
+      if (submitted_.insert(group->id).second && holds(mesh_, *group) && leads_replica(mesh_)) {
         submit(*group);
       }
     }
   });
 }
 
-Json RewardQueue::await_own(const std::vector<const Group*>& groups) {
+RewardQueue::Judgement RewardQueue::await_own(const std::vector<Group*>& groups) {
+  std::vector<Group*> own;
   std::vector<int64_t> ids;
-  for (const Group* group : groups) {
+  for (Group* group : groups) {
     if (own_.contains(group->id)) {
+      own.push_back(group);
       ids.push_back(group->id);
     }
   }
   wait_for(ids);
-  Json verdicts = Json::array();
-  for (const int64_t id : ids) {
-    verdicts.push_back(own_.extract(id).mapped().value_or(Verdict()));
-  }
-  return verdicts;
-}
-
-std::vector<Verdict> RewardQueue::await(const std::vector<const Group*>& groups) {
-  ensure_submitted(groups);
-  Json own;
-  mesh_.together([&] { own = await_own(groups); });
-  std::map<int64_t, Verdict> by_id;
-  for (const Json& message : mesh_.world.share(own)) {
-    for (const Json& entry : message) {
-      by_id[entry["id"].get<int64_t>()] = entry.get<Verdict>();
-    }
-  }
-  std::vector<Verdict> verdicts;
-  for (const Group* group : groups) {
-    submitted_.erase(group->id);
-    const Verdict& verdict = verdicts.emplace_back(std::move(by_id.at(group->id)));
+  Judgement judgement;
+  for (Group* group : own) {
+    Verdict verdict = own_.extract(group->id).mapped().value_or(Verdict());
     require(verdict.grades.size() == group->samples.size(), "got ", verdict.grades.size(),
             " rewards for ", group->samples.size(), " replies");
+    for (size_t index = 0; index < group->samples.size(); ++index) {
+      group->samples[index].grade = std::move(verdict.grades[index]);
+    }
+    if (!verdict.drop_reason.empty()) {
+      judgement.drop_reasons[group->id] = verdict.drop_reason;
+    }
+    for (const auto& [name, value] : verdict.counts) {
+      judgement.counts[name] += value;
+    }
   }
-  return verdicts;
+  return judgement;
+}
+
+/// From a leader to the other ranks of its replica, which have the same samples.
+void RewardQueue::pass_on_grades(const std::vector<Group*>& groups) const {
+  if (mesh_.tp.size() * mesh_.pp.size() == 1) {
+    return;
+  }
+  Json grades;
+  for (const Group* group : groups) {
+    for (const Sample& sample : group->samples) {
+      grades.push_back(sample.grade);
+    }
+  }
+  grades = from_leader(mesh_, std::move(grades));
+  size_t next = 0;
+  for (Group* group : groups) {
+    for (Sample& sample : group->samples) {
+      grades.at(next++).get_to(sample.grade);
+    }
+  }
+}
+
+RewardQueue::Judgement RewardQueue::await(const std::vector<Group*>& groups) {
+  ensure_submitted(groups);
+  Judgement own;
+  mesh_.together([&] { own = await_own(groups); });
+  pass_on_grades(groups);
+  for (const Group* group : groups) {
+    submitted_.erase(group->id);
+  }
+  Judgement all = {.counts = sum_over(mesh_.world, own.counts)};
+  for (const Json& message :
+       mesh_.world.share(own.drop_reasons.empty() ? Json() : Json(own.drop_reasons))) {
+    if (!message.is_null()) {
+      all.drop_reasons.merge(message.get<decltype(all.drop_reasons)>());
+    }
+  }
+  return all;
 }
 
 }  // namespace inphase

@@ -7,8 +7,8 @@
 
 namespace inphase {
 
-/// Has each group scored once, by one replica's leader, and shares the verdict with all ranks.
-/// Scoring can overlap with sampling and with training.
+/// Has each group scored once, by its holder's leader. Only the holder gets the grades. Scoring can
+/// overlap with sampling and with training.
 class RewardQueue {
  public:
   RewardQueue(const Mesh& mesh, const RolloutHooks& hooks) : mesh_(mesh), hooks_(hooks) {}
@@ -24,13 +24,19 @@ class RewardQueue {
   void forget(int64_t id);
 
   /// Submits the groups that no rank has submitted yet.
-  void ensure_submitted(const std::vector<const Group*>& groups);
+  void ensure_submitted(const std::vector<Group*>& groups);
 
-  /// Waits for the groups' verdicts, and returns those in order.
-  std::vector<Verdict> await(const std::vector<const Group*>& groups);
+  struct Judgement {
+    std::map<int64_t, std::string> drop_reasons;  // by the dropped groups' ids
+    Metrics counts;                               // the sums of the verdicts' counts
+  };
+
+  /// Waits for the groups' verdicts, and grades the samples of those that this rank holds.
+  Judgement await(const std::vector<Group*>& groups);
 
  private:
-  Json await_own(const std::vector<const Group*>& groups);
+  Judgement await_own(const std::vector<Group*>& groups);
+  void pass_on_grades(const std::vector<Group*>& groups) const;
 
   const Mesh& mesh_;
   const RolloutHooks& hooks_;

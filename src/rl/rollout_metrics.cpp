@@ -42,53 +42,55 @@ Metrics describe_rewards(const Rollout& rollout) {
   return metrics;
 }
 
-/// Acceptance metrics, averaged over the replies that had draft tokens.
-Metrics describe_speculation(const Rollout& rollout) {
-  std::vector<double> rates;
-  std::vector<double> lengths;
-  for (int64_t index = 0; index < rollout.all().size; ++index) {
-    const Sample& sample = rollout[index];
+/// What outlines do not tell. Acceptance is averaged over the replies that had draft tokens.
+Metrics describe_replies(const Rollout& rollout, int64_t version) {
+  Metrics sums = {{"truncated", 0}, {"repetitive", 0}, {"staleness", 0}, {"drafted", 0}};
+  int64_t most_stale = 0;
+  for (const Sample& sample : rollout.own()) {
+    const int64_t staleness = sample.versions.empty() ? 0 : version - sample.versions.front();
+    most_stale = std::max(most_stale, staleness);
+    sums["staleness"] += static_cast<double>(staleness);
+    sums["truncated"] += sample.reply.truncated ? 1 : 0;
+    sums["repetitive"] += sample.grade.repetitive ? 1 : 0;
     const auto accepted = static_cast<double>(sample.reply.accepted);
     const auto tokens = static_cast<double>(std::ranges::count(sample.loss_mask, 1));
     if (sample.reply.drafted > 0 && tokens > accepted) {
-      rates.push_back(accepted / static_cast<double>(sample.reply.drafted));
-      lengths.push_back(tokens / (tokens - accepted));
+      ++sums["drafted"];
+      sums["accept_rate"] += accepted / static_cast<double>(sample.reply.drafted);
+      sums["accept_length"] += tokens / (tokens - accepted);
     }
   }
-  if (rates.empty()) {
-    return {};
+  const RankGroup& dp = rollout.mesh().dp;
+  sums = sum_over(dp, sums);
+  const auto samples = static_cast<double>(rollout.outlines().size());
+  Metrics metrics = {
+      {"rollout/truncated_ratio", sums["truncated"] / samples},
+      {"rollout/repetition_frac", sums["repetitive"] / samples},
+      {"rollout/staleness/mean", sums["staleness"] / samples},
+      {"rollout/staleness/max", static_cast<double>(-dp.least(-most_stale))},
+  };
+  if (sums["drafted"] > 0) {
+    metrics["rollout/spec_accept_rate"] = sums["accept_rate"] / sums["drafted"];
+    metrics["rollout/spec_accept_length"] = sums["accept_length"] / sums["drafted"];
   }
-  return {{"rollout/spec_accept_rate", mean_of(rates)},
-          {"rollout/spec_accept_length", mean_of(lengths)}};
+  return metrics;
 }
 
 }  // namespace
 
 Metrics describe(const Rollout& rollout, int64_t version) {
-  std::vector<double> lengths;
-  std::vector<double> truncated;
-  std::vector<double> staleness;
-  const Sequences sequences = rollout.sequences(rollout.all());
-  for (int64_t index = 0; index < rollout.all().size; ++index) {
-    const Sample& sample = rollout[index];
-    lengths.push_back(static_cast<double>(sequences.lengths()[index]));
-    truncated.push_back(sample.reply.truncated ? 1 : 0);
-    staleness.push_back(
-        sample.versions.empty() ? 0 : static_cast<double>(version - sample.versions.front()));
-  }
+  std::vector<double> lengths(rollout.outlines().size());
+  std::ranges::transform(rollout.outlines(), lengths.begin(), &Outline::targets);
   std::ranges::sort(lengths);
   const double median = (lengths[(lengths.size() - 1) / 2] + lengths[lengths.size() / 2]) / 2;
   Metrics metrics = {
-      {"rollout/truncated_ratio", mean_of(truncated)},
       {"rollout/response_len/mean", mean_of(lengths)},
       {"rollout/response_len/median", median},
       {"rollout/response_len/min", lengths.front()},
       {"rollout/response_len/max", lengths.back()},
-      {"rollout/staleness/mean", mean_of(staleness)},
-      {"rollout/staleness/max", std::ranges::max(staleness)},
   };
   metrics.merge(describe_rewards(rollout));
-  metrics.merge(describe_speculation(rollout));
+  metrics.merge(describe_replies(rollout, version));
   return metrics;
 }
 

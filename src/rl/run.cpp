@@ -13,10 +13,11 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kMostSkippedInARow = 5;
 constexpr const char* kCriticFiles = "critic";
 
-/// The first sample of each group.
-std::vector<Example> first_samples(const std::vector<Group>& groups) {
-  std::vector<Example> examples;
-  for (const Group& group : groups) {
+/// The first sample of each group that this rank holds.
+Held<Example> first_samples(const std::vector<Group>& groups) {
+  Held<Example> examples;
+  for (int64_t place = 0; place < std::ssize(groups); ++place) {
+    const Group& group = groups[place];
     if (group.samples.empty()) {
       continue;
     }
@@ -25,7 +26,7 @@ std::vector<Example> first_samples(const std::vector<Group>& groups) {
     std::ranges::copy(sample.reply.tokens, std::back_inserter(example.tokens));
     std::ranges::copy(sample.loss_mask, std::back_inserter(example.loss_mask));
     example.loss_mask.resize(example.tokens.size(), 1);
-    examples.push_back(std::move(example));
+    examples[place] = std::move(example);
   }
   return examples;
 }
@@ -36,16 +37,11 @@ Metrics greatest_use(const Mesh& mesh, at::Device device) {
   if (device.is_cuda()) {
     own["perf/peak_memory_gib"] = std::ldexp(memory_use(device).peak, -30);
   }
-  for (const auto& [purpose, bytes] : *mesh.traffic) {
-    own["perf/sent_bytes/" + purpose] = static_cast<double>(bytes);
+  for (const auto& [purpose, count] : *mesh.traffic) {
+    const bool of_host = purpose == kHostBytes || purpose == kHostCollectives;
+    own[(of_host ? "perf/" : "perf/sent_bytes/") + purpose] = static_cast<double>(count);
   }
-  Metrics greatest;
-  for (const Json& message : mesh.world.share(own)) {
-    for (const auto& [name, value] : message.items()) {
-      greatest[name] = std::max(greatest[name], value.get<double>());
-    }
-  }
-  return greatest;
+  return greatest_over(mesh.world, own);
 }
 
 /// Exports the checkpoint of `step` to --save-hf, if that is set. Only the first rank writes.
@@ -69,6 +65,7 @@ Run::Run(RunOptions options)
       trainer_(TrainerOptions::read(options_, options_.model_folder, options_.mesh)),
       aux_(trainer_, options_),
       order_(options_.row_count, options_.flag("shuffle"), options_.get<uint64_t>("seed")),
+      reply_memory_(mesh(), /*keeps_tokens=*/options_.sampling.speculation.is_on()),
       lowers_nll_(options_.algorithm == nullptr && !options_.is_set("loss_hook")),
       divergence_(trainer_.model(), std::max(1.0F, options_.sampling.distribution.temperature),
                   lowers_nll_),
@@ -92,7 +89,7 @@ void Run::resume() {
   if (aux_.critic) {
     aux_.critic->load_beside(checkpoint, kCriticFiles);
   }
-  mesh().together([&] { buffer_ = Buffer::read(checkpoint.folder()); });
+  mesh().together([&] { buffer_ = Buffer::read(checkpoint.folder(), mesh()); });
   state_ = checkpoint.state();
   saved_step_ = state_.step;
   checked_updates_ = all_updates_ = all_updates();
@@ -110,18 +107,30 @@ void Run::begin_step() {
   next_buffer_ = buffer_;
 }
 
-std::vector<int64_t> Run::take_rows() {
-  return order_.take(options_.batch_size_at(state_.step), next_state_);
+Range Run::own_rows() const {
+  return share_of_replica(mesh(), mesh().replicas.rank(), options_.batch_size_at(state_.step));
 }
 
-SupervisedUpdate Run::supervised_update(const std::vector<Row>& rows) {
-  const int64_t wanted = options_.batch_size_at(state_.step);
-  require(std::ssize(rows) == wanted, "got ", rows.size(), " rows for ", wanted, " indices");
+std::vector<int64_t> Run::take_rows() {
+  const std::vector<int64_t> all = order_.take(options_.batch_size_at(state_.step), next_state_);
+  return {all.begin() + own_rows().begin, all.begin() + own_rows().end()};
+}
+
+SupervisedUpdate Run::supervised_update(std::vector<Row> rows) {
+  const int64_t count = options_.batch_size_at(state_.step);
+  const Range own = own_rows();
+  require(std::ssize(rows) == own.size, "got ", rows.size(), " rows for ", own.size, " indices");
+  Held<Example> examples;
+  Held<Row> held;
+  for (int64_t index = 0; index < own.size; ++index) {
+    examples[own.begin + index] = {rows[index].tokens, rows[index].loss_mask};
+    held[own.begin + index] = std::move(rows[index]);
+  }
   if (!options_.out.empty()) {
     trainer_.free_sampler_memory();
-    divergence_.begin_step(as_examples(rows));
+    divergence_.begin_step(examples, count);
   }
-  return {trainer_, rows, options_.loss_mean, options_.lr_at(state_.step)};
+  return {trainer_, std::move(held), count, options_.loss_mean, options_.lr_at(state_.step)};
 }
 
 Collected Run::collect(const RolloutHooks& hooks, RewardQueue& rewards) {
@@ -133,13 +142,13 @@ Collected Run::collect(const RolloutHooks& hooks, RewardQueue& rewards) {
 }
 
 std::unique_ptr<PolicyUpdate> Run::policy_update(std::vector<Group> groups, const Review& review,
-                                                 bool scores_first) {
+                                                 Shown shown) {
   if (!options_.out.empty()) {
     trainer_.free_sampler_memory();
-    divergence_.begin_step(first_samples(groups));
+    divergence_.begin_step(first_samples(groups), std::ssize(groups));
   }
   return std::make_unique<PolicyUpdate>(trainer_, aux_, options_, std::move(groups), review,
-                                        state_.step, scores_first);
+                                        state_.step, shown);
 }
 
 Metrics Run::end_step(Metrics metrics) {
@@ -236,9 +245,7 @@ void Run::save(bool interim) {
     if (aux_.critic) {
       aux_.critic->save_beside(writer, kCriticFiles);
     }
-    if (mesh().world.is_first()) {
-      buffer_.write(writer);
-    }
+    buffer_.write(writer, mesh());
   });
   saved_step_ = state_.step;
   unsaved_since_ = Clock::now();

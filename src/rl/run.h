@@ -31,14 +31,14 @@ class Run {
 
   void begin_step();
 
-  // SFT:
+  // SFT. Each replica reads only a share of the step's rows.
   std::vector<int64_t> take_rows();
-  SupervisedUpdate supervised_update(const std::vector<Row>& rows);
+  SupervisedUpdate supervised_update(std::vector<Row> rows);
 
   // Reinforcement learning:
   Collected collect(const RolloutHooks& hooks, RewardQueue& rewards);
   std::unique_ptr<PolicyUpdate> policy_update(std::vector<Group> groups, const Review& review,
-                                              bool scores_first);
+                                              Shown shown);
 
   /// Commits the step's position in the data. Returns the metrics with the step's timings added.
   Metrics end_step(Metrics metrics);
@@ -54,6 +54,7 @@ class Run {
   void export_results();
 
  private:
+  Range own_rows() const;
   int64_t all_updates() const;
   void check_step(const Metrics& metrics);
   void require_sound_weights();

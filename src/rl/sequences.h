@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/types.h"
+#include "parallel/rank_group.h"
 
 namespace inphase {
 
@@ -10,8 +10,10 @@ namespace inphase {
 /// deterministic.
 class Sequences {
  public:
-  explicit Sequences(std::vector<int64_t> lengths)
-      : lengths_(std::move(lengths)),
+  /// The other ranks of `sharers` have the batch's other sequences.
+  explicit Sequences(std::vector<int64_t> lengths, RankGroup sharers = {})
+      : sharers_(std::move(sharers)),
+        lengths_(std::move(lengths)),
         counts_(at::tensor(at::ArrayRef(lengths_))),
         owners_(at::repeat_interleave(counts_)) {}
 
@@ -27,7 +29,16 @@ class Sequences {
   /// Gives each target its sequence's value.
   Tensor spread(const Tensor& values) const { return values.index_select(0, owners_); }
 
+  /// The sum of all values on all sharers, which must each call it.
+  double total(const Tensor& values) const {
+    const Tensor sum = values.sum(at::kDouble).view({1});
+    sharers_.sum_on_host(sum);
+    return sum.item<double>();
+  }
+  double total_targets() const { return total(counts_); }
+
  private:
+  RankGroup sharers_;
   std::vector<int64_t> lengths_;
   Tensor counts_;
   Tensor owners_;

@@ -73,9 +73,9 @@ Trainer::Trainer(TrainerOptions options)
       policy_(ModelFolder(options_.model_folder, options_.random_seed), options_.load),
       optimizer_(policy_.model->parameters(), options_.optimizer) {}
 
-Sampled Trainer::sample(const std::vector<Prompt>& prompts, const SamplingOptions& options,
-                        const Watcher& watcher, const std::function<void()>& meanwhile) {
-  return sample_everywhere(policy_, prompts, options, watcher, meanwhile);
+std::vector<Reply> Trainer::sample(const std::vector<Prompt>& prompts,
+                                   const SamplingOptions& options, const Watcher& watcher) {
+  return sample_everywhere(policy_, prompts, options, watcher);
 }
 
 double Trainer::sample_turns(const SamplingOptions& options, const Conversation& conversation,
@@ -83,15 +83,30 @@ double Trainer::sample_turns(const SamplingOptions& options, const Conversation&
   return converse(policy_, options, conversation, should_stop);
 }
 
-std::vector<Microbatch> Trainer::pack(std::vector<Example> examples) {
-  free_sampler_memory();
+std::vector<Example> Trainer::with_allowed_sharing(std::vector<Example> examples) const {
   // The MTP head needs each row's next token, but a shared prompt's last row has several.
   if (!options_.share_prompts || model().tuning().mtp_loss_coef > 0) {
     for (Example& example : examples) {
       example.shared_tokens = 0;
     }
   }
-  return inphase::pack(model(), examples, options_.microbatch_tokens);
+  return examples;
+}
+
+std::vector<Microbatch> Trainer::pack(std::vector<Example> examples) {
+  free_sampler_memory();
+  return inphase::pack(model(), with_allowed_sharing(std::move(examples)),
+                       options_.microbatch_tokens);
+}
+
+std::vector<Microbatch> Trainer::pack_own(std::vector<Example> examples) {
+  free_sampler_memory();
+  return inphase::pack_own(model(), with_allowed_sharing(std::move(examples)),
+                           options_.microbatch_tokens);
+}
+
+std::vector<int64_t> Trainer::added_rows(std::vector<Example> examples) const {
+  return inphase::added_rows(model(), with_allowed_sharing(std::move(examples)));
 }
 
 Scores Trainer::forward(const std::vector<Microbatch>& microbatches,

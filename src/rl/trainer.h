@@ -28,9 +28,9 @@ class Trainer {
  public:
   explicit Trainer(TrainerOptions options);
 
-  /// `group_size` replies to each prompt. See `sample_everywhere` for the last two arguments.
-  Sampled sample(const std::vector<Prompt>& prompts, const SamplingOptions& options,
-                 const Watcher& watcher = {}, const std::function<void()>& meanwhile = {});
+  /// `group_size` replies to each prompt.
+  std::vector<Reply> sample(const std::vector<Prompt>& prompts, const SamplingOptions& options,
+                            const Watcher& watcher = {});
 
   /// Samples the turns of episodes as they are asked for. Returns the prefix cache's hit rate.
   double sample_turns(const SamplingOptions& options, const Conversation& conversation,
@@ -38,6 +38,12 @@ class Trainer {
 
   /// Packs this rank's share of the examples into microbatches, which passes may reuse.
   std::vector<Microbatch> pack(std::vector<Example> examples);
+
+  /// The same, but each rank of DP passes only its own examples, and later gets only their scores.
+  std::vector<Microbatch> pack_own(std::vector<Example> examples);
+
+  /// The rows that each example adds to those before it, when they are packed.
+  std::vector<int64_t> added_rows(std::vector<Example> examples) const;
 
   /// Frees the KV cache, unless it is too small to matter for training. `pack` calls this.
   void free_sampler_memory() { policy_.sampler.make_room_for_training(); }
@@ -96,6 +102,7 @@ class Trainer {
   Policy& policy() { return policy_; }
 
  private:
+  std::vector<Example> with_allowed_sharing(std::vector<Example> examples) const;
   RunState with_own_state(RunState progress) const;
   std::vector<SavedTensor> trained_masters();
   void require_whole_gradient() const;

@@ -22,31 +22,46 @@ constexpr double kMostWeightGrowth = 1000;
 constexpr double kLeastSpike = 3;
 constexpr int64_t kMostSpikeChecks = 5;
 
-/// A probe: the beginnings of a few examples, spread evenly over the step.
-std::vector<Example> choose_probe(std::span<const Example> examples) {
+Example beginning_of(const Example& example) {
+  Example start = {example.tokens, example.loss_mask};
+  size_t end = 0;
+  for (int64_t targets = 0; end < start.tokens.size() && targets < kMostTargetsEach; ++end) {
+    targets += start.is_target(end) ? 1 : 0;
+  }
+  start.tokens.resize(end);
+  start.loss_mask.resize(std::min(end, start.loss_mask.size()));
+  return start;
+}
+
+/// A probe: the beginnings of a few examples, spread evenly over the step. All ranks get the same.
+std::vector<Example> choose_probe(const Mesh& mesh, const Held<Example>& examples, int64_t count) {
+  Json own;
+  for (const auto& [place, example] : examples) {
+    if (place % ceil_div(count, kMostProbeSequences) == 0 && example.target_count() > 0) {
+      const Example start = beginning_of(example);
+      own.push_back(Json::array({place, start.tokens, start.loss_mask}));
+    }
+  }
+  Held<Example> starts;
+  for (const Json& message : mesh.replicas.share(own)) {
+    for (const Json& entry : message) {
+      starts[entry[0].get<int64_t>()] = {entry[1].get<Tokens>(),
+                                         entry[2].get<std::vector<uint8_t>>()};
+    }
+  }
   std::vector<Example> probe;
-  const size_t stride = ceil_div(std::ssize(examples), kMostProbeSequences);
   int64_t tokens = 0;
-  for (size_t index = 0; index < examples.size() && tokens < kProbeTokens; index += stride) {
-    Example start = {examples[index].tokens, examples[index].loss_mask};
-    size_t end = 0;
-    for (int64_t targets = 0; end < start.tokens.size() && targets < kMostTargetsEach; ++end) {
-      targets += start.is_target(end) ? 1 : 0;
-    }
-    start.tokens.resize(end);
-    start.loss_mask.resize(std::min(end, start.loss_mask.size()));
-    if (start.target_count() > 0) {
-      tokens += std::ssize(start.tokens);
-      probe.push_back(std::move(start));
-    }
+  for (auto next = starts.begin(); next != starts.end() && tokens < kProbeTokens; ++next) {
+    tokens += std::ssize(next->second.tokens);
+    probe.push_back(std::move(next->second));
   }
   return probe;
 }
 
 }  // namespace
 
-void DivergenceCheck::begin_step(std::span<const Example> examples) {
-  next_probe_ = choose_probe(examples);
+void DivergenceCheck::begin_step(const Held<Example>& examples, int64_t count) {
+  next_probe_ = choose_probe(model_.mesh(), examples, count);
   if (first_largest_weight_ == 0) {
     first_largest_weight_ = std::max(1.0, largest_weight());
   }

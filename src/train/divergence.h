@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 
+#include "parallel/delivery.h"
 #include "train/packing.h"
 
 namespace inphase {
@@ -20,8 +21,9 @@ class DivergenceCheck {
   DivergenceCheck(const Model& model, float temperature, bool supervised)
       : model_(model), temperature_(temperature), supervised_(supervised) {}
 
-  /// Takes a step's examples before its updates. The first call measures the baseline loss.
-  void begin_step(std::span<const Example> examples);
+  /// Takes this replica's part of a step's `count` examples, before its updates. The first call
+  /// measures the baseline loss.
+  void begin_step(const Held<Example>& examples, int64_t count);
   void end_step();
 
   /// Whether this mean cross-entropy is far enough above the baseline to warrant `find_fault`.

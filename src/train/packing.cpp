@@ -119,7 +119,7 @@ void describe_rows(const Model& model, Pieces pieces, const Layout& layout,
   }
 }
 
-Microbatch make_microbatch(const Model& model, Pieces pieces, int64_t step_targets) {
+Microbatch make_microbatch(const Model& model, Pieces pieces) {
   Layout layout = lay_out(pieces);
   const Tokens padding = pad(model, layout.spans);
   const ops::Batch whole = model.make_batch(layout.spans);
@@ -130,8 +130,7 @@ Microbatch make_microbatch(const Model& model, Pieces pieces, int64_t step_targe
                                         ? whole
                                         : ops::take_shard(whole, own_rows.begin, own_rows.size,
                                                           model.cache_layout().conv_width),
-                           .first_target = pieces.empty() ? 0 : pieces.front().first_target,
-                           .step_targets = step_targets};
+                           .first_target = pieces.empty() ? 0 : pieces.front().first_target};
   describe_rows(model, pieces, layout, starts, own_rows, microbatch.batch);
 
   Tokens targets;
@@ -164,26 +163,32 @@ int64_t added_rows(Pieces pieces, size_t index) {
   return std::ssize(pieces[index].own) + (shares ? 0 : std::ssize(pieces[index].prefix));
 }
 
-/// Cuts the pieces into `count` runs with about equally many rows.
-std::vector<Pieces> deal(Pieces pieces, int64_t count) {
-  int64_t total = 0;
-  for (size_t index = 0; index < pieces.size(); ++index) {
-    total += added_rows(pieces, index);
-  }
-  std::vector<Pieces> runs;
-  size_t end = 0;
-  for (int64_t run = 1, rows = 0; run <= count; ++run) {
-    const size_t begin = end;
-    while (end < pieces.size() && (rows + added_rows(pieces, end) / 2) * count < total * run) {
-      rows += added_rows(pieces, end++);
+/// The examples that have targets, with their numbers of targets and of inputs.
+struct Cuts {
+  Cuts(const Model& model, std::span<const Example> examples) {
+    for (size_t index = 0; index < examples.size(); ++index) {
+      const Example& example = examples[index];
+      model.check_tokens(example.tokens, "sequence", index);
+      require(example.loss_mask.empty() || example.loss_mask.size() == example.tokens.size(),
+              "sequence ", index, " has ", example.tokens.size(), " tokens but a loss mask of ",
+              example.loss_mask.size());
+      if (const int64_t count = example.target_count(); count > 0) {
+        pieces.push_back(cut(model, example, targets));
+        targets += count;
+        inputs += pieces.back().inputs();
+      }
     }
-    runs.push_back(pieces.subspan(begin, end - begin));
   }
-  return runs;
-}
+
+  std::vector<Piece> pieces;
+  int64_t targets = 0;
+  int64_t inputs = 0;
+};
 
 /// Cuts the pieces into runs of at most `max_rows` rows, or of one piece.
-std::vector<Pieces> fill(Pieces pieces, int64_t max_rows) {
+std::vector<Pieces> fill(Pieces pieces, int64_t max_rows, const Mesh& mesh) {
+  require(max_rows > 0, "microbatch_tokens must be positive, but is ", max_rows);
+  max_rows *= mesh.cp.size();
   std::vector<Pieces> runs;
   while (!pieces.empty()) {
     size_t end = 1;
@@ -197,6 +202,30 @@ std::vector<Pieces> fill(Pieces pieces, int64_t max_rows) {
   return runs;
 }
 
+/// What the ranks of DP have between them.
+struct StepSize {
+  int64_t targets = 0;
+  int64_t inputs = 0;
+  int64_t most_runs = 0;
+};
+
+std::vector<Microbatch> make_microbatches(const Model& model, std::vector<Pieces> runs,
+                                          StepSize step) {
+  // Replicas run collectives in their last microbatch, and under FSDP or EP in every one.
+  const bool in_step = model.mesh().layout.fsdp || model.mesh().ep.size() > 1;
+  const int64_t least = in_step ? step.most_runs : std::min<int64_t>(step.most_runs, 1);
+  runs.resize(std::max(std::ssize(runs), least));
+
+  std::vector<Microbatch> microbatches;
+  microbatches.reserve(runs.size());
+  for (const Pieces run : runs) {
+    Microbatch& microbatch = microbatches.emplace_back(make_microbatch(model, run));
+    microbatch.numbered_targets = microbatch.step_targets = step.targets;
+    microbatch.batch.step_rows = step.inputs;
+  }
+  return microbatches;
+}
+
 }  // namespace
 
 int64_t Example::target_count() const {
@@ -207,42 +236,59 @@ int64_t Example::target_count() const {
   return count;
 }
 
+std::vector<int64_t> added_rows(const Model& model, std::span<const Example> examples) {
+  const Cuts cuts(model, examples);
+  std::vector<int64_t> rows(examples.size());
+  for (size_t index = 0; index < cuts.pieces.size(); ++index) {
+    rows[cuts.pieces[index].example - examples.data()] = added_rows(cuts.pieces, index);
+  }
+  return rows;
+}
+
+std::vector<Range> even_runs(std::span<const int64_t> sizes, int64_t count) {
+  const int64_t total = c10::sum_integers(sizes);
+  std::vector<Range> runs;
+  for (int64_t run = 1, end = 0, sum = 0; run <= count; ++run) {
+    const int64_t begin = end;
+    while (end < std::ssize(sizes) &&
+           (run == count || (sum + sizes[end] / 2) * count < total * run)) {
+      sum += sizes[end++];
+    }
+    runs.push_back({begin, end - begin});
+  }
+  return runs;
+}
+
 std::vector<Microbatch> pack(const Model& model, std::span<const Example> examples,
                              int64_t max_rows) {
-  require(max_rows > 0, "microbatch_tokens must be positive, but is ", max_rows);
-  std::vector<Piece> pieces;
-  int64_t targets = 0;
-  int64_t inputs = 0;
-  for (size_t index = 0; index < examples.size(); ++index) {
-    const Example& example = examples[index];
-    model.check_tokens(example.tokens, "sequence", index);
-    require(example.loss_mask.empty() || example.loss_mask.size() == example.tokens.size(),
-            "sequence ", index, " has ", example.tokens.size(), " tokens but a loss mask of ",
-            example.loss_mask.size());
-    if (const int64_t count = example.target_count(); count > 0) {
-      pieces.push_back(cut(model, example, targets));
-      targets += count;
-      inputs += pieces.back().inputs();
-    }
-  }
-
   const Mesh& mesh = model.mesh();
-  max_rows *= mesh.cp.size();
-  const std::vector<Pieces> shares = deal(pieces, mesh.dp.size());
-  std::vector<Pieces> runs = fill(shares[mesh.dp.rank()], max_rows);
-  // Replicas run collectives in their last microbatch, and under FSDP or EP in every one.
-  size_t count = std::max<size_t>(runs.size(), targets > 0 ? 1 : 0);
-  const bool in_step = mesh.layout.fsdp || mesh.ep.size() > 1;
-  for (const Pieces share : in_step ? shares : std::vector<Pieces>()) {
-    count = std::max(count, fill(share, max_rows).size());
+  const Cuts cuts(model, examples);
+  std::vector<int64_t> rows(cuts.pieces.size());
+  for (size_t index = 0; index < rows.size(); ++index) {
+    rows[index] = added_rows(cuts.pieces, index);
   }
-  runs.resize(count);
+  std::vector<std::vector<Pieces>> runs;  // of each rank of DP
+  StepSize step = {cuts.targets, cuts.inputs};
+  for (const Range& share : even_runs(rows, mesh.dp.size())) {
+    runs.push_back(fill(Pieces(cuts.pieces).subspan(share.begin, share.size), max_rows, mesh));
+    step.most_runs = std::max(step.most_runs, std::ssize(runs.back()));
+  }
+  return make_microbatches(model, runs[mesh.dp.rank()], step);
+}
 
-  std::vector<Microbatch> microbatches;
-  microbatches.reserve(count);
-  for (const Pieces run : runs) {
-    microbatches.push_back(make_microbatch(model, run, targets));
-    microbatches.back().batch.step_rows = inputs;
+std::vector<Microbatch> pack_own(const Model& model, std::span<const Example> examples,
+                                 int64_t max_rows) {
+  const Mesh& mesh = model.mesh();
+  const Cuts cuts(model, examples);
+  const std::vector<Pieces> runs = fill(cuts.pieces, max_rows, mesh);
+  const Tensor sums = at::tensor({cuts.targets, cuts.inputs});
+  mesh.dp.sum_on_host(sums);
+  std::vector<Microbatch> microbatches = make_microbatches(
+      model, runs,
+      {sums[0].item<int64_t>(), sums[1].item<int64_t>(), -mesh.dp.least(-std::ssize(runs))});
+  for (Microbatch& microbatch : microbatches) {
+    microbatch.numbered_targets = cuts.targets;
+    microbatch.of_own_share = true;
   }
   return microbatches;
 }

@@ -24,13 +24,15 @@ struct Example {
   int64_t target_count() const;
 };
 
-/// Examples packed into one forward pass. Over a step, targets are numbered example by example, and
-/// each microbatch holds a consecutive run of them.
+/// Examples packed into one forward pass. Targets are numbered over the examples that were packed
+/// together, and each microbatch holds a consecutive run of them.
 struct Microbatch {
   ops::Batch batch;
   int64_t first_target = 0;
-  int64_t step_targets = 0;  // of all microbatches on all ranks
-  Tensor targets;            // int32: the tokens to predict
+  int64_t numbered_targets = 0;
+  bool of_own_share = false;  // each rank of DP numbers only its own targets
+  int64_t step_targets = 0;   // of all microbatches on all ranks
+  Tensor targets;             // int32: the tokens to predict
   Tensor target_rows;  // int64: the rows that predict them; undefined if that is every row in order
   Tensor mtp_loss;     // float32 [1], to which the MTP head adds; undefined unless it learns
 
@@ -47,5 +49,15 @@ struct Microbatch {
 /// microbatches.
 std::vector<Microbatch> pack(const Model& model, std::span<const Example> examples,
                              int64_t max_rows);
+
+/// The same, but each rank of DP passes only its own examples. All ranks must call it.
+std::vector<Microbatch> pack_own(const Model& model, std::span<const Example> examples,
+                                 int64_t max_rows);
+
+/// The rows that each example adds to those before it. Refuses what `pack` would.
+std::vector<int64_t> added_rows(const Model& model, std::span<const Example> examples);
+
+/// Cuts a list into `count` consecutive runs, whose sizes have about equal sums.
+std::vector<Range> even_runs(std::span<const int64_t> sizes, int64_t count);
 
 }  // namespace inphase

@@ -146,9 +146,9 @@ class Stage {
 
 }  // namespace
 
-void gather_scores(const Mesh& mesh, const Tensor& values) {
+void gather_scores(const Mesh& mesh, const Tensor& values, bool of_own_share) {
   if (values.numel() > 0) {
-    mesh.replicas.named("scores").all_reduce(values);
+    (of_own_share ? mesh.cp : mesh.replicas).named("scores").all_reduce(values);
     mesh.pp.named("scores").all_reduce(values);
   }
 }
@@ -157,7 +157,7 @@ Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
              ops::Distribution distribution) {
   distribution.validate();
   const at::NoGradGuard no_grad;
-  const int64_t count = microbatches.empty() ? 0 : microbatches.front().step_targets;
+  const int64_t count = microbatches.empty() ? 0 : microbatches.front().numbered_targets;
   const Tensor all = at::zeros({2, count}, model.options().dtype(at::kFloat));
   for (const Microbatch& microbatch : microbatches) {
     const Tensor hidden = model.forward(microbatch.batch, nullptr);
@@ -173,7 +173,7 @@ Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
       own.copy_(model.head().score(x, microbatch.targets, distribution));
     }
   }
-  gather_scores(model.mesh(), all);
+  gather_scores(model.mesh(), all, count > 0 && microbatches.front().of_own_share);
   return {all[0], all[1]};
 }
 

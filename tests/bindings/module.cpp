@@ -131,6 +131,7 @@ PYBIND11_MODULE(_testing, testing) {
   bind_skinny_testing(testing);
   bind_gradients(testing);
   bind_faults(testing);
+  bind_thread_ranks(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("score_gemm", score_gemm, WithoutGil());
   testing.def("swiglu_gemm", swiglu_gemm, WithoutGil());

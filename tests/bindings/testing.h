@@ -9,5 +9,6 @@ void bind_skinny_testing(py::module_& testing);
 void bind_sparse_testing(py::module_& testing);
 void bind_gradients(py::module_& testing);
 void bind_faults(py::module_& testing);
+void bind_thread_ranks(py::module_& testing);
 
 }  // namespace inphase::bindings

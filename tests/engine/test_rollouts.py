@@ -198,7 +198,7 @@ def test_buffered_groups_of_another_size_are_sampled_anew(start):
     [
         ("buffer.bin", lambda data: data[:-9], "buffer.json is corrupt"),
         ("buffer.json", lambda data: data.replace(b'"row"', b'"?"'), "buffer.json is corrupt"),
-        ("buffer.json", lambda data: b'{"format_version": 2}', "has format version 2"),
+        ("buffer.json", lambda data: b'{"format_version": 3}', "has format version 3"),
         ("critic.json", lambda data: b"{}", "critic.json is corrupt"),
     ],
 )

@@ -152,14 +152,12 @@ class Judge:
         return _engine.Verdict(group.id, grades, reason, counts)
 
     def _extras(self, group: _engine.Group, sample: Sample, outcome: Outcome) -> Extras:
-        failure, is_repetitive = storable(outcome.failure), _is_repetitive(sample.response)
-        return self._maker.extras_in(
-            group, sample, failure=failure or None, repetitive=is_repetitive or None
-        )
+        return self._maker.extras_in(group, sample, failure=storable(outcome.failure) or None)
 
     def _grade(self, sample: Sample, outcome: Outcome, extras: str) -> _engine.Grade:
         teacher = sample.teacher_log_probs if self._teacher else None
-        return _engine.Grade(outcome.number, bool(sample.remove_sample), teacher or [], extras)
+        removed, repetitive = bool(sample.remove_sample), _is_repetitive(sample.response)
+        return _engine.Grade(outcome.number, removed, teacher or [], extras, repetitive)
 
     def _account_for(self, group: _engine.Group, sample: Sample, outcome: Outcome) -> None:
         self._recent.append(bool(outcome.failure))

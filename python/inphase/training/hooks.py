@@ -48,7 +48,6 @@ class Hooks:
     saved_replies: SavedReplies | None = None
     _baseline: dict[str, float] = field(default_factory=dict)
     _step_started: float = 0.0
-    _row_tokens: int = 0
     _has_updated: bool = False
 
     def for_loop(self) -> SimpleNamespace:
@@ -71,9 +70,7 @@ class Hooks:
         self._begin_step(step)
 
     def rows(self, indices: list[int]) -> list[_engine.Row]:
-        examples = [self.data.examples[index] for index in indices]
-        self._row_tokens = sum(example.length for example in examples)
-        return [example.row for example in examples]
+        return [self.data.examples[index].row for index in indices]
 
     def after_step(self, step: int, metrics: Mapping[str, float]) -> None:
         entry = {**metrics, **(self.rollouts.metrics if self.rollouts else {}), **self._baseline}
@@ -115,7 +112,7 @@ class Hooks:
 
     def _step_tokens(self, metrics: Mapping[str, float]) -> int:
         if self.rollouts is None:
-            return self._row_tokens
+            return round(metrics["perf/actor_train_tok_per_s"] * metrics["perf/actor_train_time"])
         rate = metrics.get("perf/tokens_per_gpu_per_sec", 0) * rank_count()
         return round(rate * metrics["perf/rollout_time"])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,14 +11,18 @@ from inphase.distributed.ranks import from_first_rank
 
 Metrics = dict[str, float]
 PerTarget = dict[str, torch.Tensor]
+T = TypeVar("T")
+
+_NOTHING = torch.empty(0, device="cpu")
 
 
 def run_steps(run: _engine.Run, hooks: Any) -> bool:
     """Trains to the last step, saves and exports: True. Or saves on a request to stop: False.
 
     `hooks` has `rows`, `after_step` and `should_stop`. For reinforcement learning it also has what
-    sampling calls while it goes on (src/rl/hooks.h). It may have `review`, `advantages`, `loss` and
-    `record`, which only the first rank calls. An exception saves the last whole step too.
+    sampling calls while it goes on (src/rl/hooks.h). It may have `review`, `advantages` and `loss`,
+    for which the first rank gathers a whole step, `record`, for which it gathers the first
+    `recorded_groups`, and `forget`. An exception saves the last whole step too.
     """
     rollouts = None if run.is_supervised else _engine.RolloutStage(run, hooks)
     try:
@@ -46,22 +50,30 @@ def run_steps(run: _engine.Run, hooks: Any) -> bool:
 
 
 def _rl_step(run: _engine.Run, rollouts: _engine.RolloutStage, hooks: Any) -> Metrics:
-    review, advantages, loss, record = (
-        getattr(hooks, name, None) for name in ("review", "advantages", "loss", "record")
+    review, advantages, loss, record, forget = (
+        getattr(hooks, name, None) for name in ("review", "advantages", "loss", "record", "forget")
     )
+    mesh = run.mesh
 
     # Sample. Each group is rewarded as it ends, while the others go on.
     batch = rollouts.collect()
-    reviewed = review and from_first_rank(run.mesh, lambda: review(batch.groups()))
+    ids = batch.ids()
+    reviewed = review and from_first_rank(mesh, partial(review, run.gather_groups(batch)))
 
-    # Score the replies, and turn rewards into advantages.
-    update = run.policy_update(batch, reviewed, scores_first=bool(advantages or loss))
-    given = advantages and from_first_rank(
-        run.mesh, lambda: advantages(update.samples(), update.rewards(), update.known_values())
+    # Send the replies to the ranks that train on them, score them, and find their advantages.
+    recorded = getattr(hooks, "recorded_groups", None) if record else 0
+    update = run.policy_update(batch, reviewed, recorded, shows_values=bool(advantages or loss))
+    given = advantages and _on_first_rank(
+        mesh,
+        partial(advantages, update.samples(), update.rewards(), update.known_values()),
+        elsewhere={"advantages": _NOTHING, "returns": _NOTHING},
     )
     update.find_advantages(given)
     if record:
-        from_first_rank(run.mesh, lambda: record(update.groups(), update.mean_advantages()))
+        means = update.mean_advantages()
+        _on_first_rank(mesh, partial(record, update.recorded_groups(), means), elsewhere=None)
+    if forget:
+        forget(ids)
 
     # Update, once for each minibatch.
     for part in range(update.minibatches):
@@ -75,13 +87,21 @@ def _rl_step(run: _engine.Run, rollouts: _engine.RolloutStage, hooks: Any) -> Me
 
 
 def _sft_step(run: _engine.Run, hooks: Any) -> Metrics:
-    rows = hooks.rows(run.take_rows())
+    rows: list[_engine.Row] = []
+    run.mesh.together(lambda: rows.extend(hooks.rows(run.take_rows())))
     update = run.supervised_update(rows)
-    loss = getattr(hooks, "loss", None)
-    custom = loss and _gradient(
-        run, partial(loss, [_as_sample(row) for row in rows], [0.0] * len(rows)), update.forward()
-    )
+    custom = None
+    if loss := getattr(hooks, "loss", None):
+        samples = [_as_sample(row) for row in update.rows()]
+        custom = _gradient(run, partial(loss, samples, [0.0] * len(samples)), update.forward())
     return update.update_policy(custom)
+
+
+def _on_first_rank(mesh: _engine.Mesh, task: Callable[[], T], elsewhere: T) -> T:
+    """The answer stays there. If `task` raises, all ranks do."""
+    answers: list[T] = []
+    mesh.together(lambda: answers.append(task() if mesh.is_first else elsewhere))
+    return answers[0]
 
 
 def _gradient(
@@ -90,16 +110,18 @@ def _gradient(
     """A hook's loss sees a whole minibatch, whatever the layout, so it is differentiated here."""
 
     @torch.enable_grad()
-    def differentiate() -> tuple[torch.Tensor, torch.Tensor | None, Metrics]:
+    def differentiate() -> _engine.LossGradient:
         logprobs, entropy = known["current_log_probs"], known["entropy"]
         logprobs.requires_grad_()
         entropy.requires_grad_()
         value, metrics = loss(known)
         torch.autograd.backward(value)
         d_logprobs = torch.zeros_like(logprobs) if logprobs.grad is None else logprobs.grad
-        return d_logprobs, entropy.grad, metrics | {"train/loss": value.item()}
+        return _engine.LossGradient(
+            d_logprobs, entropy.grad, metrics | {"train/loss": value.item()}
+        )
 
-    return _engine.LossGradient(*from_first_rank(run.mesh, differentiate))
+    return _on_first_rank(run.mesh, differentiate, _engine.LossGradient(_NOTHING, None, {}))
 
 
 def _as_sample(row: _engine.Row) -> _engine.Sample:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from inphase import _engine
@@ -74,6 +73,8 @@ class Rollouts:
             "episodes": self._episodes,
             "publish_weights": self._pool and self._pool.publish,
             "record": self._record,
+            "recorded_groups": self._options.save_groups,
+            "forget": self._forget,
             **self._step_hooks.given(),
         }
 
@@ -94,14 +95,13 @@ class Rollouts:
     def _record(self, groups: list[_engine.Group], advantages: list[float]) -> None:
         rest = iter(advantages)
         self.shown = [
-            describe(self._maker, group, [next(rest) for _ in group.samples])
-            for group in groups[: self._options.save_groups]
+            describe(self._maker, group, [next(rest) for _ in group.samples]) for group in groups
         ]
-        extras = [each for group in groups for each in self._maker.extras_of(group)]
-        self.metrics = {"rollout/repetition_frac": fmean("repetitive" in each for each in extras)}
-        for group in groups:
-            self._maker.forget(group.id)
-        self.metrics |= self._pool.take_metrics() if self._pool else {}
+        self.metrics = self._pool.take_metrics() if self._pool else {}
+
+    def _forget(self, ids: list[int]) -> None:
+        for id in ids:
+            self._maker.forget(id)
 
 
 def local_teacher(options: TrainOptions, student: ModelSource, is_dry: bool) -> ModelSource | None:
