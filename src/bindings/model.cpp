@@ -99,8 +99,10 @@ void export_policy(Policy& policy, const std::string& folder, const std::string&
 
 Speculation::Method method_of(const std::string& name) {
   using Method = Speculation::Method;
-  const std::map<std::string, Method> methods = {
-      {"none", Method::kNone}, {"ngram", Method::kLookup}, {"mtp", Method::kMtp}};
+  const std::map<std::string, Method> methods = {{"auto", Method::kLookup},
+                                                 {"none", Method::kNone},
+                                                 {"ngram", Method::kLookup},
+                                                 {"mtp", Method::kMtp}};
   require(methods.contains(name), "unknown kind of speculation '", name, "'");
   return methods.at(name);
 }
@@ -149,7 +151,8 @@ void bind_requests(py::module_& module) {
                                     prefill_tokens,
                                     cache_bytes,
                                     graphs,
-                                    {method_of(speculate), draft_tokens, draft_batch},
+                                    {method_of(speculate), draft_tokens, draft_batch,
+                                     /*is_optional=*/speculate == "auto"},
                                     keep_routes};
            }),
            py::kw_only(), "max_new_tokens"_a = defaults.max_new_tokens,

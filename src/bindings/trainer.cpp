@@ -1,6 +1,5 @@
 #include "bindings/bindings.h"
 #include "rl/row_passes.h"
-#include "sample/speculation.h"
 
 namespace inphase::bindings {
 namespace {
@@ -16,7 +15,6 @@ std::unique_ptr<Trainer> make_trainer(const std::string& folder, py::handle opti
 
 std::vector<Reply> sample(Trainer& trainer, const std::vector<Row>& prompts,
                           const SamplingOptions& options) {
-  check_speculation(trainer.model(), options);
   const py::handle no_callback = Py_None;
   return trainer.sample(as_prompts(prompts), options, {stop_check(no_callback)});
 }

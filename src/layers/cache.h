@@ -27,6 +27,9 @@ struct CacheLayout {
   std::vector<Entry> per_token;
   std::vector<Entry> per_slot;
   int64_t conv_width = 0;
+
+  /// Then a decode step's work follows the page table's width, and it takes no drafts.
+  bool has_sparse_attention = false;
 };
 
 /// Pairs of slots or pages to copy.

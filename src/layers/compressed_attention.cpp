@@ -48,6 +48,7 @@ CompressedAttention::CompressedAttention(const LayerContext& context, const std:
       rope_frequencies_(upload(options.rope_frequencies, context.device())),
       cached_window_(
           context.cache.add_per_slot({{options.window, options.width}, context.dtype()})) {
+  context.cache.has_sparse_attention = true;
   if (options.ratio > 0) {
     compressor_.emplace(context, name + ".compressor", compression(options, options.width),
                         Linear::Options{.sensitive = true});
@@ -59,6 +60,10 @@ CompressedAttention::CompressedAttention(const LayerContext& context, const std:
                  Compressor(context, prefix, compression(options, options.indexer->width),
                             Indexer::linear_options(context))};
   }
+}
+
+bool CompressedAttention::has_decode_kernels() const {
+  return options_.width % 8 == 0 && (!options_.indexer || options_.indexer->width % 8 == 0);
 }
 
 Tensor CompressedAttention::make_queries(const Tensor& latent,
@@ -78,7 +83,7 @@ CompressedAttention::Entries CompressedAttention::find_entries(
   Entries entries = {.table = compressor_->forward(x, lookback, cache)};
   const ops::Candidates candidates = compressor_->visible(lookback);
   // This is the same on all ranks of CP, which keeps their backward passes in step.
-  const bool any = candidates.rows.size(0) > 0;
+  const bool any = candidates.rows.numel() > 0;
   if (selector_) {
     const at::AutoGradMode grad_mode(teaches);
     entries.index = selector_->indexer.inputs(x, latent);
@@ -104,8 +109,7 @@ Tensor CompressedAttention::forward(BranchEnds& ends, const ops::Batch& batch,
   if (cache != nullptr) {
     keys = lookback.with_recent(keys, cache->per_slot(cached_window_));
   }
-  Tensor picks =
-      lookback.find_windows(lookback.host_segments(), lookback.host_positions(), options_.window);
+  Tensor picks = lookback.own_windows(options_.window);
 
   const bool teaches = selector_ && selector_->indexer.learns(batch);
   const auto [table, entries, index] = find_entries(x, latent, rope, lookback, cache, teaches);

@@ -31,7 +31,7 @@ class CompressedAttention : public Branch {
                       const CompressedAttentionOptions& options);
 
   Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
-  bool has_decode_kernels() const override { return false; }
+  bool has_decode_kernels() const override;
   bool can_be_exact() const override { return false; }
   BranchCosts costs() const override;
 

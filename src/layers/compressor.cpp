@@ -67,7 +67,9 @@ Tensor Compressor::pool(const Tensor& projected, const Tensor& windows) const {
   const int64_t slices = token_width(options_) / options_.width;
   const Tensor slice =
       at::div(at::arange(pooled_tokens(), windows.options()), options_.ratio, "floor");
-  const Tensor value_slices = windows.clamp_min(0) * (2 * slices) + slice;
+  // A missing token gets no weight, but must be finite, which a cache's unwritten row need not be.
+  const Tensor rows = at::where(windows < 0, windows.slice(1, -1), windows);
+  const Tensor value_slices = rows.clamp_min(0) * (2 * slices) + slice;
   const Tensor taken = ops::take_rows(projected.reshape({-1, options_.width}),
                                       at::stack({value_slices, value_slices + slices}).flatten());
   const Tensors values_and_gates =
@@ -80,29 +82,47 @@ Tensor Compressor::pool(const Tensor& projected, const Tensor& windows) const {
   return (values_and_gates[0] * logits.softmax(1)).sum(1).to(projected.scalar_type());
 }
 
+Tensor Compressor::make_entries(const Tensor& projected, const Tensor& windows,
+                                const Tensor& last_positions) const {
+  const ops::RopeRotation rope(last_positions - (options_.ratio - 1), rope_frequencies_,
+                               options_.rope_magnitude);
+  return rope.of_last_pairs(norm_.forward(pool(projected, windows)).normed);
+}
+
 Tensor Compressor::forward(const Tensor& x, const Lookback& lookback, const Cache* cache) const {
   Tensor projected = lookback.share(input_.forward(x));
+  Tensor table = at::empty({0, options_.width}, x.options());
   if (cache != nullptr) {
     projected = lookback.with_recent(projected, cache->per_slot(cached_recent_));
+    table = cache->per_token(cached_entries_);
+  }
+  if (lookback.is_decode_step()) {
+    // Every row makes an entry, and only those that end a block keep it.
+    const Tensor positions = lookback.positions();
+    const Tensor targets = cache_rows_of(lookback.whole().own_cache_rows())
+                               .masked_fill_(positions % options_.ratio != options_.ratio - 1, -1);
+    ops::write_rows(table, targets,
+                    make_entries(projected, lookback.own_windows(pooled_tokens()), positions));
+    return table;
   }
   const Blocks blocks = new_blocks(lookback);
   if (blocks.segments.empty()) {
-    return cache != nullptr ? cache->per_token(cached_entries_)
-                            : at::empty({0, options_.width}, x.options());
+    return table;
   }
-  const Tensor windows =
-      lookback.find_windows(blocks.segments, blocks.last_positions, pooled_tokens());
-  const Tensor first_positions = upload(blocks.last_positions, x.device()) - (options_.ratio - 1);
-  const ops::RopeRotation rope(first_positions, rope_frequencies_, options_.rope_magnitude);
-  Tensor entries = rope.of_last_pairs(norm_.forward(pool(projected, windows)).normed);
+  Tensor entries = make_entries(
+      projected, lookback.find_windows(blocks.segments, blocks.last_positions, pooled_tokens()),
+      upload(blocks.last_positions, x.device()));
   if (cache == nullptr) {
     return entries;
   }
   const Tensor token_rows = lookback.whole().cache_rows.take(upload(blocks.last_rows, x.device()));
-  return cache->per_token(cached_entries_).index_copy_(0, cache_rows_of(token_rows), entries);
+  return table.index_copy_(0, cache_rows_of(token_rows), entries);
 }
 
 ops::Candidates Compressor::visible(const Lookback& lookback) const {
+  if (lookback.is_decode_step()) {
+    return {.rows = cache_rows_of(lookback.block_ends(options_.ratio)).to(at::kInt)};
+  }
   const ops::Batch& whole = lookback.whole();
   const at::Device device = whole.positions.device();
   std::vector<int32_t> first_of_segment;

@@ -43,6 +43,8 @@ class Compressor {
   int64_t pooled_tokens() const { return options_.ratio * (options_.overlaps ? 2 : 1); }
   Blocks new_blocks(const Lookback& lookback) const;
   Tensor pool(const Tensor& projected, const Tensor& windows) const;
+  Tensor make_entries(const Tensor& projected, const Tensor& windows,
+                      const Tensor& last_positions) const;
   Tensor cache_rows_of(const Tensor& token_rows) const;
 
   CompressorOptions options_;

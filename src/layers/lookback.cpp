@@ -1,6 +1,7 @@
 #include "layers/lookback.h"
 
 #include "core/device.h"
+#include "kernels/chunk.h"
 #include "parallel/collectives.h"
 
 namespace inphase {
@@ -8,8 +9,8 @@ namespace inphase {
 Lookback::Lookback(const ops::Batch& batch, const RankGroup& cp)
     : whole_(batch.shard ? batch.shard->whole : batch),
       cp_(batch.shard ? cp.named("cp_keys") : RankGroup()),
-      own_{cp_.rank() * batch.segments.rows(), batch.segments.rows()} {
-  for (int32_t segment = 0; segment < segments(); ++segment) {
+      own_{cp_.rank() * batch.tokens.size(0), batch.tokens.size(0)} {
+  for (int32_t segment = 0; !is_decode_step() && segment < segments(); ++segment) {
     const int64_t first_row = whole_.segments.boundaries[segment];
     const Range rows = own_.meet({first_row, whole_.segments.length(segment)});
     for (int64_t row = rows.begin; row < rows.end(); ++row) {
@@ -37,9 +38,19 @@ Tensor Lookback::key_rows() const {
              : at::arange(whole_.keys.rows(), whole_.positions.options().dtype(at::kLong));
 }
 
+Tensor Lookback::block_ends(int64_t length) const {
+  const int64_t blocks = whole_.page_table.size(1) * kernels::kPageTokens / length;
+  const Tensor ends = at::arange(blocks, whole_.positions.options()) * length + (length - 1);
+  return whole_.cache_rows_at(at::where(ends <= whole_.positions.unsqueeze(1), ends, -1));
+}
+
 Tensor Lookback::with_recent(const Tensor& rows, const Tensor& ring) const {
-  Tensor all = at::cat({rows, ring.index_select(0, whole_.slots).flatten(0, 1)});
   const int64_t length = ring.size(1);
+  if (is_decode_step()) {
+    ops::write_rows(ring.flatten(0, 1), own_windows(length).select(1, -1).contiguous(), rows);
+    return ring.flatten(0, 1);
+  }
+  Tensor all = at::cat({rows, ring.index_select(0, whole_.slots).flatten(0, 1)});
   std::vector<int64_t> sources;  // triples of batch row, segment and position in the ring
   for (int64_t segment = 0; segment < segments(); ++segment) {
     const Range own = span(segment);
@@ -75,6 +86,16 @@ Tensor Lookback::find_windows(const std::vector<int32_t>& segments,
     rows = key_rows().take(of_segment(whole_.keys.boundaries) + position.clamp_min(0));
   }
   return rows.masked_fill_(position < 0, -1);
+}
+
+Tensor Lookback::own_windows(int64_t length) const {
+  if (!is_decode_step()) {
+    return find_windows(segments_, positions_, length);
+  }
+  const Tensor offsets = at::arange(1 - length, 1, whole_.positions.options().dtype(at::kLong));
+  const Tensor position = whole_.positions.unsqueeze(1) + offsets;
+  return at::add(position % length, whole_.slots.unsqueeze(1), length)
+      .masked_fill_(position < 0, -1);
 }
 
 }  // namespace inphase

@@ -6,7 +6,8 @@
 namespace inphase {
 
 /// Finds the earlier tokens of a batch's sequences, for layers that read any of them by position.
-/// Under CP every rank has all keys, and just its own rows' queries.
+/// Under CP every rank has all keys, and just its own rows' queries. In a decode step nothing is
+/// known on the host, so there are no segments.
 class Lookback {
  public:
   Lookback(const ops::Batch& batch, const RankGroup& cp);
@@ -14,6 +15,8 @@ class Lookback {
   /// The batch with the rows of all CP ranks.
   const ops::Batch& whole() const { return whole_; }
   int64_t segments() const { return whole_.segments.count(); }
+
+  bool is_decode_step() const { return whole_.is_decode_step(); }
 
   /// The positions that a segment's rows have in its sequence.
   Range span(int64_t segment) const;
@@ -29,14 +32,21 @@ class Lookback {
   /// Int64: `Batch::key_rows`, made explicit even if no segment has earlier tokens.
   Tensor key_rows() const;
 
-  /// For sliding-window layers, which cache recent rows in a `ring` [slots, length, width]. Returns
-  /// `rows` followed by each segment's old ring, and writes the new rows into the ring.
+  /// Int64 [rows, blocks], for a decode step: the cache's row of the last token in each block of
+  /// `length` tokens that a row can see whole, and then -1.
+  Tensor block_ends(int64_t length) const;
+
+  /// For sliding-window layers, which cache recent rows in a `ring` [slots, length, width]. Writes
+  /// the new rows into it, and returns a table that has them and the recent ones.
   Tensor with_recent(const Tensor& rows, const Tensor& ring) const;
 
   /// Int64 [n, `length`]: the rows of the window that ends at each of n tokens, with -1 before a
   /// sequence's start. With a cache they index the result of `with_recent`, for a ring of `length`.
   Tensor find_windows(const std::vector<int32_t>& segments, const std::vector<int32_t>& positions,
                       int64_t length) const;
+
+  /// The same for this rank's rows.
+  Tensor own_windows(int64_t length) const;
 
  private:
   const ops::Batch& whole_;

@@ -29,10 +29,14 @@ Tensor table_with(const Tensor& rows, const Lookback& lookback, const Cache* cac
   if (cache == nullptr) {
     return lookback.share(rows);
   }
-  return cache->per_token(entry).index_copy_(0, lookback.whole().cache_rows, rows);
+  ops::write_rows(cache->per_token(entry), lookback.whole().own_cache_rows(), rows);
+  return cache->per_token(entry);
 }
 
 ops::Candidates earlier_tokens(const Lookback& lookback) {
+  if (lookback.is_decode_step()) {
+    return {.rows = lookback.block_ends(1).to(at::kInt)};
+  }
   ops::Candidates candidates = {.rows = lookback.key_rows().to(at::kInt)};
   for (size_t row = 0; row < lookback.host_segments().size(); ++row) {
     candidates.firsts.push_back(lookback.whole().keys.boundaries[lookback.host_segments()[row]]);
@@ -72,7 +76,14 @@ Mla::Mla(const LayerContext& context, const std::string& name, const MlaOptions&
       rope_frequencies_(upload(options.rope_frequencies, context.device())),
       cached_keys_(
           context.cache.add_per_token({{options.key_rank + options.rope_width}, context.dtype()})),
-      cached_index_keys_(context.cache.add_per_token({{options.indexer.width}, context.dtype()})) {}
+      cached_index_keys_(context.cache.add_per_token({{options.indexer.width}, context.dtype()})) {
+  context.cache.has_sparse_attention = true;
+}
+
+bool Mla::has_decode_kernels() const {
+  const int64_t key_width = options_.key_rank + options_.rope_width;
+  return key_width % 8 == 0 && options_.indexer.width % 8 == 0;
+}
 
 Tensor Mla::make_queries(const Tensor& latent, const ops::RopeRotation& rope) const {
   const Tensors parts = queries_.forward(latent)
@@ -115,6 +126,9 @@ Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cach
                                                   {options_.key_rank, options_.scale, teaches});
   if (teaches) {
     mixed = indexer_.attach_loss(mixed, index, picks, attention.narrow(1, 0, picks.size(1)), batch);
+  }
+  if (batch.is_decode_step()) {
+    mixed.masked_fill_((batch.positions < 0).view({-1, 1, 1}), 0);  // padding has no key
   }
   const Tensor values = expansion_.forward(mixed, {{options_.plain_width, options_.value_width}});
   return ends.leave(output_, values.flatten(1));

@@ -29,7 +29,7 @@ class Mla : public Branch {
   Mla(const LayerContext& context, const std::string& name, const MlaOptions& options);
 
   Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
-  bool has_decode_kernels() const override { return false; }
+  bool has_decode_kernels() const override;
   bool can_be_exact() const override { return false; }
   BranchCosts costs() const override;
 

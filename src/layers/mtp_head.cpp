@@ -10,7 +10,8 @@ MtpHead::MtpHead(const LayerContext& context, ops::NormOptions norm,
       merge_(context, 2 * context.hidden_width, {{"mtp.fc", context.hidden_width}}, {}),
       unit_(context.parameters.close_unit()),
       blocks_(build_layer("mtp.layers.0")),
-      latest_(context.cache.add_per_slot({{context.hidden_width}, context.dtype()})) {
+      latest_(context.cache.add_per_slot({{context.hidden_width}, context.dtype()})),
+      unread_(context.cache.add_per_token({{context.hidden_width}, context.dtype()})) {
   for (const Block& block : blocks_) {
     unit_.insert(unit_.end(), block.unit().begin(), block.unit().end());
   }

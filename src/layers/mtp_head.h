@@ -26,6 +26,9 @@ class MtpHead {
   /// [slots, hidden width]: where a sampler keeps the output for each sequence's latest row.
   const Tensor& latest_outputs(const Cache& cache) const { return cache.per_slot(latest_); }
 
+  /// Where plain decode steps leave each token's `hidden`, for this head to catch up on.
+  const Tensor& unread_inputs(const Cache& cache) const { return cache.per_token(unread_); }
+
  private:
   RmsNorm embedding_norm_;
   RmsNorm hidden_norm_;
@@ -34,6 +37,7 @@ class MtpHead {
   Unit unit_;
   std::vector<Block> blocks_;
   size_t latest_;
+  size_t unread_;
 };
 
 }  // namespace inphase

@@ -126,6 +126,16 @@ void describe_cache_writes(const std::vector<Span>& spans, const Locator& locato
 
 }  // namespace
 
+Tensor Batch::own_cache_rows() const {
+  return is_decode_step() ? cache_rows_at(positions.unsqueeze(1)).squeeze(1) : cache_rows;
+}
+
+Tensor Batch::cache_rows_at(const Tensor& places) const {
+  const Tensor wide = places.to(at::kLong);
+  const Tensor pages = page_table.gather(1, at::div(wide, kPageTokens, "trunc"));
+  return at::add(wide % kPageTokens, pages, kPageTokens).masked_fill_(wide < 0, -1);
+}
+
 Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device,
                  Numerics numerics) {
   Tokens tokens;

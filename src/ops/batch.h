@@ -96,6 +96,12 @@ struct Batch {
   Tensor index_loss;      // float32 [1]: each indexer's backward pass adds its loss
 
   bool is_decode_step() const { return page_table.defined(); }
+
+  /// Int64: `cache_rows`, also for a decode step, whose padding gets -1.
+  Tensor own_cache_rows() const;
+
+  /// Int64 [rows, n]: where a decode step's sequences cache these positions; -1 stays -1.
+  Tensor cache_rows_at(const Tensor& places) const;
 };
 
 inline constexpr int64_t kLeastShardRows = 8;

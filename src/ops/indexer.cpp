@@ -40,22 +40,46 @@ Tensor weigh_heads(const Tensor& rectified, const Tensor& weights) {
   return at::bmm(weights.unsqueeze(1), rectified).squeeze(1);
 }
 
-Tensor score_candidates(const IndexInputs& inputs, const Candidates& candidates, const Runs& runs,
-                        QueryTile tile, int64_t width) {
-  const int64_t heads = inputs.queries.size(1);
-  if constexpr (kCudaBuilt) {
-    if (use_kernel("indexer", inputs.keys, heads == 64 && inputs.keys.size(1) % 8 == 0,
-                   "64 heads whose width is a multiple of 8")) {
-      return cuda::score_candidates(inputs, candidates, tile, width);
-    }
-  }
-  const TopKKeys keys(inputs.keys, {}, runs.rows_at(tile, runs.count_to(width)));
+bool use_index_kernel(const IndexInputs& inputs) {
+  return use_kernel("indexer", inputs.keys,
+                    inputs.queries.size(1) == 64 && inputs.keys.size(1) % 8 == 0,
+                    "64 heads whose width is a multiple of 8");
+}
+
+/// The reference for a tile's scores, with its candidates padded.
+Tensor score_rows(const IndexInputs& inputs, QueryTile tile, const Tensor& rows) {
+  const TopKKeys keys(inputs.keys, {}, rows);
   const Tensor scores = at::empty(keys.picks.sizes(), inputs.weights.options());
+  const int64_t heads = inputs.queries.size(1);
   for_each_tile(keys, heads, keys.width(), [&](QueryTile own, const TopKGemms& products) {
     const Tensor rectified = products.score(own(tile(inputs.queries))).relu_();
     own(scores).copy_(weigh_heads(rectified, own(tile(inputs.weights))));
   });
-  return scores.narrow(1, 0, width);
+  return scores.narrow(1, 0, rows.size(1));
+}
+
+Tensor score_candidates(const IndexInputs& inputs, const Candidates& candidates, const Runs& runs,
+                        QueryTile tile, int64_t width) {
+  if constexpr (kCudaBuilt) {
+    if (use_index_kernel(inputs)) {
+      return cuda::score_candidates(inputs, candidates, tile, width);
+    }
+  }
+  return score_rows(inputs, tile, runs.rows_at(tile, runs.count_to(width)));
+}
+
+Tensor score_padded_candidates(const IndexInputs& inputs, const Tensor& rows) {
+  if constexpr (kCudaBuilt) {
+    if (use_index_kernel(inputs)) {
+      return cuda::score_padded_candidates(inputs, rows);
+    }
+  }
+  return score_rows(inputs, {0, rows.size(0)}, rows);
+}
+
+Tensor best_places(const Tensor& scores, const Tensor& missing, int64_t top_k) {
+  scores.masked_fill_(missing, -INFINITY);
+  return std::get<1>(scores.topk(top_k, 1, /*largest=*/true, /*sorted=*/false));
 }
 
 /// Adds the loss to its sum, and returns its gradients for the queries, weights and keys.
@@ -99,6 +123,9 @@ IndexInputs detached(const IndexInputs& inputs) {
 }  // namespace
 
 Tensor Candidates::all() const {
+  if (are_padded()) {
+    return rows.to(at::kLong);
+  }
   const Runs runs(*this);
   return runs.rows_at({0, std::ssize(counts)}, runs.count_to(most()));
 }
@@ -108,6 +135,10 @@ Tensor top_k_keys(const IndexInputs& inputs, const Candidates& candidates, int64
     return candidates.all();
   }
   const IndexInputs dense = detached(inputs);
+  if (candidates.are_padded()) {
+    const Tensor scores = score_padded_candidates(dense, candidates.rows);
+    return candidates.rows.gather(1, best_places(scores, candidates.rows < 0, top_k)).to(at::kLong);
+  }
   const Runs runs(candidates);
   const int64_t queries = std::ssize(candidates.counts);
   const int64_t step = std::clamp<int64_t>(kTileScores / candidates.most(), 1, kMostTileQueries);
@@ -118,8 +149,7 @@ Tensor top_k_keys(const IndexInputs& inputs, const Candidates& candidates, int64
     Tensor places = runs.count_to(top_k);
     if (width > top_k) {
       const Tensor scores = score_candidates(dense, candidates, runs, tile, width);
-      scores.masked_fill_(runs.count_to(width) >= runs.counts(tile), -INFINITY);
-      const Tensor best = std::get<1>(scores.topk(top_k, 1, /*largest=*/true, /*sorted=*/false));
+      const Tensor best = best_places(scores, runs.count_to(width) >= runs.counts(tile), top_k);
       places = at::where(runs.counts(tile) > top_k, best, places);
     }
     picks.push_back(runs.rows_at(tile, places));

@@ -12,10 +12,15 @@ struct IndexInputs {
   Tensor keys;     // [rows, width]
 };
 
-/// The keys that query i may select: `counts[i]` entries of `rows`, starting at `firsts[i]`.
+/// The keys that query i may select: `counts[i]` entries of `rows`, starting at `firsts[i]`. A
+/// decode step knows neither on the host, so its `rows` are [queries, any], padded with -1.
 struct Candidates {
+  bool are_padded() const { return rows.dim() == 2; }
+
   /// The greatest count, but at least 1.
-  int64_t most() const { return std::max(std::ranges::max(counts), 1); }
+  int64_t most() const {
+    return are_padded() ? rows.size(1) : std::max(std::ranges::max(counts), 1);
+  }
 
   /// Int64 [queries, most]: every candidate, padded with -1.
   Tensor all() const;
@@ -45,6 +50,9 @@ namespace cuda {
 /// Float32 [the tile's queries, `width`]; undefined past each one's candidates.
 Tensor score_candidates(const IndexInputs& inputs, const Candidates& candidates, QueryTile tile,
                         int64_t width);
+
+/// The same for all queries, and candidates that are padded.
+Tensor score_padded_candidates(const IndexInputs& inputs, const Tensor& rows);
 }  // namespace cuda
 
 }  // namespace inphase::ops

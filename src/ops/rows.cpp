@@ -33,6 +33,17 @@ Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count) {
   return sums;
 }
 
+void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows) {
+  if constexpr (kCudaBuilt) {
+    if (table.is_cuda() && table.scalar_type() == at::kBFloat16 && table.size(1) % 8 == 0) {
+      cuda::write_rows(table, targets, rows);
+      return;
+    }
+  }
+  const Tensor real = (targets >= 0).nonzero().squeeze(1);
+  table.index_copy_(0, targets.index_select(0, real), rows.index_select(0, real));
+}
+
 Tensor take_rows(const Tensor& x, const Tensor& indices) {
   Tensor rows = x.detach().index_select(0, indices);
   if (needs_backward({x})) {

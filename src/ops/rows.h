@@ -37,7 +37,12 @@ Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count);
 /// The rows `indices` of x, differentiably.
 Tensor take_rows(const Tensor& x, const Tensor& indices);
 
+/// table[targets[i]] = rows[i], but for negative targets. With bfloat16 on a GPU, nothing is read
+/// on the host.
+void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows);
+
 namespace cuda {
+void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows);
 void add_rows(const Tensor& sums, const RowMap& map, const Tensor& rows);
 }  // namespace cuda
 

@@ -70,7 +70,7 @@ Run::Run(RunOptions options)
       divergence_(trainer_.model(), std::max(1.0F, options_.sampling.distribution.temperature),
                   lowers_nll_),
       watch_(trainer_.model().device()) {
-  check_speculation(trainer_.model(), options_.sampling);
+  options_.sampling = settle_speculation(trainer_.model(), options_.sampling);
   if (!options_.out.empty()) {
     resume();
   }

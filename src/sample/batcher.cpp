@@ -55,7 +55,6 @@ Batcher::Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner,
       capacity_(capacity),
       options_(std::move(options)),
       scheduler_(capacity, keeps_states(model, capacity)) {
-  check_speculation(model, options_);
   tuner_.judge(options_.speculation);
 }
 
@@ -85,48 +84,34 @@ bool Batcher::advance(bool only_begun) {
     }
     decoder_.take_over(started);
   }
-  std::vector<Sequence*> sequences = scheduler_.plan_step();
+  const std::vector<Sequence*> sequences = scheduler_.plan_step();
   if (sequences.empty()) {
     const bool was_busy = !in_flight_.empty();
     settle();
     return was_busy;
   }
-  const int64_t rows = std::ssize(sequences);
-  const bool speculates = wants_to_speculate(rows);
-  if (speculates && !prepare_to_speculate()) {
+  const Speculation& speculation = options_.speculation;
+  const bool may_speculate = std::ssize(sequences) <= capacity_.drafting;
+  const bool is_timed = may_speculate && speculation.batch == 0;
+  const bool speculates = is_timed ? tuner_.should_speculate(sequences) : may_speculate;
+  if (speculates && !in_flight_.empty()) {
+    settle();  // which may end some sequences, so the step is planned anew
     return true;
+  }
+  if (speculates && speculation.method == Speculation::Method::kMtp) {
+    catch_up_mtp_head(model_, decoder_.cache(), sequences, options_);
   }
   remember_prefixes(sequences);
   const auto start = std::chrono::steady_clock::now();
-  const int64_t tokens = take_step(std::move(sequences), speculates);
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  if (rows <= capacity_.backup_slots && options_.speculation.batch == 0) {
-    tuner_.note(rows, tokens, seconds.count());
+  take_step(sequences, speculates);
+  if (is_timed) {
+    if (!speculates && speculation.method == Speculation::Method::kLookup) {
+      rehearse_drafts(sequences, speculation.draft_tokens);
+    }
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    tuner_.note(sequences, speculates, seconds.count());
   }
   return true;
-}
-
-bool Batcher::wants_to_speculate(int64_t rows) const {
-  return rows <= capacity_.backup_slots &&
-         (options_.speculation.batch > 0 || tuner_.should_speculate(rows));
-}
-
-/// Returns false if the step must be planned anew.
-bool Batcher::prepare_to_speculate() {
-  if (!in_flight_.empty()) {
-    settle();
-    return false;
-  }
-  // No plain step fills the MTP head's cache.
-  const bool needs_prefill = options_.speculation.method == Speculation::Method::kMtp;
-  bool is_ready = true;
-  for (Sequence* sequence : std::vector(scheduler_.running())) {
-    if (needs_prefill && sequence->took_plain_steps) {
-      scheduler_.preempt(*sequence);
-      is_ready = false;
-    }
-  }
-  return is_ready;
 }
 
 void Batcher::remember_prefixes(const std::vector<Sequence*>& sequences) {
@@ -137,31 +122,30 @@ void Batcher::remember_prefixes(const std::vector<Sequence*>& sequences) {
   Copies states;
   for (Sequence* sequence : sequences) {
     const int64_t length = sequence->position();
-    if (length % kernels::kPageTokens == 0 && !(predicts && sequence->took_plain_steps)) {
+    if (length % kernels::kPageTokens == 0 && !(predicts && sequence->unread_by_head > 0)) {
       scheduler_.remember(*sequence, length, states);
     }
   }
   decoder_.cache().copy_slots(states);
 }
 
-int64_t Batcher::take_step(std::vector<Sequence*> sequences, bool speculates) {
+void Batcher::take_step(const std::vector<Sequence*>& sequences, bool speculates) {
   ++stats_.decode_steps;
-  const int64_t rows = std::ssize(sequences);
   const bool lags =
       std::ranges::any_of(sequences, [](const Sequence* own) { return own->lag > 0; });
   if (speculates || lags) {
     ++stats_.speculative_steps;
     has_speculated_ = true;
-    return speculate(model_, decoder_, scheduler_, std::move(sequences), options_, speculates);
+    speculate(model_, decoder_, scheduler_, sequences, options_, speculates);
+    return;
   }
   if (std::exchange(has_speculated_, false)) {
     decoder_.take_over(sequences);
   }
-  in_flight_.push_back(decoder_.launch(std::move(sequences), options_));
+  in_flight_.push_back(decoder_.launch(sequences, options_));
   scheduler_.step_launched();
   // A GPU is kept one step ahead of the host, at the price of one wasted token after a stop token.
   take_results(model_.device().is_cuda() ? 1 : 0);
-  return rows;
 }
 
 void Batcher::take_results(size_t steps_left) {

@@ -21,7 +21,8 @@ void check_prompt(const Model& model, const Prompt& prompt, size_t index,
 /// Continuous batching: it runs a scheduler's jobs on a decoder, one step at a time.
 class Batcher {
  public:
-  /// The scheduler uses `capacity`, which must not exceed the decoder's.
+  /// The scheduler uses `capacity`, which must not exceed the decoder's. The options are those of
+  /// `settle_speculation`.
   Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner, CacheCapacity capacity,
           SamplingOptions options);
 
@@ -39,10 +40,8 @@ class Batcher {
   void settle() { take_results(0); }
 
  private:
-  bool wants_to_speculate(int64_t rows) const;
-  bool prepare_to_speculate();
   void remember_prefixes(const std::vector<Sequence*>& sequences);
-  int64_t take_step(std::vector<Sequence*> sequences, bool speculates);
+  void take_step(const std::vector<Sequence*>& sequences, bool speculates);
   void take_results(size_t steps_left);
 
   const Model& model_;

@@ -48,14 +48,15 @@ CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>
       .slots = slots,
       .pages = slots * longest_pages,
       .pages_per_sequence = static_cast<int64_t>(std::bit_ceil<uint64_t>(longest_pages)),
-      .backup_slots = std::min(slots, options.speculation.most_rows()),
+      .backup_slots = options.speculation.backup_slots(slots),
+      .drafting = std::min(slots, options.speculation.most_rows()),
   };
   if (capacity.bytes(layout) <= budget_bytes) {
     return capacity;
   }
 
   const int64_t longest_bytes = longest_pages * layout.page_bytes();
-  const int64_t slot_bytes = layout.slot_bytes() * (options.speculation.is_on() ? 2 : 1);
+  const int64_t slot_bytes = layout.slot_bytes() * (1 + options.speculation.backup_slots(1));
   require(slot_bytes + longest_bytes <= budget_bytes, "the longest sequence needs ",
           slot_bytes + longest_bytes, " bytes of sampling cache, but there are only ", budget_bytes,
           "; lower max_new_tokens or give the cache more memory");
@@ -64,6 +65,7 @@ CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>
   const int64_t typical_bytes = slot_bytes + typical_pages * layout.page_bytes();
   capacity.slots = std::min(slots, 1 + (budget_bytes - slot_bytes - longest_bytes) / typical_bytes);
   capacity.backup_slots = std::min(capacity.slots, capacity.backup_slots);
+  capacity.drafting = std::min(capacity.slots, capacity.drafting);
   if (layout.page_bytes() > 0) {
     capacity.pages =
         (budget_bytes - capacity.all_slots() * layout.slot_bytes()) / layout.page_bytes();
@@ -74,7 +76,7 @@ CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>
 CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
                                     const SamplingOptions& options, int64_t budget_bytes) {
   // A sequence has its own slot, two for prefixes, and perhaps a backup.
-  const int64_t seat_bytes = layout.slot_bytes() * (options.speculation.is_on() ? 4 : 3);
+  const int64_t seat_bytes = layout.slot_bytes() * (3 + options.speculation.backup_slots(1));
   const int64_t longest_pages = ceil_div(context, kernels::kPageTokens);
   const int64_t longest_bytes = longest_pages * layout.page_bytes();
   require(seat_bytes + longest_bytes <= budget_bytes, "a sequence of ", context, " tokens needs ",
@@ -87,7 +89,8 @@ CacheCapacity plan_service_capacity(const CacheLayout& layout, int64_t context,
                                   .pages = 2 * seats * longest_pages,
                                   .pages_per_sequence = longest_pages,
                                   .prefix_slots = 2 * seats,
-                                  .backup_slots = std::min(seats, options.speculation.most_rows())};
+                                  .backup_slots = options.speculation.backup_slots(seats),
+                                  .drafting = std::min(seats, options.speculation.most_rows())};
   return with_pages_that_fit(capacity, layout, budget_bytes);
 }
 

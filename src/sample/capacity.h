@@ -11,6 +11,7 @@ struct CacheCapacity {
   int64_t pages_per_sequence = 0;
   int64_t prefix_slots = 0;
   int64_t backup_slots = 0;  // the last ones, from which speculation rolls a state back
+  int64_t drafting = 0;      // the most sequences in a speculative step
 
   int64_t all_slots() const { return slots + prefix_slots + backup_slots; }
 
@@ -23,7 +24,7 @@ struct CacheCapacity {
   bool covers(const CacheCapacity& other) const {
     return slots >= other.slots && pages >= other.pages &&
            pages_per_sequence >= other.pages_per_sequence && prefix_slots >= other.prefix_slots &&
-           backup_slots >= other.backup_slots;
+           backup_slots >= other.backup_slots && drafting >= other.drafting;
   }
 };
 

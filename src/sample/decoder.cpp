@@ -8,12 +8,24 @@
 namespace inphase {
 namespace {
 
+constexpr size_t kLeastPageTableWidth = 16;
+
 RowDistributions distributions_of(const std::vector<Sequence*>& sequences) {
   RowDistributions distributions;
   for (const Sequence* sequence : sequences) {
     distributions.append(sequence->job->distribution, 1);
   }
   return distributions;
+}
+
+/// Queues a copy to the host, which the step then waits for.
+Tensor download(const Tensor& values, Step& step) {
+  Tensor copy = at::empty(values.sizes(), at::dtype(at::kInt).pinned_memory(values.is_cuda()));
+  copy.copy_(values, /*non_blocking=*/true);
+  if (values.is_cuda()) {
+    step.done = std::make_shared<c10::Event>(record_event(values.device()));
+  }
+  return copy;
 }
 
 }  // namespace
@@ -42,12 +54,14 @@ Decoder::Decoder(const Model& model, CacheCapacity capacity)
 }
 
 void Decoder::make_step_buffers() {
-  const auto integers = latest_tokens_.options();
   const int64_t rows = padded_batch(capacity_.slots, model_);
-  step_inputs_ = at::empty({StepInputs::size(rows, capacity_.pages_per_sequence)}, integers);
-  step_results_ = at::empty({2 * rows}, integers);
   step_routes_ = empty_routes(model_, rows, model_.device());
-  if (model_.has_decode_kernels() && capacity_.backup_slots > 0) {
+  if constexpr (kCudaBuilt) {
+    if (model_.has_decode_kernels()) {
+      mailbox_.emplace(latest_tokens_, StepInputs::size(rows, capacity_.pages_per_sequence));
+    }
+  }
+  if (DraftChecker::serves(model_) && capacity_.drafting > 0) {
     draft_checker_ = std::make_unique<DraftChecker>(model_, cache_, draft_vocabulary_, capacity_);
   }
 }
@@ -77,77 +91,93 @@ void Decoder::take_over(const std::vector<Sequence*>& sequences) {
   }
 }
 
-Tensor Decoder::sample(ops::Batch batch, const Tensor& uniforms,
-                       const RowDistributions& distributions, const SamplingOptions& options) {
-  batch.tokens = latest_tokens_.gather(0, batch.slots);
-  const int64_t rows = batch.tokens.size(0);
-  Tensor results = step_results_.narrow(0, 0, 2 * rows).view({2, rows});
+ops::SampledTokens Decoder::sample(ops::Batch batch, const Tensor& uniforms,
+                                   const RowDistributions& distributions,
+                                   const SamplingOptions& options) {
   if (options.keep_routes) {
-    batch.routing.chosen = step_routes_.narrow(0, 0, rows);
+    batch.routing.chosen = step_routes_.narrow(0, 0, batch.tokens.size(0));
   }
-  if (const Tensor hidden = run_model(model_, batch, cache_); hidden.defined()) {
-    distributions.draw(model_, hidden, uniforms, results);
-  } else {
-    results.zero_();
+  const Tensor hidden = run_model(model_, batch, cache_);
+  if (options.speculation.method == Speculation::Method::kMtp) {
+    ops::write_rows(model_.mtp_head()->unread_inputs(cache_), batch.own_cache_rows(), hidden);
   }
-  model_.mesh().pp.all_reduce(results);  // from the last stage to all
-  latest_tokens_.scatter_(0, batch.slots, results[0]);
-  return results;
+  ops::SampledTokens sampled =
+      hidden.defined() ? distributions.draw(model_, hidden, uniforms)
+                       : ops::SampledTokens{at::zeros_like(batch.tokens), at::zeros_like(uniforms)};
+  if (const RankGroup& pp = model_.mesh().pp; pp.size() > 1) {
+    const Tensor both = as_integers(sampled);
+    pp.all_reduce(both);  // from the last stage to all
+    sampled = {both[0], both[1].view(at::kFloat)};
+  }
+  return sampled;
 }
 
-Tensor Decoder::step_on_kernels(const std::vector<Sequence*>& sequences,
-                                const SamplingOptions& options) {
-  const int64_t rows = padded_batch(std::ssize(sequences), model_);
-  const int64_t width = capacity_.pages_per_sequence;
-  const Tensor staging =
-      at::empty({StepInputs::size(rows, width)}, at::dtype(at::kInt).pinned_memory(true));
-  const StepInputs staged(staging, rows, width);
-  staged.pad_all(static_cast<int32_t>(capacity_.all_slots()));
-  for (int64_t row = 0; row < std::ssize(sequences); ++row) {
-    staged.describe(row, *sequences[row]);
+/// Each width gets its own graphs, so it follows the sequences only where that saves work.
+int64_t Decoder::page_table_width(const std::vector<Sequence*>& sequences) const {
+  if (!model_.cache_layout().has_sparse_attention) {
+    return capacity_.pages_per_sequence;
   }
-  step_inputs_.narrow(0, 0, staging.size(0)).copy_(staging, /*non_blocking=*/true);
-
-  const RowDistributions distributions = distributions_of(sequences);
-  graphs_.run(rows, model_, distributions, options, [&] {
-    const StepInputs inputs(step_inputs_, rows, width);
-    sample({.numerics = model_.numerics(),
-            .positions = inputs.positions,
-            .slots = inputs.slots,
-            .page_table = inputs.page_table},
-           inputs.uniforms, distributions, options);
-  });
-  return step_results_.narrow(0, 0, 2 * rows).view({2, rows});
+  size_t pages = kLeastPageTableWidth;
+  for (const Sequence* sequence : sequences) {
+    pages = std::max(pages, sequence->pages.size());
+  }
+  return std::min(static_cast<int64_t>(std::bit_ceil(pages)), capacity_.pages_per_sequence);
 }
 
-Tensor Decoder::step_as_prefill(const std::vector<Sequence*>& sequences,
-                                const SamplingOptions& options) {
-  const int32_t placeholder = 0;  // `sample` takes the real tokens from the device
+void Decoder::step_on_kernels([[maybe_unused]] Step& step,
+                              [[maybe_unused]] const SamplingOptions& options) {
+  if constexpr (kCudaBuilt) {
+    const int64_t rows = padded_batch(std::ssize(step.sequences), model_);
+    const int64_t width = page_table_width(step.sequences);
+    const Tensor staging = mailbox_->open();
+    const StepInputs staged(staging, rows, width);
+    staged.pad_all(static_cast<int32_t>(capacity_.all_slots()));
+    for (int64_t row = 0; row < std::ssize(step.sequences); ++row) {
+      staged.describe(row, *step.sequences[row]);
+    }
+
+    const RowDistributions distributions = distributions_of(step.sequences);
+    graphs_.run(width << 32 | rows, model_, distributions, options, [&] {
+      const auto [buffer, tokens] = mailbox_->fetch(rows, StepInputs::size(rows, width));
+      const StepInputs inputs(buffer, rows, width);
+      const ops::Batch batch = {.numerics = model_.numerics(),
+                                .tokens = tokens,
+                                .positions = inputs.positions,
+                                .slots = inputs.slots,
+                                .page_table = inputs.page_table};
+      mailbox_->post(inputs.slots, sample(batch, inputs.uniforms, distributions, options));
+    });
+    step.results = staging.narrow(0, 0, 2 * rows).view({2, rows});
+    step.done = mailbox_->close();
+  }
+}
+
+void Decoder::step_as_prefill(Step& step, const SamplingOptions& options) {
+  const int32_t placeholder = 0;  // the real tokens are on the device
   std::vector<ops::Span> spans;
   std::vector<float> uniforms;
-  for (const Sequence* sequence : sequences) {
+  for (const Sequence* sequence : step.sequences) {
     spans.push_back(span_of(*sequence, {&placeholder, 1}, sequence->position()));
     uniforms.push_back(sequence->uniform());
   }
-  return sample(model_.make_batch(spans), upload(uniforms, model_.device()),
-                distributions_of(sequences), options);
+  ops::Batch batch = model_.make_batch(spans);
+  batch.tokens = latest_tokens_.gather(0, batch.slots);
+  const ops::SampledTokens sampled =
+      sample(batch, upload(uniforms, model_.device()), distributions_of(step.sequences), options);
+  latest_tokens_.scatter_(0, batch.slots, sampled.tokens);
+  step.results = download(as_integers(sampled), step);
 }
 
 Step Decoder::launch(std::vector<Sequence*> sequences, const SamplingOptions& options) {
   sort_by_distribution(sequences);
-  const Tensor results = model_.has_decode_kernels() ? step_on_kernels(sequences, options)
-                                                     : step_as_prefill(sequences, options);
-  const at::Device device = model_.device();
-  Step step = {std::move(sequences),
-               at::empty(results.sizes(), at::dtype(at::kInt).pinned_memory(device.is_cuda()))};
-  step.results.copy_(results, /*non_blocking=*/true);
-  if (options.keep_routes) {
-    const Tensor routes = step_routes_.narrow(0, 0, results.size(1));
-    step.routes = at::empty(routes.sizes(), at::dtype(at::kInt).pinned_memory(device.is_cuda()));
-    step.routes.copy_(routes, /*non_blocking=*/true);
+  Step step = {std::move(sequences)};
+  if (mailbox_) {
+    step_on_kernels(step, options);
+  } else {
+    step_as_prefill(step, options);
   }
-  if (device.is_cuda()) {
-    step.done = record_event(device);
+  if (options.keep_routes) {
+    step.routes = download(step_routes_.narrow(0, 0, step.results.size(1)), step);
   }
   return step;
 }

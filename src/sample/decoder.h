@@ -2,6 +2,7 @@
 
 #include <c10/core/Event.h>
 
+#include "ops/step_mailbox.h"
 #include "sample/draft_checker.h"
 #include "sample/scheduler.h"
 
@@ -12,7 +13,7 @@ struct Step {
   std::vector<Sequence*> sequences;
   Tensor results;  // int32 [2, rows] on the host: tokens, and the bits of their log-probabilities
   Tensor routes;   // int32 [rows, layers, experts per token] on the host, if they are kept
-  std::optional<c10::Event> done;
+  std::shared_ptr<c10::Event> done;
 
   /// Waits for the step, and hands its tokens to the scheduler.
   void report_to(Scheduler& scheduler) const;
@@ -42,10 +43,11 @@ class Decoder {
 
  private:
   void make_step_buffers();
-  Tensor sample(ops::Batch batch, const Tensor& uniforms, const RowDistributions& distributions,
-                const SamplingOptions& options);
-  Tensor step_on_kernels(const std::vector<Sequence*>& sequences, const SamplingOptions& options);
-  Tensor step_as_prefill(const std::vector<Sequence*>& sequences, const SamplingOptions& options);
+  int64_t page_table_width(const std::vector<Sequence*>& sequences) const;
+  ops::SampledTokens sample(ops::Batch batch, const Tensor& uniforms,
+                            const RowDistributions& distributions, const SamplingOptions& options);
+  void step_on_kernels(Step& step, const SamplingOptions& options);
+  void step_as_prefill(Step& step, const SamplingOptions& options);
 
   const Model& model_;
   CacheCapacity capacity_;
@@ -53,8 +55,7 @@ class Decoder {
   DraftVocabulary draft_vocabulary_;
   Tensor latest_tokens_;  // int32 [all slots + 1]; padding rows use the last
 
-  Tensor step_inputs_;
-  Tensor step_results_;
+  std::optional<ops::cuda::StepMailbox> mailbox_;
   Tensor step_routes_;
   StepGraphs graphs_;
   std::unique_ptr<DraftChecker> draft_checker_;

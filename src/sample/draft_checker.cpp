@@ -22,10 +22,12 @@ DraftChecker::DraftChecker(const Model& model, Cache& cache, const DraftVocabula
       vocabulary_(vocabulary),
       pages_per_sequence_(capacity.pages_per_sequence),
       padding_slot_(static_cast<int32_t>(capacity.all_slots() - 1)) {
-  const int64_t rows = padded_batch(capacity.backup_slots, model) * kMostDraftRows;
+  const int64_t rows = padded_batch(capacity.drafting, model) * kMostDraftRows;
   buffer_ = at::empty({Buffer::size(rows, pages_per_sequence_)},
                       at::device(model.device()).dtype(at::kInt));
-  cache.clear_slots({padding_slot_});
+  if (capacity.backup_slots > 0) {
+    cache.clear_slots({padding_slot_});
+  }
 }
 
 void DraftChecker::guess(const Buffer& buffer) const {
@@ -59,7 +61,8 @@ void DraftChecker::verify(const Buffer& buffer, const RowDistributions& distribu
                 .drafts = &pass.drafts};
   pass.hidden = run_model(model_, pass.batch, cache_);
   Tensor drawn = buffer.results.slice(0, 1).flatten(1);
-  distributions.draw(model_, pass.hidden, inputs.uniforms, drawn);
+  const auto [tokens, logprobs] = distributions.draw(model_, pass.hidden, inputs.uniforms);
+  at::stack_out(drawn, {tokens, logprobs.view(at::kInt)});
 }
 
 void DraftChecker::commit(const Buffer& buffer, const Pass& pass, bool predicts) const {

@@ -15,6 +15,10 @@ class DraftChecker {
   DraftChecker(const Model& model, Cache& cache, const DraftVocabulary& vocabulary,
                CacheCapacity capacity);
 
+  static bool serves(const Model& model) {
+    return model.has_decode_kernels() && !model.cache_layout().has_sparse_attention;
+  }
+
   /// Returns int32 [3, padded sequences, rows of each] on the host: the token that each row read,
   /// the one drawn after it, and the bits of that one's log-probability.
   Tensor check(const std::vector<Sequence*>& sequences, const std::vector<Tokens>& drafts,
@@ -50,7 +54,7 @@ class DraftChecker {
   const Cache& cache_;
   const DraftVocabulary& vocabulary_;
   int64_t pages_per_sequence_;
-  int32_t padding_slot_;  // a backup slot, since this kind of step has no other use for those
+  int32_t padding_slot_;  // only the MTP head touches it, and for that there is a backup slot
   Tensor buffer_;
   StepGraphs graphs_;
 };

@@ -1,5 +1,7 @@
 #include "sample/drafts.h"
 
+#include <set>
+
 #include "core/device.h"
 #include "sample/cached_pass.h"
 
@@ -7,27 +9,73 @@ namespace inphase {
 namespace {
 
 constexpr int64_t kLongestContext = NgramIndex::kContextLengths.back();
+constexpr int64_t kBacklogPerCall = 1024;  // tokens
+
+/// Counts a reply's tokens from `first` to `end`.
+void count_reply(Job& job, const Tokens& reply, int64_t first, int64_t end) {
+  const Tokens& prompt = job.prompt.tokens;
+  const int64_t own = std::min(first, kLongestContext);
+  Tokens text(prompt.end() - std::min(kLongestContext - own, std::ssize(prompt)), prompt.end());
+  text.insert(text.end(), reply.begin() + first - own, reply.begin() + end);
+  job.ngrams->add(text, std::ssize(text) - (end - first));
+}
+
+/// Counts up to `budget` more tokens of the prompt and its earlier replies, and returns how many.
+int64_t count_given_texts(Job& job, int64_t budget) {
+  const int64_t before = job.counted;
+  const int64_t goal = before + budget;
+  int64_t offset = std::ssize(job.prompt.tokens);
+  job.counted = std::max(before, std::min(goal, offset));
+  job.ngrams->add(std::span(job.prompt.tokens).first(std::min(goal, offset)), before);
+  for (size_t index = 0; job.prompt.earlier && index < job.prompt.earlier->tokens.size(); ++index) {
+    const Tokens& reply = job.prompt.earlier->tokens[index];
+    if (const int64_t end = std::min(goal, offset + std::ssize(reply)); job.counted < end) {
+      count_reply(job, reply, std::exchange(job.counted, end) - offset, end - offset);
+    }
+    offset += std::ssize(reply);
+  }
+  return job.counted - before;
+}
 
 }  // namespace
 
-void count_ngrams(Job& job) {
-  const Tokens& prompt = job.prompt.tokens;
-  if (!job.ngrams) {
-    job.ngrams.emplace().add(prompt);
-    const int64_t context = std::min(std::ssize(prompt), kLongestContext);
-    for (size_t index = 0; job.prompt.earlier && index < job.prompt.earlier->tokens.size();
-         ++index) {
-      Tokens text = job.prompt.earlier->tokens[index];
-      text.insert(text.begin(), prompt.end() - context, prompt.end());
-      job.ngrams->add(text, context);
+void count_ngrams(const std::vector<Sequence*>& sequences) {
+  int64_t budget = kBacklogPerCall;
+  std::set<const Job*> seen;
+  for (const Sequence* sequence : sequences) {
+    Job& job = *sequence->job;
+    if (sequence->reply.ended || !seen.insert(&job).second) {
+      continue;
+    }
+    if (!job.ngrams) {
+      job.ngrams.emplace();
+    }
+    budget -= count_given_texts(job, budget);
+    for (Sequence& member : job.members) {
+      // What one step adds is no backlog.
+      const int64_t count =
+          std::min(std::ssize(member.reply.tokens) - member.counted, budget + kLongestContext);
+      if (count > 0) {
+        count_reply(job, member.reply.tokens, member.counted, member.counted + count);
+        member.counted += count;
+        budget -= std::max<int64_t>(count - kLongestContext, 0);
+      }
     }
   }
-  for (Sequence& member : job.members) {
-    const int64_t length = std::ssize(member.reply.tokens);
-    const int64_t first = std::ssize(prompt) + std::exchange(member.counted, length);
-    const int64_t context = std::min(first, kLongestContext);
-    job.ngrams->add(member.tokens(first - context, std::ssize(prompt) + length), context);
+}
+
+void rehearse_drafts(const std::vector<Sequence*>& sequences, int64_t draft_tokens) {
+  for (Sequence* sequence : sequences) {
+    const Tokens& reply = sequence->reply.tokens;
+    const std::optional<NgramIndex>& ngrams = sequence->job->ngrams;
+    if (ngrams && sequence->counted < std::ssize(reply)) {
+      const int64_t end = sequence->prompt_length() + std::ssize(reply) - 1;
+      const Tokens context = sequence->tokens(std::max<int64_t>(end - kLongestContext, 0), end);
+      sequence->hits.note(sequence->hits.streak() < draft_tokens &&
+                          ngrams->guess(context, 1) == Tokens{reply.back()});
+    }
   }
+  count_ngrams(sequences);
 }
 
 Tokens look_up_draft(const Sequence& sequence, int64_t count, bool has_head) {

@@ -8,9 +8,12 @@ namespace inphase {
 /// A placeholder in a draft, for a token that the MTP head will predict.
 inline constexpr int32_t kLeftToHead = -1;
 
-/// Brings the job's n-grams up to date. They are those of its prompt, of the prompt's earlier
-/// replies, and of all its replies so far.
-void count_ngrams(Job& job);
+/// Updates the n-grams of the sequences' jobs: those of the prompt, of its earlier replies, and of
+/// all its replies so far. A backlog is spread over calls, so that none holds up a step for long.
+void count_ngrams(const std::vector<Sequence*>& sequences);
+
+/// After a plain step, scores the guesses that the n-grams would have made, and then updates them.
+void rehearse_drafts(const std::vector<Sequence*>& sequences, int64_t draft_tokens);
 
 /// Drafts up to `count` tokens from the job's n-grams. With `has_head`, only long contexts are
 /// used, and the draft is padded with kLeftToHead.

@@ -2,10 +2,11 @@
 
 namespace inphase {
 
-void RowDistributions::draw(const Model& model, const Tensor& hidden, const Tensor& uniforms,
-                            Tensor& results) const {
+ops::SampledTokens RowDistributions::draw(const Model& model, const Tensor& hidden,
+                                          const Tensor& uniforms) const {
   const Tensor all_logits = model.head().logits(hidden);
-  Tensors parts;
+  Tensors all_tokens;
+  Tensors all_logprobs;
   for (size_t index = 0; index < runs_.size(); ++index) {
     const auto [distribution, first] = runs_[index];
     const int64_t end = index + 1 < runs_.size() ? runs_[index + 1].first_row : hidden.size(0);
@@ -16,12 +17,12 @@ void RowDistributions::draw(const Model& model, const Tensor& hidden, const Tens
       logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // the trainer's kernel
     }
     if (runs_.size() == 1) {
-      at::stack_out(results, {tokens, logprobs.view(at::kInt)});
-      return;
+      return {tokens, logprobs};
     }
-    parts.push_back(at::stack({tokens, logprobs.view(at::kInt)}));
+    all_tokens.push_back(tokens);
+    all_logprobs.push_back(logprobs);
   }
-  at::cat_out(results, parts, 1);
+  return {at::cat(all_tokens), at::cat(all_logprobs)};
 }
 
 void sort_by_distribution(std::vector<Sequence*>& sequences) {

@@ -20,10 +20,8 @@ class RowDistributions {
     return runs_.size() == 1 ? std::optional(runs_.front().distribution) : std::nullopt;
   }
 
-  /// Writes int32 [2, rows]: a token for each row of `hidden`, and the bits of its log-probability.
-  /// Padding rows use the last run's distribution.
-  void draw(const Model& model, const Tensor& hidden, const Tensor& uniforms,
-            Tensor& results) const;
+  /// A token for each row of `hidden`. Padding rows use the last run's distribution.
+  ops::SampledTokens draw(const Model& model, const Tensor& hidden, const Tensor& uniforms) const;
 
  private:
   struct Run {
@@ -34,6 +32,11 @@ class RowDistributions {
   std::vector<Run> runs_;
   int64_t rows_ = 0;
 };
+
+/// Int32 [2, rows]: the tokens, and the bits of their log-probabilities.
+inline Tensor as_integers(const ops::SampledTokens& sampled) {
+  return at::stack({sampled.tokens, sampled.logprobs.view(at::kInt)});
+}
 
 /// A stable sort that makes sequences with the same distribution adjacent.
 void sort_by_distribution(std::vector<Sequence*>& sequences);

@@ -3,6 +3,9 @@
 namespace inphase {
 namespace {
 
+// This bounds the memory, and the pause when the table grows. A full index starts afresh.
+constexpr size_t kMostContexts = 500'000;
+
 /// Calls visit(length, hash) for each context that the text ends in, the shortest first.
 template <typename Visit>
 void for_each_context(std::span<const int32_t> text, Visit visit) {
@@ -23,6 +26,9 @@ void for_each_context(std::span<const int32_t> text, Visit visit) {
 }  // namespace
 
 void NgramIndex::add(std::span<const int32_t> text, int64_t first) {
+  if (tallies_.size() > kMostContexts) {
+    tallies_.clear();
+  }
   for (int64_t position = first; position < std::ssize(text); ++position) {
     for_each_context(text.first(position), [&](int64_t /*length*/, uint64_t hash) {
       Tally& tally = tallies_[hash];

@@ -43,16 +43,24 @@ class Pass {
     }
     score_prompts(hidden);
     if (options.speculation.method == Speculation::Method::kMtp) {
-      const std::vector<int32_t>& edges = batch_.segments.boundaries;
-      std::vector<int64_t> last_rows(pieces_.size());
-      std::transform(edges.begin() + 1, edges.end(), last_rows.begin(),
-                     [](int32_t end) { return end - 1; });
-      feed_mtp_head(model_, cache_, batch_, hidden, upload(next_tokens_, model_.device()),
-                    {batch_.slots, upload(last_rows, model_.device())});
+      feed_head(hidden);
     }
   }
 
+  void run_head_alone(const SamplingOptions& /*options*/) {
+    feed_head(model_.mtp_head()->unread_inputs(cache_).index_select(0, batch_.cache_rows));
+  }
+
  private:
+  void feed_head(const Tensor& hidden) const {
+    const std::vector<int32_t>& edges = batch_.segments.boundaries;
+    std::vector<int64_t> last_rows(pieces_.size());
+    std::transform(edges.begin() + 1, edges.end(), last_rows.begin(),
+                   [](int32_t end) { return end - 1; });
+    feed_mtp_head(model_, cache_, batch_, hidden, upload(next_tokens_, model_.device()),
+                  {batch_.slots, upload(last_rows, model_.device())});
+  }
+
   Tensor rows_of(const Tensor& all, int64_t piece) const {
     return all.narrow(0, batch_.segments.boundaries[piece], batch_.segments.length(piece));
   }
@@ -127,7 +135,8 @@ void prepare_slots(Cache& cache, const std::vector<Siblings>& groups) {
 
 /// Prefills each leader up to the last multiple of `unit` tokens in its history.
 int64_t extend(const Model& model, const Cache& cache, const std::vector<Siblings>& groups,
-               int64_t unit, const SamplingOptions& options) {
+               int64_t unit, const SamplingOptions& options,
+               decltype(&Pass::run) run = &Pass::run) {
   const int64_t alignment = model.span_alignment();
   const int64_t max_rows = round_up(options.prefill_tokens, alignment);
   std::vector<Piece> pieces;
@@ -135,7 +144,7 @@ int64_t extend(const Model& model, const Cache& cache, const std::vector<Sibling
   int64_t computed = 0;
   const auto run_pieces = [&] {
     if (!pieces.empty()) {
-      Pass(model, cache, std::exchange(pieces, {})).run(options);
+      (Pass(model, cache, std::exchange(pieces, {})).*run)(options);
     }
     room = max_rows;
   };
@@ -193,6 +202,16 @@ int64_t prefill(const Model& model, Cache& cache, Scheduler& scheduler,
   computed += extend(model, cache, groups, 1, options);
   fork(cache, groups);
   return computed;
+}
+
+void catch_up_mtp_head(const Model& model, const Cache& cache,
+                       const std::vector<Sequence*>& sequences, const SamplingOptions& options) {
+  std::vector<Siblings> each_alone;
+  for (Sequence* sequence : sequences) {
+    sequence->prefilled = sequence->position() - std::exchange(sequence->unread_by_head, 0);
+    each_alone.push_back({sequence});
+  }
+  extend(model, cache, each_alone, 1, options, &Pass::run_head_alone);
 }
 
 }  // namespace inphase

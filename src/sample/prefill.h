@@ -10,4 +10,8 @@ namespace inphase {
 int64_t prefill(const Model& model, Cache& cache, Scheduler& scheduler,
                 const std::vector<Siblings>& groups, const SamplingOptions& options);
 
+/// Runs the MTP head over the tokens of the sequences' latest plain steps, which skip it.
+void catch_up_mtp_head(const Model& model, const Cache& cache,
+                       const std::vector<Sequence*>& sequences, const SamplingOptions& options);
+
 }  // namespace inphase

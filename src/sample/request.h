@@ -62,9 +62,16 @@ struct Speculation {
   Method method = Method::kNone;
   int64_t draft_tokens = 3;
   int64_t batch = 0;  // it is used on batches up to this size; 0: on those where it is timed to win
+  bool is_optional = false;  // then it is used only where it needs no backups and excludes nothing
+  bool rolls_back = true;    // whether a wrong guess is undone from a backup of the state
 
   bool is_on() const { return method != Method::kNone; }
   int64_t most_rows() const { return !is_on() ? 0 : batch > 0 ? batch : 64; }
+
+  /// The slots that it needs beside those of so many sequences.
+  int64_t backup_slots(int64_t sequences) const {
+    return rolls_back ? std::min(sequences, most_rows()) : method == Method::kMtp ? 1 : 0;
+  }
   bool operator==(const Speculation&) const = default;
 };
 

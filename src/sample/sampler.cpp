@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "sample/speculation.h"
 
 namespace inphase {
 namespace {
@@ -111,7 +112,8 @@ bool Sampler::grow_for_turns(Batcher& batcher, int64_t length, int64_t episodes,
 }
 
 std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
-                                     const SamplingOptions& options, const Watcher& watcher) {
+                                     const SamplingOptions& asked, const Watcher& watcher) {
+  const SamplingOptions options = settle_speculation(model_, asked);
   check_options(model_, options);
   for (size_t index = 0; index < prompts.size(); ++index) {
     check_prompt(model_, prompts[index], index, options);

@@ -23,7 +23,7 @@ class Sampler {
   explicit Sampler(const Model& model) : model_(model) {}
 
   /// `group_size` replies for each prompt, prompt by prompt.
-  std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& options,
+  std::vector<Reply> generate(const std::vector<Prompt>& prompts, const SamplingOptions& asked,
                               const Watcher& watcher = {});
 
   /// Opens a batcher for `episodes` multi-turn episodes, with room for sequences of at least

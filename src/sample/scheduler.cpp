@@ -99,8 +99,8 @@ void Scheduler::start(const Siblings& group) {
     }
     sequence->pages.push_back(pages_.acquire());
     sequence->slot = slots_.acquire();
-    sequence->lag = 0;
-    sequence->took_plain_steps = sequence->is_outdated = false;
+    sequence->lag = sequence->unread_by_head = 0;
+    sequence->is_outdated = false;
     running_.push_back(sequence);
   }
   if (leader.issued == 0) {
@@ -175,7 +175,7 @@ void Scheduler::preempt(Sequence& sequence) {
 void Scheduler::step_launched() {
   // The stream runs in order, so a sequence's memory can be reused once its last step is queued.
   for (Sequence* sequence : std::vector(running_)) {
-    sequence->took_plain_steps = true;
+    ++sequence->unread_by_head;
     if (++sequence->issued == sequence->limit) {
       stop(*sequence);
     }

@@ -8,6 +8,31 @@ namespace inphase {
 
 struct Job;
 
+/// The share of a sequence's recent tokens that speculation got, or would have got, without a step
+/// of their own.
+class HitRate {
+ public:
+  void note(bool is_hit) {
+    hits_ = hits_ * kDecay + (is_hit ? 1 : 0);
+    tokens_ = tokens_ * kDecay + 1;
+    streak_ = is_hit ? streak_ + 1 : 0;
+  }
+
+  /// With few tokens to go by, it is close to `usual`.
+  double rate(double usual) const {
+    return (hits_ + kUsualTokens * usual) / (tokens_ + kUsualTokens);
+  }
+  int64_t streak() const { return streak_; }
+
+ private:
+  static constexpr double kDecay = 1 - 1.0 / 128;
+  static constexpr double kUsualTokens = 32;
+
+  double hits_ = 0;
+  double tokens_ = 0;
+  int64_t streak_ = 0;
+};
+
 /// One reply that is being generated.
 struct Sequence {
   Job* job;
@@ -18,6 +43,7 @@ struct Sequence {
   /// Tokens whose steps were launched: one more than the reply has while a step is in flight.
   int64_t issued = 0;
   int64_t counted = 0;  // tokens of the reply that its job's n-grams include
+  HitRate hits;
 
   // While it runs:
   int32_t slot = -1;
@@ -26,8 +52,8 @@ struct Sequence {
   int32_t prefix_slot = -1;    // holds the recurrent state at the end of the prefix-cache hit
   int64_t latest_prefix = -1;  // its latest prefix-cache entry made during decode
   int64_t lag = 0;             // tokens before `position` that the slot's state has yet to see
-  bool took_plain_steps = false;
-  bool is_outdated = false;  // its KV cache was computed with older weights
+  int64_t unread_by_head = 0;  // the same for the MTP head's cache, after plain steps
+  bool is_outdated = false;    // its KV cache was computed with older weights
 
   /// The position of the token that the next decode step reads; all before it are cached.
   int64_t position() const { return prompt_length() + issued - 1; }
@@ -51,7 +77,8 @@ struct Job {
   std::vector<Sequence> members;
   std::vector<float> prompt_logprobs;
   int64_t reused_tokens = 0;         // of the prompt, from the prefix cache
-  std::optional<NgramIndex> ngrams;  // from its first speculative step to its end
+  std::optional<NgramIndex> ngrams;  // from its first step in a small batch to its end
+  int64_t counted = 0;               // tokens of the prompt and its earlier replies in those
 
   bool has_ended() const { return std::ranges::all_of(members, &Reply::ended, &Sequence::reply); }
 

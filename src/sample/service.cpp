@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "core/device.h"
+#include "sample/speculation.h"
 
 namespace inphase {
 namespace {
@@ -24,8 +25,8 @@ CacheCapacity capacity_for(const Model& model, int64_t context, const SamplingOp
 Service::Service(const Model& model, int64_t context, const SamplingOptions& options)
     : model_(model),
       context_(context),
-      decoder_(model, capacity_for(model, context, options)),
-      batcher_(model, decoder_, tuner_, decoder_.capacity(), options) {}
+      decoder_(model, capacity_for(model, context, settle_speculation(model, options))),
+      batcher_(model, decoder_, tuner_, decoder_.capacity(), settle_speculation(model, options)) {}
 
 int64_t Service::submit(Prompt prompt, const SamplingOptions& options) {
   options.distribution.validate();

@@ -1,7 +1,5 @@
 #include "sample/speculation.h"
 
-#include <set>
-
 #include "core/device.h"
 #include "kernels/delta_recent.h"
 #include "sample/cached_pass.h"
@@ -24,12 +22,9 @@ int64_t room_for_draft(const Sequence& sequence, int64_t wanted) {
 
 std::vector<Tokens> plan_drafts(const std::vector<Sequence*>& sequences, Method method,
                                 int64_t wanted) {
-  std::set<const Job*> counted;
+  count_ngrams(sequences);
   std::vector<Tokens> drafts(sequences.size());
   std::ranges::transform(sequences, drafts.begin(), [&](const Sequence* own) {
-    if (counted.insert(own->job).second) {
-      count_ngrams(*own->job);
-    }
     return look_up_draft(*own, room_for_draft(*own, wanted), method == Method::kMtp);
   });
   return drafts;
@@ -42,6 +37,7 @@ int64_t record_drawn(Scheduler& scheduler, Sequence& sequence, std::span<const i
   int64_t right = 0;
   for (;; ++right) {
     ++sequence.issued;
+    sequence.hits.note(right > 0);
     scheduler.record(sequence, drawn[right], std::bit_cast<float>(logprob_bits[right]));
     if (sequence.reply.ended || right == std::ssize(draft) || drawn[right] != draft[right]) {
       break;
@@ -52,21 +48,18 @@ int64_t record_drawn(Scheduler& scheduler, Sequence& sequence, std::span<const i
   return right;
 }
 
-int64_t speculate_on_kernels(DraftChecker& checker, Scheduler& scheduler,
-                             const std::vector<Sequence*>& sequences,
-                             const SamplingOptions& options) {
+void speculate_on_kernels(DraftChecker& checker, Scheduler& scheduler,
+                          const std::vector<Sequence*>& sequences, const SamplingOptions& options) {
   const Speculation& speculation = options.speculation;
   const int64_t wanted = std::min<int64_t>(speculation.draft_tokens, kernels::kMostDraftRows - 1);
   const std::vector<Tokens> drafts = plan_drafts(sequences, speculation.method, wanted);
   const Tensor results = checker.check(sequences, drafts, options);
   const auto values = results.accessor<int32_t, 3>();
-  int64_t tokens = 0;
   for (int64_t index = 0; index < std::ssize(sequences); ++index) {
     const std::span draft(values[0][index].data() + 1, drafts[index].size());
-    tokens += 1 + record_drawn(scheduler, *sequences[index], draft, values[1][index].data(),
-                               values[2][index].data());
+    record_drawn(scheduler, *sequences[index], draft, values[1][index].data(),
+                 values[2][index].data());
   }
-  return tokens;
 }
 
 /// A speculative step as a prefill, for models without decode kernels.
@@ -109,16 +102,14 @@ class Round {
     cache_.copy_slots(backups);
     batch_ = model_.make_batch(spans);
     hidden_ = run_model(model_, batch_, cache_);
-    results_ = at::empty({2, std::ssize(uniforms)}, batch_.tokens.options());
-    distributions.draw(model_, hidden_.index_select(0, upload(drawn_rows_, model_.device())),
-                       upload(uniforms, model_.device()), results_);
+    const Tensor drawn = hidden_.index_select(0, upload(drawn_rows_, model_.device()));
+    results_ = as_integers(distributions.draw(model_, drawn, upload(uniforms, model_.device())));
   }
 
-  int64_t accept(Scheduler& scheduler) {
+  void accept(Scheduler& scheduler) {
     const Tensor results = results_.cpu();
     const auto values = results.accessor<int32_t, 2>();
     Copies rollbacks;
-    int64_t tokens = 0;
     for (int64_t index = 0, first = 0; index < std::ssize(sequences_); ++index) {
       Sequence& sequence = *sequences_[index];
       const Tokens& draft = drafts_[index];
@@ -131,11 +122,9 @@ class Round {
         rollbacks.to.push_back(sequence.slot);
       }
       last_right_rows_.push_back(drawn_rows_[first + right]);
-      tokens += right + 1;
       first += std::ssize(draft) + 1;
     }
     cache_.copy_slots(rollbacks);
-    return tokens;
   }
 
   /// What it caches for rows after a wrong guess is written over before anything looks at it.
@@ -163,30 +152,35 @@ class Round {
 
 }  // namespace
 
-void check_speculation(const Model& model, const SamplingOptions& options) {
-  const Speculation& speculation = options.speculation;
-  if (!speculation.is_on()) {
-    return;
-  }
+SamplingOptions settle_speculation(const Model& model, SamplingOptions options) {
+  Speculation& speculation = options.speculation;
+  speculation.rolls_back = !DraftChecker::serves(model);
   const Mesh& mesh = model.mesh();
+  const char* obstacle = mesh.tp.size() * mesh.pp.size() * mesh.ep.size() > 1 ? "--tp, --pp or --ep"
+                         : options.keep_routes                                ? "--routing-replay"
+                         : model.span_alignment() > 1                         ? "--exact on a GPU"
+                                                                              : nullptr;
+  if (speculation.is_optional && (obstacle != nullptr || speculation.rolls_back)) {
+    speculation = {};
+  }
+  if (speculation.is_on() && obstacle != nullptr) {
+    refuse("--speculate does not go with ", obstacle);
+  }
   require(speculation.method != Method::kMtp || model.mtp_head() != nullptr,
           "the model was loaded without its MTP head");
-  require(mesh.tp.size() * mesh.pp.size() * mesh.ep.size() == 1,
-          "--speculate does not go with --tp, --pp or --ep");
-  require(!options.keep_routes, "--speculate does not go with --routing-replay");
-  require(model.span_alignment() == 1, "--speculate does not go with --exact on a GPU");
+  return options;
 }
 
-int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
-                  std::vector<Sequence*> sequences, const SamplingOptions& options,
-                  bool with_drafts) {
+void speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
+               std::vector<Sequence*> sequences, const SamplingOptions& options, bool with_drafts) {
   sort_by_distribution(sequences);
   const Method method = options.speculation.method;
   if (method == Method::kMtp) {
     decoder.draft_vocabulary().follow(sequences);
   }
   if (DraftChecker* checker = decoder.draft_checker()) {
-    return speculate_on_kernels(*checker, scheduler, sequences, options);
+    speculate_on_kernels(*checker, scheduler, sequences, options);
+    return;
   }
   std::vector<Tokens> drafts =
       plan_drafts(sequences, method, with_drafts ? options.speculation.draft_tokens : 0);
@@ -195,11 +189,10 @@ int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
   }
   Round round(model, decoder, std::move(sequences), std::move(drafts));
   round.verify();
-  const int64_t tokens = round.accept(scheduler);
+  round.accept(scheduler);
   if (method == Method::kMtp) {
     round.inform_mtp_head();
   }
-  return tokens;
 }
 
 }  // namespace inphase

@@ -4,8 +4,8 @@
 
 namespace inphase {
 
-/// Refuses what speculation cannot go with.
-void check_speculation(const Model& model, const SamplingOptions& options);
+/// The options with their speculation as this model will do it. Refuses what that cannot go with.
+SamplingOptions settle_speculation(const Model& model, SamplingOptions options);
 
 /// One pass over each sequence's latest token and a draft of its next ones. Every token is sampled
 /// from the model with the draw that a plain step would use, and a draft only decides how many of
@@ -13,9 +13,8 @@ void check_speculation(const Model& model, const SamplingOptions& options);
 ///
 /// Without decode kernels, a failed draft sends the recurrent state back to a copy from before the
 /// pass. The tokens that did stand are then its lag, and the next pass reads them again. With no
-/// drafts, a pass leaves no lag. Returns the number of new tokens.
-int64_t speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
-                  std::vector<Sequence*> sequences, const SamplingOptions& options,
-                  bool with_drafts);
+/// drafts, a pass leaves no lag.
+void speculate(const Model& model, Decoder& decoder, Scheduler& scheduler,
+               std::vector<Sequence*> sequences, const SamplingOptions& options, bool with_drafts);
 
 }  // namespace inphase

@@ -1,76 +1,47 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <bit>
-#include <cstdint>
-#include <numeric>
+#include <span>
 
-#include "sample/request.h"
+#include "sample/sequence.h"
 
 namespace inphase {
 
-/// Decides when speculative decoding pays. For each power-of-two batch size it times some
-/// speculative and plain steps, then speculates while the accepted tokens outweigh the slower
-/// steps.
+/// Decides when speculative decoding pays, from how many tokens were guessed right lately, and
+/// from the times of both kinds of step at each power-of-two batch size.
 class SpeculationTuner {
  public:
-  static constexpr int64_t kTrialSteps = 12;
-  static constexpr int64_t kPeriod = 2048;
+  static constexpr int64_t kTrialSteps = 8;  // that a kind of step is timed for
+  static constexpr int64_t kPeriod = 2048;   // steps after which both are timed again
 
-  /// Discards the measurements if the speculation settings have changed.
-  void judge(const Speculation& speculation) {
-    if (speculation.is_on() && speculation != judged_) {
-      judged_ = speculation;
-      comparisons_ = {};
-    }
-  }
+  /// Discards the measurements if the settings have changed.
+  void judge(const Speculation& speculation);
 
-  bool should_speculate(int64_t rows) const {
-    const Comparison& comparison = comparisons_.at(size_class(rows));
-    if (comparison.steps < 2 * kTrialSteps) {
-      return comparison.steps < kTrialSteps;
-    }
-    const double tokens_per_step = comparison.tokens / comparison.speculative_steps;
-    return tokens_per_step * typical(comparison.seconds[1]) > typical(comparison.seconds[0]);
-  }
+  bool should_speculate(std::span<Sequence* const> sequences) const;
 
-  /// Records a step of the kind that `should_speculate` asked for.
-  void note(int64_t rows, int64_t tokens, double seconds) {
-    Comparison& comparison = comparisons_.at(size_class(rows));
-    if (should_speculate(rows)) {
-      comparison.tokens += static_cast<double>(tokens) / static_cast<double>(rows);
-      ++comparison.speculative_steps;
-    }
-    if (comparison.steps < 2 * kTrialSteps) {
-      comparison.seconds.at(comparison.steps / kTrialSteps).at(comparison.steps % kTrialSteps) =
-          seconds;
-    }
-    if (++comparison.steps == kPeriod) {
-      comparison = {};
-    }
-  }
+  /// Records a step of these sequences, whose hit rates include its tokens.
+  void note(std::span<Sequence* const> sequences, bool was_speculative, double seconds);
 
  private:
-  using Times = std::array<double, kTrialSteps>;
+  struct Trial {
+    bool is_over() const { return steps == kTrialSteps; }
+    double typical_seconds() const;
+
+    int64_t steps = 0;
+    std::array<double, kTrialSteps> seconds = {};
+  };
 
   struct Comparison {
     int64_t steps = 0;
-    double speculative_steps = 0;
-    double tokens = 0;                  // per sequence, summed over the speculative steps
-    std::array<Times, 2> seconds = {};  // of the speculative trial, then the plain one
+    Trial plain;
+    Trial speculative;
   };
-
-  /// A trimmed mean: graph captures are slow, and the first plain step waits for nothing.
-  static double typical(Times times) {
-    std::ranges::sort(times);
-    return std::accumulate(times.begin() + 2, times.end() - 2, 0.0) / (kTrialSteps - 4);
-  }
-
-  static size_t size_class(int64_t rows) { return std::bit_width(static_cast<uint64_t>(rows - 1)); }
 
   Speculation judged_;
   std::array<Comparison, 64> comparisons_;
+  double usual_hit_rate_ = 0;  // which new sequences are expected to have
+  int64_t run_ = 0;            // steps of the same kind in a row
+  bool is_speculating_ = false;
 };
 
 }  // namespace inphase

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "kernels/chunk.h"
+#include "sample/speculation.h"
 
 namespace inphase {
 namespace {
@@ -13,7 +14,7 @@ constexpr int64_t kMostStepsWaited = 32;
 }  // namespace
 
 TurnSampler::TurnSampler(Sampler& sampler, SamplingOptions options)
-    : sampler_(sampler), options_(std::move(options)) {
+    : sampler_(sampler), options_(settle_speculation(sampler.model(), std::move(options))) {
   options_.group_size = 1;
   check_options(sampler.model(), options_);
 }

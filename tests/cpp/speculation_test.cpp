@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "sample/drafts.h"
 #include "sample/scheduler.h"
 #include "sample/speculation_tuner.h"
@@ -30,7 +32,7 @@ Job& job_with(Scheduler& scheduler, const Tokens& own, const Tokens& sibling,
        .begun = {{.tokens = own}, {.tokens = sibling}},
        .earlier = std::make_shared<EarlierReplies>(EarlierReplies{.tokens = {earlier}})},
       {.group_size = 2}, 0);
-  count_ngrams(job);
+  count_ngrams({job.members.data()});
   return job;
 }
 
@@ -56,40 +58,94 @@ TEST(Drafts, OverruleTheHeadOnlyAfterALongMatch) {
   EXPECT_EQ(draft(3), Tokens(3, kLeftToHead));
 }
 
-/// Speculation gives two tokens a step, in a time that grows with the batch.
-int64_t speculative_steps(SpeculationTuner& tuner, int64_t rows, int64_t steps) {
-  int64_t count = 0;
-  for (int64_t step = 0; step < steps; ++step) {
-    const bool speculates = tuner.should_speculate(rows);
-    tuner.note(rows, speculates ? 2 * rows : rows,
-               speculates ? 1 + static_cast<double>(rows) / 10 : 1);
-    count += speculates ? 1 : 0;
+TEST(Drafts, LongTextsAreCountedOverSeveralSteps) {
+  Scheduler scheduler({});
+  Tokens sibling(5000);
+  Tokens earlier(5000);
+  std::iota(sibling.begin(), sibling.end(), 10'000);
+  std::iota(earlier.begin(), earlier.end(), 20'000);
+  Job& job = job_with(scheduler, {5}, sibling, earlier);
+  EXPECT_EQ(job.ngrams->guess({24'000, 24'001}, 1), Tokens());
+  for (int step = 0; step < 10; ++step) {
+    count_ngrams({job.members.data()});
   }
-  return count;
+  for (const Tokens& text : {sibling, earlier}) {
+    EXPECT_EQ(job.ngrams->guess({1, 2, text[0]}, 4999), Tokens(text.begin() + 1, text.end()));
+  }
 }
 
-TEST(SpeculationTuner, KeepsToTheFasterKindAtEachSizeAndTriesAgainLater) {
-  SpeculationTuner tuner;
-  EXPECT_EQ(speculative_steps(tuner, 4, 1000), 1000 - SpeculationTuner::kTrialSteps);
-  EXPECT_EQ(speculative_steps(tuner, 32, 1000), SpeculationTuner::kTrialSteps);
-  EXPECT_EQ(speculative_steps(tuner, 32, SpeculationTuner::kPeriod), SpeculationTuner::kTrialSteps);
-  EXPECT_FALSE(tuner.should_speculate(32));
-  tuner.judge({.method = Speculation::Method::kLookup});
-  EXPECT_TRUE(tuner.should_speculate(32));
+TEST(Drafts, AreScoredDuringPlainSteps) {
+  Scheduler scheduler({});
+  Sequence& sequence = job_with(scheduler, {5}, {}, {}).members[0];
+  const auto rate_after = [&](int32_t period) {
+    for (int32_t step = 0; step < 1000; ++step) {
+      sequence.reply.tokens.push_back(period + step % period);
+      rehearse_drafts({&sequence}, 3);
+    }
+    return sequence.hits.rate(0.75);
+  };
+  EXPECT_NEAR(rate_after(7), 0.75, 0.01);  // a step of three guesses gives four tokens
+  EXPECT_NEAR(rate_after(1000), 0.75 * 32 / (32 + 128), 0.01);
 }
 
-TEST(SpeculationTuner, IsNotMisledByCapturesAndStopsOnceGuessesFail) {
-  SpeculationTuner tuner;
-  for (int64_t step = 0; step < 2 * SpeculationTuner::kTrialSteps; ++step) {
-    const bool speculates = tuner.should_speculate(1);
-    const double seconds = speculates ? 1.5 : 1;
-    tuner.note(1, speculates ? 2 : 1, step == 0 || step == 5 ? 100 : seconds);
+/// Sampling in which a plain step takes a second, and guesses are right at a given rate.
+class TunedSampling {
+ public:
+  explicit TunedSampling(Speculation::Method method) : method_(method) {
+    tuner_.judge({.method = method});
   }
-  int64_t failures = 0;
-  for (; tuner.should_speculate(1); ++failures) {
-    tuner.note(1, 1, 1.5);
+
+  /// Returns the speed-up over plain steps. The last sequence has its own rate.
+  double run(size_t rows, double cost, double rate, double last_rate, int64_t steps = 10'000) {
+    std::vector<Sequence> members(rows, Sequence{nullptr, 0, RandomKey(0)});
+    std::vector<Sequence*> sequences(rows);
+    std::ranges::transform(members, sequences.begin(), [](Sequence& own) { return &own; });
+    double seconds = 0;
+    double tokens = 0;
+    for (int64_t step = 0; step < steps; ++step) {
+      const bool speculates = tuner_.should_speculate(sequences);
+      for (Sequence& member : members) {
+        if (speculates || method_ == Speculation::Method::kLookup) {
+          member.hits.note(
+              std::bernoulli_distribution(&member == &members.back() ? last_rate : rate)(random_));
+        }
+      }
+      const double capture = speculates && !std::exchange(has_captured_, true) ? 20 : 0;
+      tuner_.note(sequences, speculates, capture + (speculates ? cost : 1));
+      seconds += capture + (speculates ? cost : 1);
+      tokens += speculates ? 1 / (1 - last_rate) : 1;
+    }
+    return tokens / seconds;
   }
-  EXPECT_EQ(failures, SpeculationTuner::kTrialSteps);
+
+ private:
+  Speculation::Method method_;
+  SpeculationTuner tuner_;
+  std::mt19937 random_{0};
+  bool has_captured_ = false;
+};
+
+TEST(SpeculationTuner, LosesUnderTwoPerCentAndGetsMostOfTheGain) {
+  for (const auto method : {Speculation::Method::kLookup, Speculation::Method::kMtp}) {
+    for (const size_t rows : {1, 4, 64}) {
+      for (const double cost : {1.05, 1.3, 2.0, 3.0}) {
+        for (const double rate : {0.0, 0.1, 0.3, 0.5, 0.7}) {
+          SCOPED_TRACE(c10::str(rows, " rows, cost ", cost, ", rate ", rate));
+          const double always = 1 / (1 - rate) / cost;
+          const double chosen = TunedSampling(method).run(rows, cost, rate, rate);
+          EXPECT_GT(chosen, 0.98);
+          EXPECT_GT(chosen, always > 1.5 ? 0.9 * always : 0);
+        }
+      }
+    }
+  }
+}
+
+TEST(SpeculationTuner, FollowsTheSlowestReplyAndChangesInTheText) {
+  TunedSampling sampling(Speculation::Method::kLookup);
+  EXPECT_EQ(sampling.run(4, 1.2, 0, 0, 500), 1);
+  EXPECT_GT(sampling.run(4, 1.2, 0.6, 0.6, 500), 1.7);
+  EXPECT_GT(sampling.run(4, 1.5, 0.7, 0), 0.98);
 }
 
 }  // namespace

@@ -144,6 +144,29 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
     assert relative_error(sampled, truth) <= 2 * relative_error(theirs, truth)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("kernels_only")
+@pytest.mark.parametrize("name", ["wide-deepseek-v3.2", "wide-deepseek-v4"])
+def test_deepseek_decodes_under_graphs(zoo, name):
+    """The batch shrinks, so some rows are padding, and the longest outgrows a page table."""
+    prompts = random_sequences([1000, 120, 3])
+    rows = [Row(prompt, max_new_tokens=60 - 20 * n) for n, prompt in enumerate(prompts)]
+    model = zoo.load(name, "bfloat16")
+    with torch.profiler.profile() as profile:
+        replies = model.generate(rows, SamplingOptions())
+    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 60
+    eager = model.generate(rows, SamplingOptions(graphs=False))
+    assert [(r.tokens, r.logprobs) for r in replies] == [(r.tokens, r.logprobs) for r in eager]
+    drafted = model.generate(rows, SamplingOptions(temperature=0, speculate="ngram", draft_batch=2))
+    for sampled in (replies, drafted):
+        truth, theirs = (
+            reply_logprobs(zoo.oracle(name, dtype), prompts, sampled)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        ours = joined(reply.logprobs for reply in sampled)
+        assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
+
+
 def test_exact_mode_holds_with_experts(zoo, device):
     model = Model(zoo.folder("wide-qwen3.5-moe"), device, "bfloat16", exact=True)
     replies = model.generate(ROWS, SamplingOptions(max_new_tokens=30, group_size=2))

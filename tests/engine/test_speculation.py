@@ -72,6 +72,11 @@ def test_the_head_changes_no_reply(with_head, device, name, batch):
     assert assert_same_replies(model, PROMPTS, speculation, **options)[1] > 0
 
 
+def test_auto_takes_plain_steps_without_decode_kernels(zoo):
+    speculation = {"speculate": "auto", "draft_batch": 8}
+    assert assert_same_replies(zoo.load("qwen3.5"), PROMPTS, speculation, temperature=0) == (0, 0)
+
+
 def test_a_groups_other_replies_are_drafts(zoo):
     """With one seat, the second greedy reply can copy all of the first."""
     options = {"temperature": 0, "group_size": 2, "max_sequences": 1, "max_new_tokens": 40}
@@ -213,8 +218,11 @@ def test_a_trained_head_drafts_as_its_formula_does(with_head, device, tmp_path):
     prompt, limit = CYCLE * 7, 40
     settings = {"max_new_tokens": limit, "temperature": 1.5, "speculate": "mtp", "draft_batch": 4}
     replies = model.generate([Row(prompt)] * 4, SamplingOptions(**settings))
-    for reply in replies:
-        done = accepted = drafted = lag = 0
+    # A fifth reply keeps the batch too large at first, so the head must catch up.
+    rows = [*[Row(prompt)] * 4, Row(prompt, max_new_tokens=20)]
+    replies += model.generate(rows, SamplingOptions(**settings, prefill_tokens=30))[:4]
+    for reply, done in zip(replies, [0] * 4 + [20] * 4, strict=True):
+        accepted = drafted = lag = 0
         while done < limit:
             room = min(3, 63 - (len(prompt) + done - 1) % 64, limit - done - 1) * (lag < 8)
             draft = reference.draft(prompt + reply.tokens[:done], room)

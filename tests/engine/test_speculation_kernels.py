@@ -107,6 +107,29 @@ def test_the_head_guesses_as_well_as_in_float32(load, name, monkeypatch):
     assert on_kernels == pytest.approx(as_prefill, abs=0.03)
 
 
+def test_the_head_guesses_as_well_after_plain_steps(load):
+    """Short replies keep the batch too large for guesses during the first 20 steps."""
+    options = {"temperature": 1.5, "group_size": 20, "speculate": "mtp"}
+    rows = [*ROWS, Row(CYCLE, max_new_tokens=20)]
+    always, later = (
+        accepted_share(load().generate(rows, SamplingOptions(draft_batch=batch, **options))[:100])
+        for batch in (120, 100)
+    )
+    assert later == pytest.approx(always, abs=0.03)
+
+
+def test_auto_drafts_from_text_at_no_cost_in_cache_and_yields_to_exact_mode(load, taught, device):
+    model, stats = load(), {}
+    for method in ("none", "auto"):
+        replies = model.generate(ROWS, SamplingOptions(temperature=0, speculate=method))
+        stats[method] = [reply.tokens for reply in replies], model.sampler_stats()["cache_bytes"]
+    assert stats["auto"] == stats["none"]
+    options = SamplingOptions(temperature=0, speculate="auto", draft_batch=8)
+    assert accepted_share(model.generate(ROWS, options)) > 0.5
+    exact = Model(taught("wide-qwen3.5"), device, "bfloat16", exact=True)
+    assert not any(reply.drafted for reply in exact.generate(ROWS, options))
+
+
 @METHODS
 def test_graphs_change_no_bit(load, method):
     options = {"temperature": 1.5, "group_size": 4, "speculate": method, "draft_batch": 16}

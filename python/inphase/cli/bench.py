@@ -260,7 +260,7 @@ class _Bench:
     def _steps(self, rows: list[_engine.Row], **values: Any) -> Figures:
         """The medians of the `perf/` metrics over the timed steps."""
         options = _options(self._folder, self._args, batch_size=len(rows), **values)
-        sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE)
+        sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE, speculate=options.speculate)
         steps = WARMUP_STEPS + self._args.steps
         hooks = Hooks(rows)
         run = _engine.Run(

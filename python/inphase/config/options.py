@@ -107,9 +107,9 @@ class DecodingOptions:
     cuda_graphs: bool = option("Decode under CUDA graphs on a GPU.", True)
     speculate: str = option(
         "Guess tokens ahead, from the prompt and its replies or with the model's MTP head. "
-        "The replies stay the same.",
-        "none",
-        choices=("none", "ngram", "mtp"),
+        "The replies stay the same. auto is ngram on a GPU, where nothing excludes it.",
+        "auto",
+        choices=("auto", "none", "ngram", "mtp"),
     )
     draft_tokens: int = option("How many to guess at once.", DRAFT_TOKENS, at_least=1, at_most=16)
     draft_batch: int = option(

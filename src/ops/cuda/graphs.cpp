@@ -24,7 +24,9 @@ class CudaGraphs : public Graphs {
   /// Nothing runs during a capture, so it overlaps whatever the device has queued.
   std::unique_ptr<at::cuda::CUDAGraph> capture(const std::function<void()>& work) {
     const std::scoped_lock alone(graph_capture_mutex());
-    at::cuda::getCurrentCUDABlasLtHandle();  // creating it is not allowed during a capture
+    // Creating these is not allowed during a capture.
+    at::cuda::getCurrentCUDABlasHandle();
+    at::cuda::getCurrentCUDABlasLtHandle();
     auto graph = std::make_unique<at::cuda::CUDAGraph>();
     const c10::cuda::CUDAStreamGuard guard(capture_stream_);
     graph->capture_begin(pool_, cudaStreamCaptureModeRelaxed);

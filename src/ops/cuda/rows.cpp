@@ -1,6 +1,7 @@
 #include "ops/rows.h"
 
 #include "kernels/add_rows.h"
+#include "kernels/write_rows.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -21,6 +22,13 @@ void add_rows(const Tensor& sums, const RowMap& map, const Tensor& rows) {
       .width = narrow_int(dense.size(1)),
   };
   kernels::add_rows(op, stream());
+}
+
+void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows) {
+  const Tensor aligned = with_aligned_rows(rows);
+  kernels::write_rows({output(table), input(aligned), pointer<int64_t>(targets),
+                       narrow_int(rows.size(0)), narrow_int(rows.size(1))},
+                      stream());
 }
 
 }  // namespace inphase::ops::cuda
