@@ -80,12 +80,13 @@ def logits() -> None:
 
 
 def fused_gemms() -> None:
-    """On other cards the first is a cuBLAS product, and the second is not there."""
+    """On other cards the first is a cuBLAS product, and the others are not there."""
     if not on_hopper():
         return
     x, weight = floats(130, 328).bfloat16(), floats(520, 328).bfloat16()
     testing.score_gemm(x, weight, torch.arange(130, dtype=torch.int32, device="cuda"), 1.0)
-    testing.swiglu_gemm(x, weight[:512], True)
+    gate_up, _ = testing.swiglu_gemm(x, weight[:512], True)
+    testing.swiglu_backward_gemm(x, weight[:328, :256], gate_up)
 
 
 def skinny_gemms() -> None:

@@ -6,12 +6,19 @@
 
 // A persistent Hopper GEMM, x * weight', with a fused epilogue. Each block computes 128x256 output
 // tiles ("patches") in turn. The two blocks of a cluster take vertically adjacent patches, and each
-// multicasts half of the weight's rows to both. The epilogue, a Epilogue, supplies:
+// multicasts half of the weight's rows to both. The epilogue supplies:
 //
 //   bool is_wanted()                 if not, the kernel ends at once
 //   int weight_row(column, half)     the first of 128, for that half of the patches in a column
 //   Start start(row)                 per-thread values to load ahead of the epilogue
 //   operator()(sums, start, row, column, writer)      for the strip that begins at `row`
+//
+// An epilogue of the backward pass multiplies by the weight untransposed, and has inputs of its
+// own. They follow a patch's operands through the pipeline, a stage for each of a strip's tiles. It
+// sets `kGoesBack`, and in place of the last supplies:
+//
+//   const CUtensorMap& input(which)  two matrices of the result's shape
+//   operator()(sums, first input, second input, row, first column, writer)      for one tile
 namespace inphase::kernels {
 
 inline constexpr int kWarpRows = 16;
@@ -35,6 +42,9 @@ struct Storage {
   Barrier filled[kStages];
   Barrier emptied[kStages];
 };
+
+template <typename Epilogue>
+concept GoesBack = Epilogue::kGoesBack;
 
 /// The tile scheduler. Pairs of patches sweep down a band of x that fits in L2, then move right.
 struct Work {
@@ -126,21 +136,39 @@ template <typename Epilogue>
 __device__ void produce(const Work& work, const Epilogue& epilogue, Storage& shared) {
   const int half = blockIdx.x % kPair;
   unsigned item = 0;
+  const auto start_filling = [&](int panels) {
+    const unsigned stage = item % kStages;
+    if (item >= kStages) {
+      shared.emptied[stage].wait(static_cast<int>(item / kStages - 1));
+    }
+    ++item;
+    shared.filled[stage].arrive_expecting(panels * static_cast<int>(sizeof(Panel)));
+    return stage;
+  };
   work.for_own_patches([&](int row, int column) {
     const int weight_row = epilogue.weight_row(column, half);
 #pragma unroll 1
-    for (int step = 0; step < work.steps; ++step, ++item) {
-      const unsigned stage = item % kStages;
-      if (item >= kStages) {
-        shared.emptied[stage].wait(static_cast<int>(item / kStages - 1));
-      }
-      Barrier& filled = shared.filled[stage];
-      filled.arrive_expecting((kStrips + kStripTiles) * sizeof(Panel));
+    for (int step = 0; step < work.steps; ++step) {
+      const unsigned stage = start_filling(kStrips + kStripTiles);
+      const Barrier& filled = shared.filled[stage];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        fetch_for_both(shared.right[stage][2 * half + i], work.weight, weight_row + i * kTile,
-                       step * kTile, filled);
+        const int output = weight_row + i * kTile;
+        fetch_for_both(shared.right[stage][2 * half + i], work.weight,
+                       GoesBack<Epilogue> ? step * kTile : output,
+                       GoesBack<Epilogue> ? output : step * kTile, filled);
         bulk_fetch(shared.left[stage][i], work.x, row + i * kTile, step * kTile, filled);
+      }
+    }
+    if constexpr (GoesBack<Epilogue>) {
+#pragma unroll 1
+      for (int tile = 0; tile < kStripTiles; ++tile) {
+        const unsigned stage = start_filling(2 * kStrips);
+#pragma unroll
+        for (int i = 0; i < 2 * kStrips; ++i) {
+          bulk_fetch(shared.right[stage][i], epilogue.input(i % 2), row + i / 2 * kTile,
+                     column * kStripColumns + tile * kTile, shared.filled[stage]);
+        }
       }
     }
   });
@@ -153,14 +181,14 @@ __device__ void consume(const Work& work, const Epilogue& epilogue, Storage& sha
   unsigned item = 0;
   work.for_own_patches([&](int patch_row, int column) {
     const int row = patch_row + strip * kTile;
-    const auto start = epilogue.start(row);
+    [[maybe_unused]] const auto start = epilogue.start(row);
     Strip sums = {};
 #pragma unroll 1
     for (int step = 0; step < work.steps; ++step, ++item) {
       const unsigned stage = item % kStages;
       shared.filled[stage].wait(static_cast<int>(item / kStages));
-      HopperStripMma::add<Major::kOuter, Major::kOuter>(sums, shared.left[stage][strip],
-                                                        shared.right[stage]);
+      HopperStripMma::add<Major::kOuter, GoesBack<Epilogue> ? Major::kInner : Major::kOuter>(
+          sums, shared.left[stage][strip], shared.right[stage]);
       HopperStripMma::wait<1>(sums);
       if (step > 0) {
         arrive_in_both(shared.emptied[(item - 1) % kStages]);
@@ -168,7 +196,21 @@ __device__ void consume(const Work& work, const Epilogue& epilogue, Storage& sha
     }
     HopperStripMma::wait<0>(sums);
     arrive_in_both(shared.emptied[(item - 1) % kStages]);
-    epilogue(sums, start, row, column, writer);
+    if constexpr (GoesBack<Epilogue>) {
+#pragma unroll
+      for (int tile = 0; tile < kStripTiles; ++tile, ++item) {
+        const unsigned stage = item % kStages;
+        shared.filled[stage].wait(static_cast<int>(item / kStages));
+        const Operand first = load_operand(shared.right[stage][2 * strip]);
+        const Operand second = load_operand(shared.right[stage][2 * strip + 1]);
+        publish_to_async();  // orders these reads before the next fetch into the stage
+        arrive_in_both(shared.emptied[stage]);
+        epilogue(sums.tiles[tile], first, second, row, column * kStripColumns + tile * kTile,
+                 writer);
+      }
+    } else {
+      epilogue(sums, start, row, column, writer);
+    }
   });
   Writer::finish();
 }
@@ -208,7 +250,8 @@ void multiply_fused(const Factors& op, int64_t columns, const Epilogue& epilogue
   const int64_t bands = blocks_for(op.rows * op.inputs * int64_t{sizeof(Bf16)}, kBandBytes);
   const fused::Work work = {
       .x = make_panel_map(op.x, op.rows, op.inputs),
-      .weight = make_panel_map(op.weight, op.outputs, op.inputs),
+      .weight = fused::GoesBack<Epilogue> ? make_panel_map(op.weight, op.inputs, op.outputs)
+                                          : make_panel_map(op.weight, op.outputs, op.inputs),
       .pair_rows = static_cast<int>(pair_rows),
       .columns = static_cast<int>(columns),
       .band = static_cast<int>(blocks_for(pair_rows, bands)),

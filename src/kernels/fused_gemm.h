@@ -20,6 +20,9 @@ inline constexpr int kGatedColumns = 128;
 /// `gate_up` gets the GEMM's result, unless it is null, and `result` its SwiGLU.
 void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t stream);
 
+/// x * weight, with a weight of [inputs, outputs], is the gradient of the SwiGLU of `gate_up`.
+void swiglu_backward_gemm(const Factors& op, Input gate_up, Output d_gate_up, cudaStream_t stream);
+
 inline constexpr int kLogitGradColumns = 256;
 
 /// The GEMM fused with `score_and_write_logit_grads`, without top-k or top-p. Vectors are [rows].

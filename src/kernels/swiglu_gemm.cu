@@ -1,10 +1,9 @@
-// A patch has 128 columns of the gate, and beside them the matching 128 of the up projection.
-
 #include "kernels/fused_gemm.cuh"
 
 namespace inphase::kernels {
 namespace gating {
 
+/// A patch has 128 columns of the gate, and beside them the matching 128 of the up projection.
 struct Gate {
   CUtensorMap gate_up;
   CUtensorMap result;
@@ -36,6 +35,33 @@ struct Gate {
   }
 };
 
+/// Turns the gradient of the SwiGLU's result into those of its two inputs.
+struct GateGradient {
+  static constexpr bool kGoesBack = true;
+
+  CUtensorMap inputs[2];  // the gate, and the up projection
+  CUtensorMap gradients[2];
+
+  __device__ static bool is_wanted() { return true; }
+  __device__ static int weight_row(int column, int half) {
+    return column * kStripColumns + half * kStripColumns / 2;
+  }
+  __device__ static Gate::Start start(int /*row*/) { return {}; }
+  __device__ const CUtensorMap& input(int which) const { return inputs[which]; }
+
+  template <typename Writer>
+  __device__ void operator()(const Tile& sums, const Operand& gate, const Operand& up, int row,
+                             int column, Writer& writer) const {
+    Tile open;
+    assign(open, [&](int i) { return sigmoid(gate[i]); });
+    writer.store(gradients[1], row, column,
+                 make_operand([&](int i) { return sums[i] * open[i] * gate[i]; }));
+    writer.store(gradients[0], row, column, make_operand([&](int i) {
+                   return sums[i] * open[i] * up[i] * (1.0F + gate[i] * (1.0F - open[i]));
+                 }));
+  }
+};
+
 }  // namespace gating
 
 void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t stream) {
@@ -45,6 +71,18 @@ void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t 
     gate.gate_up = make_result_map(gate_up, op.rows, op.outputs);
   }
   multiply_fused(op, gate.width / kGatedColumns, gate, stream);
+}
+
+void swiglu_backward_gemm(const Factors& op, Input gate_up, Output d_gate_up, cudaStream_t stream) {
+  gating::GateGradient epilogue;
+  for (int which = 0; which < 2; ++which) {
+    const int64_t first = int64_t{which} * op.outputs;
+    epilogue.inputs[which] =
+        make_panel_map({gate_up.data + first, gate_up.stride}, op.rows, op.outputs);
+    epilogue.gradients[which] =
+        make_result_map({d_gate_up.data + first, d_gate_up.stride}, op.rows, op.outputs);
+  }
+  multiply_fused(op, blocks_for(op.outputs, kStripColumns), epilogue, stream);
 }
 
 }  // namespace inphase::kernels

@@ -3,6 +3,7 @@
 #include "core/autograd.h"
 #include "kernels/skinny_gemm.h"
 #include "ops/fused_gemms.h"
+#include "ops/gemm.h"
 #include "ops/graphs.h"
 #include "ops/swiglu.h"
 
@@ -130,18 +131,34 @@ Tensor Linear::forward_gated(const Tensor& x) const {
   if (is_skinny(x) && fits_skinny_swiglu()) {
     return forward_skinny(x, {.swiglu = true});
   }
+  return ops::swiglu(forward(x));
+}
+
+Tensor Linear::forward_gated_into(const Linear& down, const Tensor& x,
+                                  const Tensor& residual) const {
   if constexpr (kCudaBuilt) {
-    const bool is_plain = !lora_ && bias_ == nullptr &&
-                          weight_->spec().quantisation.format == ops::Quantisation::Format::kNone;
-    if (is_plain && ops::fuses_swiglu(x, weight_->value(), numerics_)) {
-      const auto [gate_up, result] =
+    if (is_plain() && down.is_plain() && ops::fuses_swiglu(x, weight_->value(), numerics_)) {
+      const auto [gate_up, inner] =
           ops::cuda::project_swiglu(x, weight_->value(), at::GradMode::is_enabled());
       record(x, {}, {}, {gate_up, {learns() ? x : Tensor()}});
-      ops::cuda::record_swiglu(gate_up, result);
-      return result;
+      Tensor out = ops::project(inner, down.weight_->quantised(), residual, numerics_, false).out;
+      if (at::GradMode::is_enabled()) {
+        const auto backward = [weight = down.weight_, gate_up = gate_up.detach(),
+                               kept = down.learns() ? inner : Tensor(),
+                               added = residual.defined()](const Tensors& grads) {
+          const Tensor d_out = grads[0].contiguous();
+          if (kept.defined()) {
+            ops::accumulate_weight_grad(weight->grad(), d_out, kept);
+          }
+          return Tensors{ops::cuda::project_back_through_swiglu(d_out, weight->value(), gate_up),
+                         added ? d_out : Tensor()};
+        };
+        record_backward("GatedLinear", {gate_up, residual}, {out}, backward);
+      }
+      return out;
     }
   }
-  return ops::swiglu(forward(x));
+  return down.forward(forward_gated(x), residual);
 }
 
 }  // namespace inphase

@@ -40,6 +40,10 @@ class Linear {
   /// The SwiGLU of `forward(x)`.
   Tensor forward_gated(const Tensor& x) const;
 
+  /// `down.forward(forward_gated(x), residual)`. Where it pays, both passes do the SwiGLU in a
+  /// GEMM.
+  Tensor forward_gated_into(const Linear& down, const Tensor& x, const Tensor& residual) const;
+
   /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first GEMM.
   bool is_skinny(const Tensor& x) const;
   bool fits_skinny_swiglu() const { return output_width() % 16 == 0; }
@@ -48,6 +52,10 @@ class Linear {
   Tensor forward_skinny(const Tensor& x, ops::cuda::SkinnyOptions options) const;
 
  private:
+  bool is_plain() const {
+    return !lora_ && bias_ == nullptr &&
+           weight_->spec().quantisation.format == ops::Quantisation::Format::kNone;
+  }
   bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
 
   /// `low` is the adapter's reduction of x.

@@ -20,18 +20,18 @@ class Mlp : public Branch {
             {.bias = bias})),
         down_(Linear::out_of_branch(context, name + ".down_proj", width, bias)) {}
 
-  Tensor forward(BranchEnds& ends, const ops::Batch& /*batch*/,
-                 const Cache* /*cache*/) const override {
-    return limit_ == ops::kNoLimit ? ends.leave(down_, ends.enter_gated(gate_up_))
-                                   : scaled(ends.normed(), {}, ends.residual());
+  Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* /*cache*/) const override {
+    return batch.is_decode_step() && limit_ == ops::kNoLimit
+               ? ends.leave(down_, ends.enter_gated(gate_up_))
+               : scaled(ends.normed(), {}, ends.residual());
   }
 
   /// With each row of the result times its float32 factor, if those are defined.
   Tensor scaled(const Tensor& x, const Tensor& factors, const Tensor& residual) const {
-    const bool plain = !factors.defined() && limit_ == ops::kNoLimit;
-    return down_.forward(plain ? gate_up_.forward_gated(x)
-                               : ops::scaled_swiglu(gate_up_.forward(x), factors, limit_),
-                         residual);
+    if (!factors.defined() && limit_ == ops::kNoLimit) {
+      return gate_up_.forward_gated_into(down_, x, residual);
+    }
+    return down_.forward(ops::scaled_swiglu(gate_up_.forward(x), factors, limit_), residual);
   }
 
   bool has_decode_kernels() const override { return true; }

@@ -4,7 +4,7 @@
 #include "ops/numerics.h"
 
 // x * weight' with a fused element-wise epilogue. On Hopper each is one kernel, except in exact
-// mode. Neither is differentiable.
+// mode. None is differentiable.
 namespace inphase::ops {
 
 struct LogitGrads {
@@ -30,6 +30,9 @@ bool swiglu_fills_the_card(const Tensor& x, const Tensor& weight);
 LogitGrads project_to_logit_grads(const Tensor& x, const Tensor& weight, const Tensor& targets,
                                   Distribution distribution);
 SwigluResult project_swiglu(const Tensor& x, const Tensor& weight, bool keep_gate_up);
+
+/// The gradient of `gate_up`, from that of the product of its SwiGLU with `down`.
+Tensor project_back_through_swiglu(const Tensor& d_out, const Tensor& down, const Tensor& gate_up);
 }  // namespace cuda
 
 }  // namespace inphase::ops

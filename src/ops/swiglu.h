@@ -16,8 +16,6 @@ inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
 
 namespace cuda {
-/// Attaches SwiGLU's backward to a `result` that a fused kernel computed.
-void record_swiglu(const Tensor& gate_up, const Tensor& result);
 Tensor swiglu(const Tensor& gate_up);
 Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
 }  // namespace cuda

@@ -59,6 +59,15 @@ Tensors swiglu_gemm([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Ten
   return {};
 }
 
+Tensor swiglu_backward_gemm([[maybe_unused]] const Tensor& d_out,
+                            [[maybe_unused]] const Tensor& down,
+                            [[maybe_unused]] const Tensor& gate_up) {
+  if constexpr (kCudaBuilt) {
+    return ops::cuda::project_back_through_swiglu(d_out, down, gate_up);
+  }
+  return {};
+}
+
 Tensors sample_tokens(const Tensor& logits, const Tensor& uniforms, float temperature, float top_p,
                       int64_t top_k) {
   const ops::SampledTokens sampled =
@@ -134,6 +143,7 @@ PYBIND11_MODULE(_testing, testing) {
   bind_thread_ranks(testing);
   testing.def("score_tokens", score_tokens, WithoutGil());
   testing.def("score_gemm", score_gemm, WithoutGil());
+  testing.def("swiglu_backward_gemm", swiglu_backward_gemm, WithoutGil());
   testing.def("swiglu_gemm", swiglu_gemm, WithoutGil());
   testing.def("sample_tokens", sample_tokens, WithoutGil());
   testing.def("run_collectives", run_collectives, WithoutGil());

@@ -86,3 +86,18 @@ def test_swiglu_of_a_product(shape):
     gate, up = gate_up.double().chunk(2, 1)
     assert float64.relative_error(result, torch.nn.functional.silu(gate) * up) < 0.003
     assert torch.equal(testing.swiglu_gemm(x, weight, False)[1], result)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 8, 128), (257, 328, 392), (4100, 2048, 3584)], ids=str)
+def test_the_gradient_of_a_product_of_a_swiglu(shape):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernel is for Hopper")
+    d_out, weight = factors(*shape, "cuda")
+    down = weight.T.contiguous()
+    gate_up = 3 * torch.randn(shape[0], 2 * shape[2], device="cuda", dtype=torch.bfloat16)
+    exact = gate_up.double().requires_grad_()
+    gate, up = exact.chunk(2, 1)
+    (torch.nn.functional.silu(gate) * up @ down.double().T).backward(d_out.double())
+    d_gate_up = testing.swiglu_backward_gemm(d_out, down, gate_up)
+    torch.testing.assert_close(d_gate_up.double(), exact.grad, rtol=2**-8, atol=1e-3)

@@ -45,7 +45,9 @@ NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) 
   return result;
 }
 
-void record_swiglu(const Tensor& gate_up, const Tensor& result) {
+Tensor swiglu(const Tensor& gate_up) {
+  Tensor result = empty(gate_up, {gate_up.size(0), gate_up.size(1) / 2});
+  kernels::swiglu_forward(describe_swiglu(gate_up), output(result), stream());
   if (needs_backward({gate_up})) {
     record_backward("SwiGlu", {gate_up}, {result}, [gate_up](const Tensors& grads) {
       const Tensor d_result = with_aligned_rows(grads[0]);
@@ -55,12 +57,6 @@ void record_swiglu(const Tensor& gate_up, const Tensor& result) {
       return Tensors{d_gate_up};
     });
   }
-}
-
-Tensor swiglu(const Tensor& gate_up) {
-  Tensor result = empty(gate_up, {gate_up.size(0), gate_up.size(1) / 2});
-  kernels::swiglu_forward(describe_swiglu(gate_up), output(result), stream());
-  record_swiglu(gate_up, result);
   return result;
 }
 

@@ -59,4 +59,12 @@ SwigluResult project_swiglu(const Tensor& x, const Tensor& weight, bool keep_gat
   return product;
 }
 
+Tensor project_back_through_swiglu(const Tensor& d_out, const Tensor& down, const Tensor& gate_up) {
+  Tensor d_gate_up = at::empty_like(gate_up);
+  kernels::swiglu_backward_gemm({input(d_out), input(down), d_out.size(0), narrow_int(down.size(0)),
+                                 narrow_int(down.size(1))},
+                                input(gate_up), output(d_gate_up), stream());
+  return d_gate_up;
+}
+
 }  // namespace inphase::ops::cuda
