@@ -233,6 +233,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
       shared.log_decay[warp_id()] = stored.log_decay[warp_id()];
     }
   }
+  first.prefetch_later_state(op.width);
   wait_for_earlier_kernels();
 
   for (int ahead = warp_id() / kParts; ahead < tokens; ahead += kMostDraftRows / kParts) {

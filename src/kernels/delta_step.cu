@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   if (lane_id() == 0) {
     shared.pending.log_decay[warp_id()] = pending_decay;
   }
+  token.prefetch_later_state();
   wait_for_earlier_kernels();
 
   // Every thread makes the same three loads, before any branch, so they are in flight together.

@@ -40,6 +40,21 @@ struct StepToken {
 
   __device__ float* state() const { return op.states + cache_index * kHeadWidth * kHeadWidth; }
 
+  /// A block computes with no load in flight. So it starts a later block's state on its way to L2.
+  __device__ void prefetch_later_state([[maybe_unused]] int width = 1) const {
+#if __CUDA_ARCH__ >= 900
+    constexpr int kLead = 132;  // an H100's SMs, each of which runs two blocks
+    constexpr int kValues = kHeadWidth * kHeadWidth;
+    const int later = blockIdx.x + kLead;
+    const int later_row = later / op.value_heads * width;
+    if (threadIdx.x == 0 && later < gridDim.x && op.positions[later_row] >= 0) {
+      const int64_t index = int64_t{op.slots[later_row]} * op.value_heads + later % op.value_heads;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(op.states + index * kValues),
+                   "n"(kValues * sizeof(float)));
+    }
+#endif
+  }
+
   /// Does not read the projection.
   __device__ ConvColumn prepare_conv(int column) const {
     ConvColumn conv = {column, load<kConvWidth>(op.conv + int64_t{column} * kConvWidth)};

@@ -43,11 +43,7 @@ Tensor Embedding::embed(const Tensor& tokens) const {
   const at::NoGradGuard no_grad;
   const Gathered gathered({weight_});
   if (own_tokens().size == vocabulary()) {
-    // On a GPU, index_select copies up to 16 rows serially, and gather is not vectorised for one.
-    const Tensor& table = weight_->value();
-    return table.is_cuda() && tokens.size(0) > 1
-               ? table.gather(0, tokens.unsqueeze(1).expand({-1, table.size(1)}))
-               : table.index_select(0, tokens);
+    return ops::read_rows(weight_->value(), tokens);
   }
   const Tensor rows = own_rows(tokens);
   const Tensor found = weight_->value().index_select(0, rows.clamp_min(0));

@@ -3,6 +3,13 @@
 #include "core/autograd.h"
 
 namespace inphase::ops {
+namespace {
+
+[[maybe_unused]] bool has_row_kernels(const Tensor& table) {
+  return table.is_cuda() && table.scalar_type() == at::kBFloat16 && table.size(1) % 8 == 0;
+}
+
+}  // namespace
 
 const RowMap::Sorted& RowMap::sorted() const {
   if (!sorted_->indices.defined()) {
@@ -35,13 +42,22 @@ Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count) {
 
 void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows) {
   if constexpr (kCudaBuilt) {
-    if (table.is_cuda() && table.scalar_type() == at::kBFloat16 && table.size(1) % 8 == 0) {
+    if (has_row_kernels(table)) {
       cuda::write_rows(table, targets, rows);
       return;
     }
   }
   const Tensor real = (targets >= 0).nonzero().squeeze(1);
   table.index_copy_(0, targets.index_select(0, real), rows.index_select(0, real));
+}
+
+Tensor read_rows(const Tensor& table, const Tensor& sources) {
+  if constexpr (kCudaBuilt) {
+    if (has_row_kernels(table)) {
+      return cuda::read_rows(table, sources);
+    }
+  }
+  return table.index_select(0, sources);
 }
 
 Tensor take_rows(const Tensor& x, const Tensor& indices) {

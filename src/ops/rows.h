@@ -41,7 +41,11 @@ Tensor take_rows(const Tensor& x, const Tensor& indices);
 /// on the host.
 void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows);
 
+/// table[sources], for int32 sources.
+Tensor read_rows(const Tensor& table, const Tensor& sources);
+
 namespace cuda {
+Tensor read_rows(const Tensor& table, const Tensor& sources);
 void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows);
 void add_rows(const Tensor& sums, const RowMap& map, const Tensor& rows);
 }  // namespace cuda

@@ -41,7 +41,7 @@ void DraftChecker::guess(const Buffer& buffer) const {
   Tensor hidden = mtp_head.latest_outputs(cache_).index_select(0, batch.slots);
   for (int64_t ahead = 1; ahead < tokens.size(1); ++ahead) {
     if (ahead > 1) {
-      // Kernels read these early, so an ordinary launch, such as the embedding, must lie between.
+      // Kernels read these early, so the embedding, which none overtakes, must lie between.
       batch.positions = column(buffer.inputs.positions, ahead - 2);
       hidden = mtp_head.forward(hidden, model_.embedding().embed(batch.tokens), batch, &cache_);
     }

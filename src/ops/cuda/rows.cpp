@@ -1,7 +1,7 @@
 #include "ops/rows.h"
 
 #include "kernels/add_rows.h"
-#include "kernels/write_rows.h"
+#include "kernels/copy_rows.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -29,6 +29,15 @@ void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows) 
   kernels::write_rows({output(table), input(aligned), pointer<int64_t>(targets),
                        narrow_int(rows.size(0)), narrow_int(rows.size(1))},
                       stream());
+}
+
+Tensor read_rows(const Tensor& table, const Tensor& sources) {
+  const Tensor dense = sources.contiguous();
+  Tensor rows = empty(table, {sources.size(0), table.size(1)});
+  kernels::read_rows({input(table), output(rows), pointer<int32_t>(dense), narrow_int(rows.size(0)),
+                      narrow_int(rows.size(1))},
+                     stream());
+  return rows;
 }
 
 }  // namespace inphase::ops::cuda
