@@ -9,6 +9,7 @@ import json
 import random
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,14 @@ class Tool:
         return 0
 
 
+def second_call(work: Callable[[], Any]) -> tuple[float, Any]:
+    """Its seconds and its result. As in a run's later steps, the cache and graphs are then there."""
+    work()
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="qwen3.5-0.8b")
@@ -72,28 +81,18 @@ def main() -> None:
         (folder / "rows.jsonl").write_text("\n".join(rows))
         given = {"model": scratch, "random_weights": True, "data": str(folder / "rows.jsonl")}
         given |= {"samples": GROUP_SIZE, "temperature": 1.0, "max_new_tokens": args.turn_tokens}
-        warm_up, timed = (
-            with_defaults(EvalOptions, given | {"environment": Tool, "max_turns": turns})
-            for turns in (2, args.turns)
-        )
+        options = with_defaults(EvalOptions, given | {"environment": Tool, "max_turns": args.turns})
         source = ModelSource(scratch, random_weights=True)
-        model = source.load(timed)
-        Evaluation(warm_up, source).measure(model, StopRequest())
-        evaluation = Evaluation(timed, source)
-
-    started = time.perf_counter()
-    results = evaluation.measure(model, StopRequest())
-    episodes = time.perf_counter() - started
+        model = source.load(options)
+        evaluation = Evaluation(options, source)
+    episodes, results = second_call(lambda: evaluation.measure(model, StopRequest()))
 
     # On average, a new token has half of the tool's texts before it.
     context = PROMPT_TOKENS + (args.turns - 1) * (TOOL_TOKENS + MARKUP_TOKENS) // 2
     plain_rows = [_engine.Row(random_ids(context)) for _ in range(prompts)]
     new_tokens = args.turns * args.turn_tokens
-    started = time.perf_counter()
-    model.generate(
-        plain_rows, _engine.SamplingOptions(max_new_tokens=new_tokens, group_size=GROUP_SIZE)
-    )
-    plain = time.perf_counter() - started
+    sampling = _engine.SamplingOptions(max_new_tokens=new_tokens, group_size=GROUP_SIZE)
+    plain, _ = second_call(lambda: model.generate(plain_rows, sampling))
     figures = {"episodes_s": episodes, "plain_s": plain, "ratio": episodes / plain}
     figures["episode_tokens"] = results["response_len"]
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))

@@ -1,7 +1,8 @@
 """Times decode steps and a whole rollout on a GPU: ours, then vLLM's. It needs the package vllm.
 
 Both sample from random weights at temperature 1, and return each token's log-probability. vLLM has
-its defaults: compilation, CUDA graphs, and its engine in a process of its own.
+its defaults: compilation, CUDA graphs, and its engine in a process of its own. Its cache holds all
+the sequences at once.
 """
 
 import argparse
@@ -31,7 +32,7 @@ def ours(folder: str) -> Generate:
 
     def generate(prompts: list[list[int]], lengths: list[int], n: int) -> object:
         rows = [_engine.Row(ids, (), limit) for ids, limit in zip(prompts, lengths, strict=True)]
-        return model.generate(rows, _engine.SamplingOptions(group_size=n))
+        return model.generate(rows, _engine.SamplingOptions(group_size=n, speculate="auto"))
 
     return generate
 
@@ -48,7 +49,8 @@ def theirs(folder: str) -> Generate:
         language_model_only=True,
         max_model_len=2048,
         max_num_seqs=max(BATCHES),
-        gpu_memory_utilization=0.8,
+        gpu_memory_utilization=0.7,
+        kv_cache_memory_bytes=40 * 2**30,
         gdn_prefill_backend="triton",
     )
 

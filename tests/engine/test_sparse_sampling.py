@@ -149,7 +149,8 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
 @pytest.mark.parametrize("name", ["wide-deepseek-v3.2", "wide-deepseek-v4"])
 def test_deepseek_decodes_under_graphs(zoo, name):
     """The batch shrinks, so some rows are padding, and the longest outgrows a page table."""
-    prompts = random_sequences([1000, 120, 3])
+    # V3.2's indexer is too slow in transformers for that length.
+    prompts = random_sequences([1000 if name.endswith("v4") else 200, 120, 3])
     rows = [Row(prompt, max_new_tokens=60 - 20 * n) for n, prompt in enumerate(prompts)]
     model = zoo.load(name, "bfloat16")
     with torch.profiler.profile() as profile:
