@@ -19,7 +19,7 @@ CPP_FILES = $(shell find src tests examples benchmarks -regex '.*\.\(cpp\|h\|cu\
 export PATH := $(BIN):$(PATH)
 
 .PHONY: build configure demo test test-gpu sanitize test-packaging lint tidy format wheel clean
-.PHONY: build-address build-thread test-sanitizers fuzz lock stubs test-all
+.PHONY: build-address build-thread test-sanitizers fuzz lock stubs test-all test-slurm
 
 build: configure
 	"$(BIN)/cmake" --build build --parallel $(JOBS)
@@ -86,6 +86,9 @@ fuzz: build build-address
 
 test-packaging: wheel
 	.venv/bin/python -m pytest tests/packaging/check_installs.py $(PYTEST_ARGS)
+
+test-slurm: build
+	.venv/bin/python -m pytest tests/slurm/check_slurm.py $(PYTEST_ARGS)
 
 lint: tidy stubs
 	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
