@@ -51,6 +51,12 @@ def test_a_model_with_experts_is_shrunk_and_passes(jobs, crews, name):
     assert passes(crews[2], "--model", jobs.model(name), "--ep=2")
 
 
+@pytest.mark.slow
+def test_rounding_in_deepseeks_indexer_is_no_false_alarm(published, crews, tmp_path):
+    config = json.loads((published / "configs/DeepSeek-V3.2.json").read_text())
+    assert passes(crews[2], "--model", write_folder(tmp_path / "model", config), "--tp=2")
+
+
 @pytest.mark.parametrize(
     ("model", "layout", "cause"),
     [

@@ -21,13 +21,14 @@ _DEEPSEEK_SIZES = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 8,
     "index_head_dim": 16,
+    "index_n_heads": 16,  # no layout splits these, and each has a ReLU that rounding can tip
     "index_topk": 12,
     "sliding_window": 16,
     "compress_rate_hca": 24,
 }
-_HEAD_WIDTHS = (
+_SIZES_OF_KERNELS = (
     *("head_dim", "linear_key_head_dim", "linear_value_head_dim", "index_head_dim"),
-    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "index_n_heads"),
 )
 _LAYERS = 4  # the first four of each published model have every kind of layer
 _LEAST_EXPERTS = 16
@@ -37,7 +38,7 @@ def shrink(config: dict[str, Any], layout: Layout, keeps_head_widths: bool) -> d
     """The numbers of heads stay as they are. The GPU's kernels need their widths too."""
     nested = isinstance(config.get("text_config"), dict)
     text = dict(config["text_config"] if nested else config)
-    widths = {key: text[key] for key in _HEAD_WIDTHS if text.get(key)}
+    widths = {key: text[key] for key in _SIZES_OF_KERNELS if text.get(key)}
     widths.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     layers = min(text["num_hidden_layers"], _LAYERS * math.ceil(layout.pp / _LAYERS))
     text |= _SMALL_SIZES | {"num_hidden_layers": layers, "intermediate_size": 48 * layout.tp}

@@ -34,7 +34,7 @@ from inphase.runtime.messages import count, is_first_rank
 
 # Where two experts or keys score almost alike, a correct layout may choose the other. That is rare,
 # and depends on the data; a wrong sum does not.
-_DRAWS_WITH_CHOICES = 3
+_DRAWS_WITH_CHOICES = 5
 _LAST_LINES = 30
 
 
