@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from inphase import Trainer, _engine, _testing
 from inphase.training.evaluation import Evaluation
-from inphase.training.hooks import Hooks
 from parallel_ranks import own_rank, parity_reward
 from parallel_tasks import command
 
@@ -71,7 +70,7 @@ def run_out_of_memory():
 
 def strike_second_rank(fault, when):
     """Before its second step, or before its second evaluation."""
-    owner, name = {"step": (Hooks, "rows"), "evaluation": (Evaluation, "measure")}[when]
+    owner, name = (_engine.Run, "begin_step") if when == "step" else (Evaluation, "measure")
     real, calls = getattr(owner, name), []
 
     def struck(*arguments, **keywords):
