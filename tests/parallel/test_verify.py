@@ -3,9 +3,11 @@
 import json
 
 import pytest
-from engine_models import SPARSE, write_folder
-from inphase import cli
+from engine_models import CONFIGS, SPARSE, WIDE, WIDE_SPARSE, write_folder
+from inphase import _engine, cli
 from inphase.cli.bench import SHAPES
+from inphase.cli.shrinking import shrink
+from inphase.distributed.layouts import Layout
 from parallel_faults import verify_with_fault
 from parallel_ranks import Ranks
 from parallel_tasks import command
@@ -49,6 +51,15 @@ def test_the_ranks_that_a_layout_leaves_over_are_for_dp(crews, large_model):
 @pytest.mark.slow
 def test_a_model_with_experts_is_shrunk_and_passes(jobs, crews, name):
     assert passes(crews[2], "--model", jobs.model(name), "--ep=2")
+
+
+@pytest.mark.parametrize("name", WIDE | WIDE_SPARSE)
+def test_shrinking_for_a_gpu_keeps_the_kernels_running(name, device, kernels_only, tmp_path):
+    config = shrink(CONFIGS[name], Layout(), keeps_head_widths=True)
+    widths = {key: x for key, x in CONFIGS[name].items() if key.endswith("head_dim")}
+    assert widths.items() <= config.items()
+    model = _engine.Model(write_folder(tmp_path / "model", config), device, "bfloat16", 0)
+    assert max(model.logprobs([[1, 2, 3]])[0]) < 0
 
 
 @pytest.mark.slow

@@ -37,14 +37,15 @@ class Subject:
         return {name: getattr(self.options, name) for name in options_of(LayoutOptions)}
 
     def model(self, dtype: str) -> ModelSource:
-        """All ranks must call this. For bfloat16 the heads keep the widths that have kernels."""
+        """All ranks must call this. Where the GPU's kernels run, the heads keep their widths."""
         if not self.options.shrink:
             return self.source
         folder = self.folder / f"model-{dtype}"
 
         def write() -> None:
             config = read_json_object(self.source.folder / "config.json")
-            config = shrink(config, self.layout, keeps_head_widths=dtype == "bfloat16")
+            on_kernels = (dtype, self.options.device) == ("bfloat16", "cuda")
+            config = shrink(config, self.layout, keeps_head_widths=on_kernels)
             folder.mkdir()
             (folder / "config.json").write_text(json.dumps(config))
 
