@@ -37,20 +37,22 @@ std::string diagnosis(const std::string& message) {
   return "no failure";
 }
 
-const std::string kCudaErrorInNccl =
-    "NCCL error, unhandled cuda error, NCCL version 2.28.9\n"
-    "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n";
+std::string cuda_error_in_nccl(const std::string& last_error) {
+  return "NCCL error, unhandled cuda error, NCCL version 2.28.9\n"
+         "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n" +
+         last_error;
+}
 
 TEST(Failures, AnAllocationInACollectiveIsNotALostRank) {
   for (const char* last : {"Cuda failure 2 'out of memory'", "Failed to CUDA calloc 64 bytes"}) {
-    EXPECT_EQ(diagnosis(kCudaErrorInNccl + last), last);
+    EXPECT_EQ(diagnosis(cuda_error_in_nccl(last)), last);
   }
-  EXPECT_EQ(diagnosis(kCudaErrorInNccl + "Failed to CUDA host alloc 64 bytes"), "host");
+  EXPECT_EQ(diagnosis(cuda_error_in_nccl("Failed to CUDA host alloc 64 bytes")), "host");
   EXPECT_EQ(diagnosis("DefaultCPUAllocator: can't allocate memory"), "host");
 }
 
 TEST(Failures, NorIsAFaultOfTheOwnGpuOrSharedMemory) {
-  EXPECT_EQ(diagnosis(kCudaErrorInNccl), "own fault");
+  EXPECT_EQ(diagnosis(cuda_error_in_nccl("")), "own fault");
   EXPECT_EQ(diagnosis("CUDA error: an illegal memory access was encountered"), "own fault");
   EXPECT_EQ(diagnosis("ncclSystemError\nError while creating shared memory segment"), "own fault");
 }

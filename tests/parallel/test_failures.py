@@ -1,9 +1,6 @@
 """Every rank is gone soon after one has failed. No launcher helps here, as on several hosts."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
@@ -13,6 +10,7 @@ import parallel_faults as faults
 import pytest
 from edge_support import start_python, write_rows
 from inphase import _engine
+from parallel_hosts import run_on_two_hosts
 from parallel_ranks import Commands, rank_environments
 
 pytestmark = pytest.mark.slow
@@ -55,14 +53,8 @@ except inphase.InputError:
 
 # Two hosts, whose cable is pulled once they train.
 CUT_CABLE = """
-ip link set lo up
-unshare --net sleep 300 & second=$!
-trap 'kill $second' EXIT
-until [ "$(readlink /proc/$second/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
-ip link add cable type veth peer name cable netns $second
-ip address add 10.0.0.1/24 dev cable; ip link set cable up
-nsenter --net --target $second sh -c 'ip address add 10.0.0.2/24 dev cable; ip link set cable up'
-export GLOO_SOCKET_IFNAME=cable WORLD_SIZE=2 MASTER_ADDR=10.0.0.1 MASTER_PORT=29500
+set +e
+export WORLD_SIZE=2 MASTER_ADDR=10.0.0.1 MASTER_PORT=29500
 RANK=0 timeout -s KILL 120 "$@" & one=$!
 RANK=1 nsenter --net --target $second timeout -s KILL 120 "$@" & other=$!
 until [ -e run/metrics.jsonl ] || ! kill -0 $one; do sleep 0.05; done
@@ -169,20 +161,10 @@ def test_an_exception_in_a_users_loop_frees_a_rank_that_waits_for_it(jobs, tmp_p
 
 
 def test_ranks_end_when_a_host_falls_silent(job, tmp_path):
-    isolated = ["unshare", "--map-root-user", "--net"]
-    probe = [*isolated, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("cannot make network namespaces here")
     options = job("hybrid") | {"device": "cpu", "steps": 10**6, "save_every": 0}
     (tmp_path / "recipe.yaml").write_text(json.dumps(options, default=str))
     train = [sys.executable, "-m", "inphase", "train", "recipe.yaml"]
-    result = subprocess.run(
-        [*isolated, "bash", "-c", CUT_CABLE, "cut-cable", *train],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
+    result = run_on_two_hosts(CUT_CABLE, tmp_path, *train)
     assert seconds_since_the_fault(tmp_path) < PROMISED_SECONDS
     assert result.stdout.split() == ["1", "1"], result.stderr
     assert result.stderr.count("or its host cannot be reached") == 2

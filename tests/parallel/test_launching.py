@@ -1,9 +1,6 @@
 """Jobs as users start them: under torchrun, on two hosts, and with layouts that cannot be."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -13,6 +10,7 @@ from inphase.config.options import LayoutOptions
 from inphase.config.schema import with_defaults
 from inphase.distributed.layouts import Layout
 from parallel_checks import assert_same_training
+from parallel_hosts import run_on_two_hosts
 from parallel_ranks import free_port
 
 TORCHRUN = ["-m", "torch.distributed.run"]
@@ -46,18 +44,7 @@ def reward(sample):
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 """
 
-# Two hosts on one cable, in namespaces that end with this script.
 TWO_HOSTS = """
-set -e
-ip link set lo up
-unshare --net sleep 300 & second=$!
-trap 'kill $second' EXIT
-until [ "$(readlink /proc/$second/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
-ip link add cable type veth peer name cable netns $second
-ip address add 10.0.0.1/24 dev cable; ip link set cable up
-nsenter --net --target $second sh -c '
-  ip address add 10.0.0.2/24 dev cable; ip link set cable up; ip link set lo up'
-export GLOO_SOCKET_IFNAME=cable
 python=$1; shift
 launch="-m torch.distributed.run --nnodes=2 --nproc-per-node=2 --master-addr=10.0.0.1"
 nsenter --net --target $second "$python" $launch --node-rank=1 "$@" & other=$!
@@ -102,22 +89,25 @@ def test_hosts_that_count_their_restarts_differently_meet_again(jobs, tmp_path):
     assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
 
 
+def on_two_hosts(folder, *words):
+    """The standard output of `inphase WORDS` on two ranks of each."""
+    result = run_on_two_hosts(TWO_HOSTS, folder, sys.executable, "-m", "inphase", *words)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_verify_takes_the_ranks_of_two_hosts(jobs, tmp_path):
+    out = on_two_hosts(tmp_path, "verify", "--model", jobs.model("hybrid"), "--pp=2")
+    assert "DP 2 with --pp 2: 4 ranks" in out
+    assert "In bfloat16, the log-probabilities" in out
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.slow
 def test_a_job_spans_two_hosts(jobs, tmp_path):
-    isolated = ["unshare", "--map-root-user", "--net"]
-    probe = [*isolated, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("cannot make network namespaces here")
     options = jobs.options("hybrid") | {"out": tmp_path / "run", "tp": 2, "pp": 2}
-    job = ["-m", "inphase", "train", write_recipe(tmp_path, options)]
-    result = subprocess.run(
-        [*isolated, "bash", "-c", TWO_HOSTS, "two-hosts", sys.executable, *job],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert result.returncode == 0, result.stderr
+    on_two_hosts(tmp_path, "train", write_recipe(tmp_path, options))
     assert len(read_metrics(tmp_path / "run")) == 3
     assert_same_training(tmp_path / "run", jobs.alone("hybrid"), steps=(1, 2, 3))
 
