@@ -66,6 +66,20 @@ Tensor collect(const ops::TokenCopies& copies, const Tensor& rows, const Tensor&
   return sums;
 }
 
+/// Tells each rank how many copies it gets, and drops those that go to none. It is the only place
+/// where the host waits for the device.
+AllToAllSplits exchange_counts(const RankGroup& ep, ops::TokenCopies& copies) {
+  const Tensor sent = copies.starts.diff().to(at::kLong);
+  const Tensor both = at::cat({sent, ep.all_to_all(sent)}).cpu();
+  const int64_t* counts = both.const_data_ptr<int64_t>();
+  AllToAllSplits splits = {{counts, counts + ep.size()},
+                           {counts + ep.size(), counts + 2 * ep.size()}};
+  const int64_t kept = c10::sum_integers(splits.sent);
+  copies.order = copies.order.narrow(0, 0, kept);
+  copies.sources = copies.sources.narrow(0, 0, kept);
+  return splits;
+}
+
 }  // namespace
 
 Experts::Experts(const LayerContext& context, const std::string& name, ExpertShape shape)
@@ -135,7 +149,7 @@ Tensor Experts::project_down(const ops::TokenCopies& copies, const Tensor& x,
 
 Tensor Experts::run_own(const Tensor& x, const Routes& routes, const Tensor& addend) const {
   ops::TokenCopies copies(routes.choices, own_experts_);
-  if (at::GradMode::is_enabled() && mesh_.tp.size() > 1) {
+  if (at::GradMode::is_enabled() && mesh_.tp.size() > 1 && mesh_.ep.size() == 1) {
     copies.keep_own();  // or the backward pass would keep room for all ranks' copies
   }
   // Weighing a copy before the second GEMM spares keeping that one's wide result.
@@ -147,7 +161,7 @@ Tensor Experts::run_across_ranks(const Tensor& x, const Tensor& ranks, const Rou
                                  const Tensor& addend) const {
   const RankGroup& ep = mesh_.ep;
   ops::TokenCopies copies(ranks, ep.size());
-  const AllToAllSplits splits = ep.exchange_splits(copies.keep_own());
+  const AllToAllSplits splits = exchange_counts(ep, copies);
   const Tensor labels = at::stack({routes.choices.to(at::kFloat), routes.weights}, 2).flatten(0, 1);
 
   const Tensors received =
@@ -157,10 +171,44 @@ Tensor Experts::run_across_ranks(const Tensor& x, const Tensor& ranks, const Rou
   return collect(copies, all_to_all_rows(ep, {outputs}, splits.reversed()).front(), addend);
 }
 
+Tensor Experts::run_decode_step(const Tensor& x, const Routes& routes, const Tensor& addend) const {
+  const RankGroup& ep = mesh_.ep;
+  const int64_t rows = x.size(0);
+  const int64_t per_row = routes.choices.size(1);
+  const auto gather = [&](const Tensor& own, double padding) {
+    return ep.all_gather(
+        at::constant_pad_nd(own, {0, 0, 0, mesh_.lockstep->decode_rows() - rows}, padding));
+  };
+  const Tensor all_x = gather(x, 0);
+  const Tensors labels =
+      gather(at::cat({routes.choices.to(at::kFloat), routes.weights}, 1), -1).split(per_row, 1);
+  const int64_t first_expert = (ep.rank() * mesh_.tp.size() + mesh_.tp.rank()) * own_experts_;
+  Tensor choices = labels[0].to(at::kLong) - first_expert;
+  choices.masked_fill_((choices < 0) | (choices >= own_experts_), own_experts_);
+
+  // [ranks, count, width]: what each rank has computed for this one's first `count` rows.
+  const auto bring_back = [&](const Tensor& outputs, int64_t count) {
+    return ep.all_to_all(outputs).unflatten(0, {ep.size(), -1}).narrow(1, 0, count);
+  };
+  if (numerics_ == ops::Numerics::kFast) {
+    const Tensor sums = bring_back(run_own(all_x, {choices, labels[1]}, {}), rows)
+                            .sum(0, /*keepdim=*/false, at::kFloat);
+    return (addend.defined() ? sums + addend : sums).to(x.scalar_type());
+  }
+  // Each copy comes back by itself, with zeros from the other ranks, to be added as in training.
+  const Tensor outputs = run_own(all_x.repeat_interleave(per_row, 0),
+                                 {choices.reshape({-1, 1}), labels[1].reshape({-1, 1})}, {});
+  const ops::TokenCopies in_order(at::zeros_like(routes.choices), 1);
+  return ops::sum_copies(in_order, bring_back(outputs, rows * per_row).sum(0), addend);
+}
+
 Tensor Experts::forward(const Tensor& x, const Routes& routes, const Tensor& addend) const {
   const RankGroup& tp = mesh_.tp;
   if (tp.size() * mesh_.ep.size() == 1) {
     return run_own(x, routes, addend);
+  }
+  if (mesh_.lockstep->decode_rows() > 0) {
+    return run_decode_step(x, routes, addend);
   }
   const Tensor holders = at::div(routes.choices, own_experts_, "floor");
   const Tensor foreign = holders % tp.size() != tp.rank();

@@ -38,6 +38,9 @@ class Experts {
   Tensor run_across_ranks(const Tensor& x, const Tensor& ranks, const Routes& routes,
                           const Tensor& addend) const;
 
+  /// Under EP, with fixed shapes and without waiting for the device. `routes` count among all.
+  Tensor run_decode_step(const Tensor& x, const Routes& routes, const Tensor& addend) const;
+
   Tensor project_up(const ops::TokenCopies& copies, const Tensor& x) const;
   Tensor project_down(const ops::TokenCopies& copies, const Tensor& x, const Tensor& addend) const;
 

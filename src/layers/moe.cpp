@@ -8,6 +8,7 @@ Moe::Moe(const LayerContext& context, const std::string& name, int64_t layer,
          const MoeOptions& options)
     : options_(context.parameters.options()),
       hidden_width_(context.hidden_width),
+      experts_per_token_(options.router.per_token),
       router_(context, name + ".gate", layer, options.router),
       experts_(context, name + ".experts", {options.router.experts, options.width, options.limit}) {
   if (options.shared_width > 0) {
@@ -52,8 +53,8 @@ Tensor Moe::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* /*ca
 }
 
 void Moe::serve_other_ranks() const {
-  const Routes none = {at::empty({0, 1}, options_.dtype(at::kLong)),
-                       at::empty({0, 1}, options_.dtype(at::kFloat))};
+  const Routes none = {at::empty({0, experts_per_token_}, options_.dtype(at::kLong)),
+                       at::empty({0, experts_per_token_}, options_.dtype(at::kFloat))};
   experts_.forward(at::empty({0, hidden_width_}, options_), none, {});
 }
 

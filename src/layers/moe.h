@@ -34,6 +34,7 @@ class Moe : public Branch {
 
   at::TensorOptions options_;
   int64_t hidden_width_;
+  int64_t experts_per_token_;
   Router router_;
   Experts experts_;
   std::optional<Mlp> shared_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/error.h"
-#include "parallel/rank_group.h"
+#include "parallel/lockstep.h"
 
 namespace inphase {
 
@@ -46,6 +46,7 @@ struct Mesh {
 
   ParallelLayout layout;
   std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
+  std::shared_ptr<Lockstep> lockstep = std::make_shared<Lockstep>();
   RankGroup world;
   RankGroup tp;
   RankGroup cp;

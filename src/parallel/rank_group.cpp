@@ -168,15 +168,6 @@ int64_t RankGroup::least(int64_t value) const {
   return size_ == 1 ? value : gather_on_host(at::tensor({value})).min().item<int64_t>();
 }
 
-AllToAllSplits RankGroup::exchange_splits(std::vector<int64_t> sent) const {
-  const Tensor all = gather_on_host(at::tensor(at::ArrayRef(sent)));
-  AllToAllSplits splits = {.sent = std::move(sent)};
-  for (int64_t rank = 0; rank < size_; ++rank) {
-    splits.received.push_back(all.const_data_ptr<int64_t>()[rank * size_ + rank_]);
-  }
-  return splits;
-}
-
 std::vector<Json> RankGroup::share(const Json& message) const {
   if (size_ == 1) {
     return std::vector<Json>(1, message);

@@ -51,8 +51,6 @@ class RankGroup {
   // Host-side collectives, which do not wait for a device.
   int64_t least(int64_t value) const;
   bool any(bool value) const { return least(value ? 0 : 1) == 0; }
-  /// Exchanges the row counts for an uneven all-to-all. `sent` has this rank's count for each peer.
-  AllToAllSplits exchange_splits(std::vector<int64_t> sent) const;
   /// All-gathers the messages, in rank order.
   std::vector<Json> share(const Json& message) const;
   /// The first rank's message.

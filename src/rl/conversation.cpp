@@ -93,7 +93,8 @@ class Responder {
       answers.clear();
       try {
         submit_turns(messages.front());
-        answers = sampler_.run(kStepsBetweenExchanges);
+        answers =
+            sampler_.run(mesh().ep.size() > 1 ? Lockstep::kWindowSteps : kStepsBetweenExchanges);
       } catch (const InputError&) {
         mailbox_.hold_failure();
       }

@@ -76,7 +76,10 @@ bool Batcher::advance(bool only_begun) {
   const at::NoGradGuard no_grad;
   // Batches depend on timing and on earlier steps, but a resumed run on a CPU must repeat.
   const ops::BatchInvariantCpuGemms batch_invariant;
-  if (const std::vector<Siblings> admitted = scheduler_.admit(only_begun); !admitted.empty()) {
+  // Under EP, decoding goes on until the other ranks can take part in a prefill.
+  const bool admits = !model_.mesh().lockstep->is_within_window() || scheduler_.running().empty();
+  if (const auto admitted = admits ? scheduler_.admit(only_begun) : std::vector<Siblings>();
+      !admitted.empty()) {
     stats_.prefill_tokens += prefill(model_, decoder_.cache(), scheduler_, admitted, options_);
     std::vector<Sequence*> started;
     for (const Siblings& group : admitted) {

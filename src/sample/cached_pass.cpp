@@ -20,7 +20,6 @@ void append_routes(const Tensor& routes, Reply& reply) {
 }
 
 Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache) {
-  model.mesh().ep.any(true);
   const Tensor& routes = batch.routing.chosen;
   if (routes.defined()) {
     routes.zero_();
@@ -32,13 +31,17 @@ Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache
   return hidden;
 }
 
-void serve_other_samplers(const Model& model) {
-  const at::NoGradGuard no_grad;
-  while (model.mesh().ep.any(false)) {
+void await_other_samplers(const Model& model, int64_t wanted) {
+  model.mesh().lockstep->await(model.mesh().ep, wanted, [&] {
+    const at::NoGradGuard no_grad;
     for (const Moe* moe : model.moe_layers()) {
       moe->serve_other_ranks();
     }
-  }
+  });
+}
+
+void serve_other_samplers(const Model& model) {
+  await_other_samplers(model, Lockstep::kNothing);
 }
 
 void feed_mtp_head(const Model& model, const Cache& cache, const ops::Batch& batch,

@@ -15,8 +15,12 @@ void append_routes(const Tensor& routes, Reply& reply);
 /// The model's forward pass, which leaves the routes of all stages in `batch.routing.chosen`.
 Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache);
 
-/// Under EP, every forward pass needs all ranks of the group. A rank that has stopped sampling, for
-/// any reason, calls this to keep serving its experts until the others have stopped too.
+/// Under EP, every forward pass needs all ranks of the group, so this must precede `run_model`.
+/// `wanted` is a decode step's rows, or `Lockstep::kPrefill`.
+void await_other_samplers(const Model& model, int64_t wanted);
+
+/// A rank that has stopped sampling, for any reason, calls this to keep serving its experts until
+/// the others have stopped too.
 void serve_other_samplers(const Model& model);
 
 /// For each slot, the batch row of its sequence's latest token.

@@ -137,7 +137,10 @@ void Decoder::step_on_kernels([[maybe_unused]] Step& step,
     }
 
     const RowDistributions distributions = distributions_of(step.sequences);
-    graphs_.run(width << 32 | rows, model_, distributions, options, [&] {
+    await_other_samplers(model_, rows);
+    // Under EP, a step's shapes also depend on the largest batch in the group.
+    const int64_t key = width << 40 | model_.mesh().lockstep->decode_rows() << 20 | rows;
+    graphs_.run(key, model_, distributions, options, [&] {
       const auto [buffer, tokens] = mailbox_->fetch(rows, StepInputs::size(rows, width));
       const StepInputs inputs(buffer, rows, width);
       const ops::Batch batch = {.numerics = model_.numerics(),
@@ -160,6 +163,7 @@ void Decoder::step_as_prefill(Step& step, const SamplingOptions& options) {
     spans.push_back(span_of(*sequence, {&placeholder, 1}, sequence->position()));
     uniforms.push_back(sequence->uniform());
   }
+  await_other_samplers(model_, std::ssize(spans));
   ops::Batch batch = model_.make_batch(spans);
   batch.tokens = latest_tokens_.gather(0, batch.slots);
   const ops::SampledTokens sampled =

@@ -37,6 +37,7 @@ class Pass {
     if (options.keep_routes) {
       replay_known_routes();
     }
+    await_other_samplers(model_, Lockstep::kPrefill);
     const Tensor hidden = run_model(model_, batch_, cache_);
     if (options.keep_routes) {
       keep_new_routes();

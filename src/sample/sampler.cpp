@@ -47,6 +47,9 @@ std::vector<Reply> replies_of(const Job& job) {
   return replies;
 }
 
+// The hosts of a replica's ranks agree on their course when a group has ended, and this often.
+constexpr int64_t kStepsBetweenAgreements = 16;
+
 enum class Course { kStop, kSetAside, kGoOn };
 
 /// The most final course that any rank of the replica asks for.
@@ -132,8 +135,13 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
   for (const int64_t index : prompt_of_job) {
     scheduler.add(prompts[index], options, options.first_prompt + index);
   }
+  const Mesh& mesh = model_.mesh();
+  int64_t steps_to_agreement = 0;
   for (Course course = Course::kGoOn; course == Course::kGoOn && !scheduler.finished();) {
-    course = agree_on_course(model_.mesh(), watcher);
+    if (--steps_to_agreement <= 0) {
+      course = agree_on_course(mesh, watcher);
+      steps_to_agreement = mesh.tp.size() * mesh.pp.size() > 1 ? kStepsBetweenAgreements : 1;
+    }
     if (course == Course::kStop) {
       throw Interrupted();
     }
@@ -144,6 +152,7 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
       TORCH_CHECK(has_run, "the sampler has nothing that it can run");
     }
     for (const int64_t job : scheduler.take_finished_jobs()) {
+      steps_to_agreement = 0;
       if (watcher.on_group) {
         watcher.on_group(prompt_of_job[job], replies_of(scheduler.jobs().at(job)));
       }

@@ -25,19 +25,34 @@ void ActivationBudget::start_pass(int64_t reserved) {
   reserved_ = reserved;
   largest_block_ = 0;
   room_before_ = room();
+  dropped_.clear();
 }
 
 bool ActivationBudget::keep_next_block() {
-  if (recompute_ != Recompute::kWhenMemoryIsShort) {
-    return recompute_ == Recompute::kNone;
+  const bool keeps = recompute_ == Recompute::kWhenMemoryIsShort ? has_room_for_block()
+                                                                 : recompute_ == Recompute::kNone;
+  dropped_.push_back(keeps ? 0 : 1);
+  return keeps;
+}
+
+std::vector<bool> ActivationBudget::agree_on_kept() const {
+  const Tensor dropped = at::tensor(at::ArrayRef(dropped_));
+  mesh_.tp.sum_on_host(dropped);
+  // EP and CP groups need not nest, so under EP the decision is made across all replicas.
+  (mesh_.ep.size() > 1 ? mesh_.replicas : mesh_.cp).sum_on_host(dropped);
+  std::vector<bool> kept;
+  for (const int64_t ranks : std::span(dropped.const_data_ptr<int64_t>(), dropped_.size())) {
+    kept.push_back(ranks == 0);
   }
+  return kept;
+}
+
+bool ActivationBudget::has_room_for_block() {
   const int64_t now = room();
   largest_block_ = std::max(largest_block_, room_before_ - now);
   room_before_ = now;
   // Leave room for this block, and for one recomputed block with its gradients.
-  const bool is_short = now <= reserved_ + 3 * largest_block_;
-  // EP and CP groups need not nest, so under EP the decision is made across all replicas.
-  return !(mesh_.ep.size() > 1 ? mesh_.replicas : mesh_.cp).any(mesh_.tp.any(is_short));
+  return now > reserved_ + 3 * largest_block_;
 }
 
 int64_t ActivationBudget::room() const {

@@ -18,10 +18,15 @@ class ActivationBudget {
   /// `reserved` is the memory that the pass needs besides stored activations, in bytes.
   void start_pass(int64_t reserved);
 
-  /// The ranks that compute a block together all get the same answer.
+  /// Goes by this rank's memory alone, so that no block waits for another host.
   bool keep_next_block();
 
+  /// After a pass: for each block, whether all ranks that compute it together have kept it.
+  /// Recomputing runs collectives, so they must all do it or none.
+  std::vector<bool> agree_on_kept() const;
+
  private:
+  bool has_room_for_block();
   int64_t room() const;
 
   const Mesh& mesh_;
@@ -31,6 +36,7 @@ class ActivationBudget {
   int64_t reserved_ = 0;
   int64_t largest_block_ = 0;
   int64_t room_before_ = 0;
+  std::vector<int64_t> dropped_;  // in this pass, 1 for each block that was not kept
 };
 
 }  // namespace inphase

@@ -46,17 +46,26 @@ class Stage {
     budget_.start_pass(logits + transient_bytes_ +
                        block_inputs * (depth() - std::ssize(in_flight_)));
 
+    // An indexer's loss sums over TP only where it is recorded, and ranks may differ in `keep`.
+    const bool must_record = microbatch.batch.index_loss.defined() && model_.mesh().tp.size() > 1;
     InFlight& pass = in_flight_.emplace_back(InFlight{&microbatch});
     for (const Block& block : model_.blocks()) {
       const bool keep = budget_.keep_next_block();
       const Tensor input = as_leaf(hidden);
-      const at::AutoGradMode grad_mode(keep);
-      hidden = block.forward(input, microbatch.batch, nullptr);
-      pass.visits.push_back({input, keep ? hidden : Tensor()});
+      const at::AutoGradMode grad_mode(keep || must_record);
+      const Tensor output = block.forward(input, microbatch.batch, nullptr);
+      pass.visits.push_back({input, keep ? output : Tensor()});
+      hidden = output.detach();
     }
-    pass.output = hidden.detach();
+    pass.output = hidden;
     if (!pp_.is_last()) {
       pass.sending = pp_.start_sending(pass.output, pp_.rank() + 1);
+    }
+    const std::vector<bool> kept = budget_.agree_on_kept();
+    for (size_t index = 0; index < kept.size(); ++index) {
+      if (!kept[index]) {
+        pass.visits[index].output.reset();
+      }
     }
   }
 
