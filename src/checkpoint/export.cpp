@@ -44,7 +44,7 @@ std::vector<std::string> plain_modules(const ModelFolder& source, const Shards& 
   const auto respell = find_family(source.config().model_type, "").respell;
   std::set<std::string> modules = {"lm_head"};
   for (const auto& [file, tensors] : shards) {
-    for (const auto& [header, contents] : tensors) {
+    for (const auto& [header, contents, later_rows] : tensors) {
       const std::string name = respell != nullptr ? respell(header.name) : header.name;
       if (header.shape.size() == 2 && name.ends_with(".weight")) {
         modules.insert(name.substr(0, name.rfind('.')));

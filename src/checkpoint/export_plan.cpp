@@ -51,10 +51,15 @@ class Planner {
         add_int4(section, target, *options_.int4);
         continue;
       }
+      std::vector<std::function<Tensor()>> slabs;
+      for (const Box& slab : section.slabs_of(target.rows)) {
+        slabs.emplace_back([read = reader(section, slab.rows), dtype = target.dtype] {
+          return ops::round_weights(read(), dtype);
+        });
+      }
       shards_[target.file].push_back({make_header(target.name, target.shape, target.dtype),
-                                      [read = reader(section, target.rows), dtype = target.dtype] {
-                                        return ops::round_weights(read(), dtype);
-                                      }});
+                                      slabs.front(),
+                                      {slabs.begin() + 1, slabs.end()}});
     }
   }
 

@@ -38,17 +38,27 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
         spec.quantisation.format == ops::Quantisation::Format::kInt4) {
       continue;
     }
-    const Box whole = Box::all_of(section.shape);
-    const Tensor before = stored(section, whole).to(at::kFloat);
-    const Tensor after = weights(section, whole).to(at::kCPU, at::kFloat);
-    if (after.equal(before)) {
-      continue;
+    double squares_before = 0;
+    double squares_after = 0;
+    double squares_of_rounding = 0;
+    double squares_of_change = 0;
+    for (const Box& slab : section.slabs()) {
+      const Tensor before = stored(section, slab).to(at::kFloat);
+      const Tensor after = weights(section, slab).to(at::kCPU, at::kFloat);
+      squares_before += sum_of_squares(before);
+      squares_after += sum_of_squares(after);
+      if (!after.equal(before)) {
+        changed.insert(section.name);
+        squares_of_rounding += sum_of_squares(after - ops::round_weights(after, dtype));
+        squares_of_change += sum_of_squares(after - before);
+      }
     }
-    changed.insert(section.name);
-    const double size = std::max(sum_of_squares(before), sum_of_squares(after));
-    rounding += sum_of_squares(after - ops::round_weights(after, dtype)) / size;
-    // Skip vectors: a bias that starts at zero has a huge relative change, however unimportant.
-    change += spec.is_matrix() ? sum_of_squares(after - before) / size : 0;
+    if (changed.contains(section.name)) {
+      const double size = std::max(squares_before, squares_after);
+      rounding += squares_of_rounding / size;
+      // Skip vectors: a bias that starts at zero has a huge relative change, however unimportant.
+      change += spec.is_matrix() ? squares_of_change / size : 0;
+    }
   }
   const bool is_harmless = rounding <= kMostRoundingPerChange * kMostRoundingPerChange * change;
   return is_harmless ? std::set<std::string>() : changed;

@@ -16,16 +16,17 @@ std::map<std::string, SectionRef> sections_by_name(Model& model) {
   return refs;
 }
 
-/// Each element has exactly one first holder, so an all-reduce assembles the tensor.
-Tensor gather(const Model& model, const Section& section, const SectionRef* own) {
-  Tensor whole = at::zeros(section.shape, model.options().dtype(at::kFloat));
+/// Each element has exactly one first holder, so an all-reduce assembles the box.
+Tensor gather(const Model& model, const Section& section, const Box& box, const SectionRef* own) {
+  Tensor values = at::zeros(box.shape_in(section.shape), model.options().dtype(at::kFloat));
   if (own != nullptr && own->is_first_holder()) {
-    for (const OwnedShard& shard : own->shards()) {
-      shard.in_whole.of(whole).copy_(part_of(own->parameter->owned(), shard.in_owned).read());
+    for (const OwnedShard& shard : own->shards_within(box)) {
+      shard.in_whole.within(box).of(values).copy_(
+          part_of(own->parameter->owned(), shard.in_owned).read());
     }
   }
-  model.mesh().world.named("weights").all_reduce(whole);
-  return whole;
+  model.mesh().world.named("weights").all_reduce(values);
+  return values;
 }
 
 }  // namespace
@@ -38,13 +39,18 @@ WeightSnapshot::WeightSnapshot(Model& model, const ModelFolder& source)
                                      .tuning = Tuning::with_mtp_head(model.mtp_head() != nullptr)});
   for (const auto& [name, ref] : sections_by_name(*whole)) {
     const Section& section = ref.section();
-    const Tensor values =
-        merged ? merged(section, Box::all_of(section.shape))
-               : gather(model, section, own.contains(name) ? &own.at(name) : nullptr);
-    if (model.mesh().world.is_first()) {
-      tensors_[name] = ops::round_weights(values, source.precision_of(*ref.parameter))
-                           .to(at::kCPU, ref.parameter->options().dtype().toScalarType())
-                           .contiguous();
+    const bool keeps = model.mesh().world.is_first();
+    if (keeps) {
+      tensors_[name] = at::empty(section.shape, ref.parameter->options().device(at::kCPU));
+    }
+    for (const Box& slab : section.slabs()) {
+      const Tensor values =
+          merged ? merged(section, slab)
+                 : gather(model, section, slab, own.contains(name) ? &own.at(name) : nullptr);
+      if (keeps) {
+        slab.of(tensors_[name])
+            .copy_(ops::round_weights(values, source.precision_of(*ref.parameter)));
+      }
     }
   }
 }

@@ -180,7 +180,7 @@ std::string write_safetensors(const Path& file, std::vector<PendingTensor> tenso
   });
   Json entries = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
-  for (const auto& [header, contents] : tensors) {
+  for (const auto& [header, contents, later_rows] : tensors) {
     entries[header.name] = {{"dtype", header.dtype},
                             {"shape", header.shape},
                             {"data_offsets", {offset, offset + header.bytes}}};
@@ -193,11 +193,18 @@ std::string write_safetensors(const Path& file, std::vector<PendingTensor> tenso
   const int64_t header_bytes = std::ssize(text);
   output.append(&header_bytes, kLengthBytes);
   output.append(text.data(), header_bytes);
-  for (const auto& [header, contents] : tensors) {
-    const Tensor data = contents().cpu().contiguous();
-    TORCH_CHECK(static_cast<int64_t>(data.nbytes()) == header.bytes, header.name,
+  for (const PendingTensor& tensor : tensors) {
+    int64_t written = 0;
+    const auto append = [&](const std::function<Tensor()>& produce) {
+      const Tensor data = produce().cpu().contiguous();
+      const auto bytes = static_cast<int64_t>(data.nbytes());
+      output.append(data.const_data_ptr(), bytes);
+      written += bytes;
+    };
+    append(tensor.contents);
+    std::ranges::for_each(tensor.later_rows, append);
+    TORCH_CHECK(written == tensor.header.bytes, tensor.header.name,
                 " does not have the size in its header");
-    output.append(data.const_data_ptr(), header.bytes);
   }
   return output.finish();
 }

@@ -49,6 +49,7 @@ TensorIndex read_safetensors(const Path& file);
 struct PendingTensor {
   TensorHeader header;
   std::function<Tensor()> contents;
+  std::vector<std::function<Tensor()>> later_rows;  // of a tensor that is produced in slabs
 };
 
 /// Returns the file's checksum.

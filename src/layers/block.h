@@ -4,6 +4,7 @@
 
 #include "layers/branch_ends.h"
 #include "layers/context.h"
+#include "layers/gathered.h"
 #include "layers/hyper_connection.h"
 #include "ops/batch.h"
 #include "parallel/collectives.h"
@@ -91,14 +92,21 @@ class Block {
   std::optional<HyperConnection> connection_;
 };
 
+/// Null for a place outside the list.
+inline const Unit* unit_at(std::span<const Block> blocks, int64_t place) {
+  return place >= 0 && place < std::ssize(blocks) ? &blocks[place].unit() : nullptr;
+}
+
 /// Runs the blocks one after another.
 inline Tensor run_blocks(std::span<const Block> blocks, Tensor hidden, const ops::Batch& batch,
                          const Cache* cache) {
   // A split norm rounds at another point than training does.
   const bool splits_norms = batch.is_decode_step() && batch.numerics == ops::Numerics::kFast;
   NormRelay relay;
-  for (size_t index = 0; index < blocks.size(); ++index) {
-    relay.next = index + 1 < blocks.size() ? &blocks[index + 1].norm() : nullptr;
+  Prefetch prefetch(blocks.front().unit());
+  for (int64_t index = 0; index < std::ssize(blocks); ++index) {
+    const Gathered weights(prefetch, unit_at(blocks, index + 1));
+    relay.next = index + 1 < std::ssize(blocks) ? &blocks[index + 1].norm() : nullptr;
     hidden = blocks[index].forward(hidden, batch, cache, splits_norms ? &relay : nullptr);
   }
   return hidden;

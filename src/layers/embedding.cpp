@@ -1,5 +1,6 @@
 #include "layers/embedding.h"
 
+#include "layers/gathered.h"
 #include "ops/rows.h"
 #include "parallel/collectives.h"
 

@@ -125,25 +125,6 @@ void Parameter::release_grad() {
   padded_grad_ = grad_ = owned_grad_ = Tensor();
 }
 
-Gathered::Gathered(const Unit& unit) {
-  for (Parameter* parameter : unit) {
-    if (!parameter->value().defined()) {
-      const RankGroup replicas = parameter->replicas().named("weights");
-      parameter->set_padded_value(replicas.all_gather(parameter->owned_.value));
-      parameter->value_.refresh();
-      gathered_.push_back(parameter);
-    }
-  }
-}
-
-Gathered::~Gathered() {
-  for (Parameter* parameter : gathered_) {
-    parameter->padded_value_.reset();
-    parameter->value_.exact.reset();
-    parameter->value_.rounded = {};
-  }
-}
-
 Parameter& Parameters::add(ParameterSpec spec) {
   const bool frozen = spec.fixed || (frozen_base_ && !spec.of_adapter);
   open_unit_.push_back(&all_.emplace_back(std::move(spec), options_, frozen, mesh_));

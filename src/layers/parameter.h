@@ -96,18 +96,6 @@ class Parameter {
 /// Parameters that are used together, and so are gathered and reduced together.
 using Unit = std::vector<Parameter*>;
 
-/// Under FSDP, all-gathers a unit's weights and frees them on destruction. It is collective.
-class Gathered {
- public:
-  explicit Gathered(const Unit& unit);
-  Gathered(const Gathered&) = delete;
-  Gathered& operator=(const Gathered&) = delete;
-  ~Gathered();
-
- private:
-  Unit gathered_;
-};
-
 /// A rank's parameters, in the order of their declaration and at fixed addresses.
 class Parameters {
  public:

@@ -24,6 +24,20 @@ struct Section {
     return {{first_row, split.by_columns ? whole.rows.size : split.size(whole.rows.size)},
             {first_column, split.by_columns ? split.size(whole.columns.size) : whole.columns.size}};
   }
+
+  /// Cuts some rows of the whole tensor into parts to work on one by one, since a layer's experts
+  /// can take tens of gigabytes in float32. The cuts are the same in every layout.
+  std::vector<Box> slabs_of(Range rows) const {
+    constexpr int64_t kMostSlabs = 16;
+    const int64_t step =
+        stacked > 0 ? shape[0] / stacked * ceil_div(stacked, kMostSlabs) : shape[0];
+    std::vector<Box> slabs;
+    for (int64_t first = rows.begin / step * step; first < rows.end(); first += step) {
+      slabs.push_back({rows.meet({first, step}), Box::all_of(shape).columns});
+    }
+    return slabs;
+  }
+  std::vector<Box> slabs() const { return slabs_of({0, shape[0]}); }
 };
 
 /// How a model without pretrained weights starts.

@@ -24,6 +24,19 @@ std::vector<OwnedShard> SectionRef::shards() const {
   return shards;
 }
 
+std::vector<OwnedShard> SectionRef::shards_within(const Box& box) const {
+  std::vector<OwnedShard> parts;
+  for (const auto& [in_whole, in_owned] : shards()) {
+    if (const Box common = in_whole.meet(box); common.area() > 0) {
+      Box place = common.within(in_whole);
+      place.rows.begin += in_owned.rows.begin;
+      place.columns.begin += in_owned.columns.begin;
+      parts.push_back({common, place});
+    }
+  }
+  return parts;
+}
+
 bool SectionRef::is_first_holder() const {
   const Mesh& mesh = parameter->mesh();
   return mesh.tp.rank() % section().split.holders(mesh.tp) == 0 &&
@@ -45,11 +58,8 @@ Tensor SectionRef::read(const ops::MasterWeights& owned, const Box& box) const {
   require(parameter->mesh().world.size() == 1,
           "this model is spread over several ranks; export its checkpoint instead");
   Tensor values = at::empty(box.shape_in(section().shape), owned.value.options().dtype(at::kFloat));
-  for (const OwnedShard& shard : shards()) {
-    if (const Box common = shard.in_whole.meet(box); common.area() > 0) {
-      const ops::MasterWeights held = part_of(owned, shard.in_owned);
-      common.within(box).of(values).copy_(part_of(held, common.within(shard.in_whole)).read());
-    }
+  for (const OwnedShard& shard : shards_within(box)) {
+    shard.in_whole.within(box).of(values).copy_(part_of(owned, shard.in_owned).read());
   }
   return values;
 }

@@ -21,6 +21,9 @@ struct SectionRef {
   const Section& section() const { return parameter->spec().sections[index]; }
   std::vector<OwnedShard> shards() const;
 
+  /// What this rank owns of a box of the checkpoint's tensor.
+  std::vector<OwnedShard> shards_within(const Box& box) const;
+
   /// Whether this rank is the designated owner of its shards. Those of all first holders cover the
   /// tensor exactly once.
   bool is_first_holder() const;

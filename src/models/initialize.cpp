@@ -50,11 +50,23 @@ void initialize_randomly(Model& model, uint64_t seed, Part part) {
     if (ref.parameter->spec().of_adapter != (part == Part::kAdapter)) {
       continue;
     }
-    generator.set_current_seed(RandomKey(seed).with(ref.section().name).bits());
-    const Tensor values =
-        at::empty(ref.section().shape, at::device(model.device()).dtype(at::kFloat));
-    draw(values, ref.parameter->spec(), deviation, generator);
-    ref.load(values);
+    const Section& section = ref.section();
+    const RandomKey random = RandomKey(seed).with(section.name);
+    for (const Box& slab : section.slabs()) {
+      const std::vector<OwnedShard> shards = ref.shards_within(slab);
+      if (shards.empty()) {
+        continue;
+      }
+      const int64_t first = slab.rows.begin;
+      generator.set_current_seed((first == 0 ? random : random.with(first)).bits());
+      const Tensor values =
+          at::empty(slab.shape_in(section.shape), at::device(model.device()).dtype(at::kFloat));
+      draw(values, ref.parameter->spec(), deviation, generator);
+      for (const OwnedShard& shard : shards) {
+        part_of(ref.parameter->owned(), shard.in_owned)
+            .write(shard.in_whole.within(slab).of(values));
+      }
+    }
   }
 }
 

@@ -29,10 +29,18 @@ std::vector<Axis> axes_of(const ParallelLayout& layout) {
   require(stage_ranks % layout.ep == 0, "--ep ", layout.ep, " does not divide the ", stage_ranks,
           " ranks", layout.pp > 1 ? " of a pipeline stage" : "");
   // TP's ranks always hold different experts, so only the rest of EP reaches across replicas.
-  if (const int64_t across = layout.ep / std::gcd(layout.ep, layout.tp); across > 1) {
+  const int64_t across = layout.ep / std::gcd(layout.ep, layout.tp);
+  const int64_t expert_replicas = replicas / across;
+  if (across > 1) {
     axes.push_back({"ep", &Mesh::ep, across, layout.tp});
     axes.push_back(
-        {"expert_replicas", &Mesh::expert_replicas, replicas / across, layout.tp * across});
+        {"expert_replicas", &Mesh::expert_replicas, expert_replicas, layout.tp * across});
+  }
+  if (layout.fsdp) {
+    axes.push_back({"weights", &Mesh::weights, replicas, layout.tp});
+  }
+  if (layout.fsdp && across > 1) {
+    axes.push_back({"expert_weights", &Mesh::expert_weights, expert_replicas, layout.tp * across});
   }
   return axes;
 }
@@ -58,6 +66,7 @@ Mesh::Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transpo
   }
   if (ep.size() == 1) {
     expert_replicas = replicas;
+    expert_weights = weights;
   }
 }
 

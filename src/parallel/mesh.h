@@ -54,6 +54,12 @@ struct Mesh {
   RankGroup replicas;         // dp and cp: the ranks with the same part of the model
   RankGroup ep;               // the part of EP beyond TP: the replicas that trade their tokens
   RankGroup expert_replicas;  // the replicas that also hold the same experts
+
+  // Under FSDP, second groups like `replicas` and `expert_replicas`, so that all-gathers of
+  // weights never queue behind reductions of gradients.
+  RankGroup weights;
+  RankGroup expert_weights;
+
   RankGroup pp;
   RankGroup pp_back;  // a second group for gradients, so opposing sends never block each other
 };

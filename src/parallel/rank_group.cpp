@@ -89,9 +89,13 @@ void RankGroup::all_reduce(const Tensor& values) const {
   }
 }
 
-void RankGroup::all_gather_into(const Tensor& all, const Tensor& own) const {
+Pending RankGroup::start_all_gather(const Tensor& all, const Tensor& own) const {
   count(bytes_of(own) * (size_ - 1));
-  start("an all-gather", [&] { return transport_->all_gather(all, dense(own)); })();
+  return start("an all-gather", [&] { return transport_->all_gather(all, dense(own)); });
+}
+
+void RankGroup::all_gather_into(const Tensor& all, const Tensor& own) const {
+  start_all_gather(all, own)();
 }
 
 Tensor RankGroup::all_gather(const Tensor& own) const {

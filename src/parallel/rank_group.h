@@ -39,6 +39,7 @@ class RankGroup {
 
   // All-reduce is in place. Shards are equal in size, and lie along dimension 0 in rank order.
   void all_reduce(const Tensor& values) const;
+  [[nodiscard]] Pending start_all_gather(const Tensor& all, const Tensor& own) const;
   void all_gather_into(const Tensor& all, const Tensor& own) const;
   Tensor all_gather(const Tensor& own) const;
   [[nodiscard]] Pending start_reduce_scatter(const Tensor& own, const Tensor& all) const;

@@ -28,9 +28,10 @@ void ActivationBudget::start_pass(int64_t reserved) {
   dropped_.clear();
 }
 
-bool ActivationBudget::keep_next_block() {
-  const bool keeps = recompute_ == Recompute::kWhenMemoryIsShort ? has_room_for_block()
-                                                                 : recompute_ == Recompute::kNone;
+bool ActivationBudget::keep_next_block(int64_t prefetched) {
+  const bool keeps = recompute_ == Recompute::kWhenMemoryIsShort
+                         ? has_room_for_block(room() + prefetched)
+                         : recompute_ == Recompute::kNone;
   dropped_.push_back(keeps ? 0 : 1);
   return keeps;
 }
@@ -47,8 +48,7 @@ std::vector<bool> ActivationBudget::agree_on_kept() const {
   return kept;
 }
 
-bool ActivationBudget::has_room_for_block() {
-  const int64_t now = room();
+bool ActivationBudget::has_room_for_block(int64_t now) {
   largest_block_ = std::max(largest_block_, room_before_ - now);
   room_before_ = now;
   // Leave room for this block, and for one recomputed block with its gradients.

@@ -49,8 +49,10 @@ class Stage {
     // An indexer's loss sums over TP only where it is recorded, and ranks may differ in `keep`.
     const bool must_record = microbatch.batch.index_loss.defined() && model_.mesh().tp.size() > 1;
     InFlight& pass = in_flight_.emplace_back(InFlight{&microbatch});
+    Prefetch prefetch(model_.blocks().front().unit());
     for (const Block& block : model_.blocks()) {
-      const bool keep = budget_.keep_next_block();
+      const bool keep = budget_.keep_next_block(prefetch.bytes());
+      const Gathered weights(prefetch, unit_at(model_.blocks(), std::ssize(pass.visits) + 1));
       const Tensor input = as_leaf(hidden);
       const at::AutoGradMode grad_mode(keep || must_record);
       const Tensor output = block.forward(input, microbatch.batch, nullptr);
@@ -74,9 +76,14 @@ class Stage {
     in_flight_.pop_front();
     const ops::Batch& batch = pass.microbatch->batch;
     Tensor grad = pp_.is_last() ? head_gradient(pass, is_last) : receive_gradient(pass);
+    Prefetch prefetch(model_.blocks().back().unit());
     for (; !pass.visits.empty(); pass.visits.pop_back()) {
-      const Block& block = model_.blocks()[pass.visits.size() - 1];
-      grad = block_gradient(block, pass.visits.back(), batch, grad);
+      const int64_t place = std::ssize(pass.visits) - 1;
+      const Block& block = model_.blocks()[place];
+      {
+        const Gathered weights(prefetch, unit_at(model_.blocks(), place - 1));
+        grad = block_gradient(block, pass.visits.back(), batch, grad);
+      }
       reduction_.report_ready(block.unit(), is_last);
     }
     if (pp_.is_first()) {
@@ -126,7 +133,6 @@ class Stage {
 
   Tensor block_gradient(const Block& block, Visit& visit, const ops::Batch& batch,
                         const Tensor& d_output) {
-    const Gathered weights(block.unit());
     if (!visit.output.defined()) {
       visit.output = block.forward(visit.input, batch, nullptr);
       ++recomputed_;

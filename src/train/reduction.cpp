@@ -21,9 +21,9 @@ void all_reduce_together(const RankGroup& group, const Tensors& tensors) {
 }  // namespace
 
 int64_t GradientReduction::transient_bytes(Model& model) {
-  const auto bytes_of = [](const Parameter& parameter, int64_t gradient_copies) -> int64_t {
+  const auto bytes_of = [](const Parameter& parameter, int64_t copies) -> int64_t {
     const auto value = static_cast<int64_t>(parameter.options().dtype().itemsize());
-    const int64_t each = value + (parameter.is_frozen() ? 0 : gradient_copies * 4);
+    const int64_t each = copies * (value + (parameter.is_frozen() ? 0 : 4));
     const bool is_whole_at_times = parameter.is_sharded() && parameter.mesh().layout.fsdp;
     return is_whole_at_times ? c10::multiply_integers(parameter.spec().shape) * each : 0;
   };
@@ -35,7 +35,7 @@ int64_t GradientReduction::transient_bytes(Model& model) {
   for (const Block& block : model.blocks()) {
     int64_t bytes = 0;
     for (const Parameter* parameter : block.unit()) {
-      bytes += bytes_of(*parameter, 2);  // a bucket concatenates the gradients into a copy
+      bytes += bytes_of(*parameter, 2);  // weights and gradients each travel in a flat copy
     }
     largest_block = std::max(largest_block, bytes);
   }

@@ -1,13 +1,14 @@
 """No rank needs memory for the whole model, to load, save, resume or export it."""
 
 import ctypes
+import math
 import re
 from pathlib import Path
 
 import inphase
 import pytest
 from edge_support import write_rows
-from engine_models import LLAMA, write_folder
+from engine_models import LLAMA, SPARSE, write_folder
 from inphase._engine import Model
 from parallel_ranks import Ranks
 
@@ -50,3 +51,22 @@ def test_each_ranks_peak_is_below_the_models_size(device, tmp_path):
         print(layout, shares)
         assert 0.2 < min(shares) <= max(shares) < 0.75
     assert (tmp_path / "run/model/model.safetensors").stat().st_size == size
+
+
+@pytest.mark.slow
+def test_no_rank_builds_a_layers_experts_in_float32(device, tmp_path):
+    """To draw them or to export them. They are frozen, so that little else takes memory."""
+    if device != "cpu":
+        pytest.skip("measures the host's memory")
+    sizes = {"num_experts": 256, "hidden_size": 256, "moe_intermediate_size": 512}
+    config = SPARSE["qwen3-moe"] | sizes | {"num_hidden_layers": 2}
+    whole = 4 * 2 * math.prod(sizes.values())  # the gate's and the up projection's
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3, 4]}] * 8)
+    options = {"model": write_folder(tmp_path / "config", config), "random_weights": True}
+    options |= {"data": rows, "out": tmp_path / "run", "device": "cpu", "dtype": "bfloat16"}
+    options |= {"algorithm": "sft", "lora_rank": 2, "steps": 1, "ep": 8}
+    with Ranks(8, options, report_growth) as ranks:
+        shares = [growth / whole for growth in ranks.outcomes()]
+    print(shares)
+    assert max(shares) < 1
+    assert (tmp_path / "run/model/model.safetensors").stat().st_size > whole / 2

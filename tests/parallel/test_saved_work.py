@@ -1,23 +1,31 @@
 """Work that is overlapped or skipped, which no comparison of results would show."""
 
+import re
+
 import inphase
 import pytest
+from engine_models import CONFIGS
 from parallel_ranks import train
 from torch.profiler import profile
 
 LETTERS = {"autograd::engine": "b", "c10d::_reduce_scatter": "r", "aten::_foreach_norm": " "}
 
 
+def letter_of(event):
+    if event.name() == "c10d::_allgather_base_":
+        return "g" if event.dtypes()[0] == "float" else ""  # the hosts' messages are integers
+    return "".join(x for key, x in LETTERS.items() if event.name().startswith(key))
+
+
 def report_order():
-    """Makes the rank return a word for each step, of its backward ops and its reductions."""
+    """Makes the rank return a word for each step: its backward ops, reductions and gathers."""
     run = inphase.train
 
     def watched(**options):
-        with profile() as profiler:
+        with profile(record_shapes=True) as profiler:
             run(**options)
         events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
-        names = [event.name() for event in events]
-        return "".join(x for name in names for key, x in LETTERS.items() if name.startswith(key))
+        return "".join(map(letter_of, events))
 
     inphase.train = watched
 
@@ -26,8 +34,21 @@ def report_order():
 @pytest.mark.slow
 def test_reductions_begin_during_the_backward_pass_of_every_step(jobs, overlap, tmp_path):
     options = {"out": tmp_path, "overlap_grad_reduce": overlap, "eval_data": None}
-    steps = train(2, jobs.options("hybrid") | options, report_order).split()
+    order = train(2, jobs.options("hybrid") | options, report_order)
+    steps = order.replace("g", "").lstrip("r").split()  # connecting the ranks reduces too
     assert [("r" in step, "rb" in step) for step in steps] == [(True, overlap)] * 3
+
+
+@pytest.mark.slow
+def test_fsdp_gathers_each_block_at_once_and_one_block_ahead(jobs, tmp_path):
+    options = {"out": tmp_path, "fsdp": True, "eval_data": None, "microbatch_tokens": 1000}
+    options |= {"save_every": 0}
+    order = train(2, jobs.options("hybrid") | options, report_order)
+    blocks = 2 * CONFIGS["qwen3.5"]["num_hidden_layers"]
+    forward = "g" + "g" * blocks  # the embedding comes first
+    head = "gbr"
+    backward = "g" + "gbr" * (blocks - 1) + "br" + "r"
+    assert re.sub("b+", "b", order.split()[1]) == forward + head + backward
 
 
 @pytest.mark.slow
