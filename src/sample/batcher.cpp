@@ -58,6 +58,13 @@ Batcher::Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner,
   tuner_.judge(options_.speculation);
 }
 
+Batcher::~Batcher() {
+  // NCCL cannot shut down while a graph holds its collectives.
+  if (model_.mesh().tp.size() > 1) {
+    decoder_.drop_graphs();
+  }
+}
+
 SamplerStats Batcher::stats() const {
   SamplerStats stats = stats_;
   stats.preemptions = scheduler_.preemptions();

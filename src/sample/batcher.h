@@ -25,6 +25,9 @@ class Batcher {
   /// `settle_speculation`.
   Batcher(const Model& model, Decoder& decoder, SpeculationTuner& tuner, CacheCapacity capacity,
           SamplingOptions options);
+  Batcher(const Batcher&) = delete;
+  Batcher& operator=(const Batcher&) = delete;
+  ~Batcher();
 
   Scheduler& scheduler() { return scheduler_; }
   const CacheCapacity& capacity() const { return capacity_; }

@@ -70,7 +70,7 @@ void Decoder::grow_to(const CacheCapacity& capacity) {
   if (capacity_.covers(capacity)) {
     return;
   }
-  graphs_ = {};
+  drop_graphs();
   draft_checker_.reset();
   cache_.grow_to(capacity.pages);
   capacity_.pages = std::max(capacity_.pages, capacity.pages);

@@ -33,6 +33,8 @@ class Decoder {
   /// contents, and the graphs are captured anew. No step may be in flight.
   void grow_to(const CacheCapacity& capacity);
 
+  void drop_graphs() { graphs_ = {}; }
+
   /// Null unless there is room for speculation, and it can run on the decode kernels.
   DraftChecker* draft_checker() { return draft_checker_.get(); }
 

@@ -41,9 +41,10 @@ void StepGraphs::run([[maybe_unused]] int64_t key, const Model& model,
                      const RowDistributions& distributions, const SamplingOptions& options,
                      const std::function<void()>& work) {
   const std::optional<ops::Distribution> common = distributions.common();
-  // Not every transport can be captured.
+  // NCCL requires that all ranks capture a collective together. Those of TP do, as they share a
+  // schedule. Those of EP do not, and a pipeline's stages wait for each other anyway.
   const Mesh& mesh = model.mesh();
-  if (!options.graphs || !common || mesh.tp.size() * mesh.pp.size() * mesh.ep.size() > 1) {
+  if (!options.graphs || !common || mesh.pp.size() * mesh.ep.size() > 1) {
     work();
   } else if constexpr (kCudaBuilt) {
     const std::tuple wanted(*common, options.keep_routes, options.speculation.method);

@@ -34,6 +34,14 @@ def sample(prompts, **options):
     return [[(reply.tokens, reply.logprobs) for reply in group] for group in groups]
 
 
+def sample_counting_graphs(prompts, **options):
+    import torch
+
+    with torch.profiler.profile() as profile:
+        groups = sample(prompts, **options)
+    return groups, sum(event.name == "cudaGraphLaunch" for event in profile.events())
+
+
 def command(words):
     """The exit status and the standard output of `inphase WORDS`."""
     with redirect_stdout(io.StringIO()) as out:

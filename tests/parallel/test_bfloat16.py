@@ -12,7 +12,7 @@ import inphase
 import pytest
 import torch
 from parallel_checks import parse_layout, read_whole
-from parallel_tasks import sample, train_counting_connections
+from parallel_tasks import sample, sample_counting_graphs, train_counting_connections
 
 pytestmark = [pytest.mark.slow, pytest.mark.nccl]
 
@@ -126,6 +126,15 @@ def test_sampled_log_probabilities_are_within_twice_the_error_of_one_device(
     ratio = (sampled - exact).abs().mean() / (one - exact).abs().mean()
     print(f"{ratio:.2f} times the error of one device")
     assert ratio <= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layout", "model"), cases(("tp2", "wide"), ("tp2+ep2", MOE)))
+def test_tp_decodes_under_graphs_with_the_same_bits(jobs, spread, layout, model):
+    options = {"model": jobs.model(model), "device": "cuda", "dtype": "bfloat16", "cache_gib": 0.1}
+    options |= {"prompts": [[5, 6, 7], [8] * 70]}
+    eager = spread(layout, sample, options | {"cuda_graphs": False})
+    assert spread(layout, sample_counting_graphs, options) == [(groups, 10) for groups in eager]
 
 
 @pytest.mark.parametrize(("layout", "resumed"), cases(("tp2+sp", "dp2+fsdp"), ("cp2+pp2", "dp4")))
