@@ -5,6 +5,11 @@
 namespace inphase {
 namespace {
 
+class IgnoredWarnings : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning&) override {}
+};
+
 /// A row for each rank.
 Tensor message(const RankGroup& group, at::Device device, int64_t bytes) {
   const int64_t columns = ceil_div(bytes, group.size() * static_cast<int64_t>(sizeof(float)));
@@ -35,6 +40,9 @@ void connect_all_to_all(const RankGroup& group, at::Device device, int64_t bytes
 
 void connect_pipeline(const RankGroup& group, at::Device device, int64_t bytes) {
   const Tensor values = message(group, device, bytes);
+  // Torch warns that each pair of ranks gets a communicator, which is what a pipeline needs.
+  IgnoredWarnings ignored;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&ignored);
   const int64_t pairs = group.size() > 2 ? group.size() : 1;
   for (int64_t rank = 0; rank < pairs; ++rank) {
     const int64_t next = (rank + 1) % group.size();
