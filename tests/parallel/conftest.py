@@ -26,6 +26,9 @@ MODELS = {
     "wide": CONFIGS["wide-qwen3.5-equal-heads"] | {"intermediate_size": 144, "vocab_size": 272},
     **{name: config | {"vocab_size": 272} for name, config in WIDE_SPARSE.items()},
 }
+# TP rounds differently, which can tip a router's near tie. In a small batch one such token
+# outweighs all of bfloat16's other error. Here every token takes every expert, so nothing ties.
+MODELS["wide-moe-without-ties"] = MODELS["wide-qwen3.5-moe"] | {"num_experts_per_tok": 8}
 LENGTHS = [37, 51, 40, 2, 150, 9, 3, 64, 65, 5, 90, 4, 8, 8, 2, 2, 130, 21, 33, 7, 70]
 
 # What a word in a job's name adds to its options.

@@ -82,7 +82,7 @@ def error_ratio(jobs):
         ("cp2+ep2", "wide-deepseek-v4"),
         *((pair, "wide") for pair in ("dp2+fsdp+tp2+sp", "dp2+overlap+pp2", "dp2+fsdp+cp2")),
         *((pair, "wide") for pair in ("tp2+cp2", "tp2+sp+pp2", "cp2+pp2")),
-        ("dp2+tp2+ep4", MOE),
+        ("dp2+tp2+ep4", "wide-moe-without-ties"),
         ("dp2+pp2+ep2", MOE),
         ("dp4+fsdp+ep2", MOE),
     ),
