@@ -75,7 +75,7 @@ def test_a_layout_without_its_ranks_is_refused(jobs, capsys):
             marks=[pytest.mark.nccl, pytest.mark.xdist_group("commands")],
         ),
         ("cp2", ["decode", "--length=80"], 4, "cp/all-to-all"),
-        ("tp2", ["decode", "--length=80"], 4, "tp/all-reduce"),
+        ("tp2", ["decode", "--length=90"], 4, "tp/all-reduce"),
     ],
     ids=str,
 )

@@ -229,11 +229,11 @@ class _Bench:
     def decode(self) -> Figures:
         """Sequences share nothing, and their context averages `length` over the timed steps."""
         batch, context = self._batch, self._args.length or 1024
-        lead = 8
+        options = _options(self._folder, self._args)
+        lead = 8 if options.tp * options.pp == 1 else 16
         prompt_length = context - lead - _DECODE_STEPS // 2
         if prompt_length < 1:
             raise InputError(f"--length must be above {context - prompt_length} for decode")
-        options = _options(self._folder, self._args)
         tuning = _engine.Tuning(quantization=options.quantization)
         model = _engine.Model(
             self._folder, options.device, options.dtype, 0, options.exact, "", tuning, self._mesh
@@ -241,7 +241,8 @@ class _Bench:
         sampling = _engine.SamplingOptions(max_sequences=batch)
         rows = [self._row(prompt_length, lead + _DECODE_STEPS + 1) for _ in range(batch)]
 
-        # The sampler asks whether to stop once for each step, in pace with the device.
+        # The sampler asks whether to stop at each step, in pace with the device. Under TP or PP it
+        # asks at every 16th.
         times: list[float] = []
 
         def note_time() -> bool:
@@ -251,7 +252,9 @@ class _Bench:
         model.generate(rows, sampling, note_time)
         if model.sampler_stats()["decode_steps"] != lead + _DECODE_STEPS + 1:
             raise InputError(f"{batch} sequences do not fit in memory at once; lower --batch-size")
-        step_time = (times[lead + _DECODE_STEPS] - times[lead]) / _DECODE_STEPS
+        stride = round((lead + _DECODE_STEPS) / (len(times) - 1))
+        first, last = (times[step // stride] for step in (lead, lead + _DECODE_STEPS))
+        step_time = (last - first) / _DECODE_STEPS
         return {"tokens_per_s": batch / step_time, "step_ms": 1000 * step_time}
 
     def _row(self, length: int, max_new_tokens: int = 0) -> _engine.Row:
