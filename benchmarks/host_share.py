@@ -135,8 +135,8 @@ def main() -> None:
     for ranks in sys.argv[1:]:
         print(json.dumps(on_threads(int(ranks), Share())), flush=True)
     if rank_count() > 1:
-        mesh = join(Layout(dp=rank_count()), "cpu", timeout=600)
-        figures = measure([mesh], Share())
+        with join(Layout(dp=rank_count()), "cpu", timeout=600, parameters=1000) as mesh:
+            figures = measure([mesh], Share())
         if mesh.is_first:
             print(json.dumps(figures))
 
