@@ -2,6 +2,7 @@
 
 #include "layers/router.h"
 #include "ops/experts.h"
+#include "ops/norm.h"
 
 namespace inphase {
 

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import inphase
 import pytest
-from edge_support import NEVER, parity, read_metrics, read_replies, wait_until
+from edge_support import NEVER, parity, read_metrics, read_replies, wait_until, write_model_files
 from inphase import InputError, _engine
 from inphase.rollout.engines import client, member, process
 from inphase.runtime.http_client import post_json
@@ -139,6 +139,22 @@ def test_an_attached_engine_samples_with_the_trainers_weights(job, engine, optio
 @pytest.mark.slow
 def test_a_trainer_of_several_ranks(job, engine, ranks, layout):
     steps = train(ranks, job | layout | {"reward": parity_reward, "engine_urls": [engine.url]})
+    assert max(step[GAP] for step in steps) < 1e-4
+
+
+@pytest.mark.slow
+def test_experts_reach_an_engine_from_all_their_ranks(job, tmp_path):
+    write_model_files(tmp_path / "files")
+    config = tmp_path / "files/config.json"
+    experts = {"model_type": "qwen3_5_moe_text", "num_experts": 20, "num_experts_per_tok": 4}
+    experts |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    config.write_text(json.dumps(json.loads(config.read_text()) | experts))
+    for seed in (0, 1):
+        model = _engine.Model(str(tmp_path / "files"), "cpu", "float32", seed)
+        model.export(str(tmp_path / str(seed)))
+    with running(tmp_path / "1") as engine:
+        options = {"model": tmp_path / "0", "reward": parity_reward, "engine_urls": [engine.url]}
+        steps = train(4, job | options | {"ep": 4})
     assert max(step[GAP] for step in steps) < 1e-4
 
 
