@@ -59,7 +59,7 @@ class Tool:
 
 
 def second_call(work: Callable[[], Any]) -> tuple[float, Any]:
-    """Its seconds and its result. As in a run's later steps, the cache and graphs are then there."""
+    """Its seconds and result. As in a run's later steps, the cache and graphs are then there."""
     work()
     started = time.perf_counter()
     result = work()

@@ -58,7 +58,8 @@ void Decoder::make_step_buffers() {
   step_routes_ = empty_routes(model_, rows, model_.device());
   if constexpr (kCudaBuilt) {
     if (model_.has_decode_kernels()) {
-      mailbox_.emplace(latest_tokens_, StepInputs::size(rows, capacity_.pages_per_sequence));
+      mailbox_ = std::make_unique<ops::cuda::StepMailbox>(
+          latest_tokens_, StepInputs::size(rows, capacity_.pages_per_sequence));
     }
   }
   if (DraftChecker::serves(model_) && capacity_.drafting > 0) {

@@ -57,7 +57,7 @@ class Decoder {
   DraftVocabulary draft_vocabulary_;
   Tensor latest_tokens_;  // int32 [all slots + 1]; padding rows use the last
 
-  std::optional<ops::cuda::StepMailbox> mailbox_;
+  std::unique_ptr<ops::cuda::StepMailbox> mailbox_;
   Tensor step_routes_;
   StepGraphs graphs_;
   std::unique_ptr<DraftChecker> draft_checker_;
