@@ -12,25 +12,26 @@ constexpr int64_t kLongestContext = NgramIndex::kContextLengths.back();
 constexpr int64_t kBacklogPerCall = 1024;  // tokens
 
 /// Counts a reply's tokens from `first` to `end`.
-void count_reply(Job& job, const Tokens& reply, int64_t first, int64_t end) {
-  const Tokens& prompt = job.prompt.tokens;
+void count_reply(NgramIndex& ngrams, const Tokens& prompt, const Tokens& reply, int64_t first,
+                 int64_t end) {
   const int64_t own = std::min(first, kLongestContext);
   Tokens text(prompt.end() - std::min(kLongestContext - own, std::ssize(prompt)), prompt.end());
   text.insert(text.end(), reply.begin() + first - own, reply.begin() + end);
-  job.ngrams->add(text, std::ssize(text) - (end - first));
+  ngrams.add(text, std::ssize(text) - (end - first));
 }
 
 /// Counts up to `budget` more tokens of the prompt and its earlier replies, and returns how many.
-int64_t count_given_texts(Job& job, int64_t budget) {
+int64_t count_given_texts(NgramIndex& ngrams, Job& job, int64_t budget) {
   const int64_t before = job.counted;
   const int64_t goal = before + budget;
   int64_t offset = std::ssize(job.prompt.tokens);
   job.counted = std::max(before, std::min(goal, offset));
-  job.ngrams->add(std::span(job.prompt.tokens).first(std::min(goal, offset)), before);
+  ngrams.add(std::span(job.prompt.tokens).first(std::min(goal, offset)), before);
   for (size_t index = 0; job.prompt.earlier && index < job.prompt.earlier->tokens.size(); ++index) {
     const Tokens& reply = job.prompt.earlier->tokens[index];
     if (const int64_t end = std::min(goal, offset + std::ssize(reply)); job.counted < end) {
-      count_reply(job, reply, std::exchange(job.counted, end) - offset, end - offset);
+      count_reply(ngrams, job.prompt.tokens, reply, std::exchange(job.counted, end) - offset,
+                  end - offset);
     }
     offset += std::ssize(reply);
   }
@@ -47,16 +48,15 @@ void count_ngrams(const std::vector<Sequence*>& sequences) {
     if (sequence->reply.ended || !seen.insert(&job).second) {
       continue;
     }
-    if (!job.ngrams) {
-      job.ngrams.emplace();
-    }
-    budget -= count_given_texts(job, budget);
+    NgramIndex& ngrams = job.ngrams ? *job.ngrams : job.ngrams.emplace();
+    budget -= count_given_texts(ngrams, job, budget);
     for (Sequence& member : job.members) {
       // What one step adds is no backlog.
       const int64_t count =
           std::min(std::ssize(member.reply.tokens) - member.counted, budget + kLongestContext);
       if (count > 0) {
-        count_reply(job, member.reply.tokens, member.counted, member.counted + count);
+        count_reply(ngrams, job.prompt.tokens, member.reply.tokens, member.counted,
+                    member.counted + count);
         member.counted += count;
         budget -= std::max<int64_t>(count - kLongestContext, 0);
       }

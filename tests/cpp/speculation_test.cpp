@@ -65,12 +65,13 @@ TEST(Drafts, LongTextsAreCountedOverSeveralSteps) {
   std::iota(sibling.begin(), sibling.end(), 10'000);
   std::iota(earlier.begin(), earlier.end(), 20'000);
   Job& job = job_with(scheduler, {5}, sibling, earlier);
-  EXPECT_EQ(job.ngrams->guess({24'000, 24'001}, 1), Tokens());
+  const auto ngrams = [&] { return job.ngrams.value_or(NgramIndex()); };
+  EXPECT_EQ(ngrams().guess({24'000, 24'001}, 1), Tokens());
   for (int step = 0; step < 10; ++step) {
     count_ngrams({job.members.data()});
   }
   for (const Tokens& text : {sibling, earlier}) {
-    EXPECT_EQ(job.ngrams->guess({1, 2, text[0]}, 4999), Tokens(text.begin() + 1, text.end()));
+    EXPECT_EQ(ngrams().guess({1, 2, text[0]}, 4999), Tokens(text.begin() + 1, text.end()));
   }
 }
 
@@ -91,7 +92,8 @@ TEST(Drafts, AreScoredDuringPlainSteps) {
 /// Sampling in which a plain step takes a second, and guesses are right at a given rate.
 class TunedSampling {
  public:
-  explicit TunedSampling(Speculation::Method method) : method_(method) {
+  explicit TunedSampling(Speculation::Method method, unsigned seed = 0)
+      : method_(method), random_(seed) {
     tuner_.judge({.method = method});
   }
 
@@ -121,7 +123,7 @@ class TunedSampling {
  private:
   Speculation::Method method_;
   SpeculationTuner tuner_;
-  std::mt19937 random_{0};
+  std::mt19937 random_;
   bool has_captured_ = false;
 };
 

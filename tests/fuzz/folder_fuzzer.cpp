@@ -66,7 +66,7 @@ void sample_and_train(Model& model) {
 
 void use(const Path& folder) {
   const auto has = [&](const char* name) { return std::filesystem::exists(folder / name); };
-  accepts([&] { Buffer::read(folder); });
+  accepts([&] { Buffer::read(folder, Mesh()); });
   const bool has_weights = has(kWeightsFile) || has(kIndexFile);
   const ModelFolder source(folder, has_weights ? std::nullopt : std::optional<uint64_t>(0));
   if (source.declare()->parameters().element_count() > kMostParameters) {
