@@ -84,7 +84,8 @@ double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbat
 
 std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
                             const SamplingOptions& options, py::handle should_stop) {
-  return sample_everywhere(policy, as_prompts(prompts), options, {stop_check(should_stop)});
+  return sample_for(Audience::kFirstRank, policy, as_prompts(prompts), options,
+                    {stop_check(should_stop)});
 }
 
 double converse_with(Policy& policy, py::handle partner, const SamplingOptions& options,

@@ -87,7 +87,15 @@ void check_layout(const std::string& folder, const ParallelLayout& layout, bool 
   one_stage.pp = 1;
   const ModelFolder model = config_only(folder);
   for (const ParallelLayout& each : {layout, one_stage}) {
-    model.declare({.numerics = numerics_of(exact), .mesh = {each, 0}});
+    const Mesh mesh(each, 0);
+    model.declare({.numerics = numerics_of(exact), .mesh = mesh});
+    try {
+      if (mesh.sampler) {
+        model.declare({.numerics = numerics_of(exact), .mesh = *mesh.sampler});
+      }
+    } catch (const InputError& error) {
+      refuse("--sampler-tp is the sampler's --tp, and ", error.what());
+    }
   }
 }
 
@@ -103,9 +111,9 @@ LayoutPlan plan(const std::string& folder, const ParallelLayout& layout, const s
 
 void bind_parallel(py::module_& module) {
   py::class_<ParallelLayout>(module, "Layout")
-      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, bool, bool, int64_t>(), py::kw_only(),
-           "dp"_a = 1, "tp"_a = 1, "cp"_a = 1, "pp"_a = 1, "sp"_a = false, "fsdp"_a = false,
-           "overlap_grad_reduce"_a = false, "ep"_a = 1)
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, bool, bool, bool, int64_t, int64_t>(),
+           py::kw_only(), "dp"_a = 1, "tp"_a = 1, "cp"_a = 1, "pp"_a = 1, "sp"_a = false,
+           "fsdp"_a = false, "overlap_grad_reduce"_a = false, "ep"_a = 1, "sampler_tp"_a = 0)
       .def("groups_of", &ParallelLayout::groups_of, "rank"_a);
   py::class_<Mesh>(module, "Mesh")
       .def(py::init<>())

@@ -61,7 +61,9 @@ RolloutHooks hooks_of(py::handle object) {
 class RolloutStage {
  public:
   RolloutStage(Run& run, py::handle hooks)
-      : run_(run), hooks_(hooks_of(hooks)), rewards_(run.trainer().mesh(), hooks_) {}
+      : run_(run),
+        hooks_(hooks_of(hooks)),
+        rewards_(run.trainer().policy().sampling_mesh(), hooks_) {}
 
   Collected collect() { return run_.collect(hooks_, rewards_); }
 

@@ -175,13 +175,16 @@ Tensor Experts::run_decode_step(const Tensor& x, const Routes& routes, const Ten
   const RankGroup& ep = mesh_.ep;
   const int64_t rows = x.size(0);
   const int64_t per_row = routes.choices.size(1);
-  const auto gather = [&](const Tensor& own, double padding) {
-    return ep.all_gather(
-        at::constant_pad_nd(own, {0, 0, 0, mesh_.lockstep->decode_rows() - rows}, padding));
+  const auto padded_bytes = [&](const Tensor& own, double padding) {
+    return at::constant_pad_nd(own, {0, 0, 0, mesh_.lockstep->decode_rows() - rows}, padding)
+        .view(at::kByte);
   };
-  const Tensor all_x = gather(x, 0);
-  const Tensors labels =
-      gather(at::cat({routes.choices.to(at::kFloat), routes.weights}, 1), -1).split(per_row, 1);
+  // A row and its routes travel in one message.
+  const Tensor own_labels = at::cat({routes.choices.to(at::kFloat), routes.weights}, 1);
+  const Tensor all = ep.all_gather(at::cat({padded_bytes(x, 0), padded_bytes(own_labels, -1)}, 1));
+  const int64_t x_bytes = x.size(1) * x.element_size();
+  const Tensor all_x = all.slice(1, 0, x_bytes).contiguous().view(x.scalar_type());
+  const Tensors labels = all.slice(1, x_bytes).contiguous().view(at::kFloat).split(per_row, 1);
   const int64_t first_expert = (ep.rank() * mesh_.tp.size() + mesh_.tp.rank()) * own_experts_;
   Tensor choices = labels[0].to(at::kLong) - first_expert;
   choices.masked_fill_((choices < 0) | (choices >= own_experts_), own_experts_);

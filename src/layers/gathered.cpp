@@ -72,15 +72,12 @@ Gathered::Gathered(Prefetch& prefetch, const Unit* next) : Gathered(Unit()) {
 
 void Gathered::hold(Parameter* parameter, const Tensor& padded) {
   gathered_.push_back(parameter);
-  parameter->set_padded_value(padded);
-  parameter->value_.refresh();
+  parameter->hold(padded);
 }
 
 Gathered::~Gathered() {
   for (Parameter* parameter : gathered_) {
-    parameter->padded_value_.reset();
-    parameter->value_.exact.reset();
-    parameter->value_.rounded = {};
+    parameter->let_go();
   }
 }
 

@@ -44,6 +44,11 @@ void Parameter::set_padded_value(const Tensor& padded) {
             padded.defined() ? padded.narrow(0, 0, spec_.shape.front()) : Tensor()};
 }
 
+void Parameter::hold(const Tensor& padded) {
+  set_padded_value(padded);
+  value_.refresh();
+}
+
 void Parameter::allocate(bool trainable) {
   if (is_gathered_on_demand()) {
     owned_.value = at::zeros(owned_shape(), options_);

@@ -44,6 +44,11 @@ class Parameter {
   /// Under FSDP, it is defined only while a `Gathered` holds this parameter.
   const Tensor& value() const { return value_.exact; }
 
+  /// For a parameter that has a value only at times: sets it, perhaps with padding rows, and
+  /// quantises it.
+  void hold(const Tensor& padded);
+  void let_go() { set_padded_value({}); }
+
   /// The value with its quantised copy, which dates from the last `publish`.
   const ops::QuantisedWeight& quantised() const { return value_; }
 
@@ -72,8 +77,6 @@ class Parameter {
   void release_grad();
 
  private:
-  friend class Gathered;
-
   bool is_gathered_on_demand() const { return is_sharded() && mesh_->layout.fsdp; }
   std::vector<int64_t> padded_shape() const;
   void set_padded_value(const Tensor& padded);

@@ -2,7 +2,7 @@
 
 namespace inphase {
 
-std::vector<OwnedShard> SectionRef::shards() const {
+std::vector<OwnedShard> SectionRef::shards_among(Range owned) const {
   const Split& split = section().split;
   Box place = section().place();
   Box whole = Box::all_of(section().shape);
@@ -11,7 +11,6 @@ std::vector<OwnedShard> SectionRef::shards() const {
   }
   const bool all_rows = split.by_columns || split.ranges.empty();
 
-  const Range owned = parameter->owned_rows();
   std::vector<OwnedShard> shards;
   for (const Range& run : all_rows ? std::vector{whole.rows} : split.ranges) {
     place.rows.size = run.size;

@@ -19,7 +19,10 @@ struct SectionRef {
   size_t index;
 
   const Section& section() const { return parameter->spec().sections[index]; }
-  std::vector<OwnedShard> shards() const;
+  std::vector<OwnedShard> shards() const { return shards_among(parameter->owned_rows()); }
+
+  /// The shards that a rank would have if it owned these rows of the parameter.
+  std::vector<OwnedShard> shards_among(Range owned) const;
 
   /// What this rank owns of a box of the checkpoint's tensor.
   std::vector<OwnedShard> shards_within(const Box& box) const;

@@ -14,7 +14,7 @@ class Graphs {
   virtual ~Graphs() = default;
 
   /// Runs the kernels that `work` queues. It is called only the first time for each key; after
-  /// that the same kernels run on the same addresses.
+  /// that the same kernels run on the same addresses. It may call `break_graph`.
   virtual void run(int64_t key, const std::function<void()>& work) = 0;
 };
 

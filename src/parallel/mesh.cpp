@@ -1,9 +1,14 @@
 #include "parallel/mesh.h"
 
+#include <array>
 #include <numeric>
 
 namespace inphase {
 namespace {
+
+// The groups that the sampler's layout has of its own. It shares the world and the pipeline.
+constexpr std::array<std::string_view, 3> kSamplerGroups = {"tp", "replicas", "ep"};
+constexpr const char* kOfSampler = "sampler_";
 
 struct Axis {
   const char* name;
@@ -47,6 +52,24 @@ std::vector<Axis> axes_of(const ParallelLayout& layout) {
 
 }  // namespace
 
+ParallelLayout ParallelLayout::of_sampler() const {
+  if (sampler_tp == 0 || sampler_tp == tp) {
+    return {dp, tp, cp, pp, sp, fsdp, overlap_grad_reduce, ep};
+  }
+  const int64_t stage_ranks = ranks() / pp;
+  require(fsdp,
+          "--sampler-tp needs --fsdp; in other layouts the sampler reads the weights where "
+          "they lie");
+  require(sampler_tp % tp == 0, "--sampler-tp ", sampler_tp, " is not a multiple of --tp ", tp);
+  require(stage_ranks % sampler_tp == 0, "--sampler-tp ", sampler_tp, " does not divide the ",
+          stage_ranks, " ranks", pp > 1 ? " of a pipeline stage" : "");
+  const int64_t expert_ranks = std::lcm(tp, ep);
+  require(sampler_tp % expert_ranks == 0 || expert_ranks % sampler_tp == 0, "--sampler-tp ",
+          sampler_tp, " must divide the ", expert_ranks,
+          " ranks that share out the experts, or be a multiple of them");
+  return {.dp = stage_ranks / sampler_tp, .tp = sampler_tp, .pp = pp, .ep = ep};
+}
+
 std::map<std::string, std::vector<int64_t>> ParallelLayout::groups_of(int64_t rank) const {
   std::map<std::string, std::vector<int64_t>> groups;
   for (const Axis& axis : axes_of(*this)) {
@@ -54,15 +77,39 @@ std::map<std::string, std::vector<int64_t>> ParallelLayout::groups_of(int64_t ra
       groups[axis.name].push_back(rank + (place - axis.place_of(rank)) * axis.stride);
     }
   }
+  if (replicas_per_sampler() > 1) {
+    for (auto& [name, members] : of_sampler().groups_of(rank)) {
+      if (std::ranges::count(kSamplerGroups, name) > 0) {
+        groups[kOfSampler + name] = std::move(members);
+      }
+    }
+  }
   return groups;
 }
 
-Mesh::Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transports)
-    : layout(layout) {
+Mesh::Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transports,
+           std::shared_ptr<Traffic> counts)
+    : layout(layout), traffic(std::move(counts)) {
   for (const Axis& axis : axes_of(layout)) {
-    const auto found = transports.find(axis.name);
-    this->*axis.group = RankGroup(axis.name, axis.place_of(rank), axis.size,
-                                  found == transports.end() ? nullptr : found->second, traffic);
+    std::shared_ptr<Transport> transport =
+        transports.contains(axis.name) ? transports.at(axis.name) : nullptr;
+    // Only TP's ranks capture the same graphs at the same time.
+    if (transport && axis.group != &Mesh::tp) {
+      transport = between_graphs(std::move(transport));
+    }
+    this->*axis.group =
+        RankGroup(axis.name, axis.place_of(rank), axis.size, std::move(transport), traffic);
+  }
+  if (const ParallelLayout wider = layout.of_sampler(); wider.tp != layout.tp) {
+    Transports own;
+    for (const auto& [name, transport] : transports) {
+      if (name.starts_with(kOfSampler)) {
+        own[name.substr(std::string_view(kOfSampler).size())] = transport;
+      } else if (name == "world" || name == "pp") {
+        own[name] = transport;
+      }
+    }
+    sampler = std::make_shared<Mesh>(wider, rank, own, traffic);
   }
   if (ep.size() == 1) {
     expert_replicas = replicas;

@@ -14,9 +14,16 @@ struct ParallelLayout {
   bool sp = false;    // sequence parallelism: TP ranks shard the residual stream's rows
   bool fsdp = false;  // replicas shard the weights too, not only the optimizer's state
   bool overlap_grad_reduce = false;
-  int64_t ep = 1;  // this many adjacent ranks shard the experts, those of tp included
+  int64_t ep = 1;          // this many adjacent ranks shard the experts, those of tp included
+  int64_t sampler_tp = 0;  // under FSDP, a multiple of `tp` for sampling; 0 leaves it at `tp`
 
   int64_t ranks() const { return dp * tp * cp * pp; }
+
+  /// How many adjacent replicas make up one replica of the sampler.
+  int64_t replicas_per_sampler() const { return std::max<int64_t>(sampler_tp / tp, 1); }
+
+  /// The sampler's layout of the same ranks. Refuses a `sampler_tp` that does not fit.
+  ParallelLayout of_sampler() const;
 
   /// The members of each group that `rank` belongs to, by name. Groups of one are omitted.
   std::map<std::string, std::vector<int64_t>> groups_of(int64_t rank) const;
@@ -35,7 +42,8 @@ struct Mesh {
   Mesh() = default;
 
   /// `transports` is keyed like `groups_of`. Without transports, a model can only be declared.
-  Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transports = {});
+  Mesh(const ParallelLayout& layout, int64_t rank, const Transports& transports = {},
+       std::shared_ptr<Traffic> counts = std::make_shared<Traffic>());
 
   /// The minimum over the TP and PP ranks that together hold one copy of the model.
   int64_t least_in_replica(int64_t value) const { return pp.least(tp.least(value)); }
@@ -62,6 +70,10 @@ struct Mesh {
 
   RankGroup pp;
   RankGroup pp_back;  // a second group for gradients, so opposing sends never block each other
+
+  /// This rank's place in the sampler's layout, or null if that is the same. Only the groups that
+  /// sampling uses can communicate.
+  std::shared_ptr<const Mesh> sampler;
 };
 
 }  // namespace inphase

@@ -36,4 +36,8 @@ class Transport {
 /// The c10d process group that is registered under this name.
 std::shared_ptr<Transport> c10d_transport(const std::string& group_name);
 
+/// A transport whose operations are left out of CUDA graphs, and launched between a graph's parts.
+/// It is for groups whose ranks do not capture together, which NCCL would require of them.
+std::shared_ptr<Transport> between_graphs(std::shared_ptr<Transport> transport);
+
 }  // namespace inphase

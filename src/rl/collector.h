@@ -10,7 +10,7 @@ namespace inphase {
 
 /// Collects the groups of one step. It samples in waves, buffered groups first, and takes groups in
 /// order of completion. All ranks run it in lockstep on the same lists of groups, but a group's
-/// tokens are only with its holder.
+/// tokens are only with its holder, a replica of the sampler.
 class Collector {
  public:
   /// Advances `state` past the rows that it takes, and leaves surplus groups in `buffer`.
@@ -40,7 +40,7 @@ class Collector {
   void finish_episodes(std::vector<Group> groups);
   void judge(int64_t count, std::vector<Group>& kept);
   void settle_leftovers();
-  const Mesh& mesh() const { return trainer_.mesh(); }
+  const Mesh& mesh() const { return trainer_.policy().sampling_mesh(); }
 
   Trainer& trainer_;
   const RunOptions& options_;

@@ -1,7 +1,5 @@
 #include "rl/conversation.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <condition_variable>
 
 #include "rl/replicas.h"
@@ -78,7 +76,7 @@ class Mailbox {
 class Responder {
  public:
   Responder(Policy& policy, const SamplingOptions& options, Mailbox& mailbox)
-      : model_(*policy.model), mailbox_(mailbox), sampler_(policy.sampler, options) {}
+      : model_(policy.sampler.model()), mailbox_(mailbox), sampler_(policy.sampler, options) {}
 
   double run() {
     std::vector<Answer> answers;
@@ -98,7 +96,7 @@ class Responder {
       } catch (const InputError&) {
         mailbox_.hold_failure();
       }
-      serve_other_samplers(model_);
+      serve_other_samplers(model_, /*graphs=*/false);  // for one window, too short to capture
     }
   }
 
@@ -173,13 +171,8 @@ class Responder {
 
 double converse(Policy& policy, const SamplingOptions& options, const Conversation& conversation,
                 const std::function<bool()>& should_stop) {
-  const Mesh& mesh = policy.model->mesh();
-  const auto release = c10::make_scope_exit([&] {
-    if (mesh.layout.fsdp) {
-      policy.sampler.release();
-    }
-  });
-  const Gathered weights(policy.model->parameters().all());
+  const Mesh& mesh = policy.sampling_mesh();
+  const SamplingWeights weights(policy);
   Mailbox mailbox;
   std::future<double> sampling = start_sampling_thread(
       policy.model->device(), [&] { return Responder(policy, options, mailbox).run(); });

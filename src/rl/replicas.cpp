@@ -38,7 +38,7 @@ class HeldFailure {
 Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
                      const SamplingOptions& options, const Watcher& watcher,
                      const std::function<void()>& meanwhile) {
-  const Mesh& mesh = policy.model->mesh();
+  const Mesh& mesh = policy.sampling_mesh();
   Sampled sampled;
   HeldFailure failure;
   const auto lead = [&](const std::function<void()>& task) {
@@ -61,7 +61,7 @@ Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
   };
 
   {
-    const Gathered weights(policy.model->parameters().all());
+    const SamplingWeights weights(policy);
     try {
       sampled.replies = meanwhile ? generate_overlapped(policy.sampler, prompts, options, own,
                                                         [&] { lead(meanwhile); })
@@ -71,10 +71,7 @@ Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
     } catch (const InputError&) {
       failure.hold_current();
     }
-    serve_other_samplers(*policy.model);
-  }
-  if (mesh.layout.fsdp) {
-    policy.sampler.release();
+    serve_other_samplers(policy.sampler.model(), options.graphs);
   }
   mesh.together([&] { failure.rethrow(); });
   return sampled;
@@ -105,6 +102,15 @@ void move_groups(const Mesh& mesh, std::vector<Group>& groups,
   }
 }
 
+void hand_to_trainer(const Mesh& mesh, std::vector<Group>& groups) {
+  for (Group& group : groups) {
+    group.holder *= mesh.layout.replicas_per_sampler();
+    if (!holds(mesh, group)) {
+      group = {.id = group.id, .row = group.row, .holder = group.holder};
+    }
+  }
+}
+
 std::vector<Group> gather_groups(const Mesh& mesh, const std::vector<Group>& groups) {
   Held<Group> own;
   for (int64_t place = 0; place < std::ssize(groups); ++place) {
@@ -130,16 +136,23 @@ Json ask_first_rank(const Mesh& mesh, const std::function<Json()>& task) {
   return mesh.world.broadcast(std::move(answer));
 }
 
-std::vector<Reply> sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
-                                     SamplingOptions options, const Watcher& watcher) {
-  const Mesh& mesh = policy.model->mesh();
-  if (mesh.replicas.size() == 1) {
-    return sample_share(policy, prompts, options, watcher).replies;
-  }
+std::vector<Reply> sample_for(Audience audience, Policy& policy, const std::vector<Prompt>& prompts,
+                              SamplingOptions options, const Watcher& watcher) {
+  const Mesh& mesh = policy.sampling_mesh();
   const Range own = share_of_replica(mesh, mesh.replicas.rank(), std::ssize(prompts));
   options.first_prompt = own.begin;
-  const Sampled share = sample_share(
-      policy, {prompts.begin() + own.begin, prompts.begin() + own.end()}, options, watcher);
+  Sampled share = sample_share(policy, {prompts.begin() + own.begin, prompts.begin() + own.end()},
+                               options, watcher);
+  if (audience == Audience::kFirstRank) {
+    Held<Reply> held;
+    for (int64_t place = own.begin * options.group_size; Reply & reply : share.replies) {
+      held[place++] = std::move(reply);
+    }
+    return gather_on_first_rank(mesh, std::move(held));
+  }
+  if (mesh.replicas.size() == 1) {
+    return std::move(share.replies);
+  }
   std::vector<Reply> replies;
   for (const Json& message : mesh.replicas.share(share.replies)) {
     for (const Json& reply : message) {

@@ -15,6 +15,10 @@ inline bool holds(const Mesh& mesh, const Group& group) {
 /// Hands each group over to the replica in its place of `holders`. One without a holder stays so.
 void move_groups(const Mesh& mesh, std::vector<Group>& groups, const std::vector<int64_t>& holders);
 
+/// Turns holders in the sampler's layout into holders in `mesh`, the trainer's. Of the replicas
+/// that have sampled a group together, the first keeps it.
+void hand_to_trainer(const Mesh& mesh, std::vector<Group>& groups);
+
 /// Copies of the whole groups on the first rank, for a hook. The other ranks get none.
 std::vector<Group> gather_groups(const Mesh& mesh, const std::vector<Group>& groups);
 
@@ -38,8 +42,10 @@ Sampled sample_share(Policy& policy, const std::vector<Prompt>& prompts,
                      const SamplingOptions& options, const Watcher& watcher,
                      const std::function<void()>& meanwhile = {});
 
-/// All ranks pass the same prompts, and get every reply.
-std::vector<Reply> sample_everywhere(Policy& policy, const std::vector<Prompt>& prompts,
-                                     SamplingOptions options, const Watcher& watcher);
+enum class Audience { kFirstRank, kAllRanks };
+
+/// All ranks pass the same prompts. Those of the audience get every reply, and the others none.
+std::vector<Reply> sample_for(Audience audience, Policy& policy, const std::vector<Prompt>& prompts,
+                              SamplingOptions options, const Watcher& watcher);
 
 }  // namespace inphase

@@ -44,6 +44,10 @@ Metrics greatest_use(const Mesh& mesh, at::Device device) {
   return greatest_over(mesh.world, own);
 }
 
+SamplingOptions settled_sampling(const Trainer& trainer, const RunOptions& options) {
+  return settle_speculation(trainer.policy().sampler.model(), options.sampling);
+}
+
 /// Exports the checkpoint of `step` to --save-hf, if that is set. Only the first rank writes.
 void save_hf(Trainer& trainer, const RunOptions& options, int64_t step) {
   if (!options.is_set("save_hf")) {
@@ -65,13 +69,12 @@ Run::Run(RunOptions options)
       trainer_(TrainerOptions::read(options_, options_.model_folder, options_.mesh)),
       aux_(trainer_, options_),
       order_(options_.row_count, options_.flag("shuffle"), options_.get<uint64_t>("seed")),
-      reply_memory_(mesh(),
-                    settle_speculation(trainer_.model(), options_.sampling).speculation.is_on()),
+      reply_memory_(sampling_mesh(), settled_sampling(trainer_, options_).speculation.is_on()),
       lowers_nll_(options_.algorithm == nullptr && !options_.is_set("loss_hook")),
       divergence_(trainer_.model(), std::max(1.0F, options_.sampling.distribution.temperature),
                   lowers_nll_),
       watch_(trainer_.model().device()) {
-  options_.sampling = settle_speculation(trainer_.model(), options_.sampling);
+  options_.sampling = settled_sampling(trainer_, options_);
   if (!options_.out.empty()) {
     resume();
   }
@@ -90,7 +93,7 @@ void Run::resume() {
   if (aux_.critic) {
     aux_.critic->load_beside(checkpoint, kCriticFiles);
   }
-  mesh().together([&] { buffer_ = Buffer::read(checkpoint.folder(), mesh()); });
+  mesh().together([&] { buffer_ = Buffer::read(checkpoint.folder(), sampling_mesh()); });
   state_ = checkpoint.state();
   saved_step_ = state_.step;
   checked_updates_ = all_updates_ = all_updates();
@@ -138,6 +141,7 @@ Collected Run::collect(const RolloutHooks& hooks, RewardQueue& rewards) {
   Collector collector(trainer_, options_, hooks, rewards, order_, next_state_, next_buffer_,
                       reply_memory_);
   std::vector<Group> groups = collector.collect();
+  hand_to_trainer(mesh(), groups);
   waiting_seconds_ = watch_.lap();
   return {std::move(groups), collector.metrics()};
 }
@@ -246,7 +250,7 @@ void Run::save(bool interim) {
     if (aux_.critic) {
       aux_.critic->save_beside(writer, kCriticFiles);
     }
-    buffer_.write(writer, mesh());
+    buffer_.write(writer, sampling_mesh());
   });
   saved_step_ = state_.step;
   unsaved_since_ = Clock::now();

@@ -61,6 +61,7 @@ class Run {
   [[noreturn]] void give_up(const std::string& reason) const;
   void resume();
   const Mesh& mesh() const { return trainer_.mesh(); }
+  const Mesh& sampling_mesh() const { return trainer_.policy().sampling_mesh(); }
 
   RunOptions options_;
   Trainer trainer_;

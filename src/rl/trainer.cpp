@@ -75,7 +75,7 @@ Trainer::Trainer(TrainerOptions options)
 
 std::vector<Reply> Trainer::sample(const std::vector<Prompt>& prompts,
                                    const SamplingOptions& options, const Watcher& watcher) {
-  return sample_everywhere(policy_, prompts, options, watcher);
+  return sample_for(Audience::kAllRanks, policy_, prompts, options, watcher);
 }
 
 double Trainer::sample_turns(const SamplingOptions& options, const Conversation& conversation,

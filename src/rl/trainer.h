@@ -100,6 +100,7 @@ class Trainer {
 
   /// The live weights, for evaluation.
   Policy& policy() { return policy_; }
+  const Policy& policy() const { return policy_; }
 
  private:
   std::vector<Example> with_allowed_sharing(std::vector<Example> examples) const;

@@ -1,6 +1,18 @@
 #include "sample/cached_pass.h"
 
+#include "ops/graphs.h"
+
 namespace inphase {
+namespace {
+
+void serve_one_pass(const Model& model) {
+  const at::NoGradGuard no_grad;
+  for (const Moe* moe : model.moe_layers()) {
+    moe->serve_other_ranks();
+  }
+}
+
+}  // namespace
 
 ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int64_t position) {
   return {.tokens = tokens,
@@ -32,16 +44,25 @@ Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache
 }
 
 void await_other_samplers(const Model& model, int64_t wanted) {
-  model.mesh().lockstep->await(model.mesh().ep, wanted, [&] {
-    const at::NoGradGuard no_grad;
-    for (const Moe* moe : model.moe_layers()) {
-      moe->serve_other_ranks();
-    }
-  });
+  model.mesh().lockstep->await(model.mesh().ep, wanted, [&] { serve_one_pass(model); });
 }
 
-void serve_other_samplers(const Model& model) {
-  await_other_samplers(model, Lockstep::kNothing);
+void serve_other_samplers(const Model& model, [[maybe_unused]] bool graphs) {
+  Lockstep& lockstep = *model.mesh().lockstep;
+  std::unique_ptr<ops::Graphs> captured;
+  if constexpr (kCudaBuilt) {
+    if (graphs && model.mesh().ep.size() > 1 && model.has_decode_kernels()) {
+      captured = ops::cuda::make_graphs();
+    }
+  }
+  const auto serve = [&] { serve_one_pass(model); };
+  lockstep.await(model.mesh().ep, Lockstep::kNothing, [&] {
+    if (captured && lockstep.decode_rows() > 0) {
+      captured->run(lockstep.decode_rows(), serve);
+    } else {
+      serve();
+    }
+  });
 }
 
 void feed_mtp_head(const Model& model, const Cache& cache, const ops::Batch& batch,

@@ -20,8 +20,8 @@ Tensor run_model(const Model& model, const ops::Batch& batch, const Cache& cache
 void await_other_samplers(const Model& model, int64_t wanted);
 
 /// A rank that has stopped sampling, for any reason, calls this to keep serving its experts until
-/// the others have stopped too.
-void serve_other_samplers(const Model& model);
+/// the others have stopped too. With `graphs`, it may capture its part of their decode steps.
+void serve_other_samplers(const Model& model, bool graphs);
 
 /// For each slot, the batch row of its sequence's latest token.
 struct LatestRows {

@@ -141,7 +141,7 @@ void Decoder::step_on_kernels([[maybe_unused]] Step& step,
     await_other_samplers(model_, rows);
     // Under EP, a step's shapes also depend on the largest batch in the group.
     const int64_t key = width << 40 | model_.mesh().lockstep->decode_rows() << 20 | rows;
-    graphs_.run(key, model_, distributions, options, [&] {
+    graphs_.run(key, distributions, options, [&] {
       const auto [buffer, tokens] = mailbox_->fetch(rows, StepInputs::size(rows, width));
       const StepInputs inputs(buffer, rows, width);
       const ops::Batch batch = {.numerics = model_.numerics(),

@@ -111,7 +111,7 @@ Tensor DraftChecker::check(const std::vector<Sequence*>& sequences,
   // Both graphs are captured in the same call, and always run one right after the other.
   const int64_t key = 2 * (count * kMostDraftRows + width);
   Pass pass = {.drafts = {.width = width}};
-  graphs_.run(key, model_, distributions, options, [&] {
+  graphs_.run(key, distributions, options, [&] {
     if (predicts) {
       guess(buffer);
     }
@@ -119,7 +119,7 @@ Tensor DraftChecker::check(const std::vector<Sequence*>& sequences,
   });
   staged.results.copy_(buffer.results, /*non_blocking=*/true);
   const c10::Event copied = record_event(model_.device());
-  graphs_.run(key + 1, model_, distributions, options, [&] { commit(buffer, pass, predicts); });
+  graphs_.run(key + 1, distributions, options, [&] { commit(buffer, pass, predicts); });
   copied.synchronize();
   return staged.results;
 }

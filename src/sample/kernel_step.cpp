@@ -37,14 +37,10 @@ void StepInputs::describe(int64_t row, const Sequence& sequence, int64_t ahead) 
   std::ranges::copy(sequence.pages, page_table.data_ptr<int32_t>() + row * page_table.size(1));
 }
 
-void StepGraphs::run([[maybe_unused]] int64_t key, const Model& model,
-                     const RowDistributions& distributions, const SamplingOptions& options,
-                     const std::function<void()>& work) {
+void StepGraphs::run([[maybe_unused]] int64_t key, const RowDistributions& distributions,
+                     const SamplingOptions& options, const std::function<void()>& work) {
   const std::optional<ops::Distribution> common = distributions.common();
-  // NCCL requires that all ranks capture a collective together. Those of TP do, as they share a
-  // schedule. Those of EP do not, and a pipeline's stages wait for each other anyway.
-  const Mesh& mesh = model.mesh();
-  if (!options.graphs || !common || mesh.pp.size() * mesh.ep.size() > 1) {
+  if (!options.graphs || !common) {
     work();
   } else if constexpr (kCudaBuilt) {
     const std::tuple wanted(*common, options.keep_routes, options.speculation.method);

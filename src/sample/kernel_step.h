@@ -33,8 +33,8 @@ struct StepInputs {
 class StepGraphs {
  public:
   /// Runs `work` as the graph of this key, or as it is where a graph cannot serve.
-  void run(int64_t key, const Model& model, const RowDistributions& distributions,
-           const SamplingOptions& options, const std::function<void()>& work);
+  void run(int64_t key, const RowDistributions& distributions, const SamplingOptions& options,
+           const std::function<void()>& work);
 
  private:
   std::unique_ptr<ops::Graphs> graphs_;

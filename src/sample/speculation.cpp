@@ -156,10 +156,11 @@ SamplingOptions settle_speculation(const Model& model, SamplingOptions options) 
   Speculation& speculation = options.speculation;
   speculation.rolls_back = !DraftChecker::serves(model);
   const Mesh& mesh = model.mesh();
-  const char* obstacle = mesh.tp.size() * mesh.pp.size() * mesh.ep.size() > 1 ? "--tp, --pp or --ep"
-                         : options.keep_routes                                ? "--routing-replay"
-                         : model.span_alignment() > 1                         ? "--exact on a GPU"
-                                                                              : nullptr;
+  const char* obstacle = mesh.tp.size() * mesh.pp.size() * mesh.ep.size() > 1
+                             ? "--tp, --sampler-tp, --pp or --ep"
+                         : options.keep_routes        ? "--routing-replay"
+                         : model.span_alignment() > 1 ? "--exact on a GPU"
+                                                      : nullptr;
   if (speculation.is_optional && (obstacle != nullptr || speculation.rolls_back)) {
     speculation = {};
   }

@@ -15,10 +15,10 @@ SWITCHES = {"sp": "sp", "fsdp": "fsdp", "overlap": "overlap_grad_reduce"}
 
 def parse_layout(name):
     """The number of ranks and the options of a name such as "dp2+tp2+sp"."""
-    sizes = {axis: int(size) for axis, size in re.findall(r"([dtcpe]p)(\d+)", name)}
+    sizes = {axis: int(size) for axis, size in re.findall(r"(sampler_tp|[dtcpe]p)(\d+)", name)}
     switches = {SWITCHES[word]: True for word in name.split("+") if word in SWITCHES}
     assert len(sizes) + len(switches) == len(name.split("+"))
-    ranks = math.prod(size for axis, size in sizes.items() if axis != "ep")
+    ranks = math.prod(size for axis, size in sizes.items() if axis not in ("ep", "sampler_tp"))
     return ranks, {k: n for k, n in sizes.items() if k != "dp"} | switches
 
 

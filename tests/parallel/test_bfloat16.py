@@ -102,8 +102,9 @@ def test_the_gradient_is_within_twice_the_error_of_one_device(
 @pytest.mark.parametrize(
     ("layout", "model"),
     cases(
-        *((axis, "wide") for axis in ("dp2+fsdp", "tp2", "pp2")),
+        *((axis, "wide") for axis in ("dp2+fsdp", "tp2", "pp2", "dp2+fsdp+sampler_tp2")),
         ("dp2+ep2", MOE),
+        ("dp4+fsdp+ep4+sampler_tp2", MOE),
         ("tp2+pp2", "wide"),
         ("dp2+fsdp+tp2+ep4", MOE),
     ),
@@ -129,12 +130,27 @@ def test_sampled_log_probabilities_are_within_twice_the_error_of_one_device(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("layout", "model"), cases(("tp2", "wide"), ("tp2+ep2", MOE)))
-def test_tp_decodes_under_graphs_with_the_same_bits(jobs, spread, layout, model):
+@pytest.mark.parametrize(
+    ("layout", "model", "prompts"),
+    cases(
+        *((layout, "wide", 2) for layout in ("tp2", "pp2", "dp2+fsdp+sampler_tp2", "tp2+pp2")),
+        ("tp2+ep2", MOE, 2),
+        ("dp2+ep2", MOE, 3),  # the replicas' batches differ
+        ("dp2+ep2", MOE, 1),  # one replica only serves its experts
+        ("dp2+tp2+ep4", MOE, 1),
+        ("dp2+pp2+ep2", MOE, 3),
+    ),
+)
+def test_decoding_runs_under_graphs_with_the_same_bits(jobs, spread, layout, model, prompts):
     options = {"model": jobs.model(model), "device": "cuda", "dtype": "bfloat16", "cache_gib": 0.1}
-    options |= {"prompts": [[5, 6, 7], [8] * 70]}
+    options |= {"prompts": [[5, 6, 7], [8] * 70, [9]][:prompts]}
     eager = spread(layout, sample, options | {"cuda_graphs": False})
-    assert spread(layout, sample_counting_graphs, options) == [(groups, 10) for groups in eager]
+    for expected, (groups, graphs) in zip(
+        eager, spread(layout, sample_counting_graphs, options), strict=True
+    ):
+        assert groups == expected
+        # The graph of each of the ten steps is cut wherever EP or PP communicates.
+        assert graphs > 10 if "pp" in layout or layout.startswith("dp2+ep") else graphs >= 10
 
 
 @pytest.mark.parametrize(("layout", "resumed"), cases(("tp2+sp", "dp2+fsdp"), ("cp2+pp2", "dp4")))

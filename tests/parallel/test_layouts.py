@@ -50,6 +50,12 @@ COVERING = [
     ("dp3+fsdp+pp2", "deepseek-v3.2 grpo aux"),
     ("tp2+sp+cp2+pp2+ep4", "deepseek-v4 grpo aux replay filtered"),
     ("cp3+fsdp", "deepseek-v4 aux"),
+    ("dp2+fsdp+sampler_tp2", "hybrid grpo mtp"),
+    ("dp2+cp2+fsdp+sampler_tp2", "hybrid grpo stale"),
+    ("dp2+tp2+fsdp+sampler_tp4", "hybrid-untied grpo lora"),
+    ("dp2+pp2+fsdp+sampler_tp2", "hybrid grpo hooks"),
+    ("dp4+fsdp+ep2+sampler_tp4", "qwen3-moe grpo replay"),
+    ("dp4+fsdp+ep4+sampler_tp2", "deepseek-v3.2 grpo"),
 ]
 EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep4", "dp2+tp2+sp+cp2+ep8"]
 
@@ -122,7 +128,7 @@ def test_one_short_row_with_experts(jobs, layout, name, tmp_path):
     assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))
 
 
-@pytest.mark.parametrize("layout", ["dp2", "dp3+fsdp", "tp2+pp2"])
+@pytest.mark.parametrize("layout", ["dp2", "dp3+fsdp", "tp2+pp2", "dp4+fsdp+sampler_tp2"])
 @pytest.mark.slow
 def test_filtered_partial_rollouts_resume_under_another_layout(jobs, layout, tmp_path):
     """Each replica stops sampling by itself, so the replies are not those of one device."""

@@ -9,8 +9,8 @@ import inphase
 import pytest
 from edge_support import write_rows
 from engine_models import LLAMA, SPARSE, write_folder
-from inphase._engine import Model
-from parallel_ranks import Ranks
+from inphase._engine import Model, inspect_model
+from parallel_ranks import Ranks, parity_reward
 
 MMAP_THRESHOLD = -3
 LARGE = LLAMA | {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 32}
@@ -51,6 +51,23 @@ def test_each_ranks_peak_is_below_the_models_size(device, tmp_path):
         print(layout, shares)
         assert 0.2 < min(shares) <= max(shares) < 0.75
     assert (tmp_path / "run/model/model.safetensors").stat().st_size == size
+
+
+@pytest.mark.slow
+def test_fsdp_samples_a_model_that_no_rank_could_hold(device, tmp_path):
+    if device != "cpu":
+        pytest.skip("measures the host's memory")
+    model = write_folder(tmp_path / "config", LARGE)
+    size = 4 * inspect_model(str(model), random_weights=True).parameter_count
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3, 4]}] * 2)
+    options = {"model": model, "random_weights": True, "data": rows, "device": "cpu", "fsdp": True}
+    options |= {"algorithm": "grpo", "reward": parity_reward, "steps": 1, "batch_size": 2}
+    options |= {"group_size": 2, "max_new_tokens": 2, "lora_rank": 2, "out": tmp_path / "run"}
+    with Ranks(8, options | {"sampler_tp": 4}, report_growth) as ranks:
+        shares = [growth / size for growth in ranks.outcomes()]
+    print(shares)
+    # An eighth of the weights for training, and a quarter for sampling.
+    assert 3 / 8 < min(shares) <= max(shares) < 0.75
 
 
 @pytest.mark.slow

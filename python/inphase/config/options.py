@@ -213,6 +213,12 @@ class LayoutOptions:
     fsdp: bool = option(
         "Share out weights and gradients among replicas, as the optimizer's state always is.", False
     )
+    sampler_tp: int | None = option(
+        "With `--fsdp`, sample from a copy of the weights that is split over N ranks, a multiple "
+        "of `--tp`. Unless it is set, the least N that leaves room for the cache.",
+        None,
+        at_least=1,
+    )
     overlap_grad_reduce: bool = option(
         "Sum the replicas' gradients during the last microbatch's backward pass.", False
     )

@@ -25,6 +25,7 @@ class Layout:
     fsdp: bool = False
     overlap_grad_reduce: bool = False
     ep: int = 1
+    sampler_tp: int = 0  # 0 leaves it at `tp`
 
     @classmethod
     def checked(cls, options: LayoutOptions, ranks: int, model: Path, exact: bool = False) -> Self:
@@ -32,7 +33,7 @@ class Layout:
         tp, cp, pp = options.tp, options.cp, options.pp
         dp = ranks // (tp * cp * pp)
         switches = options.sp, options.fsdp, options.overlap_grad_reduce
-        layout = cls(dp, tp, cp, pp, *switches, ep=options.ep)
+        layout = cls(dp, tp, cp, pp, *switches, ep=options.ep, sampler_tp=options.sampler_tp or 0)
         least = least_ranks(options)
         if ranks == 1 and least > 1:
             raise InputError(
@@ -58,6 +59,7 @@ class Layout:
     @property
     def flags(self) -> str:
         sizes = {axis: getattr(self, axis) for axis in _CHOSEN_AXES}
+        sizes["sampler-tp"] = self.sampler_tp
         switches = {
             "sp": self.sp,
             "fsdp": self.fsdp,
@@ -83,12 +85,16 @@ class Layout:
     def _others(self, ranks: int) -> list[Self]:
         def distance(other: Self) -> float:
             ratios = (getattr(other, axis) / getattr(self, axis) for axis in _CHOSEN_AXES)
-            return sum(abs(math.log(ratio)) for ratio in ratios)
+            of_sampler = (other.sampler_tp or 1) / (self.sampler_tp or 1)
+            return sum(abs(math.log(ratio)) for ratio in (*ratios, of_sampler))
 
         others = [
-            replace(self, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep, sp=self.sp and tp > 1)
+            replace(
+                self, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep, sp=self.sp and tp > 1, sampler_tp=sampler
+            )
             for dp, tp, cp, pp in factorings(ranks)
             for ep in (divisors(dp * cp * tp) if self.ep > 1 else [1])
+            for sampler in (divisors(dp * cp * tp) if self.sampler_tp else [0])
         ]
         return sorted(others, key=distance)
 

@@ -27,8 +27,10 @@ from inphase.runtime.messages import first_line, is_first_rank
 T = TypeVar("T")
 
 # The groups that do more than all-reduce, all-gather and reduce-scatter.
-WITH_ALL_TO_ALL = ("cp", "ep")
+WITH_ALL_TO_ALL = ("cp", "ep", "sampler_ep")
 WITH_SENDS = ("pp", "pp_back")
+# Those that carry only the hosts' messages, and so need none of a GPU's memory.
+OF_HOSTS = ("sampler_replicas",)
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 _LARGEST_TRIAL_BYTES = 64 * 2**20
@@ -60,7 +62,7 @@ def join(layout: Layout, device: str, timeout: float, parameters: int) -> Iterat
     mesh = _engine.Mesh(layout.for_engine(), dist.get_rank(), names)
     with lifeline.watching(mesh, dist.get_rank(), _first_host(mesh)):
         for name, group in sorted(groups.items()):
-            if names[name] not in _connected:
+            if names[name] not in _connected and name not in OF_HOSTS:
                 _connect(name, group, device, min(parameters, _LARGEST_TRIAL_BYTES))
         if device == "cuda":
             torch.cuda.empty_cache()

@@ -93,6 +93,8 @@ class Evaluation:
 
     def _sample(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
         replies = iter(model.generate(self.data.rows, self._sampling, stop.is_set))
+        if not leads:
+            return []
         members, blank = range(self._options.samples), _engine.Grade(0)
         return self._groups(
             [

@@ -5,44 +5,83 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <map>
+
+#include "core/graph_breaks.h"
 
 namespace inphase::ops::cuda {
 namespace {
 
+/// What a replay launches in turn: the parts of a graph, and whatever was left out between them.
+using Launches = std::vector<std::function<void()>>;
+
 class CudaGraphs : public Graphs {
  public:
   void run(int64_t key, const std::function<void()>& work) override {
-    if (!graphs_.contains(key)) {
-      graphs_[key] = capture(work);
+    if (!by_key_.contains(key)) {
+      by_key_[key] = capture(work);
     }
-    graphs_[key]->replay();
+    for (const std::function<void()>& launch : by_key_[key]) {
+      launch();
+    }
   }
 
  private:
+  using Part = std::shared_ptr<at::cuda::CUDAGraph>;
+
+  Part begin_part() const {
+    auto part = std::make_shared<at::cuda::CUDAGraph>();
+    part->capture_begin(pool_, cudaStreamCaptureModeRelaxed);
+    return part;
+  }
+
+  bool has_captured_work() const {
+    cudaStreamCaptureStatus status{};
+    size_t last_nodes = 0;
+    C10_CUDA_CHECK(cudaStreamGetCaptureInfo(capture_stream_, &status, nullptr, nullptr, nullptr,
+                                            nullptr, &last_nodes));
+    return last_nodes > 0;
+  }
+
   /// Nothing runs during a capture, so it overlaps whatever the device has queued.
-  std::unique_ptr<at::cuda::CUDAGraph> capture(const std::function<void()>& work) {
+  Launches capture(const std::function<void()>& work) {
     const std::scoped_lock alone(graph_capture_mutex());
     // Creating these is not allowed during a capture.
     at::cuda::getCurrentCUDABlasHandle();
     at::cuda::getCurrentCUDABlasLtHandle();
-    auto graph = std::make_unique<at::cuda::CUDAGraph>();
     const c10::cuda::CUDAStreamGuard guard(capture_stream_);
-    graph->capture_begin(pool_, cudaStreamCaptureModeRelaxed);
+    Launches launches;
+    Part part = begin_part();
+    const auto end_part = [&] {
+      const Part ended = std::exchange(part, nullptr);
+      ended->capture_end();
+      launches.emplace_back([ended] { ended->replay(); });
+    };
+    break_graph = [&](std::function<void()> launch) {
+      if (has_captured_work()) {
+        end_part();
+        part = begin_part();
+      }
+      launches.push_back(std::move(launch));
+    };
+    const auto unset = c10::make_scope_exit([] { break_graph = nullptr; });
     try {
       work();
     } catch (...) {
-      graph->capture_end();
+      if (part) {
+        end_part();
+      }
       throw;
     }
-    graph->capture_end();
-    return graph;
+    end_part();
+    return launches;
   }
 
   c10::cuda::CUDAStream capture_stream_ = c10::cuda::getStreamFromPool();
   at::cuda::MempoolId_t pool_ = at::cuda::graph_pool_handle();
-  std::map<int64_t, std::unique_ptr<at::cuda::CUDAGraph>> graphs_;
+  std::map<int64_t, Launches> by_key_;
 };
 
 void make_wait(c10::cuda::CUDAStream waiting, c10::cuda::CUDAStream awaited) {
