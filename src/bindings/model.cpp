@@ -165,7 +165,15 @@ void bind_requests(py::module_& module) {
            "cache_bytes"_a = defaults.cache_bytes, "graphs"_a = defaults.graphs,
            "keep_routes"_a = false, "speculate"_a = "none",
            "draft_tokens"_a = defaults.speculation.draft_tokens,
-           "draft_batch"_a = defaults.speculation.batch);
+           "draft_batch"_a = defaults.speculation.batch)
+      .def(
+          "stop_at_texts",
+          [](SamplingOptions& self, const std::vector<py::bytes>& texts,
+             const std::vector<py::bytes>& token_bytes) {
+            self.stop_texts = std::make_shared<StopTexts>(
+                StopTexts{{texts.begin(), texts.end()}, {token_bytes.begin(), token_bytes.end()}});
+          },
+          "texts"_a, "token_bytes"_a);
 
   constexpr int64_t kInt4GroupSize = 128;
   module.attr("INT4_GROUP_SIZE") = kInt4GroupSize;

@@ -198,12 +198,22 @@ WeightSource ModelFolder::stored_weights() const {
 }
 
 std::unique_ptr<Model> ModelFolder::declare(const LoadOptions& options) const {
-  if (options.mesh.pp.size() > 1) {
-    declare({.lora = options.lora});  // one stage cannot tell whether each LoRA target exists
+  const bool is_whole = options.mesh.world.size() == 1;
+  if (options.mesh.pp.size() > 1 || (!is_whole && options.freezing.is_on())) {
+    // One rank cannot tell whether each LoRA target exists, or each tensor that is to be frozen.
+    declare({.lora = options.lora,
+             .tuning = options.tuning,
+             .freezing = options.freezing,
+             .output = options.output});
   }
-  return std::make_unique<Model>(config_, prefix_, at::device(options.device).dtype(options.dtype),
-                                 options.numerics, options.lora, options.mesh, options.tuning,
-                                 options.output);
+  auto model = std::make_unique<Model>(
+      config_, prefix_, at::device(options.device).dtype(options.dtype), options.numerics,
+      options.lora, options.mesh, options.tuning, options.output);
+  options.freezing.apply(model->parameters());
+  if (is_whole && options.output == Output::kTokens) {
+    options.freezing.check(model->parameters());
+  }
+  return model;
 }
 
 std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {

@@ -5,6 +5,7 @@
 
 #include "checkpoint/adapter.h"
 #include "checkpoint/stored_weight.h"
+#include "layers/freezing.h"
 
 namespace inphase {
 
@@ -24,6 +25,7 @@ struct LoadOptions {
 
   Mesh mesh;
   Tuning tuning;
+  Freezing freezing;
   Output output = Output::kTokens;
 };
 

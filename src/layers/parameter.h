@@ -31,6 +31,9 @@ class Parameter {
   /// A frozen parameter gets no gradient.
   bool is_frozen() const { return frozen_; }
 
+  /// Makes it fixed. Call before `allocate`.
+  void freeze() { frozen_ = spec_.fixed = true; }
+
   /// Allocates zeroed values. Only a trainable parameter gets float32 master weights.
   void allocate(bool trainable);
 

@@ -3,28 +3,50 @@
 namespace inphase {
 namespace {
 
-/// The model as it is now, without any adapter. Weights that will not change are not copied.
-std::unique_ptr<Model> make_reference(const Trainer& policy) {
+constexpr const char* kCriticFiles = "critic";
+constexpr const char* kReferenceFiles = "reference-weights";
+constexpr const char* kReferenceMark = "reference.json";
+
+/// The model as it is now, without any adapter. Weights that will not change are not copied. One
+/// that `follows` the policy gets an adapter of zeros, for its updates to fill.
+std::unique_ptr<Model> make_reference(const Trainer& policy, bool follows) {
   LoadOptions options = policy.options().load;
-  options.lora = {};
+  options.lora = follows ? policy.model().lora() : LoraOptions();
   std::unique_ptr<Model> reference = policy.source().declare(options);
   auto next = reference->parameters().begin();
   for (const Parameter& source : policy.model().parameters()) {
-    if (source.spec().of_adapter) {
-      continue;
+    if (!source.spec().of_adapter) {
+      (next++)->take_values(source);
+    } else if (follows) {
+      next->allocate(/*trainable=*/false);
+      (next++)->publish();
     }
-    (next++)->take_values(source);
   }
   return reference;
 }
 
+/// Frozen matrices are shared with the policy, and so left out.
+std::vector<SavedTensor> own_tensors(Model& reference) {
+  std::vector<SavedTensor> tensors;
+  for (const SectionRef& ref : sections_of(reference.parameters())) {
+    if (!ref.parameter->is_frozen() || !ref.parameter->spec().is_matrix()) {
+      tensors.push_back({ref.section().name, ref, ref.parameter->owned()});
+    }
+  }
+  return tensors;
+}
+
+/// It rounds as the policy does, so that equal weights have no KL.
+std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& policy) {
+  LoadOptions options = teacher_load_options(policy);
+  options.tuning = {.quantisation = policy.tuning.quantisation,
+                    .quantise_only_experts = policy.tuning.quantise_only_experts};
+  return ModelFolder(folder).load(options);
+}
+
 std::unique_ptr<Model> load_teacher(const Path& folder, const LoadOptions& policy) {
   try {
-    return ModelFolder(folder).load({.device = policy.device,
-                                     .dtype = policy.dtype,
-                                     .trainable = false,
-                                     .numerics = policy.numerics,
-                                     .mesh = policy.mesh});
+    return ModelFolder(folder).load(teacher_load_options(policy));
   } catch (const InputError& error) {
     refuse("--teacher: ", error.what());
   }
@@ -33,20 +55,35 @@ std::unique_ptr<Model> load_teacher(const Path& folder, const LoadOptions& polic
 std::unique_ptr<Trainer> make_critic(const Trainer& policy) {
   TrainerOptions options = policy.options();
   options.load.lora = policy.model().lora();
-  options.load.adapter.clear();
-  options.load.tuning = {};
-  options.load.output = Output::kValues;
+  options.load = critic_load_options(options.load);
   return std::make_unique<Trainer>(std::move(options));
 }
 
 }  // namespace
+
+LoadOptions critic_load_options(LoadOptions policy) {
+  policy.adapter.clear();
+  policy.tuning = {};
+  policy.output = Output::kValues;
+  return policy;
+}
+
+LoadOptions teacher_load_options(const LoadOptions& policy) {
+  return {.device = policy.device,
+          .dtype = policy.dtype,
+          .trainable = false,
+          .numerics = policy.numerics,
+          .mesh = policy.mesh};
+}
 
 AuxModels::AuxModels(const Trainer& policy, const RunOptions& options) {
   if (options.algorithm == nullptr) {
     return;
   }
   if (options.policy_loss.kl_coef > 0 || options.kl_reward_coef > 0) {
-    reference = make_reference(policy);
+    reference = options.is_set("reference")
+                    ? load_reference(options.text("reference"), policy.options().load)
+                    : make_reference(policy, options.integer("ref_update_every") > 0);
   }
   if (!options.teacher_folder.empty()) {
     teacher = load_teacher(options.teacher_folder, policy.options().load);
@@ -54,6 +91,44 @@ AuxModels::AuxModels(const Trainer& policy, const RunOptions& options) {
   if (options.algorithm->has_critic) {
     critic = make_critic(policy);
   }
+}
+
+void AuxModels::update_reference(const Trainer& policy) {
+  if (!reference) {
+    return;
+  }
+  auto next = reference->parameters().begin();
+  for (const Parameter& source : policy.model().parameters()) {
+    (next++)->take_values(source);
+  }
+  reference_has_moved = true;
+}
+
+void AuxModels::save(CheckpointWriter& writer) const {
+  if (critic) {
+    critic->save_beside(writer, kCriticFiles);
+  }
+  if (reference_has_moved) {
+    writer.write_shards(kReferenceFiles, own_tensors(*reference), /*as_masters=*/false);
+    if (writer.rank == 0) {
+      writer.write_json(kReferenceMark, Json::object());
+    }
+  }
+}
+
+void AuxModels::load(const Checkpoint& checkpoint) {
+  if (critic) {
+    critic->load_beside(checkpoint, kCriticFiles);
+  }
+  if (!reference || !std::filesystem::exists(checkpoint.folder() / kReferenceMark)) {
+    return;
+  }
+  reference->mesh().together([&] {
+    StoredShards(checkpoint.folder(), kReferenceFiles, checkpoint.state().ranks)
+        .fill(own_tensors(*reference));
+  });
+  reference->parameters().publish();
+  reference_has_moved = true;
 }
 
 }  // namespace inphase

@@ -17,6 +17,7 @@ std::unique_ptr<Model> declare_for_sampler(const ModelFolder& folder, const Mode
   options.lora = model.lora();
   options.mesh = *model.mesh().sampler;
   options.tuning.has_mtp_head = false;  // TP does not speculate
+  options.freezing = {};
   return folder.declare(options);
 }
 

@@ -11,7 +11,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kMostSkippedInARow = 5;
-constexpr const char* kCriticFiles = "critic";
 
 /// The first sample of each group that this rank holds.
 Held<Example> first_samples(const std::vector<Group>& groups) {
@@ -90,9 +89,7 @@ void Run::resume() {
   }
   const Checkpoint& checkpoint = *found.checkpoint;
   trainer_.load(checkpoint);
-  if (aux_.critic) {
-    aux_.critic->load_beside(checkpoint, kCriticFiles);
-  }
+  aux_.load(checkpoint);
   mesh().together([&] { buffer_ = Buffer::read(checkpoint.folder(), sampling_mesh()); });
   state_ = checkpoint.state();
   saved_step_ = state_.step;
@@ -163,6 +160,10 @@ Metrics Run::end_step(Metrics metrics) {
   buffer_ = std::exchange(next_buffer_, {});
   all_updates_ = all_updates();
   skipped_in_a_row_ = metrics["train/skipped"] > 0 ? skipped_in_a_row_ + 1 : 0;
+  if (const int64_t every = options_.integer("ref_update_every");
+      every > 0 && state_.step % every == 0) {
+    aux_.update_reference(trainer_);
+  }
 
   const double training = watch_.lap();
   metrics["perf/step_time"] = waiting_seconds_ + training;
@@ -247,9 +248,7 @@ void Run::save(bool interim) {
   });
   state_.interim = interim;
   trainer_.save(folder, state_, [&](CheckpointWriter& writer) {
-    if (aux_.critic) {
-      aux_.critic->save_beside(writer, kCriticFiles);
-    }
+    aux_.save(writer);
     buffer_.write(writer, sampling_mesh());
   });
   saved_step_ = state_.step;

@@ -33,13 +33,18 @@ Tuning read_tuning(const Options& options) {
   return tuning;
 }
 
-// These two are functions, and not nested braces: if a later member's initialiser throws, g++ 12
+// These are functions, and not nested braces: if a later member's initialiser throws, g++ 12
 // destroys a nested aggregate twice.
 
 LoraOptions read_lora(const Options& options) {
   return {.rank = options.integer("lora_rank"),
           .alpha = options.get_if_set<double>("lora_alpha").value_or(0),
           .targets = options.get<std::vector<std::string>>("lora_targets")};
+}
+
+Freezing read_freezing(const Options& options) {
+  return {.only_trained = options.get<std::vector<std::string>>("train_only"),
+          .frozen = options.get<std::vector<std::string>>("freeze")};
 }
 
 LoadOptions read_load(const Options& options, Mesh mesh) {
@@ -50,7 +55,8 @@ LoadOptions read_load(const Options& options, Mesh mesh) {
           .lora_seed = options.get<uint64_t>("seed"),
           .adapter = options.get_if_set<std::string>("adapter").value_or(""),
           .mesh = std::move(mesh),
-          .tuning = read_tuning(options)};
+          .tuning = read_tuning(options),
+          .freezing = read_freezing(options)};
 }
 
 }  // namespace

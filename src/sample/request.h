@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/logits.h"
+#include "sample/stop_texts.h"
 
 namespace inphase {
 
@@ -91,6 +92,7 @@ struct SamplingOptions {
   Speculation speculation;
 
   bool keep_routes = false;
+  std::shared_ptr<const StopTexts> stop_texts;  // may be null
 
   /// The prompts whose replies are likely to be longest start first, so that they do not end alone.
   bool longest_first = true;

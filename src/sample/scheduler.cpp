@@ -16,7 +16,8 @@ Scheduler::Scheduler(CacheCapacity capacity, bool has_state)
 
 Job& Scheduler::add(Prompt prompt, const SamplingOptions& options, int64_t place) {
   const int64_t id = next_job_++;
-  Job& job = jobs_[id] = {id, std::move(prompt), options.distribution, options.stop_tokens};
+  Job& job = jobs_[id] = {id, std::move(prompt), options.distribution, options.stop_tokens,
+                          options.stop_texts};
   const std::vector<Reply> begun = std::exchange(job.prompt.begun, {});
   job.members.reserve(options.group_size);
   Siblings& fresh = waiting_.emplace_back();
@@ -190,7 +191,8 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
   Job& job = *sequence.job;
   reply.tokens.push_back(token);
   reply.logprobs.push_back(logprob);
-  const bool stopped = std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end();
+  const bool stopped = std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end() ||
+                       (job.stop_texts && job.stop_texts->ends(reply.tokens));
   if (stopped || std::ssize(reply.tokens) == sequence.limit) {
     reply.truncated = !stopped;
     reply.ended = true;

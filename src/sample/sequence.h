@@ -74,6 +74,7 @@ struct Job {
   Prompt prompt;
   ops::Distribution distribution;
   Tokens stop_tokens;
+  std::shared_ptr<const StopTexts> stop_texts;
   std::vector<Sequence> members;
   std::vector<float> prompt_logprobs;
   int64_t reused_tokens = 0;         // of the prompt, from the prefix cache

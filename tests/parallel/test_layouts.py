@@ -35,6 +35,7 @@ COVERING = [
     ("dp2+tp4+sp+ep8", "qwen3-moe"),
     ("dp2+fsdp+tp2+ep2", "qwen3-moe"),
     ("tp2+pp2", "hybrid grpo hooks"),
+    ("dp2+fsdp+pp2+sampler_tp2", "hybrid grpo ppo moving"),
     ("dp2+fsdp+ep2", "qwen3.5-moe grpo hooks"),
     ("dp2+tp4", "llama-biases"),
     ("tp2+sp+pp2", "llama-biases grpo lora"),

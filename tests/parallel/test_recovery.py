@@ -48,6 +48,15 @@ def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_moved_reference_resumes_under_another_layout(jobs, tmp_path):
+    options = jobs.options("hybrid grpo moving") | {"eval_data": None, "ref_update_every": 3}
+    train(1, options | {"out": tmp_path / "alone", "steps": 5})
+    train(4, options | {"out": tmp_path / "run", "tp": 2, "fsdp": True, "steps": 4})
+    train(4, options | {"out": tmp_path / "run", "pp": 2, "steps": 5})
+    assert_same_training(tmp_path / "run", tmp_path / "alone", steps=(5,))
+
+
+@pytest.mark.slow
 def test_experts_and_the_grouped_projection_resume_under_other_layouts(jobs, tmp_path):
     """Three replicas cut the projection's 40 rows at 16 and 32, inside its groups of 20."""
     config = json.loads(Path(jobs.model("deepseek-v4"), "config.json").read_text())

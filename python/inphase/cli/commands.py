@@ -12,6 +12,7 @@ from inphase.config.options import EvalOptions, ExportOptions, GenerateOptions
 from inphase.config.serve_options import ServeOptions
 from inphase.data.dataset import prompt_set
 from inphase.data.encoder import Encoder, stopping_where_taught
+from inphase.data.named_fields import with_usual_names
 from inphase.distributed.layouts import Layout
 from inphase.distributed.ranks import join, rank_count
 from inphase.files import Record, read_records
@@ -42,7 +43,8 @@ def generate(options: GenerateOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     records: Iterable[Record] = [Record("--prompt", {options.prompt_key: options.prompt})]
     if options.data is not None:
-        records = read_records(options.data, options.prompt_key, held_out=True)
+        stored = read_records(options.data, options.prompt_key, held_out=True)
+        records = with_usual_names(stored, options)
     encoder = Encoder(source, options)
     data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
     sampling = sampling_options(stopping_where_taught(options, encoder), source)
@@ -53,7 +55,7 @@ def generate(options: GenerateOptions) -> None:
     if not is_first_rank():
         return
     for example, reply in zip(data.examples, replies, strict=True):
-        response = response_text(source.tokenizer, reply)
+        response = response_text(source.tokenizer, reply, options.stop)
         result = {
             "row": example.place,
             "prompt": example.prompt,

@@ -132,6 +132,11 @@ class SamplingOptions(DecodingOptions):
     stop_token_ids: tuple[int, ...] = option(
         "Tokens that end a reply, besides the model's end-of-sequence tokens.", (), at_least=0
     )
+    stop: tuple[str, ...] = option(
+        'Text that ends a reply and stays in it, or a list such as `["</a>", "\\n\\n"]`.',
+        (),
+        kind="texts",
+    )
 
 
 @dataclass(frozen=True)
@@ -246,6 +251,14 @@ class TrainerOptions(
     share_prompts: bool = option(
         "Train a group's prompt once, not once for each reply. The gradient is the same.", True
     )
+    freeze: tuple[str, ...] = option(
+        "Tensors to leave alone, by parts of their names, such as `embed_tokens,layers.[0-3]`.",
+        (),
+        metavar="NAME,NAME",
+    )
+    train_only: tuple[str, ...] = option(
+        "Freeze all tensors but these, such as `experts`.", (), metavar="NAME,NAME"
+    )
     mtp_loss_coef: float = option(
         "Weight of the loss that trains the model's MTP head; with 0 it stays as it is.",
         0.0,
@@ -261,6 +274,8 @@ class TrainerOptions(
             raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise InputError("--lora-alpha and --lora-targets need --lora-rank")
+        if (self.freeze or self.train_only) and (self.lora_rank or self.adapter):
+            raise InputError("LoRA freezes the whole model; drop --freeze and --train-only")
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,17 @@ class PolicyOptions:
         ),
         choices=("k1", "k2", "k3", "low_var_kl"),
     )
+    reference: str | None = option(
+        "The KL's reference in place of the starting model: other weights of the same shape.",
+        None,
+        kind="path",
+        metavar="DIR|HUB_ID",
+    )
+    ref_update_every: int = option(
+        "Give the KL's reference the policy's weights after every N steps; 0 is never.",
+        0,
+        at_least=0,
+    )
     unbiased_kl: bool = option("Weigh the KL loss by the probability ratio.", False)
     entropy_coef: float = option("Weight of the entropy bonus.", 0.0, at_least=0)
 

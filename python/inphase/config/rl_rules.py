@@ -75,6 +75,7 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
             "--loss-hook is corrected only token by token, and without --correction-normalize; "
             "if it applies a correction of its own, pass --correction none",
         ),
+        (o.reference and o.ref_update_every, "give --reference or --ref-update-every, not both"),
         (o.correction_low > o.correction_high, "--correction-low is above --correction-high"),
         (o.reject_low > o.reject_high, "--reject-low is above --reject-high"),
         (
@@ -126,6 +127,7 @@ def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
     return [
         *(([name], name in ALGORITHMS[o.algorithm].options) for name in of_some),
         (["unbiased_kl"], o.kl_loss_coef),
+        (["reference", "ref_update_every"], o.kl_loss_coef or o.kl_coef),
         (["distill_coef", "distill_top_k"], o.teacher),
         (["teacher_key"], o.teacher_urls),
         (["correction_low", "correction_high", "correction_normalize"], o.correction != "none"),

@@ -17,7 +17,16 @@ from inphase.runtime.messages import brief, suggestion
 
 T = TypeVar("T")
 Kind = Literal[
-    "text", "path", "function", "integer", "number", "switch", "integers", "names", "mapping"
+    "text",
+    "path",
+    "function",
+    "integer",
+    "number",
+    "switch",
+    "integers",
+    "names",
+    "texts",
+    "mapping",
 ]
 
 REQUIRED: Any = object()
@@ -239,6 +248,17 @@ def _names(option: Option, value: object) -> tuple[str, ...]:
     return tuple(_text(option, item) for item in items)
 
 
+def _texts(option: Option, value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if re.match(r'\[\s*"', value) else [value]
+        except (ValueError, RecursionError):
+            value = None
+    if not isinstance(value, list | tuple) or not all(isinstance(x, str) and x for x in value):
+        raise _Needs("some text, or a JSON list of texts")
+    return tuple(value)
+
+
 def _mapping(option: Option, value: object) -> dict[str, Any]:
     try:
         mapping = json.loads(value if isinstance(value, str) else json.dumps(value))
@@ -260,5 +280,6 @@ _PARSERS: dict[Kind, Callable[[Option, object], object]] = {
     "switch": _switch,
     "integers": _integers,
     "names": _names,
+    "texts": _texts,
     "mapping": _mapping,
 }

@@ -21,6 +21,10 @@ class TextOptions:
     label_key: str = option(
         "The field that holds a row's answer, likewise.", "label", metavar="FIELD"
     )
+    metadata_key: str = option(
+        "The field that holds a row's metadata.", "metadata", metavar="FIELD"
+    )
+    tool_key: str = option("The field that holds a row's tools.", "tools", metavar="FIELD")
     system_prompt: str | None = option("A system turn for every chat that has none.", None)
     apply_chat_template: bool = option(
         "Make a string prompt the user's turn of a chat, if there is a template.", True

@@ -19,7 +19,7 @@ def sampling_options(
             raise InputError(
                 f"--stop-token-ids has {token}, but the model has {source.info.vocab_size} tokens"
             )
-    return _engine.SamplingOptions(
+    sampling = _engine.SamplingOptions(
         max_new_tokens=options.max_new_tokens,
         group_size=group_size,
         temperature=options.temperature,
@@ -29,6 +29,12 @@ def sampling_options(
         seed=options.seed,
         **engine_settings(options),
     )
+    if options.stop:
+        if source.tokenizer is None:
+            raise InputError("--stop needs a tokenizer.json, which the model lacks")
+        texts = [text.encode(errors="replace") for text in options.stop]
+        sampling.stop_at_texts(texts, source.tokenizer.token_bytes)
+    return sampling
 
 
 def engine_settings(

@@ -5,6 +5,7 @@ transformers' AutoTokenizer is not used: for Qwen3.5 it swaps in the regex of an
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,10 @@ from inphase.runtime.messages import first_line
 UNCOUNTED = 2**62  # stands for the length of a text that is far longer than any limit
 _PIECE_LENGTH = 2**16
 _MOST_IDS_FROM_A_CUT = 64  # a cut through a special token leaves its letters
+# Byte-level BPE spells a visible byte as itself, and the others, in order, from U+0100 on.
+_INVISIBLE_BYTES = (*range(33), *range(127, 161), 173)
+_BYTE_OF_LETTER = {chr(byte): byte for byte in range(256) if byte not in _INVISIBLE_BYTES}
+_BYTE_OF_LETTER |= {chr(256 + place): byte for place, byte in enumerate(_INVISIBLE_BYTES)}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -124,6 +129,21 @@ class Tokenizer:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
     @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each id adds to a text in UTF-8, which may be a part of a character."""
+        ids = range(max(self._tokenizer.get_vocab().values()) + 1)
+        before = self.encode("a")[-1:]  # a decoder may drop the first token's space
+        start = len(self.decode(before))
+        pairs = [[*before, each] for each in ids]
+        texts = self._tokenizer.decode_batch(pairs, skip_special_tokens=False)
+        return [
+            _spelt_bytes(self._tokenizer.id_to_token(each) or "")
+            if "\ufffd" in text
+            else text[start:].encode()
+            for each, text in zip(ids, texts, strict=True)
+        ]
+
+    @cached_property
     def _templates(self) -> dict[str, str]:
         """By name. Any file of a template takes the place of all that the config holds."""
         others = (self._folder / "additional_chat_templates").glob("*.jinja")
@@ -162,6 +182,15 @@ class Tokenizer:
     def _read(self, name: str) -> dict[str, Any]:
         path = self._folder / name
         return read_json_object(path) if path.exists() else {}
+
+
+def _spelt_bytes(token: str) -> bytes:
+    """A vocabulary spells a byte as `<0xE4>`, or with the letters of byte-level BPE."""
+    if found := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(found[1])
+    if not _BYTE_OF_LETTER.keys() >= set(token):
+        return token.encode()
+    return bytes(_BYTE_OF_LETTER[letter] for letter in token)
 
 
 def utf8_size(text: str) -> int:

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +20,12 @@ Extras = dict[str, Any]
 _PROMPT_END = 4096  # tokens in which an open thought is looked for
 
 
-def response_text(tokenizer: Tokenizer | None, reply: _engine.Reply) -> str:
+def response_text(tokenizer: Tokenizer | None, reply: _engine.Reply, stop: Sequence[str]) -> str:
+    """Without a stop token, but with a stop string."""
     if tokenizer is None:
         return ""
+    if stop and (whole := tokenizer.decode(reply.tokens)) and any(text in whole for text in stop):
+        return whole
     has_stop_token = reply.ended and not reply.truncated
     return tokenizer.decode(reply.tokens[:-1] if has_stop_token else reply.tokens)
 
@@ -38,6 +42,7 @@ class SampleMaker:
     group_size: int
     renders_prompts: bool  # as slime does: the prompt is the text after the chat template
     kind: type[Sample] = Sample
+    stop: tuple[str, ...] = ()  # the strings that end a reply
     _extras: dict[int, list[Extras]] = field(default_factory=dict)  # by group
     # Why episodes failed, in full, by their index. The extras may be saved, and so hold less.
     _causes: dict[int | None, str] = field(default_factory=dict)
@@ -134,7 +139,9 @@ class SampleMaker:
         sample.prompt = extras.get("prompt", sample.prompt)
         sample.metadata = extras.get("metadata", sample.metadata)
         sample.response = (
-            extras["response"] if "response" in extras else response_text(self.tokenizer, reply)
+            extras["response"]
+            if "response" in extras
+            else response_text(self.tokenizer, reply, self.stop)
         )
         sample.tokens = source.prompt + tokens
         sample.response_length = len(tokens)

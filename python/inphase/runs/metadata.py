@@ -25,7 +25,7 @@ from inphase.runtime.messages import brief, count
 # Changing one of these would alter what the saved tensors mean.
 _OF_STATE = (
     *("random_weights", "lora_rank", "lora_alpha", "lora_targets", "adapter"),
-    *("indexer_loss_coef", "mtp_loss_coef", "optimizer"),
+    *("indexer_loss_coef", "mtp_loss_coef", "optimizer", "freeze", "train_only"),
 )
 # A run that resumes must also keep its precision, and the rows that are still to come.
 _FIXED = (
@@ -38,6 +38,9 @@ _FIXED = (
     "batch_size",
     "prompt_key",
     "label_key",
+    "metadata_key",
+    "tool_key",
+    "ref_update_every",
     "system_prompt",
     "apply_chat_template",
     "chat_template_kwargs",

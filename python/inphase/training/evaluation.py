@@ -14,6 +14,7 @@ from inphase.config.schema import options_of
 from inphase.data import fields
 from inphase.data.dataset import prompt_set, target_set
 from inphase.data.encoder import Encoder, stopping_where_taught
+from inphase.data.named_fields import with_usual_names
 from inphase.files import Location, Record, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
@@ -29,8 +30,9 @@ from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
 
 _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
-    *("temperature", "top_p", "top_k", "max_new_tokens", "stop_token_ids"),
+    *("temperature", "top_p", "top_k", "max_new_tokens", "stop_token_ids", "stop"),
     *("max_prompt_tokens", "max_length", "generate_hook", "metadata"),
+    *("metadata_key", "tool_key"),
 )
 
 
@@ -48,12 +50,13 @@ class Evaluation:
         self._reward = None
         if options.reward is not None:
             self._reward = Reward(options.reward, source, options, self._args)
-        self._samples = bool(self._reward or options.episode_options)
+        self.samples = bool(self._reward or options.episode_options)
         encoder = Encoder(source, options)
-        records = read_records(options.data, options.prompt_key, held_out=True)
+        stored = read_records(options.data, options.prompt_key, held_out=True)
+        records = with_usual_names(stored, options)
         if options.metadata:
             records = (_with_metadata(record, options.metadata) for record in records)
-        if self._samples:
+        if self.samples:
             check = self._reward.label_rule if self._reward else None
             self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
             options = stopping_where_taught(options, encoder)
@@ -67,13 +70,14 @@ class Evaluation:
             SampleMaker,
             *(self.data, source.tokenizer, options.samples, renders),
             sample_class(options, self._reward),
+            options.stop,
         )
 
     def measure(
         self, model: _engine.Model, stop: StopRequest, scores: bool = True
     ) -> dict[str, float]:
         """All ranks of a run must call this, and just the first scores the replies."""
-        if not self._samples:
+        if not self.samples:
             return {"loss": model.loss(self.data.rows, self._options.microbatch_tokens)}
         self._maker = self._new_maker()  # each evaluation numbers its groups from 0
         play = self._play if self._options.episode_options else self._sample

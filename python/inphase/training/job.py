@@ -17,6 +17,7 @@ from inphase.config.rl_rules import unused_options
 from inphase.config.schema import flag, parse_values
 from inphase.data.dataset import Dataset, prompt_set, target_set
 from inphase.data.encoder import Encoder, mention_endless_template, stopping_where_taught
+from inphase.data.named_fields import with_usual_names
 from inphase.distributed.layouts import Layout, least_ranks
 from inphase.distributed.lifeline import reporting_failures
 from inphase.distributed.ranks import join, rank_count
@@ -51,7 +52,7 @@ from inphase.training.evaluation import evaluations_of
 from inphase.training.hooks import Hooks
 from inphase.training.loop import run_steps
 from inphase.training.loss_hook import LossHook
-from inphase.training.rollouts import Rollouts, local_teacher
+from inphase.training.rollouts import Rollouts, given_reference, local_teacher
 from inphase.training.stalls import StallWatch
 
 
@@ -100,6 +101,7 @@ class Job:
         self._encoder = Encoder(self._source, options)
         self._stop = StopRequest()
         self._teacher = local_teacher(options, self._source, self._is_dry)
+        self._reference = given_reference(options, self._source, self._is_dry)
         check_trackers(options)
         forget_files()
         args = hook_arguments(self._options, self._source)
@@ -123,8 +125,8 @@ class Job:
         self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
         if not self._is_dry:
             self._source.fetch_weights()
-            if self._teacher is not None:
-                self._teacher.fetch_weights()
+            for scorer in filter(None, (self._teacher, self._reference)):
+                scorer.fetch_weights()
             with chdir(self._started_in):
                 self._metadata = RunMetadata.of_run(
                     as_given, self._encoder, self._data, options.stop_token_ids, self._contents()
@@ -169,6 +171,8 @@ class Job:
         found = code_fingerprints(self._options, salt=self._data.fingerprint)
         if self._teacher is not None:
             found["teacher"] = self._teacher.fingerprint()
+        if self._reference is not None:
+            found["reference"] = self._reference.fingerprint()
         held_out = [each.data.fingerprint for each in self._evaluations]
         if self._options.eval_data is not None:
             found["eval_data"] = held_out.pop(0)
@@ -181,7 +185,8 @@ class Job:
 
     def _read_data(self, reward: Reward | None) -> Dataset:
         options, encoder = self._options, self._encoder
-        records = read_records(options.data, options.prompt_key)
+        stored = read_records(options.data, options.prompt_key)
+        records = with_usual_names(stored, options, must_occur=True)
         if options.algorithm == "sft":
             return target_set(options.data, records, encoder, on_demand=True)
         label_rule = reward.label_rule if reward else None
@@ -207,7 +212,9 @@ class Job:
             run = _engine.Run(
                 str(source.folder),
                 options.out,
-                options,
+                replace(options, reference=str(self._reference.folder))
+                if self._reference
+                else options,
                 self._sampling,
                 self._steps,
                 len(self._data.examples),

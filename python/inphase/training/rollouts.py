@@ -42,7 +42,9 @@ class Rollouts:
             say("as a loss, --kl-loss-type k1 restrains nothing; drop it, or add --unbiased-kl")
         renders = renders_prompts(options, reward)
         kind = sample_class(options, reward)
-        self._maker = maker = SampleMaker(data, source.tokenizer, options.group_size, renders, kind)
+        self._maker = maker = SampleMaker(
+            data, source.tokenizer, options.group_size, renders, kind, options.stop
+        )
         self._options = options
         self._step_hooks = StepHooks(options, args, maker)
         self._judge = Judge(
@@ -105,22 +107,41 @@ class Rollouts:
 
 
 def local_teacher(options: TrainOptions, student: ModelSource, is_dry: bool) -> ModelSource | None:
-    """It scores the student's ids, which must therefore mean the same to it."""
     if options.algorithm == "sft" or not options.teacher or is_url(options.teacher):
         return None
-    lacks_weights = is_dry and not any(Path(options.teacher).glob("*.safetensors"))
-    teacher = ModelSource(options.teacher, random_weights=lacks_weights)
-    if teacher.info.vocab_size < student.info.vocab_size:
+    return _scorer("--teacher", options.teacher, student, is_dry)
+
+
+def given_reference(options: TrainOptions, policy: ModelSource, is_dry: bool) -> ModelSource | None:
+    """It takes the microbatches that were packed for the policy."""
+    has_kl = options.algorithm != "sft" and (options.kl_loss_coef or options.kl_coef)
+    if not (has_kl and options.reference):
+        return None
+    reference = _scorer("--reference", options.reference, policy, is_dry)
+    kinds = [
+        f"{x.info.model_type.removesuffix('_text')} with {x.info.parameter_count:,} parameters"
+        for x in (reference, policy)
+    ]
+    if kinds[0] != kinds[1]:
+        raise InputError(f"--reference {reference.name} is {kinds[0]}, but the model is {kinds[1]}")
+    return reference
+
+
+def _scorer(flag: str, name: str, student: ModelSource, is_dry: bool) -> ModelSource:
+    """It scores the student's ids, which must therefore mean the same to it."""
+    lacks_weights = is_dry and not any(Path(name).glob("*.safetensors"))
+    scorer = ModelSource(name, random_weights=lacks_weights)
+    if scorer.info.vocab_size < student.info.vocab_size:
         raise InputError(
-            f"--teacher {teacher.name} has {teacher.info.vocab_size} tokens, "
+            f"{flag} {scorer.name} has {scorer.info.vocab_size} tokens, "
             f"fewer than the model's {student.info.vocab_size}"
         )
-    if teacher.tokenizer and student.tokenizer:
-        theirs = teacher.tokenizer.vocabulary
+    if scorer.tokenizer and student.tokenizer:
+        theirs = scorer.tokenizer.vocabulary
         for token, id in student.tokenizer.vocabulary.items():
             if theirs.get(token) != id:
                 raise InputError(
-                    f"--teacher {teacher.name} has another tokenizer: "
+                    f"{flag} {scorer.name} has another tokenizer: "
                     f"it does not give {token!r} the id {id}"
                 )
-    return teacher
+    return scorer

@@ -6,6 +6,7 @@ from typing import Any
 from inphase._engine import InputError
 from inphase.data.dataset import prompt_set, target_set
 from inphase.data.encoder import Encoder
+from inphase.data.named_fields import with_usual_names
 from inphase.files import Record
 from inphase.hf.template import Message
 from inphase.hf.tokenizer import Tokenizer
@@ -22,7 +23,7 @@ class RowTokenizer:
         fields = (
             prompt if isinstance(prompt, Mapping) else {self._encoder.options.prompt_key: prompt}
         )
-        records = [Record("the prompt", _plain(fields))]
+        records = with_usual_names([Record("the prompt", _plain(fields))], self._encoder.options)
         return prompt_set("the prompt", records, self._encoder, max_new_tokens=1).rows[0].tokens
 
     def encode_rows(
@@ -34,7 +35,8 @@ class RowTokenizer:
         """
         if isinstance(rows, str | Mapping):
             raise InputError(f"rows must be a list, got {brief(rows)}")
-        records = (_target_record(f"rows[{index}]", row) for index, row in enumerate(rows))
+        given = (_target_record(f"rows[{index}]", row) for index, row in enumerate(rows))
+        records = with_usual_names(given, self._encoder.options)
         return [
             {"input_ids": row.tokens, "weights": row.weights or [*map(float, row.loss_mask)]}
             for row in target_set("encode_rows", records, self._encoder).rows

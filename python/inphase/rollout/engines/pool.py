@@ -121,6 +121,7 @@ class EnginePool:
             # Or an engine could take these from its own defaults, which the trainer lacks.
             **{"min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
             "stop_token_ids": [*self._served.source.stop_tokens, *options.stop_token_ids],
+            **({"stop": list(options.stop)} if options.stop else {}),
             "sampling_seed": int.from_bytes(hashlib.sha256(place).digest()[:7], "little"),
         }
 

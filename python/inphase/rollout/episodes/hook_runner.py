@@ -67,7 +67,7 @@ class HookRunner:
             "top_p": self._options.top_p,
             "top_k": self._options.top_k or -1,
             "max_new_tokens": episode.group.max_new_tokens,
-            "stop": None,
+            "stop": list(self._options.stop) or None,
             "stop_token_ids": list(self._options.stop_token_ids) or None,
             "skip_special_tokens": False,
             "no_stop_trim": True,

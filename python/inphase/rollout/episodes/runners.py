@@ -18,15 +18,16 @@ class PlainRunner:
 
     title = "sampling"
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, stop: tuple[str, ...]) -> None:
         self._tokenizer = source.tokenizer
+        self._stop = stop
 
     async def play(self, episode: Episode) -> Sample:
         prompt, sample = episode.group.prompt, episode.sample
         reply = await episode.reply_to(prompt, episode.group.max_new_tokens)
         sample.tokens, sample.response_length = prompt + reply.tokens, len(reply.tokens)
         sample.rollout_log_probs, sample.truncated = reply.logprobs, reply.truncated
-        sample.response = response_text(self._tokenizer, reply)
+        sample.response = response_text(self._tokenizer, reply, self._stop)
         return sample
 
     async def close(self) -> None:
@@ -50,4 +51,4 @@ def runner_of(
     if options.generate_hook:
         is_held_out = isinstance(options, EvalOptions)
         return HookRunner(options.generate_hook, args, served, options, is_held_out)
-    return PlainRunner(source)
+    return PlainRunner(source, options.stop)
