@@ -31,6 +31,7 @@ void bind_checkpoint(py::module_& module);
 void bind_run(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_trainer(py::module_& module);
+void bind_plan(py::module_& module);
 
 /// Converts a Python object's attributes. Functions and mappings record only that they are set.
 Options as_options(py::handle object);

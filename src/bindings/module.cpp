@@ -86,6 +86,7 @@ PYBIND11_MODULE(_engine, module) {
   bind_run(module);
   bind_ops(module);
   bind_trainer(module);
+  bind_plan(module);
 }
 
 }  // namespace inphase::bindings

@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
+#include "checkpoint/model_folder.h"
 #include "core/device.h"
 #include "parallel/connect.h"
 #include "parallel/lifeline.h"
-#include "train/plan.h"
 
 namespace inphase::bindings {
 namespace {
@@ -99,14 +99,6 @@ void check_layout(const std::string& folder, const ParallelLayout& layout, bool 
   }
 }
 
-LayoutPlan plan(const std::string& folder, const ParallelLayout& layout, const std::string& dtype,
-                const std::string& moment_dtype, int64_t lora_rank, bool reference,
-                int64_t microbatch_rows, int64_t microbatches) {
-  return plan_layout(config_only(folder), layout,
-                     {parse_dtype(dtype), parse_dtype(moment_dtype), lora_rank, reference,
-                      microbatch_rows, microbatches});
-}
-
 }  // namespace
 
 void bind_parallel(py::module_& module) {
@@ -134,15 +126,6 @@ void bind_parallel(py::module_& module) {
       .def("cause", cause_of_failure, "seconds"_a)
       .def("close", &Lifeline::close);
   module.def("check_layout", check_layout, "folder"_a, "layout"_a, "exact"_a);
-
-  py::class_<LayoutPlan>(module, "LayoutPlan")
-      .def_readonly("state_bytes", &LayoutPlan::state_bytes)
-      .def_readonly("peak_bytes", &LayoutPlan::peak_bytes)
-      .def_readonly("least_peak_bytes", &LayoutPlan::least_peak_bytes)
-      .def_readonly("sent_bytes", &LayoutPlan::sent_bytes)
-      .def_readonly("most_sent_bytes", &LayoutPlan::most_sent_bytes);
-  module.def("plan_layout", plan, "folder"_a, "layout"_a, "dtype"_a, "moment_dtype"_a,
-             "lora_rank"_a, "reference"_a, "microbatch_rows"_a, "microbatches"_a);
 }
 
 }  // namespace inphase::bindings

@@ -86,6 +86,7 @@ BranchCosts Attention::costs() const {
   const int64_t mixed = ranks * shape.query_heads * shape.width;
   // Besides the projection: the rotated queries and keys, and the output before and after its gate.
   return {.kept_values = projected + ranks * shape.key_columns() + mixed * (shape.gated ? 3 : 2),
+          .key_products = 2 * shape_.query_heads * shape_.width,
           .exchanged_values = ranks > 1 ? projected + mixed : 0};
 }
 

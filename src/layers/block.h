@@ -16,6 +16,9 @@ struct BranchCosts {
   int64_t kept_values = 0;  // for each row, in the model's dtype, from the forward pass
   int64_t kept_bytes = 0;   // the same for what has a dtype of its own
 
+  int64_t key_products = 0;  // attention's multiply-adds for each row and key
+  int64_t most_keys = 0;     // that a row attends to; 0 is all before it
+
   // Under CP, in the forward pass:
   int64_t exchanged_values = 0;         // for each row, all to all
   int64_t halo_values = 0;              // for each microbatch, to every other rank

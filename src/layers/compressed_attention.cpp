@@ -136,6 +136,8 @@ BranchCosts CompressedAttention::costs() const {
   return {.kept_values = 4 * heads_ * options_.width + groups_ * options_.output_rank +
                          2 * options_.query_rank + (1 + cp_.size()) * options_.width,
           .kept_bytes = 4 * picks + 6 * pooled * cp_.size(),
+          .key_products = 2 * heads_ * options_.width,
+          .most_keys = picks,
           .gathered_values = options_.width + pooled,
           .gathered_forward_values = selector_ ? selector_->keys.projected_width() : 0};
 }

@@ -140,6 +140,8 @@ BranchCosts Mla::costs() const {
                            options_.key_rank + options_.value_width;
   return {.kept_values = heads_ * per_head + 2 * options_.query_rank + (1 + cp_.size()) * key_width,
           .kept_bytes = 4 * options_.indexer.top_k,
+          .key_products = heads_ * (key_width + options_.key_rank),
+          .most_keys = options_.indexer.top_k,
           .gathered_values = key_width,
           .gathered_forward_values = options_.indexer.width};
 }

@@ -7,24 +7,28 @@ namespace {
 
 constexpr int64_t kFloatBytes = 4;
 
-/// What the first rank of one pipeline stage holds and sends.
-class StagePlan {
+class StagePlanner {
  public:
-  StagePlan(Model& model, const PlannedStep& step)
+  StagePlanner(Model& model, const PlannedStep& step)
       : model_(model),
         mesh_(model.mesh()),
         step_(step),
-        value_bytes_(static_cast<int64_t>(at::elementSize(step.dtype))),
+        value_bytes_(static_cast<int64_t>(model.options().dtype().itemsize())),
         row_bytes_(model.config().hidden_width * value_bytes_),
         stream_bytes_(stream_rows(mesh_, step.microbatch_rows) * row_bytes_),
         streams_(model.residual_width() / model.config().hidden_width) {}
 
-  LayoutPlan make() const {
-    LayoutPlan plan;
+  StagePlan make() const {
+    StagePlan plan;
     for (const Parameter& parameter : model_.parameters()) {
-      plan.state_bytes += state_bytes(parameter);
-      add_parameter_traffic(parameter, plan.sent_bytes);
+      add_state(parameter, plan.memory);
+      add_parameter_traffic(parameter, plan);
     }
+    plan.memory.page = model_.cache_layout().page_bytes();
+    plan.memory.slot = model_.cache_layout().slot_bytes();
+    add_activations(plan.memory);
+    plan.work = row_work();
+
     add_copies_traffic(plan.sent_bytes);
     add_traffic_at_the_ends(plan.sent_bytes);
     add_traffic_of_blocks(plan.sent_bytes, Pass::kForward);
@@ -32,31 +36,93 @@ class StagePlan {
     plan.sent_bytes["world"] = all_reduce_bytes(mesh_.world, sizeof(double));  // gradient norm
     plan.most_sent_bytes = plan.sent_bytes;
     add_traffic_of_blocks(plan.most_sent_bytes, Pass::kForward);
-
-    int64_t kept = 0;
-    int64_t largest_block = 0;
-    for (const Block& block : model_.blocks()) {
-      const BranchCosts costs = block.branch().costs();
-      const int64_t bytes = step_.microbatch_rows *
-                                (row_bytes_ + costs.kept_values * value_bytes_ + costs.kept_bytes) +
-                            hyper_connection_bytes();
-      kept += bytes;
-      largest_block = std::max(largest_block, bytes);
+    add_traffic_of_blocks(plan.scoring_sent_bytes, Pass::kForward);
+    plan.scoring_sent_bytes["pp"] = plan.sent_bytes["pp"];
+    for (Traffic* sent : {&plan.sent_bytes, &plan.most_sent_bytes, &plan.scoring_sent_bytes}) {
+      std::erase_if(*sent, [](const auto& entry) { return entry.second == 0; });
     }
-    const int64_t in_flight = std::min(mesh_.pp.size() - mesh_.pp.rank(), step_.microbatches);
-    const int64_t inputs = in_flight * streams_ * stream_bytes_ * (std::ssize(model_.blocks()) + 2);
-    const int64_t logits =
-        mesh_.pp.is_last() ? Head::kernel_bytes(step_.microbatch_rows, model_.config().vocab_size) /
-                                 mesh_.tp.size()
-                           : 0;
-    const int64_t fixed = plan.state_bytes + GradientReduction::transient_bytes(model_) + inputs;
-    plan.peak_bytes = fixed + in_flight * kept + std::max(logits, largest_block);
-    plan.least_peak_bytes = std::min(fixed + std::max(logits, 2 * largest_block), plan.peak_bytes);
     return plan;
   }
 
  private:
   enum class Pass : uint8_t { kForward, kBackward };
+
+  bool has_logits() const { return mesh_.pp.is_last() && model_.value_head() == nullptr; }
+
+  int64_t kept_bytes(const Block& block) const {
+    const BranchCosts costs = block.branch().costs();
+    return step_.microbatch_rows *
+               (row_bytes_ + costs.kept_values * value_bytes_ + costs.kept_bytes) +
+           hyper_connection_bytes();
+  }
+
+  void add_activations(StageMemory& memory) const {
+    int64_t kept = 0;
+    int64_t largest_block = 0;
+    for (const Block& block : model_.blocks()) {
+      kept += kept_bytes(block);
+      largest_block = std::max(largest_block, kept_bytes(block));
+    }
+    const int64_t in_flight = std::min(mesh_.pp.size() - mesh_.pp.rank(), step_.microbatches);
+    const int64_t inputs = in_flight * streams_ * stream_bytes_ * (std::ssize(model_.blocks()) + 2);
+    const int64_t logits =
+        has_logits() ? Head::kernel_bytes(step_.microbatch_rows, model_.config().vocab_size) /
+                           mesh_.tp.size()
+                     : 0;
+    const int64_t transient = GradientReduction::transient_bytes(model_);
+    memory.activations = transient + inputs + in_flight * kept + std::max(logits, largest_block);
+    memory.least_activations =
+        std::min(transient + inputs + std::max(logits, 2 * largest_block), memory.activations);
+    // Without gradients, only the weights' part of FSDP's buffers is needed.
+    memory.scoring =
+        transient * value_bytes_ / (value_bytes_ + kFloatBytes) + std::max(logits, largest_block);
+  }
+
+  /// The model was declared for a CPU, where FP8 is always emulated.
+  bool runs_in_fp8(const Parameter& parameter) const {
+    const ParameterSpec& spec = parameter.spec();
+    return spec.quantisation.format == ops::Quantisation::Format::kFp8 && step_.on_gpu &&
+           parameter.model_dtype() == at::kBFloat16 && model_.numerics() == ops::Numerics::kFast &&
+           !spec.of_experts && spec.shape.front() % 8 == 0 && spec.shape.back() % 8 == 0;
+  }
+
+  void add_matrix_work(const Parameter& parameter, RowWork& work) const {
+    const int64_t elements = c10::multiply_integers(parameter.spec().shape);
+    auto products = static_cast<double>(elements);
+    if (parameter.spec().of_experts) {
+      products *= work.routed_share * static_cast<double>(mesh_.ep.size());
+      work.expert_bytes += elements * value_bytes_;
+    } else {
+      work.dense_bytes += elements * (runs_in_fp8(parameter) ? 1 : value_bytes_);
+    }
+    work.products += products;
+    work.fp8_products += runs_in_fp8(parameter) ? products : 0;
+    work.trained_products += parameter.is_frozen() ? 0 : products;
+  }
+
+  RowWork row_work() const {
+    const RouterOptions& routing = model_.routing();
+    RowWork work = {.routed_share = static_cast<double>(routing.per_token) /
+                                    static_cast<double>(std::max<int64_t>(routing.experts, 1)),
+                    .blocks = std::ssize(model_.blocks())};
+    for (const Block& block : model_.blocks()) {
+      for (const Parameter* parameter : block.unit()) {
+        if (parameter->spec().is_matrix()) {
+          add_matrix_work(*parameter, work);
+        }
+      }
+      const BranchCosts costs = block.branch().costs();
+      work.key_products[costs.most_keys] += costs.key_products;
+      work.kept_bytes += kept_bytes(block) / step_.microbatch_rows;
+    }
+    if (has_logits()) {
+      const Parameter& head = model_.head().weight();
+      work.head_products = c10::multiply_integers(head.spec().shape);
+      work.trains_head = !head.is_frozen();
+      work.dense_bytes += work.head_products * value_bytes_;
+    }
+    return work;
+  }
 
   static int64_t all_reduce_bytes(const RankGroup& group, int64_t bytes) {
     return 2 * bytes * (group.size() - 1) / group.size();
@@ -75,21 +141,35 @@ class StagePlan {
     return owned_elements(parameter) * (parameter.is_sharded() ? parameter.replicas().size() : 1);
   }
 
-  int64_t state_bytes(const Parameter& parameter) const {
+  void add_state(const Parameter& parameter, StageMemory& memory) const {
+    const ParameterSpec& spec = parameter.spec();
+    const bool is_gathered = mesh_.layout.fsdp && parameter.is_sharded();
     const int64_t owned = owned_elements(parameter);
-    const int64_t held = mesh_.layout.fsdp ? owned : whole_elements(parameter);
-    const bool is_matrix = parameter.spec().is_matrix();
-    const int64_t value = is_matrix ? value_bytes_ : kFloatBytes;
-    if (parameter.is_frozen()) {
-      return held * value;
+    const int64_t held = is_gathered ? owned : whole_elements(parameter);
+    const int64_t value = spec.is_matrix() ? value_bytes_ : kFloatBytes;
+    const bool is_rounded = spec.quantisation.format != ops::Quantisation::Format::kNone;
+    const int64_t rounded = !is_rounded || is_gathered ? 0 : runs_in_fp8(parameter) ? 1 : value;
+    memory.weights += held * value;
+    memory.quantised += held * rounded;
+    if (!parameter.is_frozen() || spec.fixed) {
+      memory.masters += owned * (kFloatBytes - value);
     }
-    const int64_t moment =
-        is_matrix ? static_cast<int64_t>(at::elementSize(step_.moment_dtype)) : kFloatBytes;
-    const int64_t copies = step_.reference && step_.lora_rank == 0 ? 2 : 1;
-    return held * (copies * value + kFloatBytes) + owned * (kFloatBytes - value + 2 * moment);
+    if (parameter.is_frozen()) {
+      return;
+    }
+    memory.reference += spec.of_adapter ? 0 : held * (value + rounded);
+    memory.gradients += held * kFloatBytes;
+    const OptimizerOptions& optimizer = step_.optimizer;
+    if (optimizer.kind == OptimizerOptions::Kind::kAdamW) {
+      const auto moment = static_cast<int64_t>(at::elementSize(optimizer.moment_dtype));
+      const bool on_host = optimizer.on_host && step_.on_gpu && spec.is_matrix();
+      (on_host ? memory.moments_on_host : memory.moments) +=
+          2 * owned * (spec.is_matrix() ? moment : kFloatBytes);
+    }
   }
 
-  void add_parameter_traffic(const Parameter& parameter, Traffic& sent) const {
+  void add_parameter_traffic(const Parameter& parameter, StagePlan& plan) const {
+    Traffic& sent = plan.sent_bytes;
     const int64_t owned = owned_elements(parameter);
     const int64_t trained = parameter.is_frozen() ? 0 : 1;
     if (parameter.spec().on_both_ends) {
@@ -99,16 +179,18 @@ class StagePlan {
       sent["gradients"] += trained * all_reduce_bytes(parameter.replicas(), owned * kFloatBytes);
       return;
     }
+    const int64_t others = parameter.replicas().size() - 1;
     int64_t gathers = trained;
     int64_t reductions = trained;
     if (mesh_.layout.fsdp) {
       const bool embeds = mesh_.pp.is_first() && &parameter == &model_.embedding().weight();
-      const bool scores = mesh_.pp.is_last() && &parameter == &model_.head().weight();
+      const bool scores = has_logits() && &parameter == &model_.head().weight();
       const int64_t table_uses = int64_t{embeds} + int64_t{scores};
       gathers = step_.microbatches * (table_uses > 0 ? table_uses : 2);
       reductions *= step_.microbatches * std::max<int64_t>(table_uses, 1);
+      plan.scoring_sent_bytes["weights"] +=
+          step_.microbatches * std::max<int64_t>(table_uses, 1) * others * owned * value_bytes_;
     }
-    const int64_t others = parameter.replicas().size() - 1;
     sent["weights"] += gathers * others * owned * value_bytes_;
     sent["gradients"] += reductions * others * owned * kFloatBytes;
   }
@@ -148,7 +230,7 @@ class StagePlan {
     const int64_t logit_sums = (mesh_.tp.size() - 1) * step_.microbatch_rows * 3 * kFloatBytes;
     const Traffic each = {
         {"tp", crossing_bytes() * ends},
-        {"tp_logits", mesh_.pp.is_last() ? logit_sums : 0},
+        {"tp_logits", has_logits() ? logit_sums : 0},
         {"pp", mesh_.pp.is_last() ? 0 : streams_ * stream_bytes_},
         {"pp_back", mesh_.pp.is_first() ? 0 : streams_ * stream_bytes_},
     };
@@ -189,31 +271,16 @@ class StagePlan {
   int64_t streams_;
 };
 
-void raise_to(Traffic& greatest, const Traffic& sent) {
-  for (const auto& [purpose, bytes] : sent) {
-    if (bytes > 0) {
-      greatest[purpose] = std::max(greatest[purpose], bytes);
-    }
-  }
-}
-
 }  // namespace
 
-LayoutPlan plan_layout(const ModelFolder& folder, const ParallelLayout& layout,
-                       const PlannedStep& step) {
-  LayoutPlan greatest;
+std::vector<StagePlan> plan_stages(const ModelFolder& folder, LoadOptions options,
+                                   const ParallelLayout& layout, const PlannedStep& step) {
+  std::vector<StagePlan> stages;
   for (int64_t stage = 0; stage < layout.pp; ++stage) {
-    const auto model = folder.declare({.dtype = step.dtype,
-                                       .lora = {.rank = step.lora_rank, .alpha = 1},
-                                       .mesh = {layout, layout.ranks() / layout.pp * stage}});
-    const LayoutPlan plan = StagePlan(*model, step).make();
-    greatest.state_bytes = std::max(greatest.state_bytes, plan.state_bytes);
-    greatest.peak_bytes = std::max(greatest.peak_bytes, plan.peak_bytes);
-    greatest.least_peak_bytes = std::max(greatest.least_peak_bytes, plan.least_peak_bytes);
-    raise_to(greatest.sent_bytes, plan.sent_bytes);
-    raise_to(greatest.most_sent_bytes, plan.most_sent_bytes);
+    options.mesh = {layout, layout.ranks() / layout.pp * stage};
+    stages.push_back(StagePlanner(*folder.declare(options), step).make());
   }
-  return greatest;
+  return stages;
 }
 
 }  // namespace inphase

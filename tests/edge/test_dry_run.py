@@ -86,6 +86,7 @@ def test_the_memory_follows_the_model_and_the_options(dry, tmp_path):
     def state(*words):
         out, _ = dry([{"prompt": "Q", "label": 1}], "--reward=exact", *words)
         (held,) = figures(out, "weights, gradients and AdamW's state")
+        held += figures(out, "the KL's reference")[0] if "the KL's reference" in out else 0
         (least,) = figures(out, "peak, with every block recomputed")
         assert held < least <= figures(out, "peak, with all activations kept")[0]
         return held * 2**30 / parameters
@@ -94,18 +95,21 @@ def test_the_memory_follows_the_model_and_the_options(dry, tmp_path):
     assert state("--dtype=float32") == pytest.approx(16, rel=0.01)
     assert state("--dtype=float32", "--kl-loss-coef=0.1") == pytest.approx(20, rel=0.01)
     assert state("--dtype=float32", "--algorithm=rloo", "--kl-coef=0.1") == pytest.approx(20, 0.01)
+    assert state("--dtype=float32", "--device=cuda", "--optimizer-on-host") == pytest.approx(
+        8, 0.01
+    )
     assert state("--dtype=float32", "--tp=2") == pytest.approx(8, rel=0.01)
     adapter = 8 * (6 * (4096 + 16384) + 9 * 4096) / parameters  # the MLPs' and the mixers' linears
     assert state("--dtype=float32", "--lora-rank=8") == pytest.approx(4 + 16 * adapter, rel=0.01)
 
 
-def test_it_plans_for_the_ranks_that_experts_need_and_names_what_it_leaves_out(dry, tmp_path):
+def test_it_plans_for_the_ranks_that_experts_need_and_counts_the_critic(dry, tmp_path):
     experts = {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2}
     experts |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     (tmp_path / "model/config.json").write_text(json.dumps(CONFIG | experts))
     out, err = dry([{"prompt": "Q", "label": 1}], "--reward=exact", "--ep=4", "--algorithm=ppo")
     assert "4 ranks: DP 4 with --ep 4" in err
-    assert "The critic comes on top" in out
+    assert "the critic, between its updates" in out
 
 
 def test_it_is_a_keyword_and_a_recipe_key_and_survives_an_ascii_locale(job, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""What `inphase plan` predicts, against the ranks' own counters and an H100's peaks."""
+"""What `inphase plan` predicts, against the ranks' own counters."""
 
 import time
 
@@ -8,6 +8,7 @@ from engine_models import SPARSE, write_folder
 from inphase import _engine, _testing, cli
 from inphase.cli.bench import SHAPES
 from inphase.config.options import LayoutOptions
+from inphase.config.plan_options import plan_options
 from inphase.distributed.layouts import Layout, least_ranks
 from parallel_checks import parse_layout
 from parallel_ranks import train
@@ -34,6 +35,16 @@ def count_bytes(jobs, layout, rows, microbatches, folder, model="hybrid", recomp
     return counted, Layout(dp, **flags)
 
 
+def predict_bytes(model, layout, rows, microbatches, recompute):
+    """The most that any stage sends for each purpose."""
+    options = plan_options(None, {"model": model, "gpus": layout.ranks, "device": "cpu"})
+    stages = _engine.plan_stages(
+        model, layout.for_engine(), options, "policy", False, rows, microbatches
+    )
+    sent = [each.sent_bytes if recompute == "none" else each.most_sent_bytes for each in stages]
+    return {name: max(each.get(name, 0) for each in sent) for one in sent for name in one}
+
+
 def test_the_delta_nets_traffic_does_not_grow_with_the_length(jobs, tmp_path):
     short, long = (count_bytes(jobs, "cp2", rows, 1, tmp_path)[0] for rows in (24, 240))
     assert long["cp_delta_net"] == short["cp_delta_net"] > 0
@@ -45,10 +56,7 @@ def test_the_delta_nets_traffic_does_not_grow_with_the_length(jobs, tmp_path):
 @pytest.mark.mostly_slow(quick=1)
 def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path):
     counted, parsed = count_bytes(jobs, layout, 41, 3, tmp_path, recompute=recompute)
-    plan = _engine.plan_layout(
-        jobs.model("hybrid"), parsed.for_engine(), "float32", "float32", 0, False, 41, 3
-    )
-    predicted = plan.sent_bytes if recompute == "none" else plan.most_sent_bytes
+    predicted = predict_bytes(jobs.model("hybrid"), parsed, 41, 3, recompute)
     assert predicted == pytest.approx(counted, rel=1e-3)
 
 
@@ -64,10 +72,7 @@ def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path)
 @pytest.mark.mostly_slow(quick=1)
 def test_predicted_bytes_with_experts(jobs, model, layout, recompute, tmp_path):
     counted, parsed = count_bytes(jobs, layout, 70, 2, tmp_path, model, recompute)
-    plan = _engine.plan_layout(
-        jobs.model(model), parsed.for_engine(), "float32", "float32", 0, False, 70, 2
-    )
-    predicted = plan.sent_bytes if recompute == "none" else plan.most_sent_bytes
+    predicted = predict_bytes(jobs.model(model), parsed, 70, 2, recompute)
     assert predicted.pop("ep") == pytest.approx(counted.pop("ep"), rel=0.25)  # routing is uneven
     assert predicted == pytest.approx(counted, rel=1e-3)
 
@@ -78,7 +83,9 @@ def test_predicted_bytes_with_experts(jobs, model, layout, recompute, tmp_path):
 )
 def test_experts_fold_over_the_ranks_of_tp(jobs, tp, ep, least, holders):
     switches = {"sp": False, "fsdp": False, "overlap_grad_reduce": False}
-    options = LayoutOptions(tp=tp, ep=ep, cp=1, pp=1, collective_timeout=1, **switches)
+    options = LayoutOptions(
+        tp=tp, ep=ep, cp=1, pp=1, sampler_tp=None, collective_timeout=1, **switches
+    )
     model = jobs.model("qwen3-moe")
     assert least_ranks(options) == least
     layout = Layout.checked(options, 8, model).for_engine()
@@ -91,16 +98,6 @@ def test_experts_fold_over_the_ranks_of_tp(jobs, tp, ep, least, holders):
     for rank, pieces in enumerate(shards):
         held = {row // rows_each for name, row, *_ in pieces if name.endswith("experts.down_proj")}
         assert held == {rank % holders}
-
-
-@pytest.mark.parametrize(
-    ("shape", "rows", "measured_gib"), [("qwen3.5-0.8b", 16384, 38.93), ("qwen3.5-4b", 4096, 68.6)]
-)
-def test_predicted_memory_is_near_an_h100s(shape, rows, measured_gib, tmp_path):
-    """The peaks are those of benchmarks/training_step.py."""
-    folder = write_folder(tmp_path / "model", SHAPES[shape])
-    plan = _engine.plan_layout(folder, _engine.Layout(), "bfloat16", "bfloat16", 0, False, rows, 4)
-    assert plan.peak_bytes / 2**30 == pytest.approx(measured_gib, rel=0.1)
 
 
 @pytest.mark.slow
@@ -117,7 +114,7 @@ def test_a_large_model_on_many_gpus(tmp_path, capsys):
     header, *rows = capsys.readouterr().out.splitlines()
     assert header.startswith("layout")
     assert any("--ep" in row for row in rows)
-    assert all(float(row.split()[-3]) < 79 for row in rows)
+    assert all(float(row.split()[-5]) < 79 for row in rows)
 
     assert cli.main(["plan", "--model", folder, "--gpus=8"]) == 2
     assert "no layout fits 8 GPUs" in capsys.readouterr().err

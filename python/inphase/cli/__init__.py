@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
@@ -17,10 +17,10 @@ from inphase.config.options import (
     EvalOptions,
     ExportOptions,
     GenerateOptions,
-    PlanOptions,
     ReportOptions,
     VerifyOptions,
 )
+from inphase.config.plan_options import PlanOptions, plan_options
 from inphase.config.recipe import TrainCommandOptions, train_options
 from inphase.config.schema import REQUIRED, Option, flag, options_of, parse_values, with_defaults
 from inphase.config.serve_options import ServeOptions
@@ -31,6 +31,10 @@ from inphase.slime.command_line import CommandLine, split_flags
 from inphase.slime.translation import translate
 from inphase.training.job import run_job
 
+_RECIPE = {
+    "recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}
+}
+_MAY_ADD_UP = ("function", "integers", "names", "texts", "mapping")
 _SEVERAL_SETS = {
     "data": "to read several files, give their folder or a glob such as 'sets/*.jsonl'",
     "eval_data": "--eval-sets takes several sets",
@@ -43,6 +47,8 @@ class Command:
     options: type
     run: Callable[..., object]  # takes an instance of `options`, and each positional by its name
     positionals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    with_recipe: Callable[[str | None, dict[str, Any]], object] | None = None  # makes the options
+    optional: tuple[str, ...] = ()  # options that another command requires
 
 
 COMMANDS = {
@@ -50,7 +56,8 @@ COMMANDS = {
         "Train a model, or resume a run.",
         TrainCommandOptions,
         run_job,
-        {"recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}},
+        _RECIPE,
+        train_options,
     ),
     "eval": Command(
         "Print a model's reward or loss on a data set.", EvalOptions, commands.evaluate
@@ -72,7 +79,14 @@ COMMANDS = {
     "verify": Command(
         "Check that a parallel layout trains and samples as one device does.", VerifyOptions, verify
     ),
-    "plan": Command("Predict memory and traffic for the layouts that fit.", PlanOptions, plan),
+    "plan": Command(
+        "Predict a run's memory, traffic and time under the layouts that fit.",
+        PlanOptions,
+        plan,
+        _RECIPE,
+        plan_options,
+        optional=("data", "out"),
+    ),
 }
 
 
@@ -125,7 +139,7 @@ class _Repeatable(argparse.Action):
         # Only these values are quoted: others may be keys, or URLs that hold one.
         if remedy := _SEVERAL_SETS.get(option.name):
             raise InputError(f"{twice}, as {brief(earlier)} and as {brief(value)}; {remedy}")
-        if option.kind in ("function", "integers", "names", "mapping") or option.name == "prompt":
+        if option.kind in _MAY_ADD_UP or option.name == "prompt":
             raise InputError(f"{twice}; give it once")
         say(f"{twice}, and the last value counts")
 
@@ -162,8 +176,8 @@ def _dispatch(argv: list[str]) -> None:
         parsed = translate(line, values, has_recipe=positionals["recipe"] is not None)
     else:
         parsed = parse_values(command.options, values, spell=flag)
-    if name == "train":
-        command.run(train_options(positionals["recipe"], parsed))
+    if command.with_recipe:
+        command.run(command.with_recipe(positionals["recipe"], parsed))
     else:
         command.run(with_defaults(command.options, parsed), **positionals)
 
@@ -174,7 +188,10 @@ def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
         parser.add_argument(name, **details)
         forms = {"?": "[{}]", "+": "{}...", None: "{}"}
         words.append(forms[details.get("nargs")].format(details["metavar"]))
-    options = options_of(command.options).values()
+    options = [
+        replace(option, default=None) if name in command.optional else option
+        for name, option in options_of(command.options).items()
+    ]
     words += [f"{o.flag} {o.placeholder}" for o in options if o.default is REQUIRED]
     parser.usage = " ".join([*words, "[options]"])
     for title, members in itertools.groupby(options, lambda option: option.group):

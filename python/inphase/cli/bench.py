@@ -22,6 +22,7 @@ from inphase.distributed.gpus import describe_links
 from inphase.distributed.layouts import Layout
 from inphase.distributed.ranks import alone, from_first_rank, join, process_groups, rank_count
 from inphase.hf.source import ModelSource
+from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.runtime.messages import is_first_rank, say
 from inphase.training.loop import run_steps
 
@@ -123,6 +124,10 @@ def run(args: argparse.Namespace) -> None:
         batch = args.batch_size or _BATCH_SIZES[args.work] * ranks
         if args.work == "decode" and batch < layout.dp * layout.cp:
             raise InputError(f"--batch-size {batch} leaves a replica without a sequence")
+        if args.work != "train":
+            kl_loss_coef = 0.01 if args.kl else 0.0
+            planned = _options(folder, args, kl_loss_coef=kl_loss_coef)
+            layout = settle_sampler_tp(layout, planned, Path(folder), trains=args.work == "rl")
         with join(layout, options.device, options.collective_timeout, size) as mesh:
             figures = _WORK[args.work](_Bench(folder, args, batch, mesh))
             setting["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
@@ -230,7 +235,7 @@ class _Bench:
         """Sequences share nothing, and their context averages `length` over the timed steps."""
         batch, context = self._batch, self._args.length or 1024
         options = _options(self._folder, self._args)
-        lead = 8 if options.tp * options.pp == 1 else 16
+        lead = 16 if options.tp * options.pp > 1 or options.fsdp else 8
         prompt_length = context - lead - _DECODE_STEPS // 2
         if prompt_length < 1:
             raise InputError(f"--length must be above {context - prompt_length} for decode")

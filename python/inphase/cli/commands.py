@@ -18,6 +18,7 @@ from inphase.distributed.ranks import join, rank_count
 from inphase.files import Record, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import MARKER, ModelSource
+from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.rewards.sample_maker import response_text
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
@@ -32,7 +33,7 @@ def evaluate(options: EvalOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     with interruptible_system():
         evaluation = Evaluation(options, source)
-        with _loaded(source, options) as model:
+        with _loaded(source, options, evaluation.samples) as model:
             say(evaluation.data.recognised)
             results = evaluation.measure(model, StopRequest(), scores=is_first_rank())
     if is_first_rank():
@@ -67,11 +68,15 @@ def generate(options: GenerateOptions) -> None:
 
 
 @contextmanager
-def _loaded(source: ModelSource, options: EvalOptions | GenerateOptions) -> Iterator[_engine.Model]:
+def _loaded(
+    source: ModelSource, options: EvalOptions | GenerateOptions, samples: bool = True
+) -> Iterator[_engine.Model]:
     """This rank's part of the model."""
     _engine.check_device(options.device)
     layout = Layout.checked(options, rank_count(), source.folder, options.exact)
     source.fetch_weights()
+    if samples:
+        layout = settle_sampler_tp(layout, options, source.folder, trains=False)
     size = source.info.parameter_count
     with join(layout, options.device, options.collective_timeout, size) as mesh:
         yield source.load(options, mesh)

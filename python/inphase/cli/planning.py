@@ -1,94 +1,146 @@
-"""`inphase plan`: the layouts that fit some GPUs, from a model's config alone."""
+"""`inphase plan`: the layouts that fit some GPUs, from a run's options and its models' configs."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from inphase import _engine
 from inphase._engine import InputError
-from inphase.config.options import PlanOptions
+from inphase.config.plan_options import PlanOptions
+from inphase.config.rl_options import is_url
 from inphase.distributed.layouts import Layout, divisors, factorings
 from inphase.hf.source import ModelSource
+from inphase.planning.memory import GIB, Memory, predict_memory
+from inphase.planning.sampler_tp import with_sampler_tp
+from inphase.planning.step import Step, Workload
+from inphase.planning.timing import Seconds, predict_time
 from inphase.runtime.messages import count, say, table
 
-_GIB = 2**30
-_USABLE_SHARE = 0.95  # the allocator leaves gaps
+_PROMPT_TOKENS = 512
+_ROW_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Candidate:
-    layout: Layout
-    microbatches: int
-    plan: _engine.LayoutPlan
-    recomputes: bool
-
-    @property
-    def sent_bytes(self) -> int:
-        sent = self.plan.most_sent_bytes if self.recomputes else self.plan.sent_bytes
-        return sum(sent.values())
-
-    @property
-    def idle_share(self) -> float:
-        """The pipeline bubble: the share of a step that is spent filling and draining."""
-        return (self.layout.pp - 1) / (self.microbatches + self.layout.pp - 1)
+    step: Step
+    memory: Memory
+    seconds: Seconds
 
 
 def plan(options: PlanOptions) -> None:
-    source = ModelSource(options.model, random_weights=True)
-    room = options.gpu_gib * _GIB * _USABLE_SHARE
-    candidates = list(_candidates(source.folder, source.info.experts, room, options))
-    fitting = [each for each in candidates if each.plan.least_peak_bytes <= room]
+    found = candidates(options)
+    fitting = [each for each in found if each.memory.needed <= each.memory.room]
     if not fitting:
-        best = min(candidates, key=lambda each: each.plan.least_peak_bytes)
+        best = min(found, key=lambda each: each.memory.needed)
         raise InputError(
             f"no layout fits {count(options.gpus, 'GPU')} of {options.gpu_gib:g} GiB. "
-            f"The smallest, with {best.layout.flags}, needs "
-            f"{best.plan.least_peak_bytes / _GIB:.1f} GiB; use more GPUs, --lora-rank or a lower "
-            "--microbatch-tokens"
+            f"The smallest, with {best.step.layout.flags}, needs "
+            f"{best.memory.needed / GIB:.1f} GiB; use more GPUs, --lora-rank, --optimizer-on-host "
+            "or a lower --microbatch-tokens"
         )
-
-    def cost(each: Candidate) -> tuple[bool, bool, int]:
-        return each.idle_share > 0.1, each.recomputes, each.sent_bytes
-
-    rows = [["layout", "dp", "state", "peak", "all recomputed", "sent a step", "pipeline idle"]]
-    rows += [_describe(each) for each in sorted(fitting, key=cost)[: options.top or None]]
-    say(f"{len(fitting)} of {count(len(candidates), 'layout')} fit; sizes are in GiB for each rank")
-    print(table(rows))
+    fitting.sort(key=lambda each: each.seconds.total)
+    rows = [_columns(each) for each in fitting[: options.top or None]]
+    for line in _assumptions(options, fitting[0].step):
+        say(line)
+    say(f"{len(fitting)} of {count(len(found), 'layout')} fit; sizes are in GiB for each rank")
+    print(table([list(rows[0]), *(list(row.values()) for row in rows)]))
 
 
-def _candidates(
-    folder: Path, experts: int, room: float, options: PlanOptions
-) -> Iterator[Candidate]:
+def candidates(options: PlanOptions) -> list[Candidate]:
+    """Every layout that the models can take. If there is none, it says why the first fails."""
+    source = ModelSource(options.model, random_weights=True)
+    options = source.completed(options)
+    teacher = None
+    if options.algorithm != "sft" and options.teacher and not is_url(options.teacher):
+        teacher = ModelSource(options.teacher, random_weights=True).folder
+    work = _workload(options)
+    found, faults = [], []
+    for layout in _layouts(options, source.info.experts, work.longest):
+        step = Step(options, source.folder, teacher, layout, work)
+        try:
+            if fault := layout.fault(source.folder, options.exact):
+                raise InputError(fault)
+            step = with_sampler_tp(step, options.gpu_gib)
+            memory = predict_memory(step, options.gpu_gib)
+            found.append(Candidate(step, memory, predict_time(step, memory, options)))
+        except InputError as error:
+            faults.append(str(error))
+    if not found:
+        gpus = count(options.gpus, "GPU")
+        raise InputError(faults[0] if faults else f"the layout's flags do not divide {gpus}")
+    return found
+
+
+def _workload(options: PlanOptions) -> Workload:
+    if options.algorithm == "sft":
+        longest = options.max_length or max(options.prompt_tokens or 0, _ROW_TOKENS)
+        row = min(options.prompt_tokens or longest, longest)
+        rows = options.step_tokens / row if options.step_tokens else options.batch_size
+        return Workload(rows, row, longest)
+    prompt = options.prompt_tokens or min(_PROMPT_TOKENS, options.max_prompt_tokens or 2**31)
+    longest = max(options.max_prompt_tokens or 0, prompt) + options.max_new_tokens
+    longest = min(longest, options.max_length or longest)
+    if prompt >= longest:
+        raise InputError(f"--prompt-tokens {prompt} leaves no reply within --max-length {longest}")
+    limit = min(options.max_new_tokens, longest - prompt)
+    reply = options.reply_tokens or limit / 2
+    if reply > limit:
+        raise InputError(f"--reply-tokens {reply} is above the {limit} that a reply may have")
+    of_group = options.group_size * (prompt + reply)
+    prompts = options.step_tokens / of_group if options.step_tokens else options.batch_size
+    return Workload(prompts, prompt, longest, options.group_size, reply, limit)
+
+
+def _layouts(options: PlanOptions, experts: int, longest: int) -> Iterator[Layout]:
+    """A flag of the layout that is given holds in all of them."""
+    given = options.tp, options.cp, options.pp
     for dp, tp, cp, pp in factorings(options.gpus):
-        # CP is only worth its traffic while a sequence is longer than a microbatch.
-        is_too_split = cp > 1 and options.max_length / (cp // 2) <= options.microbatch_tokens
-        if tp > options.gpus_per_node or is_too_split:
+        if any(asked not in (1, size) for asked, size in zip(given, (tp, cp, pp), strict=True)):
             continue
-        rows = max(options.microbatch_tokens, math.ceil(options.max_length / cp))
-        microbatches = math.ceil(options.step_tokens / (dp * cp * rows))
-        sharding = (False, True) if dp * cp > 1 else (False,)
+        # CP is only worth its traffic while a sequence is longer than a microbatch.
+        is_too_split = cp > options.cp and longest / (cp // 2) <= options.microbatch_tokens
+        if tp > max(options.gpus_per_node, options.tp) or is_too_split:
+            continue
+        sharding = (False, True) if dp * cp > 1 and not options.fsdp else (options.fsdp,)
         # TP's ranks hold different experts anyway, so only a multiple of TP is worth a flag.
-        expert_ranks = [1, *(tp * n for n in divisors(math.gcd(dp * cp, experts // tp or 1))[1:])]
-        for fsdp, ep in itertools.product(sharding, expert_ranks):
-            layout = Layout(dp, tp, cp, pp, sp=tp > 1, fsdp=fsdp, ep=ep)
-            if not layout.fault(folder):
-                predicted = _engine.plan_layout(
-                    str(folder),
-                    layout.for_engine(),
-                    dtype=options.dtype,
-                    moment_dtype=options.dtype,
-                    lora_rank=options.lora_rank,
-                    reference=options.kl,
-                    microbatch_rows=rows,
-                    microbatches=microbatches,
-                )
-                yield Candidate(layout, microbatches, predicted, predicted.peak_bytes > room)
+        spreads = [1, *(tp * n for n in divisors(math.gcd(dp * cp, experts // tp or 1))[1:])]
+        for fsdp, ep in itertools.product(sharding, [options.ep] if options.ep > 1 else spreads):
+            switches = tp > 1, fsdp, options.overlap_grad_reduce
+            yield Layout(dp, tp, cp, pp, *switches, ep, options.sampler_tp or 0)
 
 
-def _describe(each: Candidate) -> list[str]:
-    plan = each.plan
-    sizes = plan.state_bytes, plan.peak_bytes, plan.least_peak_bytes, each.sent_bytes
-    in_gib = (f"{size / _GIB:.1f}" for size in sizes)
-    return [each.layout.flags, str(each.layout.dp), *in_gib, f"{each.idle_share:.0%}"]
+def _assumptions(options: PlanOptions, step: Step) -> Iterator[str]:
+    work = step.work
+    tokens = f"{work.prompts:,.0f} rows of {work.prompt_tokens:,.0f} tokens"
+    if step.is_rl:
+        tokens += f", with {work.group_size} replies of {work.reply_tokens:,.0f} to each"
+    yield f"{options.algorithm}, in steps of {tokens}"
+    yield (
+        f"times assume {options.tflops:g} TFLOP/s, {options.latency_us:g} us for a collective, and "
+        f"in GB/s {options.memory_gb_per_s:g} in memory, {options.node_gb_per_s:g} within a node, "
+        f"{options.network_gb_per_s:g} between nodes and {options.host_gb_per_s:g} to the host"
+    )
+    if step.is_rl and not step.samples:
+        yield "the engines sample on GPUs of their own, which are not counted"
+
+
+def _columns(each: Candidate) -> dict[str, str]:
+    layout, memory, seconds = each.step.layout, each.memory, each.seconds
+    others = {name: size for name, size in memory.parts.items() if name != "policy"}
+    sizes = {"state": memory.parts["policy"], **others}
+    if memory.on_host:
+        sizes["on host"] = memory.on_host
+    sizes |= {"peak": memory.peak, "all recomputed": memory.least_peak}
+    times = {"step": seconds.total}
+    if memory.sampling:
+        sizes |= {"sampler": memory.sampling.weights, "cache": memory.sampling.cache}
+        sizes["sampling peak"] = memory.sampling.peak
+        times = {"sampling": seconds.sampling} | times
+    return {
+        "layout": layout.flags,
+        "dp": str(layout.dp),
+        **{name: f"{size / GIB:.1f}" for name, size in sizes.items()},
+        "sent a step": f"{seconds.sent_bytes / GIB:.1f}",
+        "pipeline idle": f"{seconds.idle_share:.0%}",
+        **{name: f"{x:,.{max(2 - int(math.log10(x)), 0)}f} s" for name, x in times.items()},
+    }

@@ -220,8 +220,9 @@ class LayoutOptions:
     )
     sampler_tp: int | None = option(
         "With `--fsdp`, sample from a copy of the weights that is split over N ranks, a multiple "
-        "of `--tp`. Unless it is set, the least N that leaves room for the cache.",
+        "of `--tp`.",
         None,
+        shown_default="the least at which that takes at most half of the free memory",
         at_least=1,
     )
     overlap_grad_reduce: bool = option(
@@ -431,24 +432,3 @@ class VerifyOptions(LayoutOptions):
         Derived("the temporary folder, or on several hosts the current one", lambda _: None),
         **_DIR,
     )
-
-
-@dataclass(frozen=True)
-class PlanOptions:
-    """Planning."""
-
-    model: str = option(
-        "A Hugging Face folder or hub id. Only its config is read.",
-        kind="path",
-        metavar="DIR|HUB_ID",
-    )
-    gpus: int = option("How many GPUs the job has.", at_least=1, at_most=2**16)
-    gpu_gib: float = option("The memory of each.", 79.0, above=0, at_most=2**20)
-    gpus_per_node: int = option("`--tp` is kept within one node.", 8, at_least=1)
-    step_tokens: int = option("Tokens in one step, over all ranks.", 2**19, at_least=1)
-    max_length: int = option("Tokens in the longest sequence.", 4096, at_least=1)
-    microbatch_tokens: int = option("As in `inphase train`.", MICROBATCH_TOKENS, at_least=1)
-    dtype: str = option("Of the weights and the moments.", "bfloat16", choices=DTYPES)
-    lora_rank: int = option_of(LoraOptions, "lora_rank", "Train an adapter of this rank; 0 is off.")
-    kl: bool = option("Keep a reference model for the KL term.", False)
-    top: int = option("How many layouts to list; 0 is all.", 12, at_least=0)

@@ -43,6 +43,13 @@ def describe_links(mesh: _engine.Mesh, device: str) -> str:
     return f"{ranks} on {count(len({seat.gpu for seat in seats}), 'GPU')} of {hosts}, over NCCL"
 
 
+def own_memory(device: str) -> tuple[Seat, int]:
+    """The bytes of this rank's GPU or host, which all ranks with the same seat share."""
+    if device == "cuda":
+        return _own_seat(device), torch.cuda.get_device_properties(None).total_memory
+    return _own_seat(device), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _own_seat(device: str) -> Seat:
     gpu = str(torch.cuda.get_device_properties(None).uuid) if device == "cuda" else ""
     return Seat(socket.gethostname(), gpu)

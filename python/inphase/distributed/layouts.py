@@ -69,6 +69,17 @@ class Layout:
         words += [f"--{name}" for name, is_on in switches.items() if is_on]
         return " ".join(words) or "no layout flags"
 
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether a rank must gather a copy of the weights in order to sample."""
+        return self.fsdp and self.dp * self.cp > 1
+
+    def of_sampler(self) -> "Layout":
+        """The same ranks as they sample. Refuses a `sampler_tp` that does not fit them."""
+        self.for_engine().groups_of(0)
+        tp = self.sampler_tp or self.tp
+        return Layout(self.ranks // self.pp // tp, tp, pp=self.pp, ep=self.ep)
+
     def for_engine(self) -> _engine.Layout:
         return _engine.Layout(**asdict(self))
 

@@ -6,10 +6,11 @@ import pickle
 import socket
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -83,6 +84,18 @@ def process_groups(layout: Layout, device: str, timeout: float) -> dict[str, dis
         raise InputError(f"WORLD_SIZE is set, but not by torchrun ({first_line(error)})") from None
     except RuntimeError as error:
         raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
+
+
+def least_device_bytes(layout: Layout, device: str, timeout: float) -> int:
+    """The least memory that any rank has to itself. All ranks must call this."""
+    world = process_groups(layout, device, timeout)["world"]
+    found: list[Any] = [None] * world.size()
+    try:
+        dist.all_gather_object(found, gpus.own_memory(device), world)
+    except RuntimeError as error:
+        raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
+    sharers = Counter(seat for seat, _ in found)
+    return int(min(size // sharers[seat] for seat, size in found))
 
 
 @contextmanager

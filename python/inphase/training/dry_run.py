@@ -5,22 +5,27 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
-from inphase import _engine
 from inphase.config.options import TrainOptions
-from inphase.config.rl_options import ALGORITHMS, is_url
+from inphase.config.plan_options import GPU_GIB
 from inphase.config.schema import options_of
 from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
 from inphase.distributed.layouts import Layout
-from inphase.files import read_json_object
 from inphase.hf.source import ModelSource
+from inphase.planning.memory import GIB, predict_memory
+from inphase.planning.step import Step, Workload
 from inphase.runs.metadata import as_stored
 from inphase.runtime.messages import brief, count, printable, table
 
 _SAMPLED_ROWS = 2_000
-_GIB = 2**30
+_PARTS = {
+    "policy": "weights, gradients and AdamW's state",
+    "quantised": "quantised copies",
+    "reference": "the KL's reference",
+    "critic": "the critic, between its updates",
+    "teacher": "the teacher",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class DryRun:
     source: ModelSource
     layout: Layout
     data: Dataset
+    teacher: ModelSource | None
 
     def report(self) -> str:
         examples = self.data.examples
@@ -72,42 +78,35 @@ class DryRun:
         return f"Tokens, over {measured}:\n{table(rows)}"
 
     def _memory(self, examples: Sequence[Example]) -> str:
-        options, layout = self.options, self.layout
-        lengths = [example.length + example.row.max_new_tokens for example in examples]
-        sequences = min(options.batch_size, len(self.data.examples))
-        if not self._imitates:
-            sequences *= options.group_size
-        step_tokens = math.ceil(sequences * fmean(lengths) / (layout.dp * layout.cp))
-        # A sequence is never split between microbatches.
-        longest = math.ceil(max(lengths) / layout.cp)
-        microbatch_tokens = max(min(options.microbatch_tokens, step_tokens), longest)
-        plan = _engine.plan_layout(
-            str(self.source.folder),
-            layout.for_engine(),
-            dtype=options.dtype,
-            moment_dtype=options.moment_dtype,
-            lora_rank=self._lora_rank(),
-            reference=not self._imitates and (options.kl_loss_coef or options.kl_coef) > 0,
-            microbatch_rows=microbatch_tokens,
-            microbatches=math.ceil(step_tokens / microbatch_tokens),
+        options = self.options
+        teacher = self.teacher.folder if self.teacher else None
+        step = Step(options, self.source.folder, teacher, self.layout, self._workload(examples))
+        memory = predict_memory(step, GPU_GIB)
+        sizes = {_PARTS[name]: size for name, size in memory.parts.items()}
+        if memory.on_host:
+            sizes["AdamW's moments, on the host"] = memory.on_host
+        sizes["peak, with all activations kept"] = memory.peak
+        sizes["peak, with every block recomputed"] = memory.least_peak
+        if sampling := memory.sampling:
+            if sampling.weights:
+                sizes[f"the sampler's weights, under TP {sampling.layout.tp}"] = sampling.weights
+            sizes[f"the sampler's cache, for {sampling.sequences:,} at once"] = sampling.cache
+            sizes["peak, while sampling"] = sampling.peak
+        heading = (
+            f"Estimated GiB for each rank, of {GPU_GIB:g}, in {options.dtype}, "
+            f"with microbatches of {count(step.microbatch_rows, 'token')}:"
         )
-        sizes = {
-            "weights, gradients and AdamW's state": plan.state_bytes,
-            "peak, with all activations kept": plan.peak_bytes,
-            "peak, with every block recomputed": plan.least_peak_bytes,
-        }
-        lines = [
-            f"Estimated GiB for each rank, in {options.dtype}, "
-            f"with microbatches of {count(microbatch_tokens, 'token')}:",
-            table([(name, f"{size / _GIB:.2f}") for name, size in sizes.items()]),
-        ]
-        if not self._imitates:
-            lines.append("The sampler's caches take the memory that activations give back.")
-        if options.algorithm != "sft" and ALGORITHMS[options.algorithm].has_critic:
-            lines.append("The critic comes on top, with as much state again.")
-        if not self._imitates and options.teacher and not is_url(options.teacher):
-            lines.append("The teacher's weights come on top.")
-        return "\n".join(lines)
+        return f"{heading}\n{table([(name, f'{x / GIB:.2f}') for name, x in sizes.items()])}"
+
+    def _workload(self, examples: Sequence[Example]) -> Workload:
+        """Every reply is taken to reach its limit."""
+        rows = min(self.options.batch_size, len(self.data.examples))
+        length = fmean(example.length for example in examples)
+        longest = max(example.length + example.row.max_new_tokens for example in examples)
+        if self._imitates:
+            return Workload(rows, length, longest)
+        limits = [example.row.max_new_tokens for example in examples]
+        return Workload(rows, length, longest, self.options.group_size, fmean(limits), max(limits))
 
     def _precision(self) -> str:
         options = self.options
@@ -132,15 +131,6 @@ class DryRun:
                 text = json.dumps(value) if isinstance(value, dict | list | bool) else value
                 lines.append(f"  {name}: {printable(str(text))}")
         return "\n".join(lines)
-
-    def _lora_rank(self) -> int:
-        if self.options.adapter is None:
-            return self.options.lora_rank
-        path = Path(self.options.adapter) / "adapter_config.json"
-        rank = read_json_object(path).get("r")
-        if not isinstance(rank, int) or not 0 < rank <= 4096:
-            raise _engine.InputError(f'{path}: "r" must be from 1 to 4096, got {brief(rank)}')
-        return rank
 
 
 def _statistics(values: list[int]) -> tuple[str, str, str, str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import TrainOptions
+from inphase.config.plan_options import GPU_GIB
 from inphase.config.recipe import TrainCommandOptions, train_options
 from inphase.config.rl_options import ALGORITHMS
 from inphase.config.rl_rules import unused_options
@@ -24,6 +25,7 @@ from inphase.distributed.ranks import join, rank_count
 from inphase.files import read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
+from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.rewards.reward import Reward
 from inphase.rewards.user_code import forget_files
 from inphase.runs.export_files import export_files
@@ -133,10 +135,12 @@ class Job:
                 )
 
     def run(self) -> list[Metrics]:
+        self._settle_layout()
         if self._is_dry:
             self._introduce()
             if is_first_rank():
-                show(DryRun(self._options, self._source, self._layout, self._data).report())
+                dry = DryRun(self._options, self._source, self._layout, self._data, self._teacher)
+                show(dry.report())
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
         with (
@@ -166,6 +170,14 @@ class Job:
         if stop.is_set():
             stop.pass_on()
         return log.steps
+
+    def _settle_layout(self) -> None:
+        options = self._options
+        samples_replies = options.algorithm != "sft" and not options.has_engines
+        if samples_replies or any(each.samples for each in self._evaluations):
+            folders = self._source.folder, self._teacher.folder if self._teacher else None
+            gpu_gib = GPU_GIB if self._is_dry else None
+            self._layout = settle_sampler_tp(self._layout, options, *folders, gpu_gib)
 
     def _contents(self) -> dict[str, str]:
         found = code_fingerprints(self._options, salt=self._data.fingerprint)

@@ -24,6 +24,7 @@ from inphase.distributed.ranks import from_first_rank, join, rank_count
 from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
 from inphase.model import Reply, id_lists, outside_inference_mode, token_ids
+from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
 from inphase.runtime.messages import brief, say, suggestion
@@ -89,6 +90,7 @@ class Trainer:
         source.fetch_weights()
         self._metadata = RunMetadata.of_trainer(given, self._encoder)
         self._sample_calls = 0
+        layout = settle_sampler_tp(layout, given, source.folder)
         with ExitStack() as held:
             timeout, size = given.collective_timeout, source.info.parameter_count
             self._mesh = held.enter_context(join(layout, given.device, timeout, size))

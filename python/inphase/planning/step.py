@@ -1,0 +1,123 @@
+"""One step of a run under one layout: its tokens, and the engine's plan of each model."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+
+from inphase import _engine
+from inphase._engine import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.rl_options import ALGORITHMS
+from inphase.distributed.layouts import Layout
+from inphase.files import read_json_object
+from inphase.runtime.messages import brief
+
+Stages = list[_engine.StagePlan]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The tokens of a step, over all ranks. A row of SFT is a prompt without a reply."""
+
+    prompts: float
+    prompt_tokens: float  # the mean
+    longest: int  # of a prompt with its reply
+    group_size: int = 1
+    reply_tokens: float = 0  # the mean
+    longest_reply: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    options: TrainOptions
+    model: Path
+    teacher_model: Path | None  # unless it is behind a URL
+    layout: Layout
+    work: Workload
+
+    @property
+    def is_rl(self) -> bool:
+        return self.options.algorithm != "sft"
+
+    @property
+    def samples(self) -> bool:
+        return self.is_rl and not self.options.has_engines
+
+    @property
+    def has_kl_reward(self) -> bool:
+        is_read = self.is_rl and "kl_coef" in ALGORITHMS[self.options.algorithm].options
+        return is_read and self.options.kl_coef > 0
+
+    @property
+    def has_reference(self) -> bool:
+        return self.has_kl_reward or (self.is_rl and self.options.kl_loss_coef > 0)
+
+    @property
+    def updates(self) -> int:
+        return self.options.updates_per_step if self.is_rl else 1
+
+    @property
+    def prompt_copies(self) -> int:
+        """How often a group's prompt is trained."""
+        options = self.options
+        is_shared = options.share_prompts and self.layout.cp == 1 and not options.mtp_loss_coef
+        return 1 if is_shared else self.work.group_size
+
+    @cached_property
+    def rows(self) -> int:
+        """The tokens that a rank trains on in one update."""
+        work = self.work
+        of_group = self.prompt_copies * work.prompt_tokens + work.group_size * work.reply_tokens
+        return math.ceil(work.prompts * of_group / (self.layout.dp * self.layout.cp * self.updates))
+
+    @property
+    def microbatch_rows(self) -> int:
+        """A sequence is never split between microbatches."""
+        longest = math.ceil(self.work.longest / self.layout.cp)
+        return max(min(self.options.microbatch_tokens, self.rows), longest)
+
+    @property
+    def microbatches(self) -> int:
+        return math.ceil(self.rows / self.microbatch_rows)
+
+    @cached_property
+    def policy(self) -> Stages:
+        return self._stages(self.model, self.layout, "policy")
+
+    @cached_property
+    def critic(self) -> Stages:
+        has_critic = self.is_rl and ALGORITHMS[self.options.algorithm].has_critic
+        return self._stages(self.model, self.layout, "critic") if has_critic else []
+
+    @cached_property
+    def teacher(self) -> Stages:
+        try:
+            folder = self.teacher_model
+            return self._stages(folder, self.layout, "teacher") if folder else []
+        except InputError as error:
+            raise InputError(f"--teacher: {error}") from None
+
+    @cached_property
+    def sampler(self) -> Stages:
+        if not self.layout.gathers_weights:
+            return self.policy
+        return self._stages(self.model, self.layout.of_sampler(), "policy")
+
+    def _stages(self, folder: Path, layout: Layout, role: str) -> Stages:
+        on_cpu = SimpleNamespace(**vars(self.options) | {"device": "cpu"} | self._adapter)
+        on_gpu = self.options.device == "cuda"
+        sizes = self.microbatch_rows, self.microbatches
+        return _engine.plan_stages(str(folder), layout.for_engine(), on_cpu, role, on_gpu, *sizes)
+
+    @cached_property
+    def _adapter(self) -> dict[str, int]:
+        """One that is trained on counts as a new one of its rank."""
+        if self.options.adapter is None:
+            return {}
+        path = Path(self.options.adapter) / "adapter_config.json"
+        rank = read_json_object(path).get("r")
+        if not isinstance(rank, int) or not 0 < rank <= 4096:
+            raise InputError(f'{path}: "r" must be from 1 to 4096, got {brief(rank)}')
+        return {"lora_rank": rank, "lora_alpha": rank}
