@@ -28,7 +28,7 @@ SCRIPT = """
 --swiglu --num-layers 2 --hidden-size 32 --ffn-hidden-size 64 --num-attention-heads 2
 --group-query-attention --num-query-groups 1 --kv-channels 16 --vocab-size 288
 --normalization RMSNorm --norm-epsilon 1e-6 --rotary-base 10000 --qk-layernorm
---hf-checkpoint {model} --ref-load /nowhere/torch_dist --load {out} --save {out} --save-interval 20
+--hf-checkpoint {model} --ref-load {model}_torch_dist --load {out} --save {out} --save-interval 20
 --prompt-data {data} --input-key question --label-key answer --apply-chat-template --rollout-shuffle
 --rm-type deepscaler --custom-rm-path slime_reward.reward
 --num-rollout 2 --rollout-batch-size 2 --n-samples-per-prompt 4
@@ -148,7 +148,12 @@ def test_an_eval_config(launch, tmp_path):
         ("--rotary-scaling-factor 8", "--rotary-scaling-factor 8 does not fit"),
         ("--hidden-dropout 0.1", "--hidden-dropout 0.1 would change the result"),
         ("--fp16", "--fp16 would change the result"),
-        ("--ref-update-interval 5", "the reference stays the starting model"),
+        ("--optimizer sgd", "--sgd-momentum 0.9 would change the result"),
+        ("--critic-load elsewhere", "the critic starts from the policy's folder"),
+        ("--freeze-params-name-list q_proj", "q_proj matches no parameter"),
+        ("--freeze-params-name-list (", "is no regular expression"),
+        ("--freeze-params-name-list a --only-train-params-name-list b", "give only one of"),
+        ("--metadata-key extra", 'names "extra", which no row has'),
         ("--rm-type ifbench", "ifbench needs a list as metadata.instruction_id_list"),
         ("--rollout-function-path my.rollout", "--custom-generate-function-path"),
         ("--global-batch-size 3", "does not divide the 8 samples"),

@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shlex
 import shutil
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import inphase
@@ -20,6 +22,7 @@ from edge_support import (
     write_model_files,
     write_rows,
 )
+from inphase import _engine
 from safetensors.torch import load_file
 
 SFT = """
@@ -111,7 +114,8 @@ def test_save_hf_replaces_nothing_else(launch, folder):
         ("described_torch_dist", "release", {}, ""),
         ("described_torch_dist", "19", {}, "saved by training"),
         ("described-SFT_torch_dist", "release", {}, "not named described_torch_dist"),
-        ("absent", None, {}, ""),
+        ("described_torch_dist", None, {}, ""),
+        ("absent", None, {}, "not named described_torch_dist"),
         ("absent", None, {"quantization_config": {"quant_method": "fp8"}}, "which is quantised"),
     ],
 )
@@ -124,6 +128,64 @@ def test_a_megatron_checkpoint_stands_for_the_model_only_if_it_is_its_copy(
     settings, text = dry(f"--ref-load {name} --use-opd --opd-teacher-load {name}", **config)
     assert doubt in text
     assert (settings.get("model"), settings.get("teacher")) == (None if doubt else "described",) * 2
+
+
+@pytest.mark.parametrize("name", ["ref-load", "load"])
+@pytest.mark.parametrize(("marker", "start"), [("release", "base"), ("19", None)])
+def test_a_conversion_stands_for_the_folder_of_its_name(dry, tmp_path, name, marker, start):
+    write_model_files(tmp_path / "base")
+    Path("base_torch_dist").mkdir()
+    Path("base_torch_dist/latest_checkpointed_iteration.txt").write_text(marker)
+    settings, text = dry(f"--{name} base_torch_dist", quantization_config={"quant_method": "fp8"})
+    assert settings.get("model") == start, text
+
+
+@pytest.mark.parametrize(
+    ("words", "trained"),
+    [
+        ("only-train-params-name-list mlp.experts", r"mlp\.experts"),
+        (r"only-train-params-name-list 'layers\.1\.' router", r"layers\.1\.|mlp\.gate\."),
+        ("only-train-params-name-list linear_qkv", r"[qkv]_proj|layers\.1\.input_layernorm"),
+        ("only-train-params-name-list self_attention", "self_attn|linear_attn|input_layernorm"),
+        ("freeze-params-name-list embedding shared_experts", "^(?!.*(embed_tokens|shared_expert))"),
+        ("only-train-params-name-list self_attn --train-backend fsdp", "self_attn"),
+    ],
+)
+def test_name_lists_are_read_with_megatrons_names(dry, words, trained):
+    settings, text = dry(f"--{words}", **EXPERTS)
+    assert "model" in settings, text
+    is_only = "train_only" in settings
+    patterns = json.loads(settings["train_only" if is_only else "freeze"])
+    for name in _engine.tensor_names("described", False):
+        is_named = any(fnmatchcase(f".{name}.", f"*.{each}.*") for each in patterns)
+        assert (is_named == is_only) == bool(re.search(trained, name)), name
+
+
+def test_flags_of_rows_stops_and_the_reference_become_ours(dry):
+    row = {"question": "Q", "answer": "A", "extra": {"a": 1}, "fns": [{"name": "add"}]}
+    write_rows(Path("named.jsonl"), [row])
+    settings, text = dry(
+        "--metadata-key extra --rollout-stop '</a>' '</think>' 'b, c' --ref-update-interval 5 "
+        "--no-load-optim --finetune --sgd-momentum 0.9 --eval-tool-key fns "
+        "--eval-prompt-data held rows.jsonl --custom-config-path "
+        + str(write_rows(Path("config.yaml"), [{"prompt_data": "named.jsonl"}]))
+    )
+    expected = {"metadata_key": "extra", "stop": '["</a>", "b, c"]', "stop_token_ids": "[4]"}
+    assert (expected | {"ref_update_every": "5"}).items() <= settings.items(), text
+    assert json.loads(settings["eval_sets"])["held"]["tool_key"] == "fns"
+
+
+def test_an_earlier_scripts_save_can_be_the_teacher(dry, sft):
+    inphase.train(**sft)
+    words = f"--use-opd --opd-teacher-load {sft['out']}"
+    assert dry(words)[0]["teacher"] == str(sft["out"] / "model")
+    shutil.rmtree(sft["out"] / "model")
+    assert "is an unfinished run" in dry(words)[1]
+
+
+def test_beside_another_start_ref_load_stays_the_reference(dry, model_dir):
+    settings, _ = dry(f"--load {model_dir} --ref-load described --use-kl-loss --kl-loss-coef 0.1")
+    assert (settings["model"], settings["reference"]) == (str(model_dir), "described")
 
 
 def test_a_hugging_face_folder_outranks_a_quantised_checkpoint(dry, model_dir):

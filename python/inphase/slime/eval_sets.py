@@ -20,15 +20,18 @@ _KEYS = {
     "top_p": "top_p",
     "top_k": "top_k",
     "stop_token_ids": "stop_token_ids",
+    "stop": "stop",
     "max_response_len": "max_new_tokens",
     "max_prompt_len": "max_prompt_tokens",
     "max_context_len": "max_length",
     "input_key": "prompt_key",
     "label_key": "label_key",
     "reward_key": "reward_key",
+    "tool_key": "tool_key",
+    "metadata_key": "metadata_key",
     "metadata_overrides": "metadata",
 }
-_HARMLESS = {"tool_key": "tools", "metadata_key": "metadata", "min_new_tokens": 0}
+_HARMLESS = {"min_new_tokens": 0}
 
 
 def find_eval_sets(s: Settings) -> None:

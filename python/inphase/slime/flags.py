@@ -19,7 +19,7 @@ SHARED_OPTIONS = frozenset(
     eps_clip_high eps_clip_c kl_coef kl_loss_coef kl_loss_type entropy_coef gamma value_clip
     critic_lr opsm_delta partial_rollout use_rollout_logprobs label_key reward_key
     apply_chat_template eval_temperature lora_rank lora_alpha wandb_project save_hf
-    overlap_grad_reduce""".split()  # noqa: SIM905
+    overlap_grad_reduce metadata_key tool_key""".split()  # noqa: SIM905
 )
 
 _OWN_LOOP = Lacking("write a loop of your own with inphase.Trainer")
@@ -40,8 +40,6 @@ FLAGS: dict[str, Rule] = {
     "input-key": Renamed("prompt_key"),
     "apply-chat-template-kwargs": Renamed("chat_template_kwargs"),
     "chat-template-path": Renamed("chat_template"),
-    "metadata-key": Lacking("name the field `metadata`", ("metadata",)),
-    **each("tool-key eval-tool-key", Lacking("name the field `tools`", ("tools",))),
     "multimodal-keys": Lacking("inphase trains on text only"),
     "rollout-shuffle": Sets("shuffle"),
     "rollout-seed": Combined(),
@@ -103,7 +101,7 @@ FLAGS: dict[str, Rule] = {
     "n-samples-per-eval-prompt": Renamed("eval_samples"),
     "eval-prompt-data": Combined(None),
     **each("eval-config eval-max-response-len eval-top-p eval-top-k", Combined()),
-    **each("eval-input-key eval-label-key eval-reward-key", Combined()),
+    **each("eval-input-key eval-label-key eval-reward-key eval-tool-key", Combined()),
     **each("eval-max-prompt-len eval-max-context-len eval-function-path", Combined()),
     "eval-min-new-tokens": Lacking("a reply may end at any token", ("0",)),
     # Algorithms
@@ -112,7 +110,7 @@ FLAGS: dict[str, Rule] = {
     "use-score-centering": Lacking("use --use-tis"),
     "lambd": Renamed("gae_lambda"),
     "num-critic-only-steps": Renamed("critic_warmup_steps"),
-    "critic-load": Lacking("the critic starts from the policy's folder"),
+    "critic-load": Combined(),
     "critic-lr-warmup-iters": Lacking("the critic follows the policy's schedule", ("0",)),
     "megatron-config-path": Lacking("give its settings as flags, and the critic's --critic-lr"),
     "normalize-advantages": Sets("whiten_advantages"),
@@ -120,11 +118,11 @@ FLAGS: dict[str, Rule] = {
     "disable-rewards-normalization": Sets("reward_normalization", False),
     "calculate-per-token-loss": Sets("loss_mean", "token"),
     "use-unbiased-kl": Sets("unbiased_kl"),
-    "ref-update-interval": Lacking("the reference stays the starting model"),
+    "ref-update-interval": Renamed("ref_update_every"),
     **each("use-kl-loss use-opsm enable-mtp-training use-routing-replay", Combined(0)),
     "use-rollout-routing-replay": Sets("routing_replay"),
     "freeze-indexer": Sets("indexer_loss_coef", 0),
-    **each("only-train-params-name-list freeze-params-name-list", Lacking("use --lora-rank")),
+    **each("only-train-params-name-list freeze-params-name-list", Combined(None)),
     **each("reset-optimizer-states use-stateless-adam", Lacking("AdamW keeps its moments")),
     "use-dynamic-global-batch-size": Lacking("use --num-steps-per-rollout 1"),
     # Corrections
@@ -209,7 +207,7 @@ FLAGS: dict[str, Rule] = {
     **each(
         """score-centering-top-k session-server-ip session-server-port tito-model
         tito-allowed-append-roles fetch-trajectory-retry-times min-batch-collection-ratio
-        rollout-task-type""",
+        rollout-task-type lr-wsd-decay-iters lr-wsd-decay-style""",
         Unneeded(),
     ),
     **MEGATRON_FLAGS,

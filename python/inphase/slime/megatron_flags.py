@@ -20,12 +20,11 @@ MEGATRON_FLAGS: dict[str, Rule] = {
     "lr-warmup-fraction": Renamed("warmup_fraction"),
     **each("lr-warmup-iters lr-decay-iters", Combined()),
     "lr-warmup-init": Lacking("the warm-up rises from 0", ("0",)),
-    **each("lr-wsd-decay-iters lr-wsd-decay-style", Lacking("use a linear or cosine schedule")),
     **each("start-weight-decay end-weight-decay", Lacking("use --weight-decay")),
     "weight-decay-incr-style": Lacking("the weight decay is constant", ("constant",)),
     "use-checkpoint-lr-scheduler": Lacking("a resumed run follows the flags' schedule"),
     **each("override-lr-scheduler override-opt-param-scheduler", Unneeded()),
-    "sgd-momentum": Lacking("SGD has no momentum", ("0",)),
+    "sgd-momentum": Combined(),
     **each("optimizer-cpu-offload fsdp-cpu-offload", Sets("optimizer_on_host")),
     # Losses
     "moe-aux-loss-coeff": Renamed("balance_loss_coef"),
@@ -130,10 +129,8 @@ MEGATRON_FLAGS: dict[str, Rule] = {
     ),
     # The form of checkpoints
     **each("async-save async-strategy no-save-optim no-save-rng ckpt-format", Unneeded()),
-    **each(
-        "finetune no-load-optim no-load-rng ckpt-step",
-        Lacking("a run resumes whole; to start anew from its model, `inphase export` it"),
-    ),
+    **each("finetune no-load-optim no-load-rng", Combined(0)),
+    "ckpt-step": Lacking("a run resumes from its last step; `inphase export` an earlier one"),
     **each(
         """record-memory-history memory-snapshot-path use-pytorch-profiler profile
         profile-step-start profile-step-end tensorboard-dir log-interval log-throughput""",

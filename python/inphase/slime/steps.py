@@ -5,6 +5,7 @@ import math
 from inphase._engine import InputError
 from inphase.config.rl_options import is_url
 from inphase.config.schema import flag
+from inphase.slime.command_line import number_or_text
 from inphase.slime.settings import Settings
 
 # The last two parts of their own functions' paths, which move between packages and versions.
@@ -70,6 +71,12 @@ def find_schedule(s: Settings) -> None:
             s.set(option, math.ceil(updates / s.value("updates_per_step")), f"--{name}")
 
 
+def find_momentum(s: Settings) -> None:
+    momentum = s.word("sgd-momentum", "0.9" if s.is_script else "0")  # Megatron's default
+    if s.value("optimizer") == "sgd" and number_or_text(momentum) != 0:
+        s.lacks(f"sgd-momentum {momentum}", "SGD has no momentum, so pass --sgd-momentum 0")
+
+
 def find_sampling(s: Settings) -> None:
     if "sglang-context-length" in s.given:
         limit = s.parsed("sglang-context-length", like="max_length")
@@ -78,12 +85,11 @@ def find_sampling(s: Settings) -> None:
         urls = [each if is_url(each) else f"http://{each}" for each in addresses]
         s.set("engine_urls", urls, "--rollout-external-engine-addrs")
     tokenizer = s.model.tokenizer if s.model else None
-    for text in s.given.get("rollout-stop", []):
-        # Other text may begin or end within a token.
+    for text in filter(None, s.given.get("rollout-stop", [])):
         if tokenizer and text in tokenizer.added_tokens:
             s.values["stop_token_ids"] = (*s.value("stop_token_ids"), tokenizer.vocabulary[text])
         else:
-            s.lacks(f"rollout-stop {text!r}", "only a special token can end a reply")
+            s.values["stop"] = (*s.value("stop"), text)
 
 
 def find_losses(s: Settings) -> None:

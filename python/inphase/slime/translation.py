@@ -8,7 +8,7 @@ from inphase.config.recipe import read_yaml_object
 from inphase.config.schema import flag
 from inphase.runtime.messages import say
 from inphase.runtime.redaction import without_paths
-from inphase.slime import corrections, eval_sets, layout, rewards, steps, weights
+from inphase.slime import corrections, eval_sets, freezing, layout, rewards, steps, weights
 from inphase.slime.command_line import CommandLine, number_or_text
 from inphase.slime.flags import FLAGS, SHARED_OPTIONS, rule_of
 from inphase.slime.rules import Lacking, Renamed, Sets, Unneeded, Unrecorded, Variable
@@ -33,9 +33,11 @@ _STEPS = (
     weights.find_model,
     weights.find_lora,
     steps.find_switched,
+    freezing.find_freezing,
     steps.find_batches,
     steps.find_rollout_function,
     steps.find_schedule,
+    steps.find_momentum,
     steps.find_sampling,
     steps.find_losses,
     rewards.find_reward,

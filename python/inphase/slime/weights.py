@@ -12,6 +12,7 @@ from inphase.slime.settings import Settings
 
 # In a Megatron checkpoint. It holds the step, or "release" for a conversion of other weights.
 _MEGATRON_MARKER = "latest_checkpointed_iteration.txt"
+_CONVERTED = "_torch_dist"  # what their guides add to the name of a folder that they convert
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _PROJECTIONS = {
     "all-linear": ("q_proj", "k_proj", "v_proj", "o_proj", *_MLP),
@@ -34,6 +35,9 @@ def find_model(s: Settings) -> None:
             s.values["model"] = hugging_face_folder(s, "ref-load")
     if "load" in s.given:
         _follow_load(s, s.parsed("load", like="out"))
+    if "critic-load" in s.given:
+        _check_critic(s)
+    _check_fresh_start(s)
     is_described = any(isinstance(rule_of(name), Describes) for name in s.given)
     if "model" in s.values:
         s.model = ModelSource(s.values["model"], random_weights=True)
@@ -45,22 +49,31 @@ def find_model(s: Settings) -> None:
 
 
 def hugging_face_folder(s: Settings, name: str) -> str:
-    """The flag's own, or --hf-checkpoint if the flag names Megatron's copy of that."""
+    """The flag's own, the result of its run, or what its Megatron checkpoint was converted from."""
     path = Path(s.parsed(name, like="model"))
     if (path / "config.json").exists():
         return str(path)
+    if (path / MARKER).exists():
+        if not (path / "model/config.json").exists():
+            raise InputError(f"--{name} {path} is an unfinished run; `inphase export` a step of it")
+        s.remarks.append(f"--{name} {path} is a run, so its model/ is taken")
+        return str(path / "model")
     if not s.is_script:
         raise InputError(f"--{name} {path} is no Hugging Face folder, so give --hf-checkpoint")
     original: str = s.parsed("hf-checkpoint", like="model")
-    if doubt := _doubt_of_copy(path, original):
-        raise InputError(
-            f"--{name} {path} is no Hugging Face folder, and may differ from --hf-checkpoint, "
-            f"{doubt}; give the Hugging Face folder of these weights in its place"
-        )
-    if not path.exists():
-        s.remarks.append(f"--{name} {path} does not exist, so --hf-checkpoint takes its place")
-    s.unneeded.append(name)
-    return original
+    doubt = _doubt_of_copy(path, original)
+    if not doubt:
+        if not path.exists():
+            s.remarks.append(f"--{name} {path} does not exist, so --hf-checkpoint takes its place")
+        s.unneeded.append(name)
+        return original
+    if source := _source_of_conversion(path, original):
+        s.remarks.append(f"--{name} {path} stands for {source}, whose name it has")
+        return source
+    raise InputError(
+        f"--{name} {path} is no Hugging Face folder, and may differ from --hf-checkpoint, "
+        f"{doubt}; give the Hugging Face folder of these weights in its place"
+    )
 
 
 def quantization_of(model: str) -> str:
@@ -98,18 +111,51 @@ def _projections(names: str) -> list[str]:
     return list(dict.fromkeys(name for group in found for name in group))
 
 
+def _was_trained(path: Path) -> bool:
+    marker = path / _MEGATRON_MARKER
+    return marker.exists() and read_text(str(marker)).strip() != "release"
+
+
 def _doubt_of_copy(path: Path, original: str) -> str:
     """Why a Megatron checkpoint may hold other weights than `original`. We cannot read it."""
+    if _was_trained(path):
+        return "as it was saved by training"
     if quantization_of(original):
         return "which is quantised"
-    if not path.exists():  # nothing has been converted, and nothing needs to be
-        return ""
-    marker = path / _MEGATRON_MARKER
-    if marker.exists() and read_text(str(marker)).strip() != "release":
-        return "as it was saved by training"
-    if path.name != f"{Path(original).name}_torch_dist":
-        return f"as it is not named {Path(original).name}_torch_dist"
+    usual = f"{Path(original).name}{_CONVERTED}"
+    if path.name.casefold() != usual.casefold():
+        return f"as it is not named {usual}"
     return ""
+
+
+def _source_of_conversion(path: Path, original: str) -> str:
+    """For MODEL_torch_dist: the unquantised folder MODEL, beside it or beside `original`."""
+    if _was_trained(path) or not path.name.endswith(_CONVERTED):
+        return ""
+    for parent in (path.parent, Path(original).parent):
+        source = parent / path.name.removesuffix(_CONVERTED)
+        if (source / "config.json").exists() and not quantization_of(str(source)):
+            return str(source)
+    return ""
+
+
+def _check_critic(s: Settings) -> None:
+    """It starts from the policy's weights, and resumes with the run."""
+    path = s.word("critic-load")
+    if path == s.word("critic-save"):
+        is_the_start = not Path(path, _MEGATRON_MARKER).exists()
+    else:
+        is_named = path in map(s.word, ("hf-checkpoint", "ref-load", "load"))
+        is_the_start = is_named and hugging_face_folder(s, "critic-load") == s.value("model")
+    if not is_the_start:
+        s.lacks(f"critic-load {path}", "the critic starts from the policy's folder")
+
+
+def _check_fresh_start(s: Settings) -> None:
+    """These flags bear only on a run that --load resumes."""
+    for name in ("finetune", "no-load-optim", "no-load-rng"):
+        if name in s.given and "load" in s.given and Path(s.word("load"), MARKER).exists():
+            s.lacks(name, "a run resumes whole; to start anew from its model, `inphase export` it")
 
 
 def _follow_load(s: Settings, load: str) -> None:
@@ -118,15 +164,17 @@ def _follow_load(s: Settings, load: str) -> None:
     def is_at(other: str | None) -> bool:
         return bool(other) and path.resolve() == Path(str(other)).resolve()
 
-    if (path / "config.json").exists():
-        has_kl = s.value("kl_coef") or ("use-kl-loss" in s.given and s.value("kl_loss_coef"))
-        if has_kl and not is_at(s.values.get("model")):
-            s.lacks(f"load {load}", "the reference of the KL is the starting model")
-        s.values["model"] = load
-    elif is_at(s.word("ref-load")):
+    is_megatron = any((path / name).exists() for name in (_MEGATRON_MARKER, ".metadata"))
+    if is_at(s.word("ref-load")):
         s.unneeded.append("load")
-    elif (path / _MEGATRON_MARKER).exists():
+    elif _was_trained(path):
         s.lacks(f"load {load}", "it is Megatron's; convert it to a Hugging Face folder")
+    elif is_megatron or (path / "config.json").exists():
+        start = hugging_face_folder(s, "load")
+        has_kl = s.value("kl_coef") or ("use-kl-loss" in s.given and s.value("kl_loss_coef"))
+        if has_kl and Path(start).resolve() != Path(s.values.get("model", start)).resolve():
+            s.set("reference", s.value("model"), "--ref-load")
+        s.values["model"] = start
     elif not is_at(s.values.setdefault("out", load)):
         if (path / MARKER).exists():
             advice = "a run resumes from its own --save; to start from another's, name its model/"
