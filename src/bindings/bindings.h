@@ -29,6 +29,7 @@ void bind_groups(py::module_& module);
 void bind_service(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_run(py::module_& module);
+void bind_preferences(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_trainer(py::module_& module);
 void bind_plan(py::module_& module);

@@ -4,6 +4,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "rl/conversation.h"
+#include "rl/preference_batch.h"
 #include "rl/replicas.h"
 #include "rl/supervised_update.h"
 
@@ -22,6 +23,7 @@ struct ModelInfo {
   bool has_indexers;
   double balance_loss_coef;
   bool has_dropout;
+  bool is_reward_model;
 };
 
 ModelInfo inspect_model(const std::string& path, bool random_weights) {
@@ -39,7 +41,8 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
           model->routing().experts,
           std::ranges::any_of(sections_of(model->parameters()), of_indexer),
           model->routing().configured_balance_coef,
-          config.text.differs("attention_dropout", 0)};
+          config.text.differs("attention_dropout", 0),
+          config.has_score_head};
 }
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
@@ -80,6 +83,25 @@ double loss(const Policy& policy, const std::vector<Row>& rows, int64_t microbat
   const Model& model = *policy.model;
   const Tensor all = score(model, pack(model, as_examples(rows), microbatch_tokens), {}).logprobs;
   return -(all.cpu() * target_factors(rows)).mean(at::kDouble).item<double>();
+}
+
+/// A reward model's score of each row. What all of them begin with is computed once.
+Tensor scores(const Policy& policy, const std::vector<Row>& rows, int64_t microbatch_tokens) {
+  const Model& model = *policy.model;
+  require(model.config().has_score_head, "this is a language model, and not a reward model");
+  std::vector<Example> examples;
+  int64_t shared = std::numeric_limits<int64_t>::max();
+  for (const Row& row : rows) {
+    require(!row.tokens.empty(), "a row has no tokens");
+    const int64_t common =
+        std::ranges::mismatch(row.tokens, rows.front().tokens).in1 - row.tokens.begin();
+    shared = std::min({shared, common, std::ssize(row.tokens) - 1});
+    examples.push_back(scored_at_end(row));
+  }
+  for (Example& example : examples) {
+    example.shared_tokens = shared;
+  }
+  return score(model, pack(model, examples, microbatch_tokens), {}).logprobs.cpu();
 }
 
 std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
@@ -207,7 +229,8 @@ void bind_model(py::module_& module) {
       .def_readonly("experts", &ModelInfo::experts)
       .def_readonly("has_indexers", &ModelInfo::has_indexers)
       .def_readonly("balance_loss_coef", &ModelInfo::balance_loss_coef)
-      .def_readonly("has_dropout", &ModelInfo::has_dropout);
+      .def_readonly("has_dropout", &ModelInfo::has_dropout)
+      .def_readonly("is_reward_model", &ModelInfo::is_reward_model);
   module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
 
   module.attr("MICROBATCH_TOKENS") = kMicrobatchTokens;
@@ -223,6 +246,7 @@ void bind_model(py::module_& module) {
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
            "top_k"_a = 0, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
+      .def("scores", scores, "rows"_a, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
       .def("generate", generate, "prompts"_a, "options"_a, "should_stop"_a = py::none(),
            WithoutGil())
       .def("converse", converse_with, "partner"_a, "options"_a, "should_stop"_a, WithoutGil())

@@ -84,6 +84,7 @@ PYBIND11_MODULE(_engine, module) {
   bind_service(module);
   bind_checkpoint(module);
   bind_run(module);
+  bind_preferences(module);
   bind_ops(module);
   bind_trainer(module);
   bind_plan(module);

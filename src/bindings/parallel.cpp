@@ -2,6 +2,7 @@
 #include "checkpoint/model_folder.h"
 #include "core/device.h"
 #include "parallel/connect.h"
+#include "parallel/delivery.h"
 #include "parallel/lifeline.h"
 
 namespace inphase::bindings {
@@ -111,6 +112,9 @@ void bind_parallel(py::module_& module) {
       .def(py::init<>())
       .def(py::init(&make_mesh), "layout"_a, "rank"_a, "process_groups"_a)
       .def_property_readonly("is_first", [](const Mesh& self) { return self.world.is_first(); })
+      .def_property_readonly(
+          "gives_rewards",
+          [](const Mesh& self) { return leads_replica(self.sampler ? *self.sampler : self); })
       .def_property_readonly("ranks", [](const Mesh& self) { return self.world.size(); })
       .def(
           "any", [](const Mesh& self, bool own) { return self.world.any(own); }, "own"_a,

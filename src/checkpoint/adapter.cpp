@@ -9,6 +9,11 @@ namespace {
 
 constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kTensorsFile = "adapter_model.safetensors";
+constexpr const char* kPeftPrefix = "base_model.model.";
+
+bool is_score(const std::string& name) {
+  return name == kScoreName || name == c10::str(kPeftPrefix, kScoreName);
+}
 
 bool is_factor(const std::string& name) {
   return name.ends_with(kLoraDown) || name.ends_with(kLoraUp);
@@ -42,9 +47,13 @@ void refuse_variants(const Json& config, const Path& path) {
 }  // namespace
 
 void Adapter::add(const std::string& name, const Tensor& values) {
+  const Tensor own = values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  if (is_score(name)) {
+    score_ = own;
+    return;
+  }
   Factors& factors = modules_[module_of(name)];
-  (name.ends_with(kLoraDown) ? factors.down : factors.up) =
-      values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  (name.ends_with(kLoraDown) ? factors.down : factors.up) = own;
 }
 
 Adapter Adapter::among(const std::vector<std::string>& names,
@@ -53,7 +62,7 @@ Adapter Adapter::among(const std::vector<std::string>& names,
   Adapter adapter;
   adapter.alpha_ = alpha;
   for (const std::string& name : names) {
-    if (is_factor(name)) {
+    if (is_factor(name) || is_score(name)) {
       const Tensor values = read(name);
       require_finite(values, source.string(), name);
       adapter.add(name, values);
@@ -83,7 +92,7 @@ Adapter Adapter::read(const Path& folder) {
   for (const auto& [name, tensor] : tensors) {
     names.push_back(name);
     const bool in_trunk = !module_of(name).empty() && name.find("mtp.") == std::string::npos;
-    require(is_factor(name) && in_trunk, file.string(), " holds ", name,
+    require((is_factor(name) && in_trunk) || is_score(name), file.string(), " holds ", name,
             ", but only the linear layers inside the language model's blocks take an adapter");
   }
   Adapter adapter = among(
@@ -102,7 +111,7 @@ Adapter Adapter::of(Model& model) {
   Adapter adapter;
   adapter.alpha_ = model.lora().alpha;
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (ref.parameter->spec().of_adapter) {
+    if (ref.parameter->spec().of_adapter || ref.parameter->spec().scores) {
       adapter.add(ref.section().name, ref.read());
     }
   }
@@ -118,13 +127,18 @@ LoraOptions Adapter::options() const {
 }
 
 void Adapter::load_into(Model& model) const {
+  require(!score_.defined() || model.config().has_score_head,
+          "the adapter is a reward model's, as it holds ", kScoreName);
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (!ref.parameter->spec().of_adapter) {
+    const Section& section = ref.section();
+    Tensor values = ref.parameter->spec().scores ? score_ : Tensor();
+    if (ref.parameter->spec().of_adapter) {
+      const Factors& factors = modules_.at(module_of(section.name));
+      values = section.name.ends_with(kLoraDown) ? factors.down : factors.up;
+    }
+    if (!values.defined()) {
       continue;
     }
-    const Section& section = ref.section();
-    const Factors& factors = modules_.at(module_of(section.name));
-    const Tensor& values = section.name.ends_with(kLoraDown) ? factors.down : factors.up;
     require(values.sizes() == section.shape,
             "the adapter was made for another model: ", section.name, " has the shape ",
             values.sizes(), ", but needs ", at::IntArrayRef(section.shape));
@@ -134,17 +148,20 @@ void Adapter::load_into(Model& model) const {
 
 WeightSource Adapter::merged_with(WeightSource base) const {
   const double scale = alpha_ / static_cast<double>(rank());
-  return
-      [modules = modules_, scale, base = std::move(base)](const Section& section, const Box& box) {
-        const auto found = modules.find(module_of(section.name));
-        if (found == modules.end() || !section.name.ends_with(".weight")) {
-          return base(section, box);
-        }
-        const auto& [down, up] = found->second;
-        return at::addmm(base(section, box).to(at::kCPU, at::kFloat),
-                         up.narrow(0, box.rows.begin, box.rows.size),
-                         down.narrow(1, box.columns.begin, box.columns.size), /*beta=*/1, scale);
-      };
+  return [modules = modules_, score = score_, scale, base = std::move(base)](const Section& section,
+                                                                             const Box& box) {
+    if (score.defined() && section.name == kScoreName) {
+      return box.of(score);
+    }
+    const auto found = modules.find(module_of(section.name));
+    if (found == modules.end() || !section.name.ends_with(".weight")) {
+      return base(section, box);
+    }
+    const auto& [down, up] = found->second;
+    return at::addmm(base(section, box).to(at::kCPU, at::kFloat),
+                     up.narrow(0, box.rows.begin, box.rows.size),
+                     down.narrow(1, box.columns.begin, box.columns.size), /*beta=*/1, scale);
+  };
 }
 
 void Adapter::write(const Path& destination, const std::string& prefix,
@@ -153,19 +170,23 @@ void Adapter::write(const Path& destination, const std::string& prefix,
   for (const auto& [module, factors] : modules_) {
     for (const auto& [suffix, values] :
          {std::pair(kLoraDown, factors.down), std::pair(kLoraUp, factors.up)}) {
-      const std::string name = c10::str("base_model.model.", prefix, module, suffix);
+      const std::string name = c10::str(kPeftPrefix, prefix, module, suffix);
       tensors.push_back({make_header(name, values.sizes().vec(), at::kFloat),
                          [contents = values] { return contents; }});
     }
   }
+  Json config = {
+      {"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}, {"base_model_name_or_path", base_model},
+      {"r", rank()},         {"lora_alpha", alpha_},     {"target_modules", options().targets}};
+  if (score_.defined()) {
+    tensors.push_back(
+        {make_header(c10::str(kPeftPrefix, kScoreName), score_.sizes().vec(), at::kFloat),
+         [this] { return score_; }});
+    config.update({{"task_type", "SEQ_CLS"}, {"modules_to_save", Json::array({"score"})}});
+  }
   StagedFolder staged(destination);
   write_safetensors(staged.path() / kTensorsFile, std::move(tensors));
-  write_json(staged.path() / kConfigFile, {{"peft_type", "LORA"},
-                                           {"task_type", "CAUSAL_LM"},
-                                           {"base_model_name_or_path", base_model},
-                                           {"r", rank()},
-                                           {"lora_alpha", alpha_},
-                                           {"target_modules", options().targets}});
+  write_json(staged.path() / kConfigFile, config);
   staged.commit();
 }
 

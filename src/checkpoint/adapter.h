@@ -42,6 +42,7 @@ class Adapter {
 
   double alpha_ = 0;
   std::map<std::string, Factors> modules_;  // keyed by module name, starting at "layers."
+  Tensor score_;                            // a reward model's head, if the adapter is for one
 };
 
 }  // namespace inphase

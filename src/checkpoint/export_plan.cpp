@@ -37,7 +37,7 @@ class Planner {
 
   void add(const Section& section, const ParameterSpec& spec, bool in_float32) {
     const bool is_int4 = spec.quantisation.format == ops::Quantisation::Format::kInt4;
-    const std::vector<Target> targets = source_.weights().empty()
+    const std::vector<Target> targets = source_.weights().empty() || source_.lacks(section)
                                             ? std::vector{fresh_target(section, spec)}
                                             : stored_targets(section);
     for (Target target : targets) {
@@ -66,7 +66,8 @@ class Planner {
   /// Adds the source's remaining tensors, which the model does not use, and returns the plan.
   Shards finish() {
     for (const auto& [name, weight] : source_.weights()) {
-      if (!used_.contains(&weight)) {
+      const bool is_replaced = source_.config().has_score_head && weight.name == kHeadName;
+      if (!used_.contains(&weight) && !is_replaced) {
         shards_[file_of(weight)].push_back(passed_through(weight));
       }
     }
@@ -86,6 +87,9 @@ class Planner {
 
   Target fresh_target(const Section& section, const ParameterSpec& spec) const {
     Target target = {kWeightsFile, section.name, section.shape, at::kLong, {0, section.shape[0]}};
+    if (!shards_.empty()) {
+      target.file = shards_.rbegin()->first;
+    }
     if (spec.id_limit == 0) {
       const bool is_wide = spec.stays_float;
       target.dtype =
@@ -101,14 +105,17 @@ class Planner {
 
   std::vector<Target> stored_targets(const Section& section) {
     std::vector<StoredPart> parts = source_.parts_of(section);
-    if (section.name == source_.prefix() + kEmbeddingName && source_.tied_copy() != nullptr) {
+    const bool scores = source_.config().has_score_head;
+    if (section.name == source_.prefix() + kEmbeddingName && source_.tied_copy() != nullptr &&
+        !scores) {
       parts.push_back({source_.tied_copy(), parts.front().rows});
     }
     std::vector<Target> targets;
     for (const auto& [weight, rows] : parts) {
       used_.insert(weight);
-      targets.push_back(
-          {file_of(*weight), weight->name, weight->shape, plain_dtype(*weight), rows});
+      // A tied embedding may be stored as the LM head alone, which a reward model does not have.
+      const std::string& name = scores && weight->name == kHeadName ? section.name : weight->name;
+      targets.push_back({file_of(*weight), name, weight->shape, plain_dtype(*weight), rows});
     }
     return targets;
   }

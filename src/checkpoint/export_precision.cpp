@@ -33,6 +33,9 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
   for (const SectionRef& ref : sections_of(model->parameters())) {
     const Section& section = ref.section();
     const ParameterSpec& spec = ref.parameter->spec();
+    if (source.lacks(section)) {
+      continue;
+    }
     const at::ScalarType dtype = plain_dtype(*source.parts_of(section).front().weight);
     if (spec.id_limit > 0 || at::elementSize(dtype) >= sizeof(float) ||
         spec.quantisation.format == ops::Quantisation::Format::kInt4) {

@@ -77,6 +77,13 @@ ModelFolder::ModelFolder(Path path, std::optional<uint64_t> random_seed)
   check_tensors();
 }
 
+ModelFolder ModelFolder::with_score_head() const {
+  ModelFolder folder = *this;
+  folder.has_new_head_ = has_new_head_ || !config_.has_score_head;
+  folder.config_.has_score_head = true;
+  return folder;
+}
+
 void ModelFolder::index_names() {
   const auto respell = find_family(config_.model_type, config_.text.source()).respell;
   for (const auto& [name, weight] : weights_) {
@@ -128,10 +135,17 @@ std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
   return parts;
 }
 
+int64_t ModelFolder::matrices_in(const Section& section) const {
+  if (expert_modules(section).empty()) {
+    return 1;
+  }
+  return random_seed_ ? section.stacked : std::max(section.stacked, std::ssize(parts_of(section)));
+}
+
 at::ScalarType ModelFolder::precision_of(const Parameter& parameter) const {
   const ParameterSpec& spec = parameter.spec();
   if (spec.is_matrix() || spec.fixed || spec.of_adapter || random_seed_ ||
-      parameter.model_dtype() == at::kFloat) {
+      lacks(spec.sections.front()) || parameter.model_dtype() == at::kFloat) {
     return parameter.options().dtype().toScalarType();
   }
   const at::ScalarType stored =
@@ -236,12 +250,12 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
         parameter.round_value_to(precision);
       }
     }
+    load_base(*model);
     if (adapter) {
       adapter->load_into(*model);
     } else {
       initialize_randomly(*model, options.lora_seed, Part::kAdapter);
     }
-    load_base(*model);
   });
   model->parameters().publish();
   return model;
@@ -254,7 +268,7 @@ void ModelFolder::load_base(Model& model) const {
   }
   for (const SectionRef& ref : sections_of(model.parameters())) {
     const ParameterSpec& spec = ref.parameter->spec();
-    if (!spec.of_adapter) {
+    if (!spec.of_adapter && !lacks(ref.section())) {
       ref.load([&](const Box& box) { return read(ref.section(), box); });
     }
     if (spec.id_limit > 0) {

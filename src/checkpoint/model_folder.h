@@ -41,6 +41,12 @@ class ModelFolder {
   /// With `random_seed` only config.json is read, and the weights are drawn from that seed.
   explicit ModelFolder(Path path, std::optional<uint64_t> random_seed = {});
 
+  /// The same folder as a reward model. Unless it is one already, its head is new.
+  ModelFolder with_score_head() const;
+
+  /// Whether the section is such a new head, which the files lack.
+  bool lacks(const Section& section) const { return has_new_head_ && section.name == kScoreName; }
+
   const Path& path() const { return path_; }
   const ModelConfig& config() const { return config_; }
   const WeightIndex& weights() const { return weights_; }  // by their names in the files
@@ -55,6 +61,10 @@ class ModelFolder {
 
   /// Where a section's rows are stored, in order. Refuses a missing tensor or another shape.
   std::vector<StoredPart> parts_of(const Section& section) const;
+
+  /// How many matrices a section is: one, or for experts one each, or two if each one's gate and up
+  /// projections are stored apart.
+  int64_t matrices_in(const Section& section) const;
 
   /// The precision of the parameter's values in the forward pass. A bfloat16 model stores norms,
   /// biases and convs in float32, but rounds them to the dtype that their export will have.
@@ -77,6 +87,7 @@ class ModelFolder {
   WeightIndex weights_;
   std::map<std::string, std::string> stored_names_;  // keyed by the model's tensor names
   std::string prefix_;
+  bool has_new_head_ = false;
 };
 
 }  // namespace inphase

@@ -112,7 +112,8 @@ void write_state(const Path& path, const RunState& state, const Json& checksums)
 std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   std::vector<SavedTensor> masters;
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (model.lora().rank == 0 || ref.parameter->spec().of_adapter || state.random_weights) {
+    const ParameterSpec& spec = ref.parameter->spec();
+    if (model.lora().rank == 0 || spec.of_adapter || spec.scores || state.random_weights) {
       masters.push_back({ref.section().name, ref, ref.parameter->owned()});
     }
   }
@@ -238,9 +239,11 @@ WeightSource Checkpoint::weights(const ModelFolder& source) const {
   return trained->merged_with(state_.random_weights ? saved : source.stored_weights());
 }
 
-void Checkpoint::export_to(const Path& destination, const ModelFolder& source,
+void Checkpoint::export_to(const Path& destination, const ModelFolder& start,
                            ExportOptions options) const {
   verify_masters();
+  const bool scores = std::ranges::count(masters().names(), kScoreName) > 0;
+  const ModelFolder source = scores ? start.with_score_head() : start;
   options.keeps_small_changes |= state_.lora_alpha != 0;
   options.int4 = state_.int4;
   options.has_mtp_head = holds_mtp_head(masters());

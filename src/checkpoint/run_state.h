@@ -50,7 +50,7 @@ class Checkpoint {
   std::optional<Adapter> adapter() const;
 
   /// Verifies the weights and exports them as a model folder, in INT4 if they were trained so.
-  void export_to(const Path& destination, const ModelFolder& source, ExportOptions options) const;
+  void export_to(const Path& destination, const ModelFolder& start, ExportOptions options) const;
 
   /// Verifies and exports only the adapter. `model_name` names the base model in its config.
   void export_adapter(const Path& destination, const ModelFolder& source,

@@ -29,7 +29,8 @@ Embedding::Embedding(const LayerContext& context, const std::string& name, int64
       .name = name, .shape = {vocabulary, context.hidden_width}, .split = {.ranges = {own}}};
   weight_ = &context.parameters.add({.shape = {own.size, context.hidden_width},
                                      .sections = {section},
-                                     .on_both_ends = on_both_ends});
+                                     .on_both_ends = on_both_ends,
+                                     .of_vocabulary = true});
 }
 
 Tensor Embedding::own_rows(const Tensor& tokens) const {

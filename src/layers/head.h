@@ -16,6 +16,11 @@ class TokenLoss {
 
   /// The entropy's gradient takes another pass over the logits, so it is there only on request.
   virtual bool depends_on_entropy() const = 0;
+
+  /// A loss over whole sequences is first shown all of a microbatch's log-probabilities, without
+  /// gradients. That takes another pass through the head, so it too happens only on request.
+  virtual bool needs_preview() const { return false; }
+  virtual void preview(const Tensor& /*logprobs*/, int64_t /*first*/) const {}
 };
 
 /// The LM head. Scoring and training process the rows in chunks, so the logits of a whole

@@ -56,6 +56,8 @@ struct ParameterSpec {
   bool of_adapter = false;
   bool on_both_ends = false;   // both the first and the last pipeline stage hold it
   bool of_experts = false;     // its rows are sharded by EP
+  bool of_vocabulary = false;  // an embedding or the LM head
+  bool scores = false;         // a reward model's head, which is trained and saved under LoRA too
   bool fixed = false;          // no gradient ever changes it
   bool steers_router = false;  // a selection bias or a table of experts; both are fixed
   bool stays_float = false;    // kept in float32 and not sharded over replicas, even if 2-D

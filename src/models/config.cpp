@@ -187,6 +187,10 @@ ModelConfig ModelConfig::read(const Path& folder) {
       .eos_ids = read_eos_ids(folder, {text, top}),
       .quantisation = (top.has("quantization_config") ? top : text).object("quantization_config"),
   };
+  config.has_score_head = top.has("architectures") &&
+                          std::ranges::any_of(top.texts("architectures"), [](const auto& name) {
+                            return name.ends_with("ForSequenceClassification");
+                          });
   if (config.layers > kMaxLayers) {
     text.reject("num_hidden_layers", c10::str("at most ", kMaxLayers));
   }

@@ -62,7 +62,8 @@ struct ModelConfig {
   bool tied_head;
   std::string published_dtype;
   Tokens eos_ids;
-  ConfigFields quantisation;  // of the stored weights; empty if they are not quantised
+  ConfigFields quantisation;    // of the stored weights; empty if they are not quantised
+  bool has_score_head = false;  // a reward model: transformers' class for sequence classification
 };
 
 }  // namespace inphase

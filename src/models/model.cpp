@@ -18,7 +18,7 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   const LayerContext context = {parameters_, cache_layout_, config_.hidden_width, numerics, lora_,
                                 mesh_,       tuning_};
   const RankGroup& pp = mesh_.pp;
-  config_.tied_head = config_.tied_head && output == Output::kTokens;
+  config_.tied_head = config_.tied_head && output == Output::kTokens && !config_.has_score_head;
   if (pp.is_first() || (pp.is_last() && config_.tied_head)) {
     embedding_ = std::make_unique<Embedding>(context, prefix + kEmbeddingName, config_.vocab_size,
                                              config_.tied_head && pp.size() > 1);
@@ -36,7 +36,9 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
     }
     final_norm_ = std::make_unique<RmsNorm>(context, prefix + "norm", trunk.final_norm);
     if (output == Output::kValues) {
-      value_head_ = std::make_unique<ValueHead>(context);
+      value_head_ = std::make_unique<ValueHead>(ValueHead::of_critic(context));
+    } else if (config_.has_score_head) {
+      value_head_ = std::make_unique<ValueHead>(ValueHead::of_reward_model(context));
     } else if (config_.tied_head) {
       head_ = std::make_unique<Head>(*embedding_, numerics);
     } else {
@@ -53,7 +55,13 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   }
 }
 
+const Head& Model::head() const {
+  require(head_ != nullptr, "this model gives scores, and has no head to predict tokens with");
+  return *head_;
+}
+
 void Model::add_mtp_head(const Trunk& trunk) {
+  require(!config_.has_score_head, "a reward model has no MTP head");
   require(trunk.build_mtp_head != nullptr, "a model of the type ", config_.model_type,
           " has no MTP head that inphase runs; those of Qwen3.5 and Qwen3-Next do");
   require(mesh_.tp.size() * mesh_.cp.size() * mesh_.pp.size() * mesh_.ep.size() == 1,

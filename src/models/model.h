@@ -34,8 +34,8 @@ class Model {
 
   const std::vector<Block>& blocks() const { return blocks_; }
   const Embedding& embedding() const { return *embedding_; }         // on the first stage
-  const Head& head() const { return *head_; }                        // on the last
-  const ValueHead* value_head() const { return value_head_.get(); }  // replaces a critic's head
+  const Head& head() const;                                          // on the last
+  const ValueHead* value_head() const { return value_head_.get(); }  // or this in its place
   const MtpHead* mtp_head() const { return mtp_head_.get(); }        // if the tuning asks for it
 
   /// The whole model's router options. `experts` is 0 in a dense model.

@@ -44,6 +44,18 @@ std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& pol
   return ModelFolder(folder).load(options);
 }
 
+/// The model as it is now. It shares the frozen weights.
+std::unique_ptr<Model> copy_with_adapter(const Trainer& policy) {
+  LoadOptions options = policy.options().load;
+  options.lora = policy.model().lora();
+  std::unique_ptr<Model> copy = policy.source().declare(options);
+  auto next = copy->parameters().begin();
+  for (const Parameter& source : policy.model().parameters()) {
+    (next++)->take_values(source);
+  }
+  return copy;
+}
+
 std::unique_ptr<Model> load_teacher(const Path& folder, const LoadOptions& policy) {
   try {
     return ModelFolder(folder).load(teacher_load_options(policy));
@@ -77,6 +89,10 @@ LoadOptions teacher_load_options(const LoadOptions& policy) {
 }
 
 AuxModels::AuxModels(const Trainer& policy, const RunOptions& options) {
+  if (options.preferences && options.preferences->has_reference() &&
+      policy.model().lora().rank > 0) {
+    reference = copy_with_adapter(policy);
+  }
   if (options.algorithm == nullptr) {
     return;
   }

@@ -38,6 +38,7 @@ CollectOptions read_collection(const Options& options) {
 RunOptions::RunOptions(Options options, RunSetup setup)
     : Options(std::move(options)),
       RunSetup(std::move(setup)),
+      preferences(PreferenceOptions::read(*this)),
       batch_size(integer("batch_size")),
       loss_mean(choose<LossMean>("loss_mean",
                                  {{"token", LossMean::kToken}, {"sequence", LossMean::kSequence}})),
@@ -46,7 +47,7 @@ RunOptions::RunOptions(Options options, RunSetup setup)
   for (const char* name : {"batch_size", "updates_per_step"}) {
     require(integer(name) > 0, name, " must be positive, but is ", integer(name));
   }
-  if (text("algorithm") == "sft") {
+  if (text("algorithm") == "sft" || preferences) {
     return;
   }
   algorithm = &find_algorithm(text("algorithm"));

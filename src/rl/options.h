@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rl/policy_loss.h"
+#include "rl/preference_loss.h"
 #include "rl/trainer.h"
 
 namespace inphase {
@@ -42,7 +43,8 @@ struct RunOptions : Options, RunSetup {
   double lr_at(int64_t step) const { return schedule.rate(step, steps); }
   double critic_lr_at(int64_t step) const;
 
-  const Algorithm* algorithm = nullptr;  // null for SFT
+  const Algorithm* algorithm = nullptr;  // null unless the run samples
+  std::optional<PreferenceOptions> preferences;
   int64_t batch_size;
   LossMean loss_mean;
   Schedule schedule;

@@ -43,6 +43,13 @@ Metrics greatest_use(const Mesh& mesh, at::Device device) {
   return greatest_over(mesh.world, own);
 }
 
+TrainerOptions trainer_options(const RunOptions& run) {
+  TrainerOptions options = TrainerOptions::read(run, run.model_folder, run.mesh);
+  options.adds_score_head =
+      run.preferences && run.preferences->loss == PreferenceOptions::Loss::kBradleyTerry;
+  return options;
+}
+
 SamplingOptions settled_sampling(const Trainer& trainer, const RunOptions& options) {
   return settle_speculation(trainer.policy().sampler.model(), options.sampling);
 }
@@ -65,11 +72,11 @@ void save_hf(Trainer& trainer, const RunOptions& options, int64_t step) {
 
 Run::Run(RunOptions options)
     : options_(std::move(options)),
-      trainer_(TrainerOptions::read(options_, options_.model_folder, options_.mesh)),
+      trainer_(trainer_options(options_)),
       aux_(trainer_, options_),
       order_(options_.row_count, options_.flag("shuffle"), options_.get<uint64_t>("seed")),
       reply_memory_(sampling_mesh(), settled_sampling(trainer_, options_).speculation.is_on()),
-      lowers_nll_(options_.algorithm == nullptr && !options_.is_set("loss_hook")),
+      lowers_nll_(options_.text("algorithm") == "sft" && !options_.is_set("loss_hook")),
       divergence_(trainer_.model(), std::max(1.0F, options_.sampling.distribution.temperature),
                   lowers_nll_),
       watch_(trainer_.model().device()) {
@@ -132,6 +139,40 @@ SupervisedUpdate Run::supervised_update(std::vector<Row> rows) {
     divergence_.begin_step(examples, count);
   }
   return {trainer_, std::move(held), count, options_.loss_mean, options_.lr_at(state_.step)};
+}
+
+std::vector<std::vector<int64_t>> Run::rows_ahead(int64_t steps) {
+  RunState state = {.epoch = state_.epoch, .rows_done = state_.rows_done};
+  std::vector<std::vector<int64_t>> rows;
+  for (int64_t step = state_.step; step < std::min(state_.step + steps, options_.steps); ++step) {
+    rows.push_back(order_.take(options_.batch_size_at(step), state));
+  }
+  return rows;
+}
+
+std::shared_ptr<const Model> Run::reference() {
+  const auto borrowed = [](const Model& model) {
+    return std::shared_ptr<const Model>(std::shared_ptr<void>(), &model);
+  };
+  if (keeps_reference()) {
+    return borrowed(*aux_.reference);
+  }
+  if (trainer_.updates() == 0) {
+    return borrowed(trainer_.model());
+  }
+  LoadOptions options = trainer_.options().load;
+  options.trainable = false;
+  trainer_.free_sampler_memory();
+  return trainer_.source().load(options);
+}
+
+Metrics Run::preference_update(PreferenceBatch& batch,
+                               const std::optional<Tensor>& reference_scores) {
+  order_.take(batch.count(), next_state_);
+  if (!options_.out.empty()) {
+    divergence_.begin_step(batch.favoured(), batch.count());
+  }
+  return batch.update(reference_scores, options_.lr_at(state_.step));
 }
 
 Collected Run::collect(const RolloutHooks& hooks, RewardQueue& rewards) {

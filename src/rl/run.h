@@ -4,6 +4,7 @@
 
 #include "rl/collector.h"
 #include "rl/policy_update.h"
+#include "rl/preference_batch.h"
 #include "rl/supervised_update.h"
 #include "train/divergence.h"
 
@@ -34,6 +35,20 @@ class Run {
   // SFT. Each replica reads only a share of the step's rows.
   std::vector<int64_t> take_rows();
   SupervisedUpdate supervised_update(std::vector<Row> rows);
+
+  // Preferences:
+
+  /// The rows of each of the next `steps` steps, as far as the run goes.
+  std::vector<std::vector<int64_t>> rows_ahead(int64_t steps);
+
+  /// The starting model. Under LoRA the run keeps one, which shares the frozen weights. Otherwise
+  /// it is the policy until that is first updated, and from then on is read from its folder, so it
+  /// should be dropped before a step's gradients need the memory.
+  std::shared_ptr<const Model> reference();
+  bool keeps_reference() const { return aux_.reference != nullptr; }
+
+  /// `batch` has the first rows of `rows_ahead`.
+  Metrics preference_update(PreferenceBatch& batch, const std::optional<Tensor>& reference_scores);
 
   // Reinforcement learning:
   Collected collect(const RolloutHooks& hooks, RewardQueue& rewards);

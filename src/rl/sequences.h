@@ -18,6 +18,7 @@ class Sequences {
         owners_(at::repeat_interleave(counts_)) {}
 
   const std::vector<int64_t>& lengths() const { return lengths_; }
+  const Tensor& owners() const { return owners_; }  // each target's sequence
   int64_t targets() const { return owners_.size(0); }
 
   // Per-sequence reductions of per-target values. An empty sequence gives 0.

@@ -11,7 +11,8 @@ namespace {
 OptimizerOptions read_optimizer(const Options& options) {
   using Kind = OptimizerOptions::Kind;
   return {
-      .kind = options.choose<Kind>("optimizer", {{"adamw", Kind::kAdamW}, {"sgd", Kind::kSgd}}),
+      .kind = options.choose<Kind>(
+          "optimizer", {{"adamw", Kind::kAdamW}, {"sgd", Kind::kSgd}, {"muon", Kind::kMuon}}),
       .beta1 = options.number("adam_beta1"),
       .beta2 = options.number("adam_beta2"),
       .eps = options.number("adam_eps"),
@@ -20,6 +21,7 @@ OptimizerOptions read_optimizer(const Options& options) {
       .moment_dtype = parse_dtype(options.text("moment_dtype")),
       .seed = options.get<uint64_t>("seed"),
       .on_host = options.flag("optimizer_on_host"),
+      .muon = {options.number("muon_momentum"), options.text("muon_scale") == "match_rms_adamw"},
   };
 }
 
@@ -59,6 +61,11 @@ LoadOptions read_load(const Options& options, Mesh mesh) {
           .freezing = read_freezing(options)};
 }
 
+ModelFolder open_folder(const TrainerOptions& options) {
+  ModelFolder folder(options.model_folder, options.random_seed);
+  return options.adds_score_head ? folder.with_score_head() : folder;
+}
+
 }  // namespace
 
 TrainerOptions TrainerOptions::read(const Options& options, Path model_folder, Mesh mesh) {
@@ -76,8 +83,9 @@ TrainerOptions TrainerOptions::read(const Options& options, Path model_folder, M
 
 Trainer::Trainer(TrainerOptions options)
     : options_(std::move(options)),
-      policy_(ModelFolder(options_.model_folder, options_.random_seed), options_.load),
-      optimizer_(policy_.model->parameters(), options_.optimizer) {}
+      policy_(open_folder(options_), options_.load),
+      optimizer_(policy_.model->parameters(), options_.optimizer,
+                 [this](const Section& section) { return source().matrices_in(section); }) {}
 
 std::vector<Reply> Trainer::sample(const std::vector<Prompt>& prompts,
                                    const SamplingOptions& options, const Watcher& watcher) {

@@ -20,6 +20,7 @@ struct TrainerOptions {
   Recompute recompute{};
   bool share_prompts{};
   OptimizerOptions optimizer;
+  bool adds_score_head{};  // makes a reward model of a language model
 };
 
 /// A model with its optimizer and its sampler. Every training loop is a client of this class. Under

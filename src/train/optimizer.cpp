@@ -23,14 +23,22 @@ Tensor make_moment(const Parameter& parameter, const OptimizerOptions& options) 
 
 }  // namespace
 
-Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options)
-    : options_(options), mesh_(parameters.mesh()), device_(parameters.options().device()) {
+Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options,
+                     MatrixCount matrices_in)
+    : options_(options),
+      mesh_(parameters.mesh()),
+      device_(parameters.options().device()),
+      muon_(options.muon, std::move(matrices_in)) {
   for (Parameter& parameter : parameters) {
     if (parameter.is_frozen()) {
       continue;
     }
     Entry entry = {&parameter};
-    if (options.kind == OptimizerOptions::Kind::kAdamW) {
+    if (options.kind == OptimizerOptions::Kind::kMuon && is_hidden_matrix(parameter.spec())) {
+      entry.moments.mean = make_moment(parameter, options);
+      entry.by_muon = true;
+      muon_.add(parameter, entry.moments.mean);
+    } else if (options.kind != OptimizerOptions::Kind::kSgd) {
       entry.moments = {make_moment(parameter, options), make_moment(parameter, options)};
     }
     entries_.push_back(std::move(entry));
@@ -93,8 +101,11 @@ UpdateReport Optimizer::update(double lr) {
     ++updates_;
     const double scale =
         options_.clip_grad > 0 ? std::min(1.0, options_.clip_grad / (norm + 1e-6)) : 1.0;
+    muon_.update(lr, options_.weight_decay, scale);
     for (const Entry& entry : entries_) {
-      apply(entry, lr, scale);
+      if (!entry.by_muon) {
+        apply(entry, lr, scale);
+      }
       entry.parameter->publish();
     }
   }
@@ -110,9 +121,13 @@ void Optimizer::discard_gradients() {
 
 std::vector<SavedTensor> Optimizer::state() const {
   std::vector<SavedTensor> state;
-  for (const auto& [parameter, moments] : entries_) {
+  for (const auto& [parameter, moments, by_muon] : entries_) {
     const std::vector<Section>& sections = parameter->spec().sections;
     for (size_t i = 0; i < sections.size() && moments.mean.defined(); ++i) {
+      if (by_muon) {
+        state.push_back({sections[i].name + ".momentum_buffer", {parameter, i}, {moments.mean}});
+        continue;
+      }
       state.push_back({sections[i].name + ".exp_avg", {parameter, i}, {moments.mean}});
       state.push_back({sections[i].name + ".exp_avg_sq", {parameter, i}, {moments.square}});
     }

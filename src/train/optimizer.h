@@ -1,12 +1,12 @@
 #pragma once
 
 #include "checkpoint/run_state.h"
-#include "layers/parameter.h"
+#include "train/muon.h"
 
 namespace inphase {
 
 struct OptimizerOptions {
-  enum class Kind { kAdamW, kSgd };
+  enum class Kind { kAdamW, kSgd, kMuon };
 
   Kind kind{};
   double beta1{};
@@ -17,6 +17,7 @@ struct OptimizerOptions {
   at::ScalarType moment_dtype = at::kFloat;
   uint64_t seed{};
   bool on_host{};  // offloads the moments to host memory
+  MuonOptions muon;
 };
 
 struct UpdateReport {
@@ -27,7 +28,7 @@ struct UpdateReport {
 /// A sharded optimizer, as in ZeRO: each rank holds state for its own rows, and updates them.
 class Optimizer {
  public:
-  Optimizer(Parameters& parameters, const OptimizerOptions& options);
+  Optimizer(Parameters& parameters, const OptimizerOptions& options, MatrixCount matrices_in = {});
 
   /// Updates the weights from their gradients, and releases those.
   UpdateReport update(double lr);
@@ -44,7 +45,8 @@ class Optimizer {
  private:
   struct Entry {
     Parameter* parameter;
-    ops::Moments moments;
+    ops::Moments moments;  // Muon has only the mean
+    bool by_muon = false;
   };
 
   double gradient_norm();
@@ -54,6 +56,7 @@ class Optimizer {
   const Mesh& mesh_;
   at::Device device_;
   std::vector<Entry> entries_;
+  Muon muon_;
   int64_t updates_ = 0;
 };
 

@@ -21,10 +21,7 @@ struct Piece {
 using Pieces = std::span<const Piece>;
 
 Piece cut(const Model& model, const Example& example, int64_t first_target) {
-  size_t inputs = example.tokens.size() - 1;
-  while (!example.is_target(inputs)) {
-    --inputs;
-  }
+  const size_t inputs = example.last_target();
   const int64_t wanted = model.mesh().cp.size() == 1 ? example.shared_tokens : 0;
   const int64_t alignment = model.span_alignment();
   const size_t shared = std::min<size_t>(wanted, inputs - 1) / alignment * alignment;
@@ -185,16 +182,22 @@ struct Cuts {
   int64_t inputs = 0;
 };
 
-/// Cuts the pieces into runs of at most `max_rows` rows, or of one piece.
+/// Cuts the pieces into runs of at most `max_rows` rows, or of one piece and those that join it.
 std::vector<Pieces> fill(Pieces pieces, int64_t max_rows, const Mesh& mesh) {
   require(max_rows > 0, "microbatch_tokens must be positive, but is ", max_rows);
   max_rows *= mesh.cp.size();
   std::vector<Pieces> runs;
   while (!pieces.empty()) {
-    size_t end = 1;
-    int64_t rows = added_rows(pieces, 0);
-    while (end < pieces.size() && rows + added_rows(pieces, end) <= max_rows) {
-      rows += added_rows(pieces, end++);
+    size_t end = 0;
+    int64_t rows = 0;
+    for (size_t next = 1; next <= pieces.size(); ++next) {
+      rows += added_rows(pieces, next - 1);
+      if (rows > max_rows && end > 0) {
+        break;
+      }
+      if (next == pieces.size() || !pieces[next].example->joins_previous) {
+        end = next;
+      }
     }
     runs.push_back(pieces.first(end));
     pieces = pieces.subspan(end);
@@ -234,6 +237,14 @@ int64_t Example::target_count() const {
     count += is_target(index) ? 1 : 0;
   }
   return count;
+}
+
+int64_t Example::last_target() const {
+  int64_t index = std::ssize(tokens) - 1;
+  while (!is_target(index)) {
+    --index;
+  }
+  return index;
 }
 
 std::vector<int64_t> added_rows(const Model& model, std::span<const Example> examples) {

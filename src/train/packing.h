@@ -18,10 +18,14 @@ struct Example {
   /// The experts to replay for each token but the last, as `Reply::routes` has them; or empty.
   std::span<const int16_t> routes;
 
+  /// Keeps it in the microbatch of the example before it. Only `pack_own` keeps them on one rank.
+  bool joins_previous = false;
+
   bool is_target(size_t index) const {
     return index > 0 && (loss_mask.empty() || loss_mask[index] != 0);
   }
   int64_t target_count() const;
+  int64_t last_target() const;  // there must be one
 };
 
 /// Examples packed into one forward pass. Targets are numbered over the examples that were packed
@@ -42,7 +46,8 @@ struct Microbatch {
 };
 
 /// Packs examples, in order, into microbatches of at most `max_rows` rows. A longer example gets
-/// one to itself. Tokens from an example's last target on are never inputs, and take no row.
+/// one to itself, with any that join it. Tokens from an example's last target on are never inputs,
+/// and take no row.
 ///
 /// Every rank passes all examples of a step, and gets its own share: of the examples under DP, and
 /// of each microbatch's rows under CP. Ranks that run in lockstep are padded with empty

@@ -112,11 +112,18 @@ class Stage {
     }
     const Tensor x = microbatch.select_target_rows(hidden);
     if (const ValueHead* head = model_.value_head()) {
-      run_backward(loss_(head->forward(x), {}, microbatch.first_target) / model_.mesh().tp.size());
+      const Tensor values = head->forward(x);
+      loss_.preview(values.detach(), microbatch.first_target);
+      run_backward(loss_(values, {}, microbatch.first_target) / model_.mesh().tp.size());
       return input.grad();
     }
     const Unit unit = {&model_.head().weight()};
     const Gathered weights(unit);
+    if (loss_.needs_preview()) {
+      const at::NoGradGuard no_grad;
+      loss_.preview(model_.head().score(x, microbatch.targets, distribution_)[0],
+                    microbatch.first_target);
+    }
     run_backward(x, model_.head().backward(x, microbatch.targets, distribution_, loss_,
                                            microbatch.first_target));
     const bool embedding_adds_more = model_.config().tied_head && pp_.is_first();

@@ -58,7 +58,7 @@ def test_the_default_device_is_one_that_works():
         ({"lr": "0,001"}, "must be a number"),
         ({"top_p": 0}, "above 0 and at most 1"),
         ({"adam_beta2": 1}, "below 1"),
-        ({"optimizer": "lion"}, "one of adamw, sgd"),
+        ({"optimizer": "lion"}, "one of adamw, muon, sgd"),
         ({"shuffle": "maybe"}, "true or false"),
         ({"data": ["rows"]}, "must be a path"),
         ({"chat_template_kwargs": "[1]"}, "a JSON object"),

@@ -56,6 +56,7 @@ def readers_files(tmp_path_factory):
     for name in ("train.jsonl", "test.jsonl"):
         write_rows(folder / name, [{"prompt": f"{n} + 1?", "label": str(n + 1)} for n in range(2)])
     write_rows(folder / "chats.jsonl", [{"messages": [user("Hello"), assistant("Hi")]}])
+    write_rows(folder / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}])
     for _, code in (block for page in PAGES for block in blocks(page)):
         if name := file_name(code):
             (folder / name).write_text(code)

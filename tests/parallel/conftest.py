@@ -56,6 +56,11 @@ VARIANTS = {
     "distill": {"algorithm": "distill", "distill_top_k": 30},
     "mtp": {"mtp_loss_coef": 0.5, "random_weights": True},
     "dynamic": {"dynamic_filter": "nonzero-std"},
+    "muon": {"optimizer": "muon", "muon_momentum": 0.8},
+    "dpo": {"algorithm": "dpo", "beta": 0.5, "sft_loss_coef": 0.3, "label_smoothing": 0.1},
+    "ipo": {"algorithm": "dpo", "dpo_loss": "ipo", "beta": 0.5},
+    "kto": {"algorithm": "kto", "beta": 0.5, "undesirable_weight": 1.5},
+    "scores": {"algorithm": "reward-model", "center_rewards_coef": 0.1},
     "hooks": {"generate_hook": two_turns, "loss_hook": entropic_loss},
 }
 
@@ -76,6 +81,16 @@ class Jobs:
             rows.append({"input_ids": rng.choices(range(VOCABULARY), k=length), "loss_mask": mask})
         self.data = write_rows(root / "rows.jsonl", rows)
         self.held_out = write_rows(root / "held_out.jsonl", rows[:5])
+
+        def some(length):
+            return rng.choices(range(VOCABULARY), k=length)
+
+        pairs = [
+            {"prompt_ids": some(n), "chosen_ids": some(1 + n % 7), "rejected_ids": some(1 + n % 31)}
+            for n in (1, *LENGTHS)
+        ]
+        self.pairs = write_rows(root / "pairs.jsonl", pairs)
+        self.held_out_pairs = write_rows(root / "held_out_pairs.jsonl", pairs[:5])
 
     def model(self, name):
         return write_folder(self.root / name, MODELS[name], random_tensors(MODELS[name]))
@@ -130,6 +145,8 @@ class Jobs:
             }
         for word in VARIANTS.keys() & words:
             options |= VARIANTS[word]
+        if options["algorithm"] in ("dpo", "kto", "reward-model"):
+            options |= {"data": self.pairs, "eval_data": self.held_out_pairs, "steps": 4}
         if "teacher" in words:
             options["teacher"] = self.model("llama-biases")
         if "aux" in words:

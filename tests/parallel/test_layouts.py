@@ -18,6 +18,7 @@ LARGER = ["dp3", "tp4", "tp4+sp", "cp3", "cp5+fsdp", "pp3", "tp2+sp+cp2+pp2"]
 EVERYTHING = "dp2+fsdp+overlap+tp2+sp+cp2+pp2"
 ALGORITHMS = ["gspo stale", "cispo", "rloo", "reinforce++", "baseline teacher", "ppo", "hooks"]
 ALGORITHMS += ["masked k1", "distill teacher k2"]
+OFFLINE = ["dpo", "kto", "scores", "muon"]
 COVERING = [
     *((layout, job) for layout in AXES for job in ("hybrid", "hybrid grpo lora")),
     *((layout, "hybrid") for layout in LARGER),
@@ -51,6 +52,13 @@ COVERING = [
     ("dp3+fsdp+pp2", "deepseek-v3.2 grpo aux"),
     ("tp2+sp+cp2+pp2+ep4", "deepseek-v4 grpo aux replay filtered"),
     ("cp3+fsdp", "deepseek-v4 aux"),
+    *((layout, f"hybrid {job}") for layout in ("dp2+fsdp+cp2", "tp2+sp+pp2") for job in OFFLINE),
+    ("dp3+overlap", "hybrid-untied ipo lora"),
+    ("dp2+tp2+ep4", "qwen3-moe scores lora"),
+    ("dp2+fsdp+pp2+ep2", "qwen3.5-moe kto aux"),
+    ("dp2+tp2", "hybrid-untied muon lora"),
+    ("dp4+fsdp+ep2", "qwen3-moe muon"),
+    ("dp2+tp2", "qwen3-next muon"),
     ("dp2+fsdp+sampler_tp2", "hybrid grpo mtp"),
     ("dp2+cp2+fsdp+sampler_tp2", "hybrid grpo stale"),
     ("dp2+tp2+fsdp+sampler_tp4", "hybrid-untied grpo lora"),

@@ -25,6 +25,7 @@ from inphase.hf.source import ModelSource
 from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.runtime.messages import is_first_rank, say
 from inphase.training.loop import run_steps
+from inphase.training.preference_steps import PreferenceSteps
 
 Figures = dict[str, float]
 
@@ -73,7 +74,7 @@ SHAPES = {
 }
 
 WARMUP_STEPS = 2
-_BATCH_SIZES = {"train": 16, "decode": 256, "rl": 32}
+_BATCH_SIZES = {"train": 16, "decode": 256, "rl": 32, "dpo": 32}
 _GROUP_SIZE = 8
 _LARGEST = 2**24
 _DECODE_STEPS = 128
@@ -87,23 +88,26 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("work", choices=_WORK, help="An SFT step, a decode step or a whole GRPO step.")
+    add("work", choices=_WORK, help="A step of SFT, of decoding, of GRPO or of DPO.")
     add("--model", default="qwen3.5-0.8b", help=f"A folder, a hub id, or {' or '.join(SHAPES)}.")
     add("--device", choices=("cpu", "cuda"), help="Default: cuda if usable.")
-    sizes = "Rows (16), sequences (256) or prompts (32). The default is for each rank."
+    sizes = "Rows (16), sequences (256), prompts or pairs (32). The default is for each rank."
     add("--batch-size", type=_positive, help=sizes)
     add(
-        "--length", type=_positive, help="Of a row (4096), the context or the longest reply (1024)."
+        "--length",
+        type=_positive,
+        help="Of a row (4096), the context, the longest reply (1024) or each reply of a pair (512).",
     )
-    add("--prompt-length", type=_positive, default=256, help="For rl. Default: 256.")
+    add("--prompt-length", type=_positive, help="For rl (256) and dpo (2048).")
+    add("--optimizer", help="As in `inphase train`.")
     add("--microbatch-tokens", type=_positive, help="Default: as in `inphase train`.")
     add("--shortest", type=_positive, help="For rl: of a reply. Default: a sixteenth of --length.")
-    add("--lora-rank", type=_positive, help="For train and rl. Default: train the whole model.")
+    add("--lora-rank", type=_positive, help="Not for decode. Default: train the whole model.")
     add("--exact", action="store_true", help="As in `inphase train`.")
     add("--quantization", help="As in `inphase train`.")
     add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
-    add("--steps", type=_positive, default=5, help="Timed steps of train and rl. Default: 5.")
+    add("--steps", type=_positive, default=5, help="Timed steps, but for decode. Default: 5.")
     add("--message-mib", type=_positive, default=256, help="Of timed collectives. Default: 256.")
     add("--no-baseline", action="store_true", help="On several ranks: do not time one alone too.")
     for option in options_of(LayoutOptions).values():
@@ -124,11 +128,12 @@ def run(args: argparse.Namespace) -> None:
         batch = args.batch_size or _BATCH_SIZES[args.work] * ranks
         if args.work == "decode" and batch < layout.dp * layout.cp:
             raise InputError(f"--batch-size {batch} leaves a replica without a sequence")
-        if args.work != "train":
+        if args.work in ("rl", "decode"):
             kl_loss_coef = 0.01 if args.kl else 0.0
             planned = _options(folder, args, kl_loss_coef=kl_loss_coef)
             layout = settle_sampler_tp(layout, planned, Path(folder), trains=args.work == "rl")
-        with join(layout, options.device, options.collective_timeout, size) as mesh:
+        with_muon = options.optimizer == "muon"
+        with join(layout, options.device, options.collective_timeout, size, with_muon) as mesh:
             figures = _WORK[args.work](_Bench(folder, args, batch, mesh))
             setting["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
             if ranks > 1:
@@ -156,7 +161,7 @@ def _scaling(one: "_Bench", work: str, figures: Figures, ranks: int) -> Figures:
 
 
 def _options(folder: str, args: argparse.Namespace, **values: Any) -> TrainOptions:
-    names = ["device", "microbatch_tokens", "lora_rank", "exact", "quantization"]
+    names = ["device", "microbatch_tokens", "lora_rank", "exact", "quantization", "optimizer"]
     flags = {name: x for name in [*names, *options_of(LayoutOptions)] if (x := getattr(args, name))}
     given = parse_values(TrainOptions, flags, spell=flag)
     fixed = {"model": folder, "data": "", "out": "", "reward": "", "random_weights": True}
@@ -176,12 +181,13 @@ def _model_folder(model: str) -> Iterator[str]:
 class Hooks:
     """Serves the same rows at every step, with a reward that varies within each group."""
 
-    def __init__(self, rows: list[_engine.Row]) -> None:
+    def __init__(self, rows: list[Any]) -> None:
         self._rows = rows
+        self.preference_step: Callable[[], Figures] | None = None
         self._verdicts: list[_engine.Verdict] = []
         self.steps: list[Figures] = []
 
-    def rows(self, indices: list[int]) -> list[_engine.Row]:
+    def rows(self, indices: list[int]) -> list[Any]:
         return [self._rows[index] for index in indices]
 
     def submit(self, group: _engine.Group) -> None:
@@ -224,12 +230,27 @@ class _Bench:
         if shortest > longest:
             raise InputError(f"--shortest {shortest} is above --length {longest}")
         gap = (longest - shortest) / max(prompts - 1, 1)
-        rows = [self._row(args.prompt_length, round(shortest + n * gap)) for n in range(prompts)]
+        rows = [
+            self._row(args.prompt_length or 256, round(shortest + n * gap)) for n in range(prompts)
+        ]
         kl_loss_coef = 0.01 if args.kl else 0.0
         shares = not args.no_share_prompts
         medians = self._steps(rows, kl_loss_coef=kl_loss_coef, share_prompts=shares)
         sampled = _GROUP_SIZE * sum(row.max_new_tokens for row in rows)
         return {"tokens_per_s": sampled / medians["step_time"], **medians}
+
+    def dpo(self) -> Figures:
+        """A step's time includes the reference's pass. A pair's prompt counts for both replies."""
+        prompt, reply = self._args.prompt_length or 2048, self._args.length or 512
+        mask = [0] * prompt + [1] * reply
+
+        def pair(start: list[int]) -> _engine.Preference:
+            replies = (self._row(reply).tokens for _ in range(2))
+            return _engine.Preference([_engine.Row(start + each, mask) for each in replies])
+
+        pairs = [pair(self._row(prompt).tokens) for _ in range(self._batch)]
+        medians = self._steps(pairs, algorithm="dpo")
+        return {"tokens_per_s": 2 * len(pairs) * len(mask) / medians["step_time"], **medians}
 
     def decode(self) -> Figures:
         """Sequences share nothing, and their context averages `length` over the timed steps."""
@@ -265,7 +286,7 @@ class _Bench:
     def _row(self, length: int, max_new_tokens: int = 0) -> _engine.Row:
         return _engine.Row(self._random.choices(self._vocabulary, k=length), (), max_new_tokens)
 
-    def _steps(self, rows: list[_engine.Row], **values: Any) -> Figures:
+    def _steps(self, rows: list[Any], **values: Any) -> Figures:
         """The medians of the `perf/` metrics over the timed steps."""
         options = _options(self._folder, self._args, batch_size=len(rows), **values)
         sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE, speculate=options.speculate)
@@ -274,6 +295,8 @@ class _Bench:
         run = _engine.Run(
             self._folder, "", options, sampling, steps, len(rows), "", mesh=self._mesh
         )
+        if options.algorithm == "dpo":
+            hooks.preference_step = PreferenceSteps(run, hooks.rows, hooks.should_stop).step
         run_steps(run, hooks)
         timed = hooks.steps[WARMUP_STEPS:]
         names = [name for name in timed[0] if name.startswith("perf/")]
@@ -284,4 +307,5 @@ _WORK: dict[str, Callable[[_Bench], Figures]] = {
     "train": _Bench.train,
     "decode": _Bench.decode,
     "rl": _Bench.rl,
+    "dpo": _Bench.dpo,
 }

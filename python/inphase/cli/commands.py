@@ -126,7 +126,9 @@ def _starting_model(metadata: RunMetadata, given: str | None, kept: Path) -> Mod
         name = str(kept)
     try:
         revision = metadata.model_revision if name == metadata.model else None
-        source = ModelSource(name, metadata.options["random_weights"], revision=revision)
+        source = ModelSource(
+            name, metadata.options["random_weights"], revision=revision, may_score=True
+        )
         source.fetch_weights()
     except InputError as error:
         raise InputError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import DRAFT_TOKENS, MAX_SEQUENCES, MICROBATCH_TOKENS, InputError
+from inphase.config.preference_options import PREFERENCE_METHODS, PreferenceOptions
 from inphase.config.rl_options import (
     ALGORITHMS,
     AdvantageOptions,
@@ -28,8 +29,8 @@ from inphase.config.text_options import TextOptions
 from inphase.config.tuning_options import QuantizationOptions, SparsityOptions
 
 DTYPES = ("float32", "bfloat16")
-_REWARD_HELP = "A grader such as `math`, a Python function, or a URL."
-_REWARD: dict[str, Any] = {"kind": "function", "metavar": "NAME|FILE.py:FUNCTION|URL"}
+_REWARD_HELP = "A grader such as `math`, a Python function, a reward model, or a URL."
+_REWARD: dict[str, Any] = {"kind": "function", "metavar": "NAME|FILE.py:FUNCTION|DIR|URL"}
 _FILE: dict[str, Any] = {"kind": "path", "metavar": "FILE"}
 _DIR: dict[str, Any] = {"kind": "path", "metavar": "DIR"}
 
@@ -165,8 +166,19 @@ class LoraOptions:
 class OptimizerOptions:
     """Optimizer."""
 
-    optimizer: str = option("`sgd` has no momentum.", "adamw", choices=("adamw", "sgd"))
-    lr: float = option("The peak learning rate.", _by_algorithm(1e-6, 1e-5), at_least=0)
+    optimizer: str = option(
+        "`muon` updates the hidden matrices, and leaves the rest to AdamW. `sgd` has no momentum.",
+        "adamw",
+        choices=("adamw", "muon", "sgd"),
+    )
+    lr: float = option(
+        "The peak learning rate.",
+        Derived(
+            "1e-05 for sft and reward-model, else 1e-06",
+            lambda o: 1e-5 if _is_sft(o) or o["algorithm"] == "reward-model" else 1e-6,
+        ),
+        at_least=0,
+    )
     lr_schedule: str = option(
         "How the rate falls after the warm-up.",
         "constant",
@@ -188,11 +200,20 @@ class OptimizerOptions:
     adam_beta1: float = option("Decay of AdamW's first moment.", 0.9, at_least=0, below=1)
     adam_beta2: float = option("Decay of AdamW's second moment.", 0.999, at_least=0, below=1)
     adam_eps: float = option("Added to AdamW's denominator.", 1e-8, above=0)
+    muon_momentum: float = option("Decay of Muon's momentum.", 0.95, at_least=0, below=1)
+    muon_scale: str = option(
+        "How Muon sizes a matrix's update, as `adjust_lr_fn` of `torch.optim.Muon`. "
+        "The default lets it share AdamW's learning rate.",
+        "match_rms_adamw",
+        choices=("match_rms_adamw", "original"),
+    )
     moment_dtype: str = option(
-        "Precision of AdamW's moments.", Derived("as --dtype", lambda o: o["dtype"]), choices=DTYPES
+        "Precision of the optimizer's moments.",
+        Derived("as --dtype", lambda o: o["dtype"]),
+        choices=DTYPES,
     )
     optimizer_on_host: bool = option(
-        "Keep AdamW's moments in the host's memory instead of the GPU's.", False
+        "Keep the optimizer's moments in the host's memory instead of the GPU's.", False
     )
     loss_mean: str = option(
         "Give every token of a step the same weight, or every sequence.",
@@ -287,6 +308,7 @@ class TrainOptions(
     EpisodeOptions,
     RewardOptions,
     RolloutOptions,
+    PreferenceOptions,
     CorrectionOptions,
     AdvantageOptions,
     PolicyOptions,
@@ -297,7 +319,9 @@ class TrainOptions(
 
     data: str = option("Training rows: a file, glob, folder or hub id.", **_FILE)
     out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
-    algorithm: str = option("How to train.", "grpo", choices=(*ALGORITHMS, "sft"))
+    algorithm: str = option(
+        "How to train.", "grpo", choices=(*ALGORITHMS, "sft", *PREFERENCE_METHODS)
+    )
     reward: Function = option(_REWARD_HELP, None, **_REWARD)
     steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
     epochs: int | None = option(
@@ -328,6 +352,11 @@ class TrainOptions(
         None,
         **_DIR,
     )
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from the rows as they are, and samples nothing to train on."""
+        return self.algorithm not in ALGORITHMS
 
     def __post_init__(self) -> None:
         super().__post_init__()

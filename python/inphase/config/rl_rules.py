@@ -1,8 +1,9 @@
-"""Which options of reinforcement learning go together, and which have no effect."""
+"""Which options of the algorithms go together, and which have no effect."""
 
 from typing import TYPE_CHECKING
 
 from inphase._engine import InputError
+from inphase.config.preference_options import PREFERENCE_METHODS, PreferenceOptions
 from inphase.config.rl_options import (
     ALGORITHMS,
     AdvantageOptions,
@@ -25,17 +26,43 @@ _GROUPS = (
     RolloutOptions,
     HookOptions,
     EngineOptions,
+    PreferenceOptions,
 )
 
 
 def check_combinations(options: "TrainOptions") -> None:
-    if options.algorithm == "sft":
-        if options.routing_replay:
-            raise InputError("--routing-replay needs an --algorithm that samples, such as grpo")
-        return
-    for is_broken, message in _rules(options):
+    for is_broken, message in _offline_rules(options) if options.is_offline else _rules(options):
         if is_broken:
             raise InputError(message)
+
+
+def _offline_rules(o: "TrainOptions") -> list[tuple[object, str]]:
+    name, prefers = f"--algorithm {o.algorithm}", o.algorithm in PREFERENCE_METHODS
+    is_pair = o.algorithm in ("dpo", "reward-model")
+    return [
+        (o.routing_replay, "--routing-replay needs an --algorithm that samples, such as grpo"),
+        (
+            prefers and o.loss_hook,
+            f"--loss-hook does not go with {name}; inphase.Trainer takes any loss",
+        ),
+        (prefers and o.mtp_loss_coef, f"--mtp-loss-coef does not go with {name}"),
+        (
+            is_pair and o.label_key != "label",
+            f'{name} reads "chosen" and "rejected", and takes no --label-key',
+        ),
+        (
+            o.algorithm == "dpo" and o.dpo_loss == "ipo" and o.label_smoothing,
+            "--dpo-loss ipo takes no --label-smoothing",
+        ),
+        (
+            o.algorithm == "kto" and o.batch_size == 1,
+            "KTO estimates its KL from the other rows of a step, so --batch-size must be at least 2",
+        ),
+        (
+            o.algorithm == "reward-model" and (o.reward or o.episode_options),
+            f"{name} makes a model that writes no replies, so it takes no --reward or episodes",
+        ),
+    ]
 
 
 def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
@@ -116,8 +143,12 @@ def unused_options(options: "TrainOptions") -> list[str]:
         for name, each in options_of(group).items()
     }
     idle = [name for name in defaults if name != "loss_hook"]
-    if options.algorithm != "sft":
+    if options.is_offline:
+        idle = [name for name in idle if name not in PREFERENCE_METHODS.get(options.algorithm, ())]
+        idle += ["simpo_gamma"] if options.dpo_loss != "simpo" else []
+    else:
         idle = [name for names, is_read in _readers(options) if not is_read for name in names]
+        idle += options_of(PreferenceOptions)
     return [name for name in dict.fromkeys(idle) if getattr(options, name) != defaults[name]]
 
 

@@ -123,7 +123,7 @@ class ContentReader:
                     "to train on the text alone, remove the field",
                 )
         if record.fields.get("kto_tag") is not None:
-            raise record.error("kto_tag", "marks a row for KTO, which is not supported")
+            raise record.error("kto_tag", "marks a row for --algorithm kto")
         if self._imitates and form.name != TOKEN_IDS:
             for name in (*MASKS, *TOKEN_WEIGHTS):
                 if unwrapped(record.fields.get(name)) not in (None, []):
@@ -154,7 +154,7 @@ class ContentReader:
         if is_trls or (has_reply and word in _TRUTHS):
             raise content.record.error(
                 "label",
-                f"is {word} beside a reply, as in rows for KTO, which is not supported; to "
+                f"is {word} beside a reply, as in rows for --algorithm kto; to "
                 'imitate the good replies, keep only their rows and remove "label"',
             )
 
@@ -231,7 +231,8 @@ class ContentReader:
                 return
             if not ends_in_reply and content.label is None and record.fields.get("chosen"):
                 raise record.error(
-                    "chosen", "holds the reply; to learn it, give --label-key chosen"
+                    "chosen",
+                    "holds the reply; to learn it, give --label-key chosen, or use --algorithm dpo",
                 )
             content.continues = ends_in_reply and _begins_reply(content, chat[-1])
             is_whole = ends_in_reply or (self._is_whole(form) and "assistant" in roles)

@@ -75,7 +75,7 @@ def target_set(
     name: str, records: Iterable[Record], encoder: Encoder, on_demand: bool = False
 ) -> Dataset:
     """Rows for SFT."""
-    return _Targets(name, encoder).collect(records, on_demand)
+    return Targets(name, encoder).collect(records, on_demand)
 
 
 class _Task(ABC):
@@ -149,12 +149,17 @@ class _Task(ABC):
                     stats.part_counts[index] = len(parts)
                 yield from parts
 
-        for index, (content, bound) in enumerate(bounds.of(contents())):
+        for index, (content, bound) in enumerate(self._with_bounds(contents(), bounds)):
             if stats.admit(index, content, bound):
                 self._note(content, bound, stats)
         stats.close()
         stats.uses_template = self._encoder.uses_template
         return stats
+
+    def _with_bounds(
+        self, contents: Iterator[Content], bounds: LengthBounds
+    ) -> Iterator[tuple[Content, int]]:
+        return bounds.of(contents)
 
     def _late_example(self, record: Record, part: int) -> Example:
         content = self._read(record)[part]
@@ -251,7 +256,9 @@ class _Prompts(_Task):
         return fields.max_new_tokens(content.record) or self._max_new_tokens
 
 
-class _Targets(_Task):
+class Targets(_Task):
+    """Rows whose replies are given."""
+
     def __init__(self, name: str, encoder: Encoder) -> None:
         max_length = _max_length(encoder)
         super().__init__(name, encoder, max_length, f"more tokens than --max-length {max_length}")

@@ -118,6 +118,10 @@ def _describe(form: Form, imitates: bool, label_is_a_turn: bool) -> str:
 
     prompt = quoted(form.prompt_field)
     prompt += "".join(f" and {quoted(name)}" for name in form.context_fields)
+    if form.reply_fields:
+        replies = " and ".join(map(quoted, form.reply_fields))
+        has_prompt = form.name not in (TEXT, TOKEN_IDS)
+        return f"preferences ({f'prompt from {prompt}, ' * has_prompt}replies from {replies})"
     if form.name == TEXT:
         return f"{form.name} (from {quoted(form.prompt_field)}, with no chat template)"
     if imitates and form.name == TOKEN_IDS:

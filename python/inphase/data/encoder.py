@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from inphase._engine import InputError
 from inphase.config.options import EvalOptions, GenerateOptions, TrainOptions
+from inphase.config.schema import options_of
 from inphase.config.text_options import TextOptions
 from inphase.data import chats
 from inphase.data.content import Content, ContentReader
@@ -44,13 +45,21 @@ class Encoder:
         if "tools" in (options.chat_template_kwargs or {}):
             raise InputError('--chat-template-kwargs cannot set "tools"; give each row its own')
         self.own_template = read_text(options.chat_template) if options.chat_template else None
-        self.prompt_reader, self.target_reader = (
-            ContentReader(options, source.info.vocab_size, imitates, self._wraps_strings)
-            for imitates in (False, True)
-        )
+        self.prompt_reader = self._reader(options, imitates=False)
+        self.target_reader = self._reader(options, imitates=True)
         self.uses_template = False
         self._compiled = lru_cache(maxsize=None)(self._compile)
         self._formats = lru_cache(maxsize=64)(self._format)
+
+    def target_reader_with(self, label_key: str) -> ContentReader:
+        own = {name: getattr(self.options, name) for name in options_of(TextOptions)}
+        return self._reader(TextOptions(**own | {"label_key": label_key}), imitates=True)
+
+    def with_answer(self, content: Content, text: str) -> Content:
+        """Unlike a row's own answer, this one may be empty."""
+        return replace(
+            content, answer=text if self._is_plain(content) else _as_chat(text, "assistant")
+        )
 
     def encode_prompt(self, content: Content, limit: int = UNCOUNTED) -> Prompt:
         if content.ids is not None:
@@ -166,6 +175,9 @@ class Encoder:
             return None
         return ids[0] if len(ids) == 1 else None
 
+    def _reader(self, options: TextOptions, imitates: bool) -> ContentReader:
+        return ContentReader(options, self.source.info.vocab_size, imitates, self._wraps_strings)
+
     def _is_plain(self, content: Content) -> bool:
         is_text = isinstance(content.given, str) and not isinstance(content.answer, list)
         return content.segments is not None or (is_text and not self._wraps_strings())
@@ -211,7 +223,7 @@ class Encoder:
         weights: list[float] = []
         for index, (text, factor) in enumerate(zip(texts, factors, strict=True)):
             ids = self._tokenizer.encode(text, self.options.add_bos and not (index or is_verbatim))
-            tokens += ids if is_verbatim else self._checked(ids)
+            tokens += ids if is_verbatim or not text else self._checked(ids)
             weights += [factor] * len(ids)
         ending = [] if is_verbatim else self._ending(tokens)
         return self._checked(tokens + ending), weights + [factors[-1]] * len(ending)

@@ -26,6 +26,7 @@ class Form:
     spellings: dict[str, str]  # the row's own name for each field, by the usual one
     context_fields: tuple[str, ...]  # they are added to a prompt that is a string
     has_extras: bool
+    reply_fields: tuple[str, ...] = ()  # of a preference
 
     def used(self, imitates: bool, has_label: bool) -> set[str]:
         """The fields that are read, as the row spells them."""

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # The groups that do more than all-reduce, all-gather and reduce-scatter.
 WITH_ALL_TO_ALL = ("cp", "ep", "sampler_ep")
+OF_MUON = ("replicas", "expert_replicas")  # they have all-to-alls under that optimizer
 WITH_SENDS = ("pp", "pp_back")
 # Those that carry only the hosts' messages, and so need none of a GPU's memory.
 OF_HOSTS = ("sampler_replicas",)
@@ -38,7 +39,7 @@ _LARGEST_TRIAL_BYTES = 64 * 2**20
 
 # A script may train many times, so groups are kept, by name, members, device and timeout.
 _groups: dict[tuple[str, tuple[int, ...], str, float], dist.ProcessGroup] = {}
-_connected: set[str] = set()
+_connected: set[tuple[str, bool]] = set()
 
 
 def rank_count() -> int:
@@ -50,7 +51,9 @@ def ranks_on_this_host() -> int:
 
 
 @contextmanager
-def join(layout: Layout, device: str, timeout: float, parameters: int) -> Iterator[_engine.Mesh]:
+def join(
+    layout: Layout, device: str, timeout: float, parameters: int, with_muon: bool = False
+) -> Iterator[_engine.Mesh]:
     """Meets the other ranks, which must all call this. If one fails within the block, all end.
 
     The model's number of `parameters` bounds the messages on which collectives are tried.
@@ -63,8 +66,9 @@ def join(layout: Layout, device: str, timeout: float, parameters: int) -> Iterat
     mesh = _engine.Mesh(layout.for_engine(), dist.get_rank(), names)
     with lifeline.watching(mesh, dist.get_rank(), _first_host(mesh)):
         for name, group in sorted(groups.items()):
-            if names[name] not in _connected and name not in OF_HOSTS:
-                _connect(name, group, device, min(parameters, _LARGEST_TRIAL_BYTES))
+            trades = name in WITH_ALL_TO_ALL or (with_muon and name in OF_MUON)
+            if (names[name], trades) not in _connected and name not in OF_HOSTS:
+                _connect(name, group, device, min(parameters, _LARGEST_TRIAL_BYTES), trades)
         if device == "cuda":
             torch.cuda.empty_cache()
         yield mesh
@@ -196,10 +200,10 @@ def _own_groups(layout: Layout, device: str, timeout: float) -> dict[str, dist.P
     return own
 
 
-def _connect(name: str, group: dist.ProcessGroup, device: str, size: int) -> None:
+def _connect(name: str, group: dist.ProcessGroup, device: str, size: int, trades: bool) -> None:
     _engine.connect(
         *(name, group.group_name, group.rank(), group.size(), device, size),
-        all_to_all=name in WITH_ALL_TO_ALL,
+        all_to_all=trades,
         pipeline=name in WITH_SENDS,
     )
-    _connected.add(group.group_name)
+    _connected.add((group.group_name, trades))

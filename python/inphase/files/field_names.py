@@ -44,5 +44,6 @@ def folded(name: str) -> str:
 
 
 def names_a_prompt(names: Iterable[str], prompt_key: str) -> bool:
-    wanted = {*PROMPTS, "input_ids", folded(prompt_key), folded(prompt_key).partition(".")[0]}
+    wanted = {*PROMPTS, "input_ids", "chosen", folded(prompt_key)}
+    wanted.add(folded(prompt_key).partition(".")[0])
     return not wanted.isdisjoint(map(folded, names))

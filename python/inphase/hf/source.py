@@ -31,13 +31,15 @@ class ModelSource:
         random_weights: bool = False,
         copy: str | None = None,
         revision: str | None = None,
+        may_score: bool = False,
     ) -> None:
         """With `copy`, the files are read from that folder in place of the named one.
 
-        A hub id is taken at `revision`, if the hub still has that.
+        A hub id is taken at `revision`, if the hub still has that. A reward model is refused
+        unless `may_score`.
         """
         self.random_weights = random_weights
-        self._on_hub = not copy and not os.path.exists(name) and _could_be_hub_id(name)
+        self._on_hub = not copy and not os.path.exists(name) and could_be_hub_id(name)
         if self._on_hub:
             self.folder = _download_small_files(name, revision).absolute()
         else:
@@ -47,6 +49,11 @@ class ModelSource:
         # A snapshot is named after its commit, which keeps weights and config together.
         self.revision = self.folder.name if self._on_hub else None
         self.info = _engine.inspect_model(str(self.folder), random_weights or self._on_hub)
+        if self.info.is_reward_model and not may_score:
+            raise InputError(
+                f"{name} is a reward model, which writes no text; give it as --reward, "
+                "or train it on with --algorithm reward-model"
+            )
         has_tokenizer = (self.folder / "tokenizer.json").exists()
         self.tokenizer = Tokenizer(self.folder) if has_tokenizer else None
 
@@ -56,6 +63,18 @@ class ModelSource:
         eos_id = self.tokenizer.eos_id if self.tokenizer else None
         own = [eos_id] if eos_id is not None and eos_id < self.info.vocab_size else []
         return list(dict.fromkeys([*own, *self.info.eos_ids]))
+
+    @property
+    def pad_id(self) -> int | None:
+        """The token that transformers skips at the end of a row when this model scores it.
+
+        A language model that becomes a reward model takes its tokenizer's, as in TRL.
+        """
+        config = read_json_object(self.folder / "config.json")
+        found = [(config.get("text_config") or config).get("pad_token_id")]
+        if self.tokenizer and not self.info.is_reward_model:
+            found = [self.tokenizer.id_of("pad_token"), self.tokenizer.eos_id, *found]
+        return next((each for each in found if isinstance(each, int)), None)
 
     def completed(self, options: Options) -> Options:
         """With the defaults that the model's config gives."""
@@ -116,7 +135,7 @@ class ModelSource:
         return sorted({str(name) for name in shards.values()})
 
 
-def _could_be_hub_id(name: str) -> bool:
+def could_be_hub_id(name: str) -> bool:
     """`runs/typo` has the form of an id too, but it is a path if `runs` is a folder here."""
     has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
     return has_form and not os.path.isdir(os.path.dirname(name))

@@ -63,8 +63,12 @@ class Tokenizer:
 
     @property
     def eos_id(self) -> int | None:
-        eos = self.named_tokens.get("eos_token")
-        return None if eos is None else self._tokenizer.token_to_id(eos)
+        return self.id_of("eos_token")
+
+    def id_of(self, name: str) -> int | None:
+        """Of a token that the config names, such as "pad_token"."""
+        token = self.named_tokens.get(name)
+        return None if token is None else self._tokenizer.token_to_id(token)
 
     def fingerprint(self) -> str:
         """A hash of tokenizer.json's values, independent of its spacing and of the library."""

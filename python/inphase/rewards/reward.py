@@ -11,8 +11,9 @@ from typing import Any, SupportsFloat
 from inphase._engine import InputError
 from inphase.config.rl_options import RewardOptions, is_url
 from inphase.hf.source import ModelSource
-from inphase.rewards.function import find_reward
+from inphase.rewards.function import RewardFunction, find_reward
 from inphase.rewards.graders import label_rule
+from inphase.rewards.reward_model import RewardModel, names_a_model
 from inphase.rewards.runners import Inbox, Raised, Runner, on_callers_thread, on_loop, on_thread
 from inphase.rewards.user_code import located
 from inphase.rewards.workers import InProcesses
@@ -60,7 +61,13 @@ class Reward:
         args: object,
         runs_ahead: bool = False,
     ) -> None:
-        function = self._function = find_reward(choice, args)
+        self.model = RewardModel(str(choice), source, options) if names_a_model(choice) else None
+        if self.model is None:
+            function = find_reward(choice, args)
+        else:
+            function = RewardFunction(str(choice), self.model.score)
+        self._function = function
+        self._by_group = options.group_reward or self.model is not None
         if function.grader and source.tokenizer is None:
             raise InputError(
                 f"--reward {choice} reads text, but {source.name} has no tokenizer.json"
@@ -74,7 +81,7 @@ class Reward:
         self.inbox = Inbox()
         self._options = options
         self._is_remote = is_url(choice)
-        workers = options.reward_workers
+        workers = 0 if self.model else options.reward_workers
         if workers is None:
             workers = _WORKERS_WHEN_AHEAD if runs_ahead and not function.is_async else 0
         self._processes: InProcesses | None = None
@@ -86,7 +93,7 @@ class Reward:
 
     async def score(self, samples: list[Sample]) -> list[Outcome]:
         """Sets each sample's `reward`, as the function returned it."""
-        if self._options.group_reward:
+        if self._by_group:
             return await self._keep_trying(samples)
         parts = await asyncio.gather(*(self._keep_trying([sample]) for sample in samples))
         return [outcome for (outcome,) in parts]
@@ -116,7 +123,7 @@ class Reward:
         return [Outcome(each.number, each.failure, each.cause, retries) for each in outcomes]
 
     async def _try_once(self, samples: list[Sample]) -> list[Outcome]:
-        by_group = self._options.group_reward
+        by_group = self._by_group
         try:
             async with self._turns:
                 value = await self._run(samples if by_group else samples[0])

@@ -19,10 +19,25 @@ _OF_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def export_files(source: ModelSource, metadata: RunMetadata) -> Files:
     """A model must be asked in the format that it was trained in, and stop where it learnt to."""
+    files = _with_template(metadata.chat_template, source.folder)
+    if metadata.options.get("algorithm") == "reward-model":
+        return files | _as_reward_model(source)
     stops = [*source.stop_tokens, *_further_stops(source, metadata)]
-    return _stopping_at(stops, source.folder) | _with_template(
-        metadata.chat_template, source.folder
-    )
+    return files | _stopping_at(stops, source.folder)
+
+
+def _as_reward_model(source: ModelSource) -> Files:
+    """With the config of transformers' class for sequence classification."""
+    if source.info.is_reward_model:
+        return {}
+    config = read_json_object(source.folder / "config.json")
+    kind = config["model_type"]
+    language_model = next(iter(config.get("architectures") or []), kind.title().replace("_", ""))
+    family = "Qwen3_5Text" if kind == "qwen3_5_text" else language_model.partition("For")[0]
+    config["architectures"] = [f"{family}ForSequenceClassification"]
+    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    (config.get("text_config") or config)["pad_token_id"] = source.pad_id
+    return {"config.json": _as_text(config), _GENERATION: None}
 
 
 def _further_stops(source: ModelSource, metadata: RunMetadata) -> list[int]:

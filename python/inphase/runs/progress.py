@@ -54,6 +54,8 @@ class Progress:
             score = f"reward {metrics['rollout/raw_reward']:.3f}"
         else:
             score = f"loss {metrics['train/loss']:.4f}"
+            if "train/rewards/accuracies" in metrics:
+                score += f"  accuracy {metrics['train/rewards/accuracies']:.2f}"
         line = (
             f"step {step}/{self._total}  {score}  {rate:,.0f} tokens/s  "
             f"{timedelta(seconds=round(left))} left"

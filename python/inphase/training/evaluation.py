@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from statistics import fmean
@@ -12,7 +14,7 @@ from inphase._engine import InputError
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.schema import options_of
 from inphase.data import fields
-from inphase.data.dataset import prompt_set, target_set
+from inphase.data.dataset import Dataset, prompt_set, target_set
 from inphase.data.encoder import Encoder, stopping_where_taught
 from inphase.data.named_fields import with_usual_names
 from inphase.files import Location, Record, read_records
@@ -36,7 +38,29 @@ _SET_KEYS = (
 )
 
 
-class Evaluation:
+class Scored(ABC):
+    """A held-out set."""
+
+    name: str
+    data: Dataset
+    samples = False
+
+    @abstractmethod
+    def measure(
+        self, model: _engine.Model, stop: StopRequest, scores: bool = True
+    ) -> dict[str, float]:
+        """All ranks of a run must call this, and just the first scores any replies."""
+
+    def as_metrics(self, results: dict[str, float], prefix: str = "eval") -> dict[str, float]:
+        """slime's names: the set's own for its reward, with a suffix for the rest."""
+        name = f"{prefix}/{self.name}"
+        return {
+            name if key == "reward" else f"{name}-{key.replace('/', '_')}": x
+            for key, x in results.items()
+        }
+
+
+class Evaluation(Scored):
     """With a reward, it scores replies. Without one, it takes the loss on the rows' answers."""
 
     def __init__(
@@ -76,18 +100,12 @@ class Evaluation:
     def measure(
         self, model: _engine.Model, stop: StopRequest, scores: bool = True
     ) -> dict[str, float]:
-        """All ranks of a run must call this, and just the first scores the replies."""
         if not self.samples:
             return {"loss": model.loss(self.data.rows, self._options.microbatch_tokens)}
         self._maker = self._new_maker()  # each evaluation numbers its groups from 0
         play = self._play if self._options.episode_options else self._sample
         groups = play(model, stop, scores)
         return self._summary(groups, self._judge(groups, stop)) if scores else {}
-
-    def as_metrics(self, results: dict[str, float], prefix: str = "eval") -> dict[str, float]:
-        """slime's names: the set's own for its reward, with a suffix for the rest."""
-        name = f"{prefix}/{self.name}"
-        return {name if key == "reward" else f"{name}-{key}": x for key, x in results.items()}
 
     def _groups(self, samples: list[list[_engine.Sample]]) -> list[_engine.Group]:
         return [
@@ -146,7 +164,9 @@ class Evaluation:
         return results | (_engine.pass_rates(rewards) if self._options.samples > 1 else {})
 
 
-def evaluations_of(options: TrainOptions, source: ModelSource, args: object) -> list[Evaluation]:
+def evaluations_of(
+    options: TrainOptions, make: Callable[[EvalOptions, str], Scored]
+) -> list[Scored]:
     """A run's held-out sets. Each takes the run's options but for those that it sets itself."""
     shared = {name: getattr(options, name, None) for name in options_of(EvalOptions)}
     shared |= {"temperature": options.eval_temperature, "samples": options.eval_samples}
@@ -155,7 +175,7 @@ def evaluations_of(options: TrainOptions, source: ModelSource, args: object) -> 
     for name, settings in (options.eval_sets or {}).items():
         sets[name] = _parsed_set(name, settings)
     evaluations = [
-        Evaluation(dataclasses.replace(usual, **settings), source, name, args)  # type: ignore[arg-type]
+        make(dataclasses.replace(usual, **settings), name)  # type: ignore[arg-type]
         for name, settings in sets.items()
     ]
     if len({each.name for each in evaluations}) < len(evaluations):

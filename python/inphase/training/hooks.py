@@ -1,7 +1,7 @@
 """What the loop calls: rows, and the bookkeeping after each step."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from inphase.runs.trackers import Trackers
 from inphase.runtime.messages import is_first_rank, say
 from inphase.runtime.stopping import StopRequest
 from inphase.runtime.time_limits import Overdue, call_within
-from inphase.training.evaluation import Evaluation
+from inphase.training.evaluation import Scored
 from inphase.training.loss_hook import LossHook
 from inphase.training.rollouts import Rollouts
 from inphase.training.stalls import StallWatch
@@ -33,9 +33,10 @@ class Hooks:
     model: _engine.Model
     mesh: _engine.Mesh
     data: Dataset
-    rollouts: Rollouts | None  # None for SFT
+    rollouts: Rollouts | None  # None unless the run samples
+    preference_step: Callable[[], dict[str, float]] | None
     loss: LossHook | None
-    evaluations: list[Evaluation]
+    evaluations: Sequence[Scored]
     eval_every: int
     steps: int
     log: MetricsLog
@@ -55,7 +56,7 @@ class Hooks:
         others = {"loss": self.loss, **(self.rollouts.hooks() if self.rollouts else {})}
         for name in filter(others.get, _OF_USERS):
             others[name] = partial(self._call_stoppably, name, others[name])
-        return SimpleNamespace(**own, **others)
+        return SimpleNamespace(**own, **others, preference_step=self.preference_step)
 
     def before_run(self, step: int) -> None:
         """Score the starting model, or make up an evaluation that a stop cut short."""
@@ -126,7 +127,7 @@ class Hooks:
             self.mesh.together(partial(self._add_scores, evaluation, step, metrics))
         return metrics
 
-    def _add_scores(self, evaluation: Evaluation, step: int, metrics: dict[str, float]) -> None:
+    def _add_scores(self, evaluation: Scored, step: int, metrics: dict[str, float]) -> None:
         results = evaluation.measure(self.model, self.stop, scores=is_first_rank())
         if results:
             name, value = next(iter(results.items()))

@@ -3,15 +3,18 @@
 import gc
 import math
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, chdir, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.config.options import TrainOptions
 from inphase.config.plan_options import GPU_GIB
+from inphase.config.options import EvalOptions, TrainOptions
+from inphase.config.preference_options import PREFERENCE_METHODS
 from inphase.config.recipe import TrainCommandOptions, train_options
 from inphase.config.rl_options import ALGORITHMS
 from inphase.config.rl_rules import unused_options
@@ -19,6 +22,7 @@ from inphase.config.schema import flag, parse_values
 from inphase.data.dataset import Dataset, prompt_set, target_set
 from inphase.data.encoder import Encoder, mention_endless_template, stopping_where_taught
 from inphase.data.named_fields import with_usual_names
+from inphase.data.preferences import preference_set, preferences_at
 from inphase.distributed.layouts import Layout, least_ranks
 from inphase.distributed.lifeline import reporting_failures
 from inphase.distributed.ranks import join, rank_count
@@ -50,11 +54,12 @@ from inphase.runtime.shell import interruptible_system
 from inphase.runtime.stopping import StopRequest
 from inphase.slime.sample import hook_arguments
 from inphase.training.dry_run import DryRun
-from inphase.training.evaluation import evaluations_of
+from inphase.training.evaluation import Evaluation, Scored, evaluations_of
 from inphase.training.hooks import Hooks
 from inphase.training.loop import run_steps
 from inphase.training.loss_hook import LossHook
 from inphase.training.rollouts import Rollouts, given_reference, local_teacher
+from inphase.training.preference_steps import PreferenceEvaluation, PreferenceSteps
 from inphase.training.stalls import StallWatch
 
 
@@ -92,7 +97,9 @@ class Job:
         copy = kept_copy(self._folder, options.model) if options.out else None
         revision = first_revision(self._folder, options.model) if options.out else None
         is_random = options.random_weights or lacks_weights
-        self._source = ModelSource(options.model, is_random, copy, revision)
+        self._source = ModelSource(
+            options.model, is_random, copy, revision, options.algorithm == "reward-model"
+        )
         options = self._source.completed(options)
         save_hf = options.save_hf and os.path.abspath(options.save_hf)
         self._options = replace(options, out=options.out and str(self._folder), save_hf=save_hf)
@@ -107,28 +114,32 @@ class Job:
         check_trackers(options)
         forget_files()
         args = hook_arguments(self._options, self._source)
-        reward = None
+        self._reward = reward = None
         if options.reward is not None:  # it says what the rows must hold
-            reward = Reward(options.reward, self._source, options, args, options.sample_ahead > 0)
+            self._reward = reward = Reward(
+                options.reward, self._source, options, args, options.sample_ahead > 0
+            )
         with chdir(self._started_in):
             self._data = self._read_data(reward)
-        if options.algorithm == "sft":
+        if options.is_offline and options.algorithm != "reward-model":
             mention_endless_template(self._encoder)
         as_given = self._options
         self._options = options = stopping_where_taught(self._options, self._encoder)
         self._sampling = sampling_options(options, self._source, options.group_size)
         self._rollouts: Rollouts | None = None
-        if options.algorithm != "sft":
+        if not options.is_offline:
             self._rollouts = Rollouts(options, self._source, self._data, reward, args, self._stop)
         self._loss = LossHook(options.loss_hook, options, args) if options.loss_hook else None
         with chdir(self._started_in):
-            self._evaluations = evaluations_of(options, self._source, args)
+            self._evaluations = evaluations_of(options, partial(self._evaluation, args))
         steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
         self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
         if not self._is_dry:
             self._source.fetch_weights()
             for scorer in filter(None, (self._teacher, self._reference)):
                 scorer.fetch_weights()
+            if reward is not None and reward.model is not None:
+                reward.model.source.fetch_weights()
             with chdir(self._started_in):
                 self._metadata = RunMetadata.of_run(
                     as_given, self._encoder, self._data, options.stop_token_ids, self._contents()
@@ -143,8 +154,9 @@ class Job:
                 show(dry.report())
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
+        with_muon = options.optimizer == "muon"
         with (
-            join(self._layout, options.device, options.collective_timeout, size) as mesh,
+            join(self._layout, options.device, options.collective_timeout, size, with_muon) as mesh,
             ExitStack() as held,
         ):
 
@@ -154,6 +166,7 @@ class Job:
 
             mesh.together(claim)
             run = self._open_run(mesh)
+            mesh.together(lambda: self._load_reward_model(mesh))
             log = MetricsLog(self._folder, run.step, writes=is_first_rank())
             with stop.listening():
                 finished = self._loop(run, mesh, log)
@@ -185,6 +198,8 @@ class Job:
             found["teacher"] = self._teacher.fingerprint()
         if self._reference is not None:
             found["reference"] = self._reference.fingerprint()
+        if self._reward is not None and self._reward.model is not None:
+            found["reward"] = self._reward.model.source.fingerprint()
         held_out = [each.data.fingerprint for each in self._evaluations]
         if self._options.eval_data is not None:
             found["eval_data"] = held_out.pop(0)
@@ -201,10 +216,45 @@ class Job:
         records = with_usual_names(stored, options, must_occur=True)
         if options.algorithm == "sft":
             return target_set(options.data, records, encoder, on_demand=True)
+        if options.algorithm in PREFERENCE_METHODS:
+            return preference_set(options.data, records, encoder, options.algorithm, on_demand=True)
         label_rule = reward.label_rule if reward else None
         return prompt_set(
             options.data, records, encoder, options.max_new_tokens, label_rule, on_demand=True
         )
+
+    def _evaluation(self, args: object, options: EvalOptions, name: str) -> Scored:
+        algorithm = self._options.algorithm
+        if algorithm not in PREFERENCE_METHODS or options.reward or options.episode_options:
+            if algorithm == "reward-model":
+                raise InputError("a reward model writes no replies, so no set can take a reward")
+            return Evaluation(options, self._source, name, args)
+        records = read_records(options.data, options.prompt_key, held_out=True)
+        encoder = Encoder(self._source, options)
+        return PreferenceEvaluation(name, preference_set(options.data, records, encoder, algorithm))
+
+    def _load_reward_model(self, mesh: _engine.Mesh) -> None:
+        """Before the sampler's cache and the activations share out the memory that is left."""
+        if self._reward is not None and self._reward.model is not None and mesh.gives_rewards:
+            self._reward.model.load()
+
+    def _preference_step(self, run: _engine.Run) -> Callable[[], Metrics] | None:
+        if self._options.algorithm not in PREFERENCE_METHODS:
+            return None
+
+        def check_start() -> None:
+            if self._start.fingerprint() != self._metadata.model_fingerprint:
+                raise InputError(
+                    f"{self._start.name} has changed since the run began, and it is the reference; "
+                    "put it back, and the same command resumes"
+                )
+
+        read = partial(preferences_at, self._data)
+        steps = PreferenceSteps(run, read, self._stop.is_set, check_start)
+        for evaluation in self._evaluations:
+            if isinstance(evaluation, PreferenceEvaluation):
+                evaluation.steps = steps
+        return steps.step
 
     def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
         options = self._options
@@ -218,7 +268,7 @@ class Job:
         before = checkpoint and RunMetadata.of_checkpoint(checkpoint).options.get("save_hf")
         if options.save_hf and options.save_hf != before:
             check_exports_vacant(options.save_hf, self._folder)
-        source = self._lasting_source(mesh)
+        self._start = source = self._lasting_source(mesh)
         is_copy = source.folder == self._folder / STARTING_MODEL
         with chdir(self._started_in):
             run = _engine.Run(
@@ -253,7 +303,8 @@ class Job:
         mesh.together(lambda: update_copy(source, self._folder) if is_first_rank() else None)
         if not may_be_replaced(source):
             return source
-        copy = ModelSource(source.name, source.random_weights, str(self._folder / STARTING_MODEL))
+        folder = str(self._folder / STARTING_MODEL)
+        copy = ModelSource(source.name, source.random_weights, folder, may_score=True)
         if copy.fingerprint() != self._metadata.model_fingerprint:
             raise InputError(f"{source.name} was replaced while this run was starting; start again")
         return copy
@@ -295,7 +346,7 @@ class Job:
 
     def _unused_options(self) -> list[str]:
         options = self._options
-        is_idle = options.algorithm == "sft" and options.reward and not self._evaluations
+        is_idle = options.is_offline and options.reward and not self._evaluations
         return [*unused_options(options), *(["reward"] if is_idle else [])]
 
     def _loop(self, run: _engine.Run, mesh: _engine.Mesh, log: MetricsLog) -> bool:
@@ -309,6 +360,7 @@ class Job:
                 mesh=mesh,
                 data=self._data,
                 rollouts=self._rollouts and held.enter_context(closing(self._rollouts)),
+                preference_step=self._preference_step(run),
                 loss=self._loss,
                 evaluations=self._evaluations,
                 eval_every=self._options.eval_every,

@@ -22,16 +22,20 @@ def run_steps(run: _engine.Run, hooks: Any) -> bool:
     `hooks` has `rows`, `after_step` and `should_stop`. For reinforcement learning it also has what
     sampling calls while it goes on (src/rl/hooks.h). It may have `review`, `advantages` and `loss`,
     for which the first rank gathers a whole step, `record`, for which it gathers the first
-    `recorded_groups`, and `forget`. An exception saves the last whole step too.
+    `recorded_groups`, and `forget`. For preferences it has `preference_step` in place of `rows`. An
+    exception saves the last whole step too.
     """
     rollouts = None if run.is_supervised else _engine.RolloutStage(run, hooks)
     try:
         while run.step < run.steps:
             if run.mesh.any(hooks.should_stop()):
                 raise _engine.Interrupted
-            run.begin_step()
-            metrics = _rl_step(run, rollouts, hooks) if rollouts else _sft_step(run, hooks)
-            metrics = run.end_step(metrics)
+            if preference_step := getattr(hooks, "preference_step", None):
+                metrics = preference_step()
+            else:
+                run.begin_step()
+                metrics = _rl_step(run, rollouts, hooks) if rollouts else _sft_step(run, hooks)
+                metrics = run.end_step(metrics)
             run.mesh.together(partial(hooks.after_step, run.step, metrics))
             run.save_if_due(metrics)
     except _engine.Diverged:

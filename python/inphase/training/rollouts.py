@@ -107,15 +107,14 @@ class Rollouts:
 
 
 def local_teacher(options: TrainOptions, student: ModelSource, is_dry: bool) -> ModelSource | None:
-    if options.algorithm == "sft" or not options.teacher or is_url(options.teacher):
+    if options.is_offline or not options.teacher or is_url(options.teacher):
         return None
     return _scorer("--teacher", options.teacher, student, is_dry)
 
 
 def given_reference(options: TrainOptions, policy: ModelSource, is_dry: bool) -> ModelSource | None:
     """It takes the microbatches that were packed for the policy."""
-    has_kl = options.algorithm != "sft" and (options.kl_loss_coef or options.kl_coef)
-    if not (has_kl and options.reference):
+    if not (options.has_reference and options.reference):
         return None
     reference = _scorer("--reference", options.reference, policy, is_dry)
     kinds = [

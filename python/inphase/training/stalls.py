@@ -35,6 +35,8 @@ def _all_tied(metrics: Mapping[str, float]) -> bool:
 
 
 def _cause(metrics: Mapping[str, float]) -> str:
+    if "train/rewards/chosen" in metrics:
+        return "the replies are the same, or their order is already certain"
     if "rollout/raw_reward" not in metrics:
         return "the rows' targets are all masked, have no weight, or are already certain"
     if not _all_tied(metrics):

@@ -93,7 +93,8 @@ class Trainer:
         layout = settle_sampler_tp(layout, given, source.folder)
         with ExitStack() as held:
             timeout, size = given.collective_timeout, source.info.parameter_count
-            self._mesh = held.enter_context(join(layout, given.device, timeout, size))
+            with_muon = given.optimizer == "muon"
+            self._mesh = held.enter_context(join(layout, given.device, timeout, size, with_muon))
             self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
             weakref.finalize(self, held.pop_all().close)
 
