@@ -36,14 +36,6 @@ std::vector<SavedTensor> own_tensors(Model& reference) {
   return tensors;
 }
 
-/// It rounds as the policy does, so that equal weights have no KL.
-std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& policy) {
-  LoadOptions options = teacher_load_options(policy);
-  options.tuning = {.quantisation = policy.tuning.quantisation,
-                    .quantise_only_experts = policy.tuning.quantise_only_experts};
-  return ModelFolder(folder).load(options);
-}
-
 /// The model as it is now. It shares the frozen weights.
 std::unique_ptr<Model> copy_with_adapter(const Trainer& policy) {
   LoadOptions options = policy.options().load;
@@ -88,9 +80,16 @@ LoadOptions teacher_load_options(const LoadOptions& policy) {
           .mesh = policy.mesh};
 }
 
+std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& policy) {
+  LoadOptions options = teacher_load_options(policy);
+  options.tuning = {.quantisation = policy.tuning.quantisation,
+                    .quantise_only_experts = policy.tuning.quantise_only_experts};
+  return ModelFolder(folder).load(options);
+}
+
 AuxModels::AuxModels(const Trainer& policy, const RunOptions& options) {
   if (options.preferences && options.preferences->has_reference() &&
-      policy.model().lora().rank > 0) {
+      policy.model().lora().rank > 0 && !options.is_set("reference")) {
     reference = copy_with_adapter(policy);
   }
   if (options.algorithm == nullptr) {

@@ -8,6 +8,9 @@ namespace inphase {
 LoadOptions critic_load_options(LoadOptions policy);
 LoadOptions teacher_load_options(const LoadOptions& policy);
 
+/// It rounds as the policy does, so that equal weights have no KL.
+std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& policy);
+
 /// The auxiliary models, which use the policy's parallel layout. Each is null unless needed.
 struct AuxModels {
   /// The policy must still have its starting weights.

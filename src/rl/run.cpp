@@ -157,12 +157,15 @@ std::shared_ptr<const Model> Run::reference() {
   if (keeps_reference()) {
     return borrowed(*aux_.reference);
   }
+  trainer_.free_sampler_memory();
+  LoadOptions options = trainer_.options().load;
+  if (options_.is_set("reference")) {
+    return load_reference(options_.text("reference"), options);
+  }
   if (trainer_.updates() == 0) {
     return borrowed(trainer_.model());
   }
-  LoadOptions options = trainer_.options().load;
   options.trainable = false;
-  trainer_.free_sampler_memory();
   return trainer_.source().load(options);
 }
 

@@ -160,11 +160,13 @@ class StagePlanner {
     memory.reference += spec.of_adapter ? 0 : held * (value + rounded);
     memory.gradients += held * kFloatBytes;
     const OptimizerOptions& optimizer = step_.optimizer;
-    if (optimizer.kind == OptimizerOptions::Kind::kAdamW) {
+    if (optimizer.kind != OptimizerOptions::Kind::kSgd) {
+      const bool by_muon =
+          optimizer.kind == OptimizerOptions::Kind::kMuon && is_hidden_matrix(spec);
       const auto moment = static_cast<int64_t>(at::elementSize(optimizer.moment_dtype));
       const bool on_host = optimizer.on_host && step_.on_gpu && spec.is_matrix();
       (on_host ? memory.moments_on_host : memory.moments) +=
-          2 * owned * (spec.is_matrix() ? moment : kFloatBytes);
+          (by_muon ? 1 : 2) * owned * (spec.is_matrix() ? moment : kFloatBytes);
     }
   }
 

@@ -70,6 +70,26 @@ def test_an_adapter_is_part_of_the_reference(prefer, sft, tmp_path):
     assert metrics[-1]["train/rewards/accuracies"] == 1
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_another_reference(prefer, make_model, lora_rank, tmp_path):
+    other, options = make_model(seed=1), prefer | {"steps": 1, "lora_rank": lora_rank}
+    (theirs,) = inphase.train(**options | {"model": other, "out": tmp_path / "other"})
+    (ours,) = inphase.train(**options | {"reference": other})
+    gap = ours["train/logps/chosen"] - theirs["train/logps/chosen"]
+    assert ours["train/rewards/chosen"] == pytest.approx(0.1 * gap, abs=1e-5)
+    assert abs(gap) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "shown"),
+    [("dpo", "⟦z<|im_end|>\n⟧"), ("kto", "desirable"), ("reward-model", "z<|im_end|>⟦\n⟧")],
+)
+def test_the_dry_run_and_the_plan(prefer, algorithm, shown, cli):
+    status, report, _ = cli("train", **prefer | {"algorithm": algorithm}, dry_run=True)
+    assert (status, shown in report, "peak, with all activations" in report) == (0, True, True)
+    assert cli("plan", model=prefer["model"], algorithm=algorithm, gpus=2)[0] == 0
+
+
 def test_held_out_metrics_are_those_of_training(prefer, monkeypatch):
     monkeypatch.setattr(preference_steps, "_EVALUATED_AT_ONCE", 3)
     options = {"eval_data": prefer["data"], "eval_every": 1, "batch_size": 10, "steps": 2}

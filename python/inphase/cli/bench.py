@@ -96,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--length",
         type=_positive,
-        help="Of a row (4096), the context, the longest reply (1024) or each reply of a pair (512).",
+        help="Of a row (4096), the context, the longest reply (1024) or a pair's replies (512).",
     )
     add("--prompt-length", type=_positive, help="For rl (256) and dpo (2048).")
     add("--optimizer", help="As in `inphase train`.")

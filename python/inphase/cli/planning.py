@@ -48,10 +48,10 @@ def plan(options: PlanOptions) -> None:
 
 def candidates(options: PlanOptions) -> list[Candidate]:
     """Every layout that the models can take. If there is none, it says why the first fails."""
-    source = ModelSource(options.model, random_weights=True)
+    source = ModelSource(options.model, True, may_score=options.algorithm == "reward-model")
     options = source.completed(options)
     teacher = None
-    if options.algorithm != "sft" and options.teacher and not is_url(options.teacher):
+    if not options.is_offline and options.teacher and not is_url(options.teacher):
         teacher = ModelSource(options.teacher, random_weights=True).folder
     work = _workload(options)
     found, faults = [], []
@@ -72,7 +72,7 @@ def candidates(options: PlanOptions) -> list[Candidate]:
 
 
 def _workload(options: PlanOptions) -> Workload:
-    if options.algorithm == "sft":
+    if options.is_offline:
         longest = options.max_length or max(options.prompt_tokens or 0, _ROW_TOKENS)
         row = min(options.prompt_tokens or longest, longest)
         rows = options.step_tokens / row if options.step_tokens else options.batch_size

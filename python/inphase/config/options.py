@@ -358,6 +358,12 @@ class TrainOptions(
         """Whether it learns from the rows as they are, and samples nothing to train on."""
         return self.algorithm not in ALGORITHMS
 
+    @property
+    def has_reference(self) -> bool:
+        if self.is_offline:
+            return self.algorithm == "kto" or (self.algorithm == "dpo" and self.dpo_loss != "simpo")
+        return bool(self.kl_loss_coef or self.kl_coef)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.steps and self.epochs:

@@ -1,7 +1,5 @@
 """Options for learning from preferences: DPO, KTO and reward models."""
 
-# ruff: noqa: RUF009  (`option` makes a dataclass field, not a shared default)
-
 from dataclasses import dataclass
 
 from inphase.config.schema import Derived, option

@@ -59,7 +59,8 @@ class PolicyOptions:
         choices=("k1", "k2", "k3", "low_var_kl"),
     )
     reference: str | None = option(
-        "The KL's reference in place of the starting model: other weights of the same shape.",
+        "The reference of the KL, DPO or KTO in place of the starting model: "
+        "other weights of the same shape.",
         None,
         kind="path",
         metavar="DIR|HUB_ID",

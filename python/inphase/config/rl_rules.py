@@ -56,7 +56,7 @@ def _offline_rules(o: "TrainOptions") -> list[tuple[object, str]]:
         ),
         (
             o.algorithm == "kto" and o.batch_size == 1,
-            "KTO estimates its KL from the other rows of a step, so --batch-size must be at least 2",
+            "KTO estimates its KL from a step's other rows, so --batch-size must be at least 2",
         ),
         (
             o.algorithm == "reward-model" and (o.reward or o.episode_options),
@@ -145,6 +145,7 @@ def unused_options(options: "TrainOptions") -> list[str]:
     idle = [name for name in defaults if name != "loss_hook"]
     if options.is_offline:
         idle = [name for name in idle if name not in PREFERENCE_METHODS.get(options.algorithm, ())]
+        idle = [name for name in idle if name != "reference" or not options.has_reference]
         idle += ["simpo_gamma"] if options.dpo_loss != "simpo" else []
     else:
         idle = [name for names, is_read in _readers(options) if not is_read for name in names]

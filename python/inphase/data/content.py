@@ -123,7 +123,7 @@ class ContentReader:
                     "to train on the text alone, remove the field",
                 )
         if record.fields.get("kto_tag") is not None:
-            raise record.error("kto_tag", "marks a row for --algorithm kto")
+            raise record.error("kto_tag", "marks a row for KTO (--algorithm kto)")
         if self._imitates and form.name != TOKEN_IDS:
             for name in (*MASKS, *TOKEN_WEIGHTS):
                 if unwrapped(record.fields.get(name)) not in (None, []):
@@ -154,7 +154,7 @@ class ContentReader:
         if is_trls or (has_reply and word in _TRUTHS):
             raise content.record.error(
                 "label",
-                f"is {word} beside a reply, as in rows for --algorithm kto; to "
+                f"is {word} beside a reply, as in rows for KTO (--algorithm kto); to "
                 'imitate the good replies, keep only their rows and remove "label"',
             )
 

@@ -53,7 +53,7 @@ class Encoder:
 
     def target_reader_with(self, label_key: str) -> ContentReader:
         own = {name: getattr(self.options, name) for name in options_of(TextOptions)}
-        return self._reader(TextOptions(**own | {"label_key": label_key}), imitates=True)
+        return self._reader(replace(TextOptions(**own), label_key=label_key), imitates=True)
 
     def with_answer(self, content: Content, text: str) -> Content:
         """Unlike a row's own answer, this one may be empty."""

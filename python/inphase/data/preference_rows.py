@@ -120,7 +120,7 @@ class PreferenceReader:
         names = (*_PROMPT_IDS, *PROMPTS) if key == "prompt" else ()
         name = _first_given(rest, names)
         if name in CHATS:  # some sets repeat the chosen chat there
-            return chats.messages(rest, name)[-1]["role"] != "assistant"
+            return bool(chats.messages(rest, name)[-1]["role"] != "assistant")
         return name is not None or key != "prompt"
 
     def _cut_before_reply(

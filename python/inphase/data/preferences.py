@@ -26,6 +26,12 @@ class PreferenceExample(Example):
     desirable: bool = True
     margin: float = 0
 
+    @property
+    def packed_length(self) -> int:
+        """A pair's common beginning counts once."""
+        first, last = (each.row.tokens for each in (self.replies[0], self.replies[-1]))
+        return len(first) + len(last) - _common_length(first, last)
+
 
 def preference_set(
     name: str, records: Iterable[Record], encoder: Encoder, algorithm: str, on_demand: bool = False

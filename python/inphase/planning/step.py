@@ -39,7 +39,7 @@ class Step:
 
     @property
     def is_rl(self) -> bool:
-        return self.options.algorithm != "sft"
+        return not self.options.is_offline
 
     @property
     def samples(self) -> bool:

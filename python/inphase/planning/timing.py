@@ -57,8 +57,8 @@ def _scoring_passes(step: Step) -> float:
     """The forward passes of the policy and its reference, beside those of the updates."""
     o = step.options
     passes: float = bool(o.balance_loss_coef or o.selection_bias_rate) + bool(o.loss_hook)
-    if not step.is_rl:
-        return passes
+    if not step.is_rl:  # KTO also scores mismatched replies, with both models
+        return passes + o.has_reference + 2 * (o.algorithm == "kto")
     if not o.use_rollout_logprobs:  # the first update gives its own old log-probabilities
         scores_first = step.has_kl_reward or o.teacher or o.advantage_hook or o.loss_hook
         passes += 1 if scores_first else 1 - 1 / step.updates

@@ -36,7 +36,8 @@ def find_reward(choice: str | Callable[..., object], args: object) -> RewardFunc
         if not names_a_function(choice):
             raise InputError(
                 f"--reward must be {', '.join(graders.GRADERS)}, FILE.py:FUNCTION, "
-                f"a reward model's folder or a URL, got {choice}{suggestion(choice, graders.GRADERS)}"
+                f"a reward model's folder or a URL, "
+                f"got {choice}{suggestion(choice, graders.GRADERS)}"
             )
     name, function = name_of(choice), load_function(choice, "--reward")
     if takes(function, 1):

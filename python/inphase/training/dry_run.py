@@ -4,13 +4,14 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from inphase.config.options import TrainOptions
 from inphase.config.plan_options import GPU_GIB
 from inphase.config.schema import options_of
 from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
+from inphase.data.preferences import PreferenceExample
 from inphase.distributed.layouts import Layout
 from inphase.hf.source import ModelSource
 from inphase.planning.memory import GIB, predict_memory
@@ -45,9 +46,11 @@ class DryRun:
 
     @property
     def _imitates(self) -> bool:
-        return self.options.algorithm == "sft"
+        return self.options.is_offline
 
     def _example(self, example: Example) -> str:
+        if isinstance(example, PreferenceExample):
+            return self._preference(example)
         row = example.row
         heading = f"{example.place}, {count(example.length, 'token')}; ⟦these⟧ are trained:"
         if self._imitates:
@@ -57,6 +60,18 @@ class DryRun:
             return f"{heading}\n\n{shown.rstrip()}"
         reply = f"⟦a sampled reply of up to {count(row.max_new_tokens, 'token')}⟧"
         return f"{heading}\n\n{self._text(row.tokens)}{reply}\n\nLabel: {brief(example.label)}"
+
+    def _preference(self, example: PreferenceExample) -> str:
+        kinds = ["chosen", "rejected"]
+        if len(example.replies) == 1:
+            kinds = ["desirable" if example.desirable else "undesirable"]
+        shown = "\n\n".join(
+            self._example(replace(reply, place=f"{reply.place}, {kind}"))
+            for kind, reply in zip(kinds, example.replies, strict=True)
+        )
+        if self.options.algorithm == "reward-model":
+            return shown.replace("⟦these⟧ are trained:", "the score is read at ⟦this⟧:")
+        return shown
 
     def _text(self, tokens: list[int]) -> str:
         if self.source.tokenizer is None:
@@ -103,6 +118,10 @@ class DryRun:
         rows = min(self.options.batch_size, len(self.data.examples))
         length = fmean(example.length for example in examples)
         longest = max(example.length + example.row.max_new_tokens for example in examples)
+        if pairs := [
+            each.packed_length for each in examples if isinstance(each, PreferenceExample)
+        ]:
+            return Workload(rows, fmean(pairs), max(pairs))
         if self._imitates:
             return Workload(rows, length, longest)
         limits = [example.row.max_new_tokens for example in examples]
@@ -116,8 +135,9 @@ class DryRun:
         if not self._imitates:
             parts[-1] += ", for sampling and training alike"
         parts.append("master weights and gradients in float32")
-        if options.optimizer == "adamw":
-            parts.append(f"AdamW's moments in {options.moment_dtype}")
+        if options.optimizer != "sgd":
+            owner = "AdamW" if options.optimizer == "adamw" else "Muon"
+            parts.append(f"{owner}'s moments in {options.moment_dtype}")
         return f"Precision: {'; '.join(parts)}."
 
     def _settings(self) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.config.plan_options import GPU_GIB
 from inphase.config.options import EvalOptions, TrainOptions
+from inphase.config.plan_options import GPU_GIB
 from inphase.config.preference_options import PREFERENCE_METHODS
 from inphase.config.recipe import TrainCommandOptions, train_options
 from inphase.config.rl_options import ALGORITHMS
@@ -58,8 +58,8 @@ from inphase.training.evaluation import Evaluation, Scored, evaluations_of
 from inphase.training.hooks import Hooks
 from inphase.training.loop import run_steps
 from inphase.training.loss_hook import LossHook
-from inphase.training.rollouts import Rollouts, given_reference, local_teacher
 from inphase.training.preference_steps import PreferenceEvaluation, PreferenceSteps
+from inphase.training.rollouts import Rollouts, given_reference, local_teacher
 from inphase.training.stalls import StallWatch
 
 
@@ -186,7 +186,7 @@ class Job:
 
     def _settle_layout(self) -> None:
         options = self._options
-        samples_replies = options.algorithm != "sft" and not options.has_engines
+        samples_replies = not (options.is_offline or options.has_engines)
         if samples_replies or any(each.samples for each in self._evaluations):
             folders = self._source.folder, self._teacher.folder if self._teacher else None
             gpu_gib = GPU_GIB if self._is_dry else None
@@ -229,7 +229,8 @@ class Job:
             if algorithm == "reward-model":
                 raise InputError("a reward model writes no replies, so no set can take a reward")
             return Evaluation(options, self._source, name, args)
-        records = read_records(options.data, options.prompt_key, held_out=True)
+        stored = read_records(options.data, options.prompt_key, held_out=True)
+        records = with_usual_names(stored, options)
         encoder = Encoder(self._source, options)
         return PreferenceEvaluation(name, preference_set(options.data, records, encoder, algorithm))
 
@@ -243,9 +244,11 @@ class Job:
             return None
 
         def check_start() -> None:
-            if self._start.fingerprint() != self._metadata.model_fingerprint:
+            source, metadata = self._reference or self._start, self._metadata
+            expected = metadata.contents.get("reference", metadata.model_fingerprint)
+            if source.fingerprint() != expected:
                 raise InputError(
-                    f"{self._start.name} has changed since the run began, and it is the reference; "
+                    f"{source.name} has changed since the run began, and it is the reference; "
                     "put it back, and the same command resumes"
                 )
 
