@@ -30,16 +30,13 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
   const ModelFolder folder(path, random_weights ? std::optional<uint64_t>(0) : std::nullopt);
   const ModelConfig& config = folder.config();
   const auto model = folder.declare();
-  const auto of_indexer = [](const SectionRef& ref) {
-    return ref.section().name.find(".indexer.") != std::string::npos;
-  };
   return {config.model_type,
           config.vocab_size,
           config.max_positions,
           config.eos_ids,
           model->parameters().element_count(),
           model->routing().experts,
-          std::ranges::any_of(sections_of(model->parameters()), of_indexer),
+          model->has_indexers(),
           model->routing().configured_balance_coef,
           config.text.differs("attention_dropout", 0),
           config.has_score_head};

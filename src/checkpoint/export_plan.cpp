@@ -2,6 +2,7 @@
 
 #include "checkpoint/expert_names.h"
 #include "checkpoint/int4_export.h"
+#include "checkpoint/ngram_tables.h"
 #include "core/error.h"
 #include "models/family.h"
 
@@ -174,7 +175,13 @@ Shards plan_shards(const ModelFolder& source, const WeightSource& weights,
   for (const SectionRef& ref : sections_of(model->parameters())) {
     planner.add(ref.section(), ref.parameter->spec(), in_float32.contains(ref.section().name));
   }
-  return planner.finish();
+  Shards shards = planner.finish();
+  for (const auto& table : model->ngram_tables()) {
+    if (source.weights().empty()) {  // a stored one has passed through
+      std::ranges::move(random_table(table->spec()), std::back_inserter(shards[kWeightsFile]));
+    }
+  }
+  return shards;
 }
 
 }  // namespace inphase

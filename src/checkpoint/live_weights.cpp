@@ -73,6 +73,7 @@ void reload_weights(Model& model, const ModelFolder& folder) {
   for (const auto& [name, ref] : refs) {
     stored(ref.section(), Box::all_of(ref.section().shape));
   }
+  folder.open_tables(model);
   for (const auto& [name, ref] : refs) {
     const Section& section = ref.section();
     ref.load([&](const Box& box) { return stored(section, box); });

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "checkpoint/expert_names.h"
+#include "checkpoint/ngram_tables.h"
 #include "core/error.h"
 #include "models/initialize.h"
 
@@ -47,7 +48,9 @@ TensorIndex read_tensors(const Path& folder) {
 std::string find_prefix(const std::map<std::string, std::string>& names,
                         const ModelConfig& config) {
   for (const char* prefix : {"model.language_model.", "model.", "language_model.model.", ""}) {
-    if (names.contains(c10::str(prefix, "layers.0.input_layernorm.weight"))) {
+    const std::string layer = c10::str(prefix, "layers.0.");
+    if (const auto next = names.lower_bound(layer);
+        next != names.end() && next->first.starts_with(layer)) {
       return prefix;
     }
   }
@@ -179,6 +182,9 @@ void ModelFolder::check_tensors() const {
       used.insert(part.weight);
     }
   }
+  for (const auto& table : model->ngram_tables()) {
+    std::ranges::copy(stored_table(*this, *table), std::inserter(used, used.end()));
+  }
   // An unused tensor inside a layer means that the config belongs to another model; others pass
   // through. DeepSeek's MTP layers are exempt, and are numbered after the regular ones.
   const int64_t extra_layers = config_.text.count("num_nextn_predict_layers", 0);
@@ -261,7 +267,14 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
   return model;
 }
 
+void ModelFolder::open_tables(const Model& model) const {
+  for (const auto& table : model.ngram_tables()) {
+    random_seed_ ? table->open_random() : open_table(*this, *table);
+  }
+}
+
 void ModelFolder::load_base(Model& model) const {
+  open_tables(model);
   if (random_seed_) {
     initialize_randomly(model, *random_seed_, Part::kBase);
     return;

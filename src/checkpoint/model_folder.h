@@ -59,6 +59,9 @@ class ModelFolder {
   std::unique_ptr<Model> declare(const LoadOptions& options = {}) const;
   std::unique_ptr<Model> load(LoadOptions options = {}) const;
 
+  /// The part of `load` that gives a declared model's n-gram tables their values.
+  void open_tables(const Model& model) const;
+
   /// Where a section's rows are stored, in order. Refuses a missing tensor or another shape.
   std::vector<StoredPart> parts_of(const Section& section) const;
 

@@ -1,6 +1,7 @@
 #include "core/files.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -150,6 +151,15 @@ void File::read(int64_t offset, void* data, int64_t bytes) const {
     require(count != 0, path_.string(), " is cut short: it ends at byte ", offset + done);
     done += std::max<int64_t>(count, 0);
   }
+}
+
+std::shared_ptr<const char> File::map() const {
+  const int64_t bytes = size();
+  void* start = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor_, 0);
+  if (start == MAP_FAILED) {
+    refuse_errno("map", path_);
+  }
+  return {static_cast<char*>(start), [bytes](char* mapped) { ::munmap(mapped, bytes); }};
 }
 
 void File::append(const void* data, int64_t bytes) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
@@ -28,6 +29,9 @@ class File {
   int64_t size() const;
   void read(int64_t offset, void* data, int64_t bytes) const;
   void append(const void* data, int64_t bytes);
+
+  /// The whole file, mapped for reading. The mapping outlives this object.
+  std::shared_ptr<const char> map() const;
 
   /// Waits until the contents are on the disk.
   void sync() const;

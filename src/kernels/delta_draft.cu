@@ -192,7 +192,7 @@ __device__ Floats<4> gated_output(const DeltaStep& op, const Shared& shared) {
   const float scale = rsqrtf(warp_reduce(dot(x, x)) / kWidth + op.eps);
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    x[c] = x[c] * scale * weight[c] * silu(z[c]);
+    x[c] = x[c] * scale * weight[c] * output_gate(z[c], op.sigmoid_gate);
   }
   return x;
 }

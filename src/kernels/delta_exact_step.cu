@@ -208,8 +208,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   __syncthreads();
   if (warp_id() == 0) {
-    const Floats<8> normed =
-        gated_norm(load(shared.mixed + column), z.unpack(), load(op.norm + column), op.eps);
+    const Floats<8> normed = gated_norm(load(shared.mixed + column), z.unpack(),
+                                        load(op.norm + column), op.eps, op.sigmoid_gate);
     if (lane_id() < kHeadLanes) {
       store(result + column, normed);
     }

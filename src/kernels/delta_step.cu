@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kStepThreads, 2)
   if (first_half) {
     shared.k[column] = token.convolve(key_conv, second);
   } else {
-    shared.output_gate[column] = gain * silu(second);
+    shared.output_gate[column] = gain * output_gate(second, op.sigmoid_gate);
     if (column == 0) {
       shared.g = log_decay_step(a, token.a_log, token.dt_bias);
       shared.beta = sigmoid(b);

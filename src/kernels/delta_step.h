@@ -14,6 +14,7 @@ struct DeltaStep {
   const float* dt_bias;
   const float* norm;
   float eps;
+  bool sigmoid_gate;
   int rows;
   int key_heads;
   int value_heads;

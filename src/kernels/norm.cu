@@ -4,10 +4,17 @@
 namespace inphase::kernels {
 namespace {
 
-// RMSNorm: a block takes a row, and each thread 8 of its columns.
+// RMSNorm: a block takes one group of a row, and each thread 8 of its columns.
+
+__device__ int own_column(const RmsNorm& op) {
+  return blockIdx.y * op.width + threadIdx.x * 8;
+}
+__device__ bool is_active(const RmsNorm& op) {
+  return threadIdx.x * 8 < op.width;
+}
 
 __device__ Floats<8> load_gain(const RmsNorm& op, int column) {
-  Floats<8> gain = column < op.width ? load(op.weight + column) : Floats<8>{};
+  Floats<8> gain = is_active(op) ? load(op.weight + column) : Floats<8>{};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     gain[i] += op.weight_offset;
@@ -17,8 +24,8 @@ __device__ Floats<8> load_gain(const RmsNorm& op, int column) {
 
 __global__ void rms_norm_forward_kernel(RmsNorm op, Output y) {
   const int row = block_from_the_end();
-  const int column = threadIdx.x * 8;
-  const bool active = column < op.width;
+  const int column = own_column(op);
+  const bool active = is_active(op);
   const Floats<8> gain = load_gain(op, column);
   wait_for_earlier_kernels();
   Floats<8> x = active ? load(op.x.row(row) + column) : Floats<8>{};
@@ -35,8 +42,8 @@ __global__ void rms_norm_forward_kernel(RmsNorm op, Output y) {
 __global__ void __launch_bounds__(1024)
     rms_norm_backward_kernel(RmsNorm op, Input d_y, Input d_residual, Output d_x, float* d_weight) {
   wait_for_earlier_kernels();
-  const int column = threadIdx.x * 8;
-  const bool active = column < op.width;
+  const int column = own_column(op);
+  const bool active = is_active(op);
   const Floats<8> gain = load_gain(op, column);
   Floats<8> d_gain = {};
   for (int64_t index = blockIdx.x; index < op.rows; index += gridDim.x) {
@@ -66,7 +73,7 @@ __global__ void __launch_bounds__(1024)
     }
   }
   if (active) {
-    store(d_weight + int64_t{blockIdx.x} * op.width + column, d_gain);
+    store(d_weight + int64_t{blockIdx.x} * op.groups * op.width + column, d_gain);
   }
 }
 
@@ -96,7 +103,7 @@ __global__ void gated_norm_forward_kernel(GatedNorm op, Output y) {
   wait_for_earlier_kernels();
   const auto [row, column, active] = locate(op, block_from_the_end());
   const Floats<8> x = gated_norm(load(op.x.row(row) + column), load(op.z.row(row) + column),
-                                 load(op.weight + column % kHeadWidth), op.eps);
+                                 load(op.weight + column % kHeadWidth), op.eps, op.sigmoid_gate);
   if (active) {
     store(y.row(row) + column, x);
   }
@@ -117,8 +124,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       unit[i] *= scale;
-      const float gated = grad[i] * silu(z[i]);
-      z[i] = grad[i] * unit[i] * weight[i] * silu_derivative(z[i]);
+      const float gated = grad[i] * output_gate(z[i], op.sigmoid_gate);
+      z[i] = grad[i] * unit[i] * weight[i] * output_gate_derivative(z[i], op.sigmoid_gate);
       d_gain[i] += gated * unit[i];
       grad[i] = gated * weight[i];
     }
@@ -138,12 +145,12 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void rms_norm_forward(const RmsNorm& op, Output y, cudaStream_t stream) {
-  launch(rms_norm_forward_kernel, {dim3(op.rows), row_threads(op.width)}, stream, op, y);
+  launch(rms_norm_forward_kernel, {dim3(op.rows, op.groups), row_threads(op.width)}, stream, op, y);
 }
 
 void rms_norm_backward(const RmsNorm& op, Input d_y, Input d_residual, Output d_x, float* d_weight,
                        int parts, cudaStream_t stream) {
-  launch(rms_norm_backward_kernel, {dim3(parts), row_threads(op.width)}, stream, op, d_y,
+  launch(rms_norm_backward_kernel, {dim3(parts, op.groups), row_threads(op.width)}, stream, op, d_y,
          d_residual, d_x, d_weight);
 }
 

@@ -13,6 +13,7 @@ struct RmsNorm {
   int width;  // a multiple of 8, at most 8192
   float eps;
   float weight_offset;
+  int groups;  // a row has this many runs of `width` columns, each normalised alone
 };
 
 void rms_norm_forward(const RmsNorm& op, Output y, cudaStream_t stream);
@@ -29,6 +30,7 @@ struct GatedNorm {
   int64_t rows;
   int heads;
   float eps;
+  bool sigmoid_gate;  // in the place of SiLU
 };
 
 void gated_norm_forward(const GatedNorm& op, Output y, cudaStream_t stream);

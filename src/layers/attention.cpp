@@ -1,6 +1,7 @@
 #include "layers/attention.h"
 
 #include "core/device.h"
+#include "ops/picked_attention.h"
 
 namespace inphase {
 namespace {
@@ -44,6 +45,7 @@ Attention::Attention(const LayerContext& context, const std::string& name,
       input_(declare_input(context, name, options)),
       output_(Linear::out_of_branch(context, name + ".o_proj",
                                     options.shape.query_heads * shape_.width, options.output_bias)),
+      value_bytes_(static_cast<int64_t>(at::elementSize(context.dtype()))),
       rope_frequencies_(upload(options.rope_frequencies, context.parameters.options().device())) {
   if (options.query_key_norm) {
     const auto add_norm = [&](const char* suffix) {
@@ -52,6 +54,9 @@ Attention::Attention(const LayerContext& context, const std::string& name,
     };
     query_norm_ = add_norm(".q_norm");
     key_norm_ = add_norm(".k_norm");
+  }
+  if (options.indexer) {
+    indexer_.emplace(context, name + ".indexer", *options.indexer, shape_.norm);
   }
   const CacheLayout::Entry heads = {{shape_.key_heads, shape_.width},
                                     context.parameters.options().dtype().toScalarType()};
@@ -65,18 +70,25 @@ Tensor Attention::forward(BranchEnds& ends, const ops::Batch& batch, const Cache
     weights.query_norm = query_norm_->tracked();
     weights.key_norm = key_norm_->tracked();
   }
-  const Tensor projected = ends.enter(input_);
-  if (batch.shard) {
-    const Tensor mixed = ops::attention(exchange_.to_heads(projected), weights, exchange_.shape(),
-                                        batch.shard->whole, {});
-    return ends.leave(output_, exchange_.to_rows(mixed));
-  }
+  const Tensor picks = indexer_ ? indexer_->pick(ends.normed(), batch, cache, rope_frequencies_,
+                                                 shape_.rope_magnitude)
+                                : Tensor();
   ops::AttentionCache stored;
   if (cache != nullptr) {
     stored = {cache->per_token(keys_), cache->per_token(values_)};
   }
-  const Tensor mixed = ops::attention(projected, weights, shape_, batch, stored);
-  return ends.leave(output_, mixed);
+  const auto attend = [&](const Tensor& heads, const ops::AttentionShape& shape,
+                          const ops::Batch& rows) {
+    return picks.defined() ? ops::picked_attention(heads, weights, shape, rows, stored, picks)
+                           : ops::attention(heads, weights, shape, rows, stored);
+  };
+  const Tensor projected = ends.enter(input_);
+  if (batch.shard) {
+    const Tensor mixed =
+        attend(exchange_.to_heads(projected), exchange_.shape(), batch.shard->whole);
+    return ends.leave(output_, exchange_.to_rows(mixed));
+  }
+  return ends.leave(output_, attend(projected, shape_, batch));
 }
 
 BranchCosts Attention::costs() const {
@@ -85,13 +97,19 @@ BranchCosts Attention::costs() const {
   const int64_t projected = ranks * (shape.query_columns() + 2 * shape.key_columns());
   const int64_t mixed = ranks * shape.query_heads * shape.width;
   // Besides the projection: the rotated queries and keys, and the output before and after its gate.
-  return {.kept_values = projected + ranks * shape.key_columns() + mixed * (shape.gated ? 3 : 2),
-          .key_products = 2 * shape_.query_heads * shape_.width,
-          .exchanged_values = ranks > 1 ? projected + mixed : 0};
+  BranchCosts costs = {
+      .kept_values = projected + ranks * shape.key_columns() + mixed * (shape.gated ? 3 : 2),
+      .key_products = 2 * shape_.query_heads * shape_.width,
+      .exchanged_values = ranks > 1 ? projected + mixed : 0};
+  if (indexer_) {
+    indexer_->add_costs(costs, ranks * shape.key_heads, value_bytes_);
+  }
+  return costs;
 }
 
 bool Attention::has_decode_kernels() const {
-  return ops::attention_has_kernels(shape_, rope_frequencies_.size(0));
+  return ops::attention_has_kernels(shape_, rope_frequencies_.size(0)) &&
+         (!indexer_ || indexer_->has_decode_kernels());
 }
 
 }  // namespace inphase

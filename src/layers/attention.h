@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/block.h"
+#include "layers/block_indexer.h"
 #include "layers/head_exchange.h"
 #include "layers/linear.h"
 #include "ops/attention.h"
@@ -13,6 +14,7 @@ struct AttentionOptions {
   bool query_key_norm = false;
   bool input_bias = false;
   bool output_bias = false;
+  std::optional<BlockIndexerShape> indexer;  // makes the attention block-sparse
 };
 
 /// Causal softmax attention with RoPE. Query heads may share key heads (GQA).
@@ -22,6 +24,7 @@ class Attention : public Branch {
 
   Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override;
+  bool can_be_exact() const override { return !indexer_; }
   BranchCosts costs() const override;
 
  private:
@@ -31,6 +34,8 @@ class Attention : public Branch {
   Linear output_;
   Parameter* query_norm_ = nullptr;
   Parameter* key_norm_ = nullptr;
+  std::optional<BlockIndexer> indexer_;
+  int64_t value_bytes_;
   Tensor rope_frequencies_;
   size_t keys_;
   size_t values_;

@@ -5,7 +5,6 @@
 #include "layers/branch_ends.h"
 #include "layers/context.h"
 #include "layers/gathered.h"
-#include "layers/hyper_connection.h"
 #include "ops/batch.h"
 #include "parallel/collectives.h"
 
@@ -27,6 +26,8 @@ struct BranchCosts {
   int64_t gathered_forward_values = 0;  // the same, for what gets no gradient
 
   int64_t expert_bytes = 0;  // under EP: for each row, there and back, if routing is even
+
+  int64_t sp_gathered_values = 0;  // under SP: for each row of the stream, to every other rank
 };
 
 /// A branch off the residual stream: a sequence mixer or a feed-forward network.
@@ -47,40 +48,69 @@ class Branch {
   virtual BranchCosts costs() const = 0;
 };
 
+/// Replaces the norm before a branch and the sum after it, in a model of several residual streams.
+class Connection {
+ public:
+  using RunBranch = std::function<Tensor(const Tensor& input)>;
+
+  virtual ~Connection() = default;
+
+  virtual Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache,
+                         const RunBranch& branch) const = 0;
+  virtual bool has_decode_kernels() const { return true; }
+
+  /// Adds what it takes beyond the streams themselves.
+  virtual void add_costs(BranchCosts& /*costs*/) const {}
+};
+
 /// The unit that the trainer runs, keeps or recomputes: a pre-norm residual step.
 class Block {
  public:
   /// Its unit is all parameters that were declared since the last one.
-  Block(const LayerContext& context, RmsNorm norm, std::unique_ptr<Branch> branch,
-        std::optional<HyperConnection> connection = {})
+  Block(const LayerContext& context, RmsNorm norm, std::unique_ptr<Branch> branch)
       : mesh_(&context.mesh),
         unit_(context.parameters.close_unit()),
         norm_(norm),
+        branch_(std::move(branch)) {}
+
+  Block(const LayerContext& context, std::unique_ptr<Connection> connection,
+        std::unique_ptr<Branch> branch)
+      : mesh_(&context.mesh),
+        unit_(context.parameters.close_unit()),
         branch_(std::move(branch)),
         connection_(std::move(connection)) {}
 
   const Unit& unit() const { return unit_; }
-  const RmsNorm& norm() const { return norm_; }
+  const RmsNorm* norm() const { return norm_ ? &*norm_ : nullptr; }  // null with a connection
   const Branch& branch() const { return *branch_; }
 
   /// hidden is this rank's rows of the residual stream, or of several side by side.
   Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache,
                  NormRelay* relay = nullptr) const {
     const Gathered weights(unit_);
-    if (connection_) {
-      return connection_->forward(hidden, [&](const Tensor& x) {
-        return run_branch(norm_.forward(x).normed, batch, cache);
-      });
+    if (!norm_) {
+      return connection_->forward(hidden, batch, cache,
+                                  [&](const Tensor& x) { return run_branch(x, batch, cache); });
     }
     if (mesh_->tp.size() == 1) {
-      BranchEnds ends(norm_, hidden, relay);
+      BranchEnds ends(*norm_, hidden, relay);
       return branch_->forward(ends, batch, cache);
     }
-    const auto [normed, residual] = norm_.forward(hidden);
+    const auto [normed, residual] = norm_->forward(hidden);
     return residual + run_branch(normed, batch, cache);
   }
 
-  bool has_decode_kernels() const { return branch_->has_decode_kernels(); }
+  bool has_decode_kernels() const {
+    return branch_->has_decode_kernels() && (!connection_ || connection_->has_decode_kernels());
+  }
+
+  BranchCosts costs() const {
+    BranchCosts costs = branch_->costs();
+    if (connection_) {
+      connection_->add_costs(costs);
+    }
+    return costs;
+  }
 
  private:
   Tensor run_branch(const Tensor& normed, const ops::Batch& batch, const Cache* cache) const {
@@ -90,9 +120,9 @@ class Block {
 
   const Mesh* mesh_;
   Unit unit_;
-  RmsNorm norm_;
+  std::optional<RmsNorm> norm_;
   std::unique_ptr<Branch> branch_;
-  std::optional<HyperConnection> connection_;
+  std::unique_ptr<Connection> connection_;
 };
 
 /// Null for a place outside the list.
@@ -109,9 +139,10 @@ inline Tensor run_blocks(std::span<const Block> blocks, Tensor hidden, const ops
   Prefetch prefetch(blocks.front().unit());
   for (int64_t index = 0; index < std::ssize(blocks); ++index) {
     const Gathered weights(prefetch, unit_at(blocks, index + 1));
-    relay.next = index + 1 < std::ssize(blocks) ? &blocks[index + 1].norm() : nullptr;
+    relay.next = index + 1 < std::ssize(blocks) ? blocks[index + 1].norm() : nullptr;
     hidden = blocks[index].forward(hidden, batch, cache, splits_norms ? &relay : nullptr);
   }
+  batch.shared_picks.clear();
   return hidden;
 }
 

@@ -30,7 +30,9 @@ std::string GroupedLinear::method() const {
 }
 
 Tensor GroupedLinear::select(const Tensor& weight, Part part) const {
-  const Tensor rows = weight.unflatten(0, {-1, rows_}).narrow(1, part.rows.begin, part.rows.size);
+  const Tensor rows =
+      part.as_one ? weight.unsqueeze(0)
+                  : weight.unflatten(0, {-1, rows_}).narrow(1, part.rows.begin, part.rows.size);
   return part.transposed ? rows.transpose(1, 2) : rows;
 }
 
@@ -58,7 +60,7 @@ Tensor GroupedLinear::forward(const Tensor& x, Part part) const {
   if (at::GradMode::is_enabled()) {
     record_backward("GroupedLinear", {x}, {out}, [this, x, part](const Tensors& grads) {
       accumulate_grad(x, grads[0], part);
-      return Tensors{product(grads[0], {part.rows, !part.transposed})};
+      return Tensors{product(grads[0], {part.rows, !part.transposed, part.as_one})};
     });
   }
   return out;

@@ -19,6 +19,7 @@ class GroupedLinear {
   struct Part {
     Range rows;
     bool transposed = false;
+    bool as_one = false;  // all rows of all groups, as a single group
   };
 
   GroupedLinear(const LayerContext& context, const std::string& name, Shape shape);
@@ -26,6 +27,11 @@ class GroupedLinear {
   /// From [rows, groups, in] to a dense [rows, groups, out].
   Tensor forward(const Tensor& x, Part part) const;
   Tensor forward(const Tensor& x) const { return forward(x, {{0, rows_}}); }
+
+  /// For one input [rows, in] that all groups share.
+  Tensor forward_shared(const Tensor& x) const {
+    return forward(x.unsqueeze(1), {.as_one = true}).view({x.size(0), -1, rows_});
+  }
 
   /// Describes how the GEMM is computed, for display to the user.
   std::string method() const;

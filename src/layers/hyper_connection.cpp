@@ -43,17 +43,19 @@ Tensors StreamLogits::forward(const Tensor& streams) const {
 }
 
 HyperConnection::HyperConnection(const LayerContext& context, const std::string& name,
-                                 const StreamOptions& options)
-    : options_(options),
+                                 const StreamOptions& options, RmsNorm norm)
+    : norm_(norm),
+      options_(options),
       logits_(context, name + ".", options,
               {options.streams, options.streams, options.streams * options.streams}) {}
 
-Tensor HyperConnection::forward(const Tensor& hidden,
-                                const std::function<Tensor(const Tensor&)>& branch) const {
+Tensor HyperConnection::forward(const Tensor& hidden, const ops::Batch& /*batch*/,
+                                const Cache* /*cache*/, const RunBranch& branch) const {
   const auto dtype = hidden.scalar_type();
   const Tensor streams = widen(hidden);
   const Tensors logits = logits_.forward(streams);
-  const Tensor output = branch(collapse(streams, logits[0], options_).to(dtype));
+  const Tensor output =
+      branch(norm_.forward(collapse(streams, logits[0], options_).to(dtype)).normed);
 
   const Tensor spread = 2 * at::sigmoid(logits[1]);
   const Tensor mixing = ops::sinkhorn(logits[2].unflatten(1, {options_.streams, -1}),

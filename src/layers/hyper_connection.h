@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/context.h"
+#include "layers/block.h"
 
 // DeepSeek-V4's hyper-connections: parallel residual streams, mixed with per-token weights.
 namespace inphase {
@@ -30,15 +30,17 @@ class StreamLogits {
   Parameter* scale_;
 };
 
-/// Replaces the residual connection around a branch.
-class HyperConnection {
+/// The residual connection around a branch, whose input it puts through `norm`.
+class HyperConnection : public Connection {
  public:
   HyperConnection(const LayerContext& context, const std::string& name,
-                  const StreamOptions& options);
+                  const StreamOptions& options, RmsNorm norm);
 
-  Tensor forward(const Tensor& hidden, const std::function<Tensor(const Tensor&)>& branch) const;
+  Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache,
+                 const RunBranch& branch) const override;
 
  private:
+  RmsNorm norm_;
   StreamOptions options_;
   StreamLogits logits_;
 };

@@ -38,6 +38,14 @@ Tensor Lookback::key_rows() const {
              : at::arange(whole_.keys.rows(), whole_.positions.options().dtype(at::kLong));
 }
 
+Tensor Lookback::table_with(const Tensor& rows, const Cache* cache, size_t entry) const {
+  if (cache == nullptr) {
+    return share(rows);
+  }
+  ops::write_rows(cache->per_token(entry), whole_.own_cache_rows(), rows);
+  return cache->per_token(entry);
+}
+
 Tensor Lookback::block_ends(int64_t length) const {
   const int64_t blocks = whole_.page_table.size(1) * kernels::kPageTokens / length;
   const Tensor ends = at::arange(blocks, whole_.positions.options()) * length + (length - 1);

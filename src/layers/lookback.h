@@ -1,5 +1,6 @@
 #pragma once
 
+#include "layers/cache.h"
 #include "ops/batch.h"
 #include "parallel/split.h"
 
@@ -31,6 +32,10 @@ class Lookback {
 
   /// Int64: `Batch::key_rows`, made explicit even if no segment has earlier tokens.
   Tensor key_rows() const;
+
+  /// The table that `key_rows` counts in, with this rank's `rows` in it: the per-token `entry` of
+  /// the cache, or without one the rows of all CP ranks.
+  Tensor table_with(const Tensor& rows, const Cache* cache, size_t entry) const;
 
   /// Int64 [rows, blocks], for a decode step: the cache's row of the last token in each block of
   /// `length` tokens that a row can see whole, and then -1.

@@ -27,17 +27,19 @@ std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSp
     const std::string module = section.name.substr(0, section.name.rfind('.'));
     if (is_target(context.lora, module)) {
       // Under TP one factor is sharded like the weight; the other gets partial gradients.
+      // Both factors of a weight that is not sharded are copied as it is.
       const bool by_columns = section.split.by_columns;
+      const Split copy = section.split.ranges.empty() ? section.split : Split::summed_copy();
       down.sections.push_back({c10::str(module, kLoraDown),
                                {rank, section.shape.back()},
                                ranks,
                                0,
-                               by_columns ? section.split : Split::summed_copy()});
+                               by_columns ? section.split : copy});
       up.sections.push_back({c10::str(module, kLoraUp),
                              {section.shape.front(), rank},
                              section.first_row,
                              ranks,
-                             by_columns ? Split::summed_copy() : section.split});
+                             by_columns ? copy : section.split});
       ranks += rank;
     }
   }

@@ -1,6 +1,7 @@
 #include "layers/mla.h"
 
 #include "core/device.h"
+#include "ops/attention.h"
 #include "ops/sparse_attention.h"
 
 namespace inphase {
@@ -9,28 +10,29 @@ namespace {
 // Of the norms inside this layer, whatever the config says of the others.
 constexpr float kEps = 1e-6F;
 
+// A prefill expands its past only while that is at most this many times its own rows.
+constexpr int64_t kMostExpandedKeys = 8;
+constexpr int64_t kMostListedKeys = int64_t{1} << 25;
+
+Linear declare_latents(const LayerContext& context, const std::string& name,
+                       const MlaOptions& options) {
+  std::vector<Linear::Output> outputs;
+  if (options.query_rank > 0) {
+    outputs.push_back({name + ".q_a_proj", options.query_rank, Split::summed_copy()});
+  }
+  outputs.push_back(
+      {name + ".kv_a_proj_with_mqa", options.key_rank + options.rope_width, Split::summed_copy()});
+  return Linear::into_branch(context, outputs, {});
+}
+
 Linear declare_queries(const LayerContext& context, const std::string& name,
                        const MlaOptions& options) {
   const int64_t width = options.heads * (options.plain_width + options.rope_width);
-  return {
-      context, options.query_rank, {{name, width, Split::of_rows(context.mesh.tp, {width})}}, {}};
-}
-
-Parameter* add_index_vector(const LayerContext& context, const std::string& name, int64_t width,
-                            Init init) {
-  ParameterSpec spec =
-      ParameterSpec::of({.name = name, .shape = {width}, .split = Split::summed_copy()}, init);
-  spec.fixed = Indexer::linear_options(context).fixed;
-  return &context.parameters.add(std::move(spec));
-}
-
-/// The table that `Lookback::key_rows` counts in, with this rank's `rows` in it.
-Tensor table_with(const Tensor& rows, const Lookback& lookback, const Cache* cache, size_t entry) {
-  if (cache == nullptr) {
-    return lookback.share(rows);
+  const Split heads = Split::of_rows(context.mesh.tp, {width});
+  if (options.query_rank == 0) {
+    return Linear::into_branch(context, {{name + ".q_proj", width, heads}}, {});
   }
-  ops::write_rows(cache->per_token(entry), lookback.whole().own_cache_rows(), rows);
-  return cache->per_token(entry);
+  return {context, options.query_rank, {{name + ".q_b_proj", width, heads}}, {}};
 }
 
 ops::Candidates earlier_tokens(const Lookback& lookback) {
@@ -45,60 +47,116 @@ ops::Candidates earlier_tokens(const Lookback& lookback) {
   return candidates;
 }
 
+/// The keys of a CP rank's segments, and the first one's row among those of all ranks.
+std::pair<ops::Segments, int64_t> keys_of_shard(const ops::Batch& batch, int64_t cp_rank) {
+  const int64_t first_row = cp_rank * batch.segments.rows();
+  const int64_t first_key =
+      *std::prev(std::ranges::upper_bound(batch.shard->whole.segments.boundaries, first_row));
+  std::vector<int32_t> edges = batch.segments.boundaries;
+  for (int32_t& edge : std::span(edges).subspan(1)) {
+    edge += static_cast<int32_t>(first_row - first_key);
+  }
+  return {{std::move(edges), batch.tokens.device()}, first_key};
+}
+
 }  // namespace
 
 Mla::Mla(const LayerContext& context, const std::string& name, const MlaOptions& options)
     : options_(options),
       heads_(context.share_of(options.heads, "attention heads")),
       cp_(context.mesh.cp),
-      input_(Linear::into_branch(context,
-                                 {{name + ".q_a_proj", options.query_rank, Split::summed_copy()},
-                                  {name + ".kv_a_proj_with_mqa",
-                                   options.key_rank + options.rope_width, Split::summed_copy()}},
-                                 {})),
-      query_norm_(context, name + ".q_a_layernorm", options.query_rank, {kEps}),
+      input_(declare_latents(context, name, options)),
       key_norm_(context, name + ".kv_a_layernorm", options.key_rank, {kEps}),
-      queries_(declare_queries(context, name + ".q_b_proj", options)),
+      queries_(declare_queries(context, name, options)),
       expansion_(context, name + ".kv_b_proj",
                  {options.heads, options.plain_width + options.value_width, options.key_rank,
                   /*takes_adapter=*/true}),
       output_(Linear::out_of_branch(context, name + ".o_proj", options.heads * options.value_width,
                                     /*bias=*/false)),
-      indexer_(context, {name + ".indexer.wq_b", name + ".indexer.weights_proj"},
-               options.query_rank, options.indexer),
-      index_keys_(Linear::into_branch(
-          context, {{name + ".indexer.wk", options.indexer.width, Split::summed_copy()}},
-          Indexer::linear_options(context))),
-      index_norm_weight_(add_index_vector(context, name + ".indexer.k_norm.weight",
-                                          options.indexer.width, Init::kOnes)),
-      index_norm_bias_(add_index_vector(context, name + ".indexer.k_norm.bias",
-                                        options.indexer.width, Init::kZeros)),
       rope_frequencies_(upload(options.rope_frequencies, context.device())),
       cached_keys_(
-          context.cache.add_per_token({{options.key_rank + options.rope_width}, context.dtype()})),
-      cached_index_keys_(context.cache.add_per_token({{options.indexer.width}, context.dtype()})) {
-  context.cache.has_sparse_attention = true;
+          context.cache.add_per_token({{options.key_rank + options.rope_width}, context.dtype()})) {
+  if (options.query_rank > 0) {
+    query_norm_.emplace(context, name + ".q_a_layernorm", options.query_rank,
+                        ops::NormOptions{kEps});
+  }
+  if (options.indexer) {
+    indexer_.emplace(context, name + ".indexer", options.query_rank, options.rope_width,
+                     *options.indexer);
+  }
+  context.cache.has_sparse_attention = true;  // a dense layer decodes on the same kernels
 }
 
 bool Mla::has_decode_kernels() const {
   const int64_t key_width = options_.key_rank + options_.rope_width;
-  return key_width % 8 == 0 && options_.indexer.width % 8 == 0;
+  return key_width % 8 == 0 && (!options_.indexer || options_.indexer->shape.width % 8 == 0);
 }
 
-Tensor Mla::make_queries(const Tensor& latent, const ops::RopeRotation& rope) const {
-  const Tensors parts = queries_.forward(latent)
-                            .unflatten(1, {heads_, -1})
-                            .split_with_sizes({options_.plain_width, options_.rope_width}, 2);
-  const Tensor absorbed =
-      expansion_.forward(parts[0], {{0, options_.plain_width}, /*transposed=*/true});
-  return at::cat({absorbed, rope.of_last_pairs(parts[1])}, 2);
+Tensor Mla::absorbed_queries(const Heads& heads) const {
+  const GroupedLinear::Part back = {{0, options_.plain_width}, /*transposed=*/true};
+  return at::cat({expansion_.forward(heads.plain_queries, back), heads.rope_queries}, 2);
 }
 
-Tensor Mla::make_index_keys(const Tensor& x, const ops::RopeRotation& rope) const {
-  const Tensor normed =
-      at::layer_norm(widen(index_keys_.forward(x.detach())), {options_.indexer.width},
-                     index_norm_weight_->tracked(), index_norm_bias_->tracked(), kEps);
-  return rope.of_first_halves(normed).to(x.scalar_type());
+Tensor Mla::values_of(const Tensor& mixed_latents, const ops::Batch& batch) const {
+  if (batch.is_decode_step()) {
+    mixed_latents.masked_fill_((batch.positions < 0).view({-1, 1, 1}), 0);  // padding has no key
+  }
+  return expansion_.forward(mixed_latents, {{options_.plain_width, options_.value_width}});
+}
+
+/// With a `student`, the indexer learns from this attention.
+Tensor Mla::attend_to_picks(const Heads& heads, const Tensor& picks, const ops::Batch& batch,
+                            const ops::IndexInputs* student) const {
+  auto [mixed, attention] =
+      ops::sparse_attention(absorbed_queries(heads), {heads.keys, {}, picks}, {},
+                            {options_.key_rank, options_.scale, student != nullptr});
+  if (student != nullptr && indexer_) {
+    mixed =
+        indexer_->attach_loss(mixed, *student, picks, attention.narrow(1, 0, picks.size(1)), batch);
+  }
+  return values_of(mixed, batch);
+}
+
+/// Every query picks all of its past. Those lists are long, so a few queries go at a time.
+Tensor Mla::attend_absorbed(const Heads& heads, const Lookback& lookback) const {
+  const ops::Candidates past = earlier_tokens(lookback);
+  if (past.are_padded()) {
+    return attend_to_picks(heads, past.rows, lookback.whole(), nullptr);
+  }
+  const int64_t rows = std::ssize(past.counts);
+  const int64_t step = ceil_div(kMostListedKeys, past.most());
+  Tensors outputs;
+  for (int64_t first = 0; first < rows; first += step) {
+    const ops::QueryTile own = {first, std::min(step, rows - first)};
+    const auto part = [&](const std::vector<int32_t>& all) {
+      return std::vector(all.begin() + own.first, all.begin() + own.first + own.count);
+    };
+    const ops::Candidates listed = {past.rows, part(past.firsts), part(past.counts)};
+    outputs.push_back(
+        attend_to_picks({own(heads.plain_queries), own(heads.rope_queries), heads.keys},
+                        listed.all(), lookback.whole(), nullptr));
+  }
+  return at::cat(outputs);
+}
+
+Tensor Mla::attend_expanded(const Heads& heads, const ops::Batch& batch) const {
+  ops::Segments keys = batch.keys;
+  Tensor latents = heads.keys;
+  if (batch.shard) {
+    int64_t first_key = 0;
+    std::tie(keys, first_key) = keys_of_shard(batch, cp_.rank());
+    latents = latents.narrow(0, first_key, keys.rows());
+  } else if (batch.key_rows.defined() || batch.cache_rows.defined()) {
+    latents = ops::take_rows(
+        latents, batch.key_rows.defined() ? batch.key_rows.indices() : batch.cache_rows);
+  }
+  const Tensors parts = latents.split_with_sizes({options_.key_rank, options_.rope_width}, 1);
+  const Tensors expanded = expansion_.forward_shared(parts[0]).split_with_sizes(
+      {options_.plain_width, options_.value_width}, 2);
+  return ops::packed_attention(
+      at::cat({heads.plain_queries, heads.rope_queries}, 2),
+      at::cat({expanded[0], parts[1].unsqueeze(1).expand({-1, heads_, -1})}, 2), expanded[1],
+      batch.segments, keys, options_.scale);
 }
 
 Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const {
@@ -107,43 +165,58 @@ Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cach
   const ops::RopeRotation rope(lookback.positions(), rope_frequencies_, options_.rope_magnitude);
   const Tensors parts = input_.forward(x).split_with_sizes(
       {options_.query_rank, options_.key_rank, options_.rope_width}, 1);
-  const Tensor latent = query_norm_.forward(parts[0].contiguous()).normed;
+  const Tensor latent = query_norm_ ? query_norm_->forward(parts[0].contiguous()).normed : x;
   const Tensor own_keys =
       at::cat({key_norm_.forward(parts[1].contiguous()).normed, rope.of_last_pairs(parts[2])}, 1);
-  const Tensor keys = table_with(own_keys, lookback, cache, cached_keys_);
-
-  const bool teaches = indexer_.learns(batch);
-  ops::IndexInputs index;
-  {
-    const at::AutoGradMode grad_mode(teaches);
-    index = indexer_.inputs(x, latent);
-    index.queries = rope.of_first_halves(index.queries);
-    index.keys = table_with(make_index_keys(x, rope), lookback, cache, cached_index_keys_);
+  const Tensors queries = queries_.forward(latent)
+                              .unflatten(1, {heads_, -1})
+                              .split_with_sizes({options_.plain_width, options_.rope_width}, 2);
+  const Heads heads = {queries[0], rope.of_last_pairs(queries[1]),
+                       lookback.table_with(own_keys, cache, cached_keys_)};
+  Tensor values;
+  if (indexer_) {
+    const bool teaches = indexer_->learns(batch);
+    ops::IndexInputs index;
+    {
+      const at::AutoGradMode grad_mode(teaches);
+      index = indexer_->all_inputs(x, latent, rope, lookback, cache);
+    }
+    const Tensor picks = indexer_->pick(index, earlier_tokens(lookback));
+    if (options_.shared_picks) {
+      batch.shared_picks[*options_.shared_picks] = picks.to(at::kInt);
+    }
+    values = attend_to_picks(heads, picks, batch, teaches ? &index : nullptr);
+  } else if (options_.shared_picks) {
+    values = attend_to_picks(heads, batch.shared_picks.at(*options_.shared_picks), batch, nullptr);
+  } else if (batch.is_decode_step() ||
+             (cache != nullptr && batch.keys.rows() > kMostExpandedKeys * x.size(0))) {
+    values = attend_absorbed(heads, lookback);
+  } else {
+    values = attend_expanded(heads, batch);
   }
-  const Tensor picks = indexer_.pick(index, earlier_tokens(lookback));
-
-  auto [mixed, attention] = ops::sparse_attention(make_queries(latent, rope), {keys, {}, picks}, {},
-                                                  {options_.key_rank, options_.scale, teaches});
-  if (teaches) {
-    mixed = indexer_.attach_loss(mixed, index, picks, attention.narrow(1, 0, picks.size(1)), batch);
-  }
-  if (batch.is_decode_step()) {
-    mixed.masked_fill_((batch.positions < 0).view({-1, 1, 1}), 0);  // padding has no key
-  }
-  const Tensor values = expansion_.forward(mixed, {{options_.plain_width, options_.value_width}});
   return ends.leave(output_, values.flatten(1));
 }
 
 BranchCosts Mla::costs() const {
   const int64_t key_width = options_.key_rank + options_.rope_width;
-  const int64_t per_head = options_.plain_width + options_.rope_width + key_width +
-                           options_.key_rank + options_.value_width;
+  const int64_t query_width = options_.plain_width + options_.rope_width;
+  if (options_.top_k == 0) {
+    // Under CP the last rank may expand the keys of all ranks.
+    const int64_t width = std::max(query_width, options_.value_width);
+    const int64_t per_head =
+        2 * (1 + cp_.size()) * width + (width > options_.value_width ? options_.value_width : 0);
+    return {
+        .kept_values = heads_ * per_head + 2 * options_.query_rank + (1 + cp_.size()) * key_width,
+        .key_products = 2 * heads_ * width,
+        .gathered_values = key_width};
+  }
+  const int64_t per_head = query_width + key_width + options_.key_rank + options_.value_width;
   return {.kept_values = heads_ * per_head + 2 * options_.query_rank + (1 + cp_.size()) * key_width,
-          .kept_bytes = 4 * options_.indexer.top_k,
+          .kept_bytes = 4 * options_.top_k,
           .key_products = heads_ * (key_width + options_.key_rank),
-          .most_keys = options_.indexer.top_k,
+          .most_keys = options_.top_k,
           .gathered_values = key_width,
-          .gathered_forward_values = options_.indexer.width};
+          .gathered_forward_values = options_.indexer ? options_.indexer->shape.width : 0};
 }
 
 }  // namespace inphase

@@ -2,15 +2,13 @@
 
 #include "layers/block.h"
 #include "layers/grouped_linear.h"
-#include "layers/indexer.h"
-#include "layers/lookback.h"
-#include "ops/rope.h"
+#include "layers/token_indexer.h"
 
 namespace inphase {
 
 struct MlaOptions {
   int64_t heads;
-  int64_t query_rank;
+  int64_t query_rank;  // 0 if the queries are projected in one step
   int64_t key_rank;
   int64_t plain_width;  // the columns of a query that RoPE leaves alone
   int64_t rope_width;   // and those that it rotates
@@ -18,12 +16,19 @@ struct MlaOptions {
   float scale;
   std::vector<float> rope_frequencies;
   float rope_magnitude;
-  IndexerShape indexer;
+
+  // For sparse attention. A layer has an indexer, or reuses the picks of an earlier layer's.
+  int64_t top_k = 0;
+  std::optional<TokenIndexerOptions> indexer;
+  std::optional<int64_t> shared_picks;  // the layer whose picks several use, if this is among them
 };
 
-/// DeepSeek-V3.2's multi-head latent attention (MLA). A token's keys and values for all heads are
-/// projections of one latent. So each head's query is projected back instead, and attends to the
-/// latents themselves: to the top-k that the indexer picks.
+/// DeepSeek's multi-head latent attention (MLA). A token's keys and values for all heads are
+/// projections of one latent, which is all that is cached.
+///
+/// Sparse attention and decoding absorb those projections: each head's query is projected back
+/// instead, and attends to the latents themselves. Dense attention over many rows is cheaper with
+/// the keys and values expanded.
 class Mla : public Branch {
  public:
   Mla(const LayerContext& context, const std::string& name, const MlaOptions& options);
@@ -34,25 +39,32 @@ class Mla : public Branch {
   BranchCosts costs() const override;
 
  private:
-  Tensor make_queries(const Tensor& latent, const ops::RopeRotation& rope) const;
-  Tensor make_index_keys(const Tensor& x, const ops::RopeRotation& rope) const;
+  /// A batch's queries, each [rows, heads, columns], and the table of latents with their RoPE keys.
+  struct Heads {
+    Tensor plain_queries;
+    Tensor rope_queries;
+    Tensor keys;
+  };
+
+  Tensor absorbed_queries(const Heads& heads) const;
+  Tensor values_of(const Tensor& mixed_latents, const ops::Batch& batch) const;
+  Tensor attend_to_picks(const Heads& heads, const Tensor& picks, const ops::Batch& batch,
+                         const ops::IndexInputs* student) const;
+  Tensor attend_absorbed(const Heads& heads, const Lookback& lookback) const;
+  Tensor attend_expanded(const Heads& heads, const ops::Batch& batch) const;
 
   MlaOptions options_;
   int64_t heads_;  // of this rank of TP
   RankGroup cp_;
   Linear input_;
-  RmsNorm query_norm_;
+  std::optional<RmsNorm> query_norm_;
   RmsNorm key_norm_;
   Linear queries_;
   GroupedLinear expansion_;
   Linear output_;
-  Indexer indexer_;
-  Linear index_keys_;
-  Parameter* index_norm_weight_;
-  Parameter* index_norm_bias_;
+  std::optional<TokenIndexer> indexer_;
   Tensor rope_frequencies_;
   size_t cached_keys_;
-  size_t cached_index_keys_;
 };
 
 }  // namespace inphase

@@ -19,15 +19,16 @@ class RmsNorm {
           ops::NormOptions options, bool fixed = false)
       : options_(options) {
     ParameterSpec spec = ParameterSpec::of(
-        {.name = name + ".weight", .shape = {width}, .split = Split::summed_copy()}, Init::kOnes);
+        {.name = name + ".weight", .shape = {width}, .split = Split::summed_copy()},
+        options.weight_offset == 0 ? Init::kOnes : Init::kZeros);
     spec.fixed = fixed;
     weight_ = &context.parameters.add(std::move(spec));
   }
 
-  /// Of the residual stream.
+  /// Of the residual stream, or of as many as the options have groups.
   RmsNorm(const LayerContext& context, const std::string& name, ops::NormOptions options)
-      : weight_(&add_norm_weight(context.parameters, name, context.hidden_width, options,
-                                 {.summed = context.mesh.layout.sp})),
+      : weight_(&add_norm_weight(context.parameters, name, context.hidden_width * options.groups,
+                                 options, {.summed = context.mesh.layout.sp})),
         options_(options) {}
 
   ops::NormResult forward(const Tensor& x) const {

@@ -1,6 +1,7 @@
 #include "layers/router.h"
 
 #include "core/autograd.h"
+#include "ops/cpu/ops.h"
 #include "ops/gemm.h"
 #include "ops/skinny_gemm.h"
 
@@ -16,6 +17,15 @@ Tensor best(const Tensor& values, int64_t count) {
 
 Tensor normalised(const Tensor& values) {
   return values / (values.sum(1, /*keepdim=*/true) + 1e-20);
+}
+
+/// The same, but with a sum whose order does not depend on the number of rows.
+Tensor normalised_in_order(const Tensor& values) {
+  Tensor sum = at::full({values.size(0), 1}, 1e-20, values.options());
+  for (const Tensor& column : values.split(1, 1)) {
+    sum = sum + column;
+  }
+  return values / sum;
 }
 
 Parameter* add_steering(const LayerContext& context, const Section& section, Init init,
@@ -64,7 +74,8 @@ Tensor Router::score(const Tensor& logits) const {
     return logits.softmax(1);
   }
   if (options_.scoring == Scoring::kSigmoid) {
-    return logits.sigmoid();
+    const bool is_exact_cpu = numerics_ == ops::Numerics::kExact && ops::cpu::takes(logits);
+    return is_exact_cpu ? ops::cpu::sigmoid(logits) : logits.sigmoid();
   }
   // The square root's derivative is infinite at zero, which would turn a zero gradient into NaN.
   return at::softplus(logits).clamp_min(1e-36).sqrt();
@@ -96,6 +107,8 @@ Tensor Router::weigh(const Tensor& logits, const Tensor& scores, const Tensor& c
     weights = scores.gather(1, choices);
   } else if (options_.scoring == Scoring::kSoftmax) {
     weights = logits.gather(1, choices).softmax(1);  // batch-invariant, unlike ATen's sum
+  } else if (numerics_ == ops::Numerics::kExact) {
+    weights = normalised_in_order(scores.gather(1, choices));
   } else {
     weights = normalised(scores.gather(1, choices));
   }

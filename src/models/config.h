@@ -17,6 +17,7 @@ class ConfigFields {
 
   const std::string& source() const { return source_; }
   bool has(const std::string& key) const;
+  bool is_text(const std::string& key) const { return has(key) && values_[key].is_string(); }
   std::vector<std::string> keys() const;
 
   /// A positive whole number.

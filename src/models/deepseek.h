@@ -1,9 +1,9 @@
 #pragma once
 
-#include "layers/indexer.h"
+#include "layers/mla.h"
 #include "models/family.h"
 
-// Config readers that the DeepSeek families share.
+// Config readers that DeepSeek's families, and those built on them, share.
 namespace inphase {
 
 /// `rope_width` is how many of a head's columns RoPE rotates.
@@ -18,7 +18,6 @@ inline IndexerShape read_indexer(const ConfigFields& text, int64_t rope_width) {
 
 inline MoeOptions read_deepseek_moe(const ConfigFields& text, double default_scale) {
   text.expect("topk_method", "noaux_tc");
-  text.expect("attention_bias", false);
   text.expect("mlp_bias", false);
   MoeOptions moe = read_moe(text, "n_routed_experts");
   moe.router.scale = text.number("routed_scaling_factor", default_scale);
@@ -26,5 +25,23 @@ inline MoeOptions read_deepseek_moe(const ConfigFields& text, double default_sca
   moe.shared_width = moe.width * text.size("n_shared_experts", 1);
   return moe;
 }
+
+/// What transformers assumes where a config is silent. These are DeepSeek-V3's.
+struct DeepSeekDefaults {
+  double norm_eps = 1e-6;
+  int64_t dense_layers = 3;
+  double routed_scale = 2.5;
+  int64_t groups = 8;
+  int64_t kept_groups = 4;
+};
+
+/// The norms, and DeepSeek-V3's experts after a few dense layers.
+DecoderOptions read_deepseek_decoder(const ModelConfig& config, const DeepSeekDefaults& defaults);
+
+MlaOptions read_mla(const ModelConfig& config);
+MlaOptions read_sparse_mla(const ModelConfig& config, bool interleaved_index_rope);
+
+/// Gives every layer the same MLA.
+MixerBuilder mla_builder(const LayerContext& context, MlaOptions attention);
 
 }  // namespace inphase

@@ -74,6 +74,7 @@ CompressedAttentionOptions read_compressed_attention(const ModelConfig& config,
                                                      ops::NormOptions norm, int64_t kind) {
   const ConfigFields& text = config.text;
   text.expect("num_key_value_heads", 1);
+  text.expect("attention_bias", false);
   const int64_t width = text.size("head_dim");
   Rope rope = read_layer_rope(config, width, kind != kWindow);
   const auto rope_width = 2 * std::ssize(rope.frequencies);
@@ -146,8 +147,9 @@ Trunk build_deepseek_v4(const ModelConfig& config, const LayerContext& context,
     const auto add_block = [&](const char* norm_name, const char* connection_name,
                                std::unique_ptr<Branch> branch) {
       const RmsNorm before(context, name + norm_name, norm);
-      const HyperConnection connection(context, name + connection_name, trunk.residual);
-      trunk.blocks.emplace_back(context, before, std::move(branch), connection);
+      auto connection = std::make_unique<HyperConnection>(context, name + connection_name,
+                                                          trunk.residual, before);
+      trunk.blocks.emplace_back(context, std::move(connection), std::move(branch));
     };
     add_block(
         ".input_layernorm", ".attn_hc",

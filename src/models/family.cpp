@@ -1,6 +1,7 @@
 #include "models/family.h"
 
 #include <array>
+#include <numeric>
 
 #include "core/error.h"
 #include "models/rope.h"
@@ -18,8 +19,16 @@ constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Family>>({
     {"qwen3_5_text", {build_qwen3_5}},
     {"qwen3_5_moe", {build_qwen3_5_moe}},
     {"qwen3_5_moe_text", {build_qwen3_5_moe}},
+    {"qwen4_exp", {build_qwen4}},
+    {"qwen4_exp_text", {build_qwen4}},
+    {"deepseek_v3", {build_deepseek_v3}},
     {"deepseek_v32", {build_deepseek_v32}},
     {"deepseek_v4", {build_deepseek_v4, respell_deepseek_v4, spell_deepseek_v4_expert}},
+    {"kimi_k2", {build_deepseek_v3}},
+    {"kimi_k25", {build_deepseek_v3, respell_kimi_k25}},
+    {"glm4_moe", {build_glm4_moe}},
+    {"glm4_moe_lite", {build_glm4_moe_lite}},
+    {"glm_moe_dsa", {build_glm_moe_dsa}},
 });
 
 // Routes are kept in 16 bits.
@@ -71,9 +80,7 @@ MoeOptions read_moe(const ConfigFields& text, const std::string& count_key) {
     text.reject("num_experts_per_tok", c10::str("at most ", key, ", ", router.experts));
   }
   text.expect("router_jitter_noise", 0);
-  // transformers' DeepSeek-V3.2 has no balance loss.
-  router.pooled_balance =
-      text.flag("output_router_logits", false) && text.text("model_type", "") != "deepseek_v32";
+  router.pooled_balance = text.flag("output_router_logits", false);
   const char* coef = "router_aux_loss_coef";
   if (router.pooled_balance && (!text.has(coef) || text.differs(coef, 0))) {
     router.configured_balance_coef = text.number(coef, 0.001);
@@ -105,13 +112,21 @@ std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::stri
   return places;
 }
 
-Range own_layers(const ModelConfig& config, const Mesh& mesh) {
+Range own_layers(const ModelConfig& config, const Mesh& mesh, std::vector<int64_t> starts) {
   const RankGroup& pp = mesh.pp;
   require(pp.size() <= config.layers, "--pp ", pp.size(), " is more than the model's ",
           config.layers, " layers");
+  if (starts.empty()) {
+    starts.resize(config.layers);
+    std::iota(starts.begin(), starts.end(), 0);
+  }
+  const int64_t count = std::ssize(starts);
+  require(pp.size() <= count, "--pp ", pp.size(), " is more than the model's ", count,
+          " layers with an indexer, at one of which each stage must begin");
+  starts.push_back(config.layers);
   // The last stage also has the head, so earlier ones get any layers that are left over.
   const auto first_layer = [&](int64_t stage) {
-    return ceil_div(config.layers * stage, pp.size());
+    return starts[ceil_div(count * stage, pp.size())];
   };
   return {first_layer(pp.rank()), first_layer(pp.rank() + 1) - first_layer(pp.rank())};
 }
@@ -149,7 +164,7 @@ Trunk build_decoder(const ModelConfig& config, const LayerContext& context,
   if (std::ranges::count(options.sparse, true) > 0) {
     trunk.routing = options.moe.router;
   }
-  const Range layers = own_layers(config, context.mesh);
+  const Range layers = own_layers(config, context.mesh, options.stage_starts);
   for (int64_t layer = layers.begin; layer < layers.end(); ++layer) {
     const std::string name = c10::str(prefix, "layers.", layer);
     std::ranges::move(build_layer(config, context, name, layer, options, mixer),

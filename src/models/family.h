@@ -4,8 +4,10 @@
 
 #include "layers/attention.h"
 #include "layers/block.h"
+#include "layers/hyper_connection.h"
 #include "layers/moe.h"
 #include "layers/mtp_head.h"
+#include "layers/ngram_table.h"
 #include "models/config.h"
 
 namespace inphase {
@@ -13,7 +15,8 @@ namespace inphase {
 /// What a family builds from a config: this pipeline stage's blocks, without embedding and head.
 struct Trunk {
   std::vector<Block> blocks;
-  ops::NormOptions final_norm;
+  std::vector<std::shared_ptr<NgramTable>> ngram_tables;
+  std::optional<ops::NormOptions> final_norm;  // none if the last block makes the head's input
 
   // These describe the whole model, not only this stage:
   StreamOptions residual;
@@ -46,8 +49,11 @@ Family find_family(const std::string& model_type, const std::string& source);
 using FamilyBuilder = std::remove_pointer_t<TrunkBuilder>;
 FamilyBuilder build_llama, build_qwen2, build_qwen3, build_qwen3_moe;
 FamilyBuilder build_qwen3_5, build_qwen3_5_moe, build_qwen3_next;
-FamilyBuilder build_deepseek_v32, build_deepseek_v4;
+FamilyBuilder build_qwen4;
+FamilyBuilder build_deepseek_v3, build_deepseek_v32, build_deepseek_v4;
+FamilyBuilder build_glm4_moe, build_glm4_moe_lite, build_glm_moe_dsa;
 
+std::string respell_kimi_k25(const std::string& name);
 std::string respell_deepseek_v4(const std::string& name);
 std::string spell_deepseek_v4_expert(const std::string& module);
 
@@ -72,8 +78,8 @@ std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config);
 std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::string& key,
                                       const std::vector<std::string>& known);
 
-/// The layers of this stage of a pipeline.
-Range own_layers(const ModelConfig& config, const Mesh& mesh);
+/// The layers of this stage of a pipeline. If there are `starts`, a stage begins at one of those.
+Range own_layers(const ModelConfig& config, const Mesh& mesh, std::vector<int64_t> starts = {});
 
 void require_silu(const ModelConfig& config);
 
@@ -81,7 +87,8 @@ struct DecoderOptions {
   ops::NormOptions norm;
   bool mlp_bias = false;
   MoeOptions moe;
-  std::vector<bool> sparse;  // for each layer, whether it is MoE; empty for none
+  std::vector<bool> sparse;           // for each layer, whether it is MoE; empty for none
+  std::vector<int64_t> stage_starts;  // the layers at which a stage may begin; empty for all
 };
 
 /// Makes the sequence mixer of one layer, whose tensor names start with `name`.

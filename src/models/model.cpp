@@ -29,12 +29,16 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   check_tuning(trunk);
   blocks_ = std::move(trunk.blocks);
   routing_ = trunk.routing;
+  has_indexers_ = trunk.has_indexers;
+  ngram_tables_ = trunk.ngram_tables;
   streams_ = trunk.residual.streams;
-  if (pp.is_last()) {
+  if (pp.is_last() && trunk.final_norm) {
     if (streams_ > 1) {
       collapse_.emplace(context, prefix + "hc_head", trunk.residual);
     }
-    final_norm_ = std::make_unique<RmsNorm>(context, prefix + "norm", trunk.final_norm);
+    final_norm_ = std::make_unique<RmsNorm>(context, prefix + "norm", *trunk.final_norm);
+  }
+  if (pp.is_last()) {
     if (output == Output::kValues) {
       value_head_ = std::make_unique<ValueHead>(ValueHead::of_critic(context));
     } else if (config_.has_score_head) {
@@ -83,7 +87,7 @@ void Model::check_numerics() const {
     return;
   }
   require(std::ranges::all_of(blocks_, &Branch::can_be_exact, &Block::branch),
-          "--exact does not go with DeepSeek's sparse attention");
+          "--exact does not go with the latent or sparse attention of ", config_.model_type);
   require(mesh_.tp.size() == 1 && mesh_.cp.size() == 1,
           "--exact does not go with --tp or --cp, whose sums depend on how a batch is split");
   require(
@@ -154,7 +158,8 @@ void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_i
 
 Tensor Model::head_input(const Tensor& hidden, const ops::Batch& batch) const {
   const Tensor stream = collapse_ ? collapse_->forward(hidden) : hidden;
-  return enter_branch(mesh_, final_norm_->forward(stream).normed, batch.tokens.size(0));
+  return enter_branch(mesh_, final_norm_ ? final_norm_->forward(stream).normed : stream,
+                      batch.tokens.size(0));
 }
 
 Tensor Model::forward(const ops::Batch& batch, const Cache* cache) const {

@@ -43,6 +43,12 @@ class Model {
   /// The MoE layers of this pipeline stage.
   std::vector<const Moe*> moe_layers() const;
 
+  /// Whether the whole model has indexers that a loss can train.
+  bool has_indexers() const { return has_indexers_; }
+
+  /// Those of this pipeline stage. `ModelFolder::open_tables` gives them their values.
+  const std::vector<std::shared_ptr<NgramTable>>& ngram_tables() const { return ngram_tables_; }
+
   /// The total width of all residual streams.
   int64_t residual_width() const { return streams_ * config_.hidden_width; }
 
@@ -86,6 +92,8 @@ class Model {
   std::unique_ptr<Embedding> embedding_;
   std::vector<Block> blocks_;
   RouterOptions routing_;
+  bool has_indexers_;
+  std::vector<std::shared_ptr<NgramTable>> ngram_tables_;
   int64_t streams_;
   std::optional<HyperHead> collapse_;
   std::unique_ptr<RmsNorm> final_norm_;

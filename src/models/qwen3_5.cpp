@@ -1,55 +1,10 @@
 // Qwen3.5 and Qwen3-Next: Gated DeltaNet layers, with gated attention in every few.
 
-#include "core/error.h"
 #include "layers/delta_net.h"
-#include "models/family.h"
+#include "models/qwen.h"
 
 namespace inphase {
 namespace {
-
-/// For each layer, whether it is full attention.
-std::vector<bool> read_layer_kinds(const ModelConfig& config) {
-  const ConfigFields& text = config.text;
-  std::vector<bool> full;
-  if (!text.has("layer_types")) {
-    const int64_t interval = text.size("full_attention_interval", 4);
-    for (int64_t layer = 1; layer <= config.layers; ++layer) {
-      full.push_back(layer % interval == 0);
-    }
-    return full;
-  }
-  for (const int64_t type :
-       read_layer_types(config, "layer_types", {"full_attention", "linear_attention"})) {
-    full.push_back(type == 0);
-  }
-  return full;
-}
-
-ops::DeltaNetShape read_delta_net(const ConfigFields& text, float eps) {
-  const ops::DeltaNetShape shape = {
-      .key_heads = text.size("linear_num_key_heads", 16),
-      .value_heads = text.size("linear_num_value_heads", 32),
-      .key_width = text.size("linear_key_head_dim", 128),
-      .value_width = text.size("linear_value_head_dim", 128),
-      .conv_width = text.size("linear_conv_kernel_dim", 4),
-      .eps = eps,
-  };
-  if (shape.value_heads % shape.key_heads != 0) {
-    text.reject("linear_num_value_heads",
-                c10::str("a multiple of linear_num_key_heads, ", shape.key_heads));
-  }
-  return shape;
-}
-
-DecoderOptions with_experts(const ModelConfig& config) {
-  config.text.expect("attn_output_gate", true);
-  config.text.expect("use_sliding_window", false);
-  MoeOptions moe = read_moe(config.text, "num_experts");
-  moe.router.normalise = config.text.flag("norm_topk_prob", true);
-  moe.shared_width = config.text.size("shared_expert_intermediate_size");
-  moe.gated_shared = true;
-  return {.moe = moe, .sparse = read_qwen_sparse_layers(config)};
-}
 
 Trunk build(const ModelConfig& config, const LayerContext& context, const std::string& prefix,
             DecoderOptions options, DeltaNet::Stored stored) {

@@ -1,5 +1,7 @@
 #include "ops/attention.h"
 
+#include <cmath>
+
 #include "ops/cpu/ops.h"
 #include "ops/dispatch.h"
 
@@ -32,7 +34,7 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
         groups.emplace_back(pad_segments(batch.segments, members, q.device()));
     const PaddedGroup keys = pad_segments(batch.keys, members, q.device());
     std::optional<Tensor> mask;
-    if (batch.key_rows.defined()) {
+    if (batch.keys.rows() > batch.segments.rows()) {
       mask = causal_mask(queries, keys);
     }
     const Tensor output = at::scaled_dot_product_attention(
@@ -85,6 +87,29 @@ std::pair<Tensor, Tensor> visible_keys_and_values(const Tensor& k, const Tensor&
   }
   return {(cached ? cache.keys : k).index_select(0, batch.key_rows.indices()),
           (cached ? cache.values : v).index_select(0, batch.key_rows.indices())};
+}
+
+Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Segments& queries,
+                        const Segments& keys, float scale) {
+  int64_t width = std::max(q.size(2), v.size(2));
+  const bool on_gpu_kernels =
+      use_kernel("attention", q, width <= 256, "heads of width at most 256");
+  width = on_gpu_kernels ? round_up(width, 64) : width;
+  // Every implementation takes one width for all three, and divides the scores by its root.
+  const auto padded = [width](const Tensor& x) {
+    return x.size(2) == width ? x.contiguous() : at::constant_pad_nd(x, {0, width - x.size(2)});
+  };
+  const auto gain = static_cast<float>(scale * std::sqrt(width));
+  const Tensor scaled = padded(gain == 1 ? q : q * gain);
+  const Batch batch = {.segments = queries, .keys = keys};
+  Tensor output;
+  if (!on_gpu_kernels) {
+    output = cpu::takes(q) ? cpu::packed_attention(scaled, padded(k), padded(v), batch)
+                           : causal_attention(scaled, padded(k), padded(v), batch);
+  } else if constexpr (kCudaBuilt) {
+    output = cuda::packed_attention(scaled, padded(k), padded(v), batch);
+  }
+  return output.narrow(2, 0, v.size(2));
 }
 
 bool attention_has_kernels(const AttentionShape& shape, int64_t rope_pairs) {

@@ -37,6 +37,11 @@ struct AttentionCache {
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,
                  const AttentionShape& shape, const Batch& batch, const AttentionCache& cache);
 
+/// Causal attention alone, on tensors [rows, heads, width]. Values may be narrower than queries and
+/// keys. A segment's queries are the last of its keys' tokens.
+Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Segments& queries,
+                        const Segments& keys, float scale);
+
 bool attention_has_kernels(const AttentionShape& shape, int64_t rope_pairs);
 
 /// Stores the batch's own keys and values in the cache, if there is one, and returns those that its
@@ -47,6 +52,7 @@ std::pair<Tensor, Tensor> visible_keys_and_values(const Tensor& k, const Tensor&
 namespace cuda {
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,
                  const AttentionShape& shape, const Batch& batch, const AttentionCache& cache);
+Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch);
 }  // namespace cuda
 
 }  // namespace inphase::ops

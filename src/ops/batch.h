@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 
@@ -94,6 +95,10 @@ struct Batch {
   Tensor row_counts;      // float32 [rows]: how many sequences share each row; 0 for padding
   int64_t step_rows = 0;  // the sum of those on all ranks
   Tensor index_loss;      // float32 [1]: each indexer's backward pass adds its loss
+
+  /// By layer: the keys that its indexer picked, for later layers that have no indexer. Whoever
+  /// runs the blocks clears them afterwards.
+  mutable std::map<int64_t, Tensor> shared_picks;
 
   bool is_decode_step() const { return page_table.defined(); }
 

@@ -143,10 +143,11 @@ Tensor delta_net_output(const Tensor& mixed, const Tensor& projected,
   const Tensor z = projected.narrow(1, shape.conv_columns(), shape.value_columns())
                        .unflatten(1, {shape.value_heads, -1});
   const NormOptions norm = {.eps = shape.eps};
-  const Tensor gated =
-      cpu::takes(projected)
-          ? cpu::gated(cpu::rms_norm(mixed, weights.norm, norm), z, cpu::Activation::kSilu)
-          : reference::rms_norm(mixed, weights.norm, norm) * at::silu(widen(z));
+  const auto activation = shape.sigmoid_gate ? cpu::Activation::kSigmoid : cpu::Activation::kSilu;
+  const Tensor gated = cpu::takes(projected)
+                           ? cpu::gated(cpu::rms_norm(mixed, weights.norm, norm), z, activation)
+                           : reference::rms_norm(mixed, weights.norm, norm) *
+                                 (shape.sigmoid_gate ? at::sigmoid(widen(z)) : at::silu(widen(z)));
   return gated.flatten(1).to(projected.scalar_type());
 }
 

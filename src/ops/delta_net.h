@@ -16,6 +16,7 @@ struct DeltaNetShape {
   int64_t value_width;
   int64_t conv_width;
   float eps;
+  bool sigmoid_gate = false;  // z gates the output through a sigmoid, and not SiLU
 
   int64_t key_columns() const { return key_heads * key_width; }
   int64_t value_columns() const { return value_heads * value_width; }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kTileScores = int64_t{1} << 25;
 constexpr int64_t kMostTileQueries = 2048;
+constexpr int64_t kKernelIndexHeads = 64;
 
 /// Where each query's candidates lie, on the device, as columns.
 class Runs {
@@ -42,8 +43,8 @@ Tensor weigh_heads(const Tensor& rectified, const Tensor& weights) {
 
 bool use_index_kernel(const IndexInputs& inputs) {
   return use_kernel("indexer", inputs.keys,
-                    inputs.queries.size(1) == 64 && inputs.keys.size(1) % 8 == 0,
-                    "64 heads whose width is a multiple of 8");
+                    inputs.queries.size(1) <= kKernelIndexHeads && inputs.keys.size(1) % 8 == 0,
+                    "at most 64 heads whose width is a multiple of 8");
 }
 
 /// The reference for a tile's scores, with its candidates padded.
@@ -77,7 +78,10 @@ Tensor score_padded_candidates(const IndexInputs& inputs, const Tensor& rows) {
   return score_rows(inputs, {0, rows.size(0)}, rows);
 }
 
+/// An indexer with few heads often scores several keys as exactly zero. Of those the earlier win,
+/// so that the picks do not depend on the batch.
 Tensor best_places(const Tensor& scores, const Tensor& missing, int64_t top_k) {
+  scores.sub_(at::arange(scores.size(1), scores.options()), 1e-30);
   scores.masked_fill_(missing, -INFINITY);
   return std::get<1>(scores.topk(top_k, 1, /*largest=*/true, /*sorted=*/false));
 }
@@ -120,6 +124,16 @@ IndexInputs detached(const IndexInputs& inputs) {
           inputs.keys.detach().contiguous()};
 }
 
+/// The kernel takes a fixed number of heads, so heads of no weight make up the rest.
+IndexInputs with_all_heads(const IndexInputs& inputs) {
+  const int64_t lacking = kKernelIndexHeads - inputs.queries.size(1);
+  if (lacking == 0 || !use_index_kernel(inputs)) {
+    return inputs;
+  }
+  return {at::constant_pad_nd(inputs.queries, {0, 0, 0, lacking}),
+          at::constant_pad_nd(inputs.weights, {0, lacking}), inputs.keys};
+}
+
 }  // namespace
 
 Tensor Candidates::all() const {
@@ -134,7 +148,7 @@ Tensor top_k_keys(const IndexInputs& inputs, const Candidates& candidates, int64
   if (candidates.most() <= top_k) {
     return candidates.all();
   }
-  const IndexInputs dense = detached(inputs);
+  const IndexInputs dense = with_all_heads(detached(inputs));
   if (candidates.are_padded()) {
     const Tensor scores = score_padded_candidates(dense, candidates.rows);
     return candidates.rows.gather(1, best_places(scores, candidates.rows < 0, top_k)).to(at::kLong);

@@ -13,10 +13,15 @@ Tensor reference::rms_norm(const Tensor& x, const Tensor& weight, NormOptions op
 
 NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
   if constexpr (kCudaBuilt) {
-    if (use_kernel("RMSNorm", x, norm_has_kernels(x.size(1)),
+    if (use_kernel("RMSNorm", x, norm_has_kernels(x.size(1) / options.groups),
                    "a width of at most 8192 that is a multiple of 8")) {
       return cuda::rms_norm(x, weight, options);
     }
+  }
+  if (options.groups > 1) {
+    const Tensor by_group = reference::rms_norm(x.unflatten(1, {options.groups, -1}),
+                                                weight.view({options.groups, -1}), options);
+    return {by_group.flatten(1).to(x.scalar_type()), x};
   }
   if (cpu::takes(x)) {
     return {cpu::rms_norm(x, weight, options).to(x.scalar_type()), x};

@@ -7,6 +7,7 @@ namespace inphase::ops {
 struct NormOptions {
   float eps = 1e-6F;
   float weight_offset = 0.0F;  // the result is scaled by weight + weight_offset
+  int32_t groups = 1;          // a row is this many equal runs of columns, each normalised alone
 };
 
 struct NormResult {

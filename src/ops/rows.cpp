@@ -42,8 +42,8 @@ Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count) {
 
 void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows) {
   if constexpr (kCudaBuilt) {
-    if (has_row_kernels(table)) {
-      cuda::write_rows(table, targets, rows);
+    if (table.is_cuda() && table.size(1) * table.element_size() % 16 == 0) {
+      cuda::write_rows(table.view(at::kBFloat16), targets, rows.view(at::kBFloat16));
       return;
     }
   }

@@ -37,8 +37,8 @@ Tensor sum_rows(const Tensor& rows, const RowMap& map, int64_t count);
 /// The rows `indices` of x, differentiably.
 Tensor take_rows(const Tensor& x, const Tensor& indices);
 
-/// table[targets[i]] = rows[i], but for negative targets. With bfloat16 on a GPU, nothing is read
-/// on the host.
+/// table[targets[i]] = rows[i], but for negative targets. On a GPU, with rows of a multiple of 16
+/// bytes, nothing is read on the host.
 void write_rows(const Tensor& table, const Tensor& targets, const Tensor& rows);
 
 /// table[sources], for int32 sources.

@@ -72,6 +72,13 @@ class ReferenceGemms : public TopKGemms {
   Tensor keys_;     // [queries, picks, width]
 };
 
+bool use_top_k_kernels(const TopKKeys& keys, int64_t value_width) {
+  const bool fits =
+      keys.width() % 8 == 0 && (value_width == keys.width() || value_width % 256 == 0);
+  return use_kernel("sparse attention", keys.first, fits,
+                    "keys whose width is a multiple of 8, and values as wide or a multiple of 256");
+}
+
 }  // namespace
 
 TopKKeys::TopKKeys(const Tensor& first, const Tensor& second, const Tensor& picks)
@@ -83,26 +90,29 @@ TopKKeys::TopKKeys(const Tensor& first, const Tensor& second, const Tensor& pick
   used = (ends * any).amax(1).clamp_min_(kPickMultiple);
 }
 
+std::unique_ptr<TopKGemms> tile_gemms(const TopKKeys& keys, QueryTile tile,
+                                      [[maybe_unused]] int64_t heads,
+                                      [[maybe_unused]] int64_t value_width) {
+  if constexpr (kCudaBuilt) {
+    if (use_top_k_kernels(keys, value_width)) {
+      return cuda::top_k_gemms(keys, tile, heads);
+    }
+  }
+  return std::make_unique<ReferenceGemms>(keys, tile);
+}
+
 void for_each_tile(const TopKKeys& keys, int64_t heads, int64_t value_width,
                    const std::function<void(QueryTile, const TopKGemms&)>& work) {
   const at::NoGradGuard no_grad;
   const int64_t queries = keys.picks.size(0);
   const int64_t picks = keys.picks.size(1);
-  const bool fits =
-      keys.width() % 8 == 0 && (value_width == keys.width() || value_width % 256 == 0);
-  const bool on_kernels =
-      use_kernel("sparse attention", keys.first, fits,
-                 "keys whose width is a multiple of 8, and values as wide or a multiple of 256");
+  const bool on_kernels = use_top_k_kernels(keys, value_width);
   const int64_t most = on_kernels ? kKernelTileWeights / (heads * picks)
                                   : kReferenceTileElements / (picks * (keys.width() + heads));
   const int64_t step = ceil_div(queries, ceil_div(queries, std::max<int64_t>(most, 1)));
   for (int64_t first = 0; first < queries; first += step) {
     const QueryTile tile = {first, std::min(step, queries - first)};
-    if (!on_kernels) {
-      work(tile, ReferenceGemms(keys, tile));
-    } else if constexpr (kCudaBuilt) {
-      work(tile, *cuda::top_k_gemms(keys, tile, heads));
-    }
+    work(tile, *tile_gemms(keys, tile, heads, value_width));
   }
 }
 

@@ -61,6 +61,10 @@ struct QueryTile {
   Tensor operator()(const Tensor& all) const { return all.narrow(0, first, count); }
 };
 
+/// The kernels or the reference, for vectors of at least `value_width` columns.
+std::unique_ptr<TopKGemms> tile_gemms(const TopKKeys& keys, QueryTile tile, int64_t heads,
+                                      int64_t value_width);
+
 /// Calls `work` for a few queries at a time, so that their weights take bounded memory.
 /// `value_width` is that of the narrowest vectors.
 void for_each_tile(const TopKKeys& keys, int64_t heads, int64_t value_width,

@@ -22,6 +22,7 @@ std::unique_ptr<Model> make_reference(const Trainer& policy, bool follows) {
       (next++)->publish();
     }
   }
+  policy.source().open_tables(*reference);
   return reference;
 }
 

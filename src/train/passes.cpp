@@ -86,6 +86,7 @@ class Stage {
       }
       reduction_.report_ready(block.unit(), is_last);
     }
+    batch.shared_picks.clear();
     if (pp_.is_first()) {
       model_.accumulate_embedding_grad(batch, grad);
       reduction_.report_ready({&model_.embedding().weight()}, is_last);

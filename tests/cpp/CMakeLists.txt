@@ -12,7 +12,7 @@ if(GTest_FOUND)
   target_link_libraries(unit_tests PRIVATE inphase GTest::gtest_main)
   target_compile_definitions(unit_tests PRIVATE
     TINY_MODEL="${CMAKE_CURRENT_SOURCE_DIR}/tiny_model"
-    TINY_DEEPSEEK="${CMAKE_CURRENT_SOURCE_DIR}/tiny_deepseek_"
+    TINY_FAMILY="${CMAKE_CURRENT_SOURCE_DIR}/tiny_"
     TINY_EXPERTS="${CMAKE_CURRENT_SOURCE_DIR}/tiny_experts")
   add_test(NAME unit_tests COMMAND unit_tests)
 else()

@@ -10,14 +10,15 @@ namespace {
 
 void expect_steps_to_match_one_pass(const std::string& family) {
   const at::NoGradGuard no_grad;
-  const Policy policy{ModelFolder(TINY_DEEPSEEK + family, /*random_seed=*/0), {}};
+  const Policy policy{ModelFolder(TINY_FAMILY + family, /*random_seed=*/0), {}};
   const Model& model = *policy.model;
   const Cache cache(model.cache_layout(), /*slots=*/3, /*pages=*/7, at::kCPU);
   for (size_t index = 0; index < model.cache_layout().per_token.size(); ++index) {
     cache.per_token(index).fill_(NAN);
   }
   for (size_t index = 0; index < model.cache_layout().per_slot.size(); ++index) {
-    cache.per_slot(index).fill_(NAN);
+    const Tensor& slots = cache.per_slot(index);
+    slots.fill_(slots.is_floating_point() ? NAN : 7);
   }
 
   // One sequence starts with a step, and the other after a prefill. The last row is padding.
@@ -48,11 +49,23 @@ void expect_steps_to_match_one_pass(const std::string& family) {
 }
 
 TEST(DecodeStep, MatchesOnePassOfDeepSeekV32) {
-  expect_steps_to_match_one_pass("v32");
+  expect_steps_to_match_one_pass("deepseek_v32");
 }
 
 TEST(DecodeStep, MatchesOnePassOfDeepSeekV4) {
-  expect_steps_to_match_one_pass("v4");
+  expect_steps_to_match_one_pass("deepseek_v4");
+}
+
+TEST(DecodeStep, MatchesOnePassOfDenseMla) {
+  expect_steps_to_match_one_pass("deepseek_v3");
+}
+
+TEST(DecodeStep, MatchesOnePassOfLayersThatSharePicks) {
+  expect_steps_to_match_one_pass("glm_moe_dsa");
+}
+
+TEST(DecodeStep, MatchesOnePassOfNgramsAndBlockSparseAttention) {
+  expect_steps_to_match_one_pass("qwen4");
 }
 
 }  // namespace

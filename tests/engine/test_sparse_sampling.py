@@ -178,5 +178,5 @@ def test_exact_mode_holds_with_experts(zoo, device):
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4"])
 def test_exact_mode_refuses_sparse_attention(zoo, device, name):
-    with pytest.raises(InputError, match="--exact does not go with DeepSeek"):
+    with pytest.raises(InputError, match="--exact does not go with the latent or sparse"):
         Model(zoo.folder(name), device, "float32", exact=True)

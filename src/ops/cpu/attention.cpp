@@ -126,6 +126,10 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
 
 }  // namespace
 
+Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch) {
+  return causal_attention(widen(q), k, v, batch).to(q.scalar_type());
+}
+
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,
                  const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
   const Tensors parts = projected.split_with_sizes(

@@ -56,6 +56,7 @@ Tensor gated_delta_rule_in_place(const DeltaRuleInputs& inputs, const Segments& 
 
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,
                  const AttentionShape& shape, const Batch& batch, const AttentionCache& cache);
+Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch);
 
 TokenScores score_tokens(const Tensor& logits, const Tensor& targets, Distribution distribution);
 void replace_logits_by_gradient(const Tensor& logits, const Tensor& targets,

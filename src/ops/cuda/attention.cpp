@@ -134,6 +134,19 @@ class PackedAttentionPass {
 
 }  // namespace
 
+Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch) {
+  const CausalAttention attention(q.detach(), k.detach(), v.detach(), batch.segments, batch.keys,
+                                  batch.numerics);
+  Tensor result = attention.output().detach();
+  if (needs_backward({q, k, v})) {
+    record_backward("PackedAttention", {q, k, v}, {result}, [attention](const Tensors& grads) {
+      const auto [d_q, d_k, d_v] = attention.backward(grads[0].contiguous());
+      return Tensors{d_q, d_k, d_v};
+    });
+  }
+  return result;
+}
+
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,
                  const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
   if (batch.is_decode_step()) {

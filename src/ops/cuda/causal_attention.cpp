@@ -136,7 +136,7 @@ bool CausalAttention::is_wide() const {
 }
 
 bool CausalAttention::is_narrow() const {
-  return q_.size(2) < kernels::kWideHead && numerics_ == Numerics::kFast &&
+  return q_.size(2) <= kernels::kWideHead / 2 && numerics_ == Numerics::kFast &&
          kernels::use_hopper_kernels();
 }
 

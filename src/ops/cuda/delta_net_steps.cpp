@@ -83,8 +83,13 @@ Tensor DeltaNetSteps::gates_back(const Tensor& d_g, const Tensor& d_beta,
 }
 
 kernels::GatedNorm DeltaNetSteps::describe_norm(const Tensor& mixed) const {
-  return {input(mixed), input(z_columns(projected_)),   pointer(weights_.norm),
-          rows_,        narrow_int(shape_.value_heads), shape_.eps};
+  return {input(mixed),
+          input(z_columns(projected_)),
+          pointer(weights_.norm),
+          rows_,
+          narrow_int(shape_.value_heads),
+          shape_.eps,
+          shape_.sigmoid_gate};
 }
 
 Tensor DeltaNetSteps::normalise(const Tensor& mixed) const {

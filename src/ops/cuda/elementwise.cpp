@@ -14,8 +14,8 @@ namespace inphase::ops::cuda {
 namespace {
 
 kernels::RmsNorm describe_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
-  return {input(x),    pointer(weight),      x.size(0), narrow_int(x.size(1)),
-          options.eps, options.weight_offset};
+  return {input(x),    pointer(weight),       x.size(0),     narrow_int(x.size(1) / options.groups),
+          options.eps, options.weight_offset, options.groups};
 }
 
 kernels::SwiGlu describe_swiglu(const Tensor& gate_up) {
@@ -34,7 +34,7 @@ NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) 
       "RmsNorm", {x, weight}, {result.normed, result.residual}, [=](const Tensors& grads) {
         const Tensor d_normed = with_aligned_rows(grads[0]);
         const Tensor d_residual = grads[1].defined() ? with_aligned_rows(grads[1]) : Tensor();
-        const int parts = partial_sums(x.size(0), std::min<int64_t>(8192 / x.size(1), 16));
+        const int parts = partial_sums(x.size(0), std::clamp<int64_t>(8192 / x.size(1), 1, 16));
         const Tensor d_x = empty(x, x.sizes());
         const Tensor d_weight = empty(weight, {parts, x.size(1)});
         kernels::rms_norm_backward(describe_norm(x, weight, options), input(d_normed),
