@@ -28,15 +28,17 @@ MICROBATCH_TOKENS = {
 }
 
 
-def time_peer(config: dict[str, Any], length: int, microbatch_rows: int) -> dict[str, float]:
+def time_peer(
+    config: dict[str, Any], length: int, microbatch_rows: int, step_tokens: int = STEP_TOKENS
+) -> dict[str, float]:
     from liger_kernel.transformers import LigerCrossEntropyLoss
 
-    experts = {"experts_implementation": "grouped_mm"} if "num_experts" in config else {}
+    experts = {"experts_implementation": "grouped_mm"} if "moe_intermediate_size" in config else {}
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16, **experts
         ).train()
-        tokens = torch.randint(config["vocab_size"], (STEP_TOKENS // length, length + 1))
+        tokens = torch.randint(config["vocab_size"], (step_tokens // length, length + 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     cross_entropy = LigerCrossEntropyLoss()
 
@@ -62,7 +64,7 @@ def time_peer(config: dict[str, Any], length: int, microbatch_rows: int) -> dict
         torch.cuda.reset_peak_memory_stats()
         seconds = statistics.median(step() for _ in range(STEPS))
     return {
-        "tokens_per_s": round(STEP_TOKENS / seconds),
+        "tokens_per_s": round(step_tokens / seconds),
         "peak_memory_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
     }
 

@@ -50,7 +50,7 @@ class StagePlanner {
   bool has_logits() const { return mesh_.pp.is_last() && model_.value_head() == nullptr; }
 
   int64_t kept_bytes(const Block& block) const {
-    const BranchCosts costs = block.branch().costs();
+    const BranchCosts costs = block.costs();
     return step_.microbatch_rows *
                (row_bytes_ + costs.kept_values * value_bytes_ + costs.kept_bytes) +
            hyper_connection_bytes();
@@ -111,7 +111,7 @@ class StagePlanner {
           add_matrix_work(*parameter, work);
         }
       }
-      const BranchCosts costs = block.branch().costs();
+      const BranchCosts costs = block.costs();
       work.key_products[costs.most_keys] += costs.key_products;
       work.kept_bytes += kept_bytes(block) / step_.microbatch_rows;
     }
@@ -227,6 +227,11 @@ class StagePlanner {
                            : all_reduce_bytes(mesh_.tp, stream_bytes_);
   }
 
+  int64_t sp_gather_bytes(const BranchCosts& costs) const {
+    const int64_t rows = mesh_.layout.sp ? stream_rows(mesh_, step_.microbatch_rows) : 0;
+    return (mesh_.tp.size() - 1) * rows * costs.sp_gathered_values * value_bytes_;
+  }
+
   void add_traffic_at_the_ends(Traffic& sent) const {
     const int64_t ends = int64_t{mesh_.pp.is_first()} + int64_t{mesh_.pp.is_last()};
     const int64_t logit_sums = (mesh_.tp.size() - 1) * step_.microbatch_rows * 3 * kFloatBytes;
@@ -243,11 +248,11 @@ class StagePlanner {
     const int64_t rows = step_.microbatch_rows;
     const int64_t other_cp = mesh_.cp.size() - 1;
     for (const Block& block : model_.blocks()) {
-      const BranchCosts costs = block.branch().costs();
+      const BranchCosts costs = block.costs();
       const int64_t gathered =
           costs.gathered_values + (pass == Pass::kForward ? costs.gathered_forward_values : 0);
       const Traffic each = {
-          {"tp", crossing_bytes()},
+          {"tp", crossing_bytes() + sp_gather_bytes(costs)},
           {"cp_attention",
            rows * costs.exchanged_values * value_bytes_ * other_cp / mesh_.cp.size()},
           {"cp_delta_net", other_cp * (costs.halo_values * value_bytes_ + costs.state_bytes)},

@@ -13,6 +13,7 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 INDEX = "model.safetensors.index.json"
 STEERING = ("tid2eid", "e_score_correction_bias")
+NGRAM_TABLE = "ngram_embedding.weight"
 LONG_PREFIX = "model.language_model."
 
 
@@ -147,6 +148,46 @@ DEEPSEEK_V4 = DEEPSEEK | {
     "hc_sinkhorn_iters": 5,
     "swiglu_limit": 1.5,  # low enough to cut
 }
+INDEXER_KEYS = ("index_n_heads", "index_head_dim", "index_topk")
+DEEPSEEK_V3 = without(DEEPSEEK_V32, *INDEXER_KEYS) | {"model_type": "deepseek_v3"}
+GLM4_MOE = without(QWEN3, "rms_norm_eps") | {
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+}
+# These leave the routing to their family's defaults.
+GLM_MLA = without(DEEPSEEK_V32, "n_group", "topk_group", "routed_scaling_factor", "rope_scaling")
+GLM4_MOE_LITE = without(GLM_MLA, *INDEXER_KEYS, "first_k_dense_replace") | {
+    "model_type": "glm4_moe_lite",
+    "q_lora_rank": None,
+    "v_head_dim": 24,
+}
+GLM_MOE_DSA = GLM_MLA | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 4,
+    "index_topk_freq": 2,
+    "index_skip_topk_offset": 1,
+}
+QWEN4 = QWEN3_5_MOE | {
+    "model_type": "qwen4_exp_text",
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 12,
+    "indexer_n_heads": 24,  # with few, scores tie at zero, and transformers breaks ties anyhow
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_compress_ratio": 4,
+    "indexer_budget": 64,  # so that short batches are dense
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 24,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 4,
+    "eos_token_id": 7,
+}
 SPARSE = {
     "qwen3-moe": QWEN3 | EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
     "qwen3-next": without(QWEN3_5, "layer_types", "rope_parameters")
@@ -155,14 +196,29 @@ SPARSE = {
     "qwen3.5-moe": QWEN3_5_MOE,
     "deepseek-v3.2": DEEPSEEK_V32,
     "deepseek-v4": DEEPSEEK_V4,
+    "deepseek-v3": DEEPSEEK_V3,
+    "glm4-moe": GLM4_MOE,
+    "glm4-moe-lite": GLM4_MOE_LITE,
+    "glm-moe-dsa": GLM_MOE_DSA,
+    "qwen4": QWEN4,
 }
 WIDE_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "qk_rope_head_dim": 64}
+WIDE_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "vocab_size": 264}
+WIDE_GLM = WIDE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256}
 WIDE_SPARSE = {
     "wide-qwen3.5-moe": without(WIDE["wide-qwen3.5-equal-heads"], "intermediate_size")
     | SHARED_EXPERT
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32},
     "wide-deepseek-v3.2": DEEPSEEK_V32 | WIDE_INDEXER | {"kv_lora_rank": 512, "vocab_size": 264},
     "wide-deepseek-v4": DEEPSEEK_V4 | WIDE_INDEXER | {"head_dim": 512, "vocab_size": 264},
+    "wide-deepseek-v3": DEEPSEEK_V3 | WIDE_MLA | {"qk_nope_head_dim": 128, "v_head_dim": 128},
+    "wide-glm4-moe": GLM4_MOE | WIDTHS | {"head_dim": 128, "intermediate_size": 144},
+    "wide-glm4-moe-lite": GLM4_MOE_LITE | WIDE_GLM | {"q_lora_rank": 24},
+    "wide-glm-moe-dsa": GLM_MOE_DSA | WIDE_GLM | {"index_n_heads": 32, "index_head_dim": 128},
+    "wide-qwen4": (QWEN4 | without(WIDE["wide-qwen3.5-equal-heads"], "intermediate_size"))
+    | {"model_type": "qwen4_exp_text", "num_attention_heads": 12, "num_key_value_heads": 2}
+    | {"hc_count": 4, "hc_lowrank": 16, "indexer_head_dim": 128, "ple_embed_dim": 32}
+    | {"shared_expert_intermediate_size": 32},
 }
 CONFIGS = NARROW | WIDE | SPARSE | WIDE_SPARSE
 
@@ -176,9 +232,8 @@ def draw(name, shape, config, generator):
         order = torch.rand(shape[0], config["n_routed_experts"], generator=generator).argsort()
         return order[:, : shape[1]].contiguous()
     elif name.endswith("norm.weight"):
-        adds_one = (
-            config["model_type"].startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
-        )
+        hybrids = ("qwen3_5", "qwen3_next", "qwen4")
+        adds_one = config["model_type"].startswith(hybrids) and "linear_attn" not in name
         values = noise / 4 + (0 if adds_one else 1)
     elif len(shape) == 1:
         values = noise / 4
@@ -195,10 +250,15 @@ def random_tensors(config, seed=0):
         )
     generator = torch.Generator().manual_seed(seed)
     steering = [(name, x) for name, x in model.named_buffers() if name.endswith(STEERING)]
-    return {
+    tensors = {
         name: draw(name, tensor.shape, config, generator)
         for name, tensor in [*model.named_parameters(), *steering]
     }
+    for name, module in model.named_modules():
+        if name.endswith(".ple_embedding"):
+            made = type(module)(model.config, config["ple_embed_dim"], 0, module.ple_layer_index)
+            tensors |= dict(made.named_buffers(name))
+    return tensors
 
 
 def write_folder(folder, config, tensors=None, shards=0):

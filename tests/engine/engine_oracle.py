@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from engine_models import NGRAM_TABLE
 
 
 def load_oracle(folder, dtype=torch.float32):
@@ -67,13 +68,13 @@ def mean_loss_and_gradients(oracle, sequences, masks=None):
 
 
 def gradients_of(loss, oracle):
-    """Of all weights but the indexers'. Experts are stacked into one matrix, as ours are."""
+    """Of all but indexers and n-gram tables. Experts are stacked into one matrix, as ours are."""
     names, parameters = zip(*oracle.named_parameters(), strict=True)
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return {
         name: gradient.flatten(0, 1) if ".experts." in name else gradient
         for name, gradient in zip(names, gradients, strict=True)
-        if ".indexer." not in name
+        if ".indexer." not in name and not name.endswith(NGRAM_TABLE)
     }
 
 

@@ -146,11 +146,11 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernels_only")
-@pytest.mark.parametrize("name", ["wide-deepseek-v3.2", "wide-deepseek-v4"])
-def test_deepseek_decodes_under_graphs(zoo, name):
+@pytest.mark.parametrize("name", [name for name in WIDE_SPARSE if name != "wide-qwen3.5-moe"])
+def test_every_kind_of_attention_decodes_under_graphs(zoo, name):
     """The batch shrinks, so some rows are padding, and the longest outgrows a page table."""
-    # V3.2's indexer is too slow in transformers for that length.
-    prompts = random_sequences([1000 if name.endswith("v4") else 200, 120, 3])
+    # Most indexers are too slow in transformers for that length.
+    prompts = random_sequences([1000 if name.endswith(("v3", "v4")) else 200, 120, 3])
     rows = [Row(prompt, max_new_tokens=60 - 20 * n) for n, prompt in enumerate(prompts)]
     model = zoo.load(name, "bfloat16")
     with torch.profiler.profile() as profile:
@@ -168,15 +168,16 @@ def test_deepseek_decodes_under_graphs(zoo, name):
         assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
 
 
-def test_exact_mode_holds_with_experts(zoo, device):
-    model = Model(zoo.folder("wide-qwen3.5-moe"), device, "bfloat16", exact=True)
+@pytest.mark.parametrize("name", ["wide-qwen3.5-moe", "wide-glm4-moe"])
+def test_exact_mode_holds_with_experts(zoo, device, name):
+    model = Model(zoo.folder(name), device, "bfloat16", exact=True)
     replies = model.generate(ROWS, SamplingOptions(max_new_tokens=30, group_size=2))
     for index, reply in enumerate(replies):
         (scored,) = model.logprobs([PROMPTS[index // 2] + reply.tokens])
         assert scored[-30:] == reply.logprobs
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "deepseek-v4", "qwen4"])
 def test_exact_mode_refuses_sparse_attention(zoo, device, name):
     with pytest.raises(InputError, match="--exact does not go with the latent or sparse"):
         Model(zoo.folder(name), device, "float32", exact=True)

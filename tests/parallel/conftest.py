@@ -151,8 +151,9 @@ class Jobs:
             options["teacher"] = self.model("llama-biases")
         if "aux" in words:
             options["balance_loss_coef"] = 0.5
-            if model.startswith("deepseek"):
+            if "index_topk" in MODELS[model]:
                 options["indexer_loss_coef"] = 0.5
+            if "n_routed_experts" in MODELS[model]:
                 options["selection_bias_rate"] = 0 if "lora" in words else 0.01
         if "replay" in words:
             options["routing_replay"] = True

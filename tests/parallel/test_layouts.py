@@ -65,6 +65,12 @@ COVERING = [
     ("dp2+pp2+fsdp+sampler_tp2", "hybrid grpo hooks"),
     ("dp4+fsdp+ep2+sampler_tp4", "qwen3-moe grpo replay"),
     ("dp4+fsdp+ep4+sampler_tp2", "deepseek-v3.2 grpo"),
+    ("tp2+sp+cp2+ep4", "deepseek-v3 aux"),
+    ("cp3+fsdp", "glm4-moe-lite grpo lora"),
+    ("tp2+pp2", "glm4-moe grpo aux replay"),
+    ("cp2+pp2", "glm-moe-dsa aux recompute"),
+    ("tp2+sp+cp2+pp2", "qwen4 grpo aux"),
+    ("dp2+fsdp+tp2", "qwen4 grpo lora recompute"),
 ]
 EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep4", "dp2+tp2+sp+cp2+ep8"]
 

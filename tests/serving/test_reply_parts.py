@@ -15,7 +15,7 @@ from inphase.serving.tool_calls import Call
 
 BAR = "\uff5c"
 DSML = f"{BAR}DSML{BAR}"
-ENDS = ["<|im_end|>", "<|eot_id|>", f"<{BAR}end▁of▁sentence{BAR}>"]
+ENDS = ["<|im_end|>", "<|observation|>", "<|user|>", "<|eot_id|>", f"<{BAR}end▁of▁sentence{BAR}>"]
 TEXTS = [
     *(
         "7",
@@ -35,6 +35,7 @@ TEXTS = [
         "<b>&amp;",
     ),
     *('{"name": "f"}', "</tool_call>", "<tool_call>", "</parameter>.", "</function>.", "```"),
+    "</arg_value>.",
 ]
 
 
@@ -84,6 +85,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "par
     [
         *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "llama3_1"),
         *("llama3_2", "deepseekv3_v4", "deepseekv3_v6", "deepseekv4_1_flash", "v3.2", "v4"),
+        *("qwen3_8", "glm4moe", "glm4_7", "glm5", "glm5_2"),
     ],
 )
 def test_generated_calls_are_read_back_from_the_real_template(name):
@@ -93,7 +95,7 @@ def test_generated_calls_are_read_back_from_the_real_template(name):
     dialect = Dialect(ChatTemplate(source, name, {"bos_token": ""}, ENDS))
     writer, rng = TargetWriter(dialect), random.Random(name)
     prompt = dialect.render([user("Hi")], TOOLS, asks=True)
-    is_llama, thinks = name.startswith("llama"), name in ("qwen3", "qwen3_5_think")
+    is_llama, thinks = name.startswith("llama"), name in ("qwen3", "qwen3_5_think", "qwen3_8") or "glm" in name
     for _ in range(40):
         calls = [
             Call(
@@ -145,6 +147,18 @@ def test_what_sglang_and_vllm_forgive_is_a_call(reply, calls):
     assert split_reply(reply, False, TOOLS, True) == Parts("", "", calls)
 
 
+def test_kimi_s_calls_keep_their_ids():
+    calls = [Call("f", {"count": 1}, "functions.f:0"), Call("a.b-c", {}, "functions.a.b-c:1")]
+    written = "".join(
+        f"<|tool_call_begin|>{call.id}<|tool_call_argument_begin|>"
+        f"{json.dumps(call.arguments)}<|tool_call_end|>"
+        for call in calls
+    )
+    reply = f"Well.<|tool_calls_section_begin|>{written}<|tool_calls_section_end|>"
+    assert split_reply(reply, False, TOOLS, True) == Parts("", "Well.", calls)
+    assert split_reply(reply[:-3], False, TOOLS, False) == Parts("", "Well.", [])
+
+
 def test_a_call_ends_a_thought_that_is_never_closed():
     reply = f"Hm.<tool_call>{AS_JSON}</tool_call>"
     assert split_reply(reply, True, TOOLS, True) == Parts("Hm.", "", ONE)
@@ -163,6 +177,9 @@ def test_plain_json_is_no_call_from_a_model_that_marks_its_calls():
         "<tool_call><function=f>1</function></tool_call>",
         'cut off: <tool_call>{"name": "f"',
         "cut off: <tool_call><function=f><parameter=text>rm -r /tmp/a",
+        "cut off: <tool_call>f<arg_key>text</arg_key><arg_value>rm -r /tmp/a",
+        "cut off: <tool_call>f",
+        "<tool_call>no call at all</tool_call>",
         '{"name": "Ada", "age": 36}',
     ],
 )
@@ -172,6 +189,7 @@ def test_a_broken_call_stays_in_the_content(text):
 
 WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f"}', " ", "\n", "a", "<"]
 WORDS += [AS_JSON, "<|python_tag|>", "<function=f>", "</function>"]
+WORDS += ["<tool_call>f<arg_key>a</arg_key><arg_value>", "</arg_value>"]
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)

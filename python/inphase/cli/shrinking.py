@@ -26,7 +26,20 @@ _DEEPSEEK_SIZES = {
     "sliding_window": 16,
     "compress_rate_hca": 24,
 }
+_QWEN4_SIZES = {
+    "hc_lowrank": 16,
+    "indexer_head_dim": 32,
+    "indexer_n_heads": 16,
+    "indexer_compress_ratio": 4,
+    "indexer_budget": 12,
+    "ple_embed_dim": 64,
+    "ngram_size": 3,
+    "heads_per_ngram": 4,
+    "ngram_vocab_size_base": 500,
+    "eos_token_id": 0,
+}
 _SIZES_OF_KERNELS = (
+    "indexer_head_dim",
     *("head_dim", "linear_key_head_dim", "linear_value_head_dim", "index_head_dim"),
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "index_n_heads"),
 )
@@ -47,8 +60,15 @@ def shrink(config: dict[str, Any], layout: Layout, keeps_head_widths: bool) -> d
     for key in ("layer_types", "mlp_layer_types"):
         if text.get(key):
             text[key] = text[key][:layers]
-    if config["model_type"].startswith("deepseek"):
+    if "qk_rope_head_dim" in text or config["model_type"].startswith("deepseek"):
         text |= _DEEPSEEK_SIZES
+    if config["model_type"].startswith("qwen4"):
+        text |= _QWEN4_SIZES | {"ple_layer_ids": [2] if text.get("ple_layer_ids") else []}
+    if config["model_type"] == "glm_moe_dsa":
+        # Each stage begins with an indexer, and the last layer reuses another's picks.
+        text["num_hidden_layers"] = layers = max(layers, layout.pp + 1)
+        text["indexer_types"] = ["full"] * (layers - 1) + ["shared"]
+        text |= {"layer_types": None, "mlp_layer_types": None, "first_k_dense_replace": 1}
     if "moe_intermediate_size" in text:
         text |= _small_experts(text, layout)
     if keeps_head_widths:

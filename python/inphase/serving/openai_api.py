@@ -201,7 +201,8 @@ class ChatCompletion(Completion):
 
     def _call(self, index: int, call: Call) -> Json:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        return {"id": f"{self._call_prefix}_{index}", "type": "function", "function": function}
+        label = call.id or f"{self._call_prefix}_{index}"
+        return {"id": label, "type": "function", "function": function}
 
     def _ending(self, answer: Answer, first_token: int, has_calls: bool) -> Json:
         logprobs = None

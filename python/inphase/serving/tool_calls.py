@@ -6,7 +6,7 @@ them, or None if there is no complete call, and what follows a complete one neve
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inphase.hf.template import Tools
@@ -17,6 +17,7 @@ from inphase.serving.tool_schemas import DECODER, Parameters, from_json
 class Call:
     name: str
     arguments: dict[str, Any]
+    id: str | None = None  # Kimi writes its own, and its template shows it to the model again
 
 
 Read = tuple[list[Call], str] | None
@@ -32,8 +33,8 @@ def _marker(words: str) -> str:
     return f"<{_BAR}{words.replace(' ', chr(0x2581))}{_BAR}>"
 
 
-def _qwen(text: str, tools: Tools, is_whole: bool) -> Read:
-    """JSON or XML. A reply may end without the closing tag."""
+def _tool_call(text: str, tools: Tools, is_whole: bool) -> Read:
+    """Qwen's JSON or XML, or GLM's name and tags. A reply may end without the closing tag."""
     text = text.lstrip()
     closing = r"\s*(</tool_call>|\Z)" if is_whole else r"\s*</tool_call>"
     if text.startswith("<function="):
@@ -41,6 +42,8 @@ def _qwen(text: str, tools: Tools, is_whole: bool) -> Read:
             return None
         functions = re.split(r"</function>\s*(?=<function=)", text[: end.start()])
         return _all([_xml_call(each, tools) for each in functions], text[end.end() :])
+    if name := re.match(r"[\w.:/-]+", text):
+        return _glm_call(name[0], text[name.end() :], tools, closing)
     value, rest = _json_start(text)
     end = re.match(closing, rest)
     return _all([_json_call(value)], rest[end.end() :]) if end else None
@@ -68,6 +71,35 @@ def _xml_call(text: str, tools: Tools) -> Call | None:
         value = value.removeprefix("\n").removesuffix("\n")
         arguments[tag[1].strip()] = declared.typed(tag[1].strip(), value)
     return Call(name, arguments)
+
+
+def _glm_call(name: str, text: str, tools: Tools, closing: str) -> Read:
+    """A closing tag is part of a value, unless another key or the end of the call follows."""
+    argument = re.compile(
+        rf"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*<arg_key>|{closing})",
+        re.DOTALL,
+    )
+    declared, arguments = Parameters(tools, name), {}
+    while found := argument.match(text):
+        arguments[found[1].strip()] = declared.typed(found[1].strip(), found[2])
+        text = text[found.end() :]
+    # A bare word at the end of a reply may be a name that was cut off.
+    end = re.match(closing if arguments else r"\s*</tool_call>", text)
+    return ([Call(name, arguments)], text[end.end() :]) if end else None
+
+
+def _kimi(text: str, tools: Tools, is_whole: bool) -> Read:
+    inside, end, rest = text.partition("<|tool_calls_section_end|>")
+    if not (end or is_whole):
+        return None
+    calls = []
+    for piece in inside.split("<|tool_call_end|>")[:-1]:
+        begun = piece.partition("<|tool_call_begin|>")[2]
+        label, _, arguments = begun.partition("<|tool_call_argument_begin|>")
+        name = re.sub(r"^functions\.|:\d+$", "", label.strip())
+        call = _json_call({"name": name, "arguments": arguments})
+        calls.append(call and replace(call, id=label.strip()))
+    return _all(calls, rest)
 
 
 def llama_calls(text: str, tools: Tools, is_whole: bool) -> Read:
@@ -147,7 +179,8 @@ def _all(calls: list[Call | None], rest: str) -> Read:
 
 
 READERS: dict[str, Reader] = {
-    "<tool_call>": _qwen,
+    "<tool_call>": _tool_call,
+    "<|tool_calls_section_begin|>": _kimi,
     "<|python_tag|>": llama_calls,
     **{f"<{_DSML}{block}>": _dsml for block in _DSML_BLOCKS},
     _marker("tool calls begin"): _deepseek_v3,

@@ -1,0 +1,137 @@
+"""What only some families have: n-gram tables, shared picks, and other names for one model."""
+
+import pytest
+import torch
+from engine_models import (
+    CONFIGS,
+    LONG_PREFIX,
+    NGRAM_TABLE,
+    random_sequences,
+    random_tensors,
+    read_tensors,
+    with_prefix,
+    without,
+    write_folder,
+)
+from engine_oracle import (
+    assert_same_bits,
+    assert_same_logprobs,
+    joined,
+    load_oracle,
+    relative_error,
+)
+from engine_runs import Job
+from inphase._engine import InputError, Layout, Model, Row, SamplingOptions, Tuning, plan_layout
+
+QWEN4 = CONFIGS["qwen4"]
+SEQUENCES = random_sequences([90, 9])
+PLE = "model.layers.0.ple.ple_embedding."
+TABLE = PLE + NGRAM_TABLE
+
+
+def in_shards(tensors):
+    """More than ten, so that their numbers and their names sort differently."""
+    shards = enumerate(tensors[TABLE].tensor_split(12))
+    named = {f"{PLE}ngram_embedding.shard_{n}.weight": rows.clone() for n, rows in shards}
+    return without(tensors, TABLE) | named
+
+
+def as_qwen4_is_published(tensors):
+    others = {"model.visual.pos_embed.weight": torch.ones(3, 2), "mtp.fc.weight": torch.ones(2, 2)}
+    return with_prefix(in_shards(tensors), LONG_PREFIX) | others
+
+
+def as_kimi_k25_is_published(tensors):
+    named = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    return named | {"vision_tower.patch_embed.proj.weight": torch.ones(3, 2)}
+
+
+KIMI_K2 = CONFIGS["deepseek-v3"] | {"model_type": "kimi_k2"}
+DSA = without(CONFIGS["glm-moe-dsa"], "index_topk_freq")
+SPELLINGS = {
+    "qwen4": ("qwen4", {"model_type": "qwen4_exp", "text_config": QWEN4}, as_qwen4_is_published),
+    "kimi-k2": ("deepseek-v3", KIMI_K2, dict),
+    "kimi-k2.5": (
+        "deepseek-v3",
+        {"model_type": "kimi_k25", "text_config": KIMI_K2},
+        as_kimi_k25_is_published,
+    ),
+    "a pattern of indexers": ("glm-moe-dsa", DSA | {"index_topk_pattern": "FSFS"}, dict),
+    "a list of indexers": ("glm-moe-dsa", DSA | {"indexer_types": ["full", "shared"] * 2}, dict),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_another_spelling_loads_and_exports_as_it_came(zoo, device, spelling, tmp_path):
+    name, config, rearrange = SPELLINGS[spelling]
+    tensors = rearrange(random_tensors(CONFIGS[name]))
+    model = Model(write_folder(tmp_path / "source", config, tensors, shards=3), device, "float32")
+    assert model.logprobs(SEQUENCES) == zoo.load(name).logprobs(SEQUENCES)
+    model.export(str(tmp_path / "export"))
+    assert_same_bits(read_tensors(tmp_path / "export"), tensors)
+
+
+def test_ngrams_restart_after_the_end_token(zoo):
+    end = QWEN4["eos_token_id"]
+    sequences = [[end, 3, end, end, 4, 5, end, 6, 8, 9, 2], [1, end, 2]]
+    assert_same_logprobs(zoo.load("qwen4"), zoo.oracle("qwen4"), sequences)
+
+
+def test_a_hash_comes_from_the_files_or_else_from_the_config(zoo, device, tmp_path):
+    tensors = random_tensors(QWEN4)
+    bare = {name: x for name, x in tensors.items() if x.is_floating_point()}
+    derived = Model(write_folder(tmp_path / "bare", QWEN4, bare), device, "float32")
+    assert derived.logprobs(SEQUENCES) == zoo.load("qwen4").logprobs(SEQUENCES)
+
+    tensors[PLE + "layer_multipliers"] = torch.tensor([3, 5, 7])
+    folder = write_folder(tmp_path / "other", QWEN4, tensors)
+    assert_same_logprobs(Model(folder, device, "float32"), load_oracle(folder), SEQUENCES)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda t: without(t, TABLE), "lacks the tensor .*ngram_embedding.weight or its shards"),
+        (lambda t: without(in_shards(t), f"{PLE}ngram_embedding.shard_5.weight"), "rows of"),
+        (lambda t: t | {TABLE: t[TABLE][:, :4].contiguous()}, "calls for rows of 6"),
+        (lambda t: t | {TABLE: t[TABLE].to(torch.float8_e4m3fn)}, "use the model's BF16 release"),
+        (lambda t: t | {PLE + "ngram_heads_offsets": torch.full([4], 800)}, "outside its table"),
+        (lambda t: t | {PLE + "ngram_heads_vocab_sizes": torch.full([4], 0)}, "outside its table"),
+        (lambda t: t | {PLE + "layer_multipliers": torch.full([3], 2**62)}, "overflow"),
+        (lambda t: t | {PLE + "layer_multipliers": torch.ones(3)}, "3 numbers in I64"),
+    ],
+)
+def test_a_damaged_table_is_refused(device, damage, cause, tmp_path):
+    folder = write_folder(tmp_path / "model", QWEN4, damage(random_tensors(QWEN4)))
+    with pytest.raises(InputError, match=cause):
+        Model(folder, device, "float32")
+
+
+def test_a_table_of_the_published_size_takes_no_memory_and_is_in_no_checkpoint(device, tmp_path):
+    config = without(QWEN4, "ngram_vocab_size_base") | {"ple_embed_dim": 2560}  # 200 GB
+    model = Model(write_folder(tmp_path / "large", config), device, "float32", 0)
+    assert max(model.logprobs(SEQUENCES)[0]) < 0
+
+    folder = write_folder(tmp_path / "small", QWEN4, random_tensors(QWEN4))
+    job = Job(folder, device, list(map(Row, SEQUENCES)), tmp_path / "run", steps=1).finish()
+    assert not [name for name in job.saved() if "ple_embedding" in name]
+
+
+def test_an_indexer_with_ties_picks_the_same_blocks_in_training_and_in_sampling(device, tmp_path):
+    """With one head, half of all scores are zero."""
+    config = QWEN4 | {"indexer_n_heads": 1, "output_gate_type": None}
+    model = Model(write_folder(tmp_path / "m", config, random_tensors(config)), device, "float32")
+    (reply,) = model.generate([Row(SEQUENCES[0][:60])], SamplingOptions(max_new_tokens=70))
+    scored = model.logprobs([*random_sequences([200]), SEQUENCES[0][:60] + reply.tokens])[1]
+    assert relative_error(joined([reply.logprobs]), joined([scored[-70:]])) < 1e-5
+
+
+def test_qwen4_refuses_the_indexer_loss(zoo, device):
+    with pytest.raises(InputError, match="--indexer-loss-coef does not go with qwen4_exp"):
+        Model(zoo.folder("qwen4"), device, "float32", tuning=Tuning(indexer_loss_coef=1))
+
+
+def test_a_stage_cannot_begin_at_a_layer_that_reuses_picks(zoo):
+    folder = zoo.folder("glm-moe-dsa")
+    with pytest.raises(InputError, match="--pp 3 is more than the model's 2 layers with an index"):
+        plan_layout(folder, Layout(pp=3), "float32", "float32", 0, False, 64, 1)
