@@ -28,8 +28,11 @@ __global__ void __launch_bounds__(kMostTopKExperts) route_top_k_kernel(TopKRouti
   const int warp_finalists = (op.per_token + 3) / 4 * 4;
   wait_for_earlier_kernels();
   const float logit = exists ? op.logits[int64_t{blockIdx.x} * op.experts + expert] : -INFINITY;
+  const bool takes_sigmoids = op.selection_bias != nullptr;
+  const float score = takes_sigmoids && exists ? 1.0F / (1.0F + expf(-logit)) : logit;
+  const float merit = takes_sigmoids && exists ? score + op.selection_bias[expert] : score;
   // A NaN comes first, so that every place is filled, and the weights pass it on.
-  merits[expert] = isnan(logit) ? INFINITY : logit;
+  merits[expert] = isnan(merit) ? INFINITY : merit;
   __syncwarp();
   const int in_warp = place_among(merits + warp_id() * kWarp, kWarp, lane_id());
   const int finalist = warp_id() * warp_finalists + in_warp;
@@ -44,8 +47,11 @@ __global__ void __launch_bounds__(kMostTopKExperts) route_top_k_kernel(TopKRouti
   const int place =
       in_warp < op.per_token ? place_among(finalists, warps * warp_finalists, finalist) : in_warp;
   const bool chosen = exists && place < op.per_token;
-  const float weight = expf(logit - peak);
-  const float total = block_reduce(chosen || !op.normalise ? weight : 0.0F);
+  const float weight = takes_sigmoids ? score : expf(logit - peak);
+  float total = block_reduce(chosen || !op.normalise ? weight : 0.0F);
+  if (takes_sigmoids) {
+    total = op.normalise ? total + 1e-20F : 1.0F;
+  }
   if (chosen) {
     op.choices[blockIdx.x * op.per_token + place] = expert;
     op.weights[blockIdx.x * op.per_token + place] = op.scale * weight / total;

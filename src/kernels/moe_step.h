@@ -8,13 +8,18 @@ namespace inphase::kernels {
 inline constexpr int kMostTopKExperts = 1024;
 inline constexpr int kMostTopKChoices = 32;
 
-/// Each token's likeliest experts under a softmax, the best first. Ties go to the lower number.
+/// Each token's best experts, the best first. Ties go to the lower number.
 struct TopKRouting {
   const float* logits;  // [rows, experts]
   int rows;
-  int experts;     // at most kMostTopKExperts
-  int per_token;   // at most kMostTopKChoices
-  bool normalise;  // the softmax is over the chosen experts alone
+  int experts;    // at most kMostTopKExperts
+  int per_token;  // at most kMostTopKChoices
+
+  /// If null, the scores are a softmax. Otherwise they are sigmoids, and this is added to them for
+  /// the choice alone.
+  const float* selection_bias;
+
+  bool normalise;  // the chosen experts' weights add up to `scale`
   float scale;
   int64_t* choices;  // [rows, per_token]
   float* weights;    // the same

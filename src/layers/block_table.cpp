@@ -68,7 +68,7 @@ Tensor BlockTable::update(const Tensor& own, const Lookback& lookback, const Cac
 
 ops::Candidates BlockTable::visible(const Lookback& lookback) const {
   if (lookback.is_decode_step()) {
-    return {.rows = cache_rows_of(lookback.block_ends(shape_.ratio)).to(at::kInt)};
+    return {.rows = cache_rows_of(lookback.whole().block_ends(shape_.ratio)).to(at::kInt)};
   }
   const ops::Batch& whole = lookback.whole();
   const at::Device device = whole.positions.device();

@@ -1,7 +1,6 @@
 #include "layers/lookback.h"
 
 #include "core/device.h"
-#include "kernels/chunk.h"
 #include "parallel/collectives.h"
 
 namespace inphase {
@@ -44,12 +43,6 @@ Tensor Lookback::table_with(const Tensor& rows, const Cache* cache, size_t entry
   }
   ops::write_rows(cache->per_token(entry), whole_.own_cache_rows(), rows);
   return cache->per_token(entry);
-}
-
-Tensor Lookback::block_ends(int64_t length) const {
-  const int64_t blocks = whole_.page_table.size(1) * kernels::kPageTokens / length;
-  const Tensor ends = at::arange(blocks, whole_.positions.options()) * length + (length - 1);
-  return whole_.cache_rows_at(at::where(ends <= whole_.positions.unsqueeze(1), ends, -1));
 }
 
 Tensor Lookback::with_recent(const Tensor& rows, const Tensor& ring) const {

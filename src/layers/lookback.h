@@ -37,10 +37,6 @@ class Lookback {
   /// the cache, or without one the rows of all CP ranks.
   Tensor table_with(const Tensor& rows, const Cache* cache, size_t entry) const;
 
-  /// Int64 [rows, blocks], for a decode step: the cache's row of the last token in each block of
-  /// `length` tokens that a row can see whole, and then -1.
-  Tensor block_ends(int64_t length) const;
-
   /// For sliding-window layers, which cache recent rows in a `ring` [slots, length, width]. Writes
   /// the new rows into it, and returns a table that has them and the recent ones.
   Tensor with_recent(const Tensor& rows, const Tensor& ring) const;

@@ -37,7 +37,7 @@ Linear declare_queries(const LayerContext& context, const std::string& name,
 
 ops::Candidates earlier_tokens(const Lookback& lookback) {
   if (lookback.is_decode_step()) {
-    return {.rows = lookback.block_ends(1).to(at::kInt)};
+    return {.rows = lookback.whole().block_ends(1).to(at::kInt)};
   }
   ops::Candidates candidates = {.rows = lookback.key_rows().to(at::kInt)};
   for (size_t row = 0; row < lookback.host_segments().size(); ++row) {
@@ -94,7 +94,9 @@ bool Mla::has_decode_kernels() const {
 
 Tensor Mla::absorbed_queries(const Heads& heads) const {
   const GroupedLinear::Part back = {{0, options_.plain_width}, /*transposed=*/true};
-  return at::cat({expansion_.forward(heads.plain_queries, back), heads.rope_queries}, 2);
+  const Tensors parts =
+      heads.queries.split_with_sizes({options_.plain_width, options_.rope_width}, 2);
+  return at::cat({expansion_.forward(parts[0], back), parts[1]}, 2);
 }
 
 Tensor Mla::values_of(const Tensor& mixed_latents, const ops::Batch& batch) const {
@@ -133,8 +135,7 @@ Tensor Mla::attend_absorbed(const Heads& heads, const Lookback& lookback) const 
     };
     const ops::Candidates listed = {past.rows, part(past.firsts), part(past.counts)};
     outputs.push_back(
-        attend_to_picks({own(heads.plain_queries), own(heads.rope_queries), heads.keys},
-                        listed.all(), lookback.whole(), nullptr));
+        attend_to_picks({own(heads.queries), heads.keys}, listed.all(), lookback.whole(), nullptr));
   }
   return at::cat(outputs);
 }
@@ -154,24 +155,19 @@ Tensor Mla::attend_expanded(const Heads& heads, const ops::Batch& batch) const {
   const Tensors expanded = expansion_.forward_shared(parts[0]).split_with_sizes(
       {options_.plain_width, options_.value_width}, 2);
   return ops::packed_attention(
-      at::cat({heads.plain_queries, heads.rope_queries}, 2),
-      at::cat({expanded[0], parts[1].unsqueeze(1).expand({-1, heads_, -1})}, 2), expanded[1],
-      batch.segments, keys, options_.scale);
+      heads.queries, at::cat({expanded[0], parts[1].unsqueeze(1).expand({-1, heads_, -1})}, 2),
+      expanded[1], batch.segments, keys, options_.scale);
 }
 
 Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const {
-  const Tensor& x = ends.normed();
   const Lookback lookback(batch, cp_);
   const ops::RopeRotation rope(lookback.positions(), rope_frequencies_, options_.rope_magnitude);
-  const Tensors parts = input_.forward(x).split_with_sizes(
+  const Tensors parts = ends.enter(input_).split_with_sizes(
       {options_.query_rank, options_.key_rank, options_.rope_width}, 1);
-  const Tensor latent = query_norm_ ? query_norm_->forward(parts[0].contiguous()).normed : x;
+  const Tensor latent = query_norm_ ? query_norm_->forward(parts[0]).normed : ends.normed();
   const Tensor own_keys =
-      at::cat({key_norm_.forward(parts[1].contiguous()).normed, rope.of_last_pairs(parts[2])}, 1);
-  const Tensors queries = queries_.forward(latent)
-                              .unflatten(1, {heads_, -1})
-                              .split_with_sizes({options_.plain_width, options_.rope_width}, 2);
-  const Heads heads = {queries[0], rope.of_last_pairs(queries[1]),
+      at::cat({key_norm_.forward(parts[1]).normed, rope.of_last_pairs(parts[2])}, 1);
+  const Heads heads = {rope.of_last_pairs(queries_.forward(latent).unflatten(1, {heads_, -1})),
                        lookback.table_with(own_keys, cache, cached_keys_)};
   Tensor values;
   if (indexer_) {
@@ -179,7 +175,7 @@ Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cach
     ops::IndexInputs index;
     {
       const at::AutoGradMode grad_mode(teaches);
-      index = indexer_->all_inputs(x, latent, rope, lookback, cache);
+      index = indexer_->all_inputs(ends.normed(), latent, rope, lookback, cache);
     }
     const Tensor picks = indexer_->pick(index, earlier_tokens(lookback));
     if (options_.shared_picks) {
@@ -189,7 +185,7 @@ Tensor Mla::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cach
   } else if (options_.shared_picks) {
     values = attend_to_picks(heads, batch.shared_picks.at(*options_.shared_picks), batch, nullptr);
   } else if (batch.is_decode_step() ||
-             (cache != nullptr && batch.keys.rows() > kMostExpandedKeys * x.size(0))) {
+             (cache != nullptr && batch.keys.rows() > kMostExpandedKeys * latent.size(0))) {
     values = attend_absorbed(heads, lookback);
   } else {
     values = attend_expanded(heads, batch);

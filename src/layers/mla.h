@@ -39,10 +39,9 @@ class Mla : public Branch {
   BranchCosts costs() const override;
 
  private:
-  /// A batch's queries, each [rows, heads, columns], and the table of latents with their RoPE keys.
+  /// A batch's queries [rows, heads, columns], and the table of latents with their RoPE keys.
   struct Heads {
-    Tensor plain_queries;
-    Tensor rope_queries;
+    Tensor queries;
     Tensor keys;
   };
 

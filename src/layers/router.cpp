@@ -143,12 +143,14 @@ Tensor Router::attach_balance_loss(const Tensor& weights, const Tensor& probabil
 
 Routes Router::route(const Tensor& logits, const ops::Batch& batch) const {
   if constexpr (kCudaBuilt) {
-    const bool is_plain_top_k = options_.scoring == Scoring::kSoftmax && table_ == nullptr &&
-                                bias_ == nullptr && options_.kept_groups == options_.groups;
+    const bool is_plain_top_k =
+        options_.scoring == (bias_ == nullptr ? Scoring::kSoftmax : Scoring::kSigmoid) &&
+        table_ == nullptr && options_.kept_groups == options_.groups;
     if (batch.is_decode_step() && is_plain_top_k &&
         ops::cuda::has_top_k_kernel(logits, options_.per_token, numerics_)) {
       const auto [choices, weights] =
-          ops::cuda::route_top_k(logits, options_.per_token, options_.normalise, options_.scale);
+          ops::cuda::route_top_k(logits, options_.per_token, options_.normalise, options_.scale,
+                                 bias_ == nullptr ? Tensor() : bias_->value());
       return {choices, weights};
     }
   }

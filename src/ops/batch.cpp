@@ -124,16 +124,30 @@ void describe_cache_writes(const std::vector<Span>& spans, const Locator& locato
   batch.window_rows = upload(window_rows, device);
 }
 
+/// As `kernels::CachedTokens` describes it.
+Tensor find_cache_rows(const Batch& batch, int64_t block_length, int64_t count) {
+  if constexpr (kCudaBuilt) {
+    if (batch.page_table.is_cuda()) {
+      return cuda::find_cache_rows(batch, block_length, count);
+    }
+  }
+  Tensor places = batch.positions.unsqueeze(1).to(at::kLong);
+  if (block_length > 0) {
+    const Tensor ends = at::arange(1, count + 1, places.options()) * block_length - 1;
+    places = at::where(ends <= places, ends, -1);
+  }
+  const Tensor pages = batch.page_table.gather(1, at::div(places, kPageTokens, "trunc"));
+  return at::add(places % kPageTokens, pages, kPageTokens).masked_fill_(places < 0, -1);
+}
+
 }  // namespace
 
 Tensor Batch::own_cache_rows() const {
-  return is_decode_step() ? cache_rows_at(positions.unsqueeze(1)).squeeze(1) : cache_rows;
+  return is_decode_step() ? find_cache_rows(*this, 0, 1).squeeze(1) : cache_rows;
 }
 
-Tensor Batch::cache_rows_at(const Tensor& places) const {
-  const Tensor wide = places.to(at::kLong);
-  const Tensor pages = page_table.gather(1, at::div(wide, kPageTokens, "trunc"));
-  return at::add(wide % kPageTokens, pages, kPageTokens).masked_fill_(wide < 0, -1);
+Tensor Batch::block_ends(int64_t length) const {
+  return find_cache_rows(*this, length, page_table.size(1) * kPageTokens / length);
 }
 
 Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device device,

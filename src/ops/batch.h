@@ -105,9 +105,14 @@ struct Batch {
   /// Int64: `cache_rows`, also for a decode step, whose padding gets -1.
   Tensor own_cache_rows() const;
 
-  /// Int64 [rows, n]: where a decode step's sequences cache these positions; -1 stays -1.
-  Tensor cache_rows_at(const Tensor& places) const;
+  /// Int64 [rows, blocks], for a decode step: the cache's row of the last token in each block of
+  /// `length` tokens that a row can see whole, and then -1.
+  Tensor block_ends(int64_t length) const;
 };
+
+namespace cuda {
+Tensor find_cache_rows(const Batch& batch, int64_t block_length, int64_t count);
+}  // namespace cuda
 
 inline constexpr int64_t kLeastShardRows = 8;
 

@@ -37,8 +37,10 @@ struct TopK {
 bool has_top_k_kernel(const Tensor& logits, int64_t per_token, Numerics numerics);
 
 /// The likeliest experts under a softmax of the float32 logits [rows, experts], which with
-/// `normalise` is over the chosen ones alone. Ties go to the lower number.
-TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double scale);
+/// `normalise` is over the chosen ones alone. Ties go to the lower number. With a `selection_bias`,
+/// the scores are sigmoids instead, to which that is added for the choice.
+TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double scale,
+                 const Tensor& selection_bias = {});
 
 /// A layer's routed SwiGLU networks, on a few rows. Nothing is sorted or gathered.
 class SkinnyExperts {

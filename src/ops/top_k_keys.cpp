@@ -84,6 +84,12 @@ bool use_top_k_kernels(const TopKKeys& keys, int64_t value_width) {
 TopKKeys::TopKKeys(const Tensor& first, const Tensor& second, const Tensor& picks)
     : first(first.contiguous()), second(second.defined() ? second.contiguous() : second) {
   const int64_t count = round_up(picks.size(1), kPickMultiple);
+  if constexpr (kCudaBuilt) {
+    if (picks.is_cuda()) {
+      cuda::pad_picks(*this, picks, count);
+      return;
+    }
+  }
   this->picks = at::constant_pad_nd(picks.to(at::kInt), {0, count - picks.size(1)}, -1);
   const Tensor ends = at::arange(kPickMultiple, count + 1, kPickMultiple, this->picks.options());
   const Tensor any = this->picks.unflatten(1, {-1, kPickMultiple}).amax(2) >= 0;

@@ -71,6 +71,7 @@ void for_each_tile(const TopKKeys& keys, int64_t heads, int64_t value_width,
                    const std::function<void(QueryTile, const TopKGemms&)>& work);
 
 namespace cuda {
+void pad_picks(TopKKeys& keys, const Tensor& picks, int64_t count);
 std::unique_ptr<TopKGemms> top_k_gemms(const TopKKeys& keys, QueryTile tile, int64_t heads);
 }  // namespace cuda
 

@@ -18,7 +18,9 @@ std::unique_ptr<Model> declare_for_sampler(const ModelFolder& folder, const Mode
   options.mesh = *model.mesh().sampler;
   options.tuning.has_mtp_head = false;  // TP does not speculate
   options.freezing = {};
-  return folder.declare(options);
+  auto declared = folder.declare(options);
+  folder.open_tables(*declared);
+  return declared;
 }
 
 }  // namespace

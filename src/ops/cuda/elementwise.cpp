@@ -24,7 +24,8 @@ kernels::SwiGlu describe_swiglu(const Tensor& gate_up) {
 
 }  // namespace
 
-NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
+NormResult rms_norm(const Tensor& rows, const Tensor& weight, NormOptions options) {
+  const Tensor x = with_aligned_rows(rows);
   const NormResult result = {empty(x, x.sizes()), x.detach()};
   kernels::rms_norm_forward(describe_norm(x, weight, options), output(result.normed), stream());
   if (!needs_backward({x, weight})) {

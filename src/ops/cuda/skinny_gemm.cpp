@@ -87,13 +87,15 @@ bool has_top_k_kernel(const Tensor& logits, int64_t per_token, Numerics numerics
          logits.size(1) <= kernels::kMostTopKExperts && per_token <= kernels::kMostTopKChoices;
 }
 
-TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double scale) {
+TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double scale,
+                 const Tensor& selection_bias) {
   TopK routes = {empty(logits, {logits.size(0), per_token}, at::kLong),
                  empty(logits, {logits.size(0), per_token})};
   kernels::route_top_k({.logits = pointer(logits),
                         .rows = narrow_int(logits.size(0)),
                         .experts = narrow_int(logits.size(1)),
                         .per_token = narrow_int(per_token),
+                        .selection_bias = pointer(selection_bias),
                         .normalise = normalise,
                         .scale = static_cast<float>(scale),
                         .choices = pointer<int64_t>(routes.choices),
