@@ -33,10 +33,12 @@ def time_peer(
 ) -> dict[str, float]:
     from liger_kernel.transformers import LigerCrossEntropyLoss
 
-    experts = {"experts_implementation": "grouped_mm"} if "moe_intermediate_size" in config else {}
+    kernels = {"experts_implementation": "grouped_mm"} if "num_experts_per_tok" in config else {}
+    if config["model_type"] == "gpt_oss":  # PyTorch's other fused attention has no sinks
+        kernels["attn_implementation"] = "flex_attention"
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16, **experts
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16, **kernels
         ).train()
         tokens = torch.randint(config["vocab_size"], (step_tokens // length, length + 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)

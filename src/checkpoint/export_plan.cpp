@@ -54,8 +54,13 @@ class Planner {
       }
       std::vector<std::function<Tensor()>> slabs;
       for (const Box& slab : section.slabs_of(target.rows)) {
-        slabs.emplace_back([read = reader(section, slab.rows), dtype = target.dtype] {
-          return ops::round_weights(read(), dtype);
+        slabs.emplace_back([read = reader(section, slab.rows), section, dtype = target.dtype] {
+          const Tensor values = ops::round_weights(read(), dtype);
+          return section.stored_transposed
+                     ? values.unflatten(0, {-1, section.shape[0] / section.stacked})
+                           .mT()
+                           .contiguous()
+                     : values;
         });
       }
       shards_[target.file].push_back({make_header(target.name, target.shape, target.dtype),
@@ -98,8 +103,8 @@ class Planner {
                   : parse_stored_dtype(options_.dtype.empty() ? source_.config().published_dtype
                                                               : options_.dtype);
     }
-    if (spec.of_experts) {
-      target.shape = {section.stacked, section.shape[0] / section.stacked, section.shape[1]};
+    if (spec.of_experts && section.stacked > 0) {
+      target.shape = section.stacked_shape(section.stored_transposed);
     }
     return target;
   }
@@ -116,7 +121,8 @@ class Planner {
       used_.insert(weight);
       // A tied embedding may be stored as the LM head alone, which a reward model does not have.
       const std::string& name = scores && weight->name == kHeadName ? section.name : weight->name;
-      targets.push_back({file_of(*weight), name, weight->shape, plain_dtype(*weight), rows});
+      const auto shape = section.stored_transposed ? section.stacked_shape(true) : weight->shape;
+      targets.push_back({file_of(*weight), name, shape, plain_dtype(*weight), rows});
     }
     return targets;
   }

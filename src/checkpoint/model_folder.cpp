@@ -57,9 +57,33 @@ std::string find_prefix(const std::map<std::string, std::string>& names,
   return config.nested ? "model.language_model." : "model.";
 }
 
-bool has_shape(const StoredWeight& weight, const std::vector<int64_t>& shape, int64_t stacked) {
-  return weight.shape == shape ||
-         (stacked > 0 && weight.shape == std::vector{stacked, shape[0] / stacked, shape[1]});
+bool is_transposed(const Section& section, const StoredWeight& weight) {
+  return section.stored_transposed && !weight.is_quantised();
+}
+
+/// `parts` is the number of tensors that hold the section between them.
+void check_shape(const Section& section, const StoredWeight& weight, int64_t parts) {
+  std::vector<int64_t> shape = section.shape;
+  shape.front() /= parts;
+  if (section.stored_transposed ||
+      (section.stacked > 0 && parts == 1 && weight.shape.size() == 3)) {
+    shape = section.stacked_shape(is_transposed(section, weight));
+  }
+  require(weight.shape == shape, weight.values.file.string(), ": ", weight.name, " has the shape ",
+          at::IntArrayRef(weight.shape), ", but the model's config.json calls for ",
+          at::IntArrayRef(shape));
+}
+
+/// Reads the whole matrices that hold some rows of the section.
+Tensor read_transposed(const Section& section, const StoredWeight& weight, Range rows) {
+  const int64_t each = section.shape[0] / section.stacked;
+  const int64_t first = rows.begin / each;
+  return weight.read({first, ceil_div(rows.end(), each) - first}, section.stacked)
+      .view({-1, section.shape[1], each})
+      .transpose(1, 2)
+      .contiguous()
+      .flatten(0, 1)
+      .narrow(0, rows.begin - first * each, rows.size);
 }
 
 void check_ids(const Tensor& ids, const Section& section, int64_t limit) {
@@ -113,15 +137,15 @@ std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
     if (config_.tied_head && section.name == prefix_ + kEmbeddingName &&
         find(kHeadName) != nullptr) {
       names = {kHeadName};
-    } else if (!modules.empty() && find(modules.front() + ".weight") != nullptr) {
+    } else if (!modules.empty() && !section.stored_transposed &&
+               find(modules.front() + ".weight") != nullptr) {
       names.clear();
       for (const std::string& module : modules) {
         names.push_back(module + ".weight");
       }
     }
   }
-  std::vector<int64_t> shape = section.shape;
-  shape.front() /= std::ssize(names);
+  const int64_t rows = section.shape.front() / std::ssize(names);
   std::vector<StoredPart> parts;
   for (const std::string& name : names) {
     const StoredWeight* weight = find(name);
@@ -129,11 +153,8 @@ std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
       refuse(path_.string(), " lacks the tensor ", name,
              ", which the model's config.json calls for");
     }
-    require(has_shape(*weight, shape, names.size() == 1 ? section.stacked : 0),
-            weight->values.file.string(), ": ", weight->name, " has the shape ",
-            at::IntArrayRef(weight->shape), ", but the model's config.json calls for ",
-            at::IntArrayRef(shape));
-    parts.push_back({weight, {std::ssize(parts) * shape.front(), shape.front()}});
+    check_shape(section, *weight, std::ssize(names));
+    parts.push_back({weight, {std::ssize(parts) * rows, rows}});
   }
   return parts;
 }
@@ -161,8 +182,10 @@ Tensor ModelFolder::read(const Section& section, const Box& box) const {
   for (const auto& [weight, rows] : parts_of(section)) {
     if (const Range wanted = rows.meet(box.rows); wanted.size > 0) {
       const Box whole_rows = {wanted, Box::all_of(section.shape).columns};
-      const Tensor values = weight->read({wanted.begin - rows.begin, wanted.size}, rows.size)
-                                .view(whole_rows.shape_in(section.shape));
+      const Tensor values = is_transposed(section, *weight)
+                                ? read_transposed(section, *weight, wanted)
+                                : weight->read({wanted.begin - rows.begin, wanted.size}, rows.size)
+                                      .view(whole_rows.shape_in(section.shape));
       require_finite(values, weight->values.file.string(), weight->name);
       pieces.push_back(box.meet(whole_rows).within(whole_rows).of(values));
     }

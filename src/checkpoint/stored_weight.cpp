@@ -35,7 +35,9 @@ std::string without_suffix(const std::string& name, std::string_view suffix) {
 const StoredTensor* find_scales(const TensorIndex& tensors, const std::string& name) {
   const std::string module = without_suffix(name, ".weight");
   const std::string packed = without_suffix(name, "_packed");
-  for (const std::string& candidate : {name + "_scale_inv", module + ".scale", packed + "_scale"}) {
+  const std::string blocks = without_suffix(name, "_blocks");
+  for (const std::string& candidate :
+       {name + "_scale_inv", module + ".scale", packed + "_scale", blocks + "_scales"}) {
     if (const auto found = tensors.find(candidate); found != tensors.end()) {
       return &found->second;
     }
@@ -59,6 +61,14 @@ void describe_encoding(StoredWeight& weight, const std::vector<int64_t>& fp8_blo
     weight.block_columns = std::max<int64_t>(weight.shape.back() / groups, 1);
   } else {
     weight.encoding = Encoding::kFp4;
+    // MXFP4 files give a block's bytes a dimension of their own, and store exponents as bytes.
+    if (weight.name.ends_with("_blocks") && weight.shape.size() == 4) {
+      weight.name = without_suffix(weight.name, "_blocks");
+      weight.shape = {weight.shape[0], weight.shape[1], weight.shape[2] * weight.shape[3]};
+      if (weight.scales.scalar_type() == at::kByte) {
+        weight.scales.dtype = "F8_E8M0";
+      }
+    }
     weight.shape.back() *= 2;
     weight.block_columns = kFp4Block;
   }
@@ -112,7 +122,9 @@ Tensor StoredWeight::read(Range rows, int64_t row_count) const {
 void check_quantisation(const ConfigFields& quantisation) {
   const std::string method = quantisation.text("quant_method", "");
   if (method == "fp8") {
-    quantisation.expect("fmt", "e4m3");
+    if (quantisation.differs("fmt", "float8_e4m3fn")) {
+      quantisation.expect("fmt", "e4m3");
+    }
     quantisation.expect("activation_scheme", "dynamic");
     const std::vector<int64_t> block = quantisation.counts("weight_block_size");
     if (block.size() != 2 || std::ranges::min(block) == 0) {
@@ -128,8 +140,9 @@ void check_quantisation(const ConfigFields& quantisation) {
       weights.expect("symmetric", true);
       weights.expect("actorder", "weight");
     }
-  } else if (!quantisation.keys().empty()) {
-    quantisation.reject("quant_method", "fp8 or compressed-tensors, for a quantised checkpoint");
+  } else if (method != "mxfp4" && !quantisation.keys().empty()) {
+    quantisation.reject("quant_method",
+                        "fp8, mxfp4 or compressed-tensors, for a quantised checkpoint");
   }
 }
 

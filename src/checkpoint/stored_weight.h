@@ -35,8 +35,8 @@ struct StoredWeight {
 
 using WeightIndex = std::map<std::string, StoredWeight>;
 
-/// Refuses any quantisation but block FP8, with or without FP4 experts, and compressed-tensors'
-/// symmetric INT4.
+/// Refuses any quantisation but block FP8, with or without FP4 experts, MXFP4, and
+/// compressed-tensors' symmetric INT4.
 void check_quantisation(const ConfigFields& quantisation);
 
 /// Puts each quantised tensor together with its scales.

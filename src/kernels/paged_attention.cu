@@ -21,6 +21,28 @@ __host__ __device__ int blocks_per_key_head(const AttentionHeads& heads) {
   return blocks_for(heads.query_heads / heads.key_heads, kBlockHeads);
 }
 
+/// The tokens that a row sees. Pages are dealt out to the splits from the first one that has any.
+struct Visible {
+  __device__ Visible(const PagedAttention& op, int row)
+      : end(op.rope.positions[row] + 1),
+        begin(op.window.tokens > 0 ? max(end - op.window.tokens, 0) : 0) {}
+
+  __device__ int first_page() const { return begin / kPageTokens; }
+  __device__ int pages() const { return (end + kPageTokens - 1) / kPageTokens - first_page(); }
+
+  int end;
+  int begin;
+};
+
+/// The cache's first row of one of a sequence's pages.
+__device__ int64_t start_of_page(const PagedAttention& op, int row, int page) {
+  const SlidingWindow& window = op.window;
+  return int64_t{window.tokens > 0
+                     ? window.slots[row] * window.ring_pages + page % window.ring_pages
+                     : op.cache.page_table.row(row)[page]} *
+         kPageTokens;
+}
+
 /// Over the 8 lanes that hold the same heads.
 template <typename Op>
 __device__ float reduce_over_tokens(float x) {
@@ -38,13 +60,14 @@ struct WarpAttention {
   Floats<2> total = {};
   float output[kWidth / 16][4] = {};
 
-  /// `keys` and `values` point at this head in the first of 16 tokens, of which `count` are real.
-  /// The others are read as the last real one, since unwritten cache may hold anything.
+  /// `keys` and `values` point at this head in the first of 16 tokens, of which those from
+  /// `skipped` up to `count` are real. The others are read as the nearest real one, since unwritten
+  /// cache may hold anything.
   __device__ void add(const Bf16* queries, const Bf16* keys, const Bf16* values, int64_t stride,
-                      int count) {
+                      int skipped, int count) {
     const int group = lane_id() / 4;
     const int member = lane_id() % 4;
-    const auto token = [&](int index) { return min(index, count - 1) * stride; };
+    const auto token = [&](int index) { return min(max(index, skipped), count - 1) * stride; };
 
     Packed<8> key_rows[kWidth / 32][2];
 #pragma unroll
@@ -73,7 +96,8 @@ struct WarpAttention {
         mma_16x8x16(scores, left, query.pairs[w], query.pairs[w + 1]);
       }
     }
-    update_softmax(scores, group < count, group + 8 < count);
+    const auto is_real = [&](int index) { return index >= skipped && index < count; };
+    update_softmax(scores, is_real(group), is_real(group + 8));
 
     const uint32_t early = transpose_8x8(pack_pair(scores[0], scores[1]));
     const uint32_t late = transpose_8x8(pack_pair(scores[2], scores[3]));
@@ -133,10 +157,11 @@ struct alignas(16) Shared {
 template <int kWidth>
 class NewHeads {
  public:
-  __device__ NewHeads(const PagedAttention& op, int row, int position)
+  __device__ NewHeads(const PagedAttention& op, int row, const Visible& visible)
       : op_(op),
         row_(row),
-        position_(position),
+        position_(visible.end - 1),
+        first_page_(visible.first_page()),
         frequencies_(load_frequencies(op.rope, column())),
         query_gain_(load_gain(op.rope, op.rope.query_norm, column())),
         key_gain_(load_gain(op.rope, op.rope.key_norm, column())) {}
@@ -178,9 +203,9 @@ class NewHeads {
     }
     const AttentionHeads& heads = op_.rope.heads;
     const Output cached = entry % 2 == 0 ? op_.cache.keys : op_.cache.values;
-    const int64_t page = op_.cache.page_table.row(row_)[position / kPageTokens];
+    const int64_t page = start_of_page(op_, row_, position / kPageTokens);
     return {fetch(row_ - entry / 2, heads.query_heads + entry % 2 * heads.key_heads + key_head),
-            cached.row(page * kPageTokens + position % kPageTokens) + key_head * kWidth + column()};
+            cached.row(page + position % kPageTokens) + key_head * kWidth + column()};
   }
 
   /// `entry` is the thread's first. Blocks that read the same entry all write it, with the same
@@ -214,7 +239,7 @@ class NewHeads {
   }
 
   __device__ bool reads_page_of(int position) const {
-    return position / kPageTokens % op_.splits == static_cast<int>(blockIdx.y);
+    return (position / kPageTokens - first_page_) % op_.splits == static_cast<int>(blockIdx.y);
   }
 
   __device__ Packed<8> fetch(int row, int head) const {
@@ -230,6 +255,7 @@ class NewHeads {
   const PagedAttention& op_;
   int row_;
   int position_;
+  int first_page_;
   Floats<8> frequencies_;
   Floats<8> query_gain_;
   Floats<8> key_gain_;
@@ -248,27 +274,26 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int heads = min(kBlockHeads, group_size - head_in_group);
   const int split = blockIdx.y;
   start_next_kernel();
-  const int length = op.rope.positions[row] + 1;
-  if (split * kPageTokens >= length) {
+  const Visible visible(op, row);
+  if (split >= visible.pages()) {
     // The next kernel takes this one's end for the end of all before it.
     wait_without_starting_next();
     return;
   }
   const int offset = warp_id() * kWarpTokens;
   const auto first_token = [&](int page) {
-    return page * kPageTokens + offset < length
-               ? int64_t{op.cache.page_table.row(row)[page]} * kPageTokens + offset
-               : -1;
+    return page * kPageTokens + offset < visible.end ? start_of_page(op, row, page) + offset : -1;
   };
+  const int first_page = visible.first_page() + split;
   // Earlier steps wrote all but the latest token, so the first page can come as far as L2 already.
-  int64_t first = first_token(split);
+  int64_t first = first_token(first_page);
   const Output cached = lane_id() < kWarpTokens ? op.cache.keys : op.cache.values;
 #pragma unroll
   for (int column = 0; first >= 0 && column < kWidth; column += 32) {
     prefetch(cached.row(first + lane_id() % kWarpTokens) + key_head * kWidth + column);
   }
-  int64_t next = first_token(split + op.splits);
-  const NewHeads<kWidth> fresh(op, row, length - 1);
+  int64_t next = first_token(first_page + op.splits);
+  const NewHeads<kWidth> fresh(op, row, visible);
   wait_for_earlier_kernels();
 
   const auto entry = fresh.fetch_entry(key_head);
@@ -277,11 +302,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
 
   WarpAttention<kWidth> attention;
-  for (int page = split; first >= 0; page += op.splits) {
+  for (int page = first_page; first >= 0; page += op.splits) {
     const int64_t after = first_token(page + 2 * op.splits);
-    attention.add(shared.queries[lane_id() / 4], op.cache.keys.row(first) + key_head * kWidth,
-                  op.cache.values.row(first) + key_head * kWidth, op.cache.keys.stride,
-                  length - page * kPageTokens - offset);
+    const int position = page * kPageTokens + offset;
+    if (position + kWarpTokens > visible.begin) {
+      attention.add(shared.queries[lane_id() / 4], op.cache.keys.row(first) + key_head * kWidth,
+                    op.cache.values.row(first) + key_head * kWidth, op.cache.keys.stride,
+                    visible.begin - position, visible.end - position);
+    }
     first = next;
     next = after;
   }
@@ -342,8 +370,7 @@ __global__ void __launch_bounds__(kWidth)
   const int head = blockIdx.x % heads.query_heads;
   const int column = threadIdx.x;
   start_next_kernel();
-  const int used =
-      min(op.splits, static_cast<int>(blocks_for(op.rope.positions[row] + 1, kPageTokens)));
+  const int used = min(op.splits, Visible(op, row).pages());
   const int64_t first_part = int64_t{blockIdx.x} * op.splits;
   const float* outputs = op.partial_outputs + first_part * kWidth + column;
   const auto* scales = reinterpret_cast<const float2*>(op.partial_scales) + first_part + lane_id();
@@ -353,14 +380,15 @@ __global__ void __launch_bounds__(kWidth)
   // All loads come first, so that they are in flight together.
   const auto [peak, own_total] = lane_id() < used ? *scales : float2{-INFINITY, 0.0F};
   const Bf16 gate = heads.gated ? gates[column] : Bf16{INFINITY};
+  const float sink = op.sinks != nullptr ? op.sinks[head] * kLog2E : -INFINITY;
   Floats<kMostSplits> parts;
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {
     parts[split] = split < used ? outputs[split * kWidth] : 0.0F;
   }
-  const float highest = warp_reduce<Max>(peak);
+  const float highest = fmaxf(warp_reduce<Max>(peak), sink);
   const float weight = lane_id() < used ? exp2_fast(peak - highest) : 0.0F;
-  const float total = warp_reduce(weight * own_total);
+  const float total = warp_reduce(weight * own_total) + exp2_fast(sink - highest);
   float sum = 0;
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {

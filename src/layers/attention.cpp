@@ -19,15 +19,20 @@ ops::AttentionShape own_shape(const LayerContext& context, ops::AttentionShape s
   return shape;
 }
 
+Split split_keys(const LayerContext& context, const ops::AttentionShape& whole) {
+  const RankGroup& tp = context.mesh.tp;
+  const int64_t copies = key_head_copies(context, whole);
+  const int64_t own_columns = whole.key_columns() * copies / tp.size();
+  return {.ranges = {{tp.rank() / copies * own_columns, own_columns}},
+          .copies = copies,
+          .summed = true};
+}
+
 Linear declare_input(const LayerContext& context, const std::string& name,
                      const AttentionOptions& options) {
   const ops::AttentionShape& whole = options.shape;
   const RankGroup& tp = context.mesh.tp;
-  const int64_t copies = key_head_copies(context, whole);
-  const int64_t own_columns = whole.key_columns() * copies / tp.size();
-  const Split keys = {.ranges = {{tp.rank() / copies * own_columns, own_columns}},
-                      .copies = copies,
-                      .summed = true};
+  const Split keys = split_keys(context, whole);
   return Linear::into_branch(
       context,
       {{name + ".q_proj", whole.query_columns(), Split::of_rows(tp, {whole.query_columns()})},
@@ -55,13 +60,24 @@ Attention::Attention(const LayerContext& context, const std::string& name,
     query_norm_ = add_norm(".q_norm");
     key_norm_ = add_norm(".k_norm");
   }
+  if (options.projection_norms) {
+    projection_norms_.emplace(context, name, options.shape, split_keys(context, options.shape));
+  }
+  if (const int64_t heads = options.shape.query_heads; options.sinks) {
+    sinks_ = &context.parameters.add(name + ".sinks", {heads}, Init::kNormal,
+                                     Split::of_rows(context.mesh.tp, {heads}));
+  }
   if (options.indexer) {
     indexer_.emplace(context, name + ".indexer", *options.indexer, shape_.norm);
   }
-  const CacheLayout::Entry heads = {{shape_.key_heads, shape_.width},
-                                    context.parameters.options().dtype().toScalarType()};
-  keys_ = context.cache.add_per_token(heads);
-  values_ = context.cache.add_per_token(heads);
+  for (size_t* entry : {&keys_, &values_}) {
+    *entry = shape_.window > 0
+                 ? context.cache.add_per_slot(
+                       {.shape = {ops::ring_rows(shape_.window), shape_.key_heads, shape_.width},
+                        .dtype = context.dtype(),
+                        .is_ring = true})
+                 : context.cache.add_per_token({{shape_.key_heads, shape_.width}, context.dtype()});
+  }
 }
 
 Tensor Attention::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const {
@@ -70,11 +86,16 @@ Tensor Attention::forward(BranchEnds& ends, const ops::Batch& batch, const Cache
     weights.query_norm = query_norm_->tracked();
     weights.key_norm = key_norm_->tracked();
   }
+  if (sinks_ != nullptr) {
+    weights.sinks = batch.shard ? exchange_.own_heads(sinks_->tracked()) : sinks_->tracked();
+  }
   const Tensor picks = indexer_ ? indexer_->pick(ends.normed(), batch, cache, rope_frequencies_,
                                                  shape_.rope_magnitude)
                                 : Tensor();
   ops::AttentionCache stored;
-  if (cache != nullptr) {
+  if (cache != nullptr && shape_.window > 0) {
+    stored = {cache->per_slot(keys_), cache->per_slot(values_)};
+  } else if (cache != nullptr) {
     stored = {cache->per_token(keys_), cache->per_token(values_)};
   }
   const auto attend = [&](const Tensor& heads, const ops::AttentionShape& shape,
@@ -82,7 +103,10 @@ Tensor Attention::forward(BranchEnds& ends, const ops::Batch& batch, const Cache
     return picks.defined() ? ops::picked_attention(heads, weights, shape, rows, stored, picks)
                            : ops::attention(heads, weights, shape, rows, stored);
   };
-  const Tensor projected = ends.enter(input_);
+  Tensor projected = ends.enter(input_);
+  if (projection_norms_) {
+    projected = projection_norms_->forward(projected);
+  }
   if (batch.shard) {
     const Tensor mixed =
         attend(exchange_.to_heads(projected), exchange_.shape(), batch.shard->whole);
@@ -101,6 +125,9 @@ BranchCosts Attention::costs() const {
       .kept_values = projected + ranks * shape.key_columns() + mixed * (shape.gated ? 3 : 2),
       .key_products = 2 * shape_.query_heads * shape_.width,
       .exchanged_values = ranks > 1 ? projected + mixed : 0};
+  if (projection_norms_) {
+    projection_norms_->add_costs(costs);
+  }
   if (indexer_) {
     indexer_->add_costs(costs, ranks * shape.key_heads, value_bytes_);
   }

@@ -4,6 +4,7 @@
 #include "layers/block_indexer.h"
 #include "layers/head_exchange.h"
 #include "layers/linear.h"
+#include "layers/projection_norms.h"
 #include "ops/attention.h"
 
 namespace inphase {
@@ -11,7 +12,9 @@ namespace inphase {
 struct AttentionOptions {
   ops::AttentionShape shape;
   std::vector<float> rope_frequencies;
-  bool query_key_norm = false;
+  bool query_key_norm = false;    // of each head
+  bool projection_norms = false;  // of all heads together
+  bool sinks = false;
   bool input_bias = false;
   bool output_bias = false;
   std::optional<BlockIndexerShape> indexer;  // makes the attention block-sparse
@@ -24,7 +27,9 @@ class Attention : public Branch {
 
   Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* cache) const override;
   bool has_decode_kernels() const override;
-  bool can_be_exact() const override { return !indexer_; }
+  bool can_be_exact() const override {
+    return !indexer_ && shape_.window == 0 && sinks_ == nullptr;
+  }
   BranchCosts costs() const override;
 
  private:
@@ -34,6 +39,8 @@ class Attention : public Branch {
   Linear output_;
   Parameter* query_norm_ = nullptr;
   Parameter* key_norm_ = nullptr;
+  Parameter* sinks_ = nullptr;
+  std::optional<ProjectionNorms> projection_norms_;
   std::optional<BlockIndexer> indexer_;
   int64_t value_bytes_;
   Tensor rope_frequencies_;

@@ -27,6 +27,7 @@ struct BranchCosts {
 
   int64_t expert_bytes = 0;  // under EP: for each row, there and back, if routing is even
 
+  int64_t tp_gathered_bytes = 0;   // under TP: for each row, to every other rank
   int64_t sp_gathered_values = 0;  // under SP: for each row of the stream, to every other rank
 };
 
@@ -48,7 +49,7 @@ class Branch {
   virtual BranchCosts costs() const = 0;
 };
 
-/// Replaces the norm before a branch and the sum after it, in a model of several residual streams.
+/// Replaces the norm before a branch and the sum after it, where a model does more there.
 class Connection {
  public:
   using RunBranch = std::function<Tensor(const Tensor& input)>;

@@ -52,6 +52,16 @@ size_t CacheLayout::add_per_slot(Entry entry) {
   return per_slot.size() - 1;
 }
 
+CacheLayout CacheLayout::with_rings_of(int64_t pages) const {
+  CacheLayout cut = *this;
+  for (Entry& entry : cut.per_slot) {
+    if (entry.is_ring) {
+      entry.shape.front() = std::min(entry.shape.front() / kPageTokens, pages) * kPageTokens;
+    }
+  }
+  return cut;
+}
+
 int64_t CacheLayout::page_bytes() const {
   return total_bytes(per_token, kPageTokens);
 }

@@ -15,11 +15,17 @@ struct CacheLayout {
     /// True for the delta rule's pending updates. Only decode steps write them, and at a page's
     /// edge all have been applied to the state, so a copy of the slot made there leaves them out.
     bool is_scratch = false;
+
+    /// True for a sliding window's ring, whose first dimension counts tokens.
+    bool is_ring = false;
   };
 
   /// Both return the tensor's index in the Cache.
   size_t add_per_token(Entry entry);
   size_t add_per_slot(Entry entry);
+
+  /// With no ring longer than this many pages, for sequences that are no longer either.
+  CacheLayout with_rings_of(int64_t pages) const;
 
   int64_t page_bytes() const;
   int64_t slot_bytes() const;

@@ -2,7 +2,6 @@
 
 #include "core/autograd.h"
 #include "ops/skinny_gemm.h"
-#include "ops/swiglu.h"
 #include "parallel/collectives.h"
 
 namespace inphase {
@@ -16,15 +15,20 @@ int64_t share_of_experts(const Mesh& mesh, int64_t experts) {
   return experts / ranks;
 }
 
-Parameter* declare(const LayerContext& context, const std::string& name, int64_t experts,
+Range experts_of_rank(const Mesh& mesh, int64_t experts) {
+  const int64_t count = share_of_experts(mesh, experts);
+  return {(mesh.ep.rank() * mesh.tp.size() + mesh.tp.rank()) * count, count};
+}
+
+Parameter* declare(const LayerContext& context, const std::string& name, const ExpertShape& shape,
                    int64_t outputs, int64_t inputs) {
-  const Mesh& mesh = context.mesh;
-  const int64_t own_rows = share_of_experts(mesh, experts) * outputs;
-  const Range own = {(mesh.ep.rank() * mesh.tp.size() + mesh.tp.rank()) * own_rows, own_rows};
+  const Range experts = experts_of_rank(context.mesh, shape.experts);
+  const Range own = {experts.begin * outputs, experts.size * outputs};
   const Section section = {.name = name,
-                           .shape = {experts * outputs, inputs},
+                           .shape = {shape.experts * outputs, inputs},
                            .split = {.ranges = {own}},
-                           .stacked = experts};
+                           .stacked = shape.experts,
+                           .stored_transposed = shape.stored_transposed};
   ParameterSpec spec = ParameterSpec::of(section, Init::kNormal);
   spec.of_experts = true;
   return &context.add_quantised(std::move(spec));
@@ -85,12 +89,16 @@ AllToAllSplits exchange_counts(const RankGroup& ep, ops::TokenCopies& copies) {
 Experts::Experts(const LayerContext& context, const std::string& name, ExpertShape shape)
     : mesh_(context.mesh),
       numerics_(context.numerics),
-      limit_(shape.limit),
+      glu_(shape.glu),
       own_experts_(share_of_experts(mesh_, shape.experts)),
-      gate_up_(declare(context, name + ".gate_up_proj", shape.experts, 2 * shape.width,
-                       context.hidden_width)),
-      down_(declare(context, name + ".down_proj", shape.experts, context.hidden_width,
-                    shape.width)) {}
+      gate_up_(
+          declare(context, name + ".gate_up_proj", shape, 2 * shape.width, context.hidden_width)),
+      down_(declare(context, name + ".down_proj", shape, context.hidden_width, shape.width)) {
+  if (shape.biases) {
+    biases_.emplace(context, name, shape.experts, experts_of_rank(mesh_, shape.experts),
+                    shape.width);
+  }
+}
 
 bool Experts::has_kernels() const {
   return gate_up_->spec().shape.back() % 8 == 0 && down_->spec().shape.back() % 8 == 0;
@@ -98,7 +106,7 @@ bool Experts::has_kernels() const {
 
 bool Experts::is_skinny([[maybe_unused]] const Tensor& x) const {
   if constexpr (kCudaBuilt) {
-    return mesh_.tp.size() * mesh_.ep.size() == 1 && limit_ == ops::kNoLimit &&
+    return mesh_.tp.size() * mesh_.ep.size() == 1 && glu_.is_swiglu() && !biases_ &&
            !gate_up_->spec().quantisation.emulates_activations() &&
            ops::cuda::SkinnyExperts::takes(x, numerics_);
   }
@@ -154,7 +162,12 @@ Tensor Experts::run_own(const Tensor& x, const Routes& routes, const Tensor& add
   }
   // Weighing a copy before the second GEMM spares keeping that one's wide result.
   const Tensor factors = routes.weights.flatten().index_select(0, copies.order);
-  return project_down(copies, ops::scaled_swiglu(project_up(copies, x), factors, limit_), addend);
+  Tensor gate_up = project_up(copies, x);
+  if (biases_) {
+    gate_up = biases_->add_to_gate_up(gate_up, routes, copies);
+  }
+  const Tensor sums = project_down(copies, ops::scaled_glu(gate_up, factors, glu_), addend);
+  return biases_ ? biases_->add_to_sums(sums, routes) : sums;
 }
 
 Tensor Experts::run_across_ranks(const Tensor& x, const Tensor& ranks, const Routes& routes,

@@ -1,19 +1,22 @@
 #pragma once
 
-#include "layers/router.h"
-#include "ops/experts.h"
+#include "layers/expert_biases.h"
 #include "ops/norm.h"
+#include "ops/swiglu.h"
 
 namespace inphase {
 
 struct ExpertShape {
   int64_t experts;
   int64_t width;
-  float limit;  // as in `ops::scaled_swiglu`
+  ops::Glu glu;
+  bool biases;
+  bool stored_transposed;
 };
 
-/// A layer's routed SwiGLU networks. Each rank of TP and EP holds some of them whole. The ranks of
-/// TP all have every token, so each takes just the copies for itself and for its group of EP.
+/// A layer's routed feed-forward networks. Each rank of TP and EP holds some of them whole. The
+/// ranks of TP all have every token, so each takes just the copies for itself and for its group of
+/// EP.
 class Experts {
  public:
   Experts(const LayerContext& context, const std::string& name, ExpertShape shape);
@@ -47,10 +50,11 @@ class Experts {
 
   const Mesh& mesh_;
   ops::Numerics numerics_;
-  float limit_;
+  ops::Glu glu_;
   int64_t own_experts_;
   Parameter* gate_up_;
   Parameter* down_;
+  std::optional<ExpertBiases> biases_;
 };
 
 }  // namespace inphase

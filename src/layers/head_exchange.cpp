@@ -37,6 +37,12 @@ HeadExchange::HeadExchange(const RankGroup& cp, const ops::AttentionShape& whole
     }
   }
   slices_ = upload(slices, device);
+  own_heads_ = at::arange(cp.rank() * heads, (cp.rank() + 1) * heads, slices_.options())
+                   .clamp_max(whole.query_heads - 1);
+}
+
+Tensor HeadExchange::own_heads(const Tensor& values) const {
+  return values.index_select(0, own_heads_);
 }
 
 Tensor HeadExchange::to_heads(const Tensor& projected) const {

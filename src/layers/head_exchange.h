@@ -24,11 +24,15 @@ class HeadExchange {
   /// The inverse exchange, for the attention's output.
   Tensor to_rows(const Tensor& mixed) const;
 
+  /// This rank's part of a vector that has a value for each query head.
+  Tensor own_heads(const Tensor& values) const;
+
  private:
   RankGroup cp_;
   ops::AttentionShape shape_;
   int64_t mixed_columns_;
-  Tensor slices_;  // int64: rank by rank, which head-wide slices of the projection it takes
+  Tensor own_heads_;  // int64
+  Tensor slices_;     // int64: rank by rank, which head-wide slices of the projection it takes
 };
 
 }  // namespace inphase

@@ -6,12 +6,12 @@
 
 namespace inphase {
 
-/// The SwiGLU feed-forward network.
+/// The gated feed-forward network.
 class Mlp : public Branch {
  public:
   Mlp(const LayerContext& context, const std::string& name, int64_t width, bool bias,
-      float limit = ops::kNoLimit)
-      : limit_(limit),
+      ops::Glu glu = {})
+      : glu_(glu),
         width_(context.share_of(width, "columns of its feed-forward network")),
         gate_up_(Linear::into_branch(
             context,
@@ -21,24 +21,24 @@ class Mlp : public Branch {
         down_(Linear::out_of_branch(context, name + ".down_proj", width, bias)) {}
 
   Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* /*cache*/) const override {
-    return batch.is_decode_step() && limit_ == ops::kNoLimit
+    return batch.is_decode_step() && glu_.is_swiglu()
                ? ends.leave(down_, ends.enter_gated(gate_up_))
                : scaled(ends.normed(), {}, ends.residual());
   }
 
   /// With each row of the result times its float32 factor, if those are defined.
   Tensor scaled(const Tensor& x, const Tensor& factors, const Tensor& residual) const {
-    if (!factors.defined() && limit_ == ops::kNoLimit) {
+    if (!factors.defined() && glu_.is_swiglu()) {
       return gate_up_.forward_gated_into(down_, x, residual);
     }
-    return down_.forward(ops::scaled_swiglu(gate_up_.forward(x), factors, limit_), residual);
+    return down_.forward(ops::scaled_glu(gate_up_.forward(x), factors, glu_), residual);
   }
 
   bool has_decode_kernels() const override { return true; }
   BranchCosts costs() const override { return {.kept_values = 3 * width_}; }
 
  private:
-  float limit_;
+  ops::Glu glu_;
   int64_t width_;
   Linear gate_up_;
   Linear down_;

@@ -9,11 +9,13 @@ Moe::Moe(const LayerContext& context, const std::string& name, int64_t layer,
     : options_(context.parameters.options()),
       hidden_width_(context.hidden_width),
       experts_per_token_(options.router.per_token),
-      router_(context, name + ".gate", layer, options.router),
-      experts_(context, name + ".experts", {options.router.experts, options.width, options.limit}) {
+      router_(context, name, layer, options.router),
+      experts_(context, name + ".experts",
+               {options.router.experts, options.width, options.glu, options.expert_biases,
+                options.stored_transposed}) {
   if (options.shared_width > 0) {
     shared_.emplace(context, name + (options.gated_shared ? ".shared_expert" : ".shared_experts"),
-                    options.shared_width, /*bias=*/false, options.limit);
+                    options.shared_width, /*bias=*/false, options.glu);
     costs_ = shared_->costs();
   }
   if (options.gated_shared) {

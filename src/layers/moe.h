@@ -8,7 +8,9 @@ namespace inphase {
 struct MoeOptions {
   RouterOptions router;
   int64_t width = 0;  // of each routed expert
-  float limit = ops::kNoLimit;
+  ops::Glu glu;
+  bool expert_biases = false;
+  bool stored_transposed = false;  // files hold the experts as [experts, in, out]
 
   int64_t shared_width = 0;   // of an expert that every token takes; 0 for none
   bool gated_shared = false;  // Qwen's, which has another name too

@@ -18,6 +18,15 @@ struct Section {
   /// If not 0, the rows are this many stacked matrices, which a file may also store as 3-D.
   int64_t stacked = 0;
 
+  /// Files hold those matrices as [stacked, columns, rows], unless they are quantised.
+  bool stored_transposed = false;
+
+  /// The 3-D shape of stacked matrices, as the engine has them or transposed.
+  std::vector<int64_t> stacked_shape(bool transposed) const {
+    const int64_t rows = shape[0] / stacked;
+    return {stacked, transposed ? shape[1] : rows, transposed ? rows : shape[1]};
+  }
+
   /// Where this rank's shard lies in the parameter.
   Box place() const {
     const Box whole = Box::all_of(shape);

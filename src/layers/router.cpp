@@ -38,20 +38,26 @@ Parameter* add_steering(const LayerContext& context, const Section& section, Ini
 
 }  // namespace
 
-Router::Router(const LayerContext& context, const std::string& name, int64_t layer,
+Router::Router(const LayerContext& context, const std::string& moe_name, int64_t layer,
                const RouterOptions& options)
     : options_(options),
       layer_(layer),
       numerics_(context.numerics),
-      weight_(&context.parameters.add(name + ".weight", {options.experts, context.hidden_width},
-                                      Init::kNormal, Split::summed_copy())) {
+      weight_(&context.parameters.add(moe_name + options.name + ".weight",
+                                      {options.experts, context.hidden_width}, Init::kNormal,
+                                      Split::summed_copy())) {
+  const std::string name = moe_name + options.name;
+  if (options.logit_bias) {
+    logit_bias_ = &context.parameters.add(name + ".bias", {options.experts}, Init::kZeros,
+                                          Split::summed_copy());
+  }
   if (options.hashed_vocabulary > 0) {
     table_ =
         add_steering(context, {name + ".tid2eid", {options.hashed_vocabulary, options.per_token}},
                      Init::kExpertIds, options.experts);
   } else if (options.selection_bias) {
-    bias_ =
-        add_steering(context, {name + ".e_score_correction_bias", {options.experts}}, Init::kZeros);
+    bias_ = add_steering(context, {moe_name + options.selection_bias_name, {options.experts}},
+                         Init::kZeros);
   }
 }
 
@@ -66,7 +72,7 @@ Tensor Router::logits(const Tensor& x) const {
       return Tensors{ops::project_back(d_logits, weight_->value())};
     });
   }
-  return logits;
+  return logit_bias_ == nullptr ? logits : logits + logit_bias_->tracked();
 }
 
 Tensor Router::score(const Tensor& logits) const {

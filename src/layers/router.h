@@ -14,7 +14,12 @@ struct RouterOptions {
   bool normalise = true;  // a token's weights add up to `scale`
   double scale = 1;
 
+  bool logit_bias = false;
   bool selection_bias = false;  // added to the scores for the choice, but not for the weights
+
+  // These follow the MoE layer's name.
+  const char* name = ".gate";
+  const char* selection_bias_name = ".gate.e_score_correction_bias";
 
   /// Group-limited routing: experts come from the `kept_groups` groups with the largest sum of
   /// their top two scores.
@@ -39,7 +44,7 @@ struct Routes {
 /// Top-k routing in float32. Ties go to the lower expert index, and no token is dropped.
 class Router {
  public:
-  Router(const LayerContext& context, const std::string& name, int64_t layer,
+  Router(const LayerContext& context, const std::string& moe_name, int64_t layer,
          const RouterOptions& options);
 
   Routes forward(const Tensor& x, const ops::Batch& batch) const;
@@ -66,6 +71,7 @@ class Router {
   int64_t layer_;
   ops::Numerics numerics_;
   Parameter* weight_;
+  Parameter* logit_bias_ = nullptr;
   Parameter* bias_ = nullptr;
   Parameter* table_ = nullptr;
 };

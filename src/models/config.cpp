@@ -63,6 +63,12 @@ std::vector<std::string> ConfigFields::keys() const {
   return keys;
 }
 
+ConfigFields ConfigFields::with_defaults(const Json& defaults) const {
+  Json values = defaults;
+  values.update(values_);
+  return {std::move(values), source_};
+}
+
 void ConfigFields::reject(const std::string& key, const std::string& expected) const {
   require(has(key), source_, " lacks '", key, "', which must be ", expected);
   refuse(source_, ": '", key, "' must be ", expected, ", but is ",
@@ -171,9 +177,10 @@ ModelConfig ModelConfig::read(const Path& folder) {
   const Path path = folder / "config.json";
   const ConfigFields top(read_json_object(path), path.string());
   const bool nested = top.has("text_config");
-  const ConfigFields text = nested ? top.object("text_config") : top;
   // Report an unsupported model type first, before the keys that its config may lack.
-  std::ignore = find_family(top.text("model_type"), path.string());
+  const Family family = find_family(top.text("model_type"), path.string());
+  const ConfigFields text =
+      (nested ? top.object("text_config") : top).with_defaults(Json::parse(family.defaults));
   ModelConfig config = {
       .model_type = top.text("model_type"),
       .text = text,

@@ -20,6 +20,9 @@ class ConfigFields {
   bool is_text(const std::string& key) const { return has(key) && values_[key].is_string(); }
   std::vector<std::string> keys() const;
 
+  /// With each key of `defaults` that is missing here. A null stays.
+  ConfigFields with_defaults(const Json& defaults) const;
+
   /// A positive whole number.
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;
   /// A non-negative whole number.

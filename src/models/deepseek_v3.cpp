@@ -119,8 +119,4 @@ Trunk build_deepseek_v32(const ModelConfig& config, const LayerContext& context,
   return trunk;
 }
 
-std::string respell_kimi_k25(const std::string& name) {
-  return name == "language_model.lm_head.weight" ? "lm_head.weight" : name;
-}
-
 }  // namespace inphase

@@ -108,7 +108,7 @@ MoeOptions read_clamped_moe(const ConfigFields& text) {
   text.expect("n_shared_experts", 1);
   MoeOptions moe = read_deepseek_moe(text, 1.5);
   moe.router.scoring = RouterOptions::Scoring::kSqrtSoftplus;
-  moe.limit = static_cast<float>(text.number("swiglu_limit", 10));
+  moe.glu.limit = static_cast<float>(text.number("swiglu_limit", 10));
   return moe;
 }
 

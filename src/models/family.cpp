@@ -9,8 +9,18 @@
 namespace inphase {
 namespace {
 
+std::string respell_nested_head(const std::string& name) {
+  return name == "language_model.lm_head.weight" ? "lm_head.weight" : name;
+}
+
+constexpr Family kGemma3 = {.build = build_gemma3, .respell = respell_nested_head, .defaults = R"({
+    "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4,
+    "max_position_embeddings": 131072, "sliding_window": 4096, "tie_word_embeddings": true})"};
+
 constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Family>>({
     {"llama", {build_llama}},
+    {"mistral",
+     {.build = build_mistral, .defaults = R"({"sliding_window": 4096, "num_key_value_heads": 8})"}},
     {"qwen2", {build_qwen2}},
     {"qwen3", {build_qwen3}},
     {"qwen3_moe", {build_qwen3_moe}},
@@ -25,10 +35,16 @@ constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Family>>({
     {"deepseek_v32", {build_deepseek_v32}},
     {"deepseek_v4", {build_deepseek_v4, respell_deepseek_v4, spell_deepseek_v4_expert}},
     {"kimi_k2", {build_deepseek_v3}},
-    {"kimi_k25", {build_deepseek_v3, respell_kimi_k25}},
+    {"kimi_k25", {build_deepseek_v3, respell_nested_head}},
     {"glm4_moe", {build_glm4_moe}},
     {"glm4_moe_lite", {build_glm4_moe_lite}},
     {"glm_moe_dsa", {build_glm_moe_dsa}},
+    {"gemma3", kGemma3},
+    {"gemma3_text", kGemma3},
+    {"gpt_oss",
+     {.build = build_gpt_oss, .defaults = R"({"sliding_window": 128, "rope_theta": 150000})"}},
+    {"minimax_m2",
+     {build_minimax_m2, respell_minimax_m2, spell_minimax_m2_expert, R"({"rope_theta": 5000000})"}},
 });
 
 // Routes are kept in 16 bits.
@@ -69,7 +85,8 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
   };
 }
 
-MoeOptions read_moe(const ConfigFields& text, const std::string& count_key) {
+MoeOptions read_moe(const ConfigFields& text, const std::string& count_key,
+                    const std::string& width_key) {
   const std::string key =
       !text.has(count_key) && text.has("num_local_experts") ? "num_local_experts" : count_key;
   RouterOptions router = {.experts = text.size(key), .per_token = text.size("num_experts_per_tok")};
@@ -85,7 +102,7 @@ MoeOptions read_moe(const ConfigFields& text, const std::string& count_key) {
   if (router.pooled_balance && (!text.has(coef) || text.differs(coef, 0))) {
     router.configured_balance_coef = text.number(coef, 0.001);
   }
-  return {.router = router, .width = text.size("moe_intermediate_size")};
+  return {.router = router, .width = text.size(width_key)};
 }
 
 std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config) {
@@ -110,6 +127,20 @@ std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::stri
   require(std::ssize(places) == config.layers, text.source(), ": '", key, "' has ", places.size(),
           " entries, but num_hidden_layers is ", config.layers);
   return places;
+}
+
+std::vector<int64_t> read_windows(const ModelConfig& config, int64_t period) {
+  const ConfigFields& text = config.text;
+  const std::vector<int64_t> types =
+      text.has("layer_types")
+          ? read_layer_types(config, "layer_types", {"full_attention", "sliding_attention"})
+          : std::vector<int64_t>();
+  std::vector<int64_t> windows;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const bool slides = types.empty() ? (layer + 1) % period != 0 : types[layer] == 1;
+    windows.push_back(slides ? text.size("sliding_window") : 0);
+  }
+  return windows;
 }
 
 Range own_layers(const ModelConfig& config, const Mesh& mesh, std::vector<int64_t> starts) {

@@ -19,6 +19,7 @@ struct Trunk {
   std::optional<ops::NormOptions> final_norm;  // none if the last block makes the head's input
 
   // These describe the whole model, not only this stage:
+  double embedding_scale = 1;
   StreamOptions residual;
   RouterOptions routing;  // with no experts in a dense model
   bool has_indexers = false;
@@ -41,19 +42,24 @@ struct Family {
   /// Maps our name for an expert's linear layer to the one that transformers loads. Null if they
   /// are the same.
   std::string (*spell_expert)(const std::string& module) = nullptr;
+
+  /// JSON: what transformers assumes for keys that published configs leave out.
+  const char* defaults = "{}";
 };
 
 /// Refuses an unknown type, and lists the known ones. `source` names the config in the message.
 Family find_family(const std::string& model_type, const std::string& source);
 
 using FamilyBuilder = std::remove_pointer_t<TrunkBuilder>;
-FamilyBuilder build_llama, build_qwen2, build_qwen3, build_qwen3_moe;
+FamilyBuilder build_llama, build_mistral, build_qwen2, build_qwen3, build_qwen3_moe;
 FamilyBuilder build_qwen3_5, build_qwen3_5_moe, build_qwen3_next;
 FamilyBuilder build_qwen4;
 FamilyBuilder build_deepseek_v3, build_deepseek_v32, build_deepseek_v4;
 FamilyBuilder build_glm4_moe, build_glm4_moe_lite, build_glm_moe_dsa;
+FamilyBuilder build_gemma3, build_gpt_oss, build_minimax_m2;
 
-std::string respell_kimi_k25(const std::string& name);
+std::string respell_minimax_m2(const std::string& name);
+std::string spell_minimax_m2_expert(const std::string& module);
 std::string respell_deepseek_v4(const std::string& name);
 std::string spell_deepseek_v4_expert(const std::string& module);
 
@@ -69,7 +75,8 @@ AttentionOptions read_attention(const ModelConfig& config, ops::NormOptions norm
                                 AttentionDefaults defaults);
 
 /// The sizes of the experts and their number. Scoring and sharing are the family's to add.
-MoeOptions read_moe(const ConfigFields& text, const std::string& count_key);
+MoeOptions read_moe(const ConfigFields& text, const std::string& count_key,
+                    const std::string& width_key = "moe_intermediate_size");
 
 /// For each layer, whether Qwen's configs give it experts.
 std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config);
@@ -77,6 +84,9 @@ std::vector<bool> read_qwen_sparse_layers(const ModelConfig& config);
 /// For each layer, the index in `known` of its entry in the list `key`.
 std::vector<int64_t> read_layer_types(const ModelConfig& config, const std::string& key,
                                       const std::vector<std::string>& known);
+
+/// For each layer, its sliding window or 0. Without `layer_types`, every `period`th layer has none.
+std::vector<int64_t> read_windows(const ModelConfig& config, int64_t period);
 
 /// The layers of this stage of a pipeline. If there are `starts`, a stage begins at one of those.
 Range own_layers(const ModelConfig& config, const Mesh& mesh, std::vector<int64_t> starts = {});

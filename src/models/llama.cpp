@@ -1,5 +1,5 @@
-// Llama, and Qwen2 and Qwen3, which differ from it only in biases, the norms of q and k, and
-// experts.
+// Llama, and Mistral, Qwen2 and Qwen3, which differ from it only in a sliding window, biases, the
+// norms of q and k, and experts.
 
 #include <algorithm>
 
@@ -18,7 +18,8 @@ void refuse_sliding_windows(const ConfigFields& text) {
   const bool sliding = text.has("layer_types")
                            ? !std::ranges::all_of(text.texts("layer_types"), is_full)
                            : text.flag("use_sliding_window", false);
-  require(!sliding, text.source(), " asks for sliding-window attention, which is not supported");
+  require(!sliding, text.source(),
+          " asks for sliding-window attention, which is not supported in this family");
 }
 
 Trunk build(const ModelConfig& config, const LayerContext& context, const std::string& prefix,
@@ -46,6 +47,15 @@ Trunk build_llama(const ModelConfig& config, const LayerContext& context,
   attention.input_bias = attention.output_bias = config.text.flag("attention_bias", false);
   return build(config, context, prefix, attention,
                {.mlp_bias = config.text.flag("mlp_bias", false)});
+}
+
+Trunk build_mistral(const ModelConfig& config, const LayerContext& context,
+                    const std::string& prefix) {
+  AttentionOptions attention = read_attention(config, read_norm(config), {});
+  attention.shape.window = config.text.size("sliding_window", 0);
+  require(!config.text.has("layer_types"), config.text.source(),
+          " has 'layer_types', but all layers of the type mistral have the same window");
+  return build(config, context, prefix, attention);
 }
 
 Trunk build_qwen2(const ModelConfig& config, const LayerContext& context,

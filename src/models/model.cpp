@@ -32,6 +32,9 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   has_indexers_ = trunk.has_indexers;
   ngram_tables_ = trunk.ngram_tables;
   streams_ = trunk.residual.streams;
+  // As in transformers, the scale is rounded to the model's dtype.
+  embedding_scale_ =
+      at::scalar_tensor(trunk.embedding_scale, options.device(at::kCPU)).item<double>();
   if (pp.is_last() && trunk.final_norm) {
     if (streams_ > 1) {
       collapse_.emplace(context, prefix + "hc_head", trunk.residual);
@@ -87,7 +90,8 @@ void Model::check_numerics() const {
     return;
   }
   require(std::ranges::all_of(blocks_, &Branch::can_be_exact, &Block::branch),
-          "--exact does not go with the latent or sparse attention of ", config_.model_type);
+          "--exact does not go with the latent, sparse or windowed attention of ",
+          config_.model_type);
   require(mesh_.tp.size() == 1 && mesh_.cp.size() == 1,
           "--exact does not go with --tp or --cp, whose sums depend on how a batch is split");
   require(
@@ -143,6 +147,9 @@ void Model::check_lora_targets() {
 Tensor Model::stage_input(const ops::Batch& batch) const {
   if (mesh_.pp.is_first()) {
     const Tensor embedded = embedding_->embed(batch.tokens);
+    if (embedding_scale_ != 1) {
+      embedded.mul_(embedding_scale_);
+    }
     return streams_ == 1 ? embedded : embedded.repeat({1, streams_});
   }
   Tensor hidden =
@@ -152,8 +159,9 @@ Tensor Model::stage_input(const ops::Batch& batch) const {
 }
 
 void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const {
+  const Tensor d_scaled = streams_ == 1 ? d_input : d_input.unflatten(1, {streams_, -1}).sum(1);
   embedding_->accumulate_embedding_grad(
-      batch.tokens, streams_ == 1 ? d_input : d_input.unflatten(1, {streams_, -1}).sum(1));
+      batch.tokens, embedding_scale_ == 1 ? d_scaled : d_scaled * embedding_scale_);
 }
 
 Tensor Model::head_input(const Tensor& hidden, const ops::Batch& batch) const {

@@ -95,6 +95,7 @@ class Model {
   bool has_indexers_;
   std::vector<std::shared_ptr<NgramTable>> ngram_tables_;
   int64_t streams_;
+  double embedding_scale_;
   std::optional<HyperHead> collapse_;
   std::unique_ptr<RmsNorm> final_norm_;
   std::unique_ptr<Head> head_;

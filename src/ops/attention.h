@@ -14,6 +14,7 @@ struct AttentionShape {
   bool gated = false;
   NormOptions norm;
   float rope_magnitude = 1.0F;
+  int64_t window = 0;  // if not 0, a query sees only this many keys, its own included
 
   int64_t query_columns() const { return query_heads * width * (gated ? 2 : 1); }
   int64_t key_columns() const { return key_heads * width; }
@@ -24,9 +25,12 @@ struct AttentionWeights {
   Tensor query_norm;  // [width]; both norms are undefined in a model without them
   Tensor key_norm;
   Tensor rope_frequencies;  // [pairs]: rotate-half RoPE over a head's first 2 * pairs columns
+  Tensor sinks;  // [query heads], if defined: a logit that adds only to the softmax's denominator
 };
 
-/// Each [cache rows, key heads, width]; undefined without a cache.
+/// Each [cache rows, key heads, width]; undefined without a cache. A layer with a window has a ring
+/// for each slot instead, [slots, ring rows, key heads, width], indexed by position modulo its
+/// rows.
 struct AttentionCache {
   Tensor keys;
   Tensor values;
@@ -44,10 +48,20 @@ Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
 
 bool attention_has_kernels(const AttentionShape& shape, int64_t rope_pairs);
 
+/// The rows of a ring for this window: whole pages, with room for the guesses of a speculative
+/// step.
+int64_t ring_rows(int64_t window);
+
+struct VisibleKeys {
+  Tensor keys;
+  Tensor values;
+  Segments segments;
+};
+
 /// Stores the batch's own keys and values in the cache, if there is one, and returns those that its
-/// segments attend to, laid out as `batch.keys`.
-std::pair<Tensor, Tensor> visible_keys_and_values(const Tensor& k, const Tensor& v,
-                                                  const Batch& batch, const AttentionCache& cache);
+/// segments attend to.
+VisibleKeys visible_keys(const Tensor& k, const Tensor& v, const Batch& batch,
+                         const AttentionCache& cache, int64_t window);
 
 namespace cuda {
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,

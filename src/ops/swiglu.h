@@ -1,23 +1,21 @@
 #pragma once
 
-#include <limits>
-
 #include "core/types.h"
+#include "kernels/glu.h"
 
 namespace inphase::ops {
+
+using kernels::Glu;
 
 /// SiLU(gate) * up, from [rows, 2 * width] with the gate first.
 Tensor swiglu(const Tensor& gate_up);
 
-inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
-
-/// SwiGLU with the gate clamped to at most `limit` and `up` to [-limit, limit]. Each row is scaled
-/// by the float32 `factors` [rows], if defined.
-Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
+/// Any gated linear unit. Each row is scaled by the float32 `factors` [rows], if defined.
+Tensor scaled_glu(const Tensor& gate_up, const Tensor& factors, Glu glu);
 
 namespace cuda {
 Tensor swiglu(const Tensor& gate_up);
-Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit);
+Tensor scaled_glu(const Tensor& gate_up, const Tensor& factors, Glu glu);
 }  // namespace cuda
 
 }  // namespace inphase::ops

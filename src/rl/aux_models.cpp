@@ -46,6 +46,7 @@ std::unique_ptr<Model> copy_with_adapter(const Trainer& policy) {
   for (const Parameter& source : policy.model().parameters()) {
     (next++)->take_values(source);
   }
+  policy.source().open_tables(*copy);
   return copy;
 }
 

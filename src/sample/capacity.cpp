@@ -30,7 +30,7 @@ int64_t CacheCapacity::longest_sequence() const {
   return std::min(pages, pages_per_sequence) * kernels::kPageTokens;
 }
 
-CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>& prompts,
+CacheCapacity plan_capacity(const CacheLayout& whole_layout, const std::vector<Prompt>& prompts,
                             const SamplingOptions& options, int64_t budget_bytes) {
   using kernels::kPageTokens;
   int64_t longest_pages = 1;
@@ -51,6 +51,8 @@ CacheCapacity plan_capacity(const CacheLayout& layout, const std::vector<Prompt>
       .backup_slots = options.speculation.backup_slots(slots),
       .drafting = std::min(slots, options.speculation.most_rows()),
   };
+  capacity.ring_pages = capacity.pages_per_sequence;
+  const CacheLayout layout = whole_layout.with_rings_of(capacity.ring_pages);
   if (capacity.bytes(layout) <= budget_bytes) {
     return capacity;
   }

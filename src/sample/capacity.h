@@ -12,19 +12,23 @@ struct CacheCapacity {
   int64_t prefix_slots = 0;
   int64_t backup_slots = 0;  // the last ones, from which speculation rolls a state back
   int64_t drafting = 0;      // the most sequences in a speculative step
+  int64_t ring_pages =
+      INT64_MAX;  // limits a sliding window's ring, if no sequence can grow past it
 
   int64_t all_slots() const { return slots + prefix_slots + backup_slots; }
 
   int64_t longest_sequence() const;
 
   int64_t bytes(const CacheLayout& layout) const {
-    return all_slots() * layout.slot_bytes() + pages * layout.page_bytes();
+    return all_slots() * layout.with_rings_of(ring_pages).slot_bytes() +
+           pages * layout.page_bytes();
   }
 
   bool covers(const CacheCapacity& other) const {
     return slots >= other.slots && pages >= other.pages &&
            pages_per_sequence >= other.pages_per_sequence && prefix_slots >= other.prefix_slots &&
-           backup_slots >= other.backup_slots && drafting >= other.drafting;
+           backup_slots >= other.backup_slots && drafting >= other.drafting &&
+           ring_pages >= other.ring_pages;
   }
 };
 

@@ -46,7 +46,8 @@ void Step::report_to(Scheduler& scheduler) const {
 Decoder::Decoder(const Model& model, CacheCapacity capacity)
     : model_(model),
       capacity_(capacity),
-      cache_(model.cache_layout(), capacity.all_slots(), capacity.pages, model.device()),
+      cache_(model.cache_layout().with_rings_of(capacity.ring_pages), capacity.all_slots(),
+             capacity.pages, model.device()),
       draft_vocabulary_(model) {
   latest_tokens_ =
       at::zeros({capacity.all_slots() + 1}, at::device(model.device()).dtype(at::kInt));

@@ -67,7 +67,8 @@ double Optimizer::gradient_norm() {
 void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
   Parameter& parameter = *entry.parameter;
   const Section& section = parameter.spec().sections.front();
-  const double weight_decay = section.shape.size() > 1 ? options_.weight_decay : 0;
+  const bool decays = section.shape.size() > 1 && !section.name.ends_with("bias");
+  const double weight_decay = decays ? options_.weight_decay : 0;
   if (options_.kind == OptimizerOptions::Kind::kSgd) {
     const Tensor master = parameter.owned().read();
     master.add_(master, -lr * weight_decay).add_(parameter.owned_grad(), -lr * grad_scale);

@@ -227,9 +227,10 @@ class StagePlanner {
                            : all_reduce_bytes(mesh_.tp, stream_bytes_);
   }
 
-  int64_t sp_gather_bytes(const BranchCosts& costs) const {
+  int64_t gather_bytes(const BranchCosts& costs) const {
     const int64_t rows = mesh_.layout.sp ? stream_rows(mesh_, step_.microbatch_rows) : 0;
-    return (mesh_.tp.size() - 1) * rows * costs.sp_gathered_values * value_bytes_;
+    return (mesh_.tp.size() - 1) * (rows * costs.sp_gathered_values * value_bytes_ +
+                                    step_.microbatch_rows * costs.tp_gathered_bytes);
   }
 
   void add_traffic_at_the_ends(Traffic& sent) const {
@@ -252,7 +253,7 @@ class StagePlanner {
       const int64_t gathered =
           costs.gathered_values + (pass == Pass::kForward ? costs.gathered_forward_values : 0);
       const Traffic each = {
-          {"tp", crossing_bytes() + sp_gather_bytes(costs)},
+          {"tp", crossing_bytes() + gather_bytes(costs)},
           {"cp_attention",
            rows * costs.exchanged_values * value_bytes_ * other_cp / mesh_.cp.size()},
           {"cp_delta_net", other_cp * (costs.halo_values * value_bytes_ + costs.state_bytes)},

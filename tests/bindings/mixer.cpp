@@ -113,9 +113,12 @@ Tensor delta_net(const Tensor& projected, const Tensors& weights, int64_t key_he
 /// `heads` is the query heads, the key heads and their width.
 Tensor attention(const Tensor& projected, const Tensors& norms, const Tensor& frequencies,
                  std::array<int64_t, 3> heads, bool gated, const Tree& tree, bool exact,
-                 std::optional<int32_t> prefilled, int32_t draft_width) {
-  const ops::AttentionShape shape = {heads[0], heads[1], heads[2], gated, {.weight_offset = 1}};
-  ops::AttentionWeights weights = {.rope_frequencies = frequencies};
+                 std::optional<int32_t> prefilled, int32_t draft_width, int64_t window,
+                 const std::optional<Tensor>& sinks) {
+  ops::AttentionShape shape = {heads[0], heads[1], heads[2], gated, {.weight_offset = 1}};
+  shape.window = window;
+  ops::AttentionWeights weights = {.rope_frequencies = frequencies,
+                                   .sinks = sinks.value_or(Tensor())};
   if (!norms.empty()) {
     weights.query_norm = norms[0];
     weights.key_norm = norms[1];
@@ -129,7 +132,9 @@ Tensor attention(const Tensor& projected, const Tensors& norms, const Tensor& fr
   }
   // What was never written must never be read.
   cache.keys =
-      projected.new_full({round_up(projected.size(0), kPageTokens), heads[1], heads[2]}, NAN);
+      window > 0
+          ? projected.new_full({kSlot + 1, ops::ring_rows(window), heads[1], heads[2]}, NAN)
+          : projected.new_full({round_up(projected.size(0), kPageTokens), heads[1], heads[2]}, NAN);
   cache.values = cache.keys.clone();
   return run_cached(mixer, projected, *prefilled, 0, numerics_of(exact), draft_width);
 }
@@ -142,7 +147,7 @@ void bind_mixer_testing(py::module_& testing) {
               "exact"_a = false, "prefilled"_a = py::none(), "draft_width"_a = 0, WithoutGil());
   testing.def("attention", attention, "projected"_a, "norms"_a, "frequencies"_a, "heads"_a,
               "gated"_a, "tree"_a, "exact"_a = false, "prefilled"_a = py::none(),
-              "draft_width"_a = 0, WithoutGil());
+              "draft_width"_a = 0, "window"_a = 0, "sinks"_a = py::none(), WithoutGil());
 }
 
 }  // namespace inphase::bindings

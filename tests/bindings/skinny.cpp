@@ -41,8 +41,9 @@ Tensor up_to(const NextBranch& next, First first) {
 }
 
 [[maybe_unused]] Tensors route_top_k(const Tensor& logits, int64_t per_token, bool normalise,
-                                     double scale) {
-  const auto [choices, weights] = ops::cuda::route_top_k(logits, per_token, normalise, scale);
+                                     double scale, const OptionalTensor& selection_bias) {
+  const auto [choices, weights] = ops::cuda::route_top_k(logits, per_token, normalise, scale,
+                                                         selection_bias.value_or(Tensor()));
   return {choices, weights};
 }
 

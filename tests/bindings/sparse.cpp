@@ -5,6 +5,7 @@
 #include "ops/experts.h"
 #include "ops/gemm.h"
 #include "ops/indexer.h"
+#include "ops/rope.h"
 #include "ops/sinkhorn.h"
 #include "ops/sparse_attention.h"
 #include "ops/swiglu.h"
@@ -28,8 +29,16 @@ Tensors expert_gemms(const Tensor& x, const Tensor& choices, int64_t experts, co
   return {ops::sum_copies(copies, out, {}), ops::sum_copies(copies, d_x, {}), grad - 1};
 }
 
-Tensor scaled_swiglu(const Tensor& gate_up, const OptionalTensor& factors, float limit) {
-  return ops::scaled_swiglu(gate_up, factors.value_or(Tensor()), limit);
+Tensor rotate_heads(const Tensor& x, const Tensor& positions, const Tensor& frequencies,
+                    float magnitude, bool interleaved) {
+  const ops::RopeRotation rope(positions, frequencies, magnitude);
+  return interleaved ? rope.of_last_pairs(x) : rope.of_first_halves(x);
+}
+
+Tensor scaled_glu(const Tensor& gate_up, const OptionalTensor& factors, float limit, float slope,
+                  float cubic, float up_offset, bool interleaved) {
+  return ops::scaled_glu(gate_up, factors.value_or(Tensor()),
+                         {limit, slope, cubic, up_offset, interleaved});
 }
 
 Tensors sparse_attention(const Tensor& q, const Tensor& first, const OptionalTensor& second,
@@ -91,7 +100,8 @@ void train_branch(Policy& policy, size_t block, const Tensor& x, const Tensor& d
 
 void bind_sparse_testing(py::module_& testing) {
   testing.def("expert_gemms", expert_gemms, WithoutGil());
-  testing.def("scaled_swiglu", scaled_swiglu, WithoutGil());
+  testing.def("rotate_heads", rotate_heads, WithoutGil());
+  testing.def("scaled_glu", scaled_glu, WithoutGil());
   testing.def("sparse_attention", sparse_attention, WithoutGil());
   testing.def("top_k_keys", top_k_keys, WithoutGil());
   testing.def("sinkhorn", ops::sinkhorn, WithoutGil());

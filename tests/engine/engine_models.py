@@ -70,6 +70,18 @@ LLAMA3_ROPE = {
 }
 YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
+GEMMA3 = QWEN3 | {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "sliding_window": 70,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 24,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "pad_token_id": None,  # transformers gives that token's embedding no gradient
+}
+WINDOWED = {"mistral": LLAMA | {"model_type": "mistral", "sliding_window": 12}, "gemma3": GEMMA3}
+
 NARROW = {
     "llama": LLAMA,
     "llama-biases": LLAMA | {"attention_bias": True, "mlp_bias": True},
@@ -81,6 +93,7 @@ NARROW = {
     "qwen3": QWEN3,
     "qwen3.5": QWEN3_5,
     "qwen3.5-equal-heads": QWEN3_5 | {"linear_num_value_heads": 2, "tie_word_embeddings": False},
+    **WINDOWED,
 }
 
 # The head widths of the published models, which are the ones that have kernels.
@@ -102,6 +115,10 @@ WIDE = {
     "wide-llama": LLAMA | WIDTHS | {"head_dim": 64, "rope_scaling": YARN_ROPE},
     "wide-qwen2-12-to-1": (QWEN2 | WIDTHS)
     | {"head_dim": 64, "num_attention_heads": 12, "num_key_value_heads": 1},
+}
+WIDE_WINDOWED = {
+    "wide-mistral": WINDOWED["mistral"] | WIDTHS | {"head_dim": 128},
+    "wide-gemma3": GEMMA3 | WIDTHS | {"head_dim": 256, "query_pre_attn_scalar": 168},
 }
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
@@ -188,6 +205,15 @@ QWEN4 = QWEN3_5_MOE | {
     "split_ngram_parts": 4,
     "eos_token_id": 7,
 }
+LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 24}
+GPT_OSS = (QWEN3 | LOCAL_EXPERTS) | {
+    "model_type": "gpt_oss",
+    "sliding_window": 20,
+    "rope_scaling": YARN_ROPE | {"truncate": False},
+    "tie_word_embeddings": False,
+}
+MINIMAX_M2 = QWEN3 | LOCAL_EXPERTS | {"model_type": "minimax_m2", "partial_rotary_factor": 0.5}
+MINIMAX_M2 |= {"bos_token_id": None, "eos_token_id": None}
 SPARSE = {
     "qwen3-moe": QWEN3 | EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
     "qwen3-next": without(QWEN3_5, "layer_types", "rope_parameters")
@@ -201,6 +227,8 @@ SPARSE = {
     "glm4-moe-lite": GLM4_MOE_LITE,
     "glm-moe-dsa": GLM_MOE_DSA,
     "qwen4": QWEN4,
+    "gpt-oss": GPT_OSS,
+    "minimax-m2": MINIMAX_M2,
 }
 WIDE_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "qk_rope_head_dim": 64}
 WIDE_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "vocab_size": 264}
@@ -219,8 +247,10 @@ WIDE_SPARSE = {
     | {"model_type": "qwen4_exp_text", "num_attention_heads": 12, "num_key_value_heads": 2}
     | {"hc_count": 4, "hc_lowrank": 16, "indexer_head_dim": 128, "ple_embed_dim": 32}
     | {"shared_expert_intermediate_size": 32},
+    "wide-gpt-oss": GPT_OSS | WIDTHS | {"head_dim": 64, "sliding_window": 128},
+    "wide-minimax-m2": MINIMAX_M2 | WIDTHS | {"head_dim": 128},
 }
-CONFIGS = NARROW | WIDE | SPARSE | WIDE_SPARSE
+CONFIGS = NARROW | WIDE | WIDE_WINDOWED | SPARSE | WIDE_SPARSE
 
 
 def draw(name, shape, config, generator):
@@ -232,11 +262,13 @@ def draw(name, shape, config, generator):
         order = torch.rand(shape[0], config["n_routed_experts"], generator=generator).argsort()
         return order[:, : shape[1]].contiguous()
     elif name.endswith("norm.weight"):
-        hybrids = ("qwen3_5", "qwen3_next", "qwen4")
-        adds_one = config["model_type"].startswith(hybrids) and "linear_attn" not in name
+        families = ("qwen3_5", "qwen3_next", "qwen4", "gemma3")
+        adds_one = config["model_type"].startswith(families) and "linear_attn" not in name
         values = noise / 4 + (0 if adds_one else 1)
     elif len(shape) == 1:
         values = noise / 4
+    elif name.endswith("gate_up_proj_bias"):
+        values = 3 * noise  # so that the limit cuts
     else:
         values = noise * shape[-1] ** -0.5
     return values.bfloat16().float()

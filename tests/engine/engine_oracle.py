@@ -71,8 +71,12 @@ def gradients_of(loss, oracle):
     """Of all but indexers and n-gram tables. Experts are stacked into one matrix, as ours are."""
     names, parameters = zip(*oracle.named_parameters(), strict=True)
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+
+    def stacked(experts):
+        return (experts.mT if oracle.config.model_type == "gpt_oss" else experts).flatten(0, 1)
+
     return {
-        name: gradient.flatten(0, 1) if ".experts." in name else gradient
+        name: stacked(gradient) if ".experts." in name and gradient.dim() == 3 else gradient
         for name, gradient in zip(names, gradients, strict=True)
         if ".indexer." not in name and not name.endswith(NGRAM_TABLE)
     }

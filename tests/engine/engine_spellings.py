@@ -29,7 +29,16 @@ NATIVE_V4 = [
     (r"self_attn", "attn"),
     (r"\.mlp\.", ".ffn."),
 ]
+MIXTRAL = [("gate", "w1"), ("down", "w2"), ("up", "w3")]
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def with_mixtral_names(tensors):
+    """As MiniMax-M2 is published."""
+    named = with_experts_apart(tensors)
+    for ours, theirs in [("mlp", "block_sparse_moe"), *((f"{x}_proj", w) for x, w in MIXTRAL)]:
+        named = {name.replace(f".{ours}.", f".{theirs}."): x for name, x in named.items()}
+    return named
 
 
 def with_experts_apart(tensors):

@@ -7,7 +7,14 @@ import functools
 
 import pytest
 import torch
-from engine_models import WIDE, page_bytes, random_sequences, random_tensors, write_folder
+from engine_models import (
+    WIDE,
+    WIDE_WINDOWED,
+    page_bytes,
+    random_sequences,
+    random_tensors,
+    write_folder,
+)
 from engine_oracle import (
     assert_as_good,
     joined,
@@ -60,14 +67,14 @@ def sample_and_check(zoo, name, prompts, **options):
     return model.sampler_stats()
 
 
-@pytest.mark.parametrize("name", WIDE)
+@pytest.mark.parametrize("name", WIDE | WIDE_WINDOWED)
 @pytest.mark.mostly_slow(quick=1)
 def test_logprobs(zoo, both_oracles, name):
     exact, rounded = both_oracles(name, SEQUENCES)
     assert_as_good(joined(zoo.load(name, "bfloat16").logprobs(SEQUENCES)), rounded[0], exact[0])
 
 
-@pytest.mark.parametrize("name", WIDE)
+@pytest.mark.parametrize("name", WIDE | WIDE_WINDOWED)
 @pytest.mark.parametrize(("microbatch_tokens", "recompute"), [(8192, "none"), (130, "all")])
 def test_gradients(zoo, both_oracles, name, microbatch_tokens, recompute):
     exact, rounded = both_oracles(name, SEQUENCES)
@@ -107,12 +114,12 @@ def test_gradients_with_enough_work_for_the_fused_swiglu(tmp_path, recompute):
     assert_gradients_as_good(actual, rounded, exact)
 
 
-@pytest.mark.parametrize("name", WIDE)
+@pytest.mark.parametrize("name", WIDE | WIDE_WINDOWED)
 def test_sampling_one_reply_across_several_pages(zoo, name):
     sample_and_check(zoo, name, random_sequences([5]), max_new_tokens=200)
 
 
-@pytest.mark.parametrize("name", [HYBRID, "wide-qwen3", "wide-qwen2-12-to-1"])
+@pytest.mark.parametrize("name", [HYBRID, "wide-qwen3", "wide-qwen2-12-to-1", "wide-gemma3"])
 def test_sampling_a_few_replies_after_a_chunked_prefill(zoo, name):
     prompts = random_sequences([1, 2, 64, 65, 130])
     sample_and_check(zoo, name, prompts, max_new_tokens=70, prefill_tokens=50)

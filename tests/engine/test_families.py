@@ -1,4 +1,6 @@
-"""What only some families have: n-gram tables, shared picks, and other names for one model."""
+"""What only some families have: n-gram tables, shared picks, windows, MXFP4, other names."""
+
+import json
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from engine_models import (
     CONFIGS,
     LONG_PREFIX,
     NGRAM_TABLE,
+    page_bytes,
     random_sequences,
     random_tensors,
     read_tensors,
@@ -22,6 +25,7 @@ from engine_oracle import (
 )
 from engine_runs import Job
 from inphase._engine import InputError, Layout, Model, Row, SamplingOptions, Tuning, plan_layout
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 QWEN4 = CONFIGS["qwen4"]
 SEQUENCES = random_sequences([90, 9])
@@ -41,20 +45,36 @@ def as_qwen4_is_published(tensors):
     return with_prefix(in_shards(tensors), LONG_PREFIX) | others
 
 
-def as_kimi_k25_is_published(tensors):
+def with_a_vision_tower(tensors):
     named = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
     return named | {"vision_tower.patch_embed.proj.weight": torch.ones(3, 2)}
 
 
 KIMI_K2 = CONFIGS["deepseek-v3"] | {"model_type": "kimi_k2"}
 DSA = without(CONFIGS["glm-moe-dsa"], "index_topk_freq")
+# Published configs of Gemma 3 leave out whatever has its default.
+GEMMA3 = without(CONFIGS["gemma3"], "tie_word_embeddings")
+GEMMA3_RESAVED = without(GEMMA3, "sliding_window_pattern", "rope_theta", "rope_local_base_freq")
+GEMMA3_RESAVED |= {
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_scaling": None,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+MINIMAX_M2 = without(CONFIGS["minimax-m2"], "partial_rotary_factor") | {"rotary_dim": 8}
 SPELLINGS = {
+    "gemma3": ("gemma3", {"model_type": "gemma3", "text_config": GEMMA3}, with_a_vision_tower),
+    "a RoPE for each kind of layer": ("gemma3", GEMMA3_RESAVED, dict),
+    "rotary_dim": ("minimax-m2", MINIMAX_M2, dict),
+    "mistral": ("mistral", CONFIGS["mistral"], dict),
     "qwen4": ("qwen4", {"model_type": "qwen4_exp", "text_config": QWEN4}, as_qwen4_is_published),
     "kimi-k2": ("deepseek-v3", KIMI_K2, dict),
     "kimi-k2.5": (
         "deepseek-v3",
         {"model_type": "kimi_k25", "text_config": KIMI_K2},
-        as_kimi_k25_is_published,
+        with_a_vision_tower,
     ),
     "a pattern of indexers": ("glm-moe-dsa", DSA | {"index_topk_pattern": "FSFS"}, dict),
     "a list of indexers": ("glm-moe-dsa", DSA | {"indexer_types": ["full", "shared"] * 2}, dict),
@@ -135,3 +155,72 @@ def test_a_stage_cannot_begin_at_a_layer_that_reuses_picks(zoo):
     folder = zoo.folder("glm-moe-dsa")
     with pytest.raises(InputError, match="--pp 3 is more than the model's 2 layers with an index"):
         plan_layout(folder, Layout(pp=3), "float32", "float32", 0, False, 64, 1)
+
+
+def test_a_window_s_cache_is_bounded_by_the_window_and_by_the_sequence(zoo, device, tmp_path):
+    def cache_bytes(model, length):
+        model.generate([Row([1] * length)], SamplingOptions(max_new_tokens=1, speculate="none"))
+        return model.sampler_stats()["cache_bytes"]
+
+    token_bytes = page_bytes(zoo.load("llama")) / 64  # the same shape, without a window
+    assert cache_bytes(zoo.load("mistral"), 500) == 128 * token_bytes
+    config = CONFIGS["mistral"] | {"sliding_window": 4096}
+    model = Model(write_folder(tmp_path / "model", config), device, "float32", 0)
+    assert [cache_bytes(model, n) / token_bytes for n in (60, 500)] == [64, 512]
+
+
+def test_mistral_without_a_window_is_llama(zoo, device, tmp_path):
+    config = CONFIGS["mistral"] | {"sliding_window": None}
+    folder = write_folder(tmp_path / "model", config, random_tensors(CONFIGS["llama"]))
+    assert Model(folder, device, "float32").logprobs(SEQUENCES) == zoo.load("llama").logprobs(
+        SEQUENCES
+    )
+    Model(folder, "cpu", "float32", exact=True)
+
+
+def in_mxfp4():
+    """gpt-oss as it is published, and what transformers makes of those tensors."""
+    config = CONFIGS["gpt-oss"] | {"hidden_size": 64, "intermediate_size": 96}
+    stored, generator = random_tensors(config), torch.Generator().manual_seed(0)
+    plain = dict(stored)
+    for name in [name for name in stored if ".experts." in name and name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(120, 124, shape, generator=generator, dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales).cpu()
+    return config, stored, plain
+
+
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+
+
+def test_mxfp4_experts_load_and_export_as_bfloat16(device, tmp_path):
+    config, stored, plain = in_mxfp4()
+    model = Model(write_folder(tmp_path / "source", config | MXFP4, stored, 2), device, "float32")
+    export = tmp_path / "export"
+    model.export(str(export))
+    assert json.loads((export / "config.json").read_text()) == config
+    assert_same_bits(read_tensors(export), plain)
+    assert_same_logprobs(model, load_oracle(export), SEQUENCES)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda scales: scales[:, :, :1].contiguous(), "blocks of 1x32"),
+        (lambda scales: torch.full_like(scales, 255), "NaN or infinity"),
+    ],
+)
+def test_damaged_mxfp4_scales_are_refused(device, damage, cause, tmp_path):
+    config, stored, _ = in_mxfp4()
+    name = "model.layers.1.mlp.experts.down_proj_scales"
+    folder = write_folder(tmp_path / "model", config | MXFP4, stored | {name: damage(stored[name])})
+    with pytest.raises(InputError, match=cause):
+        Model(folder, device, "float32")
+
+
+def test_gpt_oss_refuses_int4(zoo, device):
+    with pytest.raises(InputError, match="INT4 does not go with gpt_oss"):
+        Model(zoo.folder("gpt-oss"), device, "float32", tuning=Tuning(quantization="int4"))

@@ -13,7 +13,7 @@ TOLERANCE = 1e-4
 SEQUENCES = random_sequences([63, 1, 270, 2, 64, 3, 65, 66])
 ROWS = [Row(sequence) for sequence in SEQUENCES]
 ONE_OF_EACH_MIXER = ["llama-biases", "qwen3.5", "deepseek-v3.2", "deepseek-v4"]
-ONE_OF_EACH_MIXER += ["deepseek-v3", "glm-moe-dsa", "qwen4"]
+ONE_OF_EACH_MIXER += ["deepseek-v3", "glm-moe-dsa", "qwen4", "gpt-oss"]
 
 
 @pytest.fixture(scope="module")

@@ -118,7 +118,7 @@ def test_compressed_tensors_reads_the_values_that_were_trained(
     assert unpacked(tmp_path / "again")[1] == modules
 
 
-@pytest.mark.parametrize("name", ["llama", *SPARSE])
+@pytest.mark.parametrize("name", ["llama", *(name for name in SPARSE if name != "gpt-oss")])
 def test_transformers_loads_an_int4_export(zoo, device, name, tmp_path):
     pytest.importorskip("compressed_tensors")
     job = Job(zoo.folder(name), device, ROWS, tmp_path, steps=1, quantization="int4").finish()

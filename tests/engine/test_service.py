@@ -35,7 +35,7 @@ def assert_as_alone(model, reply, prompt, exact=False, **options):
 
 
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
-@pytest.mark.parametrize("name", ["llama", "qwen3.5", *SPARSE])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "mistral", *SPARSE])
 @pytest.mark.mostly_slow(quick=3)
 def test_a_next_turn_costs_only_its_new_tokens(zoo, name, speculate):
     model = zoo.load(name)

@@ -8,6 +8,7 @@ import torch
 from engine_models import (
     CONFIGS,
     SPARSE,
+    WINDOWED,
     random_sequences,
     random_tensors,
     read_tensors,
@@ -22,7 +23,7 @@ from engine_oracle import (
     sequence_logprobs,
 )
 from engine_runs import Job
-from engine_spellings import quantised, with_experts_apart, with_native_v4_names
+from engine_spellings import quantised, with_experts_apart, with_mixtral_names, with_native_v4_names
 from inphase import _testing
 from inphase._engine import InputError, Model, Row, inspect_model
 
@@ -36,7 +37,8 @@ def logprobs(folder, device):
 
 def as_published(name):
     tensors = random_tensors(CONFIGS[name])
-    return with_native_v4_names(tensors) if name == "deepseek-v4" else with_experts_apart(tensors)
+    own = {"deepseek-v4": with_native_v4_names, "minimax-m2": with_mixtral_names, "gpt-oss": dict}
+    return own.get(name, with_experts_apart)(tensors)
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -55,7 +57,7 @@ def test_what_transformers_saves_loads(zoo, device, name, tmp_path):
     torch.testing.assert_close(logprobs(tmp_path, device), logprobs(zoo.folder(name), device))
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", SPARSE | WINDOWED)
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_transformers_loads_a_trained_export(device, name, random_weights, tmp_path):
     config = CONFIGS[name] | {"initializer_range": 0.2}
@@ -67,7 +69,7 @@ def test_transformers_loads_a_trained_export(device, name, random_weights, tmp_p
     assert_same_logprobs(trained, load_oracle(tmp_path / "run/model"), SEQUENCES)
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", SPARSE | WINDOWED)
 def test_lora_has_peft_s_gradients_and_peft_loads_the_adapter(zoo, device, name, tmp_path):
     rows = [Row(sequence) for sequence in SEQUENCES]
     settings = {"lora_rank": 3, "lora_alpha": 5, "lr": 3e-2, "steps": 2}
@@ -178,6 +180,13 @@ def test_a_table_that_names_no_expert_is_refused(device, tmp_path):
         ("qwen4", "ple_embed_dim", 25),
         ("qwen4", "eos_token_id", None),
         ("qwen4", "hc_count", 1),
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "hidden_activation", "gelu"),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "sliding_window", None),
+        ("mistral", "sliding_window", 0),
+        ("gpt-oss", "swiglu_limit", 5),
+        ("minimax-m2", "qk_norm_type", "per_head"),
     ],
     ids=str,
 )

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engine_models import SPARSE, WIDE_SPARSE, page_bytes, random_sequences
+from engine_models import SPARSE, WIDE_SPARSE, WIDE_WINDOWED, WINDOWED, page_bytes, random_sequences
 from engine_oracle import (
     joined,
     load_oracle,
@@ -20,7 +20,7 @@ PROMPTS = random_sequences([60, 1, 120, 3, 250])
 ROWS = [Row(prompt) for prompt in PROMPTS]
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", SPARSE | WINDOWED)
 def test_decoding_with_caches_matches_the_full_forward(zoo, name):
     options = SamplingOptions(max_new_tokens=20, group_size=2, prefill_tokens=53, max_sequences=7)
     replies = zoo.load(name).generate(ROWS, options)
@@ -146,7 +146,9 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernels_only")
-@pytest.mark.parametrize("name", [name for name in WIDE_SPARSE if name != "wide-qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "name", [name for name in WIDE_SPARSE | WIDE_WINDOWED if name != "wide-qwen3.5-moe"]
+)
 def test_every_kind_of_attention_decodes_under_graphs(zoo, name):
     """The batch shrinks, so some rows are padding, and the longest outgrows a page table."""
     # Most indexers are too slow in transformers for that length.
@@ -168,7 +170,7 @@ def test_every_kind_of_attention_decodes_under_graphs(zoo, name):
         assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
 
 
-@pytest.mark.parametrize("name", ["wide-qwen3.5-moe", "wide-glm4-moe"])
+@pytest.mark.parametrize("name", ["wide-qwen3.5-moe", "wide-glm4-moe", "wide-minimax-m2"])
 def test_exact_mode_holds_with_experts(zoo, device, name):
     model = Model(zoo.folder(name), device, "bfloat16", exact=True)
     replies = model.generate(ROWS, SamplingOptions(max_new_tokens=30, group_size=2))
@@ -177,7 +179,9 @@ def test_exact_mode_holds_with_experts(zoo, device, name):
         assert scored[-30:] == reply.logprobs
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "deepseek-v4", "qwen4"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-v3", "deepseek-v3.2", "deepseek-v4", "qwen4", "gemma3", "gpt-oss"]
+)
 def test_exact_mode_refuses_sparse_attention(zoo, device, name):
-    with pytest.raises(InputError, match="--exact does not go with the latent or sparse"):
+    with pytest.raises(InputError, match="--exact does not go with the latent, sparse or windowed"):
         Model(zoo.folder(name), device, "float32", exact=True)

@@ -75,7 +75,7 @@ def delta_net(projected, conv, a_log, dt_bias, norm, key_heads):
     return rms_norm(mixed, norm).flatten(1) * F.silu(z)
 
 
-def attention(projected, norms, frequencies, heads, gated):
+def attention(projected, norms, frequencies, heads, gated, window=0, sinks=None):
     query_heads, key_heads, width = heads
     q, k, v = projected.split([query_heads * width * (1 + gated), *[key_heads * width] * 2], 1)
     q, *gate = q.unflatten(1, (query_heads, -1, width)).unbind(2)
@@ -94,7 +94,11 @@ def attention(projected, norms, frequencies, heads, gated):
     k, v = (x.repeat_interleave(query_heads // key_heads, 1) for x in (rotate(k), v))
     scores = torch.einsum("qhd,khd->hqk", rotate(q), k) * width**-0.5
     scores = scores.masked_fill(positions[:, None] < positions, -torch.inf)
-    mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+    if window:
+        scores = scores.masked_fill(positions[:, None] >= positions + window, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+    mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v)
     return (mixed * gate[0].sigmoid() if gated else mixed).flatten(1)
 
 

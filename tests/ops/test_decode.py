@@ -34,7 +34,7 @@ def delta_net_and_oracle(device, length):
     return run, oracle
 
 
-def attention_and_oracle(device, length, heads, pairs, gated):
+def attention_and_oracle(device, length, heads, pairs, gated, **more):
     query_heads, key_heads, width = heads
     columns = (query_heads * (1 + gated) + 2 * key_heads) * width
     projected = torch.randn(length, columns, device=device).bfloat16()
@@ -42,9 +42,9 @@ def attention_and_oracle(device, length, heads, pairs, gated):
     layer = norms, 1e4 ** -(torch.arange(pairs, device=device) / pairs), heads, gated
 
     def run(**options):
-        return testing.attention(projected, *layer, [(length, -1)], **options)
+        return testing.attention(projected, *layer, [(length, -1)], **options, **more)
 
-    return run, lambda: float64.attention(projected.double(), *layer)
+    return run, lambda: float64.attention(projected.double(), *layer, **more)
 
 
 @pytest.fixture(params=["delta-net", *ATTENTION])
@@ -72,6 +72,18 @@ def test_wrong_guesses_leave_no_trace(mixer, length, prefilled, width):
     assert float64.relative_error(drafted, oracle()[prefilled:]) <= CHAIN_TOLERANCE
     # Row by row, they differ by less than a step of bfloat16.
     assert ((drafted - plain).float().norm(dim=1) / plain.float().norm(dim=1)).max() < 2**-7
+
+
+@pytest.mark.parametrize("prefilled", [0, 300])
+@pytest.mark.parametrize(("width", "window"), [(64, 0), (64, 128), (128, 9), (256, 65)])
+def test_decoding_with_sinks_goes_round_a_window_s_ring(device, width, window, prefilled):
+    sinks = 2 + torch.randn(12, device=device)
+    layer = (12, 1, width), 32, False
+    run, oracle = attention_and_oracle(device, 450, *layer, window=window, sinks=sinks)
+    for draft_width in (0, 4) if device == "cuda" else (0,):
+        actual, expected = run(prefilled=prefilled, draft_width=draft_width), oracle()
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() <= 2 * CHAIN_TOLERANCE  # row by row, so that one wrong key shows
 
 
 @pytest.mark.parametrize(("length", "prefilled"), SPLITS)

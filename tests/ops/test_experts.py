@@ -40,12 +40,54 @@ def test_swiglu_with_a_limit_and_factors(device, rows, width, limit):
         return F.silu(gate) * up * factors[:, None]
 
     float64.assert_matches(
-        lambda x, factors: testing.scaled_swiglu(x, factors, limit),
+        lambda x, factors: testing.scaled_glu(x, factors, limit, 1, 0, 0, False),
         exact,
         {
             "x": 2 * torch.randn(rows, 2 * width, device=device).bfloat16(),
             "factors": torch.rand(rows, device=device),
         },
+        tolerance=0.003,
+    )
+
+
+def geglu(x):
+    gate, up = x.chunk(2, 1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def gpt_oss_glu(x):
+    gate, up = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+
+@pytest.mark.parametrize(
+    ("exact", "terms"),
+    [(geglu, (torch.inf, 1.595769, 0.071355, 0, False)), (gpt_oss_glu, (7, 1.702, 0, 1, True))],
+)
+def test_other_gated_units(device, exact, terms):
+    inputs = {"x": 4 * torch.randn(130, 1040, device=device).bfloat16()}
+    float64.assert_matches(lambda x: testing.scaled_glu(x, None, *terms), exact, inputs, 0.003)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("width", "pairs"), [(64, 32), (192, 32), (24, 4)])
+def test_rope_alone_on_strided_heads(device, interleaved, width, pairs):
+    positions = torch.randint(500, (37,), device=device)
+    frequencies = 1e4 ** -(torch.arange(pairs, device=device) / pairs)
+    turns = 1.3 * torch.exp(1j * positions[:, None, None] * frequencies.double())
+    low = torch.arange(width - 2 * pairs, width, 2) if interleaved else torch.arange(pairs)
+    high = low + (1 if interleaved else pairs)
+
+    def exact(x):
+        heads = x[..., :width].clone()
+        turned = torch.complex(heads[..., low], heads[..., high]) * turns
+        heads[..., low], heads[..., high] = turned.real, turned.imag
+        return heads
+
+    float64.assert_matches(
+        lambda x: testing.rotate_heads(x[..., :width], positions, frequencies, 1.3, interleaved),
+        exact,
+        {"x": torch.randn(37, 5, width + 8, device=device).bfloat16()},
         tolerance=0.003,
     )
 

@@ -104,3 +104,22 @@ def test_attention(device, kernel_set, exact_mode, tree, heads, pairs, gated, no
         return float64.over_tree(alone, projected, tree)
 
     float64.assert_matches(ours, exact, inputs, CHAIN_TOLERANCE)
+
+
+@pytest.mark.parametrize("tree", ["packed", "shared"])
+@pytest.mark.parametrize(("width", "window"), [(64, 0), (64, 128), (128, 5), (256, 70), (256, 0)])
+def test_attention_with_a_window_and_sinks(device, kernel_set, tree, width, window):
+    tree, heads = TREES[tree], (8, 2, width)
+    layer = [], 1e4 ** -(torch.arange(32, device=device) / 32), heads, False
+
+    def ours(projected, sinks):
+        return testing.attention(projected, *layer, tree, window=window, sinks=sinks)
+
+    def exact(projected, sinks):
+        return float64.over_tree(
+            lambda rows: float64.attention(rows, *layer, window, sinks), projected, tree
+        )
+
+    projected = torch.randn(sum(n for n, _ in tree), 12 * width, device=device).bfloat16()
+    inputs = {"projected": projected, "sinks": 2 + torch.randn(8, device=device)}
+    float64.assert_matches(ours, exact, inputs, CHAIN_TOLERANCE)

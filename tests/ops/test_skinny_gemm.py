@@ -117,16 +117,28 @@ def test_a_norm_is_split_between_two_gemms(shape, outputs):
 )
 def test_routing_takes_the_likeliest_and_the_lower_of_two_equals(experts, per_token, normalise):
     logits = torch.randn(40, experts, device="cuda").mul(4).round() / 2
-    choices, weights = testing.route_top_k(logits, per_token, normalise, 2.5)
+    choices, weights = testing.route_top_k(logits, per_token, normalise, 2.5, None)
     assert torch.equal(choices, logits.argsort(dim=1, descending=True, stable=True)[:, :per_token])
     exact = logits.double().softmax(1).gather(1, choices)
     exact /= exact.sum(1, keepdim=True) if normalise else 1
     torch.testing.assert_close(weights.double(), 2.5 * exact, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("normalise", [False, True])
+@pytest.mark.parametrize(("experts", "per_token"), [(61, 3), (256, 8)])
+def test_a_selection_bias_steers_the_choice_but_not_the_weights(experts, per_token, normalise):
+    logits, bias = torch.randn(40, experts, device="cuda"), torch.randn(experts, device="cuda") - 3
+    choices, weights = testing.route_top_k(logits, per_token, normalise, 2.5, bias)
+    scores = logits.double().sigmoid()
+    assert torch.equal(choices, (scores + bias).topk(per_token).indices)
+    exact = scores.gather(1, choices)
+    exact /= exact.sum(1, keepdim=True) if normalise else 1
+    torch.testing.assert_close(weights.double(), 2.5 * exact, rtol=1e-5, atol=0)
+
+
 def test_a_row_of_nan_logits_gets_real_experts_and_nan_weights():
     logits = torch.full((1, 64), torch.nan, device="cuda")
-    choices, weights = testing.route_top_k(logits, 4, True, 1.0)
+    choices, weights = testing.route_top_k(logits, 4, True, 1.0, None)
     assert choices.tolist() == [[0, 1, 2, 3]]
     assert weights.isnan().all()
 

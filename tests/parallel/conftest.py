@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 from edge_support import write_rows
-from engine_models import CONFIGS, SPARSE, WIDE_SPARSE, random_tensors, write_folder
+from engine_models import CONFIGS, SPARSE, WIDE_SPARSE, WINDOWED, random_tensors, write_folder
 from engine_oracle import linear_layers, load_oracle
 from parallel_crew import Crew
 from parallel_ranks import COLLECTIVE_TIMEOUT, entropic_loss, parity_reward, train, two_turns
@@ -21,7 +21,7 @@ MODELS = {
     "hybrid": HYBRID,
     "hybrid-untied": HYBRID | {"tie_word_embeddings": False, "num_key_value_heads": 1},
     "llama-biases": CONFIGS["llama-biases"] | {"vocab_size": VOCABULARY},
-    **{name: config | {"vocab_size": VOCABULARY} for name, config in SPARSE.items()},
+    **{name: config | {"vocab_size": VOCABULARY} for name, config in (SPARSE | WINDOWED).items()},
     # These still fit the kernels when TP halves them.
     "wide": CONFIGS["wide-qwen3.5-equal-heads"] | {"intermediate_size": 144, "vocab_size": 272},
     **{name: config | {"vocab_size": 272} for name, config in WIDE_SPARSE.items()},
@@ -153,7 +153,7 @@ class Jobs:
             options["balance_loss_coef"] = 0.5
             if "index_topk" in MODELS[model]:
                 options["indexer_loss_coef"] = 0.5
-            if "n_routed_experts" in MODELS[model]:
+            if "n_routed_experts" in MODELS[model] or model == "minimax-m2":
                 options["selection_bias_rate"] = 0 if "lora" in words else 0.01
         if "replay" in words:
             options["routing_replay"] = True

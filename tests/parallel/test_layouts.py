@@ -70,7 +70,11 @@ COVERING = [
     ("tp2+pp2", "glm4-moe grpo aux replay"),
     ("cp2+pp2", "glm-moe-dsa aux recompute"),
     ("tp2+sp+cp2+pp2", "qwen4 grpo aux"),
-    ("dp2+fsdp+tp2", "qwen4 grpo lora recompute"),
+    ("dp2+fsdp+sampler_tp2", "qwen4 grpo lora recompute"),
+    ("dp2+fsdp+tp2+ep2", "gpt-oss grpo aux replay"),
+    ("cp3+fsdp", "gpt-oss"),
+    ("tp4+sp", "minimax-m2 grpo aux"),
+    ("tp2+sp+pp2", "gemma3 grpo"),
 ]
 EXPERT_LAYOUTS = ["dp2+ep2", "cp2+ep2", "dp4+fsdp+ep2", "dp2+tp2+ep4", "dp2+tp2+sp+cp2+ep8"]
 
@@ -84,6 +88,7 @@ def pytest_generate_tests(metafunc):
         cases = [*cases, *itertools.product([*AXES, *PAIRS, *LARGER, EVERYTHING], jobs)]
         jobs = [f"{name} {words}" for name in SPARSE for words in ("aux", "grpo lora replay")]
         cases += itertools.product([*AXES, *EXPERT_LAYOUTS], jobs)
+        cases += itertools.product(AXES, ["mistral grpo lora", "gemma3 grpo"])
     metafunc.parametrize(("layout", "job"), list(dict.fromkeys(cases)))
 
 

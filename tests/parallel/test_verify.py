@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from engine_models import CONFIGS, SPARSE, WIDE, WIDE_SPARSE, write_folder
+from engine_models import CONFIGS, SPARSE, WIDE, WIDE_SPARSE, WIDE_WINDOWED, write_folder
 from inphase import _engine, cli
 from inphase.cli.bench import SHAPES
 from inphase.cli.shrinking import shrink
@@ -53,7 +53,14 @@ def test_a_model_with_experts_is_shrunk_and_passes(jobs, crews, name):
     assert passes(crews[2], "--model", jobs.model(name), "--ep=2")
 
 
-@pytest.mark.parametrize("name", WIDE | WIDE_SPARSE)
+@pytest.mark.slow
+def test_gemma_is_shrunk_from_a_config_that_leaves_its_heads_unsaid(crews, tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    config = {"model_type": "gemma3", "text_config": text | {"sliding_window": 1024}}
+    assert passes(crews[2], "--model", write_folder(tmp_path / "model", config), "--tp=2", "--sp")
+
+
+@pytest.mark.parametrize("name", WIDE | WIDE_WINDOWED | WIDE_SPARSE)
 def test_shrinking_for_a_gpu_keeps_the_kernels_running(name, device, kernels_only, tmp_path):
     config = shrink(CONFIGS[name], Layout(), keeps_head_widths=True)
     widths = {key: x for key, x in CONFIGS[name].items() if key.endswith("head_dim")}

@@ -10,12 +10,20 @@ from hypothesis import strategies as st
 from inphase.data.dialect import Dialect
 from inphase.data.turn_spans import TargetWriter
 from inphase.hf.template import ChatTemplate
+from inphase.serving.harmony import open_header, split_harmony
 from inphase.serving.reply_parts import Parts, asks_for_bare_calls, opens_thought, split_reply
 from inphase.serving.tool_calls import Call
 
 BAR = "\uff5c"
 DSML = f"{BAR}DSML{BAR}"
-ENDS = ["<|im_end|>", "<|observation|>", "<|user|>", "<|eot_id|>", f"<{BAR}end▁of▁sentence{BAR}>"]
+ENDS = [
+    "<|im_end|>",
+    "<|observation|>",
+    "<|user|>",
+    "<|eot_id|>",
+    "</s>",
+    f"<{BAR}end▁of▁sentence{BAR}>",
+]
 TEXTS = [
     *(
         "7",
@@ -85,17 +93,20 @@ TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "par
     [
         *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "llama3_1"),
         *("llama3_2", "deepseekv3_v4", "deepseekv3_v6", "deepseekv4_1_flash", "v3.2", "v4"),
-        *("qwen3_8", "glm4moe", "glm4_7", "glm5", "glm5_2"),
+        *("qwen3_8", "glm4moe", "glm4_7", "glm5", "glm5_2", "mistral_medium_3_5"),
     ],
 )
 def test_generated_calls_are_read_back_from_the_real_template(name):
     """V3.2 and V4 publish no template. Their markers differ from V4.1's only in their names."""
     block = {"v3.2": "function_calls", "v4": "tool_calls"}.get(name)
     source = published_template("deepseekv4_1_flash" if block else name)
-    dialect = Dialect(ChatTemplate(source, name, {"bos_token": ""}, ENDS))
+    dialect = Dialect(ChatTemplate(source, name, {"bos_token": "", "eos_token": "</s>"}, ENDS))
     writer, rng = TargetWriter(dialect), random.Random(name)
     prompt = dialect.render([user("Hi")], TOOLS, asks=True)
-    is_llama, thinks = name.startswith("llama"), name in ("qwen3", "qwen3_5_think", "qwen3_8") or "glm" in name
+    is_llama, thinks = (
+        name.startswith("llama"),
+        name in ("qwen3", "qwen3_5_think", "qwen3_8") or "glm" in name,
+    )
     for _ in range(40):
         calls = [
             Call(
@@ -157,6 +168,69 @@ def test_kimi_s_calls_keep_their_ids():
     reply = f"Well.<|tool_calls_section_begin|>{written}<|tool_calls_section_end|>"
     assert split_reply(reply, False, TOOLS, True) == Parts("", "Well.", calls)
     assert split_reply(reply[:-3], False, TOOLS, False) == Parts("", "Well.", [])
+
+
+MINIMAX = (
+    '<minimax:tool_call>\n<invoke name="f">\n<parameter name="count">1</parameter>\n</invoke>\n'
+    '<invoke name="f">\n<parameter name="text">7</parameter>.</parameter>\n</invoke>\n'
+    "</minimax:tool_call>"
+)
+MISTRAL = (
+    '[TOOL_CALLS] [{"name": "f", "arguments": {"count": 1}, "id": "abcdefghi"}, '
+    '{"name": "f", "arguments": {"text": "7</parameter>."}}]'
+)
+NEWER_MISTRAL = (
+    '[TOOL_CALLS]f[ARGS]{"count": 1}[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"text": "7</parameter>."}'
+)
+
+
+@pytest.mark.parametrize("written", [MINIMAX, MISTRAL, NEWER_MISTRAL], ids=lambda x: x[:14])
+def test_the_calls_of_minimax_and_mistral(written):
+    calls = [Call("f", {"count": 1}), Call("f", {"text": "7</parameter>."})]
+    reply = f"Well.{written}"
+    assert split_reply(reply, False, TOOLS, True) == Parts("", "Well.", calls)
+    for end in range(5, len(reply)):
+        begun = split_reply(reply[:end], False, TOOLS, False)
+        assert begun == Parts("", "Well.", calls[: len(begun.calls)])
+    assert split_reply(reply[:30], False, TOOLS, True) == Parts("", reply[:30], [])
+
+
+def test_gpt_oss_s_replies_are_read_back_from_its_template():
+    ends = ["<|end|>", "<|call|>", "<|return|>"]
+    dialect = Dialect(ChatTemplate(published_template("gptoss"), "gptoss", {}, ends))
+    tools = [{"type": "function", "function": {"name": "f", "description": "F"}}]
+    header = open_header(dialect.render([user("Hi")], tools, asks=True))
+    assert header == ""
+    call = Call("f", {"text": "to=g <|message|>", "count": 1})
+    for expected in (Parts("So.\nHm.", "Well.", []), Parts("Hm.", "", [call])):
+        listed = [{"type": "function", "function": vars(each)} for each in expected.calls]
+        turn = assistant(expected.content, reasoning_content=expected.reasoning)
+        turn |= {"tool_calls": listed} if listed else {}
+        whole, ((start, end, _),) = TargetWriter(dialect).write([user("Hi"), turn], tools, [1])
+        reply, stop, rest = whole[start:end].rpartition("<|call|>" if listed else "<|return|>")
+        assert (bool(stop), rest) == (True, "")
+        assert split_harmony(reply, tools, True) == expected
+        for cut in range(len(reply)):
+            begun = split_harmony(reply[:cut], tools, False)
+            assert expected.reasoning.startswith(begun.reasoning)
+            assert (expected.content.startswith(begun.content), begun.calls) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary "
+            'to=functions.f <|constrain|>json<|message|>{"count": 1}',
+            Parts("", "Wait.", [Call("f", {"count": 1})]),
+        ),
+        ('<|channel|>commentary to=functions.f<|message|>{"cou', Parts("", '{"cou', [])),
+        ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|chan", Parts("Hm.", "", [])),
+        ("No header.", Parts("", "No header.", [])),
+    ],
+)
+def test_what_gpt_oss_writes_itself(reply, expected):
+    assert split_harmony(reply, TOOLS, True) == expected
 
 
 def test_a_call_ends_a_thought_that_is_never_closed():

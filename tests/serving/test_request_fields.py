@@ -66,6 +66,15 @@ def qwen(tmp_path_factory):
     return Model(tmp_path_factory.mktemp("fields"), "qwen3")
 
 
+def test_gpt_oss_s_channels_become_the_parts_of_a_message(tmp_path):
+    model = Model(tmp_path, "gptoss")
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    message = model.choice(f"{thought}<|channel|>final<|message|>Hi")["message"]
+    assert message == {"role": "assistant", "content": "Hi", "reasoning_content": "Hm."}
+    begun = model.choice(" so", messages=BEGUN, continue_final_message=True)
+    assert begun["message"]["content"] == " so"
+
+
 def test_a_chat_ends_with_its_turn_even_if_the_model_names_another_end(tmp_path, monkeypatch):
     model = Model(tmp_path, "qwen3")
     monkeypatch.setattr(type(model.served.source), "stop_tokens", [0])

@@ -12,7 +12,7 @@ _SMALL_SIZES = {
     "linear_value_head_dim": 16,
     "vocab_size": 2000,
 }
-# Windows, picks and compressed blocks are shorter than the sequences that are checked.
+# Picks and compressed blocks are shorter than the sequences that are checked.
 _DEEPSEEK_SIZES = {
     "q_lora_rank": 32,
     "kv_lora_rank": 16,
@@ -23,7 +23,6 @@ _DEEPSEEK_SIZES = {
     "index_head_dim": 16,
     "index_n_heads": 16,  # no layout splits these, and each has a ReLU that rounding can tip
     "index_topk": 12,
-    "sliding_window": 16,
     "compress_rate_hca": 24,
 }
 _QWEN4_SIZES = {
@@ -45,6 +44,7 @@ _SIZES_OF_KERNELS = (
 )
 _LAYERS = 4  # the first four of each published model have every kind of layer
 _LEAST_EXPERTS = 16
+_WINDOW = 16
 
 
 def shrink(config: dict[str, Any], layout: Layout, keeps_head_widths: bool) -> dict[str, Any]:
@@ -52,7 +52,11 @@ def shrink(config: dict[str, Any], layout: Layout, keeps_head_widths: bool) -> d
     nested = isinstance(config.get("text_config"), dict)
     text = dict(config["text_config"] if nested else config)
     widths = {key: text[key] for key in _SIZES_OF_KERNELS if text.get(key)}
-    widths.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
+    is_gemma = config["model_type"].startswith("gemma3")
+    if is_gemma:
+        widths.setdefault("head_dim", 256)
+    if "head_dim" not in widths:
+        widths["head_dim"] = text["hidden_size"] // text["num_attention_heads"]
     layers = min(text["num_hidden_layers"], _LAYERS * math.ceil(layout.pp / _LAYERS))
     text |= _SMALL_SIZES | {"num_hidden_layers": layers, "intermediate_size": 48 * layout.tp}
     # With this deviation a layer's output is as large as its input, so that every weight matters.
@@ -69,7 +73,13 @@ def shrink(config: dict[str, Any], layout: Layout, keeps_head_widths: bool) -> d
         text["num_hidden_layers"] = layers = max(layers, layout.pp + 1)
         text["indexer_types"] = ["full"] * (layers - 1) + ["shared"]
         text |= {"layer_types": None, "mlp_layer_types": None, "first_k_dense_replace": 1}
-    if "moe_intermediate_size" in text:
+    if text.get("sliding_window"):
+        text["sliding_window"] = _WINDOW
+    if is_gemma:
+        text |= {"layer_types": None, "sliding_window_pattern": 2}
+    if text.get("rotary_dim") and not keeps_head_widths:
+        text["rotary_dim"] = text["rotary_dim"] * text["head_dim"] // widths["head_dim"]
+    if "moe_intermediate_size" in text or "num_local_experts" in text:
         text |= _small_experts(text, layout)
     if keeps_head_widths:
         text |= widths | {"vocab_size": 8 * layout.tp * (text["vocab_size"] // (8 * layout.tp))}

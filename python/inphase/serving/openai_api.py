@@ -15,6 +15,7 @@ from inphase.data.encoder import Encoder
 from inphase.serving import known_fields
 from inphase.serving.answer import Answer
 from inphase.serving.chat_prompt import ChatPrompt
+from inphase.serving.harmony import open_header, split_harmony
 from inphase.serving.reply_parts import Parts, asks_for_bare_calls, split_reply
 from inphase.serving.requests import Fields, Refusal, Request, Sampler, Served
 from inphase.serving.tool_calls import Call
@@ -34,7 +35,7 @@ class Completion(ABC):
     kind = chunk_kind = "text_completion"
 
     def __init__(
-        self, served: Served, fields: Fields, request: Request, has_tools: bool = False
+        self, served: Served, fields: Fields, request: Request, has_markers: bool = False
     ) -> None:
         self.streams = fields.get("stream", bool, False)
         self._served = served
@@ -47,8 +48,8 @@ class Completion(ABC):
         self._head["model"] = fields.get("model", str, "")
         seeds = ((request.seed + n) % 2**64 for n in range(fields.integer("n", 1, 1, MAX_CHOICES)))
         requests = (dataclasses.replace(request, seed=s, name=str(self._head["id"])) for s in seeds)
-        # The markers of calls may be special tokens.
-        skips = fields.get("skip_special_tokens", bool, False) and not has_tools
+        # The markers of calls and channels may be special tokens.
+        skips = fields.get("skip_special_tokens", bool, False) and not has_markers
         keeps = fields.get("include_stop_str_in_output", bool) or fields.get("no_stop_trim", bool)
         self.answers = [Answer(each, served.tokenizer, skips, bool(keeps)) for each in requests]
 
@@ -170,6 +171,7 @@ class ChatCompletion(Completion):
         self._prompt = ChatPrompt(fields, encoder)
         self.prompt_text = self._prompt.text
         self._has_bare_calls = asks_for_bare_calls(self.prompt_text)
+        self._harmony_header = open_header(self.prompt_text)
         self._most_calls = None if fields.get("parallel_tool_calls", bool, True) else 1
         self._splits_reasoning = fields.get("separate_reasoning", bool, True)
         self._shows_reasoning = fields.get("include_reasoning", bool, True)
@@ -181,7 +183,8 @@ class ChatCompletion(Completion):
         else:
             prompt = (encode or served.encode)(self.prompt_text)
         request = served.request(prompt, limit, fields, "seed", encoder.unstopped_ending())
-        super().__init__(served, fields, request, has_tools=bool(self._prompt.tools))
+        has_markers = bool(self._prompt.tools) or self._harmony_header is not None
+        super().__init__(served, fields, request, has_markers)
 
     def message(self, answer: Answer) -> Json:
         parts = self._parts(answer)
@@ -195,13 +198,18 @@ class ChatCompletion(Completion):
     def _parts(self, answer: Answer) -> Parts:
         prompt, text, is_whole = self._prompt, answer.text, bool(answer.finish)
         is_thinking = prompt.is_thinking if self._splits_reasoning else None
-        parts = split_reply(text, is_thinking, prompt.tools, is_whole, self._has_bare_calls)
+        if self._harmony_header is None:
+            parts = split_reply(text, is_thinking, prompt.tools, is_whole, self._has_bare_calls)
+        else:
+            parts = split_harmony(self._harmony_header + text, prompt.tools, is_whole)
         reasoning = parts.reasoning if self._shows_reasoning else ""
         return Parts(reasoning, parts.content, parts.calls[: self._most_calls])
 
     def _call(self, index: int, call: Call) -> Json:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         label = call.id or f"{self._call_prefix}_{index}"
+        if "[AVAILABLE_TOOLS]" in self.prompt_text:  # Mistral's templates take only such an id back
+            label = f"{self._call_prefix[-6:]}{index:03}"
         return {"id": label, "type": "function", "function": function}
 
     def _ending(self, answer: Answer, first_token: int, has_calls: bool) -> Json:

@@ -102,6 +102,34 @@ def _kimi(text: str, tools: Tools, is_whole: bool) -> Read:
     return _all(calls, rest)
 
 
+def _minimax(text: str, tools: Tools, is_whole: bool) -> Read:
+    inside, end, rest = text.partition("</minimax:tool_call>")
+    if not (end or is_whole):
+        return None
+    invoke = r'<invoke name="([^"]+)">(.*?)</invoke>(?=\s*(?:<invoke |\Z))'
+    if re.sub(invoke, "", inside, flags=re.DOTALL).strip():
+        return None
+    found = re.findall(invoke, inside, re.DOTALL)
+    return _all([_minimax_call(name, body, tools) for name, body in found], rest)
+
+
+def _minimax_call(name: str, body: str, tools: Tools) -> Call | None:
+    parameter = r'<parameter name="([^"]*)">(.*?)</parameter>(?=\s*(?:<parameter |\Z))'
+    if re.sub(parameter, "", body, flags=re.DOTALL).strip():
+        return None
+    declared, found = Parameters(tools, name), re.findall(parameter, body, re.DOTALL)
+    return Call(name, {key: declared.typed(key, value) for key, value in found})
+
+
+def _mistral(text: str, tools: Tools, is_whole: bool) -> Read:
+    """A JSON list of calls or, since 2025, one call's name and arguments."""
+    if named := re.match(r"\s*([\w.:/-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*", text):
+        arguments, rest = _json_start(text[named.end() :])
+        return ([Call(named[1], arguments)], rest) if isinstance(arguments, dict) else None
+    listed, rest = _json_start(text.lstrip())
+    return _all([_json_call(each) for each in listed], rest) if isinstance(listed, list) else None
+
+
 def llama_calls(text: str, tools: Tools, is_whole: bool) -> Read:
     """JSON objects, parted by semicolons. Nothing closes them but the end of the reply."""
     calls: list[Call] = []
@@ -181,6 +209,8 @@ def _all(calls: list[Call | None], rest: str) -> Read:
 READERS: dict[str, Reader] = {
     "<tool_call>": _tool_call,
     "<|tool_calls_section_begin|>": _kimi,
+    "<minimax:tool_call>": _minimax,
+    "[TOOL_CALLS]": _mistral,
     "<|python_tag|>": llama_calls,
     **{f"<{_DSML}{block}>": _dsml for block in _DSML_BLOCKS},
     _marker("tool calls begin"): _deepseek_v3,

@@ -46,8 +46,11 @@ Tensor rotate(const Tensor& x, const Tensor& cos_sin, bool backwards = false) {
 /// Causal attention of float32 queries. Keys and values are read in place, without a gather.
 class CausalAttention {
  public:
-  CausalAttention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch)
+  CausalAttention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch,
+                  int64_t window, const Tensor& sinks)
       : q_(q.detach()),
+        sinks_(sinks.defined() ? sinks.detach().contiguous() : sinks),
+        window_(window),
         keys_(with_dense_rows(k.detach().flatten(1))),
         values_(with_dense_rows(v.detach().flatten(1))),
         key_rows_(batch.key_rows),
@@ -58,10 +61,11 @@ class CausalAttention {
       const int64_t length = batch.segments.length(segment);
       const int64_t past = batch.keys.length(segment) - length;
       for (int64_t row = 0; row < length; row += block_rows) {
+        const int64_t unseen = window > 0 ? std::max<int64_t>(past + row + 1 - window, 0) : 0;
         blocks_.push_back({.first_row = batch.segments.boundaries[segment] + row,
                            .rows = std::min(block_rows, length - row),
-                           .first_key = batch.keys.boundaries[segment],
-                           .past = past + row});
+                           .first_key = batch.keys.boundaries[segment] + unseen,
+                           .past = past + row - unseen});
       }
       first_blocks_.push_back(std::ssize(blocks_));
     }
@@ -77,13 +81,15 @@ class CausalAttention {
     const Tensor d_q = empty_floats(q_.sizes());
     const Tensor d_keys = zero_floats({key_count_, key_heads_, q_.size(2)});
     const Tensor d_values = zero_floats(d_keys.sizes());
+    const Tensor d_sinks = sinks_.defined() ? empty_floats({q_.size(0), q_.size(1), 1}) : Tensor();
     launch(AttentionBackward{describe({}), first_blocks_.data(), view(d_out), view(d_q),
-                             view(d_keys), view(d_values)},
+                             view(d_keys), view(d_values), view(d_sinks)},
            (std::ssize(first_blocks_) - 1) * key_heads_, elements());
     const auto per_stored_row = [&](const Tensor& x) {
       return key_rows_.defined() ? sum_rows(x, key_rows_, keys_.size(0)) : x;
     };
-    return {d_q, per_stored_row(d_keys), per_stored_row(d_values)};
+    return {d_q, per_stored_row(d_keys), per_stored_row(d_values),
+            d_sinks.defined() ? d_sinks.sum(0).flatten() : Tensor()};
   }
 
  private:
@@ -93,6 +99,8 @@ class CausalAttention {
                      .group = q_.size(1) / key_heads_,
                      .width = q_.size(2),
                      .scale = static_cast<float>(1 / std::sqrt(q_.size(2))),
+                     .window = window_,
+                     .sinks = pointer(sinks_),
                      .q = view(q_),
                      .keys = matrix(keys_),
                      .values = matrix(values_),
@@ -104,6 +112,8 @@ class CausalAttention {
   int64_t elements() const { return 2 * (q_.numel() + key_count_ * keys_.size(1)); }
 
   Tensor q_;
+  Tensor sinks_;
+  int64_t window_;
   Tensor keys_;
   Tensor values_;
   RowMap key_rows_;
@@ -113,11 +123,12 @@ class CausalAttention {
   std::vector<int64_t> first_blocks_ = {0};
 };
 
-Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch) {
-  const CausalAttention attention(q, k, v, batch);
+Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch,
+                        int64_t window, const Tensor& sinks) {
+  const CausalAttention attention(q, k, v, batch, window, sinks);
   Tensor out = attention.forward();
-  if (needs_backward({q, k, v})) {
-    record_backward("CausalAttention", {q, k, v}, {out}, [attention](const Tensors& grads) {
+  if (needs_backward({q, k, v, sinks})) {
+    record_backward("CausalAttention", {q, k, v, sinks}, {out}, [attention](const Tensors& grads) {
       return attention.backward(as_floats(grads[0]));
     });
   }
@@ -127,7 +138,7 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
 }  // namespace
 
 Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch) {
-  return causal_attention(widen(q), k, v, batch).to(q.scalar_type());
+  return causal_attention(widen(q), k, v, batch, /*window=*/0, {}).to(q.scalar_type());
 }
 
 Tensor attention(const Tensor& projected, const AttentionWeights& weights,
@@ -147,7 +158,14 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
   Tensor k = prepare(parts[1].unflatten(1, {shape.key_heads, -1}), weights.key_norm)
                  .to(projected.scalar_type());
   Tensor v = parts[2].unflatten(1, {shape.key_heads, -1});
-  if (cache.keys.defined()) {
+  Batch attended = {.segments = batch.segments, .keys = batch.keys, .key_rows = batch.key_rows};
+  if (cache.keys.defined() && shape.window > 0) {
+    VisibleKeys visible = visible_keys(k, v, batch, cache, shape.window);
+    k = visible.keys;
+    v = visible.values;
+    attended.keys = std::move(visible.segments);
+    attended.key_rows = {};
+  } else if (cache.keys.defined()) {
     cache.keys.index_copy_(0, batch.cache_rows, k);
     cache.values.index_copy_(0, batch.cache_rows, v);
     if (batch.key_rows.defined()) {
@@ -156,7 +174,7 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
     }
   }
 
-  Tensor output = causal_attention(q, k, v, batch);
+  Tensor output = causal_attention(q, k, v, attended, shape.window, weights.sinks);
   if (shape.gated) {
     output = gated(output, query_and_gate[1], Activation::kSigmoid);
   }

@@ -40,9 +40,10 @@ Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
                    const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
   const int64_t rows = projected.size(0);
   const kernels::Rope rope = describe(projected, weights, shape, batch.positions);
+  const bool has_rings = shape.window > 0;
   const kernels::PagedCache pages = {
-      output(cache.keys),
-      output(cache.values),
+      output(has_rings ? cache.keys.flatten(0, 1) : cache.keys),
+      output(has_rings ? cache.values.flatten(0, 1) : cache.values),
       {pointer<int32_t>(batch.page_table), batch.page_table.size(1)}};
   Tensor result = empty(projected, {rows, shape.query_heads * shape.width});
   if (batch.numerics == Numerics::kExact) {
@@ -53,12 +54,18 @@ Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
     kernels::exact_attention(op, stream());
     return apply_gate(rope.heads, result);
   }
-  const int splits =
-      kernels::paged_attention_splits(rope.heads, narrow_int(batch.page_table.size(1)));
+  kernels::SlidingWindow window = {};
+  if (has_rings) {
+    window = {narrow_int(shape.window), narrow_int(cache.keys.size(1) / kernels::kPageTokens),
+              pointer<int32_t>(batch.slots)};
+  }
+  const int splits = kernels::paged_attention_splits(
+      rope.heads, has_rings ? window.ring_pages : narrow_int(batch.page_table.size(1)));
   const Tensor outputs = empty(result, {rows, shape.query_heads, splits, shape.width}, at::kFloat);
   const Tensor scales = empty(result, {rows, shape.query_heads, splits, 2}, at::kFloat);
   const int draft_width = batch.drafts != nullptr ? narrow_int(batch.drafts->width) : 1;
-  kernels::paged_attention({rope, pages, draft_width, splits, pointer(outputs), pointer(scales)},
+  kernels::paged_attention({rope, pages, window, pointer(weights.sinks), draft_width, splits,
+                            pointer(outputs), pointer(scales)},
                            output(result), stream());
   return result;
 }
@@ -80,12 +87,15 @@ class PackedAttentionPass {
     kernels::rope_forward(rope(), output(q), output(own_keys), stream());
     const Tensor own_values =
         projected_.slice(1, shape_.query_columns() + shape_.key_columns()).view(own_keys.sizes());
-    const auto [k, v] = visible_keys_and_values(own_keys, own_values, batch, cache);
-    attention_ = CausalAttention(q, k, v, batch.segments, batch.keys, batch.numerics);
+    const auto [k, v, keys] = visible_keys(own_keys, own_values, batch, cache, shape_.window);
+    attention_ = CausalAttention(q, k, v, batch.segments, keys, batch.numerics, shape_.window);
+    if (weights_.sinks.defined()) {
+      attention_.add_sinks(weights_.sinks);
+    }
     return apply_gate(rope().heads, attention_.output().flatten(1));
   }
 
-  /// The gradients of the projection and of the two norms.
+  /// The gradients of the projection, the two norms and the sinks.
   Tensors backward(const Tensor& d_result) const {
     const Tensor d_projected = empty(projected_, projected_.sizes());
     Tensor d_mixed = d_result.unflatten(1, {shape_.query_heads, shape_.width});
@@ -102,11 +112,13 @@ class PackedAttentionPass {
     const Tensor d_norms = empty(projected_, {parts, 2, shape_.width}, at::kFloat);
     kernels::rope_backward(rope(), input(d_q), input(d_keys), input(d_values), output(d_projected),
                            pointer(d_norms), parts, stream());
+    const Tensor d_sinks =
+        weights_.sinks.defined() ? attention_.sink_gradients(weights_.sinks, d_mixed) : Tensor();
     if (!weights_.query_norm.defined()) {
-      return {d_projected, Tensor(), Tensor()};
+      return {d_projected, Tensor(), Tensor(), d_sinks};
     }
     const Tensor sums = sum_parts(d_norms);
-    return {d_projected, sums[0], sums[1]};
+    return {d_projected, sums[0], sums[1], d_sinks};
   }
 
  private:
@@ -154,7 +166,7 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
   }
   PackedAttentionPass pass(projected.detach(), weights, shape, batch);
   Tensor result = pass.forward(batch, cache);
-  const Tensors sources = {projected, weights.query_norm, weights.key_norm};
+  const Tensors sources = {projected, weights.query_norm, weights.key_norm, weights.sinks};
   if (needs_backward(sources)) {
     record_backward("Attention", sources, {result}, [pass = std::move(pass)](const Tensors& grads) {
       return pass.backward(with_aligned_rows(grads[0]));

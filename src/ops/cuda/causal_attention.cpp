@@ -101,18 +101,24 @@ class DeterministicAten {
 }  // namespace
 
 CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys,
-                                 Numerics numerics)
+                                 Numerics numerics, int64_t window)
     : q_(std::move(q)),
       k_(std::move(k)),
       v_(std::move(v)),
       queries_(std::move(queries)),
       keys_(std::move(keys)),
       numerics_(numerics) {
+  if (window > 0 && window < keys_.max_length) {
+    TORCH_CHECK(numerics == Numerics::kFast, "exact mode has no sliding window");
+    window_left_ = window - 1;
+    window_right_ = 0;
+  }
   if (!is_wide() && !is_narrow() && numerics == Numerics::kFast) {
     std::tie(output_, log_sums_, std::ignore, std::ignore, std::ignore) =
         at::_flash_attention_forward(
             q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries, queries_.max_length,
-            keys_.max_length, /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false);
+            keys_.max_length, /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
+            /*scale=*/std::nullopt, window_left_, window_right_);
     return;
   }
   const std::vector<AttentionChunk> chunks = list_chunks(queries_, queries_, keys_);
@@ -130,13 +136,24 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
   }
 }
 
+void CausalAttention::add_sinks(const Tensor& sinks) {
+  const Tensor by_head = sinks.detach().unsqueeze(1);
+  output_.mul_((log_sums_ - by_head).sigmoid_().t().unsqueeze(2));
+  log_sums_ = at::logaddexp(log_sums_, by_head);
+}
+
+Tensor CausalAttention::sink_gradients(const Tensor& sinks, const Tensor& d_output) const {
+  const Tensor along_output = (d_output * output_).sum(2, /*keepdim=*/false, at::kFloat);
+  return -((sinks.detach().unsqueeze(1) - log_sums_).exp_() * along_output.t()).sum(1);
+}
+
 bool CausalAttention::is_wide() const {
-  return q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
+  return !window_left_ && q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
          kernels::use_hopper_kernels();
 }
 
 bool CausalAttention::is_narrow() const {
-  return q_.size(2) <= kernels::kWideHead / 2 && numerics_ == Numerics::kFast &&
+  return !window_left_ && q_.size(2) <= kernels::kWideHead / 2 && numerics_ == Numerics::kFast &&
          kernels::use_hopper_kernels();
 }
 
@@ -167,7 +184,8 @@ CausalAttention::Gradients CausalAttention::flash_backward(const Tensor& d_outpu
   const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
       d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries, keys_.device_boundaries,
       queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
-      /*is_causal=*/true, unused_dropout_state, unused_dropout_state);
+      /*is_causal=*/true, unused_dropout_state, unused_dropout_state, /*scale=*/std::nullopt,
+      window_left_, window_right_);
   return {d_q, d_k, d_v};
 }
 

@@ -8,7 +8,8 @@ namespace inphase::ops::cuda {
 
 /// Causal attention over packed segments, with the state for its backward pass. Queries align with
 /// the end of their segment's keys. Tensors are [rows, heads, width]. Our kernels run on Hopper,
-/// and for every forward pass in exact mode; ATen's flash attention does the rest.
+/// and for every forward pass in exact mode; ATen's flash attention does the rest, and sliding
+/// windows.
 class CausalAttention {
  public:
   struct Gradients {
@@ -19,8 +20,14 @@ class CausalAttention {
 
   CausalAttention() = default;
 
-  /// Runs the forward pass.
-  CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys, Numerics numerics);
+  /// Runs the forward pass. A `window` of 0 is none.
+  CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys, Numerics numerics,
+                  int64_t window = 0);
+
+  /// Adds each head's sink to the softmax's denominator. The backward kernels need not know of it,
+  /// since they get the probabilities from the log-sum-exps.
+  void add_sinks(const Tensor& sinks);
+  Tensor sink_gradients(const Tensor& sinks, const Tensor& d_output) const;
 
   const Tensor& output() const { return output_; }
   Gradients backward(const Tensor& d_output) const;
@@ -39,6 +46,11 @@ class CausalAttention {
   Segments queries_;
   Segments keys_;
   Numerics numerics_ = Numerics::kFast;
+
+  // With a window that hides any key, how far it reaches on either side of a query:
+  std::optional<int64_t> window_left_;
+  std::optional<int64_t> window_right_;
+
   Tensor output_;
   Tensor log_sums_;
 

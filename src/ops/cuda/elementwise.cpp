@@ -4,7 +4,7 @@
 #include "core/error.h"
 #include "kernels/adamw.h"
 #include "kernels/norm.h"
-#include "kernels/scaled_swiglu.h"
+#include "kernels/scaled_glu.h"
 #include "ops/adamw.h"
 #include "ops/cuda/views.h"
 #include "ops/norm.h"
@@ -61,19 +61,19 @@ Tensor swiglu(const Tensor& gate_up) {
   return result;
 }
 
-Tensor scaled_swiglu(const Tensor& gate_up, const Tensor& factors, float limit) {
+Tensor scaled_glu(const Tensor& gate_up, const Tensor& factors, Glu glu) {
   const auto describe = [=] {
-    return kernels::ScaledSwiGlu{describe_swiglu(gate_up), pointer(factors), limit};
+    return kernels::ScaledGlu{describe_swiglu(gate_up), pointer(factors), glu};
   };
   Tensor result = empty(gate_up, {gate_up.size(0), gate_up.size(1) / 2});
-  kernels::scaled_swiglu_forward(describe(), output(result), stream());
+  kernels::scaled_glu_forward(describe(), output(result), stream());
   if (needs_backward({gate_up, factors})) {
-    record_backward("ScaledSwiGlu", {gate_up, factors}, {result}, [=](const Tensors& grads) {
+    record_backward("ScaledGlu", {gate_up, factors}, {result}, [=](const Tensors& grads) {
       const Tensor d_result = with_aligned_rows(grads[0]);
       const Tensor d_gate_up = empty(gate_up, gate_up.sizes());
       const Tensor d_factors = factors.defined() ? at::empty_like(factors) : Tensor();
-      kernels::scaled_swiglu_backward(describe(), input(d_result), output(d_gate_up),
-                                      pointer(d_factors), stream());
+      kernels::scaled_glu_backward(describe(), input(d_result), output(d_gate_up),
+                                   pointer(d_factors), stream());
       return Tensors{d_gate_up, d_factors};
     });
   }

@@ -70,18 +70,29 @@ class Queries {
     for (int64_t query = 0; query < count; ++query) {
       float* row = weights.at(query);
       const int64_t visible = block_.past + query / job_.group + 1;
-      const float top = maximum(row, visible);
+      const int64_t hidden = job_.window > 0 && visible > job_.window ? visible - job_.window : 0;
+      const float sink =
+          job_.sinks != nullptr ? job_.sinks[head_of(query)] / job_.scale : -kInfinity;
+      const float highest = maximum(row + hidden, visible - hidden);
+      const float top = sink > highest ? sink : highest;
       Vec sum = {};
-      for_columns(0, visible, [&](Columns at) {
+      for_columns(hidden, visible, [&](Columns at) {
         const Vec weight = exponential((at.read(row, -kInfinity) - top) * job_.scale);
         at.write(row, weight);
         sum += weight;
       });
-      const float share = 1 / sum_lanes(sum);
-      for_columns(0, visible, [&](Columns at) { at.write(row, at.read(row) * share); });
+      const float sunk =
+          job_.sinks != nullptr ? exponential(splat((sink - top) * job_.scale))[0] : 0;
+      const float share = 1 / (sum_lanes(sum) + sunk);
+      for_columns(0, hidden, [&](Columns at) { at.write(row, Vec{}); });
+      for_columns(hidden, visible, [&](Columns at) { at.write(row, at.read(row) * share); });
       for_columns(visible, key_count, [&](Columns at) { at.write(row, Vec{}); });
     }
     return weights;
+  }
+
+  float* find(View all, int64_t query) const {
+    return all.at(block_.first_row + query / job_.group, head_of(query));
   }
 
   const int64_t count;
@@ -90,22 +101,23 @@ class Queries {
   const Matrix values;
 
  private:
-  float* find(View all, int64_t query) const {
-    return all.at(block_.first_row + query / job_.group,
-                  key_head_ * job_.group + query % job_.group);
-  }
+  int64_t head_of(int64_t query) const { return key_head_ * job_.group + query % job_.group; }
 
   const Attention& job_;
   const QueryBlock& block_;
   int64_t key_head_;
 };
 
-/// Turns the gradient of one query's weights into that of its unscaled scores.
-void softmax_back(const float* weights, float* gradient, int64_t keys, float scale) {
+/// Turns the gradient of one query's weights into that of its unscaled scores. Returns that of its
+/// sink, whose weight is what the keys leave.
+float softmax_back(const float* weights, float* gradient, int64_t keys, float scale) {
   const float mean = dot(weights, gradient, keys);
+  Vec sum = {};
   for_columns(0, keys, [&](Columns at) {
+    sum += at.read(weights);
     at.write(gradient, at.read(weights) * (at.read(gradient) - mean) * scale);
   });
+  return (sum_lanes(sum) - 1) * mean;
 }
 
 }  // namespace
@@ -136,7 +148,11 @@ void AttentionBackward::run(Tasks& tasks) const {
       const View weights = queries.attend(heads, weight_scratch);
       const View d_scores = queries.compare(pulls, queries.values, score_scratch);
       for (int64_t query = 0; query < queries.count; ++query) {
-        softmax_back(weights.at(query), d_scores.at(query), queries.key_count, forward.scale);
+        const float d_sink =
+            softmax_back(weights.at(query), d_scores.at(query), queries.key_count, forward.scale);
+        if (forward.sinks != nullptr) {
+          *queries.find(d_sinks, query) = d_sink;
+        }
       }
       queries.spread(weights, pulls, d_values);
       queries.spread(d_scores, heads, d_keys);

@@ -215,8 +215,8 @@ struct DeltaRuleBackward {
 struct QueryBlock {
   int64_t first_row;
   int64_t rows;
-  int64_t first_key;  // of the segment
-  int64_t past;       // the number of keys before the first query's position
+  int64_t first_key;  // that any of them sees
+  int64_t past;       // the number of keys from there to the first query's position
 };
 
 /// Causal attention. A task is one key head of one block.
@@ -226,6 +226,8 @@ struct Attention {
   int64_t group;  // query heads for each key head
   int64_t width;
   float scale;
+  int64_t window;      // 0 for none
+  const float* sinks;  // one for each query head, or null
   View q;
   Matrix keys;  // both [keys, key heads * width]
   Matrix values;
@@ -243,6 +245,7 @@ struct AttentionBackward {
   View d_q;
   View d_keys;  // both [keys, key heads, width], all zero at first
   View d_values;
+  View d_sinks;  // [rows, query heads, 1], if there are sinks
 
   template <Isa>
   void run(Tasks& tasks) const;
