@@ -22,7 +22,8 @@ bool is_factor(const std::string& name) {
 /// The name of a trunk tensor's module, without the prefix, which differs between transformers'
 /// model classes. Empty for a tensor outside the trunk.
 std::string module_of(const std::string& name) {
-  const size_t begin = name.find("layers.");
+  // Qwen4 mixes its streams once more after the last layer.
+  const size_t begin = std::min(name.find("layers."), name.find("hyper_connection_mixer."));
   const size_t end = is_factor(name) ? name.size() - kLoraDown.size() : name.rfind('.');
   return begin < end ? name.substr(begin, end - begin) : "";
 }

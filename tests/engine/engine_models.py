@@ -167,6 +167,7 @@ DEEPSEEK_V4 = DEEPSEEK | {
 }
 INDEXER_KEYS = ("index_n_heads", "index_head_dim", "index_topk")
 DEEPSEEK_V3 = without(DEEPSEEK_V32, *INDEXER_KEYS) | {"model_type": "deepseek_v3"}
+DEEPSEEK_V3["num_experts_per_tok"] = 2
 GLM4_MOE = without(QWEN3, "rms_norm_eps") | {
     "model_type": "glm4_moe",
     "attention_bias": True,
@@ -233,13 +234,18 @@ SPARSE = {
 WIDE_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "qk_rope_head_dim": 64}
 WIDE_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "vocab_size": 264}
 WIDE_GLM = WIDE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+# Every token takes every expert, since one choice that rounding tips outweighs all other error.
+WITHOUT_TIES = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 8}
 WIDE_SPARSE = {
     "wide-qwen3.5-moe": without(WIDE["wide-qwen3.5-equal-heads"], "intermediate_size")
     | SHARED_EXPERT
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32},
     "wide-deepseek-v3.2": DEEPSEEK_V32 | WIDE_INDEXER | {"kv_lora_rank": 512, "vocab_size": 264},
     "wide-deepseek-v4": DEEPSEEK_V4 | WIDE_INDEXER | {"head_dim": 512, "vocab_size": 264},
-    "wide-deepseek-v3": DEEPSEEK_V3 | WIDE_MLA | {"qk_nope_head_dim": 128, "v_head_dim": 128},
+    "wide-deepseek-v3": DEEPSEEK_V3
+    | WIDE_MLA
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128}
+    | WITHOUT_TIES,
     "wide-glm4-moe": GLM4_MOE | WIDTHS | {"head_dim": 128, "intermediate_size": 144},
     "wide-glm4-moe-lite": GLM4_MOE_LITE | WIDE_GLM | {"q_lora_rank": 24},
     "wide-glm-moe-dsa": GLM_MOE_DSA | WIDE_GLM | {"index_n_heads": 32, "index_head_dim": 128},

@@ -111,8 +111,15 @@ def test_replay_needs_experts(zoo, device):
         Job(zoo.folder("llama"), device, ROWS, algorithm="grpo", routing_replay=True).run()
 
 
+# On a small CPU, each of these takes about a minute in bfloat16.
+ONLY_ON_A_GPU = {"wide-glm4-moe-lite", "wide-glm-moe-dsa", "wide-qwen4"}
+
+
 @pytest.mark.usefixtures("kernels_only")
-@pytest.mark.parametrize("name", WIDE_SPARSE)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.gpu] * (name in ONLY_ON_A_GPU)) for name in WIDE_SPARSE],
+)
 @pytest.mark.slow
 def test_bfloat16_is_within_twice_the_error_of_transformers(zoo, name):
     """Rounding tips some choices on both sides, so errors are judged over the whole model."""
