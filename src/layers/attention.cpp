@@ -124,6 +124,7 @@ BranchCosts Attention::costs() const {
   BranchCosts costs = {
       .kept_values = projected + ranks * shape.key_columns() + mixed * (shape.gated ? 3 : 2),
       .key_products = 2 * shape_.query_heads * shape_.width,
+      .most_keys = shape_.window,
       .exchanged_values = ranks > 1 ? projected + mixed : 0};
   if (projection_norms_) {
     projection_norms_->add_costs(costs);

@@ -63,6 +63,7 @@ Tensor BlockIndexer::pick(const Tensor& x, const ops::Batch& batch, const Cache*
 }
 
 void BlockIndexer::add_costs(BranchCosts& costs, int64_t key_heads, int64_t value_bytes) const {
+  costs.most_keys = most_picks();
   costs.kept_bytes += 4 * most_picks() * key_heads;
   costs.gathered_forward_values += shape_.width + 4 * most_picks() / value_bytes;
 }

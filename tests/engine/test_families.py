@@ -24,7 +24,8 @@ from engine_oracle import (
     relative_error,
 )
 from engine_runs import Job
-from inphase._engine import InputError, Layout, Model, Row, SamplingOptions, Tuning, plan_layout
+from inphase._engine import InputError, Model, Row, SamplingOptions, Tuning
+from inphase.cli import main
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 QWEN4 = CONFIGS["qwen4"]
@@ -151,10 +152,9 @@ def test_qwen4_refuses_the_indexer_loss(zoo, device):
         Model(zoo.folder("qwen4"), device, "float32", tuning=Tuning(indexer_loss_coef=1))
 
 
-def test_a_stage_cannot_begin_at_a_layer_that_reuses_picks(zoo):
-    folder = zoo.folder("glm-moe-dsa")
-    with pytest.raises(InputError, match="--pp 3 is more than the model's 2 layers with an index"):
-        plan_layout(folder, Layout(pp=3), "float32", "float32", 0, False, 64, 1)
+def test_a_stage_cannot_begin_at_a_layer_that_reuses_picks(zoo, capsys):
+    assert main(["verify", "--model", zoo.folder("glm-moe-dsa"), "--pp=3"]) == 2
+    assert "--pp 3 is more than the model's 2 layers with an indexer" in capsys.readouterr().err
 
 
 def test_a_window_s_cache_is_bounded_by_the_window_and_by_the_sequence(zoo, device, tmp_path):

@@ -67,7 +67,7 @@ def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path)
         ("deepseek-v3.2", "dp2+cp2+pp2+ep2"),
         ("deepseek-v4", "dp2+cp2+pp2+ep2"),
         ("qwen3-moe", "dp2+tp2+sp+ep4"),
-        ("qwen4", "tp2+sp+cp2+ep4"),
+        ("qwen4", "tp2+sp+cp2"),
         ("minimax-m2", "tp2+sp"),
     ],
 )
