@@ -207,7 +207,8 @@ class StagePlanner {
         continue;
       }
       const Box place = ref.section().place();
-      const int64_t row_elements = place.columns.size * (mesh_.tp.size() / holders);
+      const int64_t elements = c10::multiply_integers(place.shape_in(ref.section().shape));
+      const int64_t row_elements = elements / place.rows.size * (mesh_.tp.size() / holders);
       if (!ref.parameter->is_sharded()) {
         on_all += place.rows.size * row_elements;
         continue;

@@ -205,6 +205,7 @@ QWEN4 = QWEN3_5_MOE | {
     "ngram_vocab_size_base": 200,
     "split_ngram_parts": 4,
     "eos_token_id": 7,
+    "tie_word_embeddings": False,
 }
 LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 24}
 GPT_OSS = (QWEN3 | LOCAL_EXPERTS) | {
@@ -280,6 +281,19 @@ def draw(name, shape, config, generator):
     return values.bfloat16().float()
 
 
+def keep_gate_from_zero(tensors, layer, width):
+    """Qwen4's n-gram gate takes the root of a dot product, whose slope is infinite at zero. There
+    transformers' own float32 gradients are 1e-4 off. So one term of each product is made large,
+    with signs that alternate from stream to stream.
+    """
+    tensors[EMBEDDING][:, 0] = 8
+    tensors[f"{layer}ple_embedding.{NGRAM_TABLE}"][:, 0] = 2
+    for stream, key_weights in enumerate(tensors[f"{layer}key_proj.weight"][::width]):
+        key_weights.fill_((-1) ** stream / 2)
+    for norm in ("norm_key", "norm_query"):
+        tensors[f"{layer}{norm}.weight"][::width] = 1
+
+
 def random_tensors(config, seed=0):
     with torch.device("meta"):
         fields = json.loads(json.dumps(config))  # transformers edits what it is given
@@ -296,6 +310,7 @@ def random_tensors(config, seed=0):
         if name.endswith(".ple_embedding"):
             made = type(module)(model.config, config["ple_embed_dim"], 0, module.ple_layer_index)
             tensors |= dict(made.named_buffers(name))
+            keep_gate_from_zero(tensors, name.removesuffix("ple_embedding"), config["hidden_size"])
     return tensors
 
 

@@ -10,8 +10,6 @@ def load_oracle(folder, dtype=torch.float32):
         folder, dtype=dtype, output_loading_info=True
     )
     assert not report["missing_keys"]
-    if dtype == torch.float64:
-        model.set_experts_implementation("eager")
     # V4 keeps its norms in float32, whose results its own bfloat16 layers then refuse.
     return model.to(dtype) if model.config.model_type == "deepseek_v4" else model
 

@@ -64,9 +64,7 @@ def test_sharing_a_prefix_changes_nothing(zoo, name, shared):
     prefixes = [first, first, first, first, alone, other, other]
     endings = random_sequences([66, 0, 1, 2, 9, 5, 30], seed=2)
     sequences = [prefix + ending for prefix, ending in zip(prefixes, endings, strict=True)]
-    # Qwen4's n-gram gate is a root, steep near zero. In float32 transformers is 7e-5 off there.
-    oracle = zoo.oracle(name, torch.float64) if name == "qwen4" else zoo.oracle(name)
-    _, _, gradients = mean_loss_and_gradients(oracle, sequences)
+    _, _, gradients = mean_loss_and_gradients(zoo.oracle(name), sequences)
     model = zoo.load(name)
     for microbatch_tokens, recompute in [(8192, "none"), (shared + 66, "all")]:
         actual = _testing.gradients(

@@ -67,8 +67,8 @@ def test_predicted_bytes_are_the_counted_ones(jobs, layout, recompute, tmp_path)
         ("deepseek-v3.2", "dp2+cp2+pp2+ep2"),
         ("deepseek-v4", "dp2+cp2+pp2+ep2"),
         ("qwen3-moe", "dp2+tp2+sp+ep4"),
-        ("qwen4", "tp2+sp+cp2"),
-        ("minimax-m2", "tp2+sp"),
+        ("qwen4", "tp2+sp+cp2+ep4"),
+        ("minimax-m2", "dp2+tp2+sp+ep4"),
     ],
 )
 @pytest.mark.mostly_slow(quick=1)

@@ -29,7 +29,9 @@ def split_harmony(text: str, tools: Tools, is_whole: bool) -> Parts:
     """While a reply is streamed, each part is a prefix of its final value."""
     if not is_whole:
         text = text[: len(text) - unfinished_end(text, _ENDS)]
-    thoughts, contents, calls = [], [], []
+    thoughts: list[str] = []
+    contents: list[str] = []
+    calls: list[Call] = []
     messages = _END.split(text)
     for index, message in enumerate(messages):
         is_closed = is_whole or index + 1 < len(messages)
