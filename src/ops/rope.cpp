@@ -24,9 +24,14 @@ Tensor RopeRotation::without_grad(const Tensor& x, bool interleaved) const {
   const Tensor cos = angles.cos() * magnitude_;
   const Tensor sin = angles.sin() * (magnitude_ * direction_);
   Tensor rotated = x.clone(at::MemoryFormat::Contiguous);
-  const Tensors parts = interleaved
-                            ? rotated.slice(-1, -2 * pairs).unflatten(-1, {pairs, 2}).unbind(-1)
-                            : rotated.slice(-1, 0, 2 * pairs).chunk(2, -1);
+  if (interleaved) {
+    const Tensor last = rotated.slice(-1, -2 * pairs);
+    const Tensor wide = last.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).contiguous();
+    at::view_as_complex(wide.unflatten(-1, {pairs, 2})).mul_(at::complex(cos, sin));
+    last.copy_(wide);
+    return rotated;
+  }
+  const Tensors parts = rotated.slice(-1, 0, 2 * pairs).chunk(2, -1);
   const Tensor low = parts[0] * cos - parts[1] * sin;
   parts[1].copy_(parts[1] * cos + parts[0] * sin);
   parts[0].copy_(low);

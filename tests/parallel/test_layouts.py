@@ -68,7 +68,7 @@ COVERING = [
     ("tp2+cp2+ep2", "deepseek-v3 aux"),
     ("cp3+fsdp", "glm4-moe-lite grpo lora"),
     ("tp2", "glm4-moe grpo aux replay"),
-    ("tp2+pp2", "glm-moe-dsa aux recompute"),
+    ("cp2+pp2", "glm-moe-dsa aux lora recompute"),
     ("tp2+sp+cp2", "qwen4 grpo aux"),
     ("dp2+fsdp+sampler_tp2", "qwen4 grpo lora recompute"),
     ("dp2+fsdp+tp2+ep2", "gpt-oss grpo aux replay"),
