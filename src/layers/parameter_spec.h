@@ -21,6 +21,9 @@ struct Section {
   /// Files hold those matrices as [stacked, columns, rows], unless they are quantised.
   bool stored_transposed = false;
 
+  /// Experts' biases are 2-D, but are no matrix to an optimizer.
+  bool holds_biases() const { return name.ends_with("bias"); }
+
   /// The 3-D shape of stacked matrices, as the engine has them or transposed.
   std::vector<int64_t> stacked_shape(bool transposed) const {
     const int64_t rows = shape[0] / stacked;

@@ -21,7 +21,7 @@ using MatrixCount = std::function<int64_t(const Section& section)>;
 
 /// Whether Muon updates this parameter. Embeddings, heads and whatever stays in float32 get AdamW.
 inline bool is_hidden_matrix(const ParameterSpec& spec) {
-  return spec.is_matrix() && !spec.of_vocabulary;
+  return spec.is_matrix() && !spec.of_vocabulary && !spec.sections.front().holds_biases();
 }
 
 /// Orthogonalising needs a whole matrix, of which each replica owns only some rows. So the

@@ -67,7 +67,7 @@ double Optimizer::gradient_norm() {
 void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
   Parameter& parameter = *entry.parameter;
   const Section& section = parameter.spec().sections.front();
-  const bool decays = section.shape.size() > 1 && !section.name.ends_with("bias");
+  const bool decays = section.shape.size() > 1 && !section.holds_biases();
   const double weight_decay = decays ? options_.weight_decay : 0;
   if (options_.kind == OptimizerOptions::Kind::kSgd) {
     const Tensor master = parameter.owned().read();

@@ -1,9 +1,12 @@
 """What only some families have: n-gram tables, shared picks, windows, MXFP4, other names."""
 
 import json
+import math
 
+import inphase
 import pytest
 import torch
+from edge_support import write_rows
 from engine_models import (
     CONFIGS,
     LONG_PREFIX,
@@ -145,6 +148,14 @@ def test_an_indexer_with_ties_picks_the_same_blocks_in_training_and_in_sampling(
     (reply,) = model.generate([Row(SEQUENCES[0][:60])], SamplingOptions(max_new_tokens=70))
     scored = model.logprobs([*random_sequences([200]), SEQUENCES[0][:60] + reply.tokens])[1]
     assert relative_error(joined([reply.logprobs]), joined([scored[-70:]])) < 1e-5
+
+
+def test_a_reference_with_an_adapter_has_the_n_gram_table_too(zoo, device, tmp_path):
+    pair = {"prompt_ids": [1, 2, 3], "chosen_ids": [4, 5], "rejected_ids": [6, 8]}
+    options = {"model": zoo.folder("qwen4"), "device": device, "dtype": "float32", "lora_rank": 2}
+    options |= {"data": write_rows(tmp_path / "pairs.jsonl", [pair]), "out": tmp_path / "run"}
+    (step,) = inphase.train(**options, algorithm="dpo", steps=1, batch_size=1)
+    assert step["train/loss"] == pytest.approx(math.log(2))
 
 
 def test_qwen4_refuses_the_indexer_loss(zoo, device):

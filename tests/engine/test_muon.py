@@ -32,7 +32,9 @@ def step(trainer):
 
 
 def is_hidden(name, tensor):
-    return tensor.ndim == 2 and "embed_tokens" not in name and "lm_head" not in name
+    return tensor.ndim == 2 and not any(
+        part in name for part in ("embed_tokens", "lm_head", "bias")
+    )
 
 
 def orthogonalised(matrix):
@@ -44,7 +46,8 @@ def orthogonalised(matrix):
 
 
 @pytest.mark.parametrize(
-    ("name", "apart"), [("qwen3.5", False), ("qwen3-moe", False), ("qwen3-moe", True)]
+    ("name", "apart"),
+    [("qwen3.5", False), ("qwen3-moe", False), ("qwen3-moe", True), ("gpt-oss", False)],
 )
 def test_each_tensor_and_each_expert_is_orthogonalised_by_itself(name, apart, device, tmp_path):
     tensors = random_tensors(CONFIGS[name])
@@ -60,10 +63,12 @@ def test_each_tensor_and_each_expert_is_orthogonalised_by_itself(name, apart, de
     for key, gradient in mean_loss_and_gradients(oracle, SEQUENCES)[2].items():
         update = gradient.double() / (gradient.abs() + 1e-4)  # AdamW's first step
         if is_hidden(key, gradient):
-            matrices = CONFIGS[name]["num_experts"] if ".experts." in key else 1
+            matrices = 8 if ".experts." in key else 1
             matrices *= 2 if apart and key.endswith("gate_up_proj") else 1
             update = torch.cat([orthogonalised(x) for x in gradient.double().chunk(matrices)])
-        expected[key] = -LR * (update + DECAY * before[key] * (gradient.ndim > 1))
+        expected[key] = -LR * (
+            update + DECAY * before[key] * (gradient.ndim > 1 and "bias" not in key)
+        )
     assert_all_close({key: after[key].double() - before[key] for key in after}, expected, 1e-3)
 
 
