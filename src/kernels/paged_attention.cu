@@ -162,6 +162,7 @@ class NewHeads {
         row_(row),
         position_(visible.end - 1),
         first_page_(visible.first_page()),
+        shift_(load_shift(op.rope, row)),
         frequencies_(load_frequencies(op.rope, column())),
         query_gain_(load_gain(op.rope, op.rope.query_norm, column())),
         key_gain_(load_gain(op.rope, op.rope.key_norm, column())) {}
@@ -248,14 +249,15 @@ class NewHeads {
   }
 
   __device__ Floats<8> turn(const Packed<8>& x, const Floats<8>& gain, int position) const {
-    return rotate(op_.rope, normalize_head(op_.rope, x.unpack(), gain), column(), position,
-                  frequencies_);
+    return rotate(op_.rope, normalize_head(op_.rope, x.unpack(), gain), column(),
+                  angles_at(position + shift_, frequencies_));
   }
 
   const PagedAttention& op_;
   int row_;
   int position_;
   int first_page_;
+  int shift_;
   Floats<8> frequencies_;
   Floats<8> query_gain_;
   Floats<8> key_gain_;

@@ -54,10 +54,8 @@ __global__ void rope_forward_kernel(Rope op, int head_count, Output q, PagedCach
   wait_for_earlier_kernels();
   const Floats<8> x = load_head(heads, place);
   const Floats<8> gain = gain_of(op, place);
-  const Floats<8> frequencies = load_frequencies(op, place.column);
-  const int position = op.positions[place.row];
-  const Floats<8> rotated =
-      rotate(op, normalize_head(op, x, gain), place.column, position, frequencies);
+  const Floats<8> angles = load_angles(op, place.row, place.column);
+  const Floats<8> rotated = rotate(op, normalize_head(op, x, gain), place.column, angles);
   if (!place.active) {
     return;
   }
@@ -92,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const Bf16* source = is_query ? d_q.row(place.row) : d_k.row(place.row);
     Floats<8> unit = op.query_norm != nullptr ? load_head(heads, place) : Floats<8>{};
     Floats<8> grad = rotate(op, place.active ? load(source + column) : Floats<8>{}, place.column,
-                            op.positions[place.row], load_frequencies(op, place.column), -1.0F);
+                            load_angles(op, place.row, place.column), -1.0F);
 
     if (op.query_norm != nullptr) {
       const Floats<8> gain = gain_of(op, place);

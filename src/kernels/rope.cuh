@@ -19,9 +19,34 @@ __device__ inline Floats<8> load_frequencies(const Rope& op, int column) {
   return load(op.frequencies + (column & (op.pairs - 1)));
 }
 
+__device__ inline int load_shift(const Rope& op, int64_t row) {
+  return op.shifts != nullptr ? op.shifts[row] : 0;
+}
+
+__device__ inline Floats<8> angles_at(int position, Floats<8> frequencies) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    frequencies[i] = __fmul_rn(static_cast<float>(position), frequencies[i]);
+  }
+  return frequencies;
+}
+
+__device__ inline Floats<8> load_angles(const Rope& op, int64_t row, int column) {
+  Floats<8> angles = load_frequencies(op, column);
+  if (op.axes == nullptr) {
+    return angles_at(op.positions[row] + load_shift(op, row), angles);
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int pair = (column & (op.pairs - 1)) + i;
+    angles[i] = __fmul_rn(static_cast<float>(op.axes[3 * row + pair % 3]), angles[i]);
+  }
+  return angles;
+}
+
 /// `direction` is -1 for the backward pass.
-__device__ inline Floats<8> rotate(const Rope& op, Floats<8> x, int column, int position,
-                                   const Floats<8>& frequencies, float direction = 1) {
+__device__ inline Floats<8> rotate(const Rope& op, Floats<8> x, int column, const Floats<8>& angles,
+                                   float direction = 1) {
   Floats<8> partner;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -35,7 +60,7 @@ __device__ inline Floats<8> rotate(const Rope& op, Floats<8> x, int column, int 
   for (int i = 0; i < 8; ++i) {
     float sine;
     float cosine;
-    sine_and_cosine(__fmul_rn(static_cast<float>(position), frequencies[i]), &sine, &cosine);
+    sine_and_cosine(angles[i], &sine, &cosine);
     x[i] = op.magnitude * (x[i] * cosine + sign * partner[i] * sine);
   }
   return x;

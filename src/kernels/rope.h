@@ -34,6 +34,10 @@ struct Rope {
   const float* frequencies;
   int pairs;  // a power of two, at least 8
   float magnitude;
+
+  // For sequences with images. Either may be null.
+  const int32_t* axes;    // [rows, 3]: pair k turns by entry k mod 3, in place of the position
+  const int32_t* shifts;  // [rows]: in a decode step, a row turns by its position plus this
 };
 
 void rope_forward(const Rope& op, Output q, Output k, cudaStream_t stream);

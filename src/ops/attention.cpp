@@ -123,8 +123,7 @@ Tensor reference_attention(const Tensor& projected, const AttentionWeights& weig
   const Tensors query_and_gate =
       parts[0].unflatten(1, {shape.query_heads, -1, shape.width}).unbind(2);
 
-  // The product is rounded to float32, as in the implementations these models were trained with.
-  const Tensor angles = at::outer(batch.positions.to(at::kFloat), weights.rope_frequencies);
+  const Tensor angles = batch.rope_angles(weights.rope_frequencies);
   const auto prepare = [&](const Tensor& heads, const Tensor& norm) {
     const Tensor x = norm.defined() ? reference::rms_norm(heads, norm, shape.norm) : widen(heads);
     return rotate(x, angles.to(x.scalar_type()).unsqueeze(1), shape.rope_magnitude)

@@ -140,7 +140,57 @@ Tensor find_cache_rows(const Batch& batch, int64_t block_length, int64_t count) 
   return at::add(places % kPageTokens, pages, kPageTokens).masked_fill_(places < 0, -1);
 }
 
+/// Those of `rows` that lie in [first_row, first_row + count), numbered from there.
+void add_overlap(ImageRows rows, int64_t first_row, int64_t count, std::vector<ImageRows>& all) {
+  const int64_t begin = std::max(rows.first_row, first_row);
+  const int64_t end = std::min(rows.first_row + rows.count, first_row + count);
+  if (begin < end) {
+    all.push_back({std::move(rows.image), rows.skipped + begin - rows.first_row, begin - first_row,
+                   end - begin});
+  }
+}
+
+void describe_images(const std::vector<Span>& spans, const Locator& locator, at::Device device,
+                     Batch& batch) {
+  std::vector<int32_t> axes;
+  for (int64_t span = 0; span < locator.count(); ++span) {
+    const std::span<const Image> images = spans[span].images;
+    auto next = images.begin();  // the first image that has not ended
+    int64_t shift = 0;
+    for (int64_t token = locator.start(span); token < locator.end(span); ++token) {
+      while (next != images.end() && next->end_token() <= token) {
+        shift = rope_shift(images, (next++)->end_token());
+      }
+      const bool is_text = next == images.end() || token < next->first_token;
+      const int64_t cell = is_text ? 0 : token - next->first_token;
+      const int64_t columns = is_text ? 1 : next->columns;
+      for (const int64_t offset : {int64_t{0}, cell / columns, cell % columns}) {
+        axes.push_back(static_cast<int32_t>(token - cell + shift + offset));
+      }
+    }
+    const size_t before = batch.images.size();
+    for (const Image& image : images) {
+      add_overlap({image, 0, image.first_token, image.tokens()}, locator.start(span),
+                  batch.segments.length(span), batch.images);
+    }
+    for (ImageRows& rows : std::span(batch.images).subspan(before)) {
+      rows.first_row += batch.segments.boundaries[span];
+    }
+  }
+  batch.rope_positions = upload(axes, device).view({-1, 3});
+}
+
 }  // namespace
+
+Tensor Batch::rope_angles(const Tensor& frequencies) const {
+  // The product is rounded to float32, as in the implementations these models were trained with.
+  if (!rope_positions.defined()) {
+    return at::outer(positions.to(at::kFloat), frequencies);
+  }
+  const int64_t pairs = frequencies.size(0);
+  return rope_positions.to(at::kFloat).repeat({1, ceil_div(pairs, 3)}).narrow(1, 0, pairs) *
+         frequencies;
+}
 
 Tensor Batch::own_cache_rows() const {
   return is_decode_step() ? find_cache_rows(*this, 0, 1).squeeze(1) : cache_rows;
@@ -173,6 +223,9 @@ Batch make_batch(const std::vector<Span>& spans, int64_t conv_width, at::Device 
               locator.start(span));
   }
   batch.positions = upload(positions, device);
+  if (std::ranges::any_of(spans, [](const Span& span) { return !span.images.empty(); })) {
+    describe_images(spans, locator, device, batch);
+  }
 
   batch.keys = batch.segments;
   if (locator.has_past()) {
@@ -201,6 +254,9 @@ Batch take_shard(const Batch& whole, int64_t first_row, int64_t rows, int64_t co
 
   Batch batch = {.numerics = whole.numerics, .tokens = whole.tokens.narrow(0, first_row, rows)};
   batch.segments = Segments(std::move(edges), device);
+  for (const ImageRows& image : whole.images) {
+    add_overlap(image, first_row, rows, batch.images);
+  }
   const int64_t past = first_row - *std::prev(inner_begin);
   batch.shard =
       std::make_shared<Shard>(Shard{whole, past > 0, *inner_end > first_row + rows, last_segment});

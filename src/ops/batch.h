@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "core/image.h"
 #include "ops/numerics.h"
 #include "ops/rows.h"
 #include "ops/segments.h"
@@ -20,6 +21,19 @@ struct Span {
   int32_t cached_tokens = 0;
   int32_t slot = -1;
   std::span<const int32_t> pages;  // enough for the cached tokens and these
+
+  std::span<const Image> images;  // of the whole sequence
+};
+
+/// Consecutive rows of a batch that are tokens of one image.
+struct ImageRows {
+  Image image;
+  int64_t skipped;  // of the image's tokens, before these
+  int64_t first_row;
+  int64_t count;
+
+  Tensor of_batch(const Tensor& rows) const { return rows.narrow(0, first_row, count); }
+  Tensor of_image(const Tensor& tokens) const { return tokens.narrow(0, skipped, count); }
 };
 
 /// The spans at one depth of the parent relation. They are consecutive in the batch.
@@ -60,9 +74,14 @@ struct Shard;
 struct Batch {
   Numerics numerics = Numerics::kFast;
   Tensor tokens;     // int32 [rows]
-  Tensor positions;  // int32 [rows]
+  Tensor positions;  // int32 [rows]: each token's index in its sequence
   Segments segments;
   std::vector<Level> levels;
+
+  /// Int32 [rows, 3]: the time, row and column by which M-RoPE turns a token, in place of its
+  /// position. Undefined if no sequence has an image.
+  Tensor rope_positions;
+  std::vector<ImageRows> images;
 
   /// Each segment's keys: those of its past, then its own. `key_rows` (int64) finds them among the
   /// batch's rows or, with a cache, the cache's. It is undefined when no segment has a past.
@@ -83,10 +102,13 @@ struct Batch {
   /// token a sequence and sets nothing else but tokens, positions and slots. None of those is read
   /// on the host, so the step can be replayed as a graph. A position of -1 marks a padding row.
   Tensor page_table;
+  Tensor
+      rope_shifts;  // int32 [rows]: RoPE adds them to a decode step's positions; may be undefined
   Drafts* drafts = nullptr;
 
-  /// Set if these are one rank's rows of a batch that CP splits. Besides it, only the tokens and
-  /// segments are set then, and `history_rows`, which count in the rows just before the first.
+  /// Set if these are one rank's rows of a batch that CP splits. Besides it, only the tokens,
+  /// images and segments are set then, and `history_rows`, which count in the rows just before the
+  /// first.
   std::shared_ptr<const Shard> shard;
 
   Routing routing;
@@ -101,6 +123,9 @@ struct Batch {
   mutable std::map<int64_t, Tensor> shared_picks;
 
   bool is_decode_step() const { return page_table.defined(); }
+
+  /// Float32 [rows, pairs]: RoPE's angles. Under M-RoPE, pair k goes by the axis k mod 3.
+  Tensor rope_angles(const Tensor& frequencies) const;
 
   /// Int64: `cache_rows`, also for a decode step, whose padding gets -1.
   Tensor own_cache_rows() const;

@@ -12,16 +12,19 @@ namespace {
 constexpr int64_t kBlockQueries = 192;
 
 /// [rows, 2, pairs]: RoPE's cosines and sines.
-Tensor rope_table(const Tensor& positions, const Tensor& frequencies, float magnitude) {
+Tensor rope_table(const Batch& batch, const Tensor& frequencies, float magnitude) {
+  const Tensor positions =
+      batch.rope_positions.defined() ? batch.rope_positions : batch.positions.unsqueeze(1);
   const int64_t pairs = frequencies.size(0);
   Tensor cos_sin = empty_floats({positions.size(0), 2, pairs});
   const View to = view(cos_sin);
-  const auto position = positions.accessor<int32_t, 1>();
+  const auto position = positions.accessor<int32_t, 2>();
   const auto frequency = frequencies.accessor<float, 1>();
   for (int64_t row = 0; row < position.size(0); ++row) {
     for (int64_t pair = 0; pair < pairs; ++pair) {
       // The angle is rounded to float32, as in the implementations these models were trained with.
-      const float angle = static_cast<float>(position[row]) * frequency[pair];
+      const float angle =
+          static_cast<float>(position[row][pair % position.size(1)]) * frequency[pair];
       to.at(row, 0)[pair] = std::cos(angle) * magnitude;
       to.at(row, 1)[pair] = std::sin(angle) * magnitude;
     }
@@ -148,8 +151,7 @@ Tensor attention(const Tensor& projected, const AttentionWeights& weights,
   const Tensors query_and_gate =
       parts[0].unflatten(1, {shape.query_heads, -1}).split(shape.width, 2);
 
-  const Tensor cos_sin =
-      rope_table(batch.positions, weights.rope_frequencies, shape.rope_magnitude);
+  const Tensor cos_sin = rope_table(batch, weights.rope_frequencies, shape.rope_magnitude);
   const auto prepare = [&](const Tensor& heads, const Tensor& norm) {
     return rotate(norm.defined() ? cpu::rms_norm(heads, norm, shape.norm) : heads, cos_sin);
   };

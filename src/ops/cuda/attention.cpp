@@ -11,7 +11,7 @@ namespace inphase::ops::cuda {
 namespace {
 
 kernels::Rope describe(const Tensor& projected, const AttentionWeights& weights,
-                       const AttentionShape& shape, const Tensor& positions) {
+                       const AttentionShape& shape, const Tensor& positions, const Tensor& axes) {
   return {
       .heads = {input(projected), projected.size(0), narrow_int(shape.query_heads),
                 narrow_int(shape.key_heads), narrow_int(shape.width), shape.gated},
@@ -23,6 +23,7 @@ kernels::Rope describe(const Tensor& projected, const AttentionWeights& weights,
       .frequencies = pointer(weights.rope_frequencies),
       .pairs = narrow_int(weights.rope_frequencies.size(0)),
       .magnitude = shape.rope_magnitude,
+      .axes = pointer<int32_t>(axes),
   };
 }
 
@@ -39,7 +40,8 @@ Tensor apply_gate(const kernels::AttentionHeads& heads, const Tensor& mixed) {
 Tensor decode_step(const Tensor& projected, const AttentionWeights& weights,
                    const AttentionShape& shape, const Batch& batch, const AttentionCache& cache) {
   const int64_t rows = projected.size(0);
-  const kernels::Rope rope = describe(projected, weights, shape, batch.positions);
+  kernels::Rope rope = describe(projected, weights, shape, batch.positions, {});
+  rope.shifts = pointer<int32_t>(batch.rope_shifts);
   const bool has_rings = shape.window > 0;
   const kernels::PagedCache pages = {
       output(has_rings ? cache.keys.flatten(0, 1) : cache.keys),
@@ -79,6 +81,7 @@ class PackedAttentionPass {
         weights_(std::move(weights)),
         shape_(shape),
         positions_(batch.positions),
+        rope_positions_(batch.rope_positions),
         key_rows_(batch.key_rows) {}
 
   Tensor forward(const Batch& batch, const AttentionCache& cache) {
@@ -122,7 +125,9 @@ class PackedAttentionPass {
   }
 
  private:
-  kernels::Rope rope() const { return describe(projected_, weights_, shape_, positions_); }
+  kernels::Rope rope() const {
+    return describe(projected_, weights_, shape_, positions_, rope_positions_);
+  }
 
   Tensor heads(int64_t count) const {
     return empty(projected_, {projected_.size(0), count, shape_.width});
@@ -140,6 +145,7 @@ class PackedAttentionPass {
   AttentionWeights weights_;
   AttentionShape shape_;
   Tensor positions_;
+  Tensor rope_positions_;
   RowMap key_rows_;
   CausalAttention attention_;
 };

@@ -6,6 +6,7 @@
 #include "kernels/exact_attention.h"
 #include "kernels/narrow_attention.h"
 #include "ops/cuda/views.h"
+#include "ops/deterministic_aten.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -84,19 +85,6 @@ Tensor upload_by_work(std::vector<AttentionChunk> chunks, Work work, at::Device 
 const AttentionChunk* chunks_in(const Tensor& list) {
   return reinterpret_cast<const AttentionChunk*>(pointer<uint8_t>(list));
 }
-
-/// ATen's flash backward adds atomically unless this process-wide switch is on.
-class DeterministicAten {
- public:
-  DeterministicAten() { at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false); }
-  DeterministicAten(const DeterministicAten&) = delete;
-  DeterministicAten& operator=(const DeterministicAten&) = delete;
-  ~DeterministicAten() { at::globalContext().setDeterministicAlgorithms(was_on_, only_warned_); }
-
- private:
-  bool was_on_ = at::globalContext().deterministicAlgorithms();
-  bool only_warned_ = at::globalContext().deterministicAlgorithmsWarnOnly();
-};
 
 }  // namespace
 
