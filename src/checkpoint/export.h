@@ -23,6 +23,7 @@ struct ExportOptions {
   bool replace = false;  // otherwise the destination must be absent or empty
   std::optional<Int4Training> int4;
   bool has_mtp_head = false;        // the new values include the MTP head's
+  bool has_vision_tower = false;    // likewise
   bool vectors_in_float32 = false;  // norms, biases and convs, as the engine holds them
 
   /// Set if the run computed in higher precision than the published dtypes. Changed tensors then

@@ -171,6 +171,7 @@ at::ScalarType plain_dtype(const StoredWeight& weight) {
 std::unique_ptr<Model> declare_exported(const ModelFolder& source, const ExportOptions& options) {
   Tuning tuning = options.int4 ? options.int4->tuning : Tuning();
   tuning.has_mtp_head = options.has_mtp_head;
+  tuning.vision = options.has_vision_tower ? Vision::kFrozen : Vision::kNone;
   return source.declare({.tuning = tuning});
 }
 

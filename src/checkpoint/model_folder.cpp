@@ -1,11 +1,13 @@
 #include "checkpoint/model_folder.h"
 
+#include <ranges>
 #include <set>
 
 #include "checkpoint/expert_names.h"
 #include "checkpoint/ngram_tables.h"
 #include "core/error.h"
 #include "models/initialize.h"
+#include "models/vision.h"
 
 namespace inphase {
 namespace {
@@ -225,6 +227,26 @@ void ModelFolder::check_tensors() const {
   }
 }
 
+bool ModelFolder::has_vision_tower() const {
+  return describes_vision_tower(config_) && (random_seed_ || find(kVisionTensor) != nullptr);
+}
+
+void ModelFolder::check_vision_tensors() const {
+  const auto model = declare();
+  const Unit tower = model->add_frozen_vision_tower();
+  require(has_vision_tower(), path_.string(), " holds no vision tower: it lacks the tensor ",
+          kVisionTensor);
+  if (random_seed_) {
+    return;
+  }
+  for (const Parameter* parameter : tower) {
+    parts_of(parameter->spec().sections.front()).front().weight->check_dtype(/*holds_ids=*/false);
+  }
+  const auto is_stored = [](const std::string& name) { return name.starts_with(kVisionPrefix); };
+  require(std::ranges::count_if(std::views::keys(stored_names_), is_stored) == std::ssize(tower),
+          path_.string(), " holds tensors of a vision tower for which config.json has no place");
+}
+
 void ModelFolder::check_tied_copies() const {
   if (const StoredWeight* head = tied_copy()) {
     const std::string embedding = prefix_ + kEmbeddingName;
@@ -268,6 +290,9 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
   auto model = declare(options);
   require(model->mtp_head() == nullptr || random_seed_ || find(kMtpTensor) != nullptr,
           path_.string(), " holds no MTP head: it lacks the tensor ", kMtpTensor);
+  if (model->has_vision()) {
+    check_vision_tensors();
+  }
   options.mesh.together([&] {
     if (options.mesh.world.is_first()) {
       check_tied_copies();
@@ -293,6 +318,28 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
 void ModelFolder::open_tables(const Model& model) const {
   for (const auto& table : model.ngram_tables()) {
     random_seed_ ? table->open_random() : open_table(*this, *table);
+  }
+}
+
+void ModelFolder::load_vision_tower(Model& model) const {
+  check_vision_tensors();
+  // Reading everything first leaves the model as it was if any tensor is refused.
+  const auto apart =
+      declare({.device = model.device(), .dtype = model.options().dtype().toScalarType()});
+  const Unit loaded = model.mesh().pp.is_first() ? apart->add_frozen_vision_tower() : Unit();
+  for (Parameter* parameter : loaded) {
+    const SectionRef ref = {parameter, 0};
+    parameter->allocate(/*trainable=*/false);
+    if (random_seed_) {
+      initialize_randomly(*apart, ref, *random_seed_);
+    } else {
+      ref.load([&](const Box& box) { return read(ref.section(), box); });
+    }
+    parameter->publish();
+  }
+  const Unit own = model.add_frozen_vision_tower();
+  for (size_t index = 0; index < own.size(); ++index) {
+    own[index]->take_values(*loaded[index]);
   }
 }
 

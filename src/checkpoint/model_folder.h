@@ -62,6 +62,12 @@ class ModelFolder {
   /// The part of `load` that gives a declared model's n-gram tables their values.
   void open_tables(const Model& model) const;
 
+  /// Whether the folder has a vision tower that we run.
+  bool has_vision_tower() const;
+
+  /// Gives a model that was loaded from here its vision tower, frozen. It runs no collective.
+  void load_vision_tower(Model& model) const;
+
   /// Where a section's rows are stored, in order. Refuses a missing tensor or another shape.
   std::vector<StoredPart> parts_of(const Section& section) const;
 
@@ -82,6 +88,7 @@ class ModelFolder {
   void index_names();
   void load_base(Model& model) const;
   void check_tensors() const;
+  void check_vision_tensors() const;
   void check_tied_copies() const;
 
   Path path_;

@@ -108,12 +108,13 @@ void write_state(const Path& path, const RunState& state, const Json& checksums)
   write_json(path, fields);
 }
 
-/// Under LoRA the base weights are not saved, unless they are random and so exist in no folder.
+/// Under LoRA the base weights are not saved, nor ever a frozen vision tower's, unless they are
+/// random and so exist in no folder.
 std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   std::vector<SavedTensor> masters;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     const ParameterSpec& spec = ref.parameter->spec();
-    if (model.lora().rank == 0 || spec.of_adapter || spec.scores || state.random_weights) {
+    if ((model.lora().rank == 0 && !spec.frozen) || spec.of_adapter || spec.scores || state.random_weights) {
       masters.push_back({ref.section().name, ref, ref.parameter->owned()});
     }
   }
@@ -216,6 +217,10 @@ StoredShards Checkpoint::moments() const {
   return {folder_, kMomentsStem, state_.ranks};
 }
 
+bool Checkpoint::holds_vision_tower() const {
+  return std::ranges::count(masters().names(), kVisionTensor) > 0;
+}
+
 std::optional<Adapter> Checkpoint::adapter() const {
   if (state_.lora_alpha == 0) {
     return std::nullopt;
@@ -247,6 +252,7 @@ void Checkpoint::export_to(const Path& destination, const ModelFolder& start,
   options.keeps_small_changes |= state_.lora_alpha != 0;
   options.int4 = state_.int4;
   options.has_mtp_head = holds_mtp_head(masters());
+  options.has_vision_tower = holds_vision_tower();
   export_model(source, weights(source), destination, options);
 }
 
@@ -262,8 +268,9 @@ void Checkpoint::export_adapter(const Path& destination, const ModelFolder& sour
 
 void Checkpoint::require_a_place_for_all(const StoredShards& masters, const ModelFolder& source,
                                          const LoraOptions& lora) const {
-  const auto whole_model =
-      source.declare({.lora = lora, .tuning = Tuning::with_mtp_head(holds_mtp_head(masters))});
+  Tuning tuning = Tuning::with_mtp_head(holds_mtp_head(masters));
+  tuning.vision = holds_vision_tower() ? Vision::kFrozen : Vision::kNone;
+  const auto whole_model = source.declare({.lora = lora, .tuning = tuning});
   std::set<std::string> places;
   for (const SectionRef& ref : sections_of(whole_model->parameters())) {
     places.insert(ref.section().name);
@@ -282,6 +289,10 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
   const bool trains = !std::ranges::all_of(model.parameters(), &Parameter::is_frozen);
   require(!trains || saved_moments.empty() == optimizer.empty(), folder_.string(),
           " was saved with another optimizer; resume with the same one");
+  const bool has_tower = holds_vision_tower();
+  require(has_tower == (model.tuning().vision == Vision::kTrained) || state_.random_weights,
+          folder_.string(), " was saved ", has_tower ? "with" : "without",
+          " --vision train; resume in the same way");
   saved_moments.fill(optimizer);
 
   // If MTP was enabled after this checkpoint, the head keeps the model folder's weights.
@@ -289,6 +300,9 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
   if (!holds_mtp_head(saved)) {
     std::erase_if(wanted, [](const SavedTensor& each) { return each.name.starts_with("mtp."); });
   }
+  std::erase_if(wanted, [&](const SavedTensor& each) {
+    return !has_tower && each.name.starts_with(kVisionPrefix);
+  });
   saved.fill(wanted);
 }
 

@@ -49,6 +49,9 @@ class Checkpoint {
   WeightSource weights(const ModelFolder& source) const;
   std::optional<Adapter> adapter() const;
 
+  /// It does if the tower was trained, or if the weights were random and the tower was in use.
+  bool holds_vision_tower() const;
+
   /// Verifies the weights and exports them as a model folder, in INT4 if they were trained so.
   void export_to(const Path& destination, const ModelFolder& start, ExportOptions options) const;
 

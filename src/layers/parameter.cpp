@@ -39,6 +39,7 @@ std::vector<int64_t> Parameter::padded_shape() const {
 }
 
 void Parameter::set_padded_value(const Tensor& padded) {
+  ++version_;
   padded_value_ = padded;
   value_ = {spec_.quantisation,
             padded.defined() ? padded.narrow(0, 0, spec_.shape.front()) : Tensor()};
@@ -79,6 +80,7 @@ void Parameter::take_values(const Parameter& other) {
 }
 
 void Parameter::publish() {
+  ++version_;
   if (is_gathered_on_demand()) {
     return;
   }
@@ -131,7 +133,7 @@ void Parameter::release_grad() {
 }
 
 Parameter& Parameters::add(ParameterSpec spec) {
-  const bool frozen = spec.fixed || (frozen_base_ && !spec.of_adapter && !spec.scores);
+  const bool frozen = spec.fixed || spec.frozen || (frozen_base_ && !spec.of_adapter && !spec.scores);
   open_unit_.push_back(&all_.emplace_back(std::move(spec), options_, frozen, mesh_));
   return all_.back();
 }

@@ -62,7 +62,9 @@ class Parameter {
   /// or released.
   const Tensor& grad();
 
-  bool is_sharded() const { return spec_.is_matrix() && replicas().size() > 1; }
+  bool is_sharded() const {
+    return spec_.is_matrix() && !spec_.replicated && replicas().size() > 1;
+  }
 
   /// All replicas own equally many rows, so the last ranges may extend into padding.
   Range owned_rows() const { return owned_rows_; }
@@ -71,6 +73,9 @@ class Parameter {
 
   /// Call after the owned rows change. All-gathers them, except under FSDP, and requantises.
   void publish();
+
+  /// It grows whenever `value()` may have changed.
+  int64_t version() const { return version_; }
 
   /// Moves `grad()` out as [replicas, elements per replica], ready for a reduce-scatter.
   Tensor take_grad_by_owner();
@@ -97,6 +102,7 @@ class Parameter {
   Tensor padded_grad_;
   Tensor grad_;
   Tensor owned_grad_;
+  int64_t version_ = 0;
 };
 
 /// Parameters that are used together, and so are gathered and reduced together.

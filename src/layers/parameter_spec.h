@@ -73,6 +73,8 @@ struct ParameterSpec {
   bool fixed = false;          // no gradient ever changes it
   bool steers_router = false;  // a selection bias or a table of experts; both are fixed
   bool stays_float = false;    // kept in float32 and not sharded over replicas, even if 2-D
+  bool replicated = false;     // not sharded over replicas, even if it is a matrix
+  bool frozen = false;         // like `fixed`, but it keeps no master weights
   int64_t id_limit = 0;        // if not 0, it holds integer ids below this
   ops::Quantisation quantisation;
 

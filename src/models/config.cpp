@@ -193,6 +193,7 @@ ModelConfig ModelConfig::read(const Path& folder) {
       .published_dtype = inphase::published_dtype(top, text),
       .eos_ids = read_eos_ids(folder, {text, top}),
       .quantisation = (top.has("quantization_config") ? top : text).object("quantization_config"),
+      .vision = top.object("vision_config"),
   };
   config.has_score_head = top.has("architectures") &&
                           std::ranges::any_of(top.texts("architectures"), [](const auto& name) {

@@ -67,6 +67,7 @@ struct ModelConfig {
   std::string published_dtype;
   Tokens eos_ids;
   ConfigFields quantisation;    // of the stored weights; empty if they are not quantised
+  ConfigFields vision;          // the vision tower's fields; empty if there is none
   bool has_score_head = false;  // a reward model: transformers' class for sequence classification
 };
 

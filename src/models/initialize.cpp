@@ -43,29 +43,31 @@ void draw(const Tensor& values, const ParameterSpec& spec, double deviation,
 
 }  // namespace
 
-void initialize_randomly(Model& model, uint64_t seed, Part part) {
+void initialize_randomly(const Model& model, const SectionRef& ref, uint64_t seed) {
   const double deviation = model.config().text.number("initializer_range", 0.02);
   at::Generator generator = at::globalContext().defaultGenerator(model.device()).clone();
-  for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (ref.parameter->spec().of_adapter != (part == Part::kAdapter)) {
+  const Section& section = ref.section();
+  const RandomKey random = RandomKey(seed).with(section.name);
+  for (const Box& slab : section.slabs()) {
+    const std::vector<OwnedShard> shards = ref.shards_within(slab);
+    if (shards.empty()) {
       continue;
     }
-    const Section& section = ref.section();
-    const RandomKey random = RandomKey(seed).with(section.name);
-    for (const Box& slab : section.slabs()) {
-      const std::vector<OwnedShard> shards = ref.shards_within(slab);
-      if (shards.empty()) {
-        continue;
-      }
-      const int64_t first = slab.rows.begin;
-      generator.set_current_seed((first == 0 ? random : random.with(first)).bits());
-      const Tensor values =
-          at::empty(slab.shape_in(section.shape), at::device(model.device()).dtype(at::kFloat));
-      draw(values, ref.parameter->spec(), deviation, generator);
-      for (const OwnedShard& shard : shards) {
-        part_of(ref.parameter->owned(), shard.in_owned)
-            .write(shard.in_whole.within(slab).of(values));
-      }
+    const int64_t first = slab.rows.begin;
+    generator.set_current_seed((first == 0 ? random : random.with(first)).bits());
+    const Tensor values =
+        at::empty(slab.shape_in(section.shape), at::device(model.device()).dtype(at::kFloat));
+    draw(values, ref.parameter->spec(), deviation, generator);
+    for (const OwnedShard& shard : shards) {
+      part_of(ref.parameter->owned(), shard.in_owned).write(shard.in_whole.within(slab).of(values));
+    }
+  }
+}
+
+void initialize_randomly(Model& model, uint64_t seed, Part part) {
+  for (const SectionRef& ref : sections_of(model.parameters())) {
+    if (ref.parameter->spec().of_adapter == (part == Part::kAdapter)) {
+      initialize_randomly(model, ref, seed);
     }
   }
 }

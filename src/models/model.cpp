@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "kernels/chunk.h"
+#include "models/vision.h"
 
 namespace inphase {
 
@@ -53,6 +54,9 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
                                      numerics);
     }
   }
+  if (has_vision()) {
+    add_vision_tower();
+  }
   if (tuning_.has_mtp_head) {
     add_mtp_head(trunk);
   }
@@ -65,6 +69,26 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
 const Head& Model::head() const {
   require(head_ != nullptr, "this model gives scores, and has no head to predict tokens with");
   return *head_;
+}
+
+void Model::add_vision_tower() {
+  const VisionOptions options = read_vision(config_);
+  const bool learns = tuning_.vision == Vision::kTrained;
+  require(!learns || lora_.rank == 0,
+          "--vision train does not go with LoRA, whose adapter has no place for the vision tower");
+  image_token_side_ = options.patch.token_side();
+  if (mesh_.pp.is_first()) {
+    image_input_ = std::make_unique<ImageInput>(
+        *embedding_, VisionTower(parameters_, options, numerics_, learns));
+  }
+}
+
+Unit Model::add_frozen_vision_tower() {
+  const int64_t before = std::ssize(parameters_.all());
+  add_vision_tower();
+  tuning_.vision = Vision::kFrozen;
+  const Unit all = parameters_.all();
+  return {all.begin() + before, all.end()};
 }
 
 void Model::add_mtp_head(const Trunk& trunk) {
@@ -146,7 +170,8 @@ void Model::check_lora_targets() {
 
 Tensor Model::stage_input(const ops::Batch& batch) const {
   if (mesh_.pp.is_first()) {
-    const Tensor embedded = embedding_->embed(batch.tokens);
+    const Tensor embedded =
+        batch.images.empty() ? embedding_->embed(batch.tokens) : image_input_->embed(batch);
     if (embedding_scale_ != 1) {
       embedded.mul_(embedding_scale_);
     }
@@ -160,8 +185,12 @@ Tensor Model::stage_input(const ops::Batch& batch) const {
 
 void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const {
   const Tensor d_scaled = streams_ == 1 ? d_input : d_input.unflatten(1, {streams_, -1}).sum(1);
-  embedding_->accumulate_embedding_grad(
-      batch.tokens, embedding_scale_ == 1 ? d_scaled : d_scaled * embedding_scale_);
+  const Tensor d_embedded = embedding_scale_ == 1 ? d_scaled : d_scaled * embedding_scale_;
+  if (batch.images.empty()) {
+    embedding_->accumulate_embedding_grad(batch.tokens, d_embedded);
+  } else {
+    image_input_->accumulate_grads(batch, d_embedded);
+  }
 }
 
 Tensor Model::head_input(const Tensor& hidden, const ops::Batch& batch) const {
@@ -197,6 +226,26 @@ void Model::check_tokens(const Tokens& tokens, const char* owner, size_t index) 
   for (const int32_t token : tokens) {
     require(token >= 0 && token < config_.vocab_size, owner, " ", index, " holds the token id ",
             token, ", outside the model's vocabulary of ", config_.vocab_size);
+  }
+}
+
+void Model::check_images(const Images& images, int64_t tokens, const char* owner,
+                         size_t index) const {
+  require(images.empty() || has_vision(), owner, " ", index,
+          " has an image, but the model was loaded without its vision tower");
+  int64_t end = 0;
+  for (const Image& image : images) {
+    const Tensor& pixels = image.pixels;
+    const int64_t side = image_token_side_;
+    require(pixels.is_cpu() && pixels.scalar_type() == at::kByte && pixels.is_contiguous() &&
+                std::min(image.rows, image.columns) > 0 &&
+                std::max(image.rows, image.columns) <= tokens &&
+                pixels.sizes().equals({image.rows * side, image.columns * side, 3}),
+            owner, " ", index, " has an image that is not RGB bytes with ", side,
+            " pixels to a token's side");
+    require(image.first_token >= end && image.first_token <= tokens - image.tokens(), owner, " ",
+            index, " has an image that overlaps another, or is cut off by its end");
+    end = image.end_token();
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/head.h"
+#include "layers/image_input.h"
 #include "layers/sections.h"
 #include "layers/value_head.h"
 #include "models/family.h"
@@ -37,6 +38,15 @@ class Model {
   const Head& head() const;                                          // on the last
   const ValueHead* value_head() const { return value_head_.get(); }  // or this in its place
   const MtpHead* mtp_head() const { return mtp_head_.get(); }        // if the tuning asks for it
+
+  /// Whether the model takes images. Only the first stage has the tower.
+  bool has_vision() const { return tuning_.vision != Vision::kNone; }
+
+  /// Declares a frozen vision tower in a model that has none, and returns its parameters.
+  Unit add_frozen_vision_tower();
+
+  /// How many images this rank's tower has encoded, without those of backward passes.
+  int64_t encoded_images() const { return image_input_ ? image_input_->encoded() : 0; }
 
   /// The whole model's router options. `experts` is 0 in a dense model.
   const RouterOptions& routing() const { return routing_; }
@@ -76,7 +86,11 @@ class Model {
   /// Refuses a token outside the vocabulary. `owner` and `index` name the tokens in the message.
   void check_tokens(const Tokens& tokens, const char* owner, size_t index) const;
 
+  /// Refuses images that the model cannot take, or that are not within the first `tokens` tokens.
+  void check_images(const Images& images, int64_t tokens, const char* owner, size_t index) const;
+
  private:
+  void add_vision_tower();
   void add_mtp_head(const Trunk& trunk);
   void check_numerics() const;
   void check_tuning(const Trunk& trunk) const;
@@ -90,6 +104,8 @@ class Model {
   Parameters parameters_;
   CacheLayout cache_layout_;
   std::unique_ptr<Embedding> embedding_;
+  std::unique_ptr<ImageInput> image_input_;
+  int64_t image_token_side_ = 0;  // in pixels
   std::vector<Block> blocks_;
   RouterOptions routing_;
   bool has_indexers_;

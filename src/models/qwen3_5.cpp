@@ -14,7 +14,7 @@ Trunk build(const ModelConfig& config, const LayerContext& context, const std::s
   const ops::DeltaNetShape delta_net = read_delta_net(config.text, norm.eps);
   const std::vector<bool> full = read_layer_kinds(config);
 
-  // For text, the multimodal RoPE of this family is the plain one.
+  // This family's M-RoPE is the plain one, but for the positions that a batch with images has.
   AttentionOptions attention =
       read_attention(config, norm, {.head_width = 256, .rotary_share = 0.25});
   attention.shape.gated = true;

@@ -1,0 +1,170 @@
+#include "layers/vision_tower.h"
+
+#include "core/autograd.h"
+#include "ops/gemm.h"
+
+namespace inphase {
+namespace {
+
+// A pass takes further images up to this many patches. An image beyond it keeps the activations of
+// only one layer at a time.
+constexpr int64_t kPassPatches = 16384;
+
+Tensor layer_norm(const Tensor& x, Parameter* weight, Parameter* bias) {
+  const auto dtype = x.scalar_type();
+  return at::layer_norm(x, {x.size(1)}, weight->tracked().to(dtype), bias->tracked().to(dtype),
+                        /*eps=*/1e-6);
+}
+
+}  // namespace
+
+VisionTower::VisionTower(Parameters& parameters, const VisionOptions& options,
+                         ops::Numerics numerics, bool learns)
+    : options_(options), numerics_(numerics), learns_(learns) {
+  const auto add = [&](const std::string& name, const std::vector<int64_t>& shape, Init init) {
+    // The ranks of TP share out the images, so each has a part of the gradient.
+    ParameterSpec spec = ParameterSpec::of(
+        {.name = kVisionPrefix + name, .shape = shape, .split = Split::summed_copy()}, init);
+    spec.replicated = true;
+    spec.frozen = !learns;
+    return &parameters.add(std::move(spec));
+  };
+  const auto affine = [&](const std::string& name, const std::vector<int64_t>& shape) {
+    return Affine{add(name + ".weight", shape, shape.size() == 1 ? Init::kOnes : Init::kNormal),
+                  add(name + ".bias", {shape.front()}, Init::kZeros)};
+  };
+  const int64_t width = options.width;
+  const auto [side, merge, frames] = options.patch;
+  projection_ = affine("patch_embed.proj", {width, 3, frames, side, side});
+  table_ = add("pos_embed.weight", {options.table_entries, width}, Init::kNormal);
+  for (int64_t layer = 0; layer < options.layers; ++layer) {
+    const std::string name = c10::str("blocks.", layer, ".");
+    layers_.push_back({affine(name + "norm1", {width}),
+                       affine(name + "attn.qkv", {3 * width, width}),
+                       affine(name + "attn.proj", {width, width}),
+                       {affine(name + "norm2", {width}),
+                        affine(name + "mlp.linear_fc1", {options.mlp_width, width}),
+                        affine(name + "mlp.linear_fc2", {width, options.mlp_width})}});
+  }
+  const int64_t merged = width * merge * merge;
+  merger_ = {affine("merger.norm", {width}), affine("merger.linear_fc1", {merged, merged}),
+             affine("merger.linear_fc2", {options.output_width, merged})};
+  parameters.close_unit();
+}
+
+Tensor VisionTower::linear(const Affine& layer, const Tensor& x) const {
+  const Tensor input = x.detach();
+  const Tensor weight = layer.weight->value().flatten(1).to(x.scalar_type());
+  const Tensor bias = layer.bias->value().to(x.scalar_type());
+  // cuBLASLt adds the bias inside its GEMM. BLAS on a CPU would round by the number of threads.
+  Tensor out = x.is_cuda() ? at::addmm(bias, input, weight.t())
+                           : ops::project(input, weight, {}, ops::Numerics::kExact).add_(bias);
+  if (at::GradMode::is_enabled()) {
+    const auto backward = [layer, input, weight,
+                           goes_on = x.requires_grad()](const Tensors& grads) {
+      const Tensor d_out = grads[0].contiguous();
+      ops::accumulate_weight_grad(layer.weight->grad().flatten(1), d_out, input);
+      layer.bias->grad().add_(d_out.sum({0}, /*keepdim=*/false, at::kFloat));
+      return Tensors{goes_on ? ops::project_back(d_out, weight) : Tensor()};
+    };
+    record_backward("VisionLinear", {x}, {out}, backward);
+  }
+  return out;
+}
+
+Tensor VisionTower::embed(const ops::Patches& patches) const {
+  const at::ScalarType dtype = table_->model_dtype();
+  Tensor table = table_->value().to(at::kFloat).detach();
+  if (at::GradMode::is_enabled()) {
+    record_backward("VisionPositions", {}, {table}, [weight = table_](const Tensors& grads) {
+      weight->grad().add_(grads[0]);
+      return Tensors();
+    });
+  }
+  return linear(projection_, patches.values(dtype)) + patches.sample_table(table).to(dtype);
+}
+
+Tensor VisionTower::run(const Layer& layer, const Tensor& x, const ops::Patches& patches) const {
+  const auto& [norm, input, output, mlp] = layer;
+  const Tensor projected = linear(input, layer_norm(x, norm.weight, norm.bias));
+  const Tensor mixed = x + linear(output, patches.attend(projected, numerics_));
+  const Tensor inner = linear(mlp.up, layer_norm(mixed, mlp.norm.weight, mlp.norm.bias));
+  return mixed + linear(mlp.down, at::gelu(inner, "tanh"));
+}
+
+Tensor VisionTower::merge(const Tensor& x) const {
+  const auto& [norm, up, down] = merger_;
+  const Tensor joined =
+      layer_norm(x, norm.weight, norm.bias).view({-1, up.weight->value().size(1)});
+  return linear(down, at::gelu(linear(up, joined)));
+}
+
+std::vector<Range> VisionTower::passes_over(const Images& images) const {
+  // Alone in its pass, an image gets the same bits whatever the batch.
+  const bool packs = table_->options().device().is_cuda() && numerics_ == ops::Numerics::kFast;
+  std::vector<Range> passes;
+  int64_t room = 0;
+  for (int64_t index = 0; index < std::ssize(images); ++index) {
+    const int64_t patches = images[index].tokens() * options_.patch.merge * options_.patch.merge;
+    if (!packs || patches > room) {
+      passes.push_back({index, 0});
+      room = kPassPatches;
+    }
+    ++passes.back().size;
+    room -= patches;
+  }
+  return passes;
+}
+
+ops::Patches VisionTower::patches_of(const Images& images, Range pass) const {
+  return {Images(images.begin() + pass.begin, images.begin() + pass.end()), options_.patch,
+          options_.width / options_.heads, options_.rope_theta, table_->options().device()};
+}
+
+Tensors VisionTower::encode(const Images& images) const {
+  const at::NoGradGuard no_grad;
+  Tensors embeddings;
+  for (const Range& pass : passes_over(images)) {
+    const ops::Patches patches = patches_of(images, pass);
+    Tensor x = embed(patches);
+    for (const Layer& layer : layers_) {
+      x = run(layer, x, patches);
+    }
+    x = merge(x);
+    // Copies, so that keeping one image's does not keep the others'.
+    for (int64_t index = pass.begin, first = 0; index < pass.end(); ++index) {
+      embeddings.push_back(x.narrow(0, first, images[index].tokens()).clone());
+      first += images[index].tokens();
+    }
+  }
+  return embeddings;
+}
+
+void VisionTower::accumulate_grads(const Images& images, const Tensors& d_embeddings) const {
+  const at::AutoGradMode grad_mode(true);
+  for (const Range& pass : passes_over(images)) {
+    const ops::Patches patches = patches_of(images, pass);
+    Tensor x = embed(patches);
+    for (const Layer& layer : layers_) {
+      if (patches.count() <= kPassPatches) {
+        x = run(layer, x, patches);
+        continue;
+      }
+      const auto backward = [&, input = x.detach()](const Tensors& grads) {
+        const at::AutoGradMode again(true);
+        const Tensor leaf = as_leaf(input);
+        run_backward(run(layer, leaf, patches), grads[0]);
+        return Tensors{leaf.grad()};
+      };
+      const Tensor input = x;
+      {
+        const at::NoGradGuard no_grad;
+        x = run(layer, input, patches);
+      }
+      record_backward("VisionLayer", {input}, {x}, backward);
+    }
+    run_backward(merge(x), at::cat(at::TensorList(d_embeddings).slice(pass.begin, pass.size)));
+  }
+}
+
+}  // namespace inphase
