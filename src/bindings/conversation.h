@@ -19,6 +19,7 @@ inline Conversation conversation_with(py::handle partner) {
     for (auto& [key, row] : rows) {
       requests.turns.push_back(
           {{key.first, key.second}, {std::move(row.tokens), row.max_new_tokens}});
+      requests.turns.back().prompt.images = std::move(row.images);
     }
     return requests;
   };

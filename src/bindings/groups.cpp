@@ -17,16 +17,18 @@ void bind_groups(py::module_& module) {
 
   py::class_<Sample>(module, "Sample")
       .def(py::init([](Tokens prompt, Reply reply, int64_t member, std::vector<uint8_t> loss_mask,
-                       Grade grade, std::vector<int32_t> versions) {
+                       Grade grade, std::vector<int32_t> versions, Images images) {
              return Sample{.prompt = std::move(prompt),
                            .reply = std::move(reply),
                            .member = member,
                            .versions = std::move(versions),
                            .loss_mask = std::move(loss_mask),
-                           .grade = std::move(grade)};
+                           .grade = std::move(grade),
+                           .images = std::move(images)};
            }),
            "prompt"_a, "reply"_a, "member"_a, "loss_mask"_a, "grade"_a,
-           "versions"_a = std::vector<int32_t>())
+           "versions"_a = std::vector<int32_t>(), "images"_a = Images())
+      .def_readonly("images", &Sample::images)
       .def_readonly("prompt", &Sample::prompt)
       .def_readonly("reply", &Sample::reply)
       .def_readonly("member", &Sample::member)
@@ -38,6 +40,7 @@ void bind_groups(py::module_& module) {
       .def(py::init<int64_t, int64_t, Tokens, int64_t, std::vector<Sample>>(), "id"_a, "row"_a,
            "prompt"_a, "max_new_tokens"_a, "samples"_a = std::vector<Sample>())
       .def_readonly("id", &Group::id)
+      .def_readonly("images", &Group::images)
       .def_readonly("row", &Group::row)
       .def_readonly("prompt", &Group::prompt)
       .def_readonly("max_new_tokens", &Group::max_new_tokens)

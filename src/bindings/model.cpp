@@ -24,6 +24,7 @@ struct ModelInfo {
   double balance_loss_coef;
   bool has_dropout;
   bool is_reward_model;
+  bool has_vision_tower;
 };
 
 ModelInfo inspect_model(const std::string& path, bool random_weights) {
@@ -39,7 +40,8 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
           model->has_indexers(),
           model->routing().configured_balance_coef,
           config.text.differs("attention_dropout", 0),
-          config.has_score_head};
+          config.has_score_head,
+          folder.has_vision_tower()};
 }
 
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
@@ -58,11 +60,13 @@ std::unique_ptr<Policy> load(const std::string& folder, const std::string& devic
 
 std::vector<std::vector<float>> logprobs(const Policy& policy, const std::vector<Tokens>& sequences,
                                          float temperature, float top_p, int64_t top_k,
-                                         int64_t microbatch_tokens) {
+                                         int64_t microbatch_tokens,
+                                         const std::vector<Images>& images) {
   std::vector<Example> examples;
   examples.reserve(sequences.size());
   for (const Tokens& tokens : sequences) {
-    examples.push_back({tokens});
+    examples.push_back(
+        {.tokens = tokens, .images = images.empty() ? Images() : images.at(examples.size())});
   }
   const Model& model = *policy.model;
   const Tensor all =
@@ -102,7 +106,8 @@ Tensor scores(const Policy& policy, const std::vector<Row>& rows, int64_t microb
 }
 
 std::vector<Reply> generate(Policy& policy, const std::vector<Row>& prompts,
-                            const SamplingOptions& options, py::handle should_stop) {
+                            SamplingOptions options, py::handle should_stop, int64_t first_prompt) {
+  options.first_prompt = first_prompt;
   return sample_for(Audience::kFirstRank, policy, as_prompts(prompts), options,
                     {stop_check(should_stop)});
 }
@@ -114,7 +119,9 @@ double converse_with(Policy& policy, py::handle partner, const SamplingOptions& 
 
 void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
   export_model(policy.folder, weights_of(*policy.model, policy.folder), folder,
-               {.dtype = dtype, .has_mtp_head = policy.model->mtp_head() != nullptr});
+               {.dtype = dtype,
+                .has_mtp_head = policy.model->mtp_head() != nullptr,
+                .has_vision_tower = policy.model->has_vision() && policy.folder.weights().empty()});
 }
 
 Speculation::Method method_of(const std::string& name) {
@@ -128,10 +135,17 @@ Speculation::Method method_of(const std::string& name) {
 }
 
 void bind_requests(py::module_& module) {
+  py::class_<Image>(module, "Image")
+      .def(py::init<Tensor, int64_t, int64_t, int64_t>(), "pixels"_a, "first_token"_a, "rows"_a,
+           "columns"_a)
+      .def_readonly("pixels", &Image::pixels)
+      .def_readonly("first_token", &Image::first_token);
+
   py::class_<Row>(module, "Row")
-      .def(py::init<Tokens, std::vector<uint8_t>, int64_t, std::vector<float>>(), "tokens"_a,
-           "loss_mask"_a = std::vector<uint8_t>(), "max_new_tokens"_a = 0,
-           "weights"_a = std::vector<float>())
+      .def(py::init<Tokens, std::vector<uint8_t>, int64_t, std::vector<float>, Images>(),
+           "tokens"_a, "loss_mask"_a = std::vector<uint8_t>(), "max_new_tokens"_a = 0,
+           "weights"_a = std::vector<float>(), "images"_a = Images())
+      .def_readonly("images", &Row::images)
       .def_readonly("weights", &Row::weights)
       .def_readonly("tokens", &Row::tokens)
       .def_readonly("loss_mask", &Row::loss_mask)
@@ -199,17 +213,18 @@ void bind_requests(py::module_& module) {
   py::class_<Tuning>(module, "Tuning")
       .def(py::init([](const std::string& quantization, int64_t int4_group_size,
                        double balance_loss_coef, double indexer_loss_coef, bool has_mtp_head,
-                       double mtp_loss_coef) {
+                       double mtp_loss_coef, bool trains_vision) {
              Tuning tuning = {.balance_loss_coef = balance_loss_coef,
                               .indexer_loss_coef = indexer_loss_coef,
                               .has_mtp_head = has_mtp_head,
-                              .mtp_loss_coef = mtp_loss_coef};
+                              .mtp_loss_coef = mtp_loss_coef,
+                              .vision = trains_vision ? Vision::kTrained : Vision::kNone};
              tuning.set_quantisation(quantization, int4_group_size);
              return tuning;
            }),
            py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = kInt4GroupSize,
            "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0, "has_mtp_head"_a = false,
-           "mtp_loss_coef"_a = 0.0);
+           "mtp_loss_coef"_a = 0.0, "trains_vision"_a = false);
 }
 
 }  // namespace
@@ -227,7 +242,8 @@ void bind_model(py::module_& module) {
       .def_readonly("has_indexers", &ModelInfo::has_indexers)
       .def_readonly("balance_loss_coef", &ModelInfo::balance_loss_coef)
       .def_readonly("has_dropout", &ModelInfo::has_dropout)
-      .def_readonly("is_reward_model", &ModelInfo::is_reward_model);
+      .def_readonly("is_reward_model", &ModelInfo::is_reward_model)
+      .def_readonly("has_vision_tower", &ModelInfo::has_vision_tower);
   module.def("inspect_model", inspect_model, "folder"_a, "random_weights"_a = false, WithoutGil());
 
   module.attr("MICROBATCH_TOKENS") = kMicrobatchTokens;
@@ -241,12 +257,15 @@ void bind_model(py::module_& module) {
            "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false,
            "adapter"_a = "", "tuning"_a = Tuning(), "mesh"_a = Mesh())
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
-           "top_k"_a = 0, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
+           "top_k"_a = 0, "microbatch_tokens"_a = kMicrobatchTokens,
+           "images"_a = std::vector<Images>(), WithoutGil())
       .def("loss", loss, "rows"_a, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
       .def("scores", scores, "rows"_a, "microbatch_tokens"_a = kMicrobatchTokens, WithoutGil())
       .def("generate", generate, "prompts"_a, "options"_a, "should_stop"_a = py::none(),
-           WithoutGil())
+           "first_prompt"_a = 0, WithoutGil())
       .def("converse", converse_with, "partner"_a, "options"_a, "should_stop"_a, WithoutGil())
+      .def("load_vision_tower", &Policy::load_vision_tower, WithoutGil())
+      .def("encoded_images", [](const Policy& policy) { return policy.model->encoded_images(); })
       .def("sampler_stats", [](const Policy& policy) { return by_name(policy.sampler.stats()); })
       .def("export", export_policy, "folder"_a, "dtype"_a = "", WithoutGil());
 }

@@ -50,7 +50,7 @@ std::vector<Prompt> as_prompts(const std::vector<Row>& rows) {
   std::vector<Prompt> prompts;
   prompts.reserve(rows.size());
   for (const Row& row : rows) {
-    prompts.push_back({row.tokens, row.max_new_tokens});
+    prompts.emplace_back(Prompt{row.tokens, row.max_new_tokens}).images = row.images;
   }
   return prompts;
 }

@@ -153,6 +153,7 @@ void bind_run(py::module_& module) {
           py::return_value_policy::reference_internal)
       .def("begin_step", &Run::begin_step, WithoutGil())
       .def("take_rows", &Run::take_rows)
+      .def("upcoming_rows", &Run::upcoming_rows)
       .def("supervised_update", &Run::supervised_update, "rows"_a, KeepsRun(), WithoutGil())
       .def(
           "gather_groups",

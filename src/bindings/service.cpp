@@ -24,10 +24,13 @@ void bind_service(py::module_& module) {
       .def(
           "submit",
           [](Service& self, Tokens prompt, const SamplingOptions& options,
-             std::optional<int64_t> score_from) {
-            return self.submit({.tokens = std::move(prompt), .score_from = score_from}, options);
+             std::optional<int64_t> score_from, Images images) {
+            return self.submit({.tokens = std::move(prompt),
+                                .score_from = score_from,
+                                .images = std::move(images)},
+                               options);
           },
-          "prompt"_a, "options"_a, "score_from"_a = py::none())
+          "prompt"_a, "options"_a, "score_from"_a = py::none(), "images"_a = Images())
       .def("cancel", &Service::cancel, "id"_a)
       .def("run", &Service::run, "seconds"_a, "only_begun"_a = false, WithoutGil())
       .def("retract", &Service::retract)

@@ -65,6 +65,10 @@ void bind_trainer(py::module_& module) {
   py::class_<Trainer>(module, "Trainer")
       .def(py::init(&make_trainer), "folder"_a, "options"_a, "mesh"_a)
       .def_property_readonly("updates", &Trainer::updates)
+      .def(
+          "load_vision_tower", [](Trainer& self) { self.policy().load_vision_tower(); },
+          WithoutGil())
+      .def("encoded_images", [](const Trainer& self) { return self.model().encoded_images(); })
       .def("sample", sample, "prompts"_a, "options"_a, WithoutGil())
       .def("forward", forward_rows, "rows"_a, "distribution"_a, WithoutGil())
       .def("backward_cross_entropy", backward_cross_entropy, "rows"_a, "weights"_a,

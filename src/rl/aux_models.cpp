@@ -69,7 +69,7 @@ std::unique_ptr<Trainer> make_critic(const Trainer& policy) {
 
 LoadOptions critic_load_options(LoadOptions policy) {
   policy.adapter.clear();
-  policy.tuning = {};
+  policy.tuning = {.vision = policy.tuning.vision_beside()};
   policy.output = Output::kValues;
   return policy;
 }
@@ -79,13 +79,14 @@ LoadOptions teacher_load_options(const LoadOptions& policy) {
           .dtype = policy.dtype,
           .trainable = false,
           .numerics = policy.numerics,
-          .mesh = policy.mesh};
+          .mesh = policy.mesh,
+          .tuning = {.vision = policy.tuning.vision_beside()}};
 }
 
 std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& policy) {
   LoadOptions options = teacher_load_options(policy);
-  options.tuning = {.quantisation = policy.tuning.quantisation,
-                    .quantise_only_experts = policy.tuning.quantise_only_experts};
+  options.tuning.quantisation = policy.tuning.quantisation;
+  options.tuning.quantise_only_experts = policy.tuning.quantise_only_experts;
   return ModelFolder(folder).load(options);
 }
 

@@ -20,6 +20,7 @@ std::vector<Group*> first_of(std::deque<Group>& groups, int64_t count) {
 Prompt as_prompt(const Group& group, std::shared_ptr<const EarlierReplies> earlier) {
   Prompt prompt = {.tokens = group.prompt,
                    .max_new_tokens = group.max_new_tokens,
+                   .images = group.images,
                    .earlier = std::move(earlier)};
   for (const Sample& sample : group.samples) {
     prompt.begun.push_back(sample.reply);
@@ -30,7 +31,7 @@ Prompt as_prompt(const Group& group, std::shared_ptr<const EarlierReplies> earli
 /// Stores the replies in the group, and tags new tokens with `version`. Returns their number.
 int64_t extend(Group& group, std::span<Reply> replies, int64_t version) {
   int64_t added = 0;
-  group.samples.resize(replies.size(), {.prompt = group.prompt});
+  group.samples.resize(replies.size(), {.prompt = group.prompt, .images = group.images});
   for (int64_t member = 0; member < std::ssize(replies); ++member) {
     Sample& sample = group.samples[member];
     sample.member = member;
@@ -230,6 +231,7 @@ void Collector::place(std::vector<Group>& wave, const std::vector<int64_t>& hold
             " indices");
     for (size_t index = 0; index < rows.size(); ++index) {
       unread[index]->prompt = std::move(rows[index].tokens);
+      unread[index]->images = std::move(rows[index].images);
       unread[index]->max_new_tokens =
           options_.sampling.reply_limit({.max_new_tokens = rows[index].max_new_tokens});
     }

@@ -112,7 +112,8 @@ class Responder {
       for (const auto& [id, prompt] : requests.turns) {
         asked_tokens_ += std::ssize(prompt.tokens);
         by_replica[id.episode % mesh().replicas.size()].push_back(
-            Json::array({id.episode, id.number, to_bytes(prompt.tokens), prompt.max_new_tokens}));
+            Json::array({id.episode, id.number, to_bytes(prompt.tokens), prompt.max_new_tokens,
+                         prompt.images}));
       }
       for (int64_t rank = 0; rank < std::ssize(messages); ++rank) {
         messages[rank] = {{"episodes", requests.episodes},
@@ -141,8 +142,9 @@ class Responder {
   void submit_turns(const Json& message) {
     const int64_t episodes = ceil_div(message["episodes"].get<int64_t>(), mesh().replicas.size());
     for (const Json& entry : message["turns"]) {
-      sampler_.submit({id_of(entry), {from_bytes<int32_t>(entry[2]), entry[3].get<int64_t>()}},
-                      episodes);
+      Turn turn = {id_of(entry), {from_bytes<int32_t>(entry[2]), entry[3].get<int64_t>()}};
+      entry[4].get_to(turn.prompt.images);
+      sampler_.submit(std::move(turn), episodes);
     }
   }
 

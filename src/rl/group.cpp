@@ -8,26 +8,30 @@
 namespace inphase {
 namespace {
 
-Json write_sample(const Sample& sample, const Tokens& group_prompt) {
+Json write_sample(const Sample& sample, const Group& group) {
   Json json = {{"reply", sample.reply},
                {"member", sample.member},
                {"versions", to_bytes(sample.versions)},
                {"loss_mask", to_bytes(sample.loss_mask)},
                {"grade", sample.grade}};
-  if (sample.prompt != group_prompt) {
+  if (sample.prompt != group.prompt) {
     json["prompt"] = to_bytes(sample.prompt);
+  }
+  if (sample.images != group.images) {
+    json["images"] = sample.images;
   }
   return json;
 }
 
-Sample read_sample(const Json& json, const Tokens& group_prompt) {
+Sample read_sample(const Json& json, const Group& group) {
   Sample sample = {
-      .prompt = json.contains("prompt") ? from_bytes<int32_t>(json["prompt"]) : group_prompt,
+      .prompt = json.contains("prompt") ? from_bytes<int32_t>(json["prompt"]) : group.prompt,
       .reply = json.at("reply").get<Reply>(),
       .member = json.at("member").get<int64_t>(),
       .versions = from_bytes<int32_t>(json.at("versions")),
       .loss_mask = from_bytes<uint8_t>(json.at("loss_mask")),
       .grade = json.at("grade").get<Grade>(),
+      .images = json.value("images", group.images),
   };
   sample.validate();
   return sample;
@@ -109,20 +113,24 @@ void from_json(const Json& json, Sample& sample) {
 void to_json(Json& json, const Group& group) {
   Json samples = Json::array();
   for (const Sample& sample : group.samples) {
-    samples.push_back(write_sample(sample, group.prompt));
+    samples.push_back(write_sample(sample, group));
   }
   json = {{"id", group.id},
           {"row", group.row},
           {"prompt", to_bytes(group.prompt)},
           {"max_new_tokens", group.max_new_tokens},
           {"samples", std::move(samples)}};
+  if (!group.images.empty()) {
+    json["images"] = group.images;
+  }
 }
 
 void from_json(const Json& json, Group& group) {
   group = {json.at("id").get<int64_t>(), json.at("row").get<int64_t>(),
            from_bytes<int32_t>(json.at("prompt")), json.at("max_new_tokens").get<int64_t>()};
+  group.images = json.value("images", Images());
   for (const Json& sample : json.at("samples")) {
-    group.samples.push_back(read_sample(sample, group.prompt));
+    group.samples.push_back(read_sample(sample, group));
   }
 }
 

@@ -27,6 +27,7 @@ struct Sample {
   std::vector<uint8_t> loss_mask;  // empty means that all are targets
 
   Grade grade;
+  Images images;  // of the prompt and the reply together
 
   /// Refuses lists of mismatched lengths, and an empty prompt.
   void validate() const;
@@ -43,6 +44,7 @@ struct Group {
   int64_t max_new_tokens = 0;
   std::vector<Sample> samples;  // in order of member; none before sampling has begun
   int64_t holder = 0;
+  Images images;  // of the prompt
 
   /// The oldest policy version of any token, or `otherwise` if there are no tokens.
   int64_t oldest_version(int64_t otherwise) const;

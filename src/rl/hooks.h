@@ -13,16 +13,17 @@ struct Row {
   std::vector<uint8_t> loss_mask;
   int64_t max_new_tokens = 0;
   std::vector<float> weights;  // for each token, a factor of its loss; empty means 1
+  Images images;
 };
 
 inline void to_json(Json& json, const Row& row) {
-  json = Json::array(
-      {to_bytes(row.tokens), to_bytes(row.loss_mask), row.max_new_tokens, to_bytes(row.weights)});
+  json = Json::array({to_bytes(row.tokens), to_bytes(row.loss_mask), row.max_new_tokens,
+                      to_bytes(row.weights), row.images});
 }
 
 inline void from_json(const Json& json, Row& row) {
   row = {from_bytes<int32_t>(json[0]), from_bytes<uint8_t>(json[1]), json[2].get<int64_t>(),
-         from_bytes<float>(json[3])};
+         from_bytes<float>(json[3]), json[4].get<Images>()};
 }
 
 struct Requests {

@@ -13,6 +13,14 @@ struct Policy {
   /// Its replicas are those that share out the prompts.
   const Mesh& sampling_mesh() const { return sampler.model().mesh(); }
 
+  /// Makes a model that was loaded for text take images too, with a frozen tower.
+  void load_vision_tower() {
+    if (!model->has_vision()) {
+      sampler.release();  // its graphs were captured for text alone
+      folder.load_vision_tower(*model);
+    }
+  }
+
   ModelFolder folder;
   std::unique_ptr<Model> model;
 

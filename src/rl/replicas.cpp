@@ -140,7 +140,7 @@ std::vector<Reply> sample_for(Audience audience, Policy& policy, const std::vect
                               SamplingOptions options, const Watcher& watcher) {
   const Mesh& mesh = policy.sampling_mesh();
   const Range own = share_of_replica(mesh, mesh.replicas.rank(), std::ssize(prompts));
-  options.first_prompt = own.begin;
+  options.first_prompt += own.begin;
   Sampled share = sample_share(policy, {prompts.begin() + own.begin, prompts.begin() + own.end()},
                                options, watcher);
   if (audience == Audience::kFirstRank) {

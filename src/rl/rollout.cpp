@@ -25,7 +25,8 @@ std::vector<Example> examples_of(std::span<const Sample> samples) {
     Example example = {.tokens = sample.prompt,
                        .loss_mask = std::vector<uint8_t>(sample.prompt.size(), 0),
                        .shared_tokens = shares ? std::ssize(sample.prompt) : 0,
-                       .routes = sample.reply.routes};
+                       .routes = sample.reply.routes,
+                       .images = sample.images};
     std::ranges::copy(sample.reply.tokens, std::back_inserter(example.tokens));
     std::ranges::copy(sample.loss_mask, std::back_inserter(example.loss_mask));
     examples.push_back(std::move(example));

@@ -10,9 +10,10 @@ namespace {
 constexpr int64_t kLeastSharedTokens = 8;
 
 /// The last token of a row is never shared, so that each row has a target of its own.
-int64_t common_prefix(const Tokens& a, const Tokens& b) {
-  const int64_t equal = std::ranges::mismatch(a, b).in1 - a.begin();
-  return std::min({equal, std::ssize(a) - 1, std::ssize(b) - 1});
+int64_t common_prefix(const Row& a, const Row& b) {
+  const int64_t equal = std::ranges::mismatch(a.tokens, b.tokens).in1 - a.tokens.begin();
+  return std::min({equal, first_difference(a.images, b.images), std::ssize(a.tokens) - 1,
+                   std::ssize(b.tokens) - 1});
 }
 
 struct SharingRun {
@@ -24,7 +25,7 @@ struct SharingRun {
 /// more than the row saves, so a run spans a group but not the next one with the same system
 /// prompt.
 SharingRun find_run(const Rows& rows, int64_t first) {
-  SharingRun run = {1, std::ssize(rows[first])};
+  SharingRun run = {1, std::ssize(rows[first].tokens)};
   for (; first + run.rows < std::ssize(rows); ++run.rows) {
     const int64_t shared =
         std::min(run.shared_tokens, common_prefix(rows[first], rows[first + run.rows]));
@@ -41,9 +42,9 @@ SharingRun find_run(const Rows& rows, int64_t first) {
 struct PackedRows {
   PackedRows(Trainer& trainer, const Rows& rows, const Tensor& weights = {}) {
     int64_t tokens = 0;
-    for (const Tokens& row : rows) {
-      require(!row.empty(), "a row has no tokens");
-      tokens += std::ssize(row) - 1;
+    for (const Row& row : rows) {
+      require(!row.tokens.empty(), "a row has no tokens");
+      tokens += std::ssize(row.tokens) - 1;
     }
     const Tensor has_loss = weights.defined() ? weights != 0 : at::zeros({tokens}, at::kBool);
     require(has_loss.numel() == tokens, "got ", has_loss.numel(), " weights for ", tokens,
@@ -73,11 +74,12 @@ struct PackedRows {
 
  private:
   /// `leader` is the first target of the run's first row, or -1 if this is that row.
-  void add(const Tokens& row, int64_t shared_tokens, int64_t leader, const bool* has_loss) {
-    Example& example =
-        examples_.emplace_back(Example{row, std::vector<uint8_t>(row.size(), 1), shared_tokens});
+  void add(const Row& row, int64_t shared_tokens, int64_t leader, const bool* has_loss) {
+    Example& example = examples_.emplace_back(
+        Example{row.tokens, std::vector<uint8_t>(row.tokens.size(), 1), shared_tokens});
+    example.images = row.images;
     trained_lengths.push_back(0);
-    for (int64_t position = 1; position < std::ssize(row); ++position) {
+    for (int64_t position = 1; position < std::ssize(row.tokens); ++position) {
       if (has_loss[target_of_token.size()]) {
         trained_targets.push_back(targets);
         ++trained_lengths.back();

@@ -8,7 +8,7 @@
 // once.
 namespace inphase {
 
-using Rows = std::vector<Tokens>;
+using Rows = std::vector<Row>;  // only their tokens and images are read
 
 /// Float32: the tokens' log-probabilities.
 Tensor forward_rows(Trainer& trainer, const Rows& rows, ops::Distribution distribution);

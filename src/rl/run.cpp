@@ -25,6 +25,7 @@ Held<Example> first_samples(const std::vector<Group>& groups) {
     std::ranges::copy(sample.reply.tokens, std::back_inserter(example.tokens));
     std::ranges::copy(sample.loss_mask, std::back_inserter(example.loss_mask));
     example.loss_mask.resize(example.tokens.size(), 1);
+    example.images = sample.images;
     examples[place] = std::move(example);
   }
   return examples;
@@ -124,6 +125,16 @@ std::vector<int64_t> Run::take_rows() {
   return {all.begin() + own_rows().begin, all.begin() + own_rows().end()};
 }
 
+std::vector<int64_t> Run::upcoming_rows() {
+  if (state_.step + 1 >= options_.steps) {
+    return {};
+  }
+  RunState later = next_state_;
+  const std::vector<int64_t> all = order_.take(options_.batch_size_at(state_.step + 1), later);
+  const Range own = share_of_replica(mesh(), mesh().replicas.rank(), std::ssize(all));
+  return {all.begin() + own.begin, all.begin() + own.end()};
+}
+
 SupervisedUpdate Run::supervised_update(std::vector<Row> rows) {
   const int64_t count = options_.batch_size_at(state_.step);
   const Range own = own_rows();
@@ -131,7 +142,7 @@ SupervisedUpdate Run::supervised_update(std::vector<Row> rows) {
   Held<Example> examples;
   Held<Row> held;
   for (int64_t index = 0; index < own.size; ++index) {
-    examples[own.begin + index] = {rows[index].tokens, rows[index].loss_mask};
+    examples[own.begin + index] = as_example(rows[index]);
     held[own.begin + index] = std::move(rows[index]);
   }
   if (!options_.out.empty()) {

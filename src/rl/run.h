@@ -34,6 +34,7 @@ class Run {
 
   // SFT. Each replica reads only a share of the step's rows.
   std::vector<int64_t> take_rows();
+  std::vector<int64_t> upcoming_rows();  // after `take_rows`: those of the next step
   SupervisedUpdate supervised_update(std::vector<Row> rows);
 
   // Preferences:

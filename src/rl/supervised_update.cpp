@@ -16,7 +16,7 @@ Deal deal_rows(const Trainer& trainer, const Held<Row>& rows, int64_t count) {
   mesh.together([&] {
     for (const auto& [place, row] : rows) {
       require_fitting_weights(row);
-      const Example example = {row.tokens, row.loss_mask};
+      const Example example = as_example(row);
       inputs[place] = trainer.added_rows({example}).front();
       targets[place] = example.target_count();
     }
@@ -28,11 +28,15 @@ Deal deal_rows(const Trainer& trainer, const Held<Row>& rows, int64_t count) {
 
 }  // namespace
 
+Example as_example(const Row& row) {
+  return {.tokens = row.tokens, .loss_mask = row.loss_mask, .images = row.images};
+}
+
 std::vector<Example> as_examples(const std::vector<Row>& rows) {
   std::vector<Example> examples;
   examples.reserve(rows.size());
   for (const Row& row : rows) {
-    examples.push_back({row.tokens, row.loss_mask});
+    examples.push_back(as_example(row));
   }
   return examples;
 }

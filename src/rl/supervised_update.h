@@ -6,6 +6,7 @@
 
 namespace inphase {
 
+Example as_example(const Row& row);
 std::vector<Example> as_examples(const std::vector<Row>& rows);
 
 /// Float32 [targets]: the rows' own weights.

@@ -31,6 +31,9 @@ Tuning read_tuning(const Options& options) {
                    .indexer_loss_coef = options.number("indexer_loss_coef"),
                    .mtp_loss_coef = options.number("mtp_loss_coef")};
   tuning.has_mtp_head = tuning.mtp_loss_coef > 0 || options.text("speculate") == "mtp";
+  tuning.vision = options.choose<Vision>(
+      "vision",
+      {{"auto", Vision::kNone}, {"frozen", Vision::kFrozen}, {"train", Vision::kTrained}});
   tuning.set_quantisation(options.text("quantization"), options.integer("int4_group_size"));
   return tuning;
 }
@@ -203,6 +206,9 @@ void Trainer::save(const Path& folder, const RunState& progress,
 
 void Trainer::load(const Checkpoint& checkpoint) {
   zero_grad();
+  if (options_.random_seed && checkpoint.holds_vision_tower()) {
+    policy_.load_vision_tower();
+  }
   mesh().together([&] { checkpoint.restore(source(), *policy_.model, optimizer_.state()); });
   optimizer_.set_updates(checkpoint.state().updates);
   policy_.model->parameters().publish();

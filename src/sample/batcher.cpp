@@ -39,6 +39,8 @@ void check_prompt(const Model& model, const Prompt& prompt, size_t index,
   require(!prompt.tokens.empty(), "prompt ", index, " is empty; it needs a token");
   require(prompt.score_from.value_or(0) >= 0, "scoring cannot start before the prompt does");
   model.check_tokens(prompt.tokens, "prompt", index);
+  // The last token is read by a decode step, which takes only text.
+  model.check_images(prompt.images, std::ssize(prompt.tokens) - 1, "prompt", index);
   for (const Reply& reply : prompt.begun) {
     require(std::ssize(prompt.begun) == options.group_size &&
                 (reply.ended || std::ssize(reply.tokens) < limit),

@@ -18,7 +18,8 @@ ops::Span span_of(const Sequence& sequence, std::span<const int32_t> tokens, int
   return {.tokens = tokens,
           .cached_tokens = static_cast<int32_t>(position),
           .slot = sequence.slot,
-          .pages = sequence.pages};
+          .pages = sequence.pages,
+          .images = sequence.job->prompt.images};
 }
 
 Tensor empty_routes(const Model& model, int64_t rows, at::Device device) {

@@ -149,7 +149,8 @@ void Decoder::step_on_kernels([[maybe_unused]] Step& step,
                                 .tokens = tokens,
                                 .positions = inputs.positions,
                                 .slots = inputs.slots,
-                                .page_table = inputs.page_table};
+                                .page_table = inputs.page_table,
+                                .rope_shifts = inputs.rope_shifts_for(model_)};
       mailbox_->post(inputs.slots, sample(batch, inputs.uniforms, distributions, options));
     });
     step.results = staging.narrow(0, 0, 2 * rows).view({2, rows});

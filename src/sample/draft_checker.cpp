@@ -38,6 +38,9 @@ void DraftChecker::guess(const Buffer& buffer) const {
   };
   ops::Batch batch = {.slots = column(buffer.inputs.slots, 0),
                       .page_table = column(buffer.inputs.page_table, 0)};
+  if (model_.has_vision()) {
+    batch.rope_shifts = column(buffer.inputs.rope_shifts, 0);
+  }
   Tensor hidden = mtp_head.latest_outputs(cache_).index_select(0, batch.slots);
   for (int64_t ahead = 1; ahead < tokens.size(1); ++ahead) {
     if (ahead > 1) {
@@ -58,6 +61,7 @@ void DraftChecker::verify(const Buffer& buffer, const RowDistributions& distribu
                 .positions = inputs.positions,
                 .slots = inputs.slots,
                 .page_table = inputs.page_table,
+                .rope_shifts = inputs.rope_shifts_for(model_),
                 .drafts = &pass.drafts};
   pass.hidden = run_model(model_, pass.batch, cache_);
   Tensor drawn = buffer.results.slice(0, 1).flatten(1);

@@ -21,19 +21,23 @@ StepInputs::StepInputs(const Tensor& buffer, int64_t rows, int64_t pages_per_seq
     : slots(buffer.narrow(0, 0, rows)),
       positions(buffer.narrow(0, rows, rows)),
       uniforms(buffer.narrow(0, 2 * rows, rows).view(at::kFloat)),
-      page_table(buffer.narrow(0, 3 * rows, rows * pages_per_sequence).view({rows, -1})) {}
+      rope_shifts(buffer.narrow(0, 3 * rows, rows)),
+      page_table(buffer.narrow(0, 4 * rows, rows * pages_per_sequence).view({rows, -1})) {}
 
 void StepInputs::pad_all(int32_t slot) const {
   const int64_t rows = slots.size(0);
   std::fill_n(slots.data_ptr<int32_t>(), rows, slot);
   std::fill_n(positions.data_ptr<int32_t>(), rows, -1);
   std::fill_n(uniforms.data_ptr<float>(), rows, 0.0F);
+  std::fill_n(rope_shifts.data_ptr<int32_t>(), rows, 0);
 }
 
 void StepInputs::describe(int64_t row, const Sequence& sequence, int64_t ahead) const {
   slots.data_ptr<int32_t>()[row] = sequence.slot;
   positions.data_ptr<int32_t>()[row] = static_cast<int32_t>(sequence.position() + ahead);
   uniforms.data_ptr<float>()[row] = sequence.uniform(ahead);
+  rope_shifts.data_ptr<int32_t>()[row] =
+      rope_shift(sequence.job->prompt.images, sequence.position());
   std::ranges::copy(sequence.pages, page_table.data_ptr<int32_t>() + row * page_table.size(1));
 }
 

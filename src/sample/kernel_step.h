@@ -16,16 +16,22 @@ struct StepInputs {
   StepInputs(const Tensor& buffer, int64_t rows, int64_t pages_per_sequence);
 
   static int64_t size(int64_t rows, int64_t pages_per_sequence) {
-    return rows * (3 + pages_per_sequence);
+    return rows * (4 + pages_per_sequence);
   }
 
   // On the host:
   void pad_all(int32_t slot) const;
   void describe(int64_t row, const Sequence& sequence, int64_t ahead = 0) const;
 
+  /// Undefined for a model without images, whose kernels then read none.
+  Tensor rope_shifts_for(const Model& model) const {
+    return model.has_vision() ? rope_shifts : Tensor();
+  }
+
   Tensor slots;
   Tensor positions;
   Tensor uniforms;
+  Tensor rope_shifts;
   Tensor page_table;
 };
 

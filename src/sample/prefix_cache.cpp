@@ -8,7 +8,8 @@ namespace inphase {
 
 using kernels::kPageTokens;
 
-PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
+PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens,
+                                     std::span<const Image> images) {
   auto best = entries_.end();
   int64_t most_pages = 0;
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
@@ -20,7 +21,9 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
                             std::span(entry->tokens).first(end).last(kPageTokens))) {
       continue;
     }
-    const int64_t common = std::ranges::mismatch(tokens, entry->tokens).in1 - tokens.begin();
+    const int64_t common =
+        std::min<int64_t>(std::ranges::mismatch(tokens, entry->tokens).in1 - tokens.begin(),
+                          first_difference(images, entry->images));
     if (common >= end) {
       best = entry;
       most_pages = common / kPageTokens;
@@ -33,11 +36,12 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) {
   return {std::span(best->pages).first(most_pages), best->slot};
 }
 
-std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<const int32_t> pages,
+std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, Images images,
+                                                   std::span<const int32_t> pages,
                                                    std::optional<int64_t> episode,
                                                    bool supersedes) {
   // Finding an entry makes it the most recent, so the demotion must come after that.
-  const bool is_cached = find(tokens).pages.size() == pages.size();
+  const bool is_cached = find(tokens, images).pages.size() == pages.size();
   if (episode && supersedes) {
     demote(*episode, is_cached ? entries_.back().id : -1);
   }
@@ -47,8 +51,12 @@ std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, std::span<cons
   for (const int32_t page : pages) {
     pages_.share(page);
   }
-  entries_.push_back(
-      {next_id_++, std::move(tokens), {pages.begin(), pages.end()}, slots_.acquire(), episode});
+  entries_.push_back({next_id_++,
+                      std::move(tokens),
+                      std::move(images),
+                      {pages.begin(), pages.end()},
+                      slots_.acquire(),
+                      episode});
   return Added{entries_.back().id, entries_.back().slot};
 }
 

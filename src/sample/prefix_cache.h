@@ -3,7 +3,7 @@
 #include <list>
 #include <span>
 
-#include "core/types.h"
+#include "core/image.h"
 #include "sample/pool.h"
 
 namespace inphase {
@@ -21,8 +21,9 @@ class PrefixCache {
   PrefixCache(Pool& slots, Pool& pages, bool has_state)
       : slots_(slots), pages_(pages), has_state_(has_state) {}
 
-  /// The longest cached prefix of `tokens`. The result is valid until the next eviction.
-  Match find(std::span<const int32_t> tokens);
+  /// The longest cached prefix of `tokens` that also has the same pixels. The result is valid until
+  /// the next eviction.
+  Match find(std::span<const int32_t> tokens, std::span<const Image> images);
 
   struct Added {
     int64_t entry;
@@ -31,7 +32,7 @@ class PrefixCache {
 
   /// Returns nullopt if the tokens are cached already, or no slot is available. With `supersedes`,
   /// the episode's other entries become the first to be evicted.
-  std::optional<Added> add(Tokens tokens, std::span<const int32_t> pages,
+  std::optional<Added> add(Tokens tokens, Images images, std::span<const int32_t> pages,
                            std::optional<int64_t> episode, bool supersedes);
 
   /// Does nothing if the entry was already evicted.
@@ -44,6 +45,7 @@ class PrefixCache {
   struct Entry {
     int64_t id;
     Tokens tokens;
+    Images images;
     std::vector<int32_t> pages;
     int32_t slot;
     std::optional<int64_t> episode;

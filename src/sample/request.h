@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/image.h"
 #include "ops/logits.h"
 #include "sample/stop_texts.h"
 
@@ -34,6 +35,8 @@ struct Prompt {
 
   /// On request, the tokens after this one are scored, at temperature 1.
   std::optional<int64_t> score_from;
+
+  Images images;
 
   // These only bear on speed.
   std::shared_ptr<const EarlierReplies> earlier;

@@ -1,6 +1,6 @@
 #include "sample/turn_sampler.h"
 
-#include <set>
+#include <map>
 
 #include "kernels/chunk.h"
 #include "sample/speculation.h"
@@ -63,14 +63,22 @@ bool TurnSampler::is_time_to_admit(int64_t steps) {
 
 void TurnSampler::admit() {
   steps_waited_ = tokens_forgone_ = 0;
-  std::set<Tokens> first_prompts;
+  std::map<Tokens, std::vector<Images>> first_prompts;
+  const auto is_repeat = [&](const Prompt& prompt) {
+    std::vector<Images>& seen = first_prompts[prompt.tokens];
+    if (std::ranges::find(seen, prompt.images) != seen.end()) {
+      return true;
+    }
+    seen.push_back(prompt.images);
+    return false;
+  };
   for (std::deque<Waiting>* queue : {&later_turns_, &first_turns_}) {
     std::vector<Waiting> twins;
     for (; !queue->empty() && std::ssize(twins) < free_seats(); queue->pop_front()) {
       auto& [turn, awaited_twin] = queue->front();
       // A group's episodes share a prompt. Defer the duplicates, so that they hit the prefix cache.
       if (queue == &first_turns_ && std::ssize(turn.prompt.tokens) > kernels::kPageTokens &&
-          !awaited_twin && !first_prompts.insert(turn.prompt.tokens).second) {
+          !awaited_twin && is_repeat(turn.prompt)) {
         twins.push_back({std::move(turn), /*awaited_twin=*/true});
         continue;
       }

@@ -28,6 +28,8 @@ Example beginning_of(const Example& example) {
   for (int64_t targets = 0; end < start.tokens.size() && targets < kMostTargetsEach; ++end) {
     targets += start.is_target(end) ? 1 : 0;
   }
+  start.images = images_before(example.images, static_cast<int64_t>(end));
+  end = std::max<size_t>(end, start.images.empty() ? 0 : start.images.back().end_token());
   start.tokens.resize(end);
   start.loss_mask.resize(std::min(end, start.loss_mask.size()));
   return start;
@@ -36,17 +38,22 @@ Example beginning_of(const Example& example) {
 /// A probe: the beginnings of a few examples, spread evenly over the step. All ranks get the same.
 std::vector<Example> choose_probe(const Mesh& mesh, const Held<Example>& examples, int64_t count) {
   Json own;
+  int64_t own_tokens = 0;
   for (const auto& [place, example] : examples) {
-    if (place % ceil_div(count, kMostProbeSequences) == 0 && example.target_count() > 0) {
+    if (place % ceil_div(count, kMostProbeSequences) == 0 && own_tokens < kProbeTokens &&
+        example.target_count() > 0) {
       const Example start = beginning_of(example);
-      own.push_back(Json::array({place, start.tokens, start.loss_mask}));
+      own.push_back(Json::array({place, start.tokens, start.loss_mask, start.images}));
+      own_tokens += std::ssize(start.tokens);
     }
   }
   Held<Example> starts;
   for (const Json& message : mesh.replicas.share(own)) {
     for (const Json& entry : message) {
-      starts[entry[0].get<int64_t>()] = {entry[1].get<Tokens>(),
-                                         entry[2].get<std::vector<uint8_t>>()};
+      Example& start = starts[entry[0].get<int64_t>()];
+      entry[1].get_to(start.tokens);
+      entry[2].get_to(start.loss_mask);
+      entry[3].get_to(start.images);
     }
   }
   std::vector<Example> probe;

@@ -30,7 +30,8 @@ Piece cut(const Model& model, const Example& example, int64_t first_target) {
 }
 
 bool share_prefix(const Piece& a, const Piece& b) {
-  return !a.prefix.empty() && std::ranges::equal(a.prefix, b.prefix);
+  return !a.prefix.empty() && std::ranges::equal(a.prefix, b.prefix) &&
+         first_difference(a.example->images, b.example->images) >= std::ssize(a.prefix);
 }
 
 /// The spans of a microbatch, roots first, and for each piece the span of its own tokens.
@@ -44,21 +45,23 @@ Layout lay_out(Pieces pieces) {
   std::vector<std::pair<size_t, int64_t>> children;  // each a piece and its parent
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Piece& piece = pieces[i];
+    const Images& images = piece.example->images;
     const bool follows = i > 0 && share_prefix(pieces[i - 1], piece);
     const bool leads = !follows && i + 1 < pieces.size() && share_prefix(piece, pieces[i + 1]);
     if (leads) {
-      layout.spans.push_back({.tokens = piece.prefix});
+      layout.spans.push_back({.tokens = piece.prefix, .images = images});
     }
     if (leads || follows) {
       children.emplace_back(i, std::ssize(layout.spans) - 1);
     } else {
       layout.own_span[i] = layout.spans.size();
-      layout.spans.push_back({.tokens = {piece.prefix.begin(), piece.own.end()}});
+      layout.spans.push_back({.tokens = {piece.prefix.begin(), piece.own.end()}, .images = images});
     }
   }
   for (const auto& [piece, parent] : children) {
     layout.own_span[piece] = layout.spans.size();
-    layout.spans.push_back({.tokens = pieces[piece].own, .parent = parent});
+    layout.spans.push_back(
+        {.tokens = pieces[piece].own, .parent = parent, .images = pieces[piece].example->images});
   }
   return layout;
 }
@@ -166,6 +169,7 @@ struct Cuts {
     for (size_t index = 0; index < examples.size(); ++index) {
       const Example& example = examples[index];
       model.check_tokens(example.tokens, "sequence", index);
+      model.check_images(example.images, std::ssize(example.tokens), "sequence", index);
       require(example.loss_mask.empty() || example.loss_mask.size() == example.tokens.size(),
               "sequence ", index, " has ", example.tokens.size(), " tokens but a loss mask of ",
               example.loss_mask.size());

@@ -21,6 +21,8 @@ struct Example {
   /// Keeps it in the microbatch of the example before it. Only `pack_own` keeps them on one rank.
   bool joins_previous = false;
 
+  Images images;
+
   bool is_target(size_t index) const {
     return index > 0 && (loss_mask.empty() || loss_mask[index] != 0);
   }

@@ -114,7 +114,7 @@ void GradientReduction::finish() {
 void GradientReduction::sum_small_parameters() {
   Tensors grads;
   for (Parameter* parameter : trained(model_.parameters().all())) {
-    if (!parameter->spec().is_matrix()) {
+    if (!parameter->spec().is_matrix() || parameter->spec().replicated) {
       grads.push_back(parameter->grad());
     }
   }

@@ -33,7 +33,7 @@ def evaluate(options: EvalOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     with interruptible_system():
         evaluation = Evaluation(options, source)
-        with _loaded(source, options, evaluation.samples) as model:
+        with _loaded(source, options, evaluation.needs_vision, evaluation.samples) as model:
             say(evaluation.data.recognised)
             results = evaluation.measure(model, StopRequest(), scores=is_first_rank())
     if is_first_rank():
@@ -49,10 +49,14 @@ def generate(options: GenerateOptions) -> None:
     encoder = Encoder(source, options)
     data = prompt_set(options.data or "--prompt", records, encoder, options.max_new_tokens)
     sampling = sampling_options(stopping_where_taught(options, encoder), source)
-    with _loaded(source, options) as model:
+    with _loaded(source, options, data.has_images) as model:
         if options.data is not None:
             say(data.recognised)
-        replies = model.generate(data.rows, sampling)
+        replies = [
+            reply
+            for first, rows in data.in_parts()
+            for reply in model.generate(rows, sampling, first_prompt=first)
+        ]
     if not is_first_rank():
         return
     for example, reply in zip(data.examples, replies, strict=True):
@@ -69,7 +73,7 @@ def generate(options: GenerateOptions) -> None:
 
 @contextmanager
 def _loaded(
-    source: ModelSource, options: EvalOptions | GenerateOptions, samples: bool = True
+    source: ModelSource, options: EvalOptions | GenerateOptions, needs_vision: bool, samples: bool = True
 ) -> Iterator[_engine.Model]:
     """This rank's part of the model."""
     _engine.check_device(options.device)
@@ -79,7 +83,10 @@ def _loaded(
         layout = settle_sampler_tp(layout, options, source.folder, trains=False)
     size = source.info.parameter_count
     with join(layout, options.device, options.collective_timeout, size) as mesh:
-        yield source.load(options, mesh)
+        model = source.load(options, mesh)
+        if needs_vision:
+            mesh.together(model.load_vision_tower)
+        yield model
 
 
 def serve(options: ServeOptions) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from inphase.config.options import DecodingOptions, ModelOptions
-from inphase.config.schema import option
+from inphase.config.schema import option, option_of
+from inphase.config.text_options import TextOptions
 
 KEY_VARIABLE = "INPHASE_API_KEY"
 USUAL_CONTEXT = 32768
@@ -27,6 +28,13 @@ class ServeOptions(DecodingOptions, ModelOptions):
         at_least=2,
         at_most=2**24,
         shown_default=f"the model's context, up to {USUAL_CONTEXT}",
+    )
+    images: bool = option("Load the model's vision tower, if it has one, to take images.", True)
+    max_image_pixels: int | None = option_of(
+        TextOptions, "max_image_pixels", "Scale larger images down to this area."
+    )
+    min_image_pixels: int | None = option_of(
+        TextOptions, "min_image_pixels", "Scale smaller images up to this area."
     )
     max_requests: int = option("Most replies running or waiting.", 4096, at_least=1)
     chat_template: str | None = option(

@@ -49,3 +49,22 @@ class TextOptions:
         Derived("the model's context", lambda _: None),
         at_least=2,
     )
+    vision: str = option(
+        "The vision tower. auto loads it, frozen, only if the rows have images; "
+        "frozen always does, as for an environment's screenshots; train makes it learn too.",
+        "auto",
+        choices=("auto", "frozen", "train"),
+    )
+    max_image_pixels: int | None = option(
+        "Scale larger images down to this area. A token stands for 32x32 pixels.",
+        Derived("the model's", lambda _: None),
+        at_least=1,
+        at_most=2**30,
+    )
+    min_image_pixels: int | None = option(
+        "Scale smaller images up to this area.",
+        Derived("the model's", lambda _: None),
+        at_least=1,
+        at_most=2**30,
+    )
+    fetch_image_urls: bool = option("Download the images that rows name by an HTTP URL.", False)

@@ -5,9 +5,11 @@ from typing import Any
 
 from inphase.data import fields
 from inphase.data.message_parts import Parts, content_text, function_calls, sorted_parts, tool_call
+from inphase.data.row_images import OWN_IMAGES
 from inphase.data.turn_weights import Needs, Ranges, settle_weights, weight_of
 from inphase.files import Record, unwrapped
 from inphase.files.field_names import MEDIA
+from inphase.files.image_sources import inner_source
 from inphase.hf.template import REASONING_KEYS, Message, Tools
 from inphase.runtime.messages import brief
 
@@ -166,12 +168,21 @@ def _settle(message: Message) -> list[Message]:
     if calls := [*parts.calls, *map(tool_call, calls)]:
         message["tool_calls"] = calls
     if any(map(message.get, MEDIA)):
-        raise Needs("to be text (images, audio and video are not supported)", list(message))
+        raise Needs(
+            'any images as parts of its "content" (audio and video are not supported)',
+            list(message),
+        )
+    if parts.images and message["role"] == "assistant":
+        raise Needs("to be text, as it is the assistant's", parts.images[0]["type"])
+    if parts.images:
+        message[OWN_IMAGES] = [part for part in parts.images if inner_source(part) is not None]
     if not isinstance(stated := message.get("reasoning_content", ""), str | list):
         raise Needs('text as its "reasoning_content"', stated)
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
     if isinstance(reasoning, list):
         listed = sorted_parts(reasoning)
+        if listed.images:
+            raise Needs("text as its reasoning", listed.images[0]["type"])
         parts.reasoning.pieces += listed.content.pieces + listed.reasoning.pieces
     elif isinstance(reasoning, str):
         parts.reasoning.pieces.insert(0, (reasoning, None))

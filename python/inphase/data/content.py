@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from inphase._engine import InputError
 from inphase.config.text_options import TextOptions
 from inphase.data import chats, fields
 from inphase.data.null_keys import is_filled, without_nulls
@@ -17,6 +18,13 @@ from inphase.data.row_formats import (
     Recogniser,
     missing,
 )
+from inphase.data.row_images import (
+    OWN_IMAGES,
+    listed_images,
+    mark_places,
+    shows_images,
+    take_images,
+)
 from inphase.data.token_rows import read_tokens
 from inphase.data.turn_weights import row_weight, weight_of
 from inphase.files import Record, unwrapped
@@ -24,12 +32,14 @@ from inphase.files.field_names import (
     CHATS,
     CHOICES,
     FULL_ANSWERS,
+    IMAGES,
     MASKS,
     MEDIA,
     SHORT_ANSWERS,
     SYSTEMS,
     TOKEN_WEIGHTS,
 )
+from inphase.hf.images import LazyImage
 from inphase.hf.template import Message, Tools
 from inphase.runtime.messages import brief
 
@@ -54,10 +64,14 @@ class Content:
     ids: list[int] | None = None  # in place of all text
     weights: list[float] | None = None  # of each id's loss
     weight: float = 1  # of the whole row's loss
+    images: tuple[LazyImage, ...] = ()  # one for each placeholder in its text or ids
 
 
 class ContentReader:
-    """`wraps_strings` tells whether a prompt that is a string becomes a turn of a chat."""
+    """`wraps_strings` tells whether a prompt that is a string becomes a turn of a chat.
+
+    `open_images` takes a row and what it names as images, and refuses if the model takes none.
+    """
 
     def __init__(
         self,
@@ -65,12 +79,16 @@ class ContentReader:
         vocab_size: int,
         imitates: bool,
         wraps_strings: Callable[[], bool],
+        open_images: Callable[[Record, list[Any]], tuple[LazyImage, ...]],
+        takes_images: bool,
     ) -> None:
         self._recogniser = Recogniser(options, imitates)
         self._label_key = options.label_key
         self._vocab_size = vocab_size
         self._imitates = imitates
         self._wraps_strings = wraps_strings
+        self._open_images = open_images
+        self._takes_images = takes_images
 
     def read(self, stored: Record) -> Content:
         form, record = self._recogniser.recognise(stored)
@@ -79,11 +97,15 @@ class ContentReader:
         if form.has_extras:
             self._refuse_untrainable(record, form)
             content.weight = row_weight(record) if self._imitates else 1
+        listed = listed_images(record) if form.has_extras else None
         if form.name == TOKEN_IDS:
+            content.images = self._open_images(stored, listed) if listed else ()
             content.ids, weights = read_tokens(record, self._vocab_size, self._imitates)
             content.weights = weights if self._imitates else None
             return content
         if form.name == TEXT:
+            if listed:
+                raise record.error(form.prompt_field, "has images beside it, which need a prompt")
             content.segments = fields.segments(record, form.prompt_field)
             return content
         self._read_prompt(content)
@@ -95,7 +117,29 @@ class ContentReader:
             self._refuse_unseen_tools(content)
         if label is not None and form.label_field == "label":
             self._refuse_verdict(content)
+        self._read_images(content, listed)
         return content
+
+    def _read_images(self, content: Content, listed: list[Any] | None) -> None:
+        given, answer = content.given, content.answer
+        chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if isinstance(answer, list):
+            chat = chat + answer
+        # To a model without a vision tower, a placeholder is plain text.
+        if self._takes_images:
+            if listed is None and not shows_images(chat):
+                return
+        elif not listed and not any(OWN_IMAGES in message for message in chat):
+            return
+        if listed is not None:
+            mark_places(chat, len(listed))
+        try:
+            found = take_images(chat, listed or [], all_of_them=True) if self._takes_images else []
+        except InputError as error:
+            raise content.record.error(content.form.prompt_field, str(error)) from None
+        if isinstance(given, str):
+            content.given = chat[0]["content"]
+        content.images = self._open_images(content.stored, found)
 
     def label_text(self, content: Content) -> str:
         text = fields.label_text(content.label)
@@ -116,11 +160,11 @@ class ContentReader:
     def _refuse_untrainable(self, record: Record, form: Form) -> None:
         for name in MEDIA:
             is_read = name in (form.prompt_field, form.label_field)
-            if not is_read and unwrapped(record.fields.get(name)):
+            if not is_read and name not in IMAGES and unwrapped(record.fields.get(name)):
                 raise record.error(
                     name,
-                    "is part of the prompt, but images, audio and video are not supported; "
-                    "to train on the text alone, remove the field",
+                    "is part of the prompt, but audio, video and processed pixels are not "
+                    "supported; to train on the rest alone, remove the field",
                 )
         if record.fields.get("kto_tag") is not None:
             raise record.error("kto_tag", "marks a row for KTO (--algorithm kto)")

@@ -15,15 +15,18 @@ from inphase.data.dataset_stats import ChunkStats, DatasetStats
 from inphase.data.encoder import Encoder, FarTooLong
 from inphase.data.fields import LabelRule
 from inphase.data.forks import fork_count, map_on_forks
+from inphase.data.image_checks import ImageChecks
 from inphase.data.large_sets import EncodedOnDemand, LengthBounds, packed_chunks, unpacked
 from inphase.data.row_formats import VERL
 from inphase.data.token_rows import unpacked_sequences
 from inphase.files import Record
+from inphase.hf.images import Placed, with_pixels
 from inphase.hf.template import Message
 from inphase.hf.tokenizer import UNCOUNTED
 from inphase.runtime.messages import count, say
 
 MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
+_MOST_PIXELS_AT_ONCE = 2**28  # of the rows that are scored or answered together
 _NOTHING_TO_LEARN = "no token to learn"
 # 12.0, 1.2E+03, 12,5, 1.234,5, 1 234, 12- and (12). Each may also mean just what it says.
 _FORMATTED_NUMBER = re.compile(
@@ -37,11 +40,12 @@ class Example:
     """A row as the engine takes it, with what a reward wants to know about it."""
 
     place: str
-    row: Row
+    row: Row  # without its images
     length: int
     prompt: str | list[Message] = ""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    images: Placed = ()
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,30 @@ class Dataset:
     examples: Sequence[Example]
     fingerprint: str  # of the kept rows' values, whatever the file's encoding and spacing
     recognised: str = ""  # a line for the user on the rows' forms
+    has_images: bool = False
 
     @property
     def rows(self) -> list[Row]:
-        return [example.row for example in self.examples]
+        return whole_rows(self.examples)
+
+    def in_parts(self) -> Iterator[tuple[int, list[Row]]]:
+        """Runs of rows, each with its first row's index. Only images make more than one."""
+        first = pixels = 0
+        for index, example in enumerate(self.examples):
+            if pixels >= _MOST_PIXELS_AT_ONCE:
+                yield first, whole_rows(self.examples[first:index])
+                first, pixels = index, 0
+            pixels += sum(image.tokens * image.token_side**2 for _, image in example.images)
+        yield first, whole_rows(self.examples[first:])
+
+
+def whole_rows(examples: Sequence[Example]) -> list[Row]:
+    """With their images' pixels."""
+    rows = (example.row for example in examples)
+    return [
+        Row(row.tokens, row.loss_mask, row.max_new_tokens, row.weights, images) if images else row
+        for row, images in zip(rows, with_pixels([each.images for each in examples]), strict=True)
+    ]
 
 
 def prompt_set(
@@ -90,6 +114,8 @@ class _Task(ABC):
         self._is_deferred = False
 
     def collect(self, records: Iterable[Record], on_demand: bool) -> Dataset:
+        if self._encoder.processor is not None:
+            records = (self._encoder.spool.emptied(x) if x.folder else x for x in records)
         rest = unpacked_sequences(records)
         first = list(itertools.islice(rest, MOST_ENCODED_AT_ONCE + 1 if on_demand else 0))
         self._is_deferred = len(first) > MOST_ENCODED_AT_ONCE
@@ -97,18 +123,23 @@ class _Task(ABC):
         examples = encode(itertools.chain(first, rest))
         self._stats.close()
         self._report(len(examples))
-        return Dataset(self._name, examples, self._stats.fingerprint, self._stats.recognised())
+        stats = self._stats
+        return Dataset(
+            self._name, examples, stats.fingerprint, stats.recognised(), stats.images > 0
+        )
 
     def _encode_all(self, records: Iterable[Record]) -> Sequence[Example]:
         examples = []
         stats = ChunkStats(self._longest)
         contents = (part for record in records for part in self._read(record))
-        for index, content in enumerate(contents):
-            example = self._example(content)
-            if stats.admit(index, content, example.length):
-                self._note(content, example.length, stats)
-                examples.append(example)
-        stats.close()
+        with ImageChecks() as checks:
+            for index, content in enumerate(contents):
+                example = self._example(content)
+                if stats.admit(index, content, example.length):
+                    self._note(content, example.length, stats)
+                    checks.add(content.images)
+                    examples.append(example)
+            stats.close(checks)
         self._stats.add(stats)
         return examples
 
@@ -149,10 +180,12 @@ class _Task(ABC):
                     stats.part_counts[index] = len(parts)
                 yield from parts
 
-        for index, (content, bound) in enumerate(self._with_bounds(contents(), bounds)):
-            if stats.admit(index, content, bound):
-                self._note(content, bound, stats)
-        stats.close()
+        with ImageChecks() as checks:
+            for index, (content, bound) in enumerate(self._with_bounds(contents(), bounds)):
+                if stats.admit(index, content, bound):
+                    self._note(content, bound, stats)
+                    checks.add(content.images)
+            stats.close(checks)
         stats.uses_template = self._encoder.uses_template
         return stats
 
@@ -231,10 +264,12 @@ class _Prompts(_Task):
     def _encode(self, content: Content) -> Example:
         record = content.record
         prompt = self._encoder.encode_prompt(content, self._longest)
-        length = len(prompt.tokens)
+        tokens, images = self._encoder.with_images(content, prompt.tokens, self._longest)
+        length = len(tokens)
         room = max(self._max_length - length, 0)
-        row = Row(prompt.tokens, max_new_tokens=min(self._reply_limit(content), room))
-        return Example(record.place, row, length, prompt.given, prompt.label, _metadata(content))
+        row = Row(tokens, max_new_tokens=min(self._reply_limit(content), room))
+        metadata = _metadata(content)
+        return Example(record.place, row, length, prompt.given, prompt.label, metadata, images)
 
     def _note(self, content: Content, length: int, stats: ChunkStats) -> None:
         super()._note(content, length, stats)
@@ -268,12 +303,14 @@ class Targets(_Task):
 
     def _encode(self, content: Content) -> Example:
         tokens, weights = self._encoder.encode_targets(content, self._longest)
+        weights = list(weights) if content.images else weights  # they may be the content's own
+        tokens, images = self._encoder.with_images(content, tokens, self._longest, weights)
         if content.weight != 1:
             weights = [content.weight * weight for weight in weights]
         # Nothing comes before the first token to predict it from.
         mask = [0, *map(bool, weights[1:])]
         row = Row(tokens, mask) if set(weights) <= {0, 1} else Row(tokens, mask, weights=weights)
-        return Example(content.record.place, row, len(tokens))
+        return Example(content.record.place, row, len(tokens), images=images)
 
     def _note(self, content: Content, length: int, stats: ChunkStats) -> None:
         super()._note(content, length, stats)

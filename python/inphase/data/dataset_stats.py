@@ -8,6 +8,7 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.data.content import Content
+from inphase.data.image_checks import ImageChecks
 from inphase.data.row_formats import TEXT, TOKEN_IDS, Form
 from inphase.hf.tokenizer import UNCOUNTED
 from inphase.runtime.messages import Tally, count, printable, say
@@ -26,6 +27,7 @@ class ChunkStats:
         self.left_out: dict[int, tuple[str, int]] = {}  # the place and length, by the row's index
         self.part_counts: dict[int, int] = {}  # by index, of the rows that are learnt in parts
         self.uses_template = False
+        self.images = 0
         self.remarks = Tally()
         self.short_rooms: Counter[int] = Counter()  # rows by the tokens that are left for a reply
         self.serialized: list[bytes] = []  # each kept row's `json.dumps(fields, sort_keys=True)`
@@ -41,9 +43,11 @@ class ChunkStats:
             self._serialize()
         return True
 
-    def close(self) -> None:
+    def close(self, checks: ImageChecks) -> None:
         if self._pending:
             self._serialize()
+        self.serialized.append(checks.finish())
+        self.images = checks.count
 
     def _serialize(self) -> None:
         # Dumping a list is twice as fast as dumping each row. Dividers mark the commas to remove.
@@ -61,6 +65,7 @@ class DatasetStats:
         self._left_out: list[tuple[str, int]] = []
         self.remarks = Tally()
         self.short_rooms: Counter[int] = Counter()
+        self.images = 0
 
     @property
     def fingerprint(self) -> str:
@@ -74,6 +79,7 @@ class DatasetStats:
         self._left_out += stats.left_out.values()
         self.remarks.update(stats.remarks)
         self.short_rooms.update(stats.short_rooms)
+        self.images += stats.images
 
     def close(self) -> None:
         """Refuse a set that has nothing left, and report what was left out of any other."""
@@ -105,6 +111,7 @@ class DatasetStats:
         for key, rows in self._forms.items():
             descriptions[_describe(*key)] += rows
         parts = [f"{count(rows, 'row')} of {form}" for form, rows in descriptions.most_common()]
+        parts += [count(self.images, "image")] if self.images else []
         return f"{self._name}: {'; '.join(parts)}"
 
 

@@ -5,18 +5,21 @@ each is tried on small made-up chats, and rows are then spelt its way, or refuse
 """
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from inphase._engine import InputError
 from inphase.data.fields import tool_names
+from inphase.hf.images import PLACEHOLDER
 from inphase.hf.template import REASONING_KEYS, ChatTemplate, Message, Tools
 
 # Private-use characters, which survive `trim` and `tojson` and which no chat holds.
 REPLY = "\ue000reply\ue001"
 QUESTION = "\ue000question\ue001"
 _OTHER = "\ue000other\ue001"
+_IMAGE = {"type": "image"}
 _CALL_ID = "call00001"  # Mistral's templates want nine characters
 
 
@@ -125,9 +128,21 @@ class Dialect:
         return self._with_parts(message)
 
     def _with_parts(self, message: Message) -> Message:
-        if not self._wants_parts or not isinstance(message["content"], str):
+        content = message["content"]
+        if not isinstance(content, str):
             return message
-        return message | {"content": [{"type": "text", "text": message["content"]}]}
+        if PLACEHOLDER in content and message["role"] != "assistant" and self._writes_images:
+            # The template may number the images, or refuse them in this turn.
+            pieces = filter(None, re.split(f"({re.escape(PLACEHOLDER)})", content))
+            parts = [_IMAGE if x == PLACEHOLDER else {"type": "text", "text": x} for x in pieces]
+            return message | {"content": parts}
+        if not self._wants_parts:
+            return message
+        return message | {"content": [{"type": "text", "text": content}]}
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        return PLACEHOLDER in self._probe([turn("user", [_IMAGE])])
 
     @cached_property
     def _wants_parts(self) -> bool:

@@ -14,15 +14,19 @@ from inphase.config.text_options import TextOptions
 from inphase.data import chats
 from inphase.data.content import Content, ContentReader
 from inphase.data.dialect import Dialect
+from inphase.data.row_images import count_images
 from inphase.data.thoughts import has_reasoning, split_chat, thinking_rounds
 from inphase.data.turn_spans import TargetWriter
 from inphase.data.turn_weights import is_trained
 from inphase.files import Record, read_text
+from inphase.files.image_sources import Access, Spool
+from inphase.hf.images import LazyImage, Placed
 from inphase.hf.source import ModelSource
 from inphase.hf.template import ChatTemplate, Message, Tools
 from inphase.hf.tokenizer import UNCOUNTED, Tokenizer
-from inphase.runtime.messages import say
+from inphase.runtime.messages import printable, say
 
+_MOST_COUNTED_IMAGE_TOKENS = 2**20
 _EDGE = 64  # characters, more than any special token has
 Options = TypeVar("Options", TrainOptions, EvalOptions, GenerateOptions)
 
@@ -45,6 +49,8 @@ class Encoder:
         if "tools" in (options.chat_template_kwargs or {}):
             raise InputError('--chat-template-kwargs cannot set "tools"; give each row its own')
         self.own_template = read_text(options.chat_template) if options.chat_template else None
+        self.processor = source.image_processor(options.min_image_pixels, options.max_image_pixels)
+        self.spool = Spool(Access(fetches=options.fetch_image_urls))
         self.prompt_reader = self._reader(options, imitates=False)
         self.target_reader = self._reader(options, imitates=True)
         self.uses_template = False
@@ -90,6 +96,19 @@ class Encoder:
             self._refuse_far_longer(text, limit)
             tokens, weights = self._tokenizer.encode_weighing(text, spans)
             return self._checked(tokens), weights
+
+    def with_images(
+        self, content: Content, tokens: list[int], limit: int, *beside: list[float]
+    ) -> tuple[list[int], Placed]:
+        """The ids with each image's tokens in its place. The lists `beside` grow with them."""
+        if self.processor is None or not (content.images or content.ids):
+            return tokens, ()
+        if sum(image.tokens for image in content.images) > max(limit, _MOST_COUNTED_IMAGE_TOKENS):
+            raise FarTooLong
+        with _blaming(content):
+            if not content.images:
+                return tokens, self.processor.place(tokens, [])
+            return self.processor.expand(tokens, content.images, *beside)
 
     def render_chat(
         self,
@@ -153,7 +172,8 @@ class Encoder:
         record, rows = content.record, []
         for number, part in enumerate(parts, start=1):
             own = Record(f"{record.place} (part {number})", record.fields) if parts[1:] else record
-            rows.append(replace(content, record=own, given=part, answer=None, continues=False))
+            row = replace(content, record=own, given=part, answer=None, continues=False)
+            rows.append(replace(row, images=content.images[: count_images(part)]))
         return rows
 
     def repeats(self, content: Content) -> int:
@@ -176,7 +196,18 @@ class Encoder:
         return ids[0] if len(ids) == 1 else None
 
     def _reader(self, options: TextOptions, imitates: bool) -> ContentReader:
-        return ContentReader(options, self.source.info.vocab_size, imitates, self._wraps_strings)
+        size, images = self.source.info.vocab_size, (self._open_images, self.processor is not None)
+        return ContentReader(options, size, imitates, self._wraps_strings, *images)
+
+    def _open_images(self, record: Record, given: list[Any]) -> tuple[LazyImage, ...]:
+        place = printable(record.place)
+        if self.processor is None:
+            raise InputError(f"{place}: the row has an image, but {self.source.why_no_images}")
+        access = Access(record.folder, self.options.fetch_image_urls)
+        return tuple(
+            self.processor.open(image, f"{place}: image {number}", access, self.spool)
+            for number, image in enumerate(given, start=1)
+        )
 
     def _is_plain(self, content: Content) -> bool:
         is_text = isinstance(content.given, str) and not isinstance(content.answer, list)

@@ -30,7 +30,9 @@ def packed_chunks(records: Iterable[Record]) -> Iterator[list[bytes]]:
     size = 0
     try:
         for record in records:
-            chunk.append(marshal.dumps((record.place, record.fields, record.unparsed)))
+            chunk.append(
+                marshal.dumps((record.place, record.fields, record.unparsed, record.folder))
+            )
             size += len(chunk[-1])
             if len(chunk) == CHUNK_ROWS or size >= _CHUNK_BYTES:
                 yield chunk
@@ -101,6 +103,9 @@ class LengthBounds:
         bounds = []
         doubtful: dict[int, Hashable] = {}
         for index, content in enumerate(batch):
+            if content.images or (content.ids is not None and self._encoder.processor):
+                bounds.append(self._measure(content))
+                continue
             if content.ids is not None:
                 bounds.append(len(content.ids))
                 continue

@@ -1,12 +1,15 @@
-"""A message's content as a list of parts, sorted into text, reasoning, tool calls and results."""
+"""A message's content as a list of parts, sorted into text, images, reasoning, calls and results."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from inphase.data.fields import label_text
+from inphase.data.row_images import OWN_MARK
 from inphase.data.turn_weights import Needs, Ranges, stated_weight
 from inphase.files import unwrapped
+from inphase.files.image_sources import PART_TYPES, inner_source
+from inphase.hf.images import PLACEHOLDER
 from inphase.hf.template import Message
 
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
@@ -39,6 +42,7 @@ class Parts:
     reasoning: Text = field(default_factory=Text)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    images: list[dict[str, Any]] = field(default_factory=list)  # also those that only mark a place
 
 
 def sorted_parts(given: list[Any]) -> Parts:
@@ -57,11 +61,15 @@ def sorted_parts(given: list[Any]) -> Parts:
         elif kind == "tool_result":
             result = {"role": "tool", "tool_call_id": part.get("tool_use_id")}
             parts.results.append(result | {"content": "" if text is None else text})
+        elif kind in PART_TYPES:
+            parts.images.append(part)
+            is_named = inner_source(part) is not None
+            parts.content.pieces.append((OWN_MARK if is_named else PLACEHOLDER, None))
         elif kind in _TEXT_TYPES + _REASONING_TYPES and isinstance(text, str):
             whole = parts.reasoning if kind in _REASONING_TYPES else parts.content
             whole.pieces.append((text, stated_weight(part)))
         else:
-            raise Needs('text as its "content" (images, audio and video are not supported)', part)
+            raise Needs('text or images as its "content" (audio and video are not supported)', part)
     return parts
 
 

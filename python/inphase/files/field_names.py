@@ -27,7 +27,8 @@ MASKS = ("loss_mask", "completion_mask", "assistant_masks", "response_mask")
 TOKEN_WEIGHTS = ("loss_weights", "loss_scale")
 LABELS = ("labels", "shift_labels")
 TOKEN_FIELDS = (*LABELS, "attention_mask", "position_ids", "seq_lengths", *MASKS, *TOKEN_WEIGHTS)
-MEDIA = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
+IMAGES = ("images", "image")
+MEDIA = (*IMAGES, "videos", "video", "audios", "audio", "pixel_values")
 OTHERS = (
     *("input_ids", "label", "kto_tag", "max_new_tokens", "metadata"),
     *("loss_weight", "reasoning_content"),

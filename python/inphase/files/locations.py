@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -220,12 +219,18 @@ def read_records(path: str, prompt_key: str = "prompt", held_out: bool = False) 
     """`prompt_key` helps to find a table's header, and `held_out` picks a folder's split."""
     location = Location.parse(path)
     files = location.files(held_out)
-    records = itertools.chain.from_iterable(
-        file_records(name, file, prompt_key) for name, file in files.items()
-    )
+    records = _records_of(files, prompt_key)
     if location.start is None and location.stop is None:
         return records
     return _sliced(path, records, location.start or 0, location.stop)
+
+
+def _records_of(files: dict[str, str], prompt_key: str) -> Iterator[Record]:
+    for name, path in files.items():
+        folder = os.path.dirname(os.path.abspath(path))
+        for record in file_records(name, path, prompt_key):
+            record.folder = folder
+            yield record
 
 
 def _sliced(name: str, records: Iterator[Record], start: int, stop: int | None) -> Iterator[Record]:

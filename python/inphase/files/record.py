@@ -15,6 +15,7 @@ class Record:
     fields: dict[str, Any]
     # The fields with values of Arrow's JSON type still as text, if there are any.
     unparsed: dict[str, Any] | None = None
+    folder: str = ""  # of its file, which its images' paths are relative to
 
     def error(self, field: str, problem: str) -> InputError:
         return InputError(printable(f'{self.place}: "{field}" {problem}'))

@@ -14,6 +14,7 @@ from inphase._engine import InputError
 from inphase.config.options import DecodingOptions, ModelOptions, TrainerOptions
 from inphase.files import read_json_object
 from inphase.files.locations import fetching
+from inphase.hf.images import ImageProcessor
 from inphase.hf.tokenizer import Tokenizer
 
 MARKER = "inphase-run.json"  # a folder with this file is a run, and no model
@@ -75,6 +76,18 @@ class ModelSource:
         if self.tokenizer and not self.info.is_reward_model:
             found = [self.tokenizer.id_of("pad_token"), self.tokenizer.eos_id, *found]
         return next((each for each in found if isinstance(each, int)), None)
+
+    def image_processor(
+        self, least_pixels: int | None = None, most_pixels: int | None = None
+    ) -> ImageProcessor | None:
+        """None for a model that takes no images."""
+        if not self.info.has_vision_tower:
+            return None
+        return ImageProcessor(self.folder, least_pixels, most_pixels)
+
+    @property
+    def why_no_images(self) -> str:
+        return f"{self.name} has no vision tower that inphase runs; those of Qwen3.5 do"
 
     def completed(self, options: Options) -> Options:
         """With the defaults that the model's config gives."""

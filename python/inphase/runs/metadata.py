@@ -45,6 +45,8 @@ _FIXED = (
     "apply_chat_template",
     "chat_template_kwargs",
     "add_bos",
+    "max_image_pixels",
+    "min_image_pixels",
 )
 # These say how or where to compute, or what to record. The length is compared as a step count.
 _SAME_RESULT = (

@@ -1,5 +1,7 @@
 """replies/ in a run's folder: some of each step's groups, as text with their rewards."""
 
+import base64
+import io
 import itertools
 import json
 import math
@@ -8,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from inphase import _engine
+from inphase.hf.images import shortened
 from inphase.rewards.sample_maker import SampleMaker
 
 FOLDER = "replies"
+_THUMBNAIL_SIZE = 256, 256
 _NAME = re.compile(r"step-(\d+)\.jsonl")
 
 
@@ -52,16 +56,32 @@ def describe(maker: SampleMaker, group: _engine.Group, advantages: list[float]) 
                 "truncated": sample.truncated,
                 "versions": [[version, len(list(run))] for version, run in runs],
                 "failure": extras.get("failure"),
+                **_thumbnails([x for x in segment.images if x.first_token >= len(group.prompt)]),
             }
         )
     tokenizer = maker.tokenizer
     return {
         "group": group.id,
         "row": maker.place_of(group),
-        "prompt": tokenizer.decode(group.prompt) if tokenizer else _spelt(group.prompt),
+        "prompt": shortened(tokenizer.decode(group.prompt)) if tokenizer else _spelt(group.prompt),
+        **_thumbnails(group.images),
         "label": samples[0].label,
         "replies": replies,
     }
+
+
+def _thumbnails(images: list[_engine.Image]) -> dict[str, list[str]]:
+    if not images:
+        return {}
+    from PIL import Image  # slow to import, and text does without it
+
+    urls = []
+    for image in images:
+        small, file = Image.fromarray(image.pixels.numpy()), io.BytesIO()
+        small.thumbnail(_THUMBNAIL_SIZE)
+        small.save(file, "JPEG")
+        urls.append("data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode())
+    return {"images": urls}
 
 
 def _spelt(ids: list[int]) -> str:

@@ -6,6 +6,8 @@ MAX_TEXT_LENGTH = 256 * 2**20  # characters in a file that is read whole, such a
 MAX_RECIPE_LENGTH = 2**20  # characters, also once its aliases are written out
 MAX_RENDERED_LENGTH = 2 * MAX_ROW_LENGTH  # characters that a chat template makes of one row
 MAX_RENDER_SECONDS = 10.0
+MAX_IMAGE_PIXELS = 2**27  # in a file, before it is scaled down for the model
+MAX_IMAGE_BYTES = 256 * 2**20  # of a file or a download
 
 TOO_DEEP = f"nested too deeply; the limit is {MAX_NESTING} levels"
 ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_LENGTH:,} characters"

@@ -7,6 +7,7 @@ from inphase.data.encoder import Encoder
 from inphase.files import Record
 from inphase.hf.template import Tools
 from inphase.runtime.messages import brief
+from inphase.serving.chat_images import ChatImages
 from inphase.serving.reply_parts import opens_thought
 from inphase.serving.requests import Fields, Refusal
 from inphase.serving.tool_schemas import check_schemas
@@ -16,9 +17,10 @@ _UNBOUNDED = (None, "none", "medium", "high", "xhigh", "max")
 
 
 class ChatPrompt:
-    def __init__(self, fields: Fields, encoder: Encoder) -> None:
+    def __init__(self, fields: Fields, encoder: Encoder, images: ChatImages) -> None:
         record = Record("the request", {"messages": None} | fields.values)
         messages = chats.messages(record, "messages")
+        self.images = images.take(messages)
         self.tools = _tools_of(fields, chats.take_tools(record, messages))
         variables = dict(fields.get("chat_template_kwargs", dict, {}))
         if taken := variables.keys() & {"messages", "tools"}:

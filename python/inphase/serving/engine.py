@@ -168,7 +168,9 @@ class Engine:
             seed=request.seed,
         )
         try:
-            ticket.id = self._service.submit(request.prompt, options, request.score_from)
+            ticket.id = self._service.submit(
+                request.prompt, options, request.score_from, request.images
+            )
             self._tickets[ticket.id] = ticket
         except InputError as error:
             self._mail.append((ticket, error))

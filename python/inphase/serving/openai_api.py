@@ -12,8 +12,10 @@ from contextlib import aclosing
 from typing import Any
 
 from inphase.data.encoder import Encoder
+from inphase.hf.images import LazyImage
 from inphase.serving import known_fields
 from inphase.serving.answer import Answer
+from inphase.serving.chat_images import ChatImages
 from inphase.serving.chat_prompt import ChatPrompt
 from inphase.serving.harmony import open_header, split_harmony
 from inphase.serving.reply_parts import Parts, asks_for_bare_calls, split_reply
@@ -165,10 +167,13 @@ class ChatCompletion(Completion):
         served: Served,
         encoder: Encoder,
         payload: object,
-        encode: Callable[[str], list[int]] | None = None,
+        encode: Callable[[str, list[LazyImage]], list[int]] | None = None,
+        images: ChatImages | None = None,
     ) -> None:
         fields = Fields(payload).only(known_fields.CHAT)
-        self._prompt = ChatPrompt(fields, encoder)
+        images = images or ChatImages(served, encoder)
+        self._prompt = ChatPrompt(fields, encoder, images)
+        self.images = self._prompt.images
         self.prompt_text = self._prompt.text
         self._has_bare_calls = asks_for_bare_calls(self.prompt_text)
         self._harmony_header = open_header(self.prompt_text)
@@ -181,8 +186,11 @@ class ChatCompletion(Completion):
         if fields.get("add_special_tokens", bool):
             prompt = served.encode(self.prompt_text, add_special_tokens=True)
         else:
-            prompt = (encode or served.encode)(self.prompt_text)
+            text = self.prompt_text
+            prompt = encode(text, self.images) if encode else served.encode(text)
+        prompt, placed = images.expand(prompt, self.images)
         request = served.request(prompt, limit, fields, "seed", encoder.unstopped_ending())
+        request = dataclasses.replace(request, images=images.load(placed))
         has_markers = bool(self._prompt.tools) or self._harmony_header is not None
         super().__init__(served, fields, request, has_markers)
 

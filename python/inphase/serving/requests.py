@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
-from inphase._engine import InputError
+from inphase._engine import Image, InputError
 from inphase.hf.source import ModelSource
 from inphase.hf.tokenizer import Tokenizer
 from inphase.runtime.messages import brief, printable
@@ -37,6 +37,7 @@ class Request:
     stop_texts: tuple[str, ...] = ()
     score_from: int | None = None  # the prompt's tokens after this one get log-probabilities
     name: str = ""  # by which it can be aborted
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ class Served:
 
     source: ModelSource
     context: int
+    why_no_images: str = ""  # if the model has a vision tower, but the sampler lacks it
+
+    @property
+    def takes_images(self) -> bool:
+        return self.source.info.has_vision_tower and not self.why_no_images
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -119,6 +125,10 @@ class Served:
         if is_too_long or self.tokenizer.is_far_longer(text, self.context):
             self._refuse_length(f"{len(text):,} characters")
         return self.tokenizer.encode(text, add_special_tokens)
+
+    def check_image_tokens(self, tokens: int) -> None:
+        if tokens > self.context:
+            self._refuse_length(f"{tokens:,} tokens of images")
 
     def ids(self, given: object, name: str) -> list[int]:
         size = self.source.info.vocab_size

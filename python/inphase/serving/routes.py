@@ -73,7 +73,7 @@ class Routes:
                 "model_path": self._name,
                 "model_type": self._served.source.info.model_type,
                 "is_generation": True,
-                "has_image_understanding": False,
+                "has_image_understanding": self._served.takes_images,
                 "weight_version": self._engine.version,
             }
         )

@@ -25,16 +25,23 @@ from inphase.serving.routes import Routes
 from inphase.serving.web import listen, make_app
 from inphase.serving.weight_routes import WeightRoutes
 
+_OF_CHATS = ("chat_template", "chat_template_kwargs", "max_image_pixels", "min_image_pixels")
+
 
 def serve(options: ServeOptions) -> None:
     key = options.api_key or os.environ.get(KEY_VARIABLE) or None
     if key is None and not _is_loopback(options.host):
         raise InputError(f"--host {options.host} needs an API key: set {KEY_VARIABLE} or --api-key")
     source = ModelSource(options.model, options.random_weights)
-    served = Served(source, options.max_length or min(source.info.max_positions, USUAL_CONTEXT))
-    chat = {name: getattr(options, name) for name in ("chat_template", "chat_template_kwargs")}
+    context = options.max_length or min(source.info.max_positions, USUAL_CONTEXT)
+    why_no_images = "" if options.images else "the server was started with --no-images"
+    served = Served(source, context, why_no_images)
+    chat = {name: getattr(options, name) for name in _OF_CHATS}
     encoder = Encoder(source, with_defaults(TextOptions, chat))
-    asyncio.run(_run(options, key, served, encoder, source.load(options)))
+    model = source.load(options)
+    if served.takes_images:
+        model.load_vision_tower()
+    asyncio.run(_run(options, key, served, encoder, model))
 
 
 async def _run(

@@ -56,7 +56,7 @@ async def read_as(request: web.Request, make: Callable[[Any], T]) -> T:
         raise too_long from None
     except web.RequestPayloadError as error:
         raise Refusal(f"the body is not JSON: {error}") from None
-    if len(body) <= _QUICK_BODY_BYTES:
+    if len(body) <= _QUICK_BODY_BYTES and b"image" not in body:  # a small file may hold many pixels
         return make(_parsed(body))
     return await asyncio.to_thread(lambda: make(_parsed(body)))
 

@@ -13,6 +13,7 @@ from inphase.config.schema import options_of
 from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
 from inphase.data.preferences import PreferenceExample
 from inphase.distributed.layouts import Layout
+from inphase.hf.images import shortened
 from inphase.hf.source import ModelSource
 from inphase.planning.memory import GIB, predict_memory
 from inphase.planning.step import Step, Workload
@@ -76,7 +77,7 @@ class DryRun:
     def _text(self, tokens: list[int]) -> str:
         if self.source.tokenizer is None:
             return f" {' '.join(map(str, tokens))} "
-        return printable(self.source.tokenizer.decode(tokens), but="\n\t")
+        return printable(shortened(self.source.tokenizer.decode(tokens)), but="\n\t")
 
     def _lengths(self, examples: Sequence[Example]) -> str:
         lengths = [example.length for example in examples]

@@ -25,7 +25,7 @@ from inphase.rewards.reward import Reward
 from inphase.rewards.sample_maker import SampleMaker
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.host import Host
-from inphase.rollout.episodes.runners import runner_of, served_by
+from inphase.rollout.episodes.runners import for_image_rows, runner_of, served_by
 from inphase.runtime.messages import brief, suggestion
 from inphase.runtime.stopping import StopRequest
 from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
@@ -86,6 +86,9 @@ class Evaluation(Scored):
             options = stopping_where_taught(options, encoder)
         else:
             self.data = target_set(options.data, records, encoder)
+        if self.data.has_images:
+            options = for_image_rows(options)
+        self.needs_vision = options.vision != "auto"
         self._options = options
         self._sampling = sampling_options(options, source, options.samples)
         self._runner = runner_of(options, source, self._args)
@@ -101,27 +104,39 @@ class Evaluation(Scored):
         self, model: _engine.Model, stop: StopRequest, scores: bool = True
     ) -> dict[str, float]:
         if not self.samples:
-            return {"loss": model.loss(self.data.rows, self._options.microbatch_tokens)}
+            return {"loss": self._loss(model)}
         self._maker = self._new_maker()  # each evaluation numbers its groups from 0
         play = self._play if self._options.episode_options else self._sample
         groups = play(model, stop, scores)
         return self._summary(groups, self._judge(groups, stop)) if scores else {}
 
+    def _loss(self, model: _engine.Model) -> float:
+        losses, targets = [], []
+        for _, rows in self.data.in_parts():
+            if count := sum(sum(row.loss_mask) for row in rows):
+                losses.append(model.loss(rows, self._options.microbatch_tokens))
+                targets.append(count)
+        return losses[0] if len(losses) == 1 else fmean(losses, targets)
+
     def _groups(self, samples: list[list[_engine.Sample]]) -> list[_engine.Group]:
         return [
-            _engine.Group(index, index, row.tokens, row.max_new_tokens, own)
-            for index, (row, own) in enumerate(zip(self.data.rows, samples, strict=True))
+            _engine.Group(index, index, each.row.tokens, each.row.max_new_tokens, own)
+            for index, (each, own) in enumerate(zip(self.data.examples, samples, strict=True))
         ]
 
     def _sample(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
-        replies = iter(model.generate(self.data.rows, self._sampling, stop.is_set))
+        sampled = [
+            reply
+            for first, rows in self.data.in_parts()
+            for reply in model.generate(rows, self._sampling, stop.is_set, first)
+        ]
         if not leads:
             return []
-        members, blank = range(self._options.samples), _engine.Grade(0)
+        replies, members, blank = iter(sampled), range(self._options.samples), _engine.Grade(0)
         return self._groups(
             [
-                [_engine.Sample(row.tokens, next(replies), n, [], blank) for n in members]
-                for row in self.data.rows
+                [_engine.Sample(each.row.tokens, next(replies), n, [], blank) for n in members]
+                for each in self.data.examples
             ]
         )
 

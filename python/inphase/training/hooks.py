@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from inphase import _engine
-from inphase.data.dataset import Dataset
+from inphase._engine import InputError
+from inphase.data.dataset import Dataset, whole_rows
 from inphase.distributed.ranks import rank_count
 from inphase.runs.progress import Progress
 from inphase.runs.run_folder import MetricsLog
@@ -50,10 +53,12 @@ class Hooks:
     _baseline: dict[str, float] = field(default_factory=dict)
     _step_started: float = 0.0
     _has_updated: bool = False
+    _expected: tuple[list[int], Future[list[_engine.Row]]] | None = None
 
     def for_loop(self) -> SimpleNamespace:
         own = {"rows": self.rows, "after_step": self.after_step, "should_stop": self.stop.is_set}
         others = {"loss": self.loss, **(self.rollouts.hooks() if self.rollouts else {})}
+        others["expect_rows"] = self._expect_rows if self.data.has_images else None
         for name in filter(others.get, _OF_USERS):
             others[name] = partial(self._call_stoppably, name, others[name])
         return SimpleNamespace(**own, **others, preference_step=self.preference_step)
@@ -71,7 +76,18 @@ class Hooks:
         self._begin_step(step)
 
     def rows(self, indices: list[int]) -> list[_engine.Row]:
-        return [self.data.examples[index].row for index in indices]
+        expected, self._expected = self._expected, None
+        if expected is not None and expected[0] == indices:
+            return expected[1].result()
+        return whole_rows([self.data.examples[index] for index in indices])
+
+    def _expect_rows(self, indices: list[int]) -> None:
+        """Decodes their images while the present step runs."""
+        with suppress(InputError):  # `rows` raises it again, where all ranks hear of it
+            examples = [self.data.examples[index] for index in indices]
+            thread = ThreadPoolExecutor(1)
+            self._expected = indices, thread.submit(whole_rows, examples)
+            thread.shutdown(wait=False)
 
     def after_step(self, step: int, metrics: Mapping[str, float]) -> None:
         entry = {**metrics, **(self.rollouts.metrics if self.rollouts else {}), **self._baseline}

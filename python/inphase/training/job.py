@@ -16,7 +16,7 @@ from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.plan_options import GPU_GIB
 from inphase.config.preference_options import PREFERENCE_METHODS
 from inphase.config.recipe import TrainCommandOptions, train_options
-from inphase.config.rl_options import ALGORITHMS
+from inphase.config.rl_options import ALGORITHMS, is_url
 from inphase.config.rl_rules import unused_options
 from inphase.config.schema import flag, parse_values
 from inphase.data.dataset import Dataset, prompt_set, target_set
@@ -32,6 +32,7 @@ from inphase.hf.source import ModelSource
 from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.rewards.reward import Reward
 from inphase.rewards.user_code import forget_files
+from inphase.rollout.episodes.runners import for_image_rows
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata, code_fingerprints
 from inphase.runs.progress import Progress
@@ -125,6 +126,8 @@ class Job:
             mention_endless_template(self._encoder)
         as_given = self._options
         self._options = options = stopping_where_taught(self._options, self._encoder)
+        if self._data.has_images:
+            self._options = options = for_image_rows(options)
         self._sampling = sampling_options(options, self._source, options.group_size)
         self._rollouts: Rollouts | None = None
         if not options.is_offline:
@@ -132,6 +135,10 @@ class Job:
         self._loss = LossHook(options.loss_hook, options, args) if options.loss_hook else None
         with chdir(self._started_in):
             self._evaluations = evaluations_of(options, partial(self._evaluation, args))
+        if options.vision == "auto" and any(each.needs_vision for each in self._evaluations):
+            self._options = replace(options, vision="frozen")
+        if self._options.vision != "auto":
+            self._check_vision()
         steps_per_epoch = math.ceil(len(self._data.examples) / options.batch_size)
         self._steps = options.steps or (options.epochs or 1) * steps_per_epoch
         if not self._is_dry:
@@ -191,6 +198,13 @@ class Job:
             folders = self._source.folder, self._teacher.folder if self._teacher else None
             gpu_gib = GPU_GIB if self._is_dry else None
             self._layout = settle_sampler_tp(self._layout, options, *folders, gpu_gib)
+
+    def _check_vision(self) -> None:
+        for source in filter(None, (self._source, self._teacher)):
+            if not source.info.has_vision_tower:
+                raise InputError(f"the run takes images, but {source.why_no_images}")
+        if is_url(self._options.teacher):
+            raise InputError("images cannot be sent to a --teacher at a URL; give its folder")
 
     def _contents(self) -> dict[str, str]:
         found = code_fingerprints(self._options, salt=self._data.fingerprint)

@@ -22,8 +22,8 @@ def run_steps(run: _engine.Run, hooks: Any) -> bool:
     `hooks` has `rows`, `after_step` and `should_stop`. For reinforcement learning it also has what
     sampling calls while it goes on (src/rl/hooks.h). It may have `review`, `advantages` and `loss`,
     for which the first rank gathers a whole step, `record`, for which it gathers the first
-    `recorded_groups`, and `forget`. For preferences it has `preference_step` in place of `rows`. An
-    exception saves the last whole step too.
+    `recorded_groups`, `forget`, and `expect_rows`, which is told SFT's next rows a step ahead. For
+    preferences it has `preference_step` in place of `rows`. An exception saves the last whole step too.
     """
     rollouts = None if run.is_supervised else _engine.RolloutStage(run, hooks)
     try:
@@ -93,6 +93,8 @@ def _rl_step(run: _engine.Run, rollouts: _engine.RolloutStage, hooks: Any) -> Me
 def _sft_step(run: _engine.Run, hooks: Any) -> Metrics:
     rows: list[_engine.Row] = []
     run.mesh.together(lambda: rows.extend(hooks.rows(run.take_rows())))
+    if expect := getattr(hooks, "expect_rows", None):
+        expect(run.upcoming_rows())
     update = run.supervised_update(rows)
     custom = None
     if loss := getattr(hooks, "loss", None):

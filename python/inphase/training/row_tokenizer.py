@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inphase._engine import InputError
-from inphase.data.dataset import prompt_set, target_set
+from inphase.data.dataset import Example, prompt_set, target_set
 from inphase.data.encoder import Encoder
 from inphase.data.named_fields import with_usual_names
 from inphase.files import Record
@@ -20,11 +20,18 @@ class RowTokenizer:
 
     def encode_prompt(self, prompt: str | list[Message] | Mapping[str, Any]) -> list[int]:
         """The ids after which the model replies to a text, a chat or a data set's row."""
-        fields = (
-            prompt if isinstance(prompt, Mapping) else {self._encoder.options.prompt_key: prompt}
-        )
-        records = with_usual_names([Record("the prompt", _plain(fields))], self._encoder.options)
-        return prompt_set("the prompt", records, self._encoder, max_new_tokens=1).rows[0].tokens
+        example = self._prompt(prompt, "the prompt")
+        if example.images:
+            raise InputError("the prompt has images, which ids cannot hold; use encode_prompts")
+        return example.row.tokens
+
+    def encode_prompts(
+        self, prompts: Iterable[str | list[Message] | Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """Each as a dict of `input_ids` and any `images`, which `sample` takes."""
+        if isinstance(prompts, str | Mapping):
+            raise InputError(f"prompts must be a list, got {brief(prompts)}")
+        return [_ids_of(self._prompt(x, f"prompts[{index}]")) for index, x in enumerate(prompts)]
 
     def encode_rows(
         self, rows: Iterable[list[Message] | Mapping[str, Any]]
@@ -38,8 +45,8 @@ class RowTokenizer:
         given = (_target_record(f"rows[{index}]", row) for index, row in enumerate(rows))
         records = with_usual_names(given, self._encoder.options)
         return [
-            {"input_ids": row.tokens, "weights": row.weights or [*map(float, row.loss_mask)]}
-            for row in target_set("encode_rows", records, self._encoder).rows
+            _ids_of(each) | {"weights": each.row.weights or [*map(float, each.row.loss_mask)]}
+            for each in target_set("encode_rows", records, self._encoder).examples
         ]
 
     def encode(self, text: str) -> list[int]:
@@ -57,12 +64,23 @@ class RowTokenizer:
             raise InputError(f"reply_text takes a reply that `sample` gave, got {brief(reply)}")
         return self._tokenizer.decode(reply.tokens if reply.truncated else reply.tokens[:-1])
 
+    def _prompt(self, prompt: str | list[Message] | Mapping[str, Any], place: str) -> Example:
+        options = self._encoder.options
+        fields = prompt if isinstance(prompt, Mapping) else {options.prompt_key: prompt}
+        records = with_usual_names([Record(place, _plain(fields))], options)
+        return prompt_set(place, records, self._encoder, max_new_tokens=1).examples[0]
+
     @property
     def _tokenizer(self) -> Tokenizer:
         source = self._encoder.source
         if source.tokenizer is None:
             raise InputError(f"{source.name} has no tokenizer.json, so text cannot be used")
         return source.tokenizer
+
+
+def _ids_of(example: Example) -> dict[str, Any]:
+    images = {"images": [image for _, image in example.images]} if example.images else {}
+    return {"input_ids": example.row.tokens, **images}
 
 
 def _target_record(place: str, row: object) -> Record:

@@ -23,7 +23,7 @@ from inphase.distributed.lifeline import reporting_failures
 from inphase.distributed.ranks import from_first_rank, join, rank_count
 from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
-from inphase.model import Reply, id_lists, outside_inference_mode, token_ids
+from inphase.model import IdReader, Ids, Reply, outside_inference_mode, token_ids
 from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
@@ -97,6 +97,7 @@ class Trainer:
             self._mesh = held.enter_context(join(layout, given.device, timeout, size, with_muon))
             self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
             weakref.finalize(self, held.pop_all().close)
+        self._has_tower = given.vision != "auto"
 
     @property
     def updates(self) -> int:
@@ -107,7 +108,7 @@ class Trainer:
     @reporting_failures(EngineError)
     def sample(
         self,
-        prompts: Iterable[Iterable[int]],
+        prompts: Iterable[Ids],
         n: int = 1,
         max_new_tokens: int | Iterable[int] | None = None,
         temperature: float = 1.0,
@@ -122,7 +123,7 @@ class Trainer:
         `max_new_tokens` may be one limit for each prompt. `stop_tokens` replaces the usual ones.
         """
         known, info = _OF_TRAIN, self._source.info
-        ids = id_lists(prompts, "prompts", info.vocab_size)
+        ids, images = self._reader.read(prompts, "prompts")
         limit = known["max_new_tokens"].default if max_new_tokens is None else max_new_tokens
         plain: Any = limit.tolist() if hasattr(limit, "tolist") else limit
         is_list = isinstance(plain, Iterable) and not isinstance(plain, str)
@@ -135,7 +136,7 @@ class Trainer:
             if room < 1:
                 raise InputError(f"prompts[{index}] leaves no room for a reply within the context")
             own = known["max_new_tokens"].parse(own, "max_new_tokens")
-            rows.append(_engine.Row(prompt, max_new_tokens=min(own, room)))
+            rows.append(_engine.Row(prompt, max_new_tokens=min(own, room), images=images[index]))
         stops = [*self._source.stop_tokens, *self._further_stops()]
         if stop_tokens is not None:
             stops = token_ids(stop_tokens, "stop_tokens", info.vocab_size)
@@ -143,7 +144,7 @@ class Trainer:
         settings = _distribution(temperature, top_p, top_k)
         settings["stop_tokens"] = stops
         settings["seed"] = self._next_seed() if seed is None else known["seed"].parse(seed, "seed")
-        self._require_agreement("sample", ids, limits, n, settings)
+        self._require_agreement("sample", ids, images, limits, n, settings)
 
         options = _engine.SamplingOptions(
             group_size=n, **settings, **engine_settings(self._options)
@@ -157,10 +158,10 @@ class Trainer:
     def forward(
         self, rows: Iterable[Row], *, temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0
     ) -> ForwardResult:
-        batch = TrainerRows(rows, self._source.info.vocab_size, self._source.info.max_positions)
+        batch = self._checked(rows)
         settings = _distribution(temperature, top_p, top_k)
-        self._require_agreement("forward", batch.ids, settings)
-        logprobs = self._trainer.forward(batch.ids, _engine.Distribution(**settings))
+        self._require_agreement("forward", batch.ids, batch.images, settings)
+        logprobs = self._trainer.forward(batch.for_engine, _engine.Distribution(**settings))
         return ForwardResult([row.tolist() for row in batch.by_row(logprobs)])
 
     @outside_inference_mode
@@ -176,28 +177,34 @@ class Trainer:
         **loss_options: Any,
     ) -> BackwardResult:
         """Adds the gradient of the rows' loss, which is a sum, to that of earlier calls."""
-        batch = TrainerRows(rows, self._source.info.vocab_size, self._source.info.max_positions)
+        batch = self._checked(rows)
         settings = _distribution(temperature, top_p, top_k)
         distribution = _engine.Distribution(**settings)
         policy = _policy_loss(loss, loss_options)
         if callable(loss):
-            self._require_agreement("forward_backward", batch.ids, settings)
+            self._require_agreement("forward_backward", batch.ids, batch.images, settings)
             return self._backward_custom(batch, loss, distribution)
         if policy is None:
             batch.refuse_unread_keys(("weights", "loss_mask"))
             weights = batch.weights()
-            self._require_agreement("forward_backward", batch.ids, settings, weights)
+            self._require_agreement("forward_backward", batch.ids, batch.images, settings, weights)
             with self._adding_gradient():
-                result = self._trainer.backward_cross_entropy(batch.ids, weights, distribution)
+                result = self._trainer.backward_cross_entropy(
+                    batch.for_engine, weights, distribution
+                )
                 return _backward_result(batch, result.logprobs, result.metrics)
         batch.refuse_unread_keys(("weights", "loss_mask", "advantages", "logprobs"))
         advantages = batch.column("advantages")
         weights = batch.weights(advantages)
         old = batch.sampled_logprobs(weights)
         targets = weights, advantages, old
-        self._require_agreement("forward_backward", batch.ids, settings, policy, *targets)
+        self._require_agreement(
+            "forward_backward", batch.ids, batch.images, settings, policy, *targets
+        )
         with self._adding_gradient():
-            result = self._trainer.backward_policy_loss(batch.ids, *targets, policy, distribution)
+            result = self._trainer.backward_policy_loss(
+                batch.for_engine, *targets, policy, distribution
+            )
             return _backward_result(batch, result.logprobs, result.metrics)
 
     @outside_inference_mode
@@ -256,11 +263,31 @@ class Trainer:
         else:
             self._trainer.export_adapter(path, self._source.name)
 
+    @property
+    def _reader(self) -> IdReader:
+        return IdReader(
+            self._source, self._encoder.processor, self._options.fetch_image_urls, self._load_tower
+        )
+
+    def _load_tower(self) -> None:
+        if not self._has_tower:
+            if not self._is_starting_model_there():
+                raise InputError(
+                    f"{self._source.name} is no longer the model that this Trainer started from, "
+                    'so its vision tower cannot be loaded; vision="frozen" loads that at the start'
+                )
+            self._trainer.load_vision_tower()
+            self._has_tower = True
+
+    def _checked(self, rows: Iterable[Row]) -> TrainerRows:
+        info = self._source.info
+        return TrainerRows(rows, info.vocab_size, info.max_positions, self._reader)
+
     def _backward_custom(
         self, batch: TrainerRows, loss: CustomLoss, distribution: _engine.Distribution
     ) -> BackwardResult:
         """The function sees all rows at once, so it is differentiated before the backward pass."""
-        logprobs = self._trainer.forward(batch.ids, distribution).requires_grad_()
+        logprobs = self._trainer.forward(batch.for_engine, distribution).requires_grad_()
         updates = self.updates
         with torch.enable_grad():
             value = loss([row.clone() for row in batch.by_row(logprobs)])
@@ -280,7 +307,7 @@ class Trainer:
         # A function that draws random numbers would give each rank another gradient.
         gradient, number = from_first_rank(self._mesh, lambda: (own, value.item()))
         with self._adding_gradient():
-            metrics = self._trainer.backward_from(batch.ids, gradient, distribution)
+            metrics = self._trainer.backward_from(batch.for_engine, gradient, distribution)
             return _backward_result(batch, logprobs.detach(), metrics | {"train/loss": number})
 
     @contextmanager
@@ -294,11 +321,15 @@ class Trainer:
                 self._trainer.drop_last_pass()
             raise
 
+    def _is_starting_model_there(self) -> bool:
+        with suppress(InputError, OSError):
+            return self._source.fingerprint() == self._metadata.model_fingerprint
+        return False
+
     def _require_starting_model(self) -> None:
         """An export takes its small files, and all that was not trained, from that folder."""
-        with suppress(InputError, OSError):
-            if self._source.fingerprint() == self._metadata.model_fingerprint:
-                return
+        if self._is_starting_model_there():
+            return
         raise InputError(
             f"{self._source.name} is no longer the model that this Trainer started from; "
             "`save` a checkpoint, and give it to `inphase export` with that model as --model"
@@ -327,13 +358,23 @@ class Trainer:
         """A loop that gave each rank its own rows would otherwise train on a mixture of them."""
         if self._mesh.ranks == 1:
             return
-        plain = [x.numpy().tobytes() if isinstance(x, torch.Tensor) else repr(x) for x in arguments]
+        plain = list(map(_comparable, arguments))
         digest = hashlib.sha256(repr([call, *plain]).encode()).digest()
         if len(set(self._mesh.share(digest))) > 1:
             raise InputError(
                 f"the ranks differ in their calls of {call}; each must make the same calls with "
                 "the same arguments, and the Trainer shares out the rows"
             )
+
+
+def _comparable(argument: object) -> object:
+    if isinstance(argument, _engine.Image):
+        argument = argument.pixels
+    if isinstance(argument, torch.Tensor):
+        return hashlib.sha256(argument.numpy().tobytes()).digest()
+    if isinstance(argument, list) and argument and not isinstance(argument[0], int):
+        return list(map(_comparable, argument))
+    return repr(argument)
 
 
 def _distribution(temperature: float, top_p: float, top_k: int) -> dict[str, Any]:

@@ -8,12 +8,12 @@ import torch
 
 from inphase._engine import InputError
 from inphase.files.field_names import LABELS, TOKEN_WEIGHTS
-from inphase.model import token_ids
+from inphase.model import IdReader, engine_rows, token_ids
 from inphase.runtime.messages import brief, suggestion
 
 Row = Mapping[str, Any]
 
-_LAYOUT = ("input_ids", "attention_mask", "position_ids", "seq_lengths")
+_LAYOUT = ("input_ids", "images", "attention_mask", "position_ids", "seq_lengths")
 _ROUNDING = 1e-3  # by which a certain token's log-probability may pass 0
 _OTHER_WEIGHTS = (*LABELS, *TOKEN_WEIGHTS, "loss_weight", "target_tokens")
 
@@ -21,7 +21,9 @@ _OTHER_WEIGHTS = (*LABELS, *TOKEN_WEIGHTS, "loss_weight", "target_tokens")
 class TrainerRows:
     """A tensor here has a value for every token of every row, but each row's first."""
 
-    def __init__(self, rows: Iterable[Row], vocab_size: int, context: int) -> None:
+    def __init__(
+        self, rows: Iterable[Row], vocab_size: int, context: int, reader: IdReader
+    ) -> None:
         is_list = isinstance(rows, Iterable) and not isinstance(rows, Mapping)
         self._rows = list(rows) if is_list else []
         if not self._rows:
@@ -40,6 +42,8 @@ class TrainerRows:
                     f"rows[{index}] is padded or packed; give each sequence a row of its own "
                     "without padding, as `tokenizer.encode_rows` does"
                 )
+        self.images = reader.images(self._rows, self.ids, "rows")
+        self.for_engine = engine_rows(self.ids, self.images)
 
     def by_row(self, values: torch.Tensor) -> list[torch.Tensor]:
         return list(torch.split(values, [len(ids) - 1 for ids in self.ids]))

@@ -60,8 +60,8 @@ class EnginePool:
 
         background.start(publish()).result()
 
-    async def ask(self, episode: Episode, prompt: list[int], limit: int) -> Turn:
-        parameters = self._parameters(episode, limit)
+    async def ask(self, episode: Episode, row: _engine.Row) -> Turn:
+        prompt, parameters = row.tokens, self._parameters(episode, row.max_new_tokens)
         try:
             while True:
                 member = self._homes[episode] = await self._choose(self._homes.get(episode))

@@ -4,11 +4,13 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from inphase._engine import InputError
 from inphase.config.rl_options import EpisodeOptions
 from inphase.data.encoder import Encoder
+from inphase.files.image_sources import Access, inner_source, is_image_part
 from inphase.hf.template import Message
 from inphase.rewards.user_code import is_async, load_function, located, name_of, takes
 from inphase.rollout.episodes.episode import Episode
@@ -56,6 +58,8 @@ class ChatRunner(ABC):
         """A failure costs the episode, and counts as one of the reward's."""
         transcript = Transcript(episode, self._served, self._encoder, self._options.max_turns)
         try:
+            if episode.row_images:
+                await background.in_thread(transcript.images.preload)
             return transcript.samples(await self._chat(transcript))
         except Exception as error:
             is_at_a_limit = transcript.is_cut_off
@@ -104,20 +108,47 @@ class EnvironmentRunner(ChatRunner):
             answer = await _call(environment.step, copy.deepcopy(choice["message"]))
             if answer is None:
                 return
-            messages += [choice["message"], *_as_messages(answer, choice["message"])]
+            added = _as_messages(answer, choice["message"])
+            if any(isinstance(message.get("content"), list) for message in added):
+                added = await background.in_thread(partial(self._with_pixels, transcript, added))
+            messages += [choice["message"], *added]
+
+    def _with_pixels(self, transcript: Transcript, value: Any) -> Any:
+        """Messages or their parts, with each image decoded."""
+        if is_image_part(value) and inner_source(value) is not None:
+            access = Access(fetches=self._encoder.options.fetch_image_urls)
+            return {"type": "image", "image": transcript.images.open_now(value, access)}
+        if isinstance(value, dict) and isinstance(value.get("content"), list):
+            return value | {"content": self._with_pixels(transcript, value["content"])}
+        return (
+            [self._with_pixels(transcript, x) for x in value] if isinstance(value, list) else value
+        )
 
 
 def _as_messages(answer: object, asked: Message) -> list[Message]:
-    """Texts answer the tool calls in their order, or else are the user's."""
+    """Texts and images answer the tool calls in their order, or else are the user's."""
     calls = iter(asked.get("tool_calls", []))
     messages = []
     for item in answer if isinstance(answer, list) else [answer]:
-        if not isinstance(item, str | dict):
-            raise InputError(f"`step` must return texts, messages or None, not {brief(item)}")
+        content = _as_content(item)
+        if content is None and not isinstance(item, dict):
+            raise InputError(
+                f"`step` must return texts, images, messages or None, not {brief(item)}"
+            )
         call = next(calls, None)
         sender = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
-        messages.append(sender | {"content": item} if isinstance(item, str) else item)
+        messages.append(item if content is None else sender | {"content": content})
     return messages
+
+
+def _as_content(item: object) -> str | list[Message] | None:
+    if isinstance(item, str):
+        return item
+    if is_image_part(item):
+        return [item]
+    # Bytes are a file's, and the rest are PIL's images.
+    is_image = isinstance(item, bytes) or hasattr(item, "getexif")
+    return [{"type": "image", "image": item}] if is_image else None
 
 
 class AgentRunner(ChatRunner):

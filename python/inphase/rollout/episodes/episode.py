@@ -1,10 +1,11 @@
 """One episode's line to the sampler, which remembers every turn."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from inphase import _engine
+from inphase.hf.images import LazyImage
 from inphase.sample import Sample
 from inphase.serving.requests import Delta, Request
 
@@ -21,13 +22,18 @@ class Episode:
     number: int  # among all of the run's
     group: _engine.Group
     sample: Sample  # with what its row gives
-    ask: Callable[["Episode", list[int], int], Awaitable[Turn]]
+    ask: Callable[["Episode", _engine.Row], Awaitable[Turn]]
+    row_images: Sequence[LazyImage] = ()
     turns: list[Turn] = field(default_factory=list)
     requests: int = 0
+    # For each sample that a chat's runner returns, the images among its tokens.
+    segment_images: list[Sequence[_engine.Image]] = field(default_factory=list)
 
-    async def reply_to(self, prompt: list[int], limit: int) -> _engine.Reply:
+    async def reply_to(
+        self, prompt: list[int], limit: int, images: Sequence[_engine.Image] = ()
+    ) -> _engine.Reply:
         self.requests += 1
-        turn = await self.ask(self, prompt, limit)
+        turn = await self.ask(self, _engine.Row(prompt, max_new_tokens=limit, images=images))
         self.turns.append(turn)
         return turn.reply
 
@@ -36,7 +42,7 @@ class Episode:
         if request.max_new_tokens == 0:
             yield Delta(finish="length")
             return
-        reply = await self.reply_to(request.prompt, request.max_new_tokens)
+        reply = await self.reply_to(request.prompt, request.max_new_tokens, request.images)
         yield Delta(reply.tokens, reply.logprobs, "length" if reply.truncated else "stop")
 
     def turns_within(self, tokens: list[int]) -> list[Turn]:

@@ -52,9 +52,10 @@ class Host:
         size, ask = self._maker.group_size, self._pool.ask if self._pool else self._ask
         for group in groups:
             playing = self._groups[group.id] = {}
+            images = [image for _, image in self._maker.data.examples[group.row].images]
             for member in range(size):
                 sample = self._maker.blank(group, member)
-                episode = Episode(group.id * size + member, group, sample, ask)
+                episode = Episode(group.id * size + member, group, sample, ask, images)
                 playing[episode] = background.start(self._runner.play(episode))
                 if self._pool is None:
                     self._playing += 1
@@ -103,8 +104,8 @@ class Host:
         with suppress(TimeoutError):
             background.start(self._runner.close()).result(timeout=5)
 
-    async def _ask(self, episode: Episode, prompt: list[int], limit: int) -> Turn:
+    async def _ask(self, episode: Episode, row: _engine.Row) -> Turn:
         turn = (episode.number, episode.requests - 1)
         awaited = self._awaited[turn] = Future[_engine.Reply]()
-        self._events.put((turn, _engine.Row(prompt, max_new_tokens=limit)))
-        return Turn(prompt, await asyncio.wrap_future(awaited))
+        self._events.put((turn, row))
+        return Turn(row.tokens, await asyncio.wrap_future(awaited))

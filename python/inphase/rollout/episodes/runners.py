@@ -1,5 +1,8 @@
 """Who plays a run's episodes."""
 
+from dataclasses import replace
+from typing import TypeVar
+
 from inphase._engine import InputError
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.schema import flag
@@ -11,6 +14,8 @@ from inphase.rollout.episodes.episode import Episode, EpisodeRunner
 from inphase.rollout.episodes.hook_runner import HookRunner
 from inphase.sample import Sample
 from inphase.serving.requests import Served
+
+Options = TypeVar("Options", TrainOptions, EvalOptions)
 
 
 class PlainRunner:
@@ -35,7 +40,27 @@ class PlainRunner:
 
 
 def served_by(options: TrainOptions | EvalOptions, source: ModelSource) -> Served:
-    return Served(source, options.max_length or source.info.max_positions)
+    why_no_images = _obstacle_to_images(options)
+    if not why_no_images and options.vision == "auto":
+        why_no_images = (
+            "the rows have none, so the vision tower is not loaded; pass --vision frozen"
+        )
+    return Served(source, options.max_length or source.info.max_positions, why_no_images)
+
+
+def for_image_rows(options: Options) -> Options:
+    """With the vision tower, unless the job cannot take images."""
+    if obstacle := _obstacle_to_images(options):
+        raise InputError(f"{options.data} has images, but {obstacle}")
+    return replace(options, vision="frozen") if options.vision == "auto" else options
+
+
+def _obstacle_to_images(options: TrainOptions | EvalOptions) -> str:
+    if options.generate_hook:
+        return "--generate-hook takes none; --environment and --agent do"
+    if isinstance(options, TrainOptions) and options.has_engines:
+        return "separate engines take none; drop --engines and --engine-urls"
+    return ""
 
 
 def runner_of(

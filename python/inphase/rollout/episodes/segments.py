@@ -1,7 +1,8 @@
 """From what a runner returns to the engine's samples."""
 
 import operator
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from inphase import _engine
@@ -25,11 +26,12 @@ class Segment:
     versions: list[int]
     is_removed: bool
     extras: Extras
+    images: Sequence[_engine.Image] = ()
 
     def for_engine(self, extras: str) -> _engine.Sample:
         grade = _engine.Grade(0, self.is_removed, [], extras)
         return _engine.Sample(
-            self.prompt, self.reply, self.member, self.loss_mask, grade, self.versions
+            self.prompt, self.reply, self.member, self.loss_mask, grade, self.versions, self.images
         )
 
 
@@ -39,7 +41,10 @@ def segments_of(
     samples: list[Any] = result if isinstance(result, list) else [result]
     if not samples or not all(isinstance(sample, Sample) for sample in samples):
         raise InputError(f"it must return a Sample or a list of them, but returned {brief(result)}")
-    return [_segment(sample, episode, maker, served) for sample in samples]
+    segments = [_segment(sample, episode, maker, served) for sample in samples]
+    if not episode.segment_images:
+        return segments
+    return [replace(x, images=own) for x, own in zip(segments, episode.segment_images, strict=True)]
 
 
 def _segment(sample: Sample, episode: Episode, maker: SampleMaker, served: Served) -> Segment:

@@ -1,12 +1,16 @@
 """A chat as the ids that were really sampled, however its text would be encoded."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from inphase._engine import Image
 from inphase.data.encoder import Encoder
+from inphase.hf.images import LazyImage
 from inphase.rollout.episodes.episode import Episode
 from inphase.sample import Sample
+from inphase.serving.chat_images import ChatImages
 from inphase.serving.openai_api import ChatCompletion
 from inphase.serving.requests import Fields, Refusal, Served
 
@@ -19,6 +23,12 @@ class _Segment:
     tokens: list[int] = field(default_factory=list)
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    images: list[LazyImage] = field(default_factory=list)
+    placed_images: Sequence[Image] = ()
+
+    def begins(self, images: list[LazyImage]) -> bool:
+        """Neither text nor ids tell one image from another."""
+        return images[: len(self.images)] == self.images
 
     def extend(self, tokens: list[int], logprobs: list[float] | None = None) -> None:
         self.tokens += tokens
@@ -30,6 +40,7 @@ class Transcript:
     def __init__(self, episode: Episode, served: Served, encoder: Encoder, max_turns: int) -> None:
         self.episode = episode
         self.is_cut_off = False
+        self.images = ChatImages(served, encoder, episode.row_images)
         self._served = served
         self._encoder = encoder
         self._turns_left = max_turns
@@ -50,7 +61,7 @@ class Transcript:
         asked = fields.integer("max_completion_tokens", fields.integer("max_tokens", limit, 1), 1)
         own = fields.values | {"max_completion_tokens": min(asked, limit)}
         try:
-            chat = ChatCompletion(self._served, self._encoder, own, self._encode)
+            chat = ChatCompletion(self._served, self._encoder, own, self._encode, self.images)
         except Refusal as refusal:
             self.is_cut_off |= refusal.code == "context_length_exceeded"
             raise
@@ -63,12 +74,14 @@ class Transcript:
             if not answer.finish:
                 continue
             prompt = answer.request.prompt
-            earlier = (each for each in self._segments if prompt[: len(each.tokens)] == each.tokens)
+            alike = (each for each in self._segments if each.begins(chat.images))
+            earlier = (each for each in alike if prompt[: len(each.tokens)] == each.tokens)
             segment = max(earlier, key=lambda each: len(each.tokens), default=None)
             if segment is None:
                 self._segments.append(segment := _Segment())
             segment.extend(prompt[len(segment.tokens) :])
             segment.extend(answer.tokens, answer.logprobs)
+            segment.images, segment.placed_images = chat.images, answer.request.images
             segment.text = chat.prompt_text + self._served.tokenizer.decode(answer.tokens)
             self._last_was_truncated = answer.finish == "length"
             self._messages.append(chat.message(answer))
@@ -86,6 +99,7 @@ class Transcript:
         if failure or not self._segments:
             sample.status = Sample.Status.ABORTED
             sample.metadata["failure"] = failure or "never asked the model"
+        self.episode.segment_images = [each.placed_images for each in self._segments]
         return [self._sample_of(each, copy.copy(sample)) for each in self._segments] or [sample]
 
     def _sample_of(self, segment: _Segment, sample: Sample) -> Sample:
@@ -97,8 +111,8 @@ class Transcript:
         )
         return sample
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, images: list[LazyImage]) -> list[int]:
         """Only what is new is encoded. A chat whose history was rewritten is all new."""
-        earlier = (segment for segment in self._segments if text.startswith(segment.text))
+        earlier = (x for x in self._segments if text.startswith(x.text) and x.begins(images))
         segment = max(earlier, key=lambda each: len(each.text), default=_Segment())
         return segment.tokens + self._served.encode(text[len(segment.text) :])

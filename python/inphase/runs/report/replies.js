@@ -1,7 +1,9 @@
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
-function card(kind, heading, text) {
-  return make("article", { class: kind }, make("div", { class: "note" }, heading), make("pre", {}, text));
+function card(kind, heading, text, images) {
+  // The page's content policy lets only data URLs load.
+  const shown = Array.isArray(images) ? images.map((src) => make("img", { src, alt: "an image that the model saw" })) : [];
+  return make("article", { class: kind }, make("div", { class: "note" }, heading), ...shown, make("pre", {}, text));
 }
 
 function replyCard(reply) {
@@ -17,11 +19,11 @@ function replyCard(reply) {
     facts.push("cut off");
   }
   const kind = reply.advantage > 0 ? "above" : reply.advantage < 0 ? "below" : "";
-  return card(`reply ${kind}`, facts.join(" · "), asText(reply.response));
+  return card(`reply ${kind}`, facts.join(" · "), asText(reply.response), reply.images);
 }
 
 function groupCards(group) {
-  const cards = [card("prompt", `prompt, from ${group.row}`, asText(group.prompt))];
+  const cards = [card("prompt", `prompt, from ${group.row}`, asText(group.prompt), group.images)];
   if (group.label !== null) {
     cards.push(card("label", "label", asText(group.label)));
   }

@@ -1,0 +1,77 @@
+"""Which images a row has, and where in its text each belongs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from inphase._engine import InputError
+from inphase.files import Record, unwrapped
+from inphase.files.field_names import IMAGES
+from inphase.hf.images import PLACEHOLDER
+from inphase.hf.template import Message
+from inphase.runtime.messages import count
+
+# A message keeps the image parts that name their image under this key, until they are taken. In its
+# text, each has this mark.
+OWN_IMAGES = "own_images"
+OWN_MARK = "\ue000" + PLACEHOLDER
+
+_TAG = "<image>"
+_MARKS = re.compile(f"\ue000?{re.escape(PLACEHOLDER)}")
+
+
+def listed_images(record: Record) -> list[Any] | None:
+    """Those in the row's own field for them. None if it has no such field."""
+    given = {name: record.fields[name] for name in IMAGES if record.fields.get(name) is not None}
+    lists = {}
+    for name, value in given.items():
+        if isinstance(value, str) and value[:1] in ("", "[", "{"):
+            value = unwrapped(value) or []
+        lists[name] = value if isinstance(value, list) else [value]
+    if all(map(lists.get, IMAGES)):
+        raise record.error("image", 'and "images" both hold images; remove one')
+    return [image for each in lists.values() for image in each] if given else None
+
+
+def shows_images(chat: Sequence[Message]) -> bool:
+    return any(PLACEHOLDER in each["content"] for each in chat if each["role"] != "assistant")
+
+
+def count_images(chat: Sequence[Message]) -> int:
+    return sum(each["content"].count(PLACEHOLDER) for each in chat if each["role"] != "assistant")
+
+
+def mark_places(chat: Sequence[Message], images: int) -> None:
+    """For a row with a list of images but no image parts: each `<image>` becomes a placeholder.
+
+    Without any, the images go before the user's first text, as in TRL.
+    """
+    if shows_images(chat):
+        return
+    asking = [each for each in chat if each["role"] != "assistant"]
+    if any(_TAG in each["content"] for each in asking):
+        for message in asking:
+            message["content"] = message["content"].replace(_TAG, PLACEHOLDER)
+    elif first := next((each for each in chat if each["role"] == "user"), None):
+        first["content"] = PLACEHOLDER * images + first["content"]
+
+
+def take_images(chat: Sequence[Message], listed: Sequence[Any], all_of_them: bool) -> list[Any]:
+    """The chat's images in order. A part that names none takes the next of `listed`."""
+    found: list[Any] = []
+    unnamed = 0
+    for message in (each for each in chat if each["role"] != "assistant"):
+        own: Iterator[Any] = iter(message.pop(OWN_IMAGES, ()))
+        for mark in _MARKS.findall(message["content"]):
+            if mark == OWN_MARK and (image := next(own, None)) is not None:
+                found.append(image)
+            else:
+                found += listed[unnamed : unnamed + 1]
+                unnamed += 1
+        message["content"] = message["content"].replace(OWN_MARK, PLACEHOLDER)
+    if unnamed > len(listed) or (all_of_them and unnamed < len(listed)):
+        raise InputError(
+            f'has {count(unnamed, "place")} for an image, as {{"type": "image"}} parts or {_TAG} '
+            f'marks, but there are {len(listed)} in "images"'
+        )
+    return found

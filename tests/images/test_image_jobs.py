@@ -1,0 +1,309 @@
+"""Runs, commands, the Trainer, the server and episodes, each with images."""
+
+import base64
+import io
+import json
+import shutil
+
+import inphase
+import openai
+import pytest
+import torch
+from edge_support import flags, parity, read_replies, user, write_rows
+from engine_models import read_tensors
+from engine_oracle import assert_all_close, assert_same_bits, joined
+from image_support import (
+    TOWER,
+    Oracle,
+    data_url,
+    file_of,
+    followed_by,
+    image_rows,
+    picture,
+    sequence,
+    write_vision_model,
+)
+from inphase import InputError
+from inphase.cli import main
+from PIL import Image
+from serving_support import running
+
+ROWS = image_rows(6)
+GAP = "train/train_rollout_logprob_abs_diff"
+
+
+def opened(url):
+    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+
+
+def with_pictures(encoded, rows):
+    """For transformers, which takes PIL's images."""
+    return [
+        ids | {"images": [*map(opened, row["images"])]}
+        for ids, row in zip(encoded, rows, strict=True)
+    ]
+
+
+def tower_of(folder):
+    return {name: x for name, x in read_tensors(folder).items() if name.startswith(TOWER)}
+
+
+@pytest.fixture
+def job(folders, device, tmp_path):
+    paths = {"model": folders(), "data": write_rows(tmp_path / "rows.jsonl", ROWS)}
+    sizes = {"steps": 2, "batch_size": 3, "max_new_tokens": 5, "shuffle": False, "lr": 1e-2}
+    return paths | sizes | {"out": tmp_path / "run", "device": device, "dtype": "float32"}
+
+
+@pytest.fixture
+def rl(job):
+    return job | {"reward": parity, "group_size": 4}
+
+
+@pytest.fixture
+def trainer(folders, device):
+    return inphase.Trainer(folders(), device=device, dtype="float32")
+
+
+@pytest.mark.parametrize("vision", ["auto", "train"])
+def test_sft_takes_transformers_steps(job, trainer, vision):
+    plain = {"optimizer": "sgd", "weight_decay": 0, "clip_grad": 0, "lr": 0.1}
+    steps = inphase.train(**job | plain, algorithm="sft", vision=vision)
+    oracle, rows = Oracle(job["model"]), with_pictures(trainer.tokenizer.encode_rows(ROWS), ROWS)
+    oracle.model.model.visual.requires_grad_(vision == "train")
+    optimizer = torch.optim.SGD(oracle.model.parameters(), lr=0.1)
+    for step, batch in zip(steps, (rows[:3], rows[3:]), strict=True):
+        weights = joined(row["weights"][1:] for row in batch)
+        loss = -(torch.cat([*map(oracle.logprobs, batch)]) * weights).sum() / weights.sum()
+        assert step["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    start, trained = read_tensors(job["model"]), read_tensors(job["out"] / "model")
+    changes = {name: x.detach() - start[name] for name, x in oracle.model.named_parameters()}
+    assert_all_close({name: x - start[name] for name, x in trained.items()}, changes, 2e-3)
+    saved = read_tensors(job["out"] / "checkpoints/step-000002")
+    assert any(name.startswith(TOWER) for name in saved) == (vision == "train")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"vision": "train", "kl_loss_coef": 0.1},
+        {"lora_rank": 2, "kl_loss_coef": 0.1},
+        {"algorithm": "ppo"},
+        {"algorithm": "gspo", "share_prompts": False, "microbatch_tokens": 30},
+        {"algorithm": "distill", "teacher": True},
+    ],
+    ids=str,
+)
+def test_each_reply_of_a_group_is_trained_with_its_images(rl, folders, options):
+    """The trainer's log-probabilities are the sampler's, also once the tower has changed."""
+    exact = rl["device"] == "cpu"
+    teacher = {"teacher": folders("experts")} if "teacher" in options else {}
+    steps = inphase.train(**rl | options | teacher, exact=exact)
+    assert all(step[GAP] <= (0 if exact else 1e-5) for step in steps)
+    assert all(step["train/grad_norm"] > 0 for step in steps)
+    if "vision" not in options:
+        assert_same_bits(tower_of(rl["out"] / "model"), tower_of(rl["model"]))
+
+
+@pytest.mark.parametrize("options", [{"sample_ahead": 1}, {"vision": "train"}], ids=str)
+def test_a_resumed_run_is_the_unbroken_one(rl, tmp_path, options):
+    """With `sample_ahead`, the checkpoint holds groups, and their pixels with them."""
+    rl |= options | {"device": "cpu", "steps": 3, "save_every": 1, "keep_checkpoints": 0}
+    inphase.train(**rl)
+    again = shutil.copytree(rl["out"], tmp_path / "again")
+    for folder in ("model", "checkpoints/step-000002", "checkpoints/step-000003"):
+        shutil.rmtree(again / folder)
+    other = "frozen" if "vision" in options else "train"
+    with pytest.raises(InputError, match=r"was saved with(out)? --vision train"):
+        inphase.train(**rl | {"out": again, "vision": other})
+    inphase.train(**rl | {"out": again})
+    assert_same_bits(read_tensors(again / "model"), read_tensors(rl["out"] / "model"))
+
+
+def test_the_commands_see_the_images(job, trainer, oracles, capsys, monkeypatch):
+    def run(*words, **options):
+        shared = {name: job[name] for name in ("model", "data", "device", "dtype")}
+        assert main([*words, *flags(**shared | options)]) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    replies = run("generate", max_new_tokens=6)
+    monkeypatch.setattr("inphase.data.dataset._MOST_PIXELS_AT_ONCE", 1)
+    assert run("generate", max_new_tokens=6) == replies
+    groups = trainer.sample(trainer.tokenizer.encode_prompts(ROWS), 1, 6, seed=0)
+    assert [each["tokens"] for each in replies] == [reply.tokens for (reply,) in groups]
+
+    rows = with_pictures(trainer.tokenizer.encode_rows(ROWS), ROWS)
+    weights = joined(row["weights"][1:] for row in rows)
+    loss = -(torch.cat([*map(oracles().logprobs, rows)]) * weights).sum() / weights.sum()
+    assert run("eval")[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert run("eval", reward="exact", max_new_tokens=2)[0]["rows"] == 6
+
+
+def test_held_out_images_load_the_tower_of_a_run_on_text(job, tmp_path):
+    text = write_rows(tmp_path / "text.jsonl", [{"prompt": "1+1", "label": 2}])
+    steps = inphase.train(**job | {"data": text, "eval_data": job["data"]}, algorithm="sft")
+    assert steps[-1]["eval/rows-loss"] > 0
+
+
+def test_the_report_shows_the_images(rl, tmp_path):
+    inphase.train(**rl | {"steps": 1})
+    groups = read_replies(rl["out"], 1)
+    assert [[opened(url).size for url in group.get("images", [])] for group in groups] == [
+        [opened(url).size for url in row["images"]] for row in ROWS[:3]
+    ]
+    assert groups[1]["prompt"].count("<|image_pad|>") == 2
+    assert main(["report", str(rl["out"]), f"--out={tmp_path / 'page.html'}"]) == 0
+    assert groups[0]["images"][0] in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"engines": 1}, "has images, but separate engines take none"),
+        ({"generate_hook": lambda args, sample, parameters: sample}, "--generate-hook takes none"),
+        ({"algorithm": "distill", "teacher": "http://127.0.0.1:9/generate"}, "--teacher at a URL"),
+        ({"vision": "train", "lora_rank": 2}, "--vision train does not go with LoRA"),
+    ],
+)
+def test_what_takes_no_images_says_so(rl, options, problem):
+    with pytest.raises(InputError, match=problem):
+        inphase.train(**rl | options)
+
+
+def test_a_trainer_loads_the_tower_when_needed_and_encodes_a_groups_image_once(trainer, oracles):
+    trainer.sample([[20, 21]], max_new_tokens=3)
+    image = picture(9, 8)
+    asked = {"prompt": "<image>?", "images": [image]}
+    with pytest.raises(InputError, match="use encode_prompts"):
+        trainer.tokenizer.encode_prompt(asked)
+    (prompt,) = trainer.tokenizer.encode_prompts([asked])
+    (replies,) = trainer.sample([prompt], n=4, max_new_tokens=5, stop_tokens=[])
+    expected = oracles().of_replies([prompt | {"images": [image]}], replies)
+    rows = [followed_by(prompt, reply.tokens) for reply in replies]
+    for values in (
+        [reply.logprobs for reply in replies],
+        trainer.forward(rows).logprobs,
+        trainer.forward_backward(rows).logprobs,
+    ):
+        torch.testing.assert_close(joined(x[-5:] for x in values), expected, rtol=1e-4, atol=0)
+    assert trainer._trainer.encoded_images() == 1
+
+
+def test_a_trainer_tells_rows_apart_by_their_pixels_and_loses_none(trainer, oracles, folders):
+    rows = [sequence(9, picture(3, 4, seed), 9) for seed in range(3)]
+    expected = torch.cat([*map(oracles().logprobs, rows)]).detach()
+    as_files = [row | {"images": [file_of(row["images"][0])]} for row in rows]
+    for values in (trainer.forward(rows).logprobs, inphase.load(folders()).logprobs(as_files)):
+        torch.testing.assert_close(joined(values), expected, rtol=1e-4, atol=0)
+    ids = rows[0]["input_ids"]
+    for row, problem in [
+        ({"input_ids": ids}, r"rows\[0\]: it has 1 place for an image, but 0 images"),
+        (rows[0] | {"input_ids": ids[:15]}, "0 places for an image, but 1 image"),
+        (rows[0] | {"images": [picture(2, 2)]}, "needs 4 tokens, but its place has 12"),
+        ({"input_ids": ids, "pixel_values": torch.ones(2)}, 'only a list of "images"'),
+    ]:
+        with pytest.raises(InputError, match=problem):
+            trainer.forward_backward([row])
+
+
+def test_a_random_tower_is_saved_and_exported_with_its_model(tmp_path):
+    folder = write_vision_model(tmp_path / "files", "dense", weights=False)
+    first, second = (
+        inphase.Trainer(folder, device="cpu", random_weights=True, seed=seed) for seed in (1, 2)
+    )
+    rows = [sequence(2, picture(2, 3), 4)]
+    values = first.forward(rows).logprobs
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert second.forward(rows).logprobs == values
+    second.export(tmp_path / "out")
+    expected = Oracle(tmp_path / "out").logprobs(rows[0]).detach()
+    torch.testing.assert_close(joined(values), expected, rtol=1e-4, atol=0)
+
+
+def url_part(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.slow
+def test_the_chat_route_takes_data_urls_and_nothing_else(folders, oracles, tmp_path):
+    def chat(url):
+        messages = [user([url_part(url), {"type": "text", "text": "What is it?"}])]
+        asked = {"max_tokens": 5, "logprobs": True, "return_token_ids": True, "ignore_eos": True}
+        return server.call("/v1/chat/completions", asked | {"messages": messages})
+
+    picture(2, 2).save(tmp_path / "own.png")
+    with running(folders(), max_length=200) as server:
+        assert server.call("/model_info")[1]["has_image_understanding"]
+        for seed, cached in ((0, 0), (1, 0), (0, 64)):
+            _, answer = chat(data_url(image := picture(7, 9, seed)))
+            (choice,) = answer["choices"]
+            row = {"input_ids": answer["prompt_token_ids"] + choice["token_ids"], "images": [image]}
+            actual = [each["logprob"] for each in choice["logprobs"]["content"]]
+            assert actual == pytest.approx(oracles().logprobs(row)[-5:].tolist(), rel=1e-4)
+            assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+        for url, problem in [
+            (str(tmp_path / "own.png"), "must be a data URL"),
+            (server.url + "/health", "must be a data URL"),
+            (data_url(picture(4, 4))[:-900], "image 1 is damaged"),
+            (data_url(picture(15, 15)), "maximum context length"),
+        ]:
+            status, answer = chat(url)
+            assert (status, problem in answer["error"]["message"]) == (400, True), answer
+
+
+class Screen:
+    """Answers with a screenshot, then with text alone, and then with a file that it overwrites."""
+
+    def __init__(self, sample, path):
+        self.seed, self.path, self.turn = sample.index, path / f"{sample.index}.png", 0
+
+    def step(self, message):
+        self.turn += 1
+        shot = picture(self.turn, 3, self.seed)
+        shot.save(self.path)
+        from_file = user([{"type": "image", "image": str(self.path)}])
+        return {1: shot, 2: "Nothing new.", 3: from_file}.get(self.turn)
+
+    def reward(self):
+        return self.seed % 2
+
+
+def test_an_environment_returns_screenshots_on_some_turns(job, tmp_path):
+    job |= {"device": "cpu", "exact": True, "steps": 1, "group_size": 2}
+    (step,) = inphase.train(**job, environment=lambda sample: Screen(sample, tmp_path))
+    assert (step[GAP], step["train/grad_norm"] > 0) == (0, True)
+    for group in read_replies(job["out"], 1):
+        shots = [opened(url).size for reply in group["replies"] for url in reply.get("images", [])]
+        assert {(24, 8), (24, 24)} == set(shots)
+
+
+def test_screenshots_without_the_tower_say_how_to_load_it(job, tmp_path):
+    job |= {"data": write_rows(tmp_path / "text.jsonl", [{"prompt": "Look."}]), "group_size": 2}
+    job["environment"] = lambda sample: Screen(sample, tmp_path)
+    with pytest.raises(InputError, match="pass --vision frozen"):
+        inphase.train(**job)
+    assert inphase.train(**job, vision="frozen")[-1][GAP] < 1e-5
+
+
+def test_an_agent_that_swaps_an_image_starts_a_new_segment(job, tmp_path):
+    """The two requests have the same text, and the same ids."""
+
+    def agent(sample, url):
+        client = openai.OpenAI(base_url=url, api_key="none")
+        earlier = []
+        for seed in (0, 0, 1):
+            messages = [user([url_part(data_url(picture(2, 3, seed)))]), *earlier]
+            answer = client.chat.completions.create(model="policy", messages=messages)
+            earlier += [{"role": "assistant", "content": answer.choices[0].message.content}]
+            earlier += [user("And?")]
+        return sample.index % 2
+
+    data = write_rows(tmp_path / "text.jsonl", [{"prompt": "Look."}])
+    job |= {"data": data, "device": "cpu", "steps": 1, "batch_size": 1, "group_size": 2}
+    (step,) = inphase.train(**job, agent=agent, vision="frozen", exact=True)
+    assert step[GAP] == 0
+    assert len(read_replies(job["out"], 1)[0]["replies"]) >= 4
