@@ -18,7 +18,7 @@ INSTALLED := .venv/installed
 CPP_FILES = $(shell find src tests examples benchmarks -regex '.*\.\(cpp\|h\|cu\|cuh\)')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build configure demo test test-gpu sanitize test-packaging lint tidy format wheel clean
+.PHONY: build configure demo demo-images test test-gpu sanitize test-packaging lint tidy format wheel clean
 .PHONY: build-address build-thread test-sanitizers fuzz lock stubs test-all test-slurm
 
 build: configure
@@ -35,6 +35,9 @@ configure: $(INSTALLED)
 
 demo: build
 	.venv/bin/python examples/demo.py
+
+demo-images: build
+	.venv/bin/python examples/demo_images.py
 
 CTEST := "$(BIN)/ctest" --test-dir build --output-on-failure
 PYTEST = OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile

@@ -67,7 +67,10 @@ void WeightSnapshot::export_to(const Path& destination) const {
 }
 
 void reload_weights(Model& model, const ModelFolder& folder) {
-  const std::map<std::string, SectionRef> refs = sections_by_name(model);
+  std::map<std::string, SectionRef> refs = sections_by_name(model);
+  if (!folder.has_vision_tower()) {  // the folder is of the language model alone
+    std::erase_if(refs, [](const auto& entry) { return entry.first.starts_with(kVisionPrefix); });
+  }
   const WeightSource stored = folder.stored_weights();
   // Reading everything first leaves the model as it was if any tensor is refused.
   for (const auto& [name, ref] : refs) {

@@ -8,10 +8,23 @@
 namespace inphase {
 
 bool Image::has_pixels_of(const Image& other) const {
-  const void* own = pixels.const_data_ptr();
-  const void* theirs = other.pixels.const_data_ptr();
-  return pixels.sizes() == other.pixels.sizes() &&
-         (own == theirs || std::memcmp(own, theirs, pixels.nbytes()) == 0);
+  if (pixels.sizes() != other.pixels.sizes()) {
+    return false;
+  }
+  const auto* own = pixels.const_data_ptr<uint8_t>();
+  const auto* theirs = other.pixels.const_data_ptr<uint8_t>();
+  if (own == theirs) {
+    return true;
+  }
+  // Pages and screenshots often begin alike, so a look at scattered bytes comes first.
+  constexpr size_t kProbeStride = 1021;
+  const size_t bytes = pixels.nbytes();
+  for (size_t index = 0; index < bytes; index += kProbeStride) {
+    if (own[index] != theirs[index]) {
+      return false;
+    }
+  }
+  return std::memcmp(own, theirs, bytes) == 0;
 }
 
 int64_t first_difference(std::span<const Image> a, std::span<const Image> b) {

@@ -56,11 +56,12 @@ struct KeyBlock {
       : chunk(keys), key_head(head), group_size(op.query_heads / op.key_heads) {}
 
   /// Calls visit(item, query chunk, head).
-  template <typename Visit>
+  template <bool kCausal = true, typename Visit>
   __device__ void for_each_item(Visit visit) const {
+    const int first = kCausal ? chunk.first_seeing_chunk() : 0;
     int item = 0;
 #pragma unroll 1
-    for (int index = chunk.query_chunks() - 1; index >= chunk.first_seeing_chunk(); --index) {
+    for (int index = chunk.query_chunks() - 1; index >= first; --index) {
 #pragma unroll 1
       for (int member = 0; member < group_size; ++member) {
         visit(item++, index, key_head * group_size + member);

@@ -46,7 +46,7 @@ struct Storage {
 
 #ifdef INPHASE_HOPPER_CODE
 
-template <int N>
+template <bool kCausal, int N>
 __device__ void produce(Storage<N>& shared, const Arguments& args, const AttentionMaps& maps,
                         const KeyBlock& block) {
   const Barrier& resident = shared.key_ring.start_filling(0, 2 * sizeof(shared.keys));
@@ -56,7 +56,7 @@ __device__ void produce(Storage<N>& shared, const Arguments& args, const Attenti
     bulk_fetch(shared.values[i], maps.v, row, block.key_head * N * kTile, resident);
   }
   const auto* stats = static_cast<const QueryStats*>(args.pass.query_scratch);
-  block.for_each_item([&](int item, int query_chunk, int head) {
+  block.for_each_item<kCausal>([&](int item, int query_chunk, int head) {
     const int slot = item % kSlots;
     const int row = block.chunk.query_begin + query_chunk * kTile;
     const Barrier& barrier =
@@ -69,7 +69,7 @@ __device__ void produce(Storage<N>& shared, const Arguments& args, const Attenti
 }
 
 /// One consumer's 64 keys.
-template <int N>
+template <bool kCausal, int N>
 class Keys {
  public:
   __device__ Keys(Storage<N>& shared, const Arguments& args)
@@ -79,9 +79,11 @@ class Keys {
     shared_.key_ring.await(0);
     int items = 0;
     int64_t last_index = 0;
-    block.for_each_item([&](int item, int query_chunk, int head) {
+    block.for_each_item<kCausal>([&](int item, int query_chunk, int head) {
       shared_.query_ring.await(item);
-      differentiate(item, block.chunk.past() + (query_chunk - block.chunk.index - own_) * kTile);
+      const int last_key =
+          kCausal ? block.chunk.past() + query_chunk * kTile : block.chunk.key_count - 1;
+      differentiate(item, last_key - (block.chunk.index + own_) * kTile);
       if (item > 0 && has_query_grads(item - 1)) {
         Tile d_queries;
         start_query_grads(d_queries, item - 1);
@@ -117,7 +119,7 @@ class Keys {
   }
 
  private:
-  /// Computes P and dS. `lead` is the first query's position minus the first key's.
+  /// Computes P and dS. `lead` is the first query's last key, counted from this consumer's first.
   __device__ void differentiate(int item, int lead) {
     const int slot = item % kSlots;
     const QueryStats& stats = shared_.stats[slot];
@@ -131,8 +133,9 @@ class Keys {
       return exp2_fast(scores[i] * (kScoreScale<N> * kLog2E) - at_column(stats.log_sum, i));
     });
     if (lead < kTile - 1) {
-      assign(weights,
-             [&](int i) { return Tile::row(i) <= Tile::column(i) + lead ? weights[i] : 0.0F; });
+      assign(weights, [&](int i) {
+        return Tile::row(i) <= (kCausal ? Tile::column(i) : 0) + lead ? weights[i] : 0.0F;
+      });
     }
     HopperMma::wait(d_weights);
     d_scores_ = make_operand(
@@ -199,7 +202,7 @@ class Keys {
 
 #endif
 
-template <int N>
+template <bool kCausal, int N>
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     narrow_attention_backward_kernel(const __grid_constant__ Arguments args,
                                      const __grid_constant__ AttentionMaps maps) {
@@ -216,7 +219,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     }
   };
   run_roles<kConsumers>(
-      init, [&] { produce(shared, args, maps, block); }, [&] { Keys<N>(shared, args).run(block); });
+      init, [&] { produce<kCausal>(shared, args, maps, block); },
+      [&] { Keys<kCausal, N>(shared, args).run(block); });
 #endif
 }
 
@@ -249,7 +253,8 @@ void run(const Arguments& args, cudaStream_t stream) {
   const int64_t tiles = int64_t{op.query_chunk_count} * op.query_heads * N;
   check(cudaMemsetAsync(pass.d_q_sums, 0, tiles * kTile * kTile * sizeof(float), stream));
   find_query_stats(op, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
-  launch(narrow_attention_backward_kernel<N>,
+  launch(op.mask == AttentionMask::kCausal ? narrow_attention_backward_kernel<true, N>
+                                           : narrow_attention_backward_kernel<false, N>,
          {dim3(pass.work_count), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, args,
          AttentionMaps(op, pass.d_output));
   launch(round_query_grads_kernel<N>, {dim3(tiles), kWarpgroup}, stream, args);

@@ -28,7 +28,7 @@ struct Storage {
 
 /// Calls visit(round, chunk, head, steps). The list is sorted by descending work, so blocks take
 /// from it in snake order to balance the load.
-template <typename Visit>
+template <bool kCausal, typename Visit>
 __device__ void for_own_queries(const PackedAttention& op, Visit visit) {
 #pragma unroll 1
   for (int round = 0;; ++round) {
@@ -37,7 +37,9 @@ __device__ void for_own_queries(const PackedAttention& op, Visit visit) {
       return;
     }
     const AttentionChunk chunk = op.query_chunks[index / op.query_heads];
-    const int keys = min(chunk.past() + (chunk.index + kConsumers) * kTile, chunk.key_count);
+    const int keys = kCausal
+                         ? min(chunk.past() + (chunk.index + kConsumers) * kTile, chunk.key_count)
+                         : chunk.key_count;
     visit(round, chunk, index % op.query_heads, (keys - 1) / (kKeyTiles * kTile) + 1);
   }
 }
@@ -49,10 +51,10 @@ __device__ void fetch_two_chunks(Panel (&panels)[2][N], const CUtensorMap& map, 
   bulk_fetch(panels[1], map, row + kTile, head * N * kTile, barrier);
 }
 
-template <int N>
+template <bool kCausal, int N>
 __device__ void produce(Storage<N>& shared, const PackedAttention& op, const AttentionMaps& maps) {
   int item = 0;
-  for_own_queries(op, [&](int round, const AttentionChunk& chunk, int head, int steps) {
+  for_own_queries<kCausal>(op, [&](int round, const AttentionChunk& chunk, int head, int steps) {
     fetch_two_chunks(shared.queries, maps.q, chunk.query_begin + chunk.index * kTile, head,
                      shared.query_ring.start_filling(round, sizeof(shared.queries)));
     const int key_head = head / (op.query_heads / op.key_heads);
@@ -81,11 +83,11 @@ __device__ void pass_turn() {
 }
 
 /// One consumer's 64 queries.
-template <int N>
+template <bool kCausal, int N>
 class Queries {
  public:
-  /// `past` is how many keys come before the first query's own.
-  __device__ Queries(Storage<N>& shared, int past) : shared_(shared), lead_(past) {
+  /// `last_key` is the last that the first query sees.
+  __device__ Queries(Storage<N>& shared, int last_key) : shared_(shared), lead_(last_key) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       queries_[i] = load_operand(shared.queries[warpgroup_id()][i]);
@@ -145,7 +147,8 @@ class Queries {
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; ++tile) {
         assign(scores[tile], [&](int i) {
-          const bool is_seen = tile * kTile + Tile::column(i) <= Tile::row(i) + lead_;
+          const bool is_seen =
+              tile * kTile + Tile::column(i) <= (kCausal ? Tile::row(i) : 0) + lead_;
           return is_seen ? scores[tile][i] : -INFINITY;
         });
       }
@@ -155,23 +158,23 @@ class Queries {
   }
 
   Storage<N>& shared_;
-  int lead_;  // the first query's position minus that of the next step's first key
+  int lead_;  // the first query's last key, counted from the next step's first
   Operand queries_[N];
   Operand weights_[kKeyTiles];
 };
 
-template <int N>
+template <bool kCausal, int N>
 __device__ void consume(Storage<N>& shared, const PackedAttention& op) {
   if (warpgroup_id() == 1) {
     pass_turn();
   }
   int item = 0;
-  for_own_queries(op, [&](int round, const AttentionChunk& chunk, int head, int steps) {
+  for_own_queries<kCausal>(op, [&](int round, const AttentionChunk& chunk, int head, int steps) {
     const int first = (chunk.index + warpgroup_id()) * kTile;
     const int first_row = chunk.query_begin + first;
     const int rows = chunk.query_count - first;
     shared.query_ring.await(round);
-    Queries<N> queries(shared, chunk.past() + first);
+    Queries<kCausal, N> queries(shared, kCausal ? chunk.past() + first : chunk.key_count - 1);
     shared.query_ring.release(round);
     queries.attend(item, steps);
     item += steps;
@@ -187,7 +190,7 @@ __device__ void consume(Storage<N>& shared, const PackedAttention& op) {
 
 #endif
 
-template <int N>
+template <bool kCausal, int N>
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     narrow_attention_forward_kernel(const __grid_constant__ PackedAttention op,
                                     const __grid_constant__ AttentionMaps maps) {
@@ -200,14 +203,15 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     shared.value_ring.init();
   };
   run_roles<kConsumers>(
-      init, [&] { produce(shared, op, maps); }, [&] { consume(shared, op); });
+      init, [&] { produce<kCausal>(shared, op, maps); }, [&] { consume<kCausal>(shared, op); });
 #endif
 }
 
 template <int N>
 void run(const PackedAttention& op, cudaStream_t stream) {
   const int blocks = std::min(op.query_chunk_count * op.query_heads, multiprocessor_count());
-  launch(narrow_attention_forward_kernel<N>,
+  launch(op.mask == AttentionMask::kCausal ? narrow_attention_forward_kernel<true, N>
+                                           : narrow_attention_forward_kernel<false, N>,
          {dim3(blocks), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, op,
          AttentionMaps(op));
 }

@@ -3,8 +3,11 @@
 #include "kernels/chunk.h"
 #include "kernels/types.h"
 
-// Causal attention over packed segments. Queries align with the end of their segment's keys.
+// Attention over packed segments. Queries align with the end of their segment's keys.
 namespace inphase::kernels {
+
+/// Without a mask, a query sees all keys of its segment. Only the narrow kernels offer that.
+enum class AttentionMask { kCausal, kNone };
 
 /// A chunk of one segment's queries or keys. Blocks start in the order of their list, so the ones
 /// with the most work should come first.
@@ -51,6 +54,7 @@ struct PackedAttention {
   int width;
   const AttentionChunk* query_chunks;
   int query_chunk_count;
+  AttentionMask mask;
 };
 
 }  // namespace inphase::kernels

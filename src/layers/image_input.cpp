@@ -94,7 +94,8 @@ Tensor ImageInput::embed(const ops::Batch& batch) {
   return text + leave_branch(mesh, part);
 }
 
-void ImageInput::accumulate_grads(const ops::Batch& batch, const Tensor& d_stream) const {
+void ImageInput::accumulate_grads(const ops::Batch& batch, const Tensor& d_stream,
+                                  bool recomputes) const {
   embedding_.accumulate_embedding_grad(text_tokens(batch), d_stream);
   if (!tower_.learns()) {
     return;
@@ -110,7 +111,7 @@ void ImageInput::accumulate_grads(const ops::Batch& batch, const Tensor& d_strea
   for (const auto& [index, rows] : own.uses) {
     rows->of_image(d_embeddings[index]).add_(rows->of_batch(d_rows));
   }
-  tower_.accumulate_grads(own.images, d_embeddings);
+  tower_.accumulate_grads(own.images, d_embeddings, recomputes);
 }
 
 }  // namespace inphase

@@ -18,7 +18,7 @@ class ImageInput {
 
   /// This rank's rows of the residual stream. No gradient is recorded.
   Tensor embed(const ops::Batch& batch);
-  void accumulate_grads(const ops::Batch& batch, const Tensor& d_stream) const;
+  void accumulate_grads(const ops::Batch& batch, const Tensor& d_stream, bool recomputes) const;
 
   /// How many images the tower has encoded for `embed`.
   int64_t encoded() const { return encoded_; }

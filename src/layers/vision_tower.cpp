@@ -1,13 +1,16 @@
 #include "layers/vision_tower.h"
 
+#include <cmath>
+#include <numbers>
+
 #include "core/autograd.h"
+#include "core/device.h"
 #include "ops/gemm.h"
 
 namespace inphase {
 namespace {
 
-// A pass takes further images up to this many patches. An image beyond it keeps the activations of
-// only one layer at a time.
+// A pass takes further images up to this many patches.
 constexpr int64_t kPassPatches = 16384;
 
 Tensor layer_norm(const Tensor& x, Parameter* weight, Parameter* bias) {
@@ -20,14 +23,14 @@ Tensor layer_norm(const Tensor& x, Parameter* weight, Parameter* bias) {
 
 VisionTower::VisionTower(Parameters& parameters, const VisionOptions& options,
                          ops::Numerics numerics, bool learns)
-    : options_(options), numerics_(numerics), learns_(learns) {
+    : options_(options), numerics_(numerics) {
   const auto add = [&](const std::string& name, const std::vector<int64_t>& shape, Init init) {
     // The ranks of TP share out the images, so each has a part of the gradient.
     ParameterSpec spec = ParameterSpec::of(
         {.name = kVisionPrefix + name, .shape = shape, .split = Split::summed_copy()}, init);
     spec.replicated = true;
     spec.frozen = !learns;
-    return &parameters.add(std::move(spec));
+    return unit_.emplace_back(&parameters.add(std::move(spec)));
   };
   const auto affine = [&](const std::string& name, const std::vector<int64_t>& shape) {
     return Affine{add(name + ".weight", shape, shape.size() == 1 ? Init::kOnes : Init::kNormal),
@@ -52,6 +55,18 @@ VisionTower::VisionTower(Parameters& parameters, const VisionOptions& options,
   parameters.close_unit();
 }
 
+bool VisionTower::learns() const {
+  return !std::ranges::all_of(unit_, &Parameter::is_frozen);
+}
+
+int64_t VisionTower::version() const {
+  int64_t sum = 0;
+  for (const Parameter* parameter : unit_) {
+    sum += parameter->version();
+  }
+  return sum;
+}
+
 Tensor VisionTower::linear(const Affine& layer, const Tensor& x) const {
   const Tensor input = x.detach();
   const Tensor weight = layer.weight->value().flatten(1).to(x.scalar_type());
@@ -63,8 +78,12 @@ Tensor VisionTower::linear(const Affine& layer, const Tensor& x) const {
     const auto backward = [layer, input, weight,
                            goes_on = x.requires_grad()](const Tensors& grads) {
       const Tensor d_out = grads[0].contiguous();
-      ops::accumulate_weight_grad(layer.weight->grad().flatten(1), d_out, input);
-      layer.bias->grad().add_(d_out.sum({0}, /*keepdim=*/false, at::kFloat));
+      if (!layer.weight->is_frozen()) {
+        ops::accumulate_weight_grad(layer.weight->grad().flatten(1), d_out, input);
+      }
+      if (!layer.bias->is_frozen()) {
+        layer.bias->grad().add_(d_out.sum({0}, /*keepdim=*/false, at::kFloat));
+      }
       return Tensors{goes_on ? ops::project_back(d_out, weight) : Tensor()};
     };
     record_backward("VisionLinear", {x}, {out}, backward);
@@ -72,10 +91,22 @@ Tensor VisionTower::linear(const Affine& layer, const Tensor& x) const {
   return out;
 }
 
+Tensor VisionTower::gelu(const Tensor& x, bool by_tanh) const {
+  if (x.is_cuda() || numerics_ == ops::Numerics::kFast) {
+    return at::gelu(x, by_tanh ? "tanh" : "none");
+  }
+  // ATen's own rounds otherwise at the end of each thread's share.
+  const Tensor wide = widen(x);
+  const Tensor sign =
+      by_tanh ? (std::sqrt(2 / std::numbers::pi) * (wide + 0.044715 * wide * wide * wide)).tanh()
+              : (wide * std::sqrt(0.5)).erf();
+  return (0.5 * wide * (1 + sign)).to(x.scalar_type());
+}
+
 Tensor VisionTower::embed(const ops::Patches& patches) const {
   const at::ScalarType dtype = table_->model_dtype();
   Tensor table = table_->value().to(at::kFloat).detach();
-  if (at::GradMode::is_enabled()) {
+  if (at::GradMode::is_enabled() && !table_->is_frozen()) {
     record_backward("VisionPositions", {}, {table}, [weight = table_](const Tensors& grads) {
       weight->grad().add_(grads[0]);
       return Tensors();
@@ -89,14 +120,14 @@ Tensor VisionTower::run(const Layer& layer, const Tensor& x, const ops::Patches&
   const Tensor projected = linear(input, layer_norm(x, norm.weight, norm.bias));
   const Tensor mixed = x + linear(output, patches.attend(projected, numerics_));
   const Tensor inner = linear(mlp.up, layer_norm(mixed, mlp.norm.weight, mlp.norm.bias));
-  return mixed + linear(mlp.down, at::gelu(inner, "tanh"));
+  return mixed + linear(mlp.down, gelu(inner, /*by_tanh=*/true));
 }
 
 Tensor VisionTower::merge(const Tensor& x) const {
   const auto& [norm, up, down] = merger_;
   const Tensor joined =
       layer_norm(x, norm.weight, norm.bias).view({-1, up.weight->value().size(1)});
-  return linear(down, at::gelu(linear(up, joined)));
+  return linear(down, gelu(linear(up, joined), /*by_tanh=*/false));
 }
 
 std::vector<Range> VisionTower::passes_over(const Images& images) const {
@@ -140,13 +171,24 @@ Tensors VisionTower::encode(const Images& images) const {
   return embeddings;
 }
 
-void VisionTower::accumulate_grads(const Images& images, const Tensors& d_embeddings) const {
+bool VisionTower::has_room_for_activations(const ops::Patches& patches) const {
+  // For each patch, a layer keeps up to this many values, if its heads are padded to twice their
+  // width.
+  const int64_t values = 13 * options_.width + 2 * options_.mlp_width;
+  const auto value_bytes = static_cast<int64_t>(at::elementSize(table_->model_dtype()));
+  return patches.count() * options_.layers * values * value_bytes <=
+         available_bytes(table_->options().device()) / 2;
+}
+
+void VisionTower::accumulate_grads(const Images& images, const Tensors& d_embeddings,
+                                   bool recomputes) const {
   const at::AutoGradMode grad_mode(true);
   for (const Range& pass : passes_over(images)) {
     const ops::Patches patches = patches_of(images, pass);
+    const bool keeps_activations = !recomputes && has_room_for_activations(patches);
     Tensor x = embed(patches);
     for (const Layer& layer : layers_) {
-      if (patches.count() <= kPassPatches) {
+      if (keeps_activations) {
         x = run(layer, x, patches);
         continue;
       }

@@ -26,17 +26,17 @@ class VisionTower {
   VisionTower(Parameters& parameters, const VisionOptions& options, ops::Numerics numerics,
               bool learns);
 
-  const VisionOptions& options() const { return options_; }
-  bool learns() const { return learns_; }
+  bool learns() const;
 
   /// It changes whenever the weights may have.
-  int64_t version() const { return table_->version(); }
+  int64_t version() const;
 
   /// For each image, [tokens, output width]. No gradient is recorded.
   Tensors encode(const Images& images) const;
 
   /// Runs the images again, and adds to the weights' gradients from those of `encode`'s results.
-  void accumulate_grads(const Images& images, const Tensors& d_embeddings) const;
+  /// With `recomputes`, or if memory is short, it keeps only each layer's input.
+  void accumulate_grads(const Images& images, const Tensors& d_embeddings, bool recomputes) const;
 
  private:
   /// A linear layer or a LayerNorm.
@@ -59,15 +59,17 @@ class VisionTower {
   /// Cuts the images into runs that each take one pass.
   std::vector<Range> passes_over(const Images& images) const;
   ops::Patches patches_of(const Images& images, Range pass) const;
+  bool has_room_for_activations(const ops::Patches& patches) const;
 
   Tensor linear(const Affine& layer, const Tensor& x) const;
+  Tensor gelu(const Tensor& x, bool by_tanh) const;
   Tensor embed(const ops::Patches& patches) const;
   Tensor run(const Layer& layer, const Tensor& x, const ops::Patches& patches) const;
   Tensor merge(const Tensor& x) const;
 
   VisionOptions options_;
   ops::Numerics numerics_;
-  bool learns_;
+  Unit unit_;
   Affine projection_{};
   Parameter* table_ = nullptr;
   std::vector<Layer> layers_;

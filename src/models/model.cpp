@@ -183,13 +183,14 @@ Tensor Model::stage_input(const ops::Batch& batch) const {
   return hidden;
 }
 
-void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const {
+void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input,
+                                      bool recomputes_tower) const {
   const Tensor d_scaled = streams_ == 1 ? d_input : d_input.unflatten(1, {streams_, -1}).sum(1);
   const Tensor d_embedded = embedding_scale_ == 1 ? d_scaled : d_scaled * embedding_scale_;
   if (batch.images.empty()) {
     embedding_->accumulate_embedding_grad(batch.tokens, d_embedded);
   } else {
-    image_input_->accumulate_grads(batch, d_embedded);
+    image_input_->accumulate_grads(batch, d_embedded, recomputes_tower);
   }
 }
 

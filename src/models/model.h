@@ -66,7 +66,8 @@ class Model {
   Tensor stage_input(const ops::Batch& batch) const;
 
   /// On the first stage: backpropagates the gradient of `stage_input` into the embedding.
-  void accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const;
+  void accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input,
+                                 bool recomputes_tower) const;
 
   /// From the last block's output to the head's input for every row.
   Tensor head_input(const Tensor& hidden, const ops::Batch& batch) const;

@@ -102,8 +102,7 @@ struct Batch {
   /// token a sequence and sets nothing else but tokens, positions and slots. None of those is read
   /// on the host, so the step can be replayed as a graph. A position of -1 marks a padding row.
   Tensor page_table;
-  Tensor
-      rope_shifts;  // int32 [rows]: RoPE adds them to a decode step's positions; may be undefined
+  Tensor rope_shifts;  // int32 [rows], or undefined: RoPE adds them to a decode step's positions
   Drafts* drafts = nullptr;
 
   /// Set if these are one rank's rows of a batch that CP splits. Besides it, only the tokens,

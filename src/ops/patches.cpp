@@ -2,10 +2,7 @@
 
 #include <cmath>
 
-#include "core/autograd.h"
 #include "core/device.h"
-#include "ops/deterministic_aten.h"
-#include "ops/dispatch.h"
 
 namespace inphase::ops {
 namespace {
@@ -16,46 +13,6 @@ Tensor interpolation_weights(int64_t points, int64_t entries, const at::TensorOp
   const Tensor places =
       at::arange(points, options) * (entries - 1) / std::max<int64_t>(points - 1, 1);
   return (1 - (places.unsqueeze(1) - at::arange(entries, options)).abs()).clamp_min(0);
-}
-
-Tensor flash_within_images(const Tensor& q, const Tensor& k, const Tensor& v,
-                           const Segments& images, Numerics numerics) {
-  const Tensors inputs = {q.detach(), k.detach(), v.detach()};
-  const Tensor& edges = images.device_boundaries;
-  Tensor output;
-  Tensor log_sums;
-  std::tie(output, log_sums, std::ignore, std::ignore, std::ignore) = at::_flash_attention_forward(
-      inputs[0], inputs[1], inputs[2], edges, edges, images.max_length, images.max_length,
-      /*dropout_p=*/0.0, /*is_causal=*/false, /*return_debug_mask=*/false);
-  if (needs_backward({q, k, v})) {
-    const auto backward = [inputs, edges, log_sums, numerics, longest = images.max_length,
-                           kept = output.detach()](const Tensors& grads) {
-      std::optional<DeterministicAten> deterministic;
-      if (numerics == Numerics::kExact) {
-        deterministic.emplace();
-      }
-      const Tensor no_dropout = at::zeros({2}, edges.options().dtype(at::kLong)).view(at::kUInt64);
-      const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-          grads[0].contiguous(), inputs[0], inputs[1], inputs[2], kept, log_sums, edges, edges,
-          longest, longest, /*dropout_p=*/0.0, /*is_causal=*/false, no_dropout, no_dropout);
-      return Tensors{d_q, d_k, d_v};
-    };
-    record_backward("ImageAttention", {q, k, v}, {output}, backward);
-  }
-  return output;
-}
-
-Tensor reference_within_images(const Tensor& q, const Tensor& k, const Tensor& v,
-                               const Segments& images) {
-  Tensors outputs;
-  for (int64_t image = 0; image < images.count(); ++image) {
-    const auto own = [&](const Tensor& all) {
-      const Tensor rows = all.narrow(0, images.boundaries[image], images.length(image));
-      return widen(rows).transpose(0, 1).unsqueeze(0);
-    };
-    outputs.push_back(at::scaled_dot_product_attention(own(q), own(k), own(v))[0].transpose(0, 1));
-  }
-  return at::cat(outputs).to(v.scalar_type());
 }
 
 }  // namespace
@@ -77,7 +34,7 @@ Patches::Patches(Images images, PatchShape shape, int64_t head_width, double rop
   const int64_t pairs = head_width / 2;
   const Tensor frequencies = 1 / at::pow(rope_theta, at::arange(0, pairs, 2, at::kFloat) / pairs);
   const Tensor angles = upload(at::cat(places), device).unsqueeze(2) * upload(frequencies, device);
-  rotations_ = at::complex(angles.cos(), angles.sin()).view({count(), 1, 1, pairs});
+  cos_sin_ = at::stack({angles.cos(), angles.sin()}, 1).flatten(2);
 }
 
 Tensor Patches::in_token_order(const Tensor& grid) const {
@@ -89,7 +46,7 @@ Tensor Patches::values(at::ScalarType dtype) const {
   const auto [side, merge, frames] = shape_;
   Tensors all;
   for (const Image& image : images_) {
-    all.push_back(upload(image.pixels, rotations_.device())
+    all.push_back(upload(image.pixels, cos_sin_.device())
                       .view({image.rows, merge, side, image.columns, merge, side, 3})
                       .permute({0, 3, 1, 4, 6, 2, 5})
                       .reshape({-1, 3, 1, side * side}));
@@ -111,27 +68,6 @@ Tensor Patches::sample_table(const Tensor& table) const {
     all.push_back(in_token_order(at::bmm(across, rows.unflatten(1, {side, -1}))));
   }
   return at::cat(all);
-}
-
-Tensor Patches::attend(const Tensor& projected, Numerics numerics) const {
-  const int64_t pairs = rotations_.size(3);
-  const Tensors parts = projected.view({count(), 3, -1, 2 * pairs}).split_with_sizes({2, 1}, 1);
-
-  // Rotate-half RoPE as one complex product. That interleaves the halves of queries and keys alike,
-  // which leaves their dot products as they were.
-  const Tensor halves = parts[0].unflatten(3, {2, pairs}).transpose(3, 4);
-  const Tensor wide =
-      halves.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
-  const Tensors rotated = at::view_as_real(at::view_as_complex(wide) * rotations_)
-                              .flatten(3)
-                              .to(projected.scalar_type())
-                              .unbind(1);
-  const Tensor v = parts[1].squeeze(1);
-  const bool is_fused = use_kernel("vision attention", projected, pairs % 4 == 0 && pairs <= 128,
-                                   "heads whose width is a multiple of 8, up to 256");
-  return (is_fused ? flash_within_images(rotated[0], rotated[1], v, segments_, numerics)
-                   : reference_within_images(rotated[0], rotated[1], v, segments_))
-      .flatten(1);
 }
 
 }  // namespace inphase::ops

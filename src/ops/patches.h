@@ -1,10 +1,9 @@
 #pragma once
 
 #include "core/image.h"
-#include "ops/numerics.h"
-#include "ops/segments.h"
+#include "ops/image_attention.h"
 
-// The ops of a vision transformer (ViT), on ATen. Its rows are the patches of one or more images.
+// The input of a vision transformer (ViT). Its rows are the patches of one or more images.
 namespace inphase::ops {
 
 struct PatchShape {
@@ -29,9 +28,10 @@ class Patches {
   /// [patches, width]: a square table [entries, width], stretched bilinearly over each image.
   Tensor sample_table(const Tensor& table) const;
 
-  /// Bidirectional attention within each image, with RoPE by row and column. From [patches, 3 *
-  /// heads * head width] to [patches, heads * head width].
-  Tensor attend(const Tensor& projected, Numerics numerics) const;
+  /// Attention within each image, with RoPE by row and column.
+  Tensor attend(const Tensor& projected, Numerics numerics) const {
+    return image_attention(projected, cos_sin_, segments_, numerics);
+  }
 
  private:
   /// From [patch rows, patch columns, n] to [patches, n].
@@ -40,7 +40,7 @@ class Patches {
   Images images_;
   PatchShape shape_;
   Segments segments_;
-  Tensor rotations_;  // complex [patches, 1, 1, head width / 2]
+  Tensor cos_sin_;  // float32 [patches, 2, head width / 2]
 };
 
 }  // namespace inphase::ops

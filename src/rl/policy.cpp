@@ -31,6 +31,17 @@ Policy::Policy(ModelFolder source, const LoadOptions& options)
       resharded(declare_for_sampler(folder, *model, options)),
       sampler(resharded ? *resharded : *model) {}
 
+void Policy::load_vision_tower() {
+  if (model->has_vision()) {
+    return;
+  }
+  sampler.release();  // its graphs were captured for text alone
+  folder.load_vision_tower(*model);
+  if (resharded) {
+    resharded->add_frozen_vision_tower();
+  }
+}
+
 // With delegation, the destructor also runs if this body throws.
 SamplingWeights::SamplingWeights(Policy& policy)
     : SamplingWeights(policy, policy.resharded ? Unit() : policy.model->parameters().all()) {

@@ -14,12 +14,7 @@ struct Policy {
   const Mesh& sampling_mesh() const { return sampler.model().mesh(); }
 
   /// Makes a model that was loaded for text take images too, with a frozen tower.
-  void load_vision_tower() {
-    if (!model->has_vision()) {
-      sampler.release();  // its graphs were captured for text alone
-      folder.load_vision_tower(*model);
-    }
-  }
+  void load_vision_tower();
 
   ModelFolder folder;
   std::unique_ptr<Model> model;

@@ -29,6 +29,7 @@ class Stage {
         pp_(model.mesh().pp),
         distribution_(distribution),
         loss_(loss),
+        recompute_(recompute),
         budget_(model, recompute),
         reduction_(reduction),
         transient_bytes_(GradientReduction::transient_bytes(model)) {}
@@ -88,7 +89,7 @@ class Stage {
     }
     batch.shared_picks.clear();
     if (pp_.is_first()) {
-      model_.accumulate_embedding_grad(batch, grad);
+      model_.accumulate_embedding_grad(batch, grad, recompute_ == Recompute::kAll);
       reduction_.report_ready({&model_.embedding().weight()}, is_last);
     } else {
       finish_sending();
@@ -159,6 +160,7 @@ class Stage {
   const RankGroup& pp_;
   ops::Distribution distribution_;
   const TokenLoss& loss_;
+  Recompute recompute_;
   ActivationBudget budget_;
   GradientReduction& reduction_;
   int64_t transient_bytes_;

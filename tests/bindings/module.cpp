@@ -7,6 +7,7 @@
 #include "ops/copy_blocks.h"
 #include "ops/fused_gemms.h"
 #include "ops/gemm.h"
+#include "ops/image_attention.h"
 #include "ops/logits.h"
 #include "ops/norm.h"
 #include "ops/swiglu.h"
@@ -25,6 +26,12 @@ Tensor project(const Tensor& x, const Tensor& weight, const OptionalTensor& resi
 std::pair<Tensor, Tensor> rms_norm(const Tensor& x, const Tensor& weight, float eps, float offset) {
   const ops::NormResult result = ops::rms_norm(x, weight, {eps, offset});
   return {result.normed, result.residual};
+}
+
+Tensor image_attention(const Tensor& projected, const Tensor& cos_sin, std::vector<int32_t> edges,
+                       bool exact) {
+  return ops::image_attention(projected, cos_sin, {std::move(edges), projected.device()},
+                              numerics_of(exact));
 }
 
 /// The log-probabilities, the entropy and the gradient of the logits.
@@ -135,6 +142,7 @@ PYBIND11_MODULE(_testing, testing) {
   testing.def("project", project, WithoutGil());
   testing.def("copy_blocks", ops::copy_blocks, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
+  testing.def("image_attention", image_attention, WithoutGil());
   bind_mixer_testing(testing);
   bind_sparse_testing(testing);
   bind_skinny_testing(testing);

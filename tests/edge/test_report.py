@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import inphase
 import pytest
 from edge_support import parity, read_metrics, read_replies, snapshot, write_rows
+from image_support import image_rows, write_vision_model
 from inphase.slime.stock import generate
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- &amp; {data} \u2028 <b>é'
@@ -89,6 +90,16 @@ def test_users_text_stays_text(show, job, tmp_path):
     assert (prompt, replies) == (read_replies(out, 2)[0]["prompt"], [MARKUP] * 8)
     assert {element.tag for element in page.elements}.isdisjoint({"img", "b", "i", "u"})
     assert (page.texts("title"), page.texts("h3")) == (["inphase report"], ["<u>run"])
+
+
+def test_a_prompts_images_stand_above_its_replies(show, job, tmp_path):
+    """`show` fails if the page's content policy refuses one."""
+    job |= {"model": write_vision_model(tmp_path / "model", "dense"), "batch_size": 1}
+    job["data"] = write_rows(tmp_path / "rows.jsonl", image_rows(2)[1:])
+    inphase.train(**job, reward=parity)
+    shown = [e for e in show(job["out"]).elements if e.tag in ("img", "pre")]
+    assert [e.tag for e in shown[:4]] == ["img", "img", "pre", "pre"]
+    assert [e.attributes["src"] for e in shown[:2]] == read_replies(job["out"], 2)[0]["images"]
 
 
 def test_a_run_that_is_still_writing_and_one_without_replies(show, job, tmp_path):

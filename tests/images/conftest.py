@@ -17,7 +17,8 @@ def one_thread(one_thread):
 def folders(tmp_path_factory):
     """Each model's, by its name. Tests must not change them."""
     root = tmp_path_factory.mktemp("vision")
-    return functools.cache(lambda name="dense": write_vision_model(root / name, name))
+    written = functools.cache(lambda name: write_vision_model(root / name, name))
+    return lambda name="dense": written(name)
 
 
 @pytest.fixture(scope="session")

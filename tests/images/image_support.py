@@ -32,14 +32,17 @@ TEMPLATE = (
 MODELS = {
     "dense": ("qwen3.5", 8),
     "experts": ("qwen3.5-moe", 12),
-    "wide": ("wide-qwen3.5", 64),
-    "wide-72": ("wide-qwen3.5-equal-heads", 72),
+    "wide": ("wide-qwen3.5-equal-heads", 64),
+    "wide-moe": ("wide-qwen3.5-moe", 64),
+    "wide-72": ("wide-qwen3.5", 72),
 }
 
 
 def config_of(name):
     language, head_width = MODELS[name]
     text = CONFIGS[language] | {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 8192}
+    if name == "wide":
+        text["intermediate_size"] = 144  # it still fits the kernels when TP halves it
     tower = {"depth": 2, "num_heads": 2, "hidden_size": 2 * head_width, "intermediate_size": 40}
     tower |= {"patch_size": SIDE // 2, "num_position_embeddings": 25}
     return {

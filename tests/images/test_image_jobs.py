@@ -9,10 +9,22 @@ import inphase
 import openai
 import pytest
 import torch
-from edge_support import flags, parity, read_replies, user, write_rows
+import transformers
+from edge_support import (
+    END_OF_TURN,
+    flags,
+    parity,
+    published_template,
+    read_replies,
+    user,
+    write_rows,
+)
 from engine_models import read_tensors
 from engine_oracle import assert_all_close, assert_same_bits, joined
 from image_support import (
+    END,
+    PAD,
+    START,
     TOWER,
     Oracle,
     data_url,
@@ -23,9 +35,12 @@ from image_support import (
     sequence,
     write_vision_model,
 )
-from inphase import InputError
+from inphase import InputError, _engine
 from inphase.cli import main
+from inphase.config.rl_options import ALGORITHMS
+from inphase.rollout.episodes.episode import Episode
 from PIL import Image
+from safetensors.torch import save_file
 from serving_support import running
 
 ROWS = image_rows(6)
@@ -65,10 +80,12 @@ def trainer(folders, device):
     return inphase.Trainer(folders(), device=device, dtype="float32")
 
 
-@pytest.mark.parametrize("vision", ["auto", "train"])
-def test_sft_takes_transformers_steps(job, trainer, vision):
+@pytest.mark.parametrize(
+    ("vision", "recompute"), [("auto", "auto"), ("train", "none"), ("train", "all")]
+)
+def test_sft_takes_transformers_steps(job, trainer, vision, recompute):
     plain = {"optimizer": "sgd", "weight_decay": 0, "clip_grad": 0, "lr": 0.1}
-    steps = inphase.train(**job | plain, algorithm="sft", vision=vision)
+    steps = inphase.train(**job | plain, algorithm="sft", vision=vision, recompute=recompute)
     oracle, rows = Oracle(job["model"]), with_pictures(trainer.tokenizer.encode_rows(ROWS), ROWS)
     oracle.model.model.visual.requires_grad_(vision == "train")
     optimizer = torch.optim.SGD(oracle.model.parameters(), lr=0.1)
@@ -91,14 +108,17 @@ def test_sft_takes_transformers_steps(job, trainer, vision):
     [
         {"vision": "train", "kl_loss_coef": 0.1},
         {"lora_rank": 2, "kl_loss_coef": 0.1},
-        {"algorithm": "ppo"},
-        {"algorithm": "gspo", "share_prompts": False, "microbatch_tokens": 30},
+        {"share_prompts": False, "microbatch_tokens": 30},
+        *({"algorithm": name} for name in sorted(ALGORITHMS.keys() - {"distill"})),
         {"algorithm": "distill", "teacher": True},
     ],
     ids=str,
 )
 def test_each_reply_of_a_group_is_trained_with_its_images(rl, folders, options):
-    """The trainer's log-probabilities are the sampler's, also once the tower has changed."""
+    """The trainer's log-probabilities are the sampler's, also once the tower has changed.
+
+    Another trainer's fault: https://github.com/modelscope/ms-swift/issues/9287
+    """
     exact = rl["device"] == "cpu"
     teacher = {"teacher": folders("experts")} if "teacher" in options else {}
     steps = inphase.train(**rl | options | teacher, exact=exact)
@@ -106,6 +126,26 @@ def test_each_reply_of_a_group_is_trained_with_its_images(rl, folders, options):
     assert all(step["train/grad_norm"] > 0 for step in steps)
     if "vision" not in options:
         assert_same_bits(tower_of(rl["out"] / "model"), tower_of(rl["model"]))
+
+
+def test_a_run_goes_on_when_the_policy_samples_an_image_token(rl):
+    sampled = []
+
+    def reward(sample):
+        sampled.extend(sample.tokens[-sample.response_length :])
+        return parity(sample)
+
+    steps = inphase.train(**rl | {"reward": reward, "max_new_tokens": 80})
+    assert PAD in sampled
+    assert all(step[GAP] < 1e-5 for step in steps)
+
+
+def test_a_step_encodes_each_groups_images_once(rl, monkeypatch):
+    """That holds over sampling and two updates."""
+    runs, new_run = [], _engine.Run
+    monkeypatch.setattr(_engine, "Run", lambda *given: runs.append(new_run(*given)) or runs[0])
+    inphase.train(**rl | {"steps": 1, "batch_size": 6, "updates_per_step": 2})
+    assert runs[0].model.encoded_images() == sum(len(row["images"]) for row in ROWS)
 
 
 @pytest.mark.parametrize("options", [{"sample_ahead": 1}, {"vision": "train"}], ids=str)
@@ -148,15 +188,13 @@ def test_held_out_images_load_the_tower_of_a_run_on_text(job, tmp_path):
     assert steps[-1]["eval/rows-loss"] > 0
 
 
-def test_the_report_shows_the_images(rl, tmp_path):
+def test_saved_replies_have_their_prompts_images(rl):
     inphase.train(**rl | {"steps": 1})
     groups = read_replies(rl["out"], 1)
     assert [[opened(url).size for url in group.get("images", [])] for group in groups] == [
         [opened(url).size for url in row["images"]] for row in ROWS[:3]
     ]
     assert groups[1]["prompt"].count("<|image_pad|>") == 2
-    assert main(["report", str(rl["out"]), f"--out={tmp_path / 'page.html'}"]) == 0
-    assert groups[0]["images"][0] in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -235,16 +273,30 @@ def test_the_chat_route_takes_data_urls_and_nothing_else(folders, oracles, tmp_p
         asked = {"max_tokens": 5, "logprobs": True, "return_token_ids": True, "ignore_eos": True}
         return server.call("/v1/chat/completions", asked | {"messages": messages})
 
+    def assert_agrees(oracle, image, cached):
+        _, answer = chat(data_url(image))
+        (choice,) = answer["choices"]
+        row = {"input_ids": answer["prompt_token_ids"] + choice["token_ids"], "images": [image]}
+        actual = [each["logprob"] for each in choice["logprobs"]["content"]]
+        assert actual == pytest.approx(oracle.logprobs(row)[-5:].tolist(), rel=1e-4)
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+
     picture(2, 2).save(tmp_path / "own.png")
     with running(folders(), max_length=200) as server:
         assert server.call("/model_info")[1]["has_image_understanding"]
         for seed, cached in ((0, 0), (1, 0), (0, 64)):
-            _, answer = chat(data_url(image := picture(7, 9, seed)))
-            (choice,) = answer["choices"]
-            row = {"input_ids": answer["prompt_token_ids"] + choice["token_ids"], "images": [image]}
-            actual = [each["logprob"] for each in choice["logprobs"]["content"]]
-            assert actual == pytest.approx(oracles().logprobs(row)[-5:].tolist(), rel=1e-4)
-            assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+            assert_agrees(oracles(), picture(7, 9, seed), cached)
+        # New weights bring their tower, whose cached outputs must not outlive the old one.
+        changed = shutil.copytree(folders(), tmp_path / "changed")
+        tensors = {k: x * (1 + k.startswith(TOWER)) for k, x in read_tensors(changed).items()}
+        text_only = {k: x for k, x in tensors.items() if not k.startswith(TOWER)}
+        for weights in (tensors, text_only):
+            save_file(weights, changed / "model.safetensors", metadata={"format": "pt"})
+            if weights is tensors:
+                oracle = Oracle(shutil.copytree(changed, tmp_path / "copy"))
+            update = server.call("/update_weights_from_disk", {"model_path": str(changed)})
+            assert update[1]["success"]
+            assert_agrees(oracle, picture(7, 9), cached=0)
         for url, problem in [
             (str(tmp_path / "own.png"), "must be a data URL"),
             (server.url + "/health", "must be a data URL"),
@@ -273,12 +325,56 @@ class Screen:
 
 
 def test_an_environment_returns_screenshots_on_some_turns(job, tmp_path):
+    """Another trainer's fault: https://github.com/modelscope/ms-swift/issues/9095"""
     job |= {"device": "cpu", "exact": True, "steps": 1, "group_size": 2}
     (step,) = inphase.train(**job, environment=lambda sample: Screen(sample, tmp_path))
     assert (step[GAP], step["train/grad_norm"] > 0) == (0, True)
     for group in read_replies(job["out"], 1):
         shots = [opened(url).size for reply in group["replies"] for url in reply.get("images", [])]
         assert {(24, 8), (24, 24)} == set(shots)
+
+
+def test_an_episode_goes_on_when_the_policy_samples_a_whole_placeholder(job, tmp_path, monkeypatch):
+    prompts, reply_to = [], Episode.reply_to
+
+    async def with_placeholder(episode, prompt, limit, images):
+        prompts.append((prompt, images))
+        await reply_to(episode, prompt, limit, images)
+        return _engine.Reply([START, PAD, END, END_OF_TURN], [-1.0] * 4, False)
+
+    monkeypatch.setattr(Episode, "reply_to", with_placeholder)
+    job |= {"steps": 1, "batch_size": 1, "group_size": 2}
+    inphase.train(**job, environment=lambda sample: Screen(sample, tmp_path))
+    assert [reply["failure"] for reply in read_replies(job["out"], 1)[0]["replies"]] == [None] * 2
+    prompt, images = max(prompts, key=lambda each: len(each[0]))
+    assert (len(images), prompt.count(START)) == (3, 6)
+    assert all(prompt[x.first_token - 1 : x.first_token + 2] == [START, PAD, PAD] for x in images)
+
+
+def test_a_tools_screenshot_is_written_as_the_published_template_has_it(job, tmp_path, monkeypatch):
+    folder = write_vision_model(tmp_path / "model", "dense", published_template("qwen3_5_think"))
+    tokenizer, prompts = transformers.AutoTokenizer.from_pretrained(folder), []
+    call = "</think>\n\n<tool_call>\n<function=look>\n</function>\n</tool_call><|im_end|>"
+
+    async def calling(episode, prompt, limit, images):
+        prompts.append((tokenizer.decode(prompt), images))
+        ids = tokenizer.encode(call)
+        return _engine.Reply(ids, [-1.0] * len(ids), False)
+
+    class Camera:
+        def __init__(self, sample):
+            self.tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
+
+        def step(self, message):
+            return file_of(picture(1, 2))
+
+    monkeypatch.setattr(Episode, "reply_to", calling)
+    job |= {"model": folder, "steps": 1, "batch_size": 1, "group_size": 2, "max_turns": 2}
+    inphase.train(**job | {"max_new_tokens": 99}, environment=Camera, reward=parity)
+    text, images = prompts[-1]
+    shot = "<|vision_start|><|image_pad|><|image_pad|><|vision_end|>"
+    assert f"<tool_response>\n{shot}\n</tool_response>" in text
+    assert len(images) == 2
 
 
 def test_screenshots_without_the_tower_say_how_to_load_it(job, tmp_path):

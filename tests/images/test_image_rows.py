@@ -282,7 +282,10 @@ def test_a_model_without_a_tower_says_so(files):
 
 
 def test_a_row_that_is_too_long_is_left_out_whole(folders, files, capsys):
-    """It is never cut, which would part an image from some of its tokens."""
+    """It is never cut, which would part an image from some of its tokens.
+
+    Another trainer's fault: https://github.com/2U1/Qwen-VL-Series-Finetune/issues/152
+    """
     large = data_url(picture(6, 6))
     rows = [{"prompt": "?", "images": [x]} for x in (large, {"image": large, "max_pixels": 256})]
     path = write_rows(files / "rows.jsonl", rows)

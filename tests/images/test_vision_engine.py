@@ -89,13 +89,6 @@ def test_a_prompt_is_shared_only_by_rows_with_the_same_pixels(load, oracles, sha
     assert model.encoded_images() == 2
 
 
-@pytest.mark.slow
-def test_so_is_the_gradient_of_an_image_too_large_to_keep_its_activations(load, oracles):
-    rows = [sequence(picture(64, 65), 3)]
-    actual = _testing.gradients(load(trains_vision=True), [*map(engine_row, rows)])
-    assert_all_close(actual, expected(oracles(), rows)[1], 1e-4)
-
-
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -105,7 +98,10 @@ def test_so_is_the_gradient_of_an_image_too_large_to_keep_its_activations(load, 
     ],
 )
 def test_the_sampler_turns_by_row_and_column_and_goes_on_from_there(load, oracles, name, options):
-    """Images that are not square show a dropped axis, and shift the positions of the reply."""
+    """Images that are not square show a dropped axis, and shift the positions of the reply.
+
+    Another trainer's fault: https://github.com/THUDM/slime/issues/2336
+    """
     model = load(name)
     replies = generate(model, ROWS, max_new_tokens=12, group_size=3, **options)
     actual = joined(reply.logprobs for reply in replies)
@@ -157,6 +153,19 @@ def test_exact_mode_agrees_bit_for_bit(load, device):
     assert_same_bits(*(_testing.gradients(x, [*map(engine_row, rows)]) for x in (sampler, scorer)))
 
 
+def test_on_a_cpu_the_number_of_threads_changes_no_bit(folders, oracles):
+    rows, results = [sequence(picture(19, 23), 5)], []
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        model = _engine.Model(str(folders("wide-72")), "cpu", "float32", exact=True)
+        model.load_vision_tower()
+        results.append(logprobs(model, rows))
+    torch.set_num_threads(1)
+    assert results[0] == results[1] == results[2]
+    expected = oracles("wide-72").logprobs(rows[0]).detach()
+    torch.testing.assert_close(joined(results[0]), expected, rtol=1e-4, atol=0)
+
+
 def test_the_prefix_cache_keys_on_pixels(load):
     model, options = load(), SamplingOptions(max_new_tokens=4, temperature=0)
     changed = LARGE.copy()
@@ -180,7 +189,15 @@ def test_the_prefix_cache_keys_on_pixels(load):
         torch.testing.assert_close(actual, values, rtol=0, atol=2e-5)
 
 
+def test_images_that_differ_in_one_byte_are_told_apart(load):
+    changed, model = LARGE.copy(), load()
+    changed.putpixel((50, 40), (LARGE.getpixel((50, 40))[0] ^ 1, *LARGE.getpixel((50, 40))[1:]))
+    logprobs(model, [sequence(image, 2) for image in (LARGE, changed, LARGE.copy())])
+    assert model.encoded_images() == 2
+
+
 def test_a_sampled_image_token_is_plain_text(load, oracles):
+    """Another trainer's fault: https://github.com/StarsfieldAI/R1-V/issues/91"""
     row = followed_by(ROWS[0], [PAD, PAD, 5, START, PAD, END, 8])
     model, (values, gradients) = load(trains_vision=True), expected(oracles(), [row])
     torch.testing.assert_close(joined(logprobs(model, [row])), values, rtol=1e-4, atol=0)

@@ -42,6 +42,18 @@ def sample_counting_graphs(prompts, **options):
     return groups, sum(event.name == "cudaGraphLaunch" for event in profile.events())
 
 
+class Screen:
+    """An environment that answers once, with a screenshot."""
+
+    def __init__(self, sample):
+        from PIL import Image
+
+        self.shots = [Image.new("RGB", (24, 16), (9 * sample.index % 256, 90, 200))]
+
+    def step(self, message):
+        return self.shots.pop() if self.shots else None
+
+
 def command(words):
     """The exit status and the standard output of `inphase WORDS`."""
     with redirect_stdout(io.StringIO()) as out:

@@ -80,7 +80,10 @@ def test_the_list_of_models(client, tool_user):
     [
         ({"messages": []}, "must be a list of messages"),
         ({"messages": [{"role": "king", "content": ""}]}, "message 1 needs"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": ""}}])]}, "needs text"),
+        (
+            {"messages": [user([{"type": "image_url", "image_url": {"url": ""}}])]},
+            "no vision tower",
+        ),
         ({"messages": [user("a" * 5000)]}, "maximum context length"),
         ({"tool_choice": "required"}, "cannot force a call"),
         ({"response_format": {"type": "json_object"}}, "response_format"),

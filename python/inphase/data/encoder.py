@@ -97,11 +97,16 @@ class Encoder:
             tokens, weights = self._tokenizer.encode_weighing(text, spans)
             return self._checked(tokens), weights
 
+    def has_image_tokens(self, content: Content) -> bool:
+        if content.images or content.ids is None or self.processor is None:
+            return bool(content.images)
+        return self.processor.pad_id in content.ids
+
     def with_images(
         self, content: Content, tokens: list[int], limit: int, *beside: list[float]
     ) -> tuple[list[int], Placed]:
         """The ids with each image's tokens in its place. The lists `beside` grow with them."""
-        if self.processor is None or not (content.images or content.ids):
+        if self.processor is None or not self.has_image_tokens(content):
             return tokens, ()
         if sum(image.tokens for image in content.images) > max(limit, _MOST_COUNTED_IMAGE_TOKENS):
             raise FarTooLong

@@ -103,7 +103,7 @@ class LengthBounds:
         bounds = []
         doubtful: dict[int, Hashable] = {}
         for index, content in enumerate(batch):
-            if content.images or (content.ids is not None and self._encoder.processor):
+            if self._encoder.has_image_tokens(content):
                 bounds.append(self._measure(content))
                 continue
             if content.ids is not None:

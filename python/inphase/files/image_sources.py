@@ -125,7 +125,8 @@ class Spool:
         return record
 
     def reader(self, reference: tuple[int, int, str]) -> Callable[[], bytes]:
-        """Threads may use it. So may forks, unless they are older than the first image."""
+        """Threads may use it. In a fork that is older than the file it fails, and the parent then
+        does that fork's work."""
         offset, size, _ = reference
         return lambda: os.pread(self._file.fileno(), size, offset)
 

@@ -101,7 +101,8 @@ class ImageProcessor:
     def __init__(self, folder: Path, least: int | None = None, most: int | None = None) -> None:
         """`least` and `most` replace the folder's limits on an image's pixels."""
         config = read_json_object(folder / "config.json")
-        self.ids = [config.get(name, usual) for name, usual in _TOKEN_IDS.items()]
+        ids = (config.get(name, usual) for name, usual in _TOKEN_IDS.items())
+        self._opening_id, self.pad_id, self._closing_id = ids
         tower = config["vision_config"]
         self._side = tower.get("patch_size", 16) * tower.get("spatial_merge_size", 2)
         self._folder = folder
@@ -123,7 +124,7 @@ class ImageProcessor:
 
     def places(self, tokens: list[int]) -> Iterator[tuple[int, int]]:
         """The start and length of each run of image tokens that stands between the two markers."""
-        opening, pad, closing = self.ids
+        opening, pad, closing = self._opening_id, self.pad_id, self._closing_id
         start = 0
         while pad in tokens:
             try:

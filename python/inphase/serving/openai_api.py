@@ -12,7 +12,7 @@ from contextlib import aclosing
 from typing import Any
 
 from inphase.data.encoder import Encoder
-from inphase.hf.images import LazyImage
+from inphase.hf.images import LazyImage, Placed
 from inphase.serving import known_fields
 from inphase.serving.answer import Answer
 from inphase.serving.chat_images import ChatImages
@@ -167,13 +167,13 @@ class ChatCompletion(Completion):
         served: Served,
         encoder: Encoder,
         payload: object,
-        encode: Callable[[str, list[LazyImage]], list[int]] | None = None,
+        encode: Callable[[str, list[LazyImage]], tuple[list[int], Placed]] | None = None,
         images: ChatImages | None = None,
     ) -> None:
         fields = Fields(payload).only(known_fields.CHAT)
         images = images or ChatImages(served, encoder)
         self._prompt = ChatPrompt(fields, encoder, images)
-        self.images = self._prompt.images
+        shown = self._prompt.images
         self.prompt_text = self._prompt.text
         self._has_bare_calls = asks_for_bare_calls(self.prompt_text)
         self._harmony_header = open_header(self.prompt_text)
@@ -183,14 +183,14 @@ class ChatCompletion(Completion):
         self._has_logprobs = fields.get("logprobs", bool, False)
         self._call_prefix = f"call_{secrets.token_hex(8)}"
         limit = fields.integer("max_completion_tokens", fields.integer("max_tokens", None, 1), 1)
-        if fields.get("add_special_tokens", bool):
-            prompt = served.encode(self.prompt_text, add_special_tokens=True)
+        adds_special_tokens = fields.get("add_special_tokens", bool, False)
+        if encode and not adds_special_tokens:
+            prompt, self.placed = encode(self.prompt_text, shown)
         else:
-            text = self.prompt_text
-            prompt = encode(text, self.images) if encode else served.encode(text)
-        prompt, placed = images.expand(prompt, self.images)
+            ids = served.encode(self.prompt_text, adds_special_tokens)
+            prompt, self.placed = images.expand(ids, shown)
         request = served.request(prompt, limit, fields, "seed", encoder.unstopped_ending())
-        request = dataclasses.replace(request, images=images.load(placed))
+        request = dataclasses.replace(request, images=images.load(self.placed))
         has_markers = bool(self._prompt.tools) or self._harmony_header is not None
         super().__init__(served, fields, request, has_markers)
 

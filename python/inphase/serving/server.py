@@ -40,7 +40,10 @@ def serve(options: ServeOptions) -> None:
     encoder = Encoder(source, with_defaults(TextOptions, chat))
     model = source.load(options)
     if served.takes_images:
-        model.load_vision_tower()
+        try:
+            model.load_vision_tower()
+        except InputError as error:
+            raise InputError(f"{error}; to serve text alone, pass --no-images") from None
     asyncio.run(_run(options, key, served, encoder, model))
 
 

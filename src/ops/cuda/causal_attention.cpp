@@ -6,7 +6,6 @@
 #include "kernels/exact_attention.h"
 #include "kernels/narrow_attention.h"
 #include "ops/cuda/views.h"
-#include "ops/deterministic_aten.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -49,17 +48,21 @@ int seeing_chunks(const AttentionChunk& keys) {
 
 /// Orders the thread blocks head by head, so that concurrent ones share their queries in L2. Long
 /// blocks are moved earlier, so that none is left running alone at the end.
-std::vector<kernels::KeyWork> schedule(const std::vector<AttentionChunk>& key_chunks, int heads) {
+std::vector<kernels::KeyWork> schedule(const std::vector<AttentionChunk>& key_chunks, int heads,
+                                       bool is_causal) {
+  const auto work_of = [&](const AttentionChunk& keys) -> int64_t {
+    return is_causal ? seeing_chunks(keys) : keys.query_chunks();
+  };
   int64_t all_work = 0;
   for (const AttentionChunk& chunk : key_chunks) {
-    all_work += int64_t{heads} * seeing_chunks(chunk);
+    all_work += heads * work_of(chunk);
   }
   const int64_t blocks_at_once = kernels::multiprocessor_count();
   std::vector<std::pair<int64_t, kernels::KeyWork>> by_start;
   int64_t work_before = 0;
   for (int32_t head = 0; head < heads; ++head) {
     for (int32_t chunk = 0; chunk < std::ssize(key_chunks); ++chunk) {
-      const int64_t work = seeing_chunks(key_chunks[chunk]);
+      const int64_t work = work_of(key_chunks[chunk]);
       by_start.push_back(
           {std::min(work_before, all_work - 2 * work * blocks_at_once), {chunk, head}});
       work_before += work;
@@ -86,33 +89,49 @@ const AttentionChunk* chunks_in(const Tensor& list) {
   return reinterpret_cast<const AttentionChunk*>(pointer<uint8_t>(list));
 }
 
+/// ATen's flash backward adds atomically unless this process-wide switch is on.
+class DeterministicAten {
+ public:
+  DeterministicAten() { at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false); }
+  DeterministicAten(const DeterministicAten&) = delete;
+  DeterministicAten& operator=(const DeterministicAten&) = delete;
+  ~DeterministicAten() { at::globalContext().setDeterministicAlgorithms(was_on_, only_warned_); }
+
+ private:
+  bool was_on_ = at::globalContext().deterministicAlgorithms();
+  bool only_warned_ = at::globalContext().deterministicAlgorithmsWarnOnly();
+};
+
 }  // namespace
 
 CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys,
-                                 Numerics numerics, int64_t window)
+                                 Numerics numerics, int64_t window, kernels::AttentionMask mask)
     : q_(std::move(q)),
       k_(std::move(k)),
       v_(std::move(v)),
       queries_(std::move(queries)),
       keys_(std::move(keys)),
-      numerics_(numerics) {
+      numerics_(numerics),
+      mask_(mask) {
   if (window > 0 && window < keys_.max_length) {
     TORCH_CHECK(numerics == Numerics::kFast, "exact mode has no sliding window");
     window_left_ = window - 1;
     window_right_ = 0;
   }
-  if (!is_wide() && !is_narrow() && numerics == Numerics::kFast) {
+  if (!is_wide() && !is_narrow() && !needs_exact_kernel()) {
     std::tie(output_, log_sums_, std::ignore, std::ignore, std::ignore) =
         at::_flash_attention_forward(
             q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries, queries_.max_length,
-            keys_.max_length, /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
+            keys_.max_length, /*dropout_p=*/0.0, is_causal(), /*return_debug_mask=*/false,
             /*scale=*/std::nullopt, window_left_, window_right_);
     return;
   }
   const std::vector<AttentionChunk> chunks = list_chunks(queries_, queries_, keys_);
   pairs_ = chunks.back().first_pair + chunks.back().visible_key_chunks();
-  query_chunks_ = upload_by_work(is_narrow() ? even_chunks(chunks) : chunks,
-                                 &AttentionChunk::visible_key_chunks, q_.device());
+  const auto work = [&](const AttentionChunk& chunk) {
+    return is_causal() ? chunk.visible_key_chunks() : chunk.key_count;
+  };
+  query_chunks_ = upload_by_work(is_narrow() ? even_chunks(chunks) : chunks, work, q_.device());
   output_ = empty(q_, q_.sizes());
   log_sums_ = empty(q_, {q_.size(1), q_.size(0)}, at::kFloat);
   if (is_wide()) {
@@ -141,7 +160,7 @@ bool CausalAttention::is_wide() const {
 }
 
 bool CausalAttention::is_narrow() const {
-  return !window_left_ && q_.size(2) <= kernels::kWideHead / 2 && numerics_ == Numerics::kFast &&
+  return !window_left_ && q_.size(2) <= kernels::kWideHead / 2 && !needs_exact_kernel() &&
          kernels::use_hopper_kernels();
 }
 
@@ -159,6 +178,7 @@ kernels::PackedAttention CausalAttention::describe() const {
       .width = narrow_int(q_.size(2)),
       .query_chunks = chunks_in(query_chunks_),
       .query_chunk_count = narrow_int(query_chunks_.size(0)),
+      .mask = mask_,
   };
 }
 
@@ -172,13 +192,13 @@ CausalAttention::Gradients CausalAttention::flash_backward(const Tensor& d_outpu
   const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
       d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries, keys_.device_boundaries,
       queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
-      /*is_causal=*/true, unused_dropout_state, unused_dropout_state, /*scale=*/std::nullopt,
+      is_causal(), unused_dropout_state, unused_dropout_state, /*scale=*/std::nullopt,
       window_left_, window_right_);
   return {d_q, d_k, d_v};
 }
 
 CausalAttention::Gradients CausalAttention::backward(const Tensor& d_output) const {
-  if (is_narrow()) {
+  if (is_narrow() && numerics_ == Numerics::kFast) {
     return narrow_backward(d_output);
   }
   const bool has_room = pairs_ * q_.size(1) * kernels::kPairBytes <= kMaxPairScratchBytes;
@@ -193,7 +213,7 @@ CausalAttention::Gradients CausalAttention::narrow_backward(const Tensor& d_outp
 
   const std::vector<AttentionChunk> chunks = even_chunks(list_chunks(keys_, queries_, keys_));
   const Tensor key_chunks = upload_list(chunks, q_.device());
-  const Tensor work = upload_list(schedule(chunks, op.key_heads), q_.device());
+  const Tensor work = upload_list(schedule(chunks, op.key_heads, is_causal()), q_.device());
   const Tensor query_scratch =
       empty(q_, {op.query_chunk_count, op.query_heads, kernels::kQueryChunkBytes}, at::kByte);
   const Tensor d_q_sums =

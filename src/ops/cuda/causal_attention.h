@@ -20,9 +20,10 @@ class CausalAttention {
 
   CausalAttention() = default;
 
-  /// Runs the forward pass. A `window` of 0 is none.
+  /// Runs the forward pass. A `window` of 0 is none. Without the mask, heads must have the width 64
+  /// or 128, and a segment's output repeats bit for bit under any numerics.
   CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys, Numerics numerics,
-                  int64_t window = 0);
+                  int64_t window = 0, kernels::AttentionMask mask = kernels::AttentionMask::kCausal);
 
   /// Adds each head's sink to the softmax's denominator. The backward kernels need not know of it,
   /// since they get the probabilities from the log-sum-exps.
@@ -33,6 +34,8 @@ class CausalAttention {
   Gradients backward(const Tensor& d_output) const;
 
  private:
+  bool is_causal() const { return mask_ == kernels::AttentionMask::kCausal; }
+  bool needs_exact_kernel() const { return numerics_ == Numerics::kExact && is_causal(); }
   bool is_wide() const;
   bool is_narrow() const;
   kernels::PackedAttention describe() const;
@@ -46,6 +49,7 @@ class CausalAttention {
   Segments queries_;
   Segments keys_;
   Numerics numerics_ = Numerics::kFast;
+  kernels::AttentionMask mask_ = kernels::AttentionMask::kCausal;
 
   // With a window that hides any key, how far it reaches on either side of a query:
   std::optional<int64_t> window_left_;

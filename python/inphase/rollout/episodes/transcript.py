@@ -1,13 +1,11 @@
 """A chat as the ids that were really sampled, however its text would be encoded."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from inphase._engine import Image
 from inphase.data.encoder import Encoder
-from inphase.hf.images import LazyImage
+from inphase.hf.images import LazyImage, Placed
 from inphase.rollout.episodes.episode import Episode
 from inphase.sample import Sample
 from inphase.serving.chat_images import ChatImages
@@ -23,12 +21,11 @@ class _Segment:
     tokens: list[int] = field(default_factory=list)
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    images: list[LazyImage] = field(default_factory=list)
-    placed_images: Sequence[Image] = ()
+    images: Placed = ()
 
     def begins(self, images: list[LazyImage]) -> bool:
         """Neither text nor ids tell one image from another."""
-        return images[: len(self.images)] == self.images
+        return images[: len(self.images)] == [image for _, image in self.images]
 
     def extend(self, tokens: list[int], logprobs: list[float] | None = None) -> None:
         self.tokens += tokens
@@ -74,14 +71,14 @@ class Transcript:
             if not answer.finish:
                 continue
             prompt = answer.request.prompt
-            alike = (each for each in self._segments if each.begins(chat.images))
+            alike = (x for x in self._segments if chat.placed[: len(x.images)] == x.images)
             earlier = (each for each in alike if prompt[: len(each.tokens)] == each.tokens)
             segment = max(earlier, key=lambda each: len(each.tokens), default=None)
             if segment is None:
                 self._segments.append(segment := _Segment())
             segment.extend(prompt[len(segment.tokens) :])
             segment.extend(answer.tokens, answer.logprobs)
-            segment.images, segment.placed_images = chat.images, answer.request.images
+            segment.images = chat.placed
             segment.text = chat.prompt_text + self._served.tokenizer.decode(answer.tokens)
             self._last_was_truncated = answer.finish == "length"
             self._messages.append(chat.message(answer))
@@ -99,7 +96,7 @@ class Transcript:
         if failure or not self._segments:
             sample.status = Sample.Status.ABORTED
             sample.metadata["failure"] = failure or "never asked the model"
-        self.episode.segment_images = [each.placed_images for each in self._segments]
+        self.episode.segment_images = [self.images.load(each.images) for each in self._segments]
         return [self._sample_of(each, copy.copy(sample)) for each in self._segments] or [sample]
 
     def _sample_of(self, segment: _Segment, sample: Sample) -> Sample:
@@ -111,8 +108,12 @@ class Transcript:
         )
         return sample
 
-    def _encode(self, text: str, images: list[LazyImage]) -> list[int]:
-        """Only what is new is encoded. A chat whose history was rewritten is all new."""
+    def _encode(self, text: str, images: list[LazyImage]) -> tuple[list[int], Placed]:
+        """Only what is new is encoded, so a placeholder that was sampled stays plain text. A chat
+        whose history was rewritten is all new."""
         earlier = (x for x in self._segments if text.startswith(x.text) and x.begins(images))
         segment = max(earlier, key=lambda each: len(each.text), default=_Segment())
-        return segment.tokens + self._served.encode(text[len(segment.text) :])
+        new_ids = self._served.encode(text[len(segment.text) :])
+        tokens, placed = self.images.expand(new_ids, images[len(segment.images) :])
+        later = tuple((len(segment.tokens) + first, image) for first, image in placed)
+        return segment.tokens + tokens, segment.images + later
