@@ -120,3 +120,17 @@ def assert_as_good(actual, rounded, exact):
     assert relative_error(actual, exact) <= 2 * relative_error(rounded, exact)
     # One wrong token among thousands hardly moves a norm.
     assert (actual - exact).abs().max() <= 2 * (rounded - exact).abs().max()
+
+
+def assert_gradients_as_good(actual, rounded, exact):
+    """Tensors of a few numbers are judged together, since one's error is mostly luck."""
+    assert actual.keys() == exact.keys()
+    few = [name for name in exact if exact[name].numel() < 16]
+    ratios = {}
+    for names in [[name] for name in exact if name not in few] + ([few] if few else []):
+        ours, theirs, truth = (
+            torch.cat([gradients[name].cpu().flatten() for name in names])
+            for gradients in (actual, rounded, exact)
+        )
+        ratios[" ".join(names)] = relative_error(ours, truth) / relative_error(theirs, truth)
+    assert {name: ratio for name, ratio in ratios.items() if not ratio <= 2} == {}

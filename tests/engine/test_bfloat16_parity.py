@@ -17,10 +17,10 @@ from engine_models import (
 )
 from engine_oracle import (
     assert_as_good,
+    assert_gradients_as_good,
     joined,
     load_oracle,
     mean_loss_and_gradients,
-    relative_error,
     reply_logprobs,
 )
 from inphase import _testing
@@ -40,20 +40,6 @@ def both_oracles(zoo):
 
     cached = functools.cache(run)
     return lambda name, sequences: cached(name, tuple(map(tuple, sequences)))
-
-
-def assert_gradients_as_good(actual, rounded, exact):
-    """Tensors of a few numbers are judged together, since one's error is mostly luck."""
-    assert actual.keys() == exact.keys()
-    few = [name for name in exact if exact[name].numel() < 16]
-    ratios = {}
-    for names in [[name] for name in exact if name not in few] + ([few] if few else []):
-        ours, theirs, truth = (
-            torch.cat([gradients[name].cpu().flatten() for name in names])
-            for gradients in (actual, rounded, exact)
-        )
-        ratios[" ".join(names)] = relative_error(ours, truth) / relative_error(theirs, truth)
-    assert {name: ratio for name, ratio in ratios.items() if not ratio <= 2} == {}
 
 
 def sample_and_check(zoo, name, prompts, **options):

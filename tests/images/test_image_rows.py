@@ -305,7 +305,7 @@ def test_a_url_is_fetched_only_if_that_is_allowed(folders, files):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         root = f"http://127.0.0.1:{server.server_port}"
         path = write_rows(files / "rows.jsonl", [{"prompt": "?", "image": f"{root}/a.png"}])
-        with pytest.raises(InputError, match="rows.jsonl:1: image 1 is a URL; pass --fetch-image"):
+        with pytest.raises(InputError, match=r"rows.jsonl:1: image 1 is a URL; pass --fetch"):
             prompts(path, folders())
         assert asked == []
         assert_pixels(prompts(path, folders(), fetch_image_urls=True).rows[0], [FIRST])

@@ -9,10 +9,10 @@ from engine_models import read_tensors
 from engine_oracle import (
     assert_all_close,
     assert_as_good,
+    assert_gradients_as_good,
     assert_same_bits,
     gradients_of,
     joined,
-    relative_error,
 )
 from image_support import (
     END,
@@ -131,11 +131,12 @@ def test_bfloat16_is_as_good_as_transformers(load, oracles, name):
     """On a GPU, this runs M-RoPE in each of the kernels, and decode under graphs."""
     model = load(name, "bfloat16", trains_vision=True)
     both = oracles(name, torch.bfloat16), oracles(name)
-    (rounded, rounded_grads), (exact, exact_grads) = (expected(each, ROWS) for each in both)
-    assert_as_good(joined(logprobs(model, ROWS)), rounded, exact)
-    for key, actual in _testing.gradients(model, [*map(engine_row, ROWS)]).items():
-        limit = 2 * relative_error(rounded_grads[key], exact_grads[key])
-        assert actual.numel() < 16 or relative_error(actual, exact_grads[key]) <= limit, key
+    # An image's tokens are alike, and so are their errors. Only many images average out the luck.
+    rows = [sequence(n, picture(1 + n % 5, 2 + n % 6, n), 20, seed=n) for n in range(16)]
+    (rounded, rounded_grads), (exact, exact_grads) = (expected(each, rows) for each in both)
+    assert_as_good(joined(logprobs(model, rows)), rounded, exact)
+    gradients = _testing.gradients(model, [*map(engine_row, rows)])
+    assert_gradients_as_good(gradients, rounded_grads, exact_grads)
     for options in ({}, {"speculate": "ngram", "draft_batch": 8, "temperature": 0}):
         replies = generate(model, ROWS, max_new_tokens=40, group_size=2, **options)
         actual = joined(reply.logprobs for reply in replies)

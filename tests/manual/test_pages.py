@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from edge_support import CONFIG, ROOT, assistant, user, write_model_files, write_rows
+from image_support import picture, write_vision_model
 from inphase import _engine
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,6 +64,15 @@ def readers_files(tmp_path_factory):
     return folder
 
 
+def add_images(page, folder):
+    model = folder / "Qwen/Qwen3.5-0.8B"
+    shutil.rmtree(model)
+    write_vision_model(model, "dense")
+    (folder / "charts").mkdir()
+    picture(2, 3).save(folder / "charts/1.png")
+    (folder / "charts.jsonl").write_text(next(x for kind, x in blocks(page) if kind == "json"))
+
+
 def run(command, folder):
     settings = {"cwd": folder, "env": ENVIRONMENT, "text": True}
     if not command[-1].startswith("exec inphase serve"):
@@ -87,6 +97,8 @@ def run(command, folder):
 @pytest.mark.slow
 def test_a_pages_commands_run_in_their_order(page, readers_files, tmp_path):
     folder = shutil.copytree(readers_files, tmp_path / "reader")
+    if page.stem == "images":
+        add_images(page, folder)
     for out in EARLIER_RUNS.get(page.stem, []):
         run(["inphase", "train", "recipe.yaml", "--out", out], folder)
     for command in commands(page):
