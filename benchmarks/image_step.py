@@ -1,8 +1,8 @@
 """Times an SFT step of Qwen3.5-0.8B's shape, with one 1024x1024 image a row, here or in a peer.
 
 The peer is transformers, set up as in training_step.py, which needs the packages liger-kernel and
-fla-core. Both get a new image in every row, decoded and on the host, and compute logits only for the
-targets. Each is timed with its vision tower frozen, and then with it trained.
+fla-core. Both get a new image in every row, decoded and on the host, and compute logits only for
+the targets. Each is timed with its vision tower frozen, and then with it trained.
 """
 
 import argparse

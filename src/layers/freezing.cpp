@@ -39,7 +39,7 @@ void Freezing::apply(Parameters& parameters) const {
   for (Parameter& parameter : parameters) {
     const std::vector<Section>& sections = parameter.spec().sections;
     const auto first = std::ranges::find_if(sections, is_frozen);
-    if (first == sections.end() || parameter.spec().of_adapter) {
+    if (first == sections.end() || parameter.spec().of_adapter || parameter.spec().frozen) {
       continue;
     }
     if (const auto other = std::ranges::find_if_not(sections, is_frozen); other != sections.end()) {

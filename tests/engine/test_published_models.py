@@ -58,7 +58,10 @@ def full_size_release(published, tmp_path_factory):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_published_tensors_are_exported_bit_for_bit(device, full_size_release, dtype):
     export = full_size_release.with_name(dtype)
-    Model(str(full_size_release), device, dtype).export(str(export))
+    model = Model(str(full_size_release), device, dtype)
+    if dtype == "bfloat16":
+        model.load_vision_tower()  # it refuses unless it has a place for each of the tower's
+    model.export(str(export))
     assert_same_bits(read_tensors(export), read_tensors(full_size_release))
     assert sorted(p.name for p in export.iterdir()) == sorted(
         p.name for p in full_size_release.iterdir()

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 
 import inphase
@@ -12,6 +13,7 @@ import torch
 import transformers
 from edge_support import (
     END_OF_TURN,
+    SHORT,
     flags,
     parity,
     published_template,
@@ -24,6 +26,7 @@ from engine_oracle import assert_all_close, assert_same_bits, joined
 from image_support import (
     END,
     PAD,
+    PLACEHOLDER,
     START,
     TOWER,
     Oracle,
@@ -104,10 +107,50 @@ def test_sft_takes_transformers_steps(job, trainer, vision, recompute):
 
 
 @pytest.mark.parametrize(
+    ("options", "learning"),
+    [
+        ({"vision": "train", "train_only": ["visual.merger"]}, r".*merger"),
+        (
+            {"vision": "train", "freeze": ["visual.blocks", "pos_embed"]},
+            r"(?!.*(blocks|pos_embed))",
+        ),
+        ({"train_only": ["mlp"]}, r".*language_model.*mlp"),
+    ],
+    ids=str,
+)
+def test_parts_of_the_tower_can_be_frozen(job, options, learning):
+    inphase.train(**job | options, algorithm="sft")
+    start, trained = read_tensors(job["model"]), read_tensors(job["out"] / "model")
+    changed = {name for name, x in start.items() if not torch.equal(x, trained[name])}
+    assert changed == {name for name in start if re.match(learning, name)}
+
+
+def test_slimes_flags_name_the_images_field(job, tmp_path, capsys):
+    picture(2, 3).save(tmp_path / "a.png")
+    write_rows(job["data"], [{"question": "<image>?", "answer": "1", "figures": ["a.png"]}] * 2)
+    words = SHORT.format(**job).split()
+    assert main(["train", *words, "--multimodal-keys", '{"video": "figures"}']) != 0
+    assert "give only images" in capsys.readouterr().err
+    assert main(["train", *words, "--multimodal-keys", '{"image": "figures"}']) == 0
+    assert "the vision tower stays frozen" in capsys.readouterr().err
+    assert [len(group["images"]) for group in read_replies(job["out"], 1)] == [1, 1]
+
+
+def test_a_dry_run_shows_a_place_for_each_image(job, capsys):
+    assert (
+        main(["train", "--dry-run", *flags(model=job["model"], data=job["data"], algorithm="sft")])
+        == 0
+    )
+    assert f"{PLACEHOLDER}and what?" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"vision": "train", "kl_loss_coef": 0.1},
         {"lora_rank": 2, "kl_loss_coef": 0.1},
+        {"vision": "train", "kl_loss_coef": 0.1, "ref_update_every": 1},
+        {"kl_loss_coef": 0.1, "reference": True},
         {"share_prompts": False, "microbatch_tokens": 30},
         *({"algorithm": name} for name in sorted(ALGORITHMS.keys() - {"distill"})),
         {"algorithm": "distill", "teacher": True},
@@ -120,8 +163,11 @@ def test_each_reply_of_a_group_is_trained_with_its_images(rl, folders, options):
     Another trainer's fault: https://github.com/modelscope/ms-swift/issues/9287
     """
     exact = rl["device"] == "cpu"
-    teacher = {"teacher": folders("experts")} if "teacher" in options else {}
-    steps = inphase.train(**rl | options | teacher, exact=exact)
+    others = {"teacher": folders("experts"), "reference": folders()}
+    others = {role: folder for role, folder in others.items() if role in options}
+    steps = inphase.train(**rl | options | others, exact=exact)
+    if "kl_loss_coef" in options:
+        assert steps[0]["train/kl_loss"] == pytest.approx(0, abs=1e-6)
     assert all(step[GAP] <= (0 if exact else 1e-5) for step in steps)
     assert all(step["train/grad_norm"] > 0 for step in steps)
     if "vision" not in options:

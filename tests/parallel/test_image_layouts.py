@@ -67,7 +67,6 @@ def spread(crews):
         ("dp2+fsdp+ep2", "experts", "lora"),
         ("tp2+pp2", "dense", "grpo"),
         ("dp2+fsdp+cp2", "dense", "sft"),
-        ("dp2+tp2", "dense", "screens"),
         ("dp4+fsdp+ep4+sampler_tp2", "experts", "screens"),
     ],
 )

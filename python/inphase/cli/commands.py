@@ -73,7 +73,10 @@ def generate(options: GenerateOptions) -> None:
 
 @contextmanager
 def _loaded(
-    source: ModelSource, options: EvalOptions | GenerateOptions, needs_vision: bool, samples: bool = True
+    source: ModelSource,
+    options: EvalOptions | GenerateOptions,
+    needs_vision: bool,
+    samples: bool = True,
 ) -> Iterator[_engine.Model]:
     """This rank's part of the model."""
     _engine.check_device(options.device)

@@ -25,6 +25,7 @@ class TextOptions:
         "The field that holds a row's metadata.", "metadata", metavar="FIELD"
     )
     tool_key: str = option("The field that holds a row's tools.", "tools", metavar="FIELD")
+    image_key: str = option("The field that holds a row's images.", "images", metavar="FIELD")
     system_prompt: str | None = option("A system turn for every chat that has none.", None)
     apply_chat_template: bool = option(
         "Make a string prompt the user's turn of a chat, if there is a template.", True

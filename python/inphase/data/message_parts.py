@@ -1,4 +1,4 @@
-"""A message's content as a list of parts, sorted into text, images, reasoning, calls and results."""
+"""A message's content as a list of parts, sorted into text, images, reasoning and tool use."""
 
 import json
 from dataclasses import dataclass, field

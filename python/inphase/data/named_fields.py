@@ -1,6 +1,7 @@
-"""Rows whose metadata or tools are in the fields that `--metadata-key` and `--tool-key` name."""
+"""Rows whose metadata, tools or images are in the fields that options name."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from inphase._engine import InputError
@@ -8,14 +9,18 @@ from inphase.config.text_options import TextOptions
 from inphase.data.fields import nested
 from inphase.files import Record
 
-_FLAGS = {"metadata": "--metadata-key", "tools": "--tool-key"}
+_FLAGS = {"metadata": "--metadata-key", "tools": "--tool-key", "images": "--image-key"}
 
 
 def with_usual_names(
     records: Iterable[Record], options: TextOptions, must_occur: bool = False
 ) -> Iterable[Record]:
     """A row may lack such a field. With `must_occur`, one that no row has is refused."""
-    named = {"metadata": options.metadata_key, "tools": options.tool_key}
+    named = {
+        "metadata": options.metadata_key,
+        "tools": options.tool_key,
+        "images": options.image_key,
+    }
     keys = {usual: key for usual, key in named.items() if key != usual}
     roots = {key.partition(".")[0] for key in (options.prompt_key, options.label_key)}
     for usual in roots & keys.keys():
@@ -37,6 +42,6 @@ def _renamed(
     for record in records:
         fields = rename(record.fields)
         unseen = {usual: key for usual, key in unseen.items() if usual not in fields}
-        yield Record(record.place, fields, record.unparsed and rename(record.unparsed))
+        yield replace(record, fields=fields, unparsed=record.unparsed and rename(record.unparsed))
     for usual, key in unseen.items() if must_occur else ():
         raise InputError(f'{_FLAGS[usual]} names "{key}", which no row has')

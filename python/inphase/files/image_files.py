@@ -58,7 +58,7 @@ def _orientation(image: "Image") -> int:
 @contextmanager
 def _opened(file: "bytes | str | Image") -> "Iterator[Image]":
     """Raises InputError with the end of a sentence that starts with the image's name."""
-    from PIL import Image  # slow to import, and text does without it
+    from PIL import Image, UnidentifiedImageError  # slow to import, and text does without it
 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
     try:
@@ -77,7 +77,7 @@ def _opened(file: "bytes | str | Image") -> "Iterator[Image]":
         raise
     except Image.DecompressionBombError:
         raise InputError(_TOO_LARGE) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"is damaged, or is none of {', '.join(_FORMATS)}") from None
     except _DAMAGE as error:
         if cause := getattr(error, "strerror", None):

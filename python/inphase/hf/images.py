@@ -1,4 +1,4 @@
-"""A model's image processor: the size at which it sees an image, and the tokens that stand for it."""
+"""A model's image processor: the size at which it sees an image, and that image's tokens."""
 
 import hashlib
 import math
@@ -63,7 +63,7 @@ class LazyImage:
         return replace(self, held=self.pixels(), read=bytes)
 
     def check(self) -> bytes:
-        """Refuses a damaged file. Returns a hash of a file at a path, which its row does not show."""
+        """Refuses a damaged file. Returns the hash of a file that is not in the row itself."""
         file = self.read()
         self._decoded(file)
         return hashlib.sha256(Path(file).read_bytes()).digest() if isinstance(file, str) else b""
@@ -172,9 +172,8 @@ class ImageProcessor:
     def _grid(self, height: int, width: int, least: int, most: int) -> tuple[int, int]:
         """In tokens: close to the image's own size, with an area within the limits."""
         if min(height, width) * _MOST_ASPECT_RATIO < max(height, width, 1):
-            raise InputError(
-                f"is {width}x{height}, but one side may be only {_MOST_ASPECT_RATIO} times the other"
-            )
+            rule = f"one side may be only {_MOST_ASPECT_RATIO} times the other"
+            raise InputError(f"is {width}x{height}, but {rule}")
         side = self._side
         rows, columns = round(height / side), round(width / side)
         if rows * columns * side**2 > most:

@@ -40,6 +40,7 @@ _FIXED = (
     "label_key",
     "metadata_key",
     "tool_key",
+    "image_key",
     "ref_update_every",
     "system_prompt",
     "apply_chat_template",

@@ -40,7 +40,7 @@ FLAGS: dict[str, Rule] = {
     "input-key": Renamed("prompt_key"),
     "apply-chat-template-kwargs": Renamed("chat_template_kwargs"),
     "chat-template-path": Renamed("chat_template"),
-    "multimodal-keys": Lacking("inphase trains on text only"),
+    "multimodal-keys": Combined(),
     "rollout-shuffle": Sets("shuffle"),
     "rollout-seed": Combined(),
     "data-source-path": Combined(),

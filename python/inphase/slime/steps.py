@@ -1,6 +1,8 @@
 """What a script's steps are made of: its rollout function, batches, schedule and losses."""
 
+import json
 import math
+from contextlib import suppress
 
 from inphase._engine import InputError
 from inphase.config.rl_options import is_url
@@ -75,6 +77,20 @@ def find_momentum(s: Settings) -> None:
     momentum = s.word("sgd-momentum", "0.9" if s.is_script else "0")  # Megatron's default
     if s.value("optimizer") == "sgd" and number_or_text(momentum) != 0:
         s.lacks(f"sgd-momentum {momentum}", "SGD has no momentum, so pass --sgd-momentum 0")
+
+
+def find_images(s: Settings) -> None:
+    if "multimodal-keys" not in s.given:
+        return
+    fields = None
+    with suppress(ValueError, RecursionError):
+        fields = json.loads(s.word("multimodal-keys"))
+    if not isinstance(fields, dict) or fields.keys() != {"image"}:
+        s.lacks("multimodal-keys", 'give only images, as in {"image": "images"}')
+        return
+    s.set("image_key", fields["image"], "--multimodal-keys")
+    if "vision" not in s.values:
+        s.remarks.append("the vision tower stays frozen; with --vision train it learns too")
 
 
 def find_sampling(s: Settings) -> None:

@@ -34,6 +34,7 @@ _STEPS = (
     weights.find_lora,
     steps.find_switched,
     freezing.find_freezing,
+    steps.find_images,
     steps.find_batches,
     steps.find_rollout_function,
     steps.find_schedule,

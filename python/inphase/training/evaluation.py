@@ -34,7 +34,7 @@ _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
     *("temperature", "top_p", "top_k", "max_new_tokens", "stop_token_ids", "stop"),
     *("max_prompt_tokens", "max_length", "generate_hook", "metadata"),
-    *("metadata_key", "tool_key"),
+    *("metadata_key", "tool_key", "image_key"),
 )
 
 

@@ -200,7 +200,7 @@ class Job:
             self._layout = settle_sampler_tp(self._layout, options, *folders, gpu_gib)
 
     def _check_vision(self) -> None:
-        for source in filter(None, (self._source, self._teacher)):
+        for source in filter(None, (self._source, self._teacher, self._reference)):
             if not source.info.has_vision_tower:
                 raise InputError(f"the run takes images, but {source.why_no_images}")
         if is_url(self._options.teacher):

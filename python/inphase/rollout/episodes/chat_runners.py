@@ -130,14 +130,15 @@ def _as_messages(answer: object, asked: Message) -> list[Message]:
     calls = iter(asked.get("tool_calls", []))
     messages = []
     for item in answer if isinstance(answer, list) else [answer]:
-        content = _as_content(item)
-        if content is None and not isinstance(item, dict):
-            raise InputError(
-                f"`step` must return texts, images, messages or None, not {brief(item)}"
-            )
         call = next(calls, None)
         sender = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
-        messages.append(item if content is None else sender | {"content": content})
+        if (content := _as_content(item)) is not None:
+            messages.append(sender | {"content": content})
+        elif isinstance(item, dict):
+            messages.append(item)
+        else:
+            kinds = "texts, images, messages or None"
+            raise InputError(f"`step` must return {kinds}, not {brief(item)}")
     return messages
 
 
