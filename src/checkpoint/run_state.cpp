@@ -114,7 +114,8 @@ std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
   std::vector<SavedTensor> masters;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     const ParameterSpec& spec = ref.parameter->spec();
-    if ((model.lora().rank == 0 && !spec.frozen) || spec.of_adapter || spec.scores || state.random_weights) {
+    if ((model.lora().rank == 0 && !spec.frozen) || spec.of_adapter || spec.scores ||
+        state.random_weights) {
       masters.push_back({ref.section().name, ref, ref.parameter->owned()});
     }
   }

@@ -1,5 +1,6 @@
 #include "layers/image_input.h"
 
+#include "core/autograd.h"
 #include "parallel/collectives.h"
 
 namespace inphase {
@@ -28,6 +29,19 @@ struct OwnImages {
     }
   }
 
+  /// Float32, for each image. `d_rows` is the gradient of all the batch's rows.
+  Tensors gradients(const Tensor& d_rows) const {
+    Tensors grads;
+    for (const Image& image : images) {
+      grads.push_back(
+          at::zeros({image.tokens(), d_rows.size(1)}, d_rows.options().dtype(at::kFloat)));
+    }
+    for (const auto& [index, rows] : uses) {
+      rows->of_image(grads[index]).add_(rows->of_batch(d_rows));
+    }
+    return grads;
+  }
+
   Images images;
   std::vector<std::pair<int64_t, const ops::ImageRows*>> uses;  // each with its place in `images`
 };
@@ -41,9 +55,29 @@ Tensor text_tokens(const ops::Batch& batch) {
   return tokens;
 }
 
+/// The text's rows from the table, and the images' from `embeddings`.
+Tensor stream_of(const Embedding& table, const ops::Batch& batch, const OwnImages& own,
+                 const Tensors& embeddings) {
+  const at::NoGradGuard no_grad;
+  const auto with_images = [&](Tensor stream) {
+    for (const auto& [index, rows] : own.uses) {
+      rows->of_batch(stream).copy_(rows->of_image(embeddings[index]));
+    }
+    return stream;
+  };
+  const Mesh& mesh = table.weight().mesh();
+  if (mesh.tp.size() == 1) {
+    return with_images(table.embed(batch.tokens));
+  }
+  const Tensor text = table.embed(text_tokens(batch));
+  const Tensor part = with_images(at::zeros({batch.tokens.size(0), text.size(1)}, text.options()));
+  return text + leave_branch(mesh, part);
+}
+
 }  // namespace
 
 Tensors ImageInput::embeddings_of(const Images& images) {
+  const at::NoGradGuard no_grad;
   if (std::exchange(cached_version_, tower_.version()) != tower_.version()) {
     cache_.clear();
   }
@@ -75,43 +109,32 @@ Tensors ImageInput::embeddings_of(const Images& images) {
   return embeddings;
 }
 
-Tensor ImageInput::embed(const ops::Batch& batch) {
-  const at::NoGradGuard no_grad;
+Tensor ImageInput::embed(const ops::Batch& batch, bool recomputes) {
   const Mesh& mesh = embedding_.weight().mesh();
   const OwnImages own(batch, mesh.tp);
-  const Tensors embeddings = embeddings_of(own.images);
-  const auto with_images = [&](Tensor stream) {
-    for (const auto& [index, rows] : own.uses) {
-      rows->of_batch(stream).copy_(rows->of_image(embeddings[index]));
-    }
-    return stream;
-  };
-  if (mesh.tp.size() == 1) {
-    return with_images(embedding_.embed(batch.tokens));
+  const bool learns = at::GradMode::is_enabled() && tower_.learns();
+  // Keeping changes the order in which the images' gradients add up, which exact mode must not
+  // leave to the free memory.
+  const bool keeps = learns && !recomputes && batch.numerics == ops::Numerics::kFast &&
+                     tower_.has_room_for_activations(own.images);
+  const Tensors embeddings = keeps ? tower_.encode(own.images) : embeddings_of(own.images);
+  encoded_ += keeps ? std::ssize(embeddings) : 0;
+  Tensor stream = stream_of(embedding_, batch, own, embeddings);
+  if (learns) {
+    const auto backward = [=, this, &mesh, rows = batch.tokens.size(0)](const Tensors& grads) {
+      const Tensors d_embeddings = own.gradients(leave_branch_backward(mesh, grads[0], rows));
+      if (!keeps) {
+        tower_.accumulate_grads(own.images, d_embeddings, recomputes);
+      }
+      return keeps ? d_embeddings : Tensors();
+    };
+    record_backward("Images", keeps ? embeddings : Tensors(), {stream}, backward);
   }
-  const Tensor text = embedding_.embed(text_tokens(batch));
-  const Tensor part = with_images(at::zeros({batch.tokens.size(0), text.size(1)}, text.options()));
-  return text + leave_branch(mesh, part);
+  return stream;
 }
 
-void ImageInput::accumulate_grads(const ops::Batch& batch, const Tensor& d_stream,
-                                  bool recomputes) const {
+void ImageInput::accumulate_text_grad(const ops::Batch& batch, const Tensor& d_stream) const {
   embedding_.accumulate_embedding_grad(text_tokens(batch), d_stream);
-  if (!tower_.learns()) {
-    return;
-  }
-  const Mesh& mesh = embedding_.weight().mesh();
-  const Tensor d_rows = leave_branch_backward(mesh, d_stream, batch.tokens.size(0));
-  const OwnImages own(batch, mesh.tp);
-  Tensors d_embeddings;
-  for (const Image& image : own.images) {
-    d_embeddings.push_back(
-        at::zeros({image.tokens(), d_rows.size(1)}, d_rows.options().dtype(at::kFloat)));
-  }
-  for (const auto& [index, rows] : own.uses) {
-    rows->of_image(d_embeddings[index]).add_(rows->of_batch(d_rows));
-  }
-  tower_.accumulate_grads(own.images, d_embeddings, recomputes);
 }
 
 }  // namespace inphase

@@ -16,9 +16,11 @@ class ImageInput {
   ImageInput(const Embedding& embedding, VisionTower tower)
       : embedding_(embedding), tower_(std::move(tower)) {}
 
-  /// This rank's rows of the residual stream. No gradient is recorded.
-  Tensor embed(const ops::Batch& batch);
-  void accumulate_grads(const ops::Batch& batch, const Tensor& d_stream, bool recomputes) const;
+  /// This rank's rows of the residual stream. In grad mode, if the tower learns, the result has a
+  /// backward pass into it, which the batch must outlive. With `recomputes`, or if memory is short,
+  /// that runs the tower again.
+  Tensor embed(const ops::Batch& batch, bool recomputes);
+  void accumulate_text_grad(const ops::Batch& batch, const Tensor& d_stream) const;
 
   /// How many images the tower has encoded for `embed`.
   int64_t encoded() const { return encoded_; }

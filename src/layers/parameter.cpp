@@ -133,7 +133,8 @@ void Parameter::release_grad() {
 }
 
 Parameter& Parameters::add(ParameterSpec spec) {
-  const bool frozen = spec.fixed || spec.frozen || (frozen_base_ && !spec.of_adapter && !spec.scores);
+  const bool frozen =
+      spec.fixed || spec.frozen || (frozen_base_ && !spec.of_adapter && !spec.scores);
   open_unit_.push_back(&all_.emplace_back(std::move(spec), options_, frozen, mesh_));
   return all_.back();
 }

@@ -30,6 +30,7 @@ VisionTower::VisionTower(Parameters& parameters, const VisionOptions& options,
         {.name = kVisionPrefix + name, .shape = shape, .split = Split::summed_copy()}, init);
     spec.replicated = true;
     spec.frozen = !learns;
+    spec.stays_float = kVisionPrefix + name == kVisionTensor;  // a table, which Muon must leave
     return unit_.emplace_back(&parameters.add(std::move(spec)));
   };
   const auto affine = [&](const std::string& name, const std::vector<int64_t>& shape) {
@@ -105,7 +106,7 @@ Tensor VisionTower::gelu(const Tensor& x, bool by_tanh) const {
 
 Tensor VisionTower::embed(const ops::Patches& patches) const {
   const at::ScalarType dtype = table_->model_dtype();
-  Tensor table = table_->value().to(at::kFloat).detach();
+  Tensor table = table_->value().detach();
   if (at::GradMode::is_enabled() && !table_->is_frozen()) {
     record_backward("VisionPositions", {}, {table}, [weight = table_](const Tensors& grads) {
       weight->grad().add_(grads[0]);
@@ -130,82 +131,87 @@ Tensor VisionTower::merge(const Tensor& x) const {
   return linear(down, gelu(linear(up, joined), /*by_tanh=*/false));
 }
 
-std::vector<Range> VisionTower::passes_over(const Images& images) const {
+int64_t VisionTower::patches_of(const Image& image) const {
+  return image.tokens() * options_.patch.merge * options_.patch.merge;
+}
+
+std::vector<Images> VisionTower::passes_over(const Images& images) const {
   // Alone in its pass, an image gets the same bits whatever the batch.
   const bool packs = table_->options().device().is_cuda() && numerics_ == ops::Numerics::kFast;
-  std::vector<Range> passes;
+  std::vector<Images> passes;
   int64_t room = 0;
-  for (int64_t index = 0; index < std::ssize(images); ++index) {
-    const int64_t patches = images[index].tokens() * options_.patch.merge * options_.patch.merge;
-    if (!packs || patches > room) {
-      passes.push_back({index, 0});
+  for (const Image& image : images) {
+    if (!packs || patches_of(image) > room) {
+      passes.emplace_back();
       room = kPassPatches;
     }
-    ++passes.back().size;
-    room -= patches;
+    passes.back().push_back(image);
+    room -= patches_of(image);
   }
   return passes;
 }
 
-ops::Patches VisionTower::patches_of(const Images& images, Range pass) const {
-  return {Images(images.begin() + pass.begin, images.begin() + pass.end()), options_.patch,
-          options_.width / options_.heads, options_.rope_theta, table_->options().device()};
+Tensor VisionTower::run_again_in_backward(const Layer& layer, const Tensor& x,
+                                          const ops::Patches& patches) const {
+  Tensor output;
+  {
+    const at::NoGradGuard no_grad;
+    output = run(layer, x, patches);
+  }
+  const auto backward = [this, &layer, patches, input = x.detach()](const Tensors& grads) {
+    const at::AutoGradMode grad_mode(true);
+    const Tensor leaf = as_leaf(input);
+    run_backward(run(layer, leaf, patches), grads[0]);
+    return Tensors{leaf.grad()};
+  };
+  record_backward("VisionLayer", {x}, {output}, backward);
+  return output;
+}
+
+Tensor VisionTower::run_pass(const Images& images, bool recomputes) const {
+  const ops::Patches patches(images, options_.patch, options_.width / options_.heads,
+                             options_.rope_theta, table_->options().device());
+  Tensor x = embed(patches);
+  for (const Layer& layer : layers_) {
+    x = recomputes ? run_again_in_backward(layer, x, patches) : run(layer, x, patches);
+  }
+  return merge(x);
 }
 
 Tensors VisionTower::encode(const Images& images) const {
-  const at::NoGradGuard no_grad;
   Tensors embeddings;
-  for (const Range& pass : passes_over(images)) {
-    const ops::Patches patches = patches_of(images, pass);
-    Tensor x = embed(patches);
-    for (const Layer& layer : layers_) {
-      x = run(layer, x, patches);
-    }
-    x = merge(x);
+  for (const Images& pass : passes_over(images)) {
+    std::vector<int64_t> tokens(pass.size());
+    std::ranges::transform(pass, tokens.begin(), &Image::tokens);
     // Copies, so that keeping one image's does not keep the others'.
-    for (int64_t index = pass.begin, first = 0; index < pass.end(); ++index) {
-      embeddings.push_back(x.narrow(0, first, images[index].tokens()).clone());
-      first += images[index].tokens();
+    for (const Tensor& own : run_pass(pass, /*recomputes=*/false).split_with_sizes(tokens)) {
+      embeddings.push_back(own.clone());
     }
   }
   return embeddings;
 }
 
-bool VisionTower::has_room_for_activations(const ops::Patches& patches) const {
-  // For each patch, a layer keeps up to this many values, if its heads are padded to twice their
-  // width.
+bool VisionTower::has_room_for_activations(const Images& images) const {
+  // A layer keeps up to this many for each patch, if its heads are padded to twice their width.
   const int64_t values = 13 * options_.width + 2 * options_.mlp_width;
   const auto value_bytes = static_cast<int64_t>(at::elementSize(table_->model_dtype()));
-  return patches.count() * options_.layers * values * value_bytes <=
-         available_bytes(table_->options().device()) / 2;
+  int64_t patches = 0;
+  for (const Image& image : images) {
+    patches += patches_of(image);
+  }
+  // The rest is for the language model's.
+  return patches * options_.layers * values * value_bytes <=
+         available_bytes(table_->options().device()) / 3;
 }
 
 void VisionTower::accumulate_grads(const Images& images, const Tensors& d_embeddings,
                                    bool recomputes) const {
   const at::AutoGradMode grad_mode(true);
-  for (const Range& pass : passes_over(images)) {
-    const ops::Patches patches = patches_of(images, pass);
-    const bool keeps_activations = !recomputes && has_room_for_activations(patches);
-    Tensor x = embed(patches);
-    for (const Layer& layer : layers_) {
-      if (keeps_activations) {
-        x = run(layer, x, patches);
-        continue;
-      }
-      const auto backward = [&, input = x.detach()](const Tensors& grads) {
-        const at::AutoGradMode again(true);
-        const Tensor leaf = as_leaf(input);
-        run_backward(run(layer, leaf, patches), grads[0]);
-        return Tensors{leaf.grad()};
-      };
-      const Tensor input = x;
-      {
-        const at::NoGradGuard no_grad;
-        x = run(layer, input, patches);
-      }
-      record_backward("VisionLayer", {input}, {x}, backward);
-    }
-    run_backward(merge(x), at::cat(at::TensorList(d_embeddings).slice(pass.begin, pass.size)));
+  at::TensorList rest = d_embeddings;
+  for (const Images& pass : passes_over(images)) {
+    run_backward(run_pass(pass, recomputes || !has_room_for_activations(pass)),
+                 at::cat(rest.slice(0, pass.size())));
+    rest = rest.slice(pass.size());
   }
 }
 

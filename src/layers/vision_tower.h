@@ -31,11 +31,12 @@ class VisionTower {
   /// It changes whenever the weights may have.
   int64_t version() const;
 
-  /// For each image, [tokens, output width]. No gradient is recorded.
+  /// For each image, [tokens, output width]. In grad mode they keep all activations.
   Tensors encode(const Images& images) const;
+  bool has_room_for_activations(const Images& images) const;
 
-  /// Runs the images again, and adds to the weights' gradients from those of `encode`'s results.
-  /// With `recomputes`, or if memory is short, it keeps only each layer's input.
+  /// For results of `encode` that kept none: runs the images again, and adds to the weights'
+  /// gradients. With `recomputes`, or if memory is short, it keeps only each layer's input.
   void accumulate_grads(const Images& images, const Tensors& d_embeddings, bool recomputes) const;
 
  private:
@@ -56,15 +57,18 @@ class VisionTower {
     Mlp mlp;
   };
 
+  int64_t patches_of(const Image& image) const;
+
   /// Cuts the images into runs that each take one pass.
-  std::vector<Range> passes_over(const Images& images) const;
-  ops::Patches patches_of(const Images& images, Range pass) const;
-  bool has_room_for_activations(const ops::Patches& patches) const;
+  std::vector<Images> passes_over(const Images& images) const;
+  Tensor run_pass(const Images& images, bool recomputes) const;
 
   Tensor linear(const Affine& layer, const Tensor& x) const;
   Tensor gelu(const Tensor& x, bool by_tanh) const;
   Tensor embed(const ops::Patches& patches) const;
   Tensor run(const Layer& layer, const Tensor& x, const ops::Patches& patches) const;
+  Tensor run_again_in_backward(const Layer& layer, const Tensor& x,
+                               const ops::Patches& patches) const;
   Tensor merge(const Tensor& x) const;
 
   VisionOptions options_;

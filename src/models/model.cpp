@@ -168,10 +168,10 @@ void Model::check_lora_targets() {
   }
 }
 
-Tensor Model::stage_input(const ops::Batch& batch) const {
+Tensor Model::stage_input(const ops::Batch& batch, bool recomputes_tower) const {
   if (mesh_.pp.is_first()) {
-    const Tensor embedded =
-        batch.images.empty() ? embedding_->embed(batch.tokens) : image_input_->embed(batch);
+    const Tensor embedded = batch.images.empty() ? embedding_->embed(batch.tokens)
+                                                 : image_input_->embed(batch, recomputes_tower);
     if (embedding_scale_ != 1) {
       embedded.mul_(embedding_scale_);
     }
@@ -183,14 +183,13 @@ Tensor Model::stage_input(const ops::Batch& batch) const {
   return hidden;
 }
 
-void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input,
-                                      bool recomputes_tower) const {
+void Model::accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const {
   const Tensor d_scaled = streams_ == 1 ? d_input : d_input.unflatten(1, {streams_, -1}).sum(1);
   const Tensor d_embedded = embedding_scale_ == 1 ? d_scaled : d_scaled * embedding_scale_;
   if (batch.images.empty()) {
     embedding_->accumulate_embedding_grad(batch.tokens, d_embedded);
   } else {
-    image_input_->accumulate_grads(batch, d_embedded, recomputes_tower);
+    image_input_->accumulate_text_grad(batch, d_embedded);
   }
 }
 

@@ -62,12 +62,13 @@ class Model {
   /// The total width of all residual streams.
   int64_t residual_width() const { return streams_ * config_.hidden_width; }
 
-  /// The first block's input: the embedding, or what the stage before sends.
-  Tensor stage_input(const ops::Batch& batch) const;
+  /// The first block's input: the embedding, or what the stage before sends. In grad mode, it has a
+  /// backward pass into a vision tower that learns, which with `recomputes_tower` keeps no
+  /// activations.
+  Tensor stage_input(const ops::Batch& batch, bool recomputes_tower = false) const;
 
   /// On the first stage: backpropagates the gradient of `stage_input` into the embedding.
-  void accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input,
-                                 bool recomputes_tower) const;
+  void accumulate_embedding_grad(const ops::Batch& batch, const Tensor& d_input) const;
 
   /// From the last block's output to the head's input for every row.
   Tensor head_input(const Tensor& hidden, const ops::Batch& batch) const;

@@ -126,11 +126,11 @@ std::vector<int64_t> Run::take_rows() {
 }
 
 std::vector<int64_t> Run::upcoming_rows() {
-  if (state_.step + 1 >= options_.steps) {
+  const std::vector<std::vector<int64_t>> steps = rows_ahead(2);
+  if (steps.size() < 2) {
     return {};
   }
-  RunState later = next_state_;
-  const std::vector<int64_t> all = order_.take(options_.batch_size_at(state_.step + 1), later);
+  const std::vector<int64_t>& all = steps.back();
   const Range own = share_of_replica(mesh(), mesh().replicas.rank(), std::ssize(all));
   return {all.begin() + own.begin, all.begin() + own.end()};
 }

@@ -15,6 +15,7 @@ struct Visit {
 /// A microbatch between its forward and its backward pass.
 struct InFlight {
   const Microbatch* microbatch;
+  Tensor embedded;  // only if a vision tower learns from it
   std::vector<Visit> visits;
   Tensor output;
   Pending sending;
@@ -40,7 +41,7 @@ class Stage {
 
   void forward(const Microbatch& microbatch) {
     reduction_.finish_bucket();
-    Tensor hidden = model_.stage_input(microbatch.batch);
+    Tensor hidden = model_.stage_input(microbatch.batch, recompute_ == Recompute::kAll);
     const auto block_inputs = static_cast<int64_t>(hidden.nbytes() * (model_.blocks().size() + 4));
     const bool has_logits = pp_.is_last() && model_.value_head() == nullptr;
     const int64_t logits = has_logits ? model_.head().working_bytes(microbatch.targets.size(0)) : 0;
@@ -49,7 +50,8 @@ class Stage {
 
     // An indexer's loss sums over TP only where it is recorded, and ranks may differ in `keep`.
     const bool must_record = microbatch.batch.index_loss.defined() && model_.mesh().tp.size() > 1;
-    InFlight& pass = in_flight_.emplace_back(InFlight{&microbatch});
+    InFlight& pass =
+        in_flight_.emplace_back(InFlight{&microbatch, hidden.requires_grad() ? hidden : Tensor()});
     Prefetch prefetch(model_.blocks().front().unit());
     for (const Block& block : model_.blocks()) {
       const bool keep = budget_.keep_next_block(prefetch.bytes());
@@ -89,7 +91,10 @@ class Stage {
     }
     batch.shared_picks.clear();
     if (pp_.is_first()) {
-      model_.accumulate_embedding_grad(batch, grad, recompute_ == Recompute::kAll);
+      model_.accumulate_embedding_grad(batch, grad);
+      if (pass.embedded.defined()) {
+        run_backward(pass.embedded, grad);
+      }
       reduction_.report_ready({&model_.embedding().weight()}, is_last);
     } else {
       finish_sending();

@@ -14,6 +14,7 @@ import transformers
 from edge_support import (
     END_OF_TURN,
     SHORT,
+    assistant,
     flags,
     parity,
     published_template,
@@ -125,6 +126,40 @@ def test_parts_of_the_tower_can_be_frozen(job, options, learning):
     assert changed == {name for name in start if re.match(learning, name)}
 
 
+@pytest.mark.parametrize("algorithm", ["dpo", "kto"])
+def test_preferences_are_scored_with_their_images(job, trainer, oracles, algorithm):
+    """The second row's prompt is what its two chats begin with."""
+    first, second = (user([url_part(data_url(picture(2, 3, seed)))]) for seed in (0, 1))
+    rows = [
+        {"prompt": "<image>?", "images": ROWS[0]["images"], "chosen": "A", "rejected": "Bb"},
+        {"chosen": [first, assistant("Cc")], "rejected": [first, assistant("D")]},
+        {"prompt": [second], "chosen": "Cc", "rejected": "D"},
+    ]
+    data = write_rows(job["data"], rows)
+    job |= {"batch_size": 3 if algorithm == "dpo" else 6, "eval_data": data, "vision": "train"}
+    del job["max_new_tokens"]
+    steps = inphase.train(**job, algorithm=algorithm)
+    chosen = [ROWS[0] | {"prompt": "<image>?", "label": "A"}]
+    chosen += [{"prompt": "<image>", "images": [data_url(picture(2, 3, n))]} for n in (0, 1)]
+    chosen = [{"label": "Cc"} | row for row in chosen]
+    encoded = with_pictures(trainer.tokenizer.encode_rows(chosen), chosen)
+    total = sum(oracles().logprobs(row) @ joined([row["weights"][1:]]) for row in encoded)
+    assert steps[0]["train/logps/chosen"] == pytest.approx(total.item() / 3, rel=1e-4)
+    assert steps[0]["train/rewards/chosen"] == pytest.approx(0, abs=1e-5)
+    assert steps[1]["train/loss"] < steps[0]["train/loss"]
+
+
+def test_a_reward_model_takes_no_images(rl, tmp_path):
+    pair = {"prompt": "?", "chosen": "A", "rejected": "B"}
+    options = {"model": rl["model"], "algorithm": "reward-model", "out": tmp_path / "judge"}
+    with pytest.raises(InputError, match=r"pairs.jsonl:1: .* a reward model takes none"):
+        rows = [pair | {"images": ROWS[0]["images"]}]
+        inphase.train(**options, data=write_rows(tmp_path / "pairs.jsonl", rows))
+    inphase.train(**options, data=write_rows(tmp_path / "pairs.jsonl", [pair]))
+    with pytest.raises(InputError, match="has images, but a reward model would not see them"):
+        inphase.train(**rl | {"reward": str(tmp_path / "judge/model")})
+
+
 def test_slimes_flags_name_the_images_field(job, tmp_path, capsys):
     picture(2, 3).save(tmp_path / "a.png")
     write_rows(job["data"], [{"question": "<image>?", "answer": "1", "figures": ["a.png"]}] * 2)
@@ -151,6 +186,7 @@ def test_a_dry_run_shows_a_place_for_each_image(job, capsys):
         {"lora_rank": 2, "kl_loss_coef": 0.1},
         {"vision": "train", "kl_loss_coef": 0.1, "ref_update_every": 1},
         {"kl_loss_coef": 0.1, "reference": True},
+        {"vision": "train", "optimizer": "muon", "recompute": "all"},
         {"share_prompts": False, "microbatch_tokens": 30},
         *({"algorithm": name} for name in sorted(ALGORITHMS.keys() - {"distill"})),
         {"algorithm": "distill", "teacher": True},

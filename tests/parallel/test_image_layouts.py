@@ -17,6 +17,7 @@ GRPO = {"algorithm": "grpo", "reward": parity_reward, "group_size": 3, "max_new_
 JOBS = {
     "sft": {"algorithm": "sft", "vision": "train"},
     "grpo": GRPO | {"vision": "train", "kl_loss_coef": 0.3},
+    "recomputed": GRPO | {"vision": "train", "recompute": "all"},
     "lora": GRPO | {"lora_rank": 2, "sample_ahead": 1},
     "screens": GRPO | {"environment": Screen},
 }
@@ -65,7 +66,7 @@ def spread(crews):
         ("dp2+overlap", "dense", "grpo"),
         ("dp2+fsdp+sampler_tp2", "dense", "grpo"),
         ("dp2+fsdp+ep2", "experts", "lora"),
-        ("tp2+pp2", "dense", "grpo"),
+        ("tp2+pp2", "dense", "recomputed"),
         ("dp2+fsdp+cp2", "dense", "sft"),
         ("dp4+fsdp+ep4+sampler_tp2", "experts", "screens"),
     ],

@@ -240,6 +240,7 @@ def _joined(
     if first.weight != 1:
         raise first.record.error("loss_weight", "is for SFT; a preference takes no weight")
     form = _with_reply_fields(first.form, names)
+    more["images"] = max((reply.images for reply in replies), key=len)
     return PreferenceContent(stored, first.record, form, True, None, replies=replies, **more)
 
 

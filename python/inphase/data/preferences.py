@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from inphase import _engine
 from inphase._engine import InputError, Row
 from inphase.data.content import Content
-from inphase.data.dataset import Dataset, Example, Targets
+from inphase.data.dataset import Dataset, Example, Targets, whole_rows
 from inphase.data.dataset_stats import ChunkStats
 from inphase.data.encoder import Encoder
 from inphase.data.large_sets import LengthBounds
@@ -40,11 +40,12 @@ def preference_set(
 
 
 def preferences_at(data: Dataset, indices: Iterable[int]) -> list[_engine.Preference]:
-    examples = (data.examples[index] for index in indices)
+    found = (data.examples[index] for index in indices)
+    examples = [each for each in found if isinstance(each, PreferenceExample)]
+    rows = iter(whole_rows([reply for each in examples for reply in each.replies]))
     return [
-        _engine.Preference([reply.row for reply in each.replies], each.desirable, each.margin)
+        _engine.Preference([next(rows) for _ in each.replies], each.desirable, each.margin)
         for each in examples
-        if isinstance(each, PreferenceExample)
     ]
 
 
@@ -94,6 +95,10 @@ class _Preferences(Targets):
         if reply.row.weights or not any(mask):
             problem = "weights, which are for SFT" if reply.row.weights else "no token to learn"
             raise InputError(f"{reply.place}: a reply has {problem}")
+        if reply.images and self._is_scored:
+            raise InputError(f"{reply.place}: the row has an image, but a reward model takes none")
+        if reply.images and reply.images[-1][0] > mask.index(1):
+            raise InputError(f"{reply.place}: a reply has an image, which only its prompt may")
         if self._is_scored:
             tokens = tokens[: max(scored_length(tokens, self._pad_id), 2)]
             mask = [0] * (len(tokens) - 1) + [1]
@@ -101,7 +106,7 @@ class _Preferences(Targets):
             # As in TRL, the reply includes what a template writes after the end of its turn.
             end = len(mask) - mask[::-1].index(1)
             mask[end:] = [1] * (len(mask) - end)
-        return Example(reply.place, Row(tokens, mask), len(tokens))
+        return Example(reply.place, Row(tokens, mask), len(tokens), images=reply.images)
 
     def _note(self, content: Content, length: int, stats: ChunkStats) -> None:
         texts = [(each.answer, each.segments, each.ids) for each in _replies(content)]

@@ -135,7 +135,7 @@ class Job:
         self._loss = LossHook(options.loss_hook, options, args) if options.loss_hook else None
         with chdir(self._started_in):
             self._evaluations = evaluations_of(options, partial(self._evaluation, args))
-        if options.vision == "auto" and any(each.needs_vision for each in self._evaluations):
+        if options.vision == "auto" and any(each.data.has_images for each in self._evaluations):
             self._options = replace(options, vision="frozen")
         if self._options.vision != "auto":
             self._check_vision()

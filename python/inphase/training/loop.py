@@ -23,7 +23,8 @@ def run_steps(run: _engine.Run, hooks: Any) -> bool:
     sampling calls while it goes on (src/rl/hooks.h). It may have `review`, `advantages` and `loss`,
     for which the first rank gathers a whole step, `record`, for which it gathers the first
     `recorded_groups`, `forget`, and `expect_rows`, which is told SFT's next rows a step ahead. For
-    preferences it has `preference_step` in place of `rows`. An exception saves the last whole step too.
+    preferences it has `preference_step` in place of `rows`. An exception saves the last whole step
+    too.
     """
     rollouts = None if run.is_supervised else _engine.RolloutStage(run, hooks)
     try:

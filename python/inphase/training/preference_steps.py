@@ -20,6 +20,7 @@ Read = Callable[[list[int]], list[_engine.Preference]]
 # The starting model is read from its folder once for so many steps, and is not kept in between.
 STEPS_SCORED_AHEAD = 64
 _EVALUATED_AT_ONCE = 512
+_WITH_IMAGES_AT_ONCE = 32
 
 
 class PreferenceSteps:
@@ -86,7 +87,8 @@ class PreferenceEvaluation(Scored):
 
     def measure(self, model: _engine.Model, stop: StopRequest, scores: bool = True) -> Metrics:
         read, rows = partial(preferences_at, self.data), list(range(len(self.data.examples)))
-        parts = [rows[at : at + _EVALUATED_AT_ONCE] for at in rows[::_EVALUATED_AT_ONCE]]
+        size = _WITH_IMAGES_AT_ONCE if self.data.has_images else _EVALUATED_AT_ONCE
+        parts = [rows[at : at + size] for at in rows[::size]]
         if not self._reference:
             self._reference = [each for each, _ in self.steps.score_reference(read, parts)]
         sums: Counter[str] = Counter()

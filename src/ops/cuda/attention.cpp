@@ -3,7 +3,7 @@
 #include "core/autograd.h"
 #include "kernels/exact_attention.h"
 #include "kernels/paged_attention.h"
-#include "ops/cuda/causal_attention.h"
+#include "ops/cuda/softmax_attention.h"
 #include "ops/cuda/views.h"
 #include "ops/rows.h"
 
@@ -91,7 +91,7 @@ class PackedAttentionPass {
     const Tensor own_values =
         projected_.slice(1, shape_.query_columns() + shape_.key_columns()).view(own_keys.sizes());
     const auto [k, v, keys] = visible_keys(own_keys, own_values, batch, cache, shape_.window);
-    attention_ = CausalAttention(q, k, v, batch.segments, keys, batch.numerics, shape_.window);
+    attention_ = SoftmaxAttention(q, k, v, batch.segments, keys, batch.numerics, shape_.window);
     if (weights_.sinks.defined()) {
       attention_.add_sinks(weights_.sinks);
     }
@@ -147,14 +147,14 @@ class PackedAttentionPass {
   Tensor positions_;
   Tensor rope_positions_;
   RowMap key_rows_;
-  CausalAttention attention_;
+  SoftmaxAttention attention_;
 };
 
 }  // namespace
 
 Tensor packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch) {
-  const CausalAttention attention(q.detach(), k.detach(), v.detach(), batch.segments, batch.keys,
-                                  batch.numerics);
+  const SoftmaxAttention attention(q.detach(), k.detach(), v.detach(), batch.segments, batch.keys,
+                                   batch.numerics);
   Tensor result = attention.output().detach();
   if (needs_backward({q, k, v})) {
     record_backward("PackedAttention", {q, k, v}, {result}, [attention](const Tensors& grads) {

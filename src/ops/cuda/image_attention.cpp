@@ -4,7 +4,7 @@
 
 #include "core/autograd.h"
 #include "kernels/patch_rope.h"
-#include "ops/cuda/causal_attention.h"
+#include "ops/cuda/softmax_attention.h"
 #include "ops/cuda/views.h"
 
 namespace inphase::ops::cuda {
@@ -27,8 +27,8 @@ Tensor image_attention(const Tensor& projected, const Tensor& cos_sin, const Seg
   const Tensors parts = empty(projected, {3, rows, heads, padded_width}).unbind();
   kernels::patch_rope_forward(rope(), input(projected),
                               {output(parts[0]), output(parts[1]), output(parts[2])}, stream());
-  const CausalAttention attention(parts[0], parts[1], parts[2], images, images, numerics,
-                                  /*window=*/0, kernels::AttentionMask::kNone);
+  const SoftmaxAttention attention(parts[0], parts[1], parts[2], images, images, numerics,
+                                   /*window=*/0, kernels::AttentionMask::kNone);
   Tensor result = attention.output().narrow(2, 0, width).flatten(1).detach();
   if (needs_backward({projected})) {
     record_backward("ImageAttention", {projected}, {result}, [=](const Tensors& grads) {

@@ -8,6 +8,7 @@ from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.schema import flag
 from inphase.data.encoder import Encoder
 from inphase.hf.source import ModelSource
+from inphase.rewards.reward_model import names_a_model
 from inphase.rewards.sample_maker import response_text
 from inphase.rollout.episodes.chat_runners import AgentRunner, EnvironmentRunner
 from inphase.rollout.episodes.episode import Episode, EpisodeRunner
@@ -58,6 +59,8 @@ def for_image_rows(options: Options) -> Options:
 def _obstacle_to_images(options: TrainOptions | EvalOptions) -> str:
     if options.generate_hook:
         return "--generate-hook takes none; --environment and --agent do"
+    if names_a_model(options.reward):
+        return "a reward model would not see them"
     if isinstance(options, TrainOptions) and options.has_engines:
         return "separate engines take none; drop --engines and --engine-urls"
     return ""

@@ -1,4 +1,4 @@
-#include "ops/cuda/causal_attention.h"
+#include "ops/cuda/softmax_attention.h"
 
 #include <algorithm>
 
@@ -104,8 +104,8 @@ class DeterministicAten {
 
 }  // namespace
 
-CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys,
-                                 Numerics numerics, int64_t window, kernels::AttentionMask mask)
+SoftmaxAttention::SoftmaxAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys,
+                                   Numerics numerics, int64_t window, kernels::AttentionMask mask)
     : q_(std::move(q)),
       k_(std::move(k)),
       v_(std::move(v)),
@@ -120,10 +120,10 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
   }
   if (!is_wide() && !is_narrow() && !needs_exact_kernel()) {
     std::tie(output_, log_sums_, std::ignore, std::ignore, std::ignore) =
-        at::_flash_attention_forward(
-            q_, k_, v_, queries_.device_boundaries, keys_.device_boundaries, queries_.max_length,
-            keys_.max_length, /*dropout_p=*/0.0, is_causal(), /*return_debug_mask=*/false,
-            /*scale=*/std::nullopt, window_left_, window_right_);
+        at::_flash_attention_forward(q_, k_, v_, queries_.device_boundaries,
+                                     keys_.device_boundaries, queries_.max_length, keys_.max_length,
+                                     /*dropout_p=*/0.0, is_causal(), /*return_debug_mask=*/false,
+                                     /*scale=*/std::nullopt, window_left_, window_right_);
     return;
   }
   const std::vector<AttentionChunk> chunks = list_chunks(queries_, queries_, keys_);
@@ -143,28 +143,28 @@ CausalAttention::CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries,
   }
 }
 
-void CausalAttention::add_sinks(const Tensor& sinks) {
+void SoftmaxAttention::add_sinks(const Tensor& sinks) {
   const Tensor by_head = sinks.detach().unsqueeze(1);
   output_.mul_((log_sums_ - by_head).sigmoid_().t().unsqueeze(2));
   log_sums_ = at::logaddexp(log_sums_, by_head);
 }
 
-Tensor CausalAttention::sink_gradients(const Tensor& sinks, const Tensor& d_output) const {
+Tensor SoftmaxAttention::sink_gradients(const Tensor& sinks, const Tensor& d_output) const {
   const Tensor along_output = (d_output * output_).sum(2, /*keepdim=*/false, at::kFloat);
   return -((sinks.detach().unsqueeze(1) - log_sums_).exp_() * along_output.t()).sum(1);
 }
 
-bool CausalAttention::is_wide() const {
+bool SoftmaxAttention::is_wide() const {
   return !window_left_ && q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
          kernels::use_hopper_kernels();
 }
 
-bool CausalAttention::is_narrow() const {
+bool SoftmaxAttention::is_narrow() const {
   return !window_left_ && q_.size(2) <= kernels::kWideHead / 2 && !needs_exact_kernel() &&
          kernels::use_hopper_kernels();
 }
 
-kernels::PackedAttention CausalAttention::describe() const {
+kernels::PackedAttention SoftmaxAttention::describe() const {
   return {
       .q = input(q_),
       .k = input(k_),
@@ -182,7 +182,7 @@ kernels::PackedAttention CausalAttention::describe() const {
   };
 }
 
-CausalAttention::Gradients CausalAttention::flash_backward(const Tensor& d_output) const {
+SoftmaxAttention::Gradients SoftmaxAttention::flash_backward(const Tensor& d_output) const {
   std::optional<DeterministicAten> deterministic;
   if (numerics_ == Numerics::kExact) {
     deterministic.emplace();
@@ -191,13 +191,12 @@ CausalAttention::Gradients CausalAttention::flash_backward(const Tensor& d_outpu
       at::zeros({2}, q_.options().dtype(at::kLong)).view(at::kUInt64);
   const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
       d_output, q_, k_, v_, output_, log_sums_, queries_.device_boundaries, keys_.device_boundaries,
-      queries_.max_length, keys_.max_length, /*dropout_p=*/0.0,
-      is_causal(), unused_dropout_state, unused_dropout_state, /*scale=*/std::nullopt,
-      window_left_, window_right_);
+      queries_.max_length, keys_.max_length, /*dropout_p=*/0.0, is_causal(), unused_dropout_state,
+      unused_dropout_state, /*scale=*/std::nullopt, window_left_, window_right_);
   return {d_q, d_k, d_v};
 }
 
-CausalAttention::Gradients CausalAttention::backward(const Tensor& d_output) const {
+SoftmaxAttention::Gradients SoftmaxAttention::backward(const Tensor& d_output) const {
   if (is_narrow() && numerics_ == Numerics::kFast) {
     return narrow_backward(d_output);
   }
@@ -205,7 +204,7 @@ CausalAttention::Gradients CausalAttention::backward(const Tensor& d_output) con
   return is_wide() && has_room ? wide_backward(d_output) : flash_backward(d_output);
 }
 
-CausalAttention::Gradients CausalAttention::narrow_backward(const Tensor& d_output) const {
+SoftmaxAttention::Gradients SoftmaxAttention::narrow_backward(const Tensor& d_output) const {
   const Tensor query_chunks = upload_list(list_chunks(queries_, queries_, keys_), q_.device());
   kernels::PackedAttention op = describe();
   op.query_chunks = chunks_in(query_chunks);
@@ -234,7 +233,7 @@ CausalAttention::Gradients CausalAttention::narrow_backward(const Tensor& d_outp
   return grads;
 }
 
-CausalAttention::Gradients CausalAttention::wide_backward(const Tensor& d_output) const {
+SoftmaxAttention::Gradients SoftmaxAttention::wide_backward(const Tensor& d_output) const {
   const int64_t heads = q_.size(1);
   const Tensor key_chunks =
       upload_by_work(list_chunks(keys_, queries_, keys_), seeing_chunks, q_.device());

@@ -6,11 +6,11 @@
 
 namespace inphase::ops::cuda {
 
-/// Causal attention over packed segments, with the state for its backward pass. Queries align with
+/// Attention over packed segments, with the state for its backward pass. Queries align with
 /// the end of their segment's keys. Tensors are [rows, heads, width]. Our kernels run on Hopper,
 /// and for every forward pass in exact mode; ATen's flash attention does the rest, and sliding
 /// windows.
-class CausalAttention {
+class SoftmaxAttention {
  public:
   struct Gradients {
     Tensor q;
@@ -18,12 +18,13 @@ class CausalAttention {
     Tensor v;
   };
 
-  CausalAttention() = default;
+  SoftmaxAttention() = default;
 
   /// Runs the forward pass. A `window` of 0 is none. Without the mask, heads must have the width 64
   /// or 128, and a segment's output repeats bit for bit under any numerics.
-  CausalAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys, Numerics numerics,
-                  int64_t window = 0, kernels::AttentionMask mask = kernels::AttentionMask::kCausal);
+  SoftmaxAttention(Tensor q, Tensor k, Tensor v, Segments queries, Segments keys, Numerics numerics,
+                   int64_t window = 0,
+                   kernels::AttentionMask mask = kernels::AttentionMask::kCausal);
 
   /// Adds each head's sink to the softmax's denominator. The backward kernels need not know of it,
   /// since they get the probabilities from the log-sum-exps.
