@@ -39,7 +39,7 @@ from inphase.files.field_names import (
     SYSTEMS,
     TOKEN_WEIGHTS,
 )
-from inphase.hf.images import LazyImage
+from inphase.hf.images import PLACEHOLDER, LazyImage
 from inphase.hf.template import Message, Tools
 from inphase.runtime.messages import brief
 
@@ -122,6 +122,9 @@ class ContentReader:
 
     def _read_images(self, content: Content, listed: list[Any] | None) -> None:
         given, answer = content.given, content.answer
+        is_plain = isinstance(given, str) and not isinstance(answer, list)
+        if listed is None and is_plain and PLACEHOLDER not in given:
+            return
         chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
         if isinstance(answer, list):
             chat = chat + answer

@@ -22,6 +22,8 @@ _MARKS = re.compile(f"\ue000?{re.escape(PLACEHOLDER)}")
 
 def listed_images(record: Record) -> list[Any] | None:
     """Those in the row's own field for them. None if it has no such field."""
+    if record.fields.keys().isdisjoint(IMAGES):
+        return None
     given = {name: record.fields[name] for name in IMAGES if record.fields.get(name) is not None}
     lists = {}
     for name, value in given.items():
@@ -34,7 +36,10 @@ def listed_images(record: Record) -> list[Any] | None:
 
 
 def shows_images(chat: Sequence[Message]) -> bool:
-    return any(PLACEHOLDER in each["content"] for each in chat if each["role"] != "assistant")
+    for message in chat:  # every row of text comes here, and `any` is slower
+        if PLACEHOLDER in message["content"] and message["role"] != "assistant":
+            return True
+    return False
 
 
 def count_images(chat: Sequence[Message]) -> int:

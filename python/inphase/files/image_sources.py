@@ -162,6 +162,7 @@ class Spool:
 
 
 def _has_parts(chat: list[Any]) -> bool:
-    return type(chat[0]) is dict and any(
-        type(message) is dict and type(message.get("content")) is list for message in chat
-    )
+    for message in chat if type(chat[0]) is dict else ():
+        if type(message) is dict and type(message.get("content")) is list:
+            return True
+    return False
