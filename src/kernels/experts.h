@@ -31,6 +31,12 @@ void project_back_by_expert(const ExpertLayer& layer, CopyRows d_y, Input weight
 void accumulate_expert_grads(const ExpertLayer& layer, CopyRows d_y, CopyRows x, float* grad,
                              cudaStream_t stream);
 
+inline constexpr int kMostCopiesSortedAtOnce = 1024;
+
+/// A stable sort of a few choices, in one block. `order` gets their places before it.
+void sort_copies(const int64_t* choices, int count, int16_t* sorted, int64_t* order,
+                 cudaStream_t stream);
+
 /// Fills in the rest of `ops::TokenCopies`, from the choices once they are sorted.
 struct CopyIndex {
   const int16_t* sorted;

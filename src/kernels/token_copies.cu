@@ -34,6 +34,24 @@ __device__ void count_blocks(const CopyIndex& op) {
   }
 }
 
+/// A thread takes a choice, and counts those that come before it.
+__global__ void __launch_bounds__(kMostCopiesSortedAtOnce)
+    sort_copies_kernel(const int64_t* choices, int count, int16_t* sorted, int64_t* order) {
+  __shared__ int keys[kMostCopiesSortedAtOnce];
+  const int own = threadIdx.x;
+  wait_for_earlier_kernels();
+  const int expert = static_cast<int>(choices[own]);
+  const int key = keys[own] = expert * kMostCopiesSortedAtOnce + own;
+  __syncthreads();
+  int place = 0;
+#pragma unroll 8
+  for (int other = 0; other < count; ++other) {
+    place += keys[other] < key ? 1 : 0;
+  }
+  sorted[place] = static_cast<int16_t>(expert);
+  order[place] = own;
+}
+
 __global__ void index_copies_kernel(CopyIndex op) {
   wait_for_earlier_kernels();
   if (const int64_t copy = thread_id(); copy < op.copies) {
@@ -73,6 +91,12 @@ __global__ void sum_copies_kernel(CopySums op, Output sums) {
 }
 
 }  // namespace
+
+void sort_copies(const int64_t* choices, int count, int16_t* sorted, int64_t* order,
+                 cudaStream_t stream) {
+  launch(sort_copies_kernel, {dim3(count > 0 ? 1 : 0), dim3(count)}, stream, choices, count, sorted,
+         order);
+}
 
 void index_copies(const CopyIndex& op, cudaStream_t stream) {
   const dim3 blocks(blocks_for(std::max(op.copies, 1), kThreads));

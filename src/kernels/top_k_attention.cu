@@ -266,7 +266,7 @@ __global__ void softmax_kernel(TopKKeys keys, const float* scores, float scale, 
       x = logits_at(place);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        x[i] = exp_fast(x[i] - log_sum);
+        x[i] = x[i] == -INFINITY ? 0.0F : exp_fast(x[i] - log_sum);  // also with no pick at all
       }
     }
     store(probabilities + vector * keys.per_query + place, x);

@@ -15,24 +15,43 @@ inline constexpr float kScoreScaleLog2 = kScoreScale * kLog2E;
 using HeadPanels = Panel[kQuarters];
 using HeadTiles = Tile[kQuarters];
 
-/// A block that takes a chunk of queries has one query head for each consumer.
+/// A block's consumers share their keys. They take two query heads of one chunk or, with
+/// `kOneHead`, two adjacent chunks of one head. The second of those may lie past the segment's end.
+template <bool kOneHead>
 struct QueryBlock {
+  static constexpr int kHeads = kOneHead ? 1 : kConsumers;
+
   __device__ explicit QueryBlock(const PackedAttention& op)
-      : chunk(op.query_chunks[blockIdx.x / (op.query_heads / kConsumers)]),
-        first_head(blockIdx.x % (op.query_heads / kConsumers) * kConsumers),
+      : chunk(op.query_chunks[blockIdx.x / (op.query_heads / kHeads)]),
+        first_head(blockIdx.x % (op.query_heads / kHeads) * kHeads),
         key_column(first_head / (op.query_heads / op.key_heads) * kWideHead) {}
 
-  __device__ int first_row() const { return chunk.query_begin + chunk.index * kTile; }
-  __device__ int rows() const { return chunk.query_count - chunk.index * kTile; }
+  static dim3 grid(const PackedAttention& op) {
+    return dim3(op.query_chunk_count * op.query_heads / kHeads);
+  }
+
+  __device__ int head(int consumer) const { return first_head + (kOneHead ? 0 : consumer); }
+  __device__ int index(int consumer) const { return chunk.index + (kOneHead ? consumer : 0); }
+  __device__ int first_row(int consumer) const {
+    return chunk.query_begin + index(consumer) * kTile;
+  }
+  __device__ int rows(int consumer) const { return chunk.query_count - index(consumer) * kTile; }
+
+  __device__ int key_chunks(int consumer) const {
+    AttentionChunk own = chunk;
+    own.index = index(consumer);
+    return kOneHead && rows(consumer) <= 0 ? 0 : own.visible_key_chunks();
+  }
+  __device__ int key_chunks() const { return max(key_chunks(0), key_chunks(1)); }
+
+  __device__ int64_t first_pair(int consumer) const {
+    return chunk.first_pair + (kOneHead && consumer > 0 ? key_chunks(0) : 0);
+  }
 
   AttentionChunk chunk;
   int first_head;
   int key_column;
 };
-
-inline dim3 query_blocks(const PackedAttention& op) {
-  return dim3(op.query_chunk_count * op.query_heads / kConsumers);
-}
 
 #ifdef INPHASE_HOPPER_CODE
 

@@ -136,40 +136,50 @@ struct QueryStorage {
 };
 static_assert(shared_bytes<QueryStorage>() <= kQuerySharedBytes);
 
+template <typename Block>
 __device__ void fetch_for_queries(QueryStorage& shared, const Arguments& args,
-                                  const AttentionMaps& maps, const QueryBlock& block) {
-  const int count = block.chunk.visible_key_chunks();
+                                  const AttentionMaps& maps, const Block& block) {
+  const int count = block.key_chunks();
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
     const int slot = item % kQuerySlots;
-    const Barrier& barrier =
-        shared.ring.start_filling(item, sizeof(HeadPanels) + sizeof(shared.pairs[0]));
+    const bool sees[kConsumers] = {item < block.key_chunks(0), item < block.key_chunks(1)};
+    const Barrier& barrier = shared.ring.start_filling(
+        item, sizeof(HeadPanels) + (int{sees[0]} + int{sees[1]}) * sizeof(StoredPanel));
+#pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
-      bulk_fetch(shared.pairs[slot][i],
-                 pair_of(args, block.chunk.first_pair + item, block.first_head + i), barrier);
+      if (sees[i]) {
+        bulk_fetch(shared.pairs[slot][i], pair_of(args, block.first_pair(i) + item, block.head(i)),
+                   barrier);
+      }
     }
     bulk_fetch(shared.keys[slot], maps.k, block.chunk.key_begin + item * kTile, block.key_column,
                barrier);
   }
 }
 
-__device__ void sum_query_grads(QueryStorage& shared, const Arguments& args,
-                                const QueryBlock& block) {
+template <typename Block>
+__device__ void sum_query_grads(QueryStorage& shared, const Arguments& args, const Block& block) {
   HeadTiles d_queries = {};
-  const int count = block.chunk.visible_key_chunks();
+  const int own = __shfl_sync(kAllLanes, warpgroup_id(), 0);
+  const int count = block.key_chunks(own);
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
     const int slot = item % kQuerySlots;
     shared.ring.await(item);
-    start_adding(d_queries, load_transposed(shared.pairs[slot][warpgroup_id()]), shared.keys[slot]);
+    start_adding(d_queries, load_transposed(shared.pairs[slot][own]), shared.keys[slot]);
     finish_adding(d_queries);
+    shared.ring.release(item);
+  }
+#pragma unroll 1
+  for (int item = count; item < block.key_chunks(); ++item) {  // that only the other one sees
+    shared.ring.await(item);
     shared.ring.release(item);
   }
   named_barrier(1 + kConsumers, kConsumers * kWarpgroup);  // the keys' buffers are free from here
   const Output d_q = args.pass.d_q;
-  store_head(d_q.row(block.first_row()) + (block.first_head + warpgroup_id()) * kWideHead,
-             d_q.stride, block.rows(), d_queries, {kScoreScale, kScoreScale},
-             shared.keys[warpgroup_id()]);
+  store_head(d_q.row(block.first_row(own)) + block.head(own) * kWideHead, d_q.stride,
+             block.rows(own), d_queries, {kScoreScale, kScoreScale}, shared.keys[own]);
 }
 
 #endif
@@ -203,17 +213,24 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 #endif
 }
 
+template <typename Block>
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     query_gradients_kernel(const __grid_constant__ Arguments args,
                            const __grid_constant__ AttentionMaps maps) {
 #ifdef INPHASE_HOPPER_CODE
   wait_for_earlier_kernels();
   QueryStorage& shared = shared_storage<QueryStorage>();
-  const QueryBlock block(args.op);
+  const Block block(args.op);
   run_roles<kConsumers>([&] { shared.ring.init(); },
                         [&] { fetch_for_queries(shared, args, maps, block); },
                         [&] { sum_query_grads(shared, args, block); });
 #endif
+}
+
+template <typename Block>
+void run_for_queries(const Arguments& args, const AttentionMaps& maps, cudaStream_t stream) {
+  launch(query_gradients_kernel<Block>,
+         {Block::grid(args.op), kAttentionThreads, kQuerySharedBytes}, stream, args, maps);
 }
 
 }  // namespace
@@ -222,12 +239,15 @@ void wide_attention_backward(const PackedAttention& op, const WideAttentionBackw
                              cudaStream_t stream) {
   const Arguments args = {op, pass};
   const AttentionMaps maps(op, pass.d_output);
-  find_query_stats(op, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
+  PackedAttention whole = op;
+  whole.query_chunks = pass.all_query_chunks;
+  whole.query_chunk_count = pass.all_query_chunk_count;
+  find_query_stats(whole, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
   launch(key_gradients_kernel,
          {dim3(pass.key_chunk_count * op.key_heads), kAttentionThreads, kKeySharedBytes}, stream,
          args, maps);
-  launch(query_gradients_kernel, {query_blocks(op), kAttentionThreads, kQuerySharedBytes}, stream,
-         args, maps);
+  (has_odd_groups(op) ? run_for_queries<QueryBlock<true>>
+                      : run_for_queries<QueryBlock<false>>)(args, maps, stream);
 }
 
 }  // namespace inphase::kernels

@@ -22,13 +22,13 @@ struct Storage {
 };
 static_assert(shared_bytes<Storage>() == kSharedBytes);
 
-__device__ void produce(Storage& shared, const AttentionMaps& maps, const QueryBlock& block) {
+template <typename Block>
+__device__ void produce(Storage& shared, const AttentionMaps& maps, const Block& block) {
   const Barrier& queries = shared.query_ring.start_filling(0, sizeof(shared.queries));
   for (int i = 0; i < kConsumers; ++i) {
-    bulk_fetch(shared.queries[i], maps.q, block.first_row(), (block.first_head + i) * kWideHead,
-               queries);
+    bulk_fetch(shared.queries[i], maps.q, block.first_row(i), block.head(i) * kWideHead, queries);
   }
-  const int count = block.chunk.visible_key_chunks();
+  const int count = block.key_chunks();
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
     const int row = block.chunk.key_begin + item * kTile;
@@ -39,21 +39,22 @@ __device__ void produce(Storage& shared, const AttentionMaps& maps, const QueryB
   }
 }
 
-__device__ void consume(Storage& shared, const PackedAttention& op, const QueryBlock& block) {
+template <typename Block>
+__device__ void consume(Storage& shared, const PackedAttention& op, const Block& block) {
   HeadPanels& own_queries = shared.queries[warpgroup_id()];
   shared.query_ring.await(0);
   const ResidentHead queries(own_queries);
   HeadTiles output = {};
   RunningSoftmax<kWideHead> softmax;
 
-  const int count = block.chunk.visible_key_chunks();
+  const int count = block.key_chunks();
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
     shared.key_ring.await(item);
     Tile scores = queries.times(shared.keys[item % kSlots]);
     shared.key_ring.release(item);
 
-    const int lead = block.chunk.past() + (block.chunk.index - item) * kTile;
+    const int lead = block.chunk.past() + (block.index(warpgroup_id()) - item) * kTile;
     if (lead < kTile - 1) {
       assign(scores,
              [&](int i) { return Tile::column(i) <= Tile::row(i) + lead ? scores[i] : -INFINITY; });
@@ -66,22 +67,25 @@ __device__ void consume(Storage& shared, const PackedAttention& op, const QueryB
     shared.value_ring.release(item);
   }
 
-  const int head = block.first_head + warpgroup_id();
+  const int head = block.head(warpgroup_id());
+  const int first_row = block.first_row(warpgroup_id());
+  const int rows = block.rows(warpgroup_id());
   const Floats<2> factors =
-      softmax.finish(op.log_sums + int64_t{head} * op.query_rows + block.first_row(), block.rows());
-  store_head(op.output.row(block.first_row()) + head * kWideHead, op.output.stride, block.rows(),
-             output, factors, own_queries);
+      softmax.finish(op.log_sums + int64_t{head} * op.query_rows + first_row, rows);
+  store_head(op.output.row(first_row) + head * kWideHead, op.output.stride, rows, output, factors,
+             own_queries);
 }
 
 #endif
 
+template <typename Block>
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     wide_attention_forward_kernel(const __grid_constant__ PackedAttention op,
                                   const __grid_constant__ AttentionMaps maps) {
 #ifdef INPHASE_HOPPER_CODE
   wait_for_earlier_kernels();
   Storage& shared = shared_storage<Storage>();
-  const QueryBlock block(op);
+  const Block block(op);
   const auto init = [&] {
     shared.query_ring.init();
     shared.key_ring.init();
@@ -92,11 +96,16 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 #endif
 }
 
+template <typename Block>
+void run(const PackedAttention& op, cudaStream_t stream) {
+  launch(wide_attention_forward_kernel<Block>, {Block::grid(op), kAttentionThreads, kSharedBytes},
+         stream, op, AttentionMaps(op));
+}
+
 }  // namespace
 
 void wide_attention_forward(const PackedAttention& op, cudaStream_t stream) {
-  launch(wide_attention_forward_kernel, {query_blocks(op), kAttentionThreads, kSharedBytes}, stream,
-         op, AttentionMaps(op));
+  (has_odd_groups(op) ? run<QueryBlock<true>> : run<QueryBlock<false>>)(op, stream);
 }
 
 }  // namespace inphase::kernels

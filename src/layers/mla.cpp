@@ -99,13 +99,6 @@ Tensor Mla::absorbed_queries(const Heads& heads) const {
   return at::cat({expansion_.forward(parts[0], back), parts[1]}, 2);
 }
 
-Tensor Mla::values_of(const Tensor& mixed_latents, const ops::Batch& batch) const {
-  if (batch.is_decode_step()) {
-    mixed_latents.masked_fill_((batch.positions < 0).view({-1, 1, 1}), 0);  // padding has no key
-  }
-  return expansion_.forward(mixed_latents, {{options_.plain_width, options_.value_width}});
-}
-
 /// With a `student`, the indexer learns from this attention.
 Tensor Mla::attend_to_picks(const Heads& heads, const Tensor& picks, const ops::Batch& batch,
                             const ops::IndexInputs* student) const {
@@ -116,7 +109,7 @@ Tensor Mla::attend_to_picks(const Heads& heads, const Tensor& picks, const ops::
     mixed =
         indexer_->attach_loss(mixed, *student, picks, attention.narrow(1, 0, picks.size(1)), batch);
   }
-  return values_of(mixed, batch);
+  return expansion_.forward(mixed, {{options_.plain_width, options_.value_width}});
 }
 
 /// Every query picks all of its past. Those lists are long, so a few queries go at a time.

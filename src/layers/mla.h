@@ -46,7 +46,6 @@ class Mla : public Branch {
   };
 
   Tensor absorbed_queries(const Heads& heads) const;
-  Tensor values_of(const Tensor& mixed_latents, const ops::Batch& batch) const;
   Tensor attend_to_picks(const Heads& heads, const Tensor& picks, const ops::Batch& batch,
                          const ops::IndexInputs* student) const;
   Tensor attend_absorbed(const Heads& heads, const Lookback& lookback) const;

@@ -44,14 +44,14 @@ std::vector<ExpertShare> shares_of(const TokenCopies& copies) {
 }  // namespace
 
 TokenCopies::TokenCopies(const Tensor& choices, int64_t experts) {
-  Tensor sorted;
-  std::tie(sorted, order) = choices.flatten().to(at::kShort).sort(/*stable=*/true, 0, false);
   if constexpr (kCudaBuilt) {
     if (choices.is_cuda()) {
-      cuda::index_copies(*this, choices, sorted, experts);
+      cuda::index_copies(*this, choices, experts);
       return;
     }
   }
+  Tensor sorted;
+  std::tie(sorted, order) = choices.flatten().to(at::kShort).sort(/*stable=*/true, 0, false);
   starts = at::searchsorted(sorted, at::arange(experts + 1, sorted.options()), /*out_int32=*/true);
   sources = at::div(order, choices.size(1), "floor").to(at::kInt);
   const Tensor own = at::arange(count(), starts.options()).masked_fill_(sorted == experts, -1);

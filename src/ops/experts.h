@@ -45,8 +45,7 @@ void accumulate_expert_grads(const TokenCopies& copies, const Tensor& grad, cons
 Tensor sum_copies(const TokenCopies& copies, const Tensor& rows, const Tensor& addend);
 
 namespace cuda {
-void index_copies(TokenCopies& copies, const Tensor& choices, const Tensor& sorted,
-                  int64_t experts);
+void index_copies(TokenCopies& copies, const Tensor& choices, int64_t experts);
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight);
 Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
                               const Tensor& weight);

@@ -105,9 +105,6 @@ Tensor picked_attention(const Tensor& projected, const AttentionWeights& weights
     v = cache.values;
   }
   Tensor mixed = attend_by_key_head(q, k, v, picks);
-  if (batch.is_decode_step()) {
-    mixed.masked_fill_((batch.positions < 0).view({-1, 1, 1}), 0);  // padding has no key
-  }
   if (shape.gated) {
     mixed = (mixed * at::sigmoid(widen(query_and_gate[1]))).to(projected.scalar_type());
   }

@@ -47,16 +47,19 @@ SparseAttentionResult sparse_attention(const Tensor& q, const TopKKeys& keys, co
   SparseAttentionResult result = {
       at::empty({q.size(0), q.size(1), options.value_width}, q.options()),
       options.sum_heads ? at::empty(keys.picks.sizes(), floats) : Tensor()};
+  const Tensors sources = {q, keys.first, keys.second, sinks};
+  const bool learns = needs_backward(sources);
   for_each_tile(keys, q.size(1), options.value_width, [&](QueryTile own, const auto& products) {
     const auto softmax = products.softmax(products.score(own(dense_q)), options.scale, sinks);
     products.mix(softmax.probabilities, own(result.output));
-    own(log_sums).copy_(softmax.log_sums);
+    if (learns) {
+      own(log_sums).copy_(softmax.log_sums);
+    }
     if (options.sum_heads) {
       own(result.head_sums).copy_(softmax.probabilities.sum(1, false, log_sums.scalar_type()));
     }
   });
-  const Tensors sources = {q, keys.first, keys.second, sinks};
-  if (needs_backward(sources)) {
+  if (learns) {
     record_backward("SparseAttention", sources, {result.output},
                     Pass{dense_q, keys, sinks, options, result.output.detach(), log_sums});
   }

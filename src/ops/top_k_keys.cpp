@@ -34,7 +34,7 @@ class ReferenceGemms : public TopKGemms {
     if (sinks.defined()) {
       log_sums = at::logaddexp(log_sums, sinks);
     }
-    return {(logits - log_sums.unsqueeze(2)).exp_(), log_sums};
+    return {(logits - log_sums.unsqueeze(2)).exp_().masked_fill_(missing_, 0), log_sums};
   }
 
   Tensor restore_probabilities(const Tensor& queries, float scale,

@@ -248,13 +248,15 @@ WIDE_SPARSE = {
     | {"qk_nope_head_dim": 128, "v_head_dim": 128}
     | WITHOUT_TIES,
     "wide-glm4-moe": GLM4_MOE | WIDTHS | {"head_dim": 128, "intermediate_size": 144},
-    "wide-glm4-moe-lite": GLM4_MOE_LITE | WIDE_GLM | {"q_lora_rank": 24},
+    "wide-glm4-moe-lite": GLM4_MOE_LITE | WIDE_GLM | {"q_lora_rank": 24} | WITHOUT_TIES,
     "wide-glm-moe-dsa": GLM_MOE_DSA | WIDE_GLM | {"index_n_heads": 32, "index_head_dim": 128},
     "wide-qwen4": (QWEN4 | without(WIDE["wide-qwen3.5-equal-heads"], "intermediate_size"))
     | {"model_type": "qwen4_exp_text", "num_attention_heads": 12, "num_key_value_heads": 2}
     | {"hc_count": 4, "hc_lowrank": 16, "indexer_head_dim": 128, "ple_embed_dim": 32}
-    | {"shared_expert_intermediate_size": 32},
-    "wide-gpt-oss": GPT_OSS | WIDTHS | {"head_dim": 64, "sliding_window": 128},
+    | {"shared_expert_intermediate_size": 32, "num_experts_per_tok": 8},
+    "wide-gpt-oss": GPT_OSS
+    | WIDTHS
+    | {"head_dim": 64, "sliding_window": 128, "num_experts_per_tok": 8},
     "wide-minimax-m2": MINIMAX_M2 | WIDTHS | {"head_dim": 128},
 }
 CONFIGS = NARROW | WIDE | WIDE_WINDOWED | SPARSE | WIDE_SPARSE

@@ -75,8 +75,13 @@ def test_delta_net_takes_a_strided_gradient(device):
 @pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
 @pytest.mark.parametrize(
     ("heads", "pairs", "gated", "normed"),
-    [((8, 2, 256), 32, True, True), ((4, 2, 128), 64, False, True), ((3, 3, 64), 32, False, False)],
-    ids=["qwen3.5", "qwen3", "llama"],
+    [
+        ((8, 2, 256), 32, True, True),
+        ((4, 2, 128), 64, False, True),
+        ((3, 3, 64), 32, False, False),
+        ((3, 3, 256), 32, False, False),
+    ],
+    ids=["qwen3.5", "qwen3", "llama", "glm"],
 )
 @pytest.mark.parametrize("exact_mode", [False, True], ids=["fast", "exact"])
 @pytest.mark.mostly_slow(quick=5)

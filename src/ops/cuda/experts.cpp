@@ -21,8 +21,18 @@ kernels::CopyRows rows_of(const TokenCopies& copies, const CopyRows& x) {
 
 }  // namespace
 
-void index_copies(TokenCopies& copies, const Tensor& choices, const Tensor& sorted,
-                  int64_t experts) {
+void index_copies(TokenCopies& copies, const Tensor& choices, int64_t experts) {
+  Tensor sorted;
+  if (const int64_t count = choices.numel(); count <= kernels::kMostCopiesSortedAtOnce) {
+    const Tensor dense = choices.to(at::kLong).contiguous();
+    sorted = empty(dense, {count}, at::kShort);
+    copies.order = empty(dense, {count});
+    kernels::sort_copies(pointer<int64_t>(dense), narrow_int(count), pointer<int16_t>(sorted),
+                         pointer<int64_t>(copies.order), stream());
+  } else {
+    std::tie(sorted, copies.order) =
+        choices.flatten().to(at::kShort).sort(/*stable=*/true, 0, false);
+  }
   copies.starts = empty(choices, {experts + 1}, at::kInt);
   copies.first_blocks = at::empty_like(copies.starts);
   copies.sources = empty(choices, {copies.count()}, at::kInt);

@@ -131,7 +131,9 @@ SoftmaxAttention::SoftmaxAttention(Tensor q, Tensor k, Tensor v, Segments querie
   const auto work = [&](const AttentionChunk& chunk) {
     return is_causal() ? chunk.visible_key_chunks() : chunk.key_count;
   };
-  query_chunks_ = upload_by_work(is_narrow() ? even_chunks(chunks) : chunks, work, q_.device());
+  const bool takes_two_chunks = is_narrow() || (is_wide() && has_odd_groups());
+  query_chunks_ =
+      upload_by_work(takes_two_chunks ? even_chunks(chunks) : chunks, work, q_.device());
   output_ = empty(q_, q_.sizes());
   log_sums_ = empty(q_, {q_.size(1), q_.size(0)}, at::kFloat);
   if (is_wide()) {
@@ -155,8 +157,8 @@ Tensor SoftmaxAttention::sink_gradients(const Tensor& sinks, const Tensor& d_out
 }
 
 bool SoftmaxAttention::is_wide() const {
-  return !window_left_ && q_.size(2) == kernels::kWideHead && q_.size(1) / k_.size(1) % 2 == 0 &&
-         kernels::use_hopper_kernels();
+  return !window_left_ && q_.size(2) == kernels::kWideHead &&
+         (!has_odd_groups() || numerics_ == Numerics::kFast) && kernels::use_hopper_kernels();
 }
 
 bool SoftmaxAttention::is_narrow() const {
@@ -237,14 +239,19 @@ SoftmaxAttention::Gradients SoftmaxAttention::wide_backward(const Tensor& d_outp
   const int64_t heads = q_.size(1);
   const Tensor key_chunks =
       upload_by_work(list_chunks(keys_, queries_, keys_), seeing_chunks, q_.device());
+  const Tensor all_query_chunks =
+      has_odd_groups() ? upload_list(list_chunks(queries_, queries_, keys_), q_.device())
+                       : query_chunks_;
   const Tensor query_scratch =
-      empty(q_, {query_chunks_.size(0), heads, kernels::kQueryChunkBytes}, at::kByte);
+      empty(q_, {all_query_chunks.size(0), heads, kernels::kQueryChunkBytes}, at::kByte);
   const Tensor pair_scratch = empty(q_, {pairs_, heads, kernels::kPairBytes}, at::kByte);
   Gradients grads = {empty(q_, q_.sizes()), empty(k_, k_.sizes()), empty(v_, v_.sizes())};
   const kernels::WideAttentionBackward pass = {
       .d_output = input(d_output),
       .key_chunks = chunks_in(key_chunks),
       .key_chunk_count = narrow_int(key_chunks.size(0)),
+      .all_query_chunks = chunks_in(all_query_chunks),
+      .all_query_chunk_count = narrow_int(all_query_chunks.size(0)),
       .query_scratch = query_scratch.data_ptr(),
       .pair_scratch = pair_scratch.data_ptr(),
       .d_q = cuda::output(grads.q),

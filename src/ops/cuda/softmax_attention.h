@@ -37,6 +37,7 @@ class SoftmaxAttention {
  private:
   bool is_causal() const { return mask_ == kernels::AttentionMask::kCausal; }
   bool needs_exact_kernel() const { return numerics_ == Numerics::kExact && is_causal(); }
+  bool has_odd_groups() const { return q_.size(1) / k_.size(1) % 2 != 0; }
   bool is_wide() const;
   bool is_narrow() const;
   kernels::PackedAttention describe() const;
