@@ -55,6 +55,14 @@ def test_exact(response, label, expected):
     assert score("exact", response, label) == expected
 
 
+def test_only_gpt_oss_s_final_channel_answers():
+    thought = r"<|channel|>analysis<|message|>\boxed{4}"
+    final = "<|end|><|start|>assistant<|channel|>final<|message|>"
+    assert score("exact", f"{thought}{final}5", 5) == 1
+    replies = thought, f"{thought}{final}unsure", rf"{thought}{final}\boxed{{4}}"
+    assert [score("deepscaler", reply, 4) for reply in replies] == [0, 0, 1]
+
+
 @pytest.mark.parametrize(
     ("boxed", "label", "expected"),
     [

@@ -14,6 +14,8 @@ MOST_REVISIONS = 2  # different answers stated in turn; more are a list
 
 _TURN_MARKER = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}]")
 _START_OF_TURN = re.compile(r"(assistant\W*|[|\N{FULLWIDTH VERTICAL LINE}]>\s*)$", re.IGNORECASE)
+_CHANNEL = "<|channel|>"  # begins each of gpt-oss's messages, of which only the final one answers
+_FINAL_CHANNEL = f"{_CHANNEL}final<|message|>"
 _BOX = re.compile(r"\\boxed\s*\{")
 _BRACE = re.compile(r"\\[{}\\]|[{}]")
 # Between two answers, nothing but these words makes them a list rather than a correction.
@@ -62,6 +64,9 @@ def final_answer(sample: Sample) -> FinalAnswer:
         starts_in_thought = isinstance(sample.prompt, str) and opens_thought(sample.prompt)
     _, closed, text = sample.response.rpartition(END_THINK)
     is_open = THINK in text or (starts_in_thought and not closed)
+    if sample.response.startswith(_CHANNEL):
+        before, final, text = sample.response.rpartition(_FINAL_CHANNEL)
+        is_open, closed = not final or _CHANNEL in text, before
     is_cut_off = sample.ends_mid_turn
     if is_cut_off is None:
         is_cut_off = sample.truncated or sample.status == Sample.Status.TRUNCATED
