@@ -23,15 +23,15 @@ __global__ void find_cache_rows_kernel(CachedTokens op, int64_t* cache_rows) {
 
 __global__ void pad_picks_kernel(PickPadding op) {
   wait_for_earlier_kernels();
-  int last = 0;
+  int last_eight = 0;
   for (int index = threadIdx.x; index < op.padded_count; index += kThreads) {
     const int pick = index < op.count ? op.picks.row(blockIdx.x)[index] : -1;
     op.padded[int64_t{blockIdx.x} * op.padded_count + index] = pick;
-    last = pick >= 0 ? index : last;
+    last_eight = pick >= 0 ? index / 8 : last_eight;
   }
-  const float last_eight = block_reduce<Max>(static_cast<float>(last / 8));
+  const float highest = block_reduce<Max>(static_cast<float>(last_eight));
   if (threadIdx.x == 0) {
-    op.used[blockIdx.x] = (static_cast<int>(last_eight) + 1) * 8;
+    op.used[blockIdx.x] = (static_cast<int>(highest) + 1) * 8;
   }
 }
 

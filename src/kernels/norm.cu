@@ -10,7 +10,7 @@ __device__ int own_column(const RmsNorm& op) {
   return blockIdx.y * op.width + threadIdx.x * 8;
 }
 __device__ bool is_active(const RmsNorm& op) {
-  return threadIdx.x * 8 < op.width;
+  return static_cast<int>(threadIdx.x) * 8 < op.width;
 }
 
 __device__ Floats<8> load_gain(const RmsNorm& op, int column) {

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(1024)
     mix_forward_kernel(Streams op, Input x, Input logits, Output mixed) {
   const int row = block_from_the_end();
   wait_for_earlier_kernels();
-  if (threadIdx.x * 8 >= op.width) {
+  if (static_cast<int>(threadIdx.x) * 8 >= op.width) {
     return;
   }
   Floats<8> mean = {};
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(1024)
                         Output d_logits) {
   const int row = block_from_the_end();
   wait_for_earlier_kernels();
-  if (threadIdx.x * 8 >= op.width) {
+  if (static_cast<int>(threadIdx.x) * 8 >= op.width) {
     return;
   }
   const Floats<8> grad = load(d_mixed.row(row) + threadIdx.x * 8);
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(1024)
     add_forward_kernel(Streams op, Input x, Input update, Input logits, Output sum) {
   const int row = block_from_the_end();
   wait_for_earlier_kernels();
-  if (threadIdx.x * 8 >= op.width) {
+  if (static_cast<int>(threadIdx.x) * 8 >= op.width) {
     return;
   }
   const Floats<8> addend = load(update.row(row) + threadIdx.x * 8);

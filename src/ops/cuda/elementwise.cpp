@@ -24,21 +24,22 @@ kernels::SwiGlu describe_swiglu(const Tensor& gate_up) {
 
 }  // namespace
 
-NormResult rms_norm(const Tensor& rows, const Tensor& weight, NormOptions options) {
-  const Tensor x = with_aligned_rows(rows);
-  const NormResult result = {empty(x, x.sizes()), x.detach()};
-  kernels::rms_norm_forward(describe_norm(x, weight, options), output(result.normed), stream());
-  if (!needs_backward({x, weight})) {
+NormResult rms_norm(const Tensor& x, const Tensor& weight, NormOptions options) {
+  const Tensor rows = with_aligned_rows(x);
+  const NormResult result = {empty(rows, rows.sizes()), rows.detach()};
+  kernels::rms_norm_forward(describe_norm(rows, weight, options), output(result.normed), stream());
+  if (!needs_backward({rows, weight})) {
     return result;
   }
   record_backward(
-      "RmsNorm", {x, weight}, {result.normed, result.residual}, [=](const Tensors& grads) {
+      "RmsNorm", {rows, weight}, {result.normed, result.residual}, [=](const Tensors& grads) {
         const Tensor d_normed = with_aligned_rows(grads[0]);
         const Tensor d_residual = grads[1].defined() ? with_aligned_rows(grads[1]) : Tensor();
-        const int parts = partial_sums(x.size(0), std::clamp<int64_t>(8192 / x.size(1), 1, 16));
-        const Tensor d_x = empty(x, x.sizes());
-        const Tensor d_weight = empty(weight, {parts, x.size(1)});
-        kernels::rms_norm_backward(describe_norm(x, weight, options), input(d_normed),
+        const int parts =
+            partial_sums(rows.size(0), std::clamp<int64_t>(8192 / rows.size(1), 1, 16));
+        const Tensor d_x = empty(rows, rows.sizes());
+        const Tensor d_weight = empty(weight, {parts, rows.size(1)});
+        kernels::rms_norm_backward(describe_norm(rows, weight, options), input(d_normed),
                                    input(d_residual), output(d_x), pointer(d_weight), parts,
                                    stream());
         return Tensors{d_x, sum_parts(d_weight)};
