@@ -69,7 +69,11 @@ GEMMA3_RESAVED |= {
 }
 MINIMAX_M2 = without(CONFIGS["minimax-m2"], "partial_rotary_factor") | {"rotary_dim": 8}
 SPELLINGS = {
-    "gemma3": ("gemma3", {"model_type": "gemma3", "text_config": GEMMA3}, with_a_vision_tower),
+    "gemma3": (
+        "gemma3",
+        {"model_type": "gemma3", "text_config": GEMMA3, "vision_config": {"patch_size": 14}},
+        with_a_vision_tower,
+    ),
     "a RoPE for each kind of layer": ("gemma3", GEMMA3_RESAVED, dict),
     "rotary_dim": ("minimax-m2", MINIMAX_M2, dict),
     "mistral": ("mistral", CONFIGS["mistral"], dict),

@@ -157,7 +157,7 @@ Tensor SoftmaxAttention::sink_gradients(const Tensor& sinks, const Tensor& d_out
 }
 
 bool SoftmaxAttention::is_wide() const {
-  return !window_left_ && q_.size(2) == kernels::kWideHead &&
+  return is_causal() && !window_left_ && q_.size(2) == kernels::kWideHead &&
          (!has_odd_groups() || numerics_ == Numerics::kFast) && kernels::use_hopper_kernels();
 }
 
