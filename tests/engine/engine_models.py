@@ -232,6 +232,8 @@ SPARSE = {
     "gpt-oss": GPT_OSS,
     "minimax-m2": MINIMAX_M2,
 }
+# Less those whose caches are of another family's kind.
+SPARSE_CACHES = without(SPARSE, "glm4-moe", "glm4-moe-lite", "glm-moe-dsa", "minimax-m2")
 WIDE_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "qk_rope_head_dim": 64}
 WIDE_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "vocab_size": 264}
 WIDE_GLM = WIDE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256}

@@ -5,7 +5,14 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
-from engine_models import CONFIGS, SPARSE, WIDE, random_sequences, random_tensors, write_folder
+from engine_models import (
+    CONFIGS,
+    SPARSE_CACHES,
+    WIDE,
+    random_sequences,
+    random_tensors,
+    write_folder,
+)
 from inphase import _engine
 from inphase._engine import InputError, Row, SamplingOptions, Service
 
@@ -35,7 +42,7 @@ def assert_as_alone(model, reply, prompt, exact=False, **options):
 
 
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
-@pytest.mark.parametrize("name", ["llama", "qwen3.5", "mistral", *SPARSE])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "mistral", *SPARSE_CACHES])
 @pytest.mark.mostly_slow(quick=3)
 def test_a_next_turn_costs_only_its_new_tokens(zoo, name, speculate):
     model = zoo.load(name)

@@ -111,8 +111,8 @@ def test_replay_needs_experts(zoo, device):
         Job(zoo.folder("llama"), device, ROWS, algorithm="grpo", routing_replay=True).run()
 
 
-# On a small CPU, each of these takes about a minute in bfloat16.
-ONLY_ON_A_GPU = {"wide-glm4-moe-lite", "wide-glm-moe-dsa", "wide-qwen4"}
+# On a small CPU, each of these takes up to a minute in bfloat16.
+ONLY_ON_A_GPU = {"wide-deepseek-v3", "wide-glm4-moe-lite", "wide-glm-moe-dsa", "wide-qwen4"}
 
 
 @pytest.mark.usefixtures("kernels_only")

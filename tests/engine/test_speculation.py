@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from engine_models import CONFIGS, SPARSE, random_sequences, read_tensors, write_folder
+from engine_models import CONFIGS, SPARSE_CACHES, random_sequences, read_tensors, write_folder
 from engine_oracle import assert_all_close, load_oracle, next_token_logits
 from engine_runs import Job
 from inphase import _testing
@@ -50,7 +50,7 @@ def assert_same_replies(model, prompts, speculation, **options):
 
 @pytest.mark.parametrize("batch", [0, 3, 64], ids=["timed", "in the tail", "always"])
 @pytest.mark.parametrize("temperature", [0, 0.4])
-@pytest.mark.parametrize("name", ["llama", "qwen3.5", *SPARSE])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", *SPARSE_CACHES])
 @pytest.mark.mostly_slow(quick=3)
 def test_lookup_changes_no_reply(zoo, name, temperature, batch):
     options = {"temperature": temperature, "top_k": 3, "max_new_tokens": 90, "group_size": 2}
@@ -59,7 +59,7 @@ def test_lookup_changes_no_reply(zoo, name, temperature, batch):
     accepted, drafted = assert_same_replies(zoo.load(name), prompts, speculation, **options)
     if batch == 64:
         assert accepted < drafted or temperature == 0
-        assert accepted > 0 or name in SPARSE
+        assert accepted > 0 or name in SPARSE_CACHES
 
 
 @pytest.mark.parametrize("batch", [0, 3, 64])

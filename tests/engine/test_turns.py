@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from engine_models import SPARSE
+from engine_models import SPARSE_CACHES
 from engine_oracle import next_token_logits
 from inphase._engine import InputError, Interrupted, Model, Row, SamplingOptions
 
@@ -60,7 +60,7 @@ def prompts_of(*lengths):
     return [rng.choices(range(90), k=length) for length in lengths]
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3.5", "mistral", *SPARSE])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "mistral", *SPARSE_CACHES])
 @pytest.mark.parametrize("speculate", ["none", "ngram"])
 @pytest.mark.mostly_slow(quick=2)
 def test_cached_turns_have_the_models_log_probabilities(zoo, name, speculate):
