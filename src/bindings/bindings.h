@@ -26,6 +26,8 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 void bind_parallel(py::module_& module);
 void bind_model(py::module_& module);
 void bind_groups(py::module_& module);
+void bind_adapter_weights(py::module_& module);
+void bind_adapter_training(py::module_& module);
 void bind_service(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_run(py::module_& module);

@@ -47,11 +47,12 @@ ModelInfo inspect_model(const std::string& path, bool random_weights) {
 std::unique_ptr<Policy> load(const std::string& folder, const std::string& device,
                              const std::string& dtype, std::optional<uint64_t> random_seed,
                              bool exact, const std::string& adapter, const Tuning& tuning,
-                             const Mesh& mesh) {
+                             const Mesh& mesh, bool many_adapters) {
   const LoadOptions options = {.device = parse_device(device),
                                .dtype = parse_dtype(dtype),
                                .trainable = false,
                                .numerics = numerics_of(exact),
+                               .lora = {.by_row = many_adapters},
                                .adapter = adapter,
                                .mesh = mesh,
                                .tuning = tuning};
@@ -250,12 +251,14 @@ void bind_model(py::module_& module) {
   py::class_<Policy>(module, "Model")
       .def(py::init([](const std::string& folder, const std::string& device,
                        const std::string& dtype, std::optional<uint64_t> random_seed, bool exact,
-                       const std::string& adapter, const Tuning& tuning, const Mesh& mesh) {
+                       const std::string& adapter, const Tuning& tuning, const Mesh& mesh,
+                       bool many_adapters) {
              const py::gil_scoped_release no_gil;
-             return load(folder, device, dtype, random_seed, exact, adapter, tuning, mesh);
+             return load(folder, device, dtype, random_seed, exact, adapter, tuning, mesh,
+                         many_adapters);
            }),
            "folder"_a, "device"_a, "dtype"_a, "random_seed"_a = py::none(), "exact"_a = false,
-           "adapter"_a = "", "tuning"_a = Tuning(), "mesh"_a = Mesh())
+           "adapter"_a = "", "tuning"_a = Tuning(), "mesh"_a = Mesh(), "many_adapters"_a = false)
       .def("logprobs", logprobs, "sequences"_a, "temperature"_a = 1.0, "top_p"_a = 1.0,
            "top_k"_a = 0, "microbatch_tokens"_a = kMicrobatchTokens,
            "images"_a = std::vector<Images>(), WithoutGil())

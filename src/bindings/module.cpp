@@ -81,12 +81,14 @@ PYBIND11_MODULE(_engine, module) {
   bind_parallel(module);
   bind_model(module);
   bind_groups(module);
+  bind_adapter_weights(module);
   bind_service(module);
   bind_checkpoint(module);
   bind_run(module);
   bind_preferences(module);
   bind_ops(module);
   bind_trainer(module);
+  bind_adapter_training(module);
   bind_plan(module);
 }
 

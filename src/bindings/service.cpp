@@ -17,20 +17,23 @@ void bind_service(py::module_& module) {
       .def_readonly("prompt_logprobs", &Progress::prompt_logprobs);
 
   py::class_<Service>(module, "Service")
-      .def(py::init([](const Policy& policy, int64_t context, const SamplingOptions& options) {
-             return std::make_unique<Service>(*policy.model, context, options);
+      .def(py::init([](const Policy& policy, int64_t context, const SamplingOptions& options,
+                       int64_t most_adapters) {
+             return std::make_unique<Service>(*policy.model, context, options, most_adapters);
            }),
-           "model"_a, "context"_a, "options"_a, py::keep_alive<1, 2>())
+           "model"_a, "context"_a, "options"_a, "most_adapters"_a = 0, py::keep_alive<1, 2>())
       .def(
           "submit",
           [](Service& self, Tokens prompt, const SamplingOptions& options,
-             std::optional<int64_t> score_from, Images images) {
+             std::optional<int64_t> score_from, Images images,
+             const std::optional<std::shared_ptr<FixedAdapter>>& adapter) {
             return self.submit({.tokens = std::move(prompt),
                                 .score_from = score_from,
                                 .images = std::move(images)},
-                               options);
+                               options, adapter.value_or(nullptr));
           },
-          "prompt"_a, "options"_a, "score_from"_a = py::none(), "images"_a = Images())
+          "prompt"_a, "options"_a, "score_from"_a = py::none(), "images"_a = Images(),
+          "adapter"_a = py::none(), WithoutGil())
       .def("cancel", &Service::cancel, "id"_a)
       .def("run", &Service::run, "seconds"_a, "only_begun"_a = false, WithoutGil())
       .def("retract", &Service::retract)

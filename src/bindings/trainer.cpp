@@ -80,6 +80,8 @@ void bind_trainer(py::module_& module) {
       .def("drop_last_pass", &Trainer::drop_last_pass, WithoutGil())
       .def("optim_step", &Trainer::optim_step, "lr"_a, WithoutGil())
       .def("zero_grad", &Trainer::zero_grad, WithoutGil())
+      .def("reset_optimizer", &Trainer::reset_optimizer, WithoutGil())
+      .def("snapshot", &Trainer::snapshot, WithoutGil())
       .def("save", save, "folder"_a, "metadata"_a, WithoutGil())
       .def("load", load_checkpoint, "checkpoint"_a, WithoutGil())
       .def("export_model", export_model_to, "folder"_a, "dtype"_a, "files"_a, WithoutGil())

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "layers/adapter_layout.h"
 
 namespace inphase {
 namespace {
@@ -20,11 +21,14 @@ bool is_factor(const std::string& name) {
 }
 
 /// The name of a trunk tensor's module, without the prefix, which differs between transformers'
-/// model classes. Empty for a tensor outside the trunk.
+/// model classes. Empty for a tensor outside the trunk, but for the head's factors.
 std::string module_of(const std::string& name) {
   // Qwen4 mixes its streams once more after the last layer.
   const size_t begin = std::min(name.find("layers."), name.find("hyper_connection_mixer."));
   const size_t end = is_factor(name) ? name.size() - kLoraDown.size() : name.rfind('.');
+  if (is_factor(name) && names_module(kHeadModule, name.substr(0, end))) {
+    return kHeadModule;
+  }
   return begin < end ? name.substr(begin, end - begin) : "";
 }
 
@@ -81,7 +85,7 @@ Adapter Adapter::among(const std::vector<std::string>& names,
   return adapter;
 }
 
-Adapter Adapter::read(const Path& folder) {
+Adapter Adapter::read(const Path& folder, bool may_adapt_head) {
   const Path path = folder / kConfigFile;
   const Json config = read_json_object(path);
   refuse_variants(config, path);
@@ -92,8 +96,11 @@ Adapter Adapter::read(const Path& folder) {
   std::vector<std::string> names;
   for (const auto& [name, tensor] : tensors) {
     names.push_back(name);
-    const bool in_trunk = !module_of(name).empty() && name.find("mtp.") == std::string::npos;
-    require((is_factor(name) && in_trunk) || is_score(name), file.string(), " holds ", name,
+    const std::string module = module_of(name);
+    const bool has_place = module == kHeadModule
+                               ? may_adapt_head
+                               : !module.empty() && name.find("mtp.") == std::string::npos;
+    require((is_factor(name) && has_place) || is_score(name), file.string(), " holds ", name,
             ", but only the linear layers inside the language model's blocks take an adapter");
   }
   Adapter adapter = among(
@@ -132,19 +139,22 @@ void Adapter::load_into(Model& model) const {
           "the adapter is a reward model's, as it holds ", kScoreName);
   for (const SectionRef& ref : sections_of(model.parameters())) {
     const Section& section = ref.section();
-    Tensor values = ref.parameter->spec().scores ? score_ : Tensor();
-    if (ref.parameter->spec().of_adapter) {
-      const Factors& factors = modules_.at(module_of(section.name));
-      values = section.name.ends_with(kLoraDown) ? factors.down : factors.up;
+    const ParameterSpec& spec = ref.parameter->spec();
+    if (spec.of_adapter || (spec.scores && score_.defined())) {
+      ref.load(factor(section.name, section.shape));
     }
-    if (!values.defined()) {
-      continue;
-    }
-    require(values.sizes() == section.shape,
-            "the adapter was made for another model: ", section.name, " has the shape ",
-            values.sizes(), ", but needs ", at::IntArrayRef(section.shape));
-    ref.load(values);
   }
+}
+
+const Tensor& Adapter::factor(const std::string& name, at::IntArrayRef shape) const {
+  const Tensor* values = &score_;
+  if (!is_score(name)) {
+    const Factors& factors = modules_.at(module_of(name));
+    values = name.ends_with(kLoraDown) ? &factors.down : &factors.up;
+  }
+  require(values->sizes() == shape, "the adapter was made for another model: ", name,
+          " has the shape ", values->sizes(), ", but needs ", shape);
+  return *values;
 }
 
 WeightSource Adapter::merged_with(WeightSource base) const {
@@ -166,12 +176,14 @@ WeightSource Adapter::merged_with(WeightSource base) const {
 }
 
 void Adapter::write(const Path& destination, const std::string& prefix,
-                    const std::string& base_model) const {
+                    const std::string& base_model,
+                    const std::function<void(const Path& folder)>& add_files) const {
   std::vector<PendingTensor> tensors;
   for (const auto& [module, factors] : modules_) {
     for (const auto& [suffix, values] :
          {std::pair(kLoraDown, factors.down), std::pair(kLoraUp, factors.up)}) {
-      const std::string name = c10::str(kPeftPrefix, prefix, module, suffix);
+      const std::string name =
+          c10::str(kPeftPrefix, module == kHeadModule ? "" : prefix, module, suffix);
       tensors.push_back({make_header(name, values.sizes().vec(), at::kFloat),
                          [contents = values] { return contents; }});
     }
@@ -188,6 +200,9 @@ void Adapter::write(const Path& destination, const std::string& prefix,
   StagedFolder staged(destination);
   write_safetensors(staged.path() / kTensorsFile, std::move(tensors));
   write_json(staged.path() / kConfigFile, config);
+  if (add_files) {
+    add_files(staged.path());
+  }
   staged.commit();
 }
 

@@ -12,7 +12,7 @@ using WeightSource = std::function<Tensor(const Section& section, const Box& box
 class Adapter {
  public:
   /// Refuses LoRA variants with different maths, such as DoRA.
-  static Adapter read(const Path& folder);
+  static Adapter read(const Path& folder, bool may_adapt_head = false);
   static Adapter of(Model& model);
 
   /// Builds an adapter from the LoRA tensors among `names`.
@@ -24,12 +24,15 @@ class Adapter {
   LoraOptions options() const;
   void load_into(Model& model) const;
 
+  /// An A or a B, by any name of it. Refuses another shape.
+  const Tensor& factor(const std::string& name, at::IntArrayRef shape) const;
+
   /// The weights of `base` with the adapter added in, in float32.
   WeightSource merged_with(WeightSource base) const;
 
   /// Replaces `destination`. `prefix` starts the trunk's tensor names in `base_model`.
-  void write(const Path& destination, const std::string& prefix,
-             const std::string& base_model) const;
+  void write(const Path& destination, const std::string& prefix, const std::string& base_model,
+             const std::function<void(const Path& folder)>& add_files = {}) const;
 
  private:
   struct Factors {

@@ -5,6 +5,7 @@
 #include "layers/branch_ends.h"
 #include "layers/context.h"
 #include "layers/gathered.h"
+#include "layers/row_adapters.h"
 #include "ops/batch.h"
 #include "parallel/collectives.h"
 
@@ -88,6 +89,7 @@ class Block {
   /// hidden is this rank's rows of the residual stream, or of several side by side.
   Tensor forward(const Tensor& hidden, const ops::Batch& batch, const Cache* cache,
                  NormRelay* relay = nullptr) const {
+    const ActiveAdapters adapters(batch.adapters);
     const Gathered weights(unit_);
     if (!norm_) {
       return connection_->forward(hidden, batch, cache,

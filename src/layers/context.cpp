@@ -1,6 +1,16 @@
 #include "layers/context.h"
 
+#include "layers/adapter_layout.h"
+
 namespace inphase {
+
+std::optional<size_t> LayerContext::add_adapter_site(const ParameterSpec& weight) const {
+  if (!lora.sites) {
+    return std::nullopt;
+  }
+  lora.sites->push_back(AdapterSite::of(weight, device()));
+  return lora.sites->size() - 1;
+}
 
 Parameter& LayerContext::add_quantised(ParameterSpec spec) const {
   using Format = ops::Quantisation::Format;

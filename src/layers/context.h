@@ -24,6 +24,9 @@ struct LayerContext {
   /// Declares the weight of a linear layer or of experts, with the run's quantisation.
   Parameter& add_quantised(ParameterSpec spec) const;
 
+  /// Lists a weight as a place for adapters that come by row, if the model takes those.
+  std::optional<size_t> add_adapter_site(const ParameterSpec& weight) const;
+
   /// `count` divided by the TP size. `what` names the things counted in the error message.
   int64_t share_of(int64_t count, const char* what) const {
     require(count % mesh.tp.size() == 0, "--tp ", mesh.tp.size(), " does not divide the model's ",

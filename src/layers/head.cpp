@@ -27,19 +27,22 @@ bool Head::runs_on_kernels() const {
          table_.vocabulary() % 8 == 0;
 }
 
-Tensor Head::own_logits(const Tensor& hidden) const {
-  return ops::project(hidden, weight().value(), {}, numerics_);
+Tensor Head::own_logits(const Tensor& hidden, int64_t first_row) const {
+  const Tensor logits = ops::project(hidden, weight().value(), {}, numerics_);
+  return adapters() != nullptr ? adapters()->add_to(logits, site_.value_or(0), hidden, first_row)
+                               : logits;
 }
 
 Tensor Head::logits(const Tensor& hidden) const {
-  return SplitLogits::gather(table_, own_logits(hidden));
+  return SplitLogits::gather(table_, own_logits(hidden, 0));
 }
 
 int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
   const int64_t logits = runs_on_kernels() ? kKernelPieceLogits : kReferencePieceLogits;
   // Top-k and top-p all-gather the sharded logits, which makes several copies of them.
   const int64_t copies = distribution.is_filtered() && weight().mesh().tp.size() > 1 ? 4 : 1;
-  return rows_of_piece(rows, table_.vocabulary(), logits / copies);
+  // An adapter adds to them out of place.
+  return rows_of_piece(rows, table_.vocabulary(), logits / (adapters() != nullptr ? 2 : copies));
 }
 
 int64_t Head::kernel_bytes(int64_t rows, int64_t vocabulary) {
@@ -58,7 +61,7 @@ Tensor Head::score(const Tensor& hidden, const Tensor& targets,
   Tensor result = at::empty({2, hidden.size(0)}, hidden.options().dtype(at::kFloat));
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
-    const SplitLogits piece(table_, own_logits(own(hidden)), distribution);
+    const SplitLogits piece(table_, own_logits(own(hidden), first), distribution);
     const ops::TokenScores scores = piece.score(own(targets));
     own(result[0]).copy_(scores.logprobs);
     own(result[1]).copy_(scores.entropy);
@@ -68,15 +71,16 @@ Tensor Head::score(const Tensor& hidden, const Tensor& targets,
 
 Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets,
                                      ops::Distribution distribution, const TokenLoss& loss,
-                                     int64_t first_target) const {
-  if (!loss.depends_on_entropy() && weight().value().size(0) == table_.vocabulary()) {
+                                     int64_t first_target, int64_t first_row) const {
+  if (!loss.depends_on_entropy() && adapters() == nullptr &&
+      weight().value().size(0) == table_.vocabulary()) {
     const auto [values, logit_grads] =
         ops::project_to_logit_grads(hidden, weight().value(), targets, distribution, numerics_);
     const Tensor logprobs = as_leaf(logit_grads.scores.logprobs);
     run_backward(loss(logprobs, logit_grads.scores.entropy, first_target));
     return {values, (logit_grads.factors * logprobs.grad()).unsqueeze(1)};
   }
-  const Tensor logits = own_logits(hidden);
+  const Tensor logits = own_logits(hidden, first_row);
   const SplitLogits piece(table_, logits, distribution);
   const ops::TokenScores scores = piece.score(targets);
   const Tensor logprobs = as_leaf(scores.logprobs);
@@ -94,7 +98,7 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
     const Tensor x = own(hidden.detach());
     const auto [piece, factors] =
-        differentiate(x, own(targets), distribution, loss, first_target + first);
+        differentiate(x, own(targets), distribution, loss, first_target + first, first);
 
     // Apply the row factors at the hidden width, not the vocabulary's. `d_x` is scratch at first.
     Tensor d_x = own(d_hidden);
@@ -102,6 +106,9 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
       ops::accumulate_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, factors));
     }
     at::mul_out(d_x, ops::project_back(piece, weight().value()), factors);
+    if (adapters() != nullptr) {  // then the factors are all 1
+      d_x.copy_(adapters()->backward(d_x, site_.value_or(0), x, piece, first));
+    }
   }
   return d_hidden;
 }

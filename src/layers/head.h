@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/embedding.h"
+#include "layers/row_adapters.h"
 #include "ops/logits.h"
 #include "ops/numerics.h"
 
@@ -27,7 +28,10 @@ class TokenLoss {
 /// microbatch are never materialised.
 class Head {
  public:
-  Head(Embedding table, ops::Numerics numerics) : table_(table), numerics_(numerics) {}
+  Head(const LayerContext& context, Embedding table)
+      : table_(table),
+        numerics_(context.numerics),
+        site_(context.add_adapter_site(table.weight().spec())) {}
 
   Parameter& weight() const { return table_.weight(); }
 
@@ -51,7 +55,10 @@ class Head {
  private:
   bool runs_on_kernels() const;
   int64_t piece_rows(int64_t rows, ops::Distribution distribution = {}) const;
-  Tensor own_logits(const Tensor& hidden) const;
+  const RowAdapters* adapters() const { return site_ ? ActiveAdapters::get().get() : nullptr; }
+
+  // `first_row` is where `hidden` begins among the rows of any active adapters.
+  Tensor own_logits(const Tensor& hidden, int64_t first_row) const;
 
   /// The gradient of the logits is `values * factors`.
   struct LogitGrads {
@@ -60,10 +67,11 @@ class Head {
   };
   LogitGrads differentiate(const Tensor& hidden, const Tensor& targets,
                            ops::Distribution distribution, const TokenLoss& loss,
-                           int64_t first_target) const;
+                           int64_t first_target, int64_t first_row) const;
 
   Embedding table_;
   ops::Numerics numerics_;
+  std::optional<size_t> site_;
 };
 
 }  // namespace inphase

@@ -50,6 +50,7 @@ Linear::Linear(const LayerContext& context, int64_t input_width, const std::vect
     }
   }
   lora_ = Lora::declare(context, weight_->spec());
+  site_ = context.add_adapter_site(weight_->spec());
 }
 
 Linear Linear::into_branch(const LayerContext& context, const std::vector<Output>& outputs,
@@ -70,11 +71,15 @@ void Linear::record(const Tensor& x, const Tensor& residual, const Tensor& low,
     return;
   }
   const auto backward = [this, has_grad = learns(), input = product.input, low,
-                         lora_input = lora_ ? x : Tensor(),
+                         adapters = row_adapters(),
+                         lora_input = lora_ || row_adapters() ? x : Tensor(),
                          added = residual.defined()](const Tensors& grads) {
     const Tensor d_out = grads[0].contiguous();
-    const Tensor d_x = ops::project_back(d_out, weight_->quantised(), input,
-                                         has_grad ? weight_->grad() : Tensor());
+    Tensor d_x = ops::project_back(d_out, weight_->quantised(), input,
+                                   has_grad ? weight_->grad() : Tensor());
+    if (adapters) {
+      d_x = adapters->backward(d_x, site_.value_or(0), lora_input, d_out, 0);
+    }
     return Tensors{lora_ ? lora_->backward(lora_input, low, d_out, d_x) : d_x,
                    added ? d_out : Tensor()};
   };
@@ -87,7 +92,7 @@ bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
     // Training rounds between a base's GEMM and an adapter's, and adds up FP8 in another order.
     const bool has_right_bits = numerics_ == ops::Numerics::kFast ||
                                 (!lora_ && quantisation.format == ops::Quantisation::Format::kNone);
-    return !at::GradMode::is_enabled() && bias_ == nullptr && has_right_bits &&
+    return !at::GradMode::is_enabled() && !row_adapters() && bias_ == nullptr && has_right_bits &&
            !quantisation.emulates_activations() && (!lora_ || quantisation.emulated) &&
            ops::cuda::is_skinny(x, weight_->value());
   }
@@ -121,6 +126,9 @@ Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
     product.out = lora_->expand(low, product.out);
   } else {
     project();
+  }
+  if (const auto adapters = row_adapters()) {
+    product.out = adapters->add_to(product.out, site_.value_or(0), x, 0);
   }
   record(x, residual, low, product);
   const Tensor& out = product.out;

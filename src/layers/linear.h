@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/lora.h"
+#include "layers/row_adapters.h"
 #include "ops/skinny_gemm.h"
 
 namespace inphase {
@@ -53,8 +54,11 @@ class Linear {
 
  private:
   bool is_plain() const {
-    return !lora_ && bias_ == nullptr &&
+    return !lora_ && !row_adapters() && bias_ == nullptr &&
            weight_->spec().quantisation.format == ops::Quantisation::Format::kNone;
+  }
+  std::shared_ptr<const RowAdapters> row_adapters() const {
+    return site_ ? ActiveAdapters::get() : nullptr;
   }
   bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
 
@@ -66,6 +70,7 @@ class Linear {
   Parameter* weight_;
   Parameter* bias_ = nullptr;
   std::optional<Lora> lora_;
+  std::optional<size_t> site_;
 };
 
 }  // namespace inphase

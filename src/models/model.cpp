@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "kernels/chunk.h"
+#include "layers/adapter_layout.h"
 #include "models/vision.h"
 
 namespace inphase {
@@ -15,7 +16,8 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
       lora_(std::move(lora)),
       mesh_(std::move(mesh)),
       tuning_(tuning),
-      parameters_(options, /*frozen_base=*/lora_.rank > 0, mesh_) {
+      parameters_(options, /*frozen_base=*/lora_.rank > 0 || lora_.by_row, mesh_) {
+  lora_.sites = lora_.by_row ? std::make_shared<AdapterSites>() : nullptr;
   const LayerContext context = {parameters_, cache_layout_, config_.hidden_width, numerics, lora_,
                                 mesh_,       tuning_};
   const RankGroup& pp = mesh_.pp;
@@ -48,10 +50,10 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
     } else if (config_.has_score_head) {
       value_head_ = std::make_unique<ValueHead>(ValueHead::of_reward_model(context));
     } else if (config_.tied_head) {
-      head_ = std::make_unique<Head>(*embedding_, numerics);
+      head_ = std::make_unique<Head>(context, *embedding_);
     } else {
-      head_ = std::make_unique<Head>(Embedding(context, kHeadName, config_.vocab_size, false),
-                                     numerics);
+      head_ =
+          std::make_unique<Head>(context, Embedding(context, kHeadName, config_.vocab_size, false));
     }
   }
   if (has_vision()) {
@@ -61,6 +63,10 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
     add_mtp_head(trunk);
   }
   check_numerics();
+  // There, some linear layers see other rows than the batch's.
+  require(
+      !lora_.by_row || (!cache_layout_.has_sparse_attention && mesh_.world.size() == 1),
+      "several adapters at once do not go with latent or sparse attention, or with several ranks");
   if (pp.size() == 1) {
     check_lora_targets();
   }

@@ -9,6 +9,10 @@
 #include "ops/rows.h"
 #include "ops/segments.h"
 
+namespace inphase {
+class RowAdapters;
+}
+
 namespace inphase::ops {
 
 /// Consecutive tokens of one sequence. It continues its parent, or what the cache holds, or
@@ -111,6 +115,7 @@ struct Batch {
   std::shared_ptr<const Shard> shard;
 
   Routing routing;
+  std::shared_ptr<const RowAdapters> adapters;  // of a model that takes them by row
 
   // For losses that are means over a step's inputs, rather than over its targets:
   Tensor row_counts;      // float32 [rows]: how many sequences share each row; 0 for padding

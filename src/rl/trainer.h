@@ -67,6 +67,8 @@ class Trainer {
   /// Sums the gradient over the ranks, clips it, updates the weights and clears it.
   UpdateReport optim_step(double lr);
   void zero_grad();
+  void set_adamw(const OptimizerOptions& options) { optimizer_.set_adamw(options); }
+  void reset_optimizer() { optimizer_.reset(); }
 
   /// Writes a checkpoint atomically. `progress` is the caller's part of its state.
   void save(const Path& folder, const RunState& progress,

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/device.h"
+#include "sample/adapter_slots.h"
 #include "sample/cached_pass.h"
 
 namespace inphase {
@@ -51,6 +52,7 @@ Decoder::Decoder(const Model& model, CacheCapacity capacity)
       draft_vocabulary_(model) {
   latest_tokens_ =
       at::zeros({capacity.all_slots() + 1}, at::device(model.device()).dtype(at::kInt));
+  adapter_slots_ = at::full_like(latest_tokens_, -1);
   make_step_buffers();
 }
 
@@ -84,12 +86,18 @@ void Decoder::grow_to(const CacheCapacity& capacity) {
 void Decoder::take_over(const std::vector<Sequence*>& sequences) {
   std::vector<int64_t> slots;
   Tokens tokens;
+  std::vector<int32_t> adapters;
   for (const Sequence* sequence : sequences) {
+    adapters.push_back(sequence->job->prompt.adapter_slot);
     slots.push_back(sequence->slot);
     tokens.push_back(sequence->latest_token());
   }
   if (!slots.empty()) {
     latest_tokens_.index_copy_(0, upload(slots, model_.device()), upload(tokens, model_.device()));
+  }
+  if (!slots.empty() && model_.lora().by_row) {
+    adapter_slots_.index_copy_(0, upload(slots, model_.device()),
+                               upload(adapters, model_.device()));
   }
 }
 
@@ -99,6 +107,10 @@ ops::SampledTokens Decoder::sample(ops::Batch batch, const Tensor& uniforms,
   if (options.keep_routes) {
     batch.routing.chosen = step_routes_.narrow(0, 0, batch.tokens.size(0));
   }
+  if (options.adapters != nullptr) {
+    batch.adapters = options.adapters->for_rows(adapter_slots_.index_select(0, batch.slots));
+  }
+  const ActiveAdapters of_head(batch.adapters);
   const Tensor hidden = run_model(model_, batch, cache_);
   if (options.speculation.method == Speculation::Method::kMtp) {
     ops::write_rows(model_.mtp_head()->unread_inputs(cache_), batch.own_cache_rows(), hidden);

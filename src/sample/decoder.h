@@ -56,6 +56,7 @@ class Decoder {
   Cache cache_;
   DraftVocabulary draft_vocabulary_;
   Tensor latest_tokens_;  // int32 [all slots + 1]; padding rows use the last
+  Tensor adapter_slots_;  // the same shape: where each sequence's adapter is, or -1
 
   std::unique_ptr<ops::cuda::StepMailbox> mailbox_;
   Tensor step_routes_;

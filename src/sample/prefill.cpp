@@ -2,6 +2,7 @@
 
 #include "core/device.h"
 #include "kernels/chunk.h"
+#include "sample/adapter_slots.h"
 #include "sample/cached_pass.h"
 
 namespace inphase {
@@ -37,12 +38,13 @@ class Pass {
     if (options.keep_routes) {
       replay_known_routes();
     }
+    batch_.adapters = adapters_of(pieces_, options);
     await_other_samplers(model_, Lockstep::kPrefill);
     const Tensor hidden = run_model(model_, batch_, cache_);
     if (options.keep_routes) {
       keep_new_routes();
     }
-    score_prompts(hidden);
+    score_prompts(hidden, options);
     if (options.speculation.method == Speculation::Method::kMtp) {
       feed_head(hidden);
     }
@@ -91,7 +93,19 @@ class Pass {
     }
   }
 
-  void score_prompts(const Tensor& hidden) const {
+  std::shared_ptr<const RowAdapters> adapters_of(std::span<const Piece> pieces,
+                                                 const SamplingOptions& options) const {
+    if (options.adapters == nullptr) {
+      return nullptr;
+    }
+    std::vector<int32_t> slots;
+    for (const Piece& piece : pieces) {
+      slots.insert(slots.end(), piece.rows(), piece.leader().job->prompt.adapter_slot);
+    }
+    return options.adapters->for_rows(upload(slots, model_.device()));
+  }
+
+  void score_prompts(const Tensor& hidden, const SamplingOptions& options) const {
     for (int64_t index = 0; index < std::ssize(pieces_); ++index) {
       const Piece& piece = pieces_[index];
       Job& job = *piece.leader().job;
@@ -99,6 +113,7 @@ class Pass {
       const int64_t end =
           std::min(piece.rows(), piece.leader().prompt_length() - 1 - piece.position);
       if (first < end) {
+        const ActiveAdapters of_head(adapters_of({&piece, 1}, options));
         const Tokens targets(piece.tokens.begin() + first + 1, piece.tokens.begin() + end + 1);
         const Tensor scores = model_.head()
                                   .score(rows_of(hidden, index).slice(0, first, end),

@@ -8,8 +8,8 @@ namespace inphase {
 
 using kernels::kPageTokens;
 
-PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens,
-                                     std::span<const Image> images) {
+PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens, std::span<const Image> images,
+                                     int64_t adapter) {
   auto best = entries_.end();
   int64_t most_pages = 0;
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
@@ -22,8 +22,10 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens,
       continue;
     }
     const int64_t common =
-        std::min<int64_t>(std::ranges::mismatch(tokens, entry->tokens).in1 - tokens.begin(),
-                          first_difference(images, entry->images));
+        entry->adapter != adapter
+            ? 0
+            : std::min<int64_t>(std::ranges::mismatch(tokens, entry->tokens).in1 - tokens.begin(),
+                                first_difference(images, entry->images));
     if (common >= end) {
       best = entry;
       most_pages = common / kPageTokens;
@@ -36,12 +38,12 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens,
   return {std::span(best->pages).first(most_pages), best->slot};
 }
 
-std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, Images images,
+std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, Images images, int64_t adapter,
                                                    std::span<const int32_t> pages,
                                                    std::optional<int64_t> episode,
                                                    bool supersedes) {
   // Finding an entry makes it the most recent, so the demotion must come after that.
-  const bool is_cached = find(tokens, images).pages.size() == pages.size();
+  const bool is_cached = find(tokens, images, adapter).pages.size() == pages.size();
   if (episode && supersedes) {
     demote(*episode, is_cached ? entries_.back().id : -1);
   }
@@ -54,6 +56,7 @@ std::optional<PrefixCache::Added> PrefixCache::add(Tokens tokens, Images images,
   entries_.push_back({next_id_++,
                       std::move(tokens),
                       std::move(images),
+                      adapter,
                       {pages.begin(), pages.end()},
                       slots_.acquire(),
                       episode});

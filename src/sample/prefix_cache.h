@@ -21,9 +21,9 @@ class PrefixCache {
   PrefixCache(Pool& slots, Pool& pages, bool has_state)
       : slots_(slots), pages_(pages), has_state_(has_state) {}
 
-  /// The longest cached prefix of `tokens` that also has the same pixels. The result is valid until
-  /// the next eviction.
-  Match find(std::span<const int32_t> tokens, std::span<const Image> images);
+  /// The longest cached prefix of `tokens` that also has the same pixels and adapter. The result is
+  /// valid until the next eviction.
+  Match find(std::span<const int32_t> tokens, std::span<const Image> images, int64_t adapter);
 
   struct Added {
     int64_t entry;
@@ -32,8 +32,9 @@ class PrefixCache {
 
   /// Returns nullopt if the tokens are cached already, or no slot is available. With `supersedes`,
   /// the episode's other entries become the first to be evicted.
-  std::optional<Added> add(Tokens tokens, Images images, std::span<const int32_t> pages,
-                           std::optional<int64_t> episode, bool supersedes);
+  std::optional<Added> add(Tokens tokens, Images images, int64_t adapter,
+                           std::span<const int32_t> pages, std::optional<int64_t> episode,
+                           bool supersedes);
 
   /// Does nothing if the entry was already evicted.
   void remove(int64_t entry);
@@ -46,6 +47,7 @@ class PrefixCache {
     int64_t id;
     Tokens tokens;
     Images images;
+    int64_t adapter;
     std::vector<int32_t> pages;
     int32_t slot;
     std::optional<int64_t> episode;

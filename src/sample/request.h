@@ -6,6 +6,8 @@
 
 namespace inphase {
 
+class AdapterSlots;
+
 struct Reply {
   Tokens tokens;                // the stop token, if any, is the last
   std::vector<float> logprobs;  // under the distribution that was sampled
@@ -37,6 +39,10 @@ struct Prompt {
   std::optional<int64_t> score_from;
 
   Images images;
+
+  // If it is answered with one of many adapters:
+  int32_t adapter_slot = -1;
+  int64_t adapter_id = 0;
 
   // These only bear on speed.
   std::shared_ptr<const EarlierReplies> earlier;
@@ -95,6 +101,7 @@ struct SamplingOptions {
   Speculation speculation;
 
   bool keep_routes = false;
+  const AdapterSlots* adapters = nullptr;       // those that prompts refer to
   std::shared_ptr<const StopTexts> stop_texts;  // may be null
 
   /// The prompts whose replies are likely to be longest start first, so that they do not end alone.

@@ -61,7 +61,8 @@ void Scheduler::take_prefix(Sequence& leader) {
   // One token is always left for the prefill, which prepares the slot for decoding.
   const int64_t usable = std::min(leader.position() - 1, leader.job->next_row_to_score());
   if (keeps_prefixes() && usable > 0) {
-    match = prefixes_.find(leader.tokens(0, usable), leader.job->prompt.images);
+    match = prefixes_.find(leader.tokens(0, usable), leader.job->prompt.images,
+                           leader.job->prompt.adapter_id);
   }
   for (const int32_t page : match.pages) {
     leader.pages.push_back(pages_.share(page));
@@ -217,7 +218,7 @@ void Scheduler::remember(Sequence& sequence, int64_t length, Copies& copies) {
   const auto pages = std::span(sequence.pages).first(length / kPageTokens);
   const Prompt& prompt = sequence.job->prompt;
   const auto added = prefixes_.add(sequence.tokens(0, length), images_before(prompt.images, length),
-                                   pages, prompt.episode,
+                                   prompt.adapter_id, pages, prompt.episode,
                                    /*supersedes=*/!is_in_reply);
   if (!added) {
     return;

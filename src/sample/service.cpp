@@ -20,20 +20,38 @@ CacheCapacity capacity_for(const Model& model, int64_t context, const SamplingOp
                                options.cache_bytes > 0 ? options.cache_bytes : budget);
 }
 
+SamplingOptions with_adapters(const Model& model, SamplingOptions options,
+                              const AdapterSlots& adapters) {
+  options.adapters = model.lora().by_row ? &adapters : nullptr;
+  return settle_speculation(model, std::move(options));
+}
+
 }  // namespace
 
-Service::Service(const Model& model, int64_t context, const SamplingOptions& options)
+Service::Service(const Model& model, int64_t context, const SamplingOptions& options,
+                 int64_t most_adapters)
     : model_(model),
       context_(context),
+      adapters_(model, most_adapters),
       decoder_(model, capacity_for(model, context, settle_speculation(model, options))),
-      batcher_(model, decoder_, tuner_, decoder_.capacity(), settle_speculation(model, options)) {}
+      batcher_(model, decoder_, tuner_, decoder_.capacity(),
+               with_adapters(model, options, adapters_)) {}
 
-int64_t Service::submit(Prompt prompt, const SamplingOptions& options) {
+std::optional<int64_t> Service::submit(Prompt prompt, const SamplingOptions& options,
+                                       const std::shared_ptr<const FixedAdapter>& adapter) {
   options.distribution.validate();
   check_prompt(model_, prompt, 0, options);
   const int64_t length = std::ssize(prompt.tokens) + options.reply_limit(prompt);
   require(options.group_size == 1, "a request has one reply");
   require(length - 1 <= context_, length, " tokens exceed the context length of ", context_);
+  if (adapter) {
+    const std::optional<int32_t> slot = adapters_.acquire(adapter, [&] { decoder_.drop_graphs(); });
+    if (!slot) {
+      return std::nullopt;
+    }
+    prompt.adapter_slot = *slot;
+    prompt.adapter_id = adapter->id;
+  }
   const int64_t id = batcher_.scheduler().add(std::move(prompt), options, 0).id;
   reported_[id] = 0;
   return id;
@@ -41,6 +59,9 @@ int64_t Service::submit(Prompt prompt, const SamplingOptions& options) {
 
 void Service::cancel(int64_t id) {
   if (reported_.erase(id) > 0) {
+    if (const int32_t slot = batcher_.scheduler().jobs().at(id).prompt.adapter_slot; slot >= 0) {
+      adapters_.release(slot);
+    }
     batcher_.scheduler().remove(id);
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sample/adapter_slots.h"
 #include "sample/batcher.h"
 
 namespace inphase {
@@ -17,10 +18,13 @@ struct Progress {
 class Service {
  public:
   /// Reads only the options that concern speed and memory.
-  Service(const Model& model, int64_t context, const SamplingOptions& options);
+  Service(const Model& model, int64_t context, const SamplingOptions& options,
+          int64_t most_adapters = 0);
 
-  /// Reads the per-request options. Returns the request's id.
-  int64_t submit(Prompt prompt, const SamplingOptions& options);
+  /// Reads the per-request options. Returns the request's id, or nullopt if it must wait, since
+  /// other requests use `most_adapters` other adapters.
+  std::optional<int64_t> submit(Prompt prompt, const SamplingOptions& options,
+                                const std::shared_ptr<const FixedAdapter>& adapter = {});
 
   /// Frees the request's memory. Does nothing if it has already ended.
   void cancel(int64_t id);
@@ -40,6 +44,7 @@ class Service {
  private:
   const Model& model_;
   int64_t context_;
+  AdapterSlots adapters_;
   Decoder decoder_;
   SpeculationTuner tuner_;
   Batcher batcher_;

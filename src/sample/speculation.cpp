@@ -158,6 +158,7 @@ SamplingOptions settle_speculation(const Model& model, SamplingOptions options) 
   const Mesh& mesh = model.mesh();
   const char* obstacle = mesh.tp.size() * mesh.pp.size() * mesh.ep.size() > 1
                              ? "--tp, --sampler-tp, --pp or --ep"
+                         : model.lora().by_row        ? "several adapters"
                          : options.keep_routes        ? "--routing-replay"
                          : model.span_alignment() > 1 ? "--exact on a GPU"
                                                       : nullptr;

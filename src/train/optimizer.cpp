@@ -23,6 +23,26 @@ Tensor make_moment(const Parameter& parameter, const OptimizerOptions& options) 
 
 }  // namespace
 
+kernels::AdamWStep adamw_step(const OptimizerOptions& options, double lr, int64_t update,
+                              double grad_scale) {
+  // Bias correction uses the betas rounded to float32, as the update does.
+  const auto beta1 = static_cast<float>(options.beta1);
+  const auto beta2 = static_cast<float>(options.beta2);
+  const auto correction = [&](double beta) {
+    return static_cast<float>(1 / (1 - std::pow(beta, update)));
+  };
+  return {
+      .lr = static_cast<float>(lr),
+      .beta1 = beta1,
+      .beta2 = beta2,
+      .eps = static_cast<float>(options.eps),
+      .weight_decay = static_cast<float>(options.weight_decay),
+      .mean_correction = correction(beta1),
+      .square_correction = correction(beta2),
+      .grad_scale = static_cast<float>(grad_scale),
+  };
+}
+
 Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options,
                      MatrixCount matrices_in)
     : options_(options),
@@ -75,23 +95,9 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
     parameter.owned().write(master);
     return;
   }
-  // Bias correction uses the betas rounded to float32, as the update does.
-  const auto beta1 = static_cast<float>(options_.beta1);
-  const auto beta2 = static_cast<float>(options_.beta2);
-  const auto correction = [&](double beta) {
-    return static_cast<float>(1 / (1 - std::pow(beta, updates_)));
-  };
-  const kernels::AdamWStep step = {
-      .lr = static_cast<float>(lr),
-      .beta1 = beta1,
-      .beta2 = beta2,
-      .eps = static_cast<float>(options_.eps),
-      .weight_decay = static_cast<float>(weight_decay),
-      .mean_correction = correction(beta1),
-      .square_correction = correction(beta2),
-      .grad_scale = static_cast<float>(grad_scale),
-      .rounding_seed = RandomKey(options_.seed).with(section.name).with(updates_).bits(),
-  };
+  kernels::AdamWStep step = adamw_step(options_, lr, updates_, grad_scale);
+  step.weight_decay = static_cast<float>(weight_decay);
+  step.rounding_seed = RandomKey(options_.seed).with(section.name).with(updates_).bits();
   ops::adamw_update(parameter.owned(), entry.moments, parameter.owned_grad(), step);
 }
 
@@ -100,8 +106,7 @@ UpdateReport Optimizer::update(double lr) {
   const bool finite = std::isfinite(norm);
   if (finite) {
     ++updates_;
-    const double scale =
-        options_.clip_grad > 0 ? std::min(1.0, options_.clip_grad / (norm + 1e-6)) : 1.0;
+    const double scale = options_.clipping_scale(norm);
     muon_.update(lr, options_.weight_decay, scale);
     for (const Entry& entry : entries_) {
       if (!entry.by_muon) {
@@ -112,6 +117,25 @@ UpdateReport Optimizer::update(double lr) {
   }
   discard_gradients();
   return {.grad_norm = norm, .applied = finite};
+}
+
+void Optimizer::set_adamw(const OptimizerOptions& options) {
+  options_.beta1 = options.beta1;
+  options_.beta2 = options.beta2;
+  options_.eps = options.eps;
+  options_.weight_decay = options.weight_decay;
+  options_.clip_grad = options.clip_grad;
+}
+
+void Optimizer::reset() {
+  for (const Entry& entry : entries_) {
+    for (const Tensor& moment : {entry.moments.mean, entry.moments.square}) {
+      if (moment.defined()) {
+        moment.zero_();
+      }
+    }
+  }
+  updates_ = 0;
 }
 
 void Optimizer::discard_gradients() {

@@ -18,7 +18,16 @@ struct OptimizerOptions {
   uint64_t seed{};
   bool on_host{};  // offloads the moments to host memory
   MuonOptions muon;
+
+  /// What clipping multiplies a gradient of this norm by.
+  double clipping_scale(double norm) const {
+    return clip_grad > 0 ? std::min(1.0, clip_grad / (norm + 1e-6)) : 1.0;
+  }
 };
+
+/// The numbers of AdamW's update number `update`, counted from 1.
+kernels::AdamWStep adamw_step(const OptimizerOptions& options, double lr, int64_t update,
+                              double grad_scale);
 
 struct UpdateReport {
   double grad_norm;  // before clipping
@@ -38,6 +47,12 @@ class Optimizer {
 
   /// The moments, for a checkpoint to read or fill.
   std::vector<SavedTensor> state() const;
+
+  /// Takes AdamW's betas, epsilon, decay and clipping from `options`, for the next updates.
+  void set_adamw(const OptimizerOptions& options);
+
+  /// Forgets the moments and the count of updates.
+  void reset();
 
   int64_t updates() const { return updates_; }
   void set_updates(int64_t updates) { updates_ = updates; }

@@ -40,7 +40,8 @@ struct Microbatch {
   int64_t step_targets = 0;   // of all microbatches on all ranks
   Tensor targets;             // int32: the tokens to predict
   Tensor target_rows;  // int64: the rows that predict them; undefined if that is every row in order
-  Tensor mtp_loss;     // float32 [1], to which the MTP head adds; undefined unless it learns
+  std::shared_ptr<const RowAdapters> target_adapters;  // `batch.adapters`, for those rows
+  Tensor mtp_loss;  // float32 [1], to which the MTP head adds; undefined unless it learns
 
   Tensor select_target_rows(const Tensor& hidden) const {
     return target_rows.defined() ? ops::take_rows(hidden, target_rows) : hidden;

@@ -124,6 +124,7 @@ class Stage {
       run_backward(loss_(values, {}, microbatch.first_target) / model_.mesh().tp.size());
       return input.grad();
     }
+    const ActiveAdapters adapters(microbatch.target_adapters);
     const Unit unit = {&model_.head().weight()};
     const Gathered weights(unit);
     if (loss_.needs_preview()) {
@@ -199,6 +200,7 @@ Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
     if (const ValueHead* head = model.value_head()) {
       own[0].copy_(head->forward(x));
     } else {
+      const ActiveAdapters adapters(microbatch.target_adapters);
       const Gathered weights({&model.head().weight()});
       own.copy_(model.head().score(x, microbatch.targets, distribution));
     }

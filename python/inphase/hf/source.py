@@ -110,7 +110,9 @@ class ModelSource:
             _download(self.name, self._weight_files(), self.revision)
             _engine.inspect_model(str(self.folder))
 
-    def load(self, options: ModelOptions, mesh: _engine.Mesh | None = None) -> _engine.Model:
+    def load(
+        self, options: ModelOptions, mesh: _engine.Mesh | None = None, many_adapters: bool = False
+    ) -> _engine.Model:
         _engine.check_device(options.device)
         self.fetch_weights()
         seed = options.seed if self.random_weights else None
@@ -118,7 +120,7 @@ class ModelSource:
         drafts = isinstance(options, DecodingOptions) and options.speculate == "mtp"
         tuning = _engine.Tuning(has_mtp_head=drafts)
         settings = options.device, options.dtype, seed, options.exact, adapter, tuning
-        return _engine.Model(str(self.folder), *settings, mesh or _engine.Mesh())
+        return _engine.Model(str(self.folder), *settings, mesh or _engine.Mesh(), many_adapters)
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they lie, from the config and a sample of the weights."""

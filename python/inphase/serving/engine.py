@@ -7,13 +7,14 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
+from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from inphase import _engine
-from inphase._engine import InputError
+from inphase._engine import InputError, OutOfMemory
 from inphase.runtime.messages import first_line
-from inphase.serving.requests import Delta, Finish, Refusal, Request
+from inphase.serving.requests import Delta, Finish, Refusal, Request, WholeWeights
 
 T = TypeVar("T")
 _SLICE = 0.01  # seconds of sampling between polls of the command queue
@@ -47,6 +48,9 @@ class Engine:
         self._max_requests = max_requests
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tickets: dict[int, _Ticket] = {}
+        self._held: deque[_Ticket] = deque()  # these wait for room for their weights
+        self._whole_weights: WholeWeights | None = None
+        self._has_room = asyncio.Semaphore(max_requests)
         self._updates: deque[_Update] = deque()
         self._mail: list[tuple[_Ticket, Delta | Exception]] = []
         self._is_paused = False
@@ -58,7 +62,7 @@ class Engine:
             raise Refusal(f"{self.open_requests} requests are open, as many as --max-requests", 429)
         ticket = _Ticket(request)
         self.open_requests += 1
-        self._commands.put(lambda: self._submit(ticket))
+        self._commands.put(lambda: self._held.append(ticket))
         try:
             while True:
                 news = await ticket.inbox.get()
@@ -70,6 +74,26 @@ class Engine:
         finally:
             self.open_requests -= 1
             self._commands.put(lambda: self._end(ticket))
+
+    async def sample_in_turn(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """Waits where `sample` would refuse one request too many."""
+        async with self._has_room, aclosing(self.sample(request)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def run(self, task: Callable[[], T]) -> T:
+        """Between two steps of sampling. If the task raises, so does this, and sampling goes on."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(task())
+                except Exception as error:
+                    result.set_exception(error)
+
+        self._commands.put(run)
+        return await asyncio.wrap_future(result)
 
     async def abort(self, name: str | None) -> None:
         """The request of that name, or all. Each is answered with its tokens so far."""
@@ -110,7 +134,8 @@ class Engine:
     async def status(self) -> dict[str, Any]:
         def status() -> dict[str, Any]:
             running = self._service.running
-            counts = {"num_running_reqs": running, "num_waiting_reqs": len(self._tickets) - running}
+            waiting = len(self._tickets) + len(self._held) - running
+            counts = {"num_running_reqs": running, "num_waiting_reqs": waiting}
             return counts | self._service.stats()
 
         return await self._call(status)
@@ -136,16 +161,17 @@ class Engine:
         except Exception as error:  # the cache or the weights may be in any state
             failure = error
         cause = f"the engine failed: {first_line(failure)}" if failure else "the server is closing"
-        self._mail += [(ticket, Refusal(cause, 503)) for ticket in self._tickets.values()]
+        self._mail += [(ticket, Refusal(cause, 503)) for ticket in self._all_tickets()]
         self._send_mail()
         end = self.ended.set_exception if failure else self.ended.set_result
         self._loop.call_soon_threadsafe(end, failure)  # type: ignore[arg-type]
 
     def _turn(self) -> None:
-        if not self._updates and (self._is_paused or not self._tickets):
+        if not self._updates and (self._is_paused or not (self._tickets or self._held)):
             self._commands.get()()
         for _ in range(self._commands.qsize()):
             self._commands.get()()
+        self._admit()
         while self._updates and (self._is_paused or not self._has_replies_under_way()):
             self._apply(self._updates.popleft())
         if self._tickets and not self._is_paused:
@@ -157,8 +183,28 @@ class Engine:
     def _has_replies_under_way(self) -> bool:
         return any(ticket.has_begun for ticket in self._tickets.values())
 
-    def _submit(self, ticket: _Ticket) -> None:
+    def _all_tickets(self) -> list[_Ticket]:
+        return [*self._tickets.values(), *self._held]
+
+    def _admit(self) -> None:
+        """In the order of arrival, so that popular weights cannot shut others out."""
+        while self._held:
+            try:
+                if not self._submit(self._held[0]):
+                    return
+            except (InputError, OutOfMemory) as error:
+                self._mail.append((self._held[0], error))
+            self._held.popleft()
+
+    def _submit(self, ticket: _Ticket) -> bool:
         request = ticket.request
+        if request.whole_weights not in (None, self._whole_weights):
+            if self._tickets:
+                return False
+            self._whole_weights = None
+            self._service.forget_prefixes()
+            cast(WholeWeights, request.whole_weights).load()
+            self._whole_weights = request.whole_weights
         options = _engine.SamplingOptions(
             max_new_tokens=max(request.max_new_tokens, 1),  # scoring a prompt takes one step
             temperature=request.temperature,
@@ -167,20 +213,22 @@ class Engine:
             stop_tokens=request.stop_tokens,
             seed=request.seed,
         )
-        try:
-            ticket.id = self._service.submit(
-                request.prompt, options, request.score_from, request.images
-            )
-            self._tickets[ticket.id] = ticket
-        except InputError as error:
-            self._mail.append((ticket, error))
+        id = self._service.submit(
+            request.prompt, options, request.score_from, request.images, request.adapter
+        )
+        if id is not None:
+            ticket.id = id
+            self._tickets[id] = ticket
+        return id is not None
 
     def _end(self, ticket: _Ticket) -> None:
         if self._tickets.pop(ticket.id, None):
             self._service.cancel(ticket.id)
+        elif ticket.id < 0 and ticket in self._held:
+            self._held.remove(ticket)
 
     def _abort(self, name: str | None) -> None:
-        for ticket in list(self._tickets.values()):
+        for ticket in self._all_tickets():
             if name in (None, ticket.request.name):
                 self._end(ticket)
                 self._mail.append((ticket, Delta(finish="abort", version=self.version)))

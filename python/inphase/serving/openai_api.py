@@ -27,8 +27,13 @@ Json = dict[str, Any]
 
 
 def model_list(name: str, served: Served) -> Json:
-    model = {"id": name, "object": "model", "created": 0, "owned_by": "inphase"}
-    return {"object": "list", "data": [model | {"max_model_len": served.context}]}
+    model = {
+        "object": "model",
+        "created": 0,
+        "owned_by": "inphase",
+        "max_model_len": served.context,
+    }
+    return {"object": "list", "data": [{"id": id, **model} for id in served.adapters or [name]]}
 
 
 class Completion(ABC):

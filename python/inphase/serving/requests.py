@@ -1,11 +1,11 @@
 """What is asked of a sampler and what comes back, whichever protocol carries it."""
 
 import secrets
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
-from inphase._engine import Image, InputError
+from inphase._engine import FixedAdapter, Image, InputError
 from inphase.hf.source import ModelSource
 from inphase.hf.tokenizer import Tokenizer
 from inphase.runtime.messages import brief, printable
@@ -25,6 +25,13 @@ class Refusal(InputError):
         self.code = code
 
 
+@dataclass(frozen=True, eq=False)
+class WholeWeights:
+    """One of several sets of weights, which the served model takes on in turns."""
+
+    load: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -38,6 +45,8 @@ class Request:
     score_from: int | None = None  # the prompt's tokens after this one get log-probabilities
     name: str = ""  # by which it can be aborted
     images: tuple[Image, ...] = ()
+    adapter: FixedAdapter | None = None
+    whole_weights: WholeWeights | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,9 @@ class Served:
     source: ModelSource
     context: int
     why_no_images: str = ""  # if the model has a vision tower, but the sampler lacks it
+    # By the names that requests may give as `model`, if there are adapters. None is the base.
+    adapters: Mapping[str, FixedAdapter | None] = field(default_factory=dict)
+    base_weights: WholeWeights | None = None  # if the model takes on others too
 
     @property
     def takes_images(self) -> bool:
@@ -168,8 +180,19 @@ class Served:
             seed=fields.integer(seed_name, secrets.randbits(63), -(2**63), 2**64 - 1) % 2**64,
             stop_tokens=tuple({*own_stops, *([] if fields.get("ignore_eos", bool) else ends)}),
             stop_texts=self._stop_texts(fields),
+            adapter=self._adapter(fields),
+            whole_weights=self.base_weights,
             **more,
         )
+
+    def _adapter(self, fields: Fields) -> FixedAdapter | None:
+        name = fields.values.get("model")
+        if not self.adapters or name is None:
+            return None
+        if not isinstance(name, str) or name not in self.adapters:
+            known = ", ".join(self.adapters)
+            raise Refusal(f"there is no model {brief(name)}, but {known}", 404, "model_not_found")
+        return self.adapters[name]
 
     def _stop_texts(self, fields: Fields) -> tuple[str, ...]:
         given = fields.values.get("stop", [])

@@ -6,7 +6,13 @@ import hmac
 import ipaddress
 import os
 import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
@@ -20,11 +26,16 @@ from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
 from inphase.runtime.messages import say
 from inphase.serving.engine import Engine
-from inphase.serving.requests import Refusal, Served
+from inphase.serving.requests import Refusal, Served, WholeWeights
 from inphase.serving.routes import Routes
-from inphase.serving.web import listen, make_app
+from inphase.serving.web import SIGNED_PATHS, listen, make_app
 from inphase.serving.weight_routes import WeightRoutes
 
+AddRoutes = Callable[[web.Application, Engine, _engine.Model, Served, Encoder], None]
+
+# Of a GPU's free memory. Training takes the rest.
+_CACHE_SHARE_BESIDE_ADAPTERS = 0.35
+_CACHE_SHARE_BESIDE_ALL_WEIGHTS = 0.1
 _OF_CHATS = ("chat_template", "chat_template_kwargs", "max_image_pixels", "min_image_pixels")
 
 
@@ -38,27 +49,73 @@ def serve(options: ServeOptions) -> None:
     served = Served(source, context, why_no_images)
     chat = {name: getattr(options, name) for name in _OF_CHATS}
     encoder = Encoder(source, with_defaults(TextOptions, chat))
-    model = source.load(options)
+    with ExitStack() as held:
+        add_routes = _tinker(options, held) if options.tinker else _add_weight_routes
+        model, served = _load(options, served)
+        asyncio.run(_run(options, key, served, encoder, model, add_routes))
+
+
+def _tinker(options: ServeOptions, held: ExitStack) -> AddRoutes:
+    try:
+        from inphase.serving.tinker.app import add_tinker
+        from inphase.serving.tinker.store import Store
+    except ModuleNotFoundError as error:
+        raise InputError(f"--tinker needs {error.name}: pip install 'inphase[tinker]'") from None
+    return partial(add_tinker, options, held.enter_context(Store.claimed(Path(options.out or ""))))
+
+
+def _add_weight_routes(
+    app: web.Application, engine: Engine, model: _engine.Model, served: Served, encoder: Encoder
+) -> None:
+    """A training server lacks these, as its clients rely on the base model."""
+    app.add_routes(WeightRoutes(engine, model, served.source).routes())
+
+
+def _load(options: ServeOptions, served: Served) -> tuple[_engine.Model, Served]:
+    model = served.source.load(options, many_adapters=options.has_many_adapters)
     if served.takes_images:
         try:
             model.load_vision_tower()
         except InputError as error:
             raise InputError(f"{error}; to serve text alone, pass --no-images") from None
-    asyncio.run(_run(options, key, served, encoder, model))
+    adapters: dict[str, _engine.FixedAdapter | None] = {}
+    for name, folder in (options.adapters or {}).items():
+        try:
+            adapters[name] = _engine.AdapterState.read(model, folder).fixed(model)
+        except InputError as error:
+            raise InputError(f"--adapters {name}: {error}") from None
+    if adapters:
+        served = replace(served, adapters={options.model: None, **adapters})
+    if options.all_weights:
+        load = partial(_engine.reload_weights, model, str(served.source.folder))
+        served = replace(served, base_weights=WholeWeights(load))
+    return model, served
+
+
+def _with_room_to_train(options: ServeOptions) -> ServeOptions:
+    if not options.tinker or options.cache_gib or options.device != "cuda":
+        return options
+    share = _CACHE_SHARE_BESIDE_ALL_WEIGHTS if options.all_weights else _CACHE_SHARE_BESIDE_ADAPTERS
+    return replace(options, cache_gib=share * torch.cuda.mem_get_info()[0] / 2**30)
 
 
 async def _run(
-    options: ServeOptions, key: str | None, served: Served, encoder: Encoder, model: _engine.Model
+    options: ServeOptions,
+    key: str | None,
+    served: Served,
+    encoder: Encoder,
+    model: _engine.Model,
+    add_routes: AddRoutes,
 ) -> None:
-    settings = _engine.SamplingOptions(**engine_settings(options))
-    service = _engine.Service(model, served.context, settings)
+    settings = _engine.SamplingOptions(**engine_settings(_with_room_to_train(options)))
+    service = _engine.Service(model, served.context, settings, options.max_adapters)
     seats = service.seats
     engine = Engine(service, options.max_requests)
     try:
         app = make_app()
         app.middlewares.append(_guard(key))
         app.add_routes(Routes(engine, served, encoder, options.model).routes())
-        app.add_routes(WeightRoutes(engine, model, served.source).routes())
+        add_routes(app, engine, model, served, encoder)
         runner, port = await listen(app, options.host, options.port)
     except BaseException:
         engine.close()
@@ -93,8 +150,9 @@ def _guard(key: str | None) -> Middleware:
             is_from_a_page = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
             if is_from_a_page or not _is_loopback(_host_of(request)):
                 raise Refusal("without an API key, only programs on this machine are served", 403)
-        elif request.path != "/health":
-            given = request.headers.get("Authorization", "").encode(errors="replace")
+        elif request.path != "/health" and not request.path.startswith(SIGNED_PATHS):
+            of_tinker = f"Bearer {request.headers.get('X-API-Key', '')}"
+            given = request.headers.get("Authorization", of_tinker).encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {key}".encode()):
                 raise Refusal("the API key is missing or wrong", 401, "invalid_api_key")
         return await handler(request)

@@ -14,6 +14,7 @@ from inphase.runtime.limits import TOO_DEEP, is_too_deep
 from inphase.serving.requests import Refusal, Sampler
 
 MAX_BODY_BYTES = 16 << 20
+SIGNED_PATHS = "/download/"  # their handler checks a signature, in place of the API key
 _QUICK_BODY_BYTES = 1 << 15
 T = TypeVar("T")
 
@@ -45,17 +46,21 @@ async def read_json(request: web.Request) -> Any:
     return await read_as(request, lambda value: value)
 
 
-async def read_as(request: web.Request, make: Callable[[Any], T]) -> T:
-    """What `make` makes of the body's JSON. A large one gets a thread, to hold up no other."""
+async def read_body(request: web.Request) -> bytes:
     too_long = Refusal(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_long
     try:
-        body = await request.read()
+        return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_long from None
     except web.RequestPayloadError as error:
         raise Refusal(f"the body is not JSON: {error}") from None
+
+
+async def read_as(request: web.Request, make: Callable[[Any], T]) -> T:
+    """What `make` makes of the body's JSON. A large one gets a thread, to hold up no other."""
+    body = await read_body(request)
     if len(body) <= _QUICK_BODY_BYTES and b"image" not in body:  # a small file may hold many pixels
         return make(_parsed(body))
     return await asyncio.to_thread(lambda: make(_parsed(body)))

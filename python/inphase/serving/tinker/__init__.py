@@ -1,0 +1,1 @@
+"""`inphase serve --tinker`: a training server for clients of the Tinker SDK."""

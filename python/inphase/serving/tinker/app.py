@@ -1,0 +1,30 @@
+"""Adds Tinker's routes to a server."""
+
+from aiohttp import web
+
+from inphase import _engine
+from inphase.config.serve_options import ServeOptions
+from inphase.data.encoder import Encoder
+from inphase.serving.engine import Engine
+from inphase.serving.requests import Served
+from inphase.serving.tinker.checkpoint_routes import CheckpointRoutes
+from inphase.serving.tinker.learners import Adapters, WholeModels
+from inphase.serving.tinker.routes import TinkerRoutes
+from inphase.serving.tinker.sessions import Sessions
+from inphase.serving.tinker.store import Store
+
+
+def add_tinker(
+    options: ServeOptions,
+    store: Store,
+    app: web.Application,
+    engine: Engine,
+    model: _engine.Model,
+    served: Served,
+    encoder: Encoder,
+) -> None:
+    kind = WholeModels if options.all_weights else Adapters
+    sessions = Sessions(kind(engine, model, served, options), store)
+    routes = TinkerRoutes(sessions, served, encoder)
+    app.add_routes([*routes.routes(), *CheckpointRoutes(sessions).routes()])
+    app.cleanup_ctx.append(routes.chores)
