@@ -20,6 +20,7 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: build configure demo demo-images test test-gpu sanitize test-packaging lint tidy format wheel clean
 .PHONY: build-address build-thread test-sanitizers fuzz lock stubs test-all test-slurm
+.PHONY: test-cookbook
 
 build: configure
 	"$(BIN)/cmake" --build build --parallel $(JOBS)
@@ -92,6 +93,13 @@ test-packaging: wheel
 
 test-slurm: build
 	.venv/bin/python -m pytest tests/slurm/check_slurm.py $(PYTEST_ARGS)
+
+# The cookbook and what it needs beyond .venv's packages are not in the lock, and so stay apart.
+COOKBOOK := tinker-cookbook==0.8.1 blobfile chz cloudpickle lxml pycryptodomex termcolor tml-renderers
+test-cookbook: export PYTHONPATH := $(CURDIR)/build-cookbook
+test-cookbook: build
+	.venv/bin/python -m pip install --quiet --upgrade --no-deps --target build-cookbook $(COOKBOOK)
+	.venv/bin/python -m pytest tests/cookbook/check_cookbook.py $(PYTEST_ARGS)
 
 lint: tidy stubs
 	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)

@@ -39,7 +39,8 @@ void Freezing::apply(Parameters& parameters) const {
   for (Parameter& parameter : parameters) {
     const std::vector<Section>& sections = parameter.spec().sections;
     const auto first = std::ranges::find_if(sections, is_frozen);
-    if (first == sections.end() || parameter.spec().of_adapter || parameter.spec().frozen) {
+    const ParameterSpec& spec = parameter.spec();
+    if (first == sections.end() || spec.of_adapter || spec.scores || spec.frozen) {
       continue;
     }
     if (const auto other = std::ranges::find_if_not(sections, is_frozen); other != sections.end()) {

@@ -206,6 +206,12 @@ def test_refusals_of_the_samplers_tp(dry, words, message):
     assert (status, message in errors) == (2, True), errors
 
 
+def test_a_flag_that_turns_an_axis_off_holds(folder):
+    flags = predict(folder(SHAPES["qwen3.5-4b"]), 8, tp=1, fsdp=False, eval_every=5)
+    assert len(flags) > 1
+    assert not [each for each in flags if "--tp" in each or "--fsdp" in each]
+
+
 def test_only_traffic_that_leaves_a_node_takes_the_networks_time(folder):
     model = folder(SHAPES["qwen3.5-0.8b"])
 

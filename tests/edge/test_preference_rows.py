@@ -14,6 +14,7 @@ GOOD, BAD = [assistant("4")], [assistant("five")]
 SHAREGPT = [{"from": n, "value": x} for n, x in [("human", "Hi"), ("gpt", "Hello")]]
 SHAREGPT.append({"from": "human", "value": "2+2?"})
 ALPACA = {"instruction": "2+2?", "input": "", "system": "Be brief.", "history": [["Hi", "Hello"]]}
+HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: 2+2?\n\nAssistant:"
 PROMPT = (
     "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
     "<|im_start|>assistant\nHello<|im_end|>\n<|im_start|>user\n2+2?<|im_end|>\n"
@@ -45,6 +46,7 @@ PAIRS = {
         "non_preferred_output": BAD,
     },
     "ms-swift": {"messages": ASKED + GOOD, "rejected_response": "five"},
+    "HH": {"system": "Be brief.", "chosen": f"{HH} 4", "rejected": f"{HH} five"},
 }
 SINGLES = {
     "TRL": {"prompt": ASKED, "completion": BAD, "label": False},
@@ -114,7 +116,9 @@ def test_kto_takes_a_pair_as_two_rows(read):
 
 def test_whole_texts_are_trained_from_where_they_part(read):
     start = "\n\nHuman: Hi\n\nAssistant: "
-    (example,) = read([{"chosen": start + "Yes", "rejected": start + "No"}]).examples
+    (example,) = read(
+        [{"chosen": start + "Yes", "rejected": start + "No"}], apply_chat_template=False
+    ).examples
     assert texts(read, example) == [(start, "Yes<|im_end|>"), (start, "No<|im_end|>")]
 
 
@@ -159,7 +163,10 @@ def test_a_pair_with_either_reply_too_long_is_left_out(read, is_large, monkeypat
         ({"prompt": "Hi", "completion": "a", "label": -1}, "kto", "must be true or false"),
         ({"prompt": "Hi", "label": True}, "kto", '"completion" is missing'),
         ({"messages": ASKED, "label": True}, "kto", "ends with the assistant's reply"),
-        ({"chosen": "Q: a", "rejected": "Q: b"}, "kto", "KTO needs it"),
+        ({"chosen_ids": [1, 2], "rejected_ids": [1, 3]}, "kto", "KTO needs it"),
+        ({"prompt": None, "chosen": "So good", "rejected": "So bad"}, "dpo", '"prompt" is null'),
+        ({"task": "Hi", "chosen": "good", "rejected": "bad"}, "dpo", "--prompt-key names another"),
+        ({"chosen": "Q: a", "rejected": "Q: b"}, "dpo", "--no-apply-chat-template takes"),
     ],
 )
 def test_a_bad_row_is_named(read, row, algorithm, message):

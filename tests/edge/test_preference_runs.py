@@ -16,6 +16,7 @@ from engine_models import (
     CONFIGS,
     LONG_PREFIX,
     MULTIMODAL,
+    random_sequences,
     random_tensors,
     read_tensors,
     with_prefix,
@@ -50,8 +51,16 @@ def without_times(metrics):
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.mostly_slow(quick=2)
 def test_a_resumed_run_keeps_its_reference(prefer, algorithm, lora_rank, tmp_path, monkeypatch):
+    """In bfloat16, and with heads that a GPU's kernels take."""
+    config = CONFIGS["wide-qwen3.5"]
+    model = write_folder(tmp_path / "wide", config, random_tensors(config))
+    prompts = random_sequences(range(20, 220, 20))
+    rows = [
+        {"prompt_ids": x, "chosen_ids": [1, 2, x[0]], "rejected_ids": [3] * 70} for x in prompts
+    ]
+    data = write_rows(tmp_path / "pairs.jsonl", rows)
     options = prefer | {"algorithm": algorithm, "lora_rank": lora_rank, "exact": True}
-    options |= {"eval_data": prefer["data"], "eval_every": 2}
+    options |= {"model": model, "dtype": "bfloat16", "eval_data": data, "eval_every": 2}
     whole = inphase.train(**options | {"out": tmp_path / "whole"})
     monkeypatch.setattr(preference_steps, "STEPS_SCORED_AHEAD", 2)
     inphase.train(**options | {"steps": 2})
@@ -61,6 +70,11 @@ def test_a_resumed_run_keeps_its_reference(prefer, algorithm, lora_rank, tmp_pat
     assert whole[0]["train/loss"] == pytest.approx(first, abs=1e-12)
     assert whole[0]["eval/before/pairs-loss"] == pytest.approx(first, abs=1e-12)
     assert whole[-1]["eval/pairs-loss"] < first - 0.001
+
+
+def test_freezing_leaves_a_reward_models_head_to_learn(prefer):
+    steps = inphase.train(**prefer | {"algorithm": "reward-model", "train_only": "layers.1"})
+    assert steps[-1]["train/loss"] < steps[0]["train/loss"] - 0.01
 
 
 def test_an_adapter_is_part_of_the_reference(prefer, sft, tmp_path):
@@ -132,9 +146,13 @@ def test_options_that_do_not_go_together(prefer, options, message):
 
 
 def test_an_option_of_another_method_is_mentioned(prefer, capsys):
-    inphase.train(**prefer | {"steps": 1, "beta": 0.2, "desirable_weight": 2, "group_size": 3})
+    inphase.train(
+        **prefer
+        | {"steps": 1, "beta": 0.2, "desirable_weight": 2, "group_size": 3, "muon_momentum": 0}
+    )
     assert (
-        "without effect in this run: --group-size, --desirable-weight\n" in capsys.readouterr().err
+        "without effect in this run: --group-size, --desirable-weight, --muon-momentum\n"
+        in capsys.readouterr().err
     )
 
 

@@ -183,6 +183,14 @@ def test_an_earlier_scripts_save_can_be_the_teacher(dry, sft):
     assert "is an unfinished run" in dry(words)[1]
 
 
+def test_a_load_that_cannot_be_read_is_not_passed_over(dry, tmp_path):
+    (tmp_path / "step-000004").mkdir()
+    (tmp_path / "step-000004/state.json").touch()
+    _, text = dry("--load step-000004 --rm-type nope")
+    assert "2 problems" in text and "--load step-000004 would" in text and "--rm-type nope" in text
+    assert "--load modle does not exist, so the run starts anew" in dry("--load modle")[1]
+
+
 def test_beside_another_start_ref_load_stays_the_reference(dry, model_dir):
     settings, _ = dry(f"--load {model_dir} --ref-load described --use-kl-loss --kl-loss-coef 0.1")
     assert (settings["model"], settings["reference"]) == (str(model_dir), "described")

@@ -95,17 +95,17 @@ def _layouts(options: PlanOptions, experts: int, longest: int) -> Iterator[Layou
     """A flag of the layout that is given holds in all of them."""
     given = options.tp, options.cp, options.pp
     for dp, tp, cp, pp in factorings(options.gpus):
-        if any(asked not in (1, size) for asked, size in zip(given, (tp, cp, pp), strict=True)):
+        if any(asked not in (None, size) for asked, size in zip(given, (tp, cp, pp), strict=True)):
             continue
         # CP is only worth its traffic while a sequence is longer than a microbatch.
-        is_too_split = cp > options.cp and longest / (cp // 2) <= options.microbatch_tokens
-        if tp > max(options.gpus_per_node, options.tp) or is_too_split:
+        is_too_split = cp > (options.cp or 1) and longest / (cp // 2) <= options.microbatch_tokens
+        if tp > max(options.gpus_per_node, options.tp or 1) or is_too_split:
             continue
-        sharding = (False, True) if dp * cp > 1 and not options.fsdp else (options.fsdp,)
+        sharding = (False, True) if dp * cp > 1 and options.fsdp is None else (bool(options.fsdp),)
         # TP's ranks hold different experts anyway, so only a multiple of TP is worth a flag.
         spreads = [1, *(tp * n for n in divisors(math.gcd(dp * cp, experts // tp or 1))[1:])]
-        for fsdp, ep in itertools.product(sharding, [options.ep] if options.ep > 1 else spreads):
-            switches = tp > 1, fsdp, options.overlap_grad_reduce
+        for fsdp, ep in itertools.product(sharding, [options.ep] if options.ep else spreads):
+            switches = tp > 1 and options.sp is not False, fsdp, options.overlap_grad_reduce
             yield Layout(dp, tp, cp, pp, *switches, ep, options.sampler_tp or 0)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inphase.config.options import TrainerOptions, TrainOptions
+from inphase.config.options import LayoutOptions, TrainerOptions, TrainOptions
 from inphase.config.recipe import read_recipe
 from inphase.config.schema import option, options_of, with_defaults
 
@@ -37,9 +37,21 @@ class HardwareOptions:
     latency_us: float = option("Of a collective in a decode step.", 10.0, at_least=0)
 
 
+def _or_any(name: str, **limits: Any) -> Any:
+    return option(options_of(LayoutOptions)[name].help, None, shown_default="any", **limits)
+
+
 @dataclass(frozen=True)
 class PlanOptions(HardwareOptions, TrainOptions):
     """Planning."""
+
+    # Each holds in every layout, if it is given.
+    tp: int | None = _or_any("tp", at_least=1)  # type: ignore[assignment]
+    cp: int | None = _or_any("cp", at_least=1)  # type: ignore[assignment]
+    pp: int | None = _or_any("pp", at_least=1)  # type: ignore[assignment]
+    ep: int | None = _or_any("ep", at_least=1)  # type: ignore[assignment]
+    sp: bool | None = _or_any("sp")  # type: ignore[assignment]
+    fsdp: bool | None = _or_any("fsdp")  # type: ignore[assignment]
 
     prompt_tokens: int | None = option(
         "Mean tokens in a prompt, or in a row of SFT.",
@@ -71,4 +83,6 @@ def plan_options(recipe: str | None, given: Mapping[str, Any]) -> PlanOptions:
     if recipe is None and values.get("algorithm") == "sft" and "batch_size" not in values:
         values.setdefault("step_tokens", _STEP_TOKENS)
     unread = {"data": "", "out": "", "reward": "", "device": "cuda"}
-    return with_defaults(PlanOptions, unread | values | {"steps": 1, "epochs": None})
+    return with_defaults(
+        PlanOptions, unread | values | {"steps": 1, "epochs": None, "eval_every": 0}
+    )

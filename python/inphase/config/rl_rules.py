@@ -136,9 +136,7 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
 def unused_options(options: "TrainOptions") -> list[str]:
     """The options that were changed, though this run never reads them."""
     defaults = {
-        name: each.default.compute(vars(options))
-        if isinstance(each.default, Derived)
-        else each.default
+        name: _default_of(each.default, options)
         for group in _GROUPS
         for name, each in options_of(group).items()
     }
@@ -150,7 +148,17 @@ def unused_options(options: "TrainOptions") -> list[str]:
     else:
         idle = [name for names, is_read in _readers(options) if not is_read for name in names]
         idle += options_of(PreferenceOptions)
+    others = ["muon_momentum", "muon_scale"] if options.optimizer != "muon" else []
+    if options.algorithm in PREFERENCE_METHODS:
+        others += ["loss_mean", *([] if options.reward else ["max_prompt_tokens"])]
+    declared = options_of(type(options))
+    defaults |= {name: _default_of(declared[name].default, options) for name in others}
+    idle += others
     return [name for name in dict.fromkeys(idle) if getattr(options, name) != defaults[name]]
+
+
+def _default_of(default: object, options: "TrainOptions") -> object:
+    return default.compute(vars(options)) if isinstance(default, Derived) else default
 
 
 def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:

@@ -35,6 +35,7 @@ _KINDS: dict[object, Kind] = {
     int: "integer",
     float: "number",
     bool: "switch",
+    bool | None: "switch",
     tuple[int, ...]: "integers",
     tuple[str, ...]: "names",
     dict[str, Any] | None: "mapping",

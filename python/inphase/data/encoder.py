@@ -61,6 +61,11 @@ class Encoder:
         own = {name: getattr(self.options, name) for name in options_of(TextOptions)}
         return self._reader(replace(TextOptions(**own), label_key=label_key), imitates=True)
 
+    @property
+    def applies_template(self) -> bool:
+        """Whether a prompt that is a string becomes a turn of a chat."""
+        return self._wraps_strings()
+
     def with_answer(self, content: Content, text: str) -> Content:
         """Unlike a row's own answer, this one may be empty."""
         return replace(

@@ -1,5 +1,6 @@
 """Reads a row of preferences, in any program's form, as one row to imitate for each reply."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -8,7 +9,7 @@ from inphase._engine import InputError
 from inphase.data import chats, fields
 from inphase.data.content import Content, ContentReader
 from inphase.data.encoder import Encoder
-from inphase.data.row_formats import Form
+from inphase.data.row_formats import Form, missing
 from inphase.files import Record, unwrapped
 from inphase.files.field_names import CHATS, FULL_ANSWERS, PROMPTS, folded
 from inphase.hf.template import Message
@@ -25,6 +26,7 @@ _PAIRS = (
 )
 _PROMPT_IDS = ("prompt_ids", "prompt_input_ids", "prompt")
 _SINGLE_REPLIES = (*FULL_ANSWERS, "completion_ids", "completion_input_ids", *CHATS)
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _VERDICTS = ("kto_tag", "label")
 _IS_DESIRABLE = {"true": True, "1": True, "false": False, "0": False}
 _OWN_NAMES = {*(name for pair in _PAIRS for name in pair), *_PROMPT_IDS, *_SINGLE_REPLIES}
@@ -78,8 +80,12 @@ class PreferenceReader:
         if self._quotes_a_turn(record, sides):
             rest, sides = self._cut_where_they_part(record, rest, sides)
         elif not self._has_prompt(rest):
+            if self._encoder.applies_template:
+                sides = {name: _transcript_as_chat(side) for name, side in sides.items()}
             hides_prompt = not any(map(_is_chat, sides.values()))
-            if not hides_prompt:
+            if hides_prompt:
+                self._require_whole_texts(record, *sides.values())
+            else:
                 rest, sides = self._cut_where_they_part(record, rest, sides)
         replies = [self._reply(rest, name, side, hides_prompt) for name, side in sides.items()]
         return _joined(stored, replies, names, margin=margin or 0, hides_prompt=hides_prompt)
@@ -115,6 +121,20 @@ class PreferenceReader:
             for chat in (chats.messages(record, name, side) for name, side in sides.items())
         )
 
+    def _require_whole_texts(self, record: Record, first: Any, second: Any) -> None:
+        """Or they are two bare replies, whose prompt has been lost."""
+        key = self._prompt_key
+        if key in record.fields:
+            raise record.error(key, "is null")
+        if str(first).split()[:1] != str(second).split()[:1]:
+            raise missing(record, key, "--prompt-key")
+        if isinstance(first, str) and self._encoder.applies_template:
+            raise record.error(
+                key,
+                "is missing; --prompt-key names another field, and --no-apply-chat-template "
+                "takes the two texts as they are, each with the prompt at its start",
+            )
+
     def _has_prompt(self, rest: Record) -> bool:
         key = self._prompt_key.partition(".")[0]
         names = (*_PROMPT_IDS, *PROMPTS) if key == "prompt" else ()
@@ -134,7 +154,7 @@ class PreferenceReader:
     def _cut_where_they_part(
         self, record: Record, rest: Record, sides: dict[str, Any]
     ) -> tuple[Record, dict[str, Any]]:
-        first, second = both = [chats.messages(record, name) for name in sides]
+        first, second = both = [chats.messages(record, name, side) for name, side in sides.items()]
         pairs = zip(first[:-1], second[:-1], strict=False)
         common = next((at for at, (a, b) in enumerate(pairs) if a != b), min(map(len, both)) - 1)
         if common == 0 or any(chat[common]["role"] != "assistant" for chat in both):
@@ -203,6 +223,15 @@ def _parsed(value: Any) -> Any:
     """Messages may be text in a table's cell. Any other text is the reply, even if it is JSON."""
     inner = unwrapped(value)
     return inner if _is_chat(inner) or chats.is_message(inner) else value
+
+
+def _transcript_as_chat(value: Any) -> Any:
+    """Anthropic's HH sets write a chat as one text."""
+    before, *parts = _SPEAKER.split(value) if isinstance(value, str) else [value]
+    if not parts or before.strip():
+        return value
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": speaker, "content": text} for speaker, text in turns]
 
 
 def _is_chat(value: object) -> bool:

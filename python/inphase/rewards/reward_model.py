@@ -13,7 +13,7 @@ from inphase.config.text_options import TextOptions
 from inphase.data.encoder import Encoder, FarTooLong
 from inphase.data.preferences import scored_length
 from inphase.files import Record
-from inphase.hf.source import ModelSource, could_be_hub_id
+from inphase.hf.source import MARKER, ModelSource, could_be_hub_id
 from inphase.rewards.graders import find_grader
 from inphase.sample import Sample
 
@@ -28,7 +28,7 @@ def names_a_model(choice: object) -> bool:
     if not isinstance(choice, str) or find_grader(choice):
         return False
     return (
-        os.path.isfile(os.path.join(choice, "config.json"))
+        any(os.path.isfile(os.path.join(choice, name)) for name in ("config.json", MARKER))
         or ("/" in choice and os.path.isdir(choice))
         or (could_be_hub_id(choice) and not os.path.exists(choice) and not choice.endswith(".py"))
     )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from inphase._engine import InputError
 from inphase.config.rl_options import is_url
-from inphase.rewards.graders import from_rm_type
+from inphase.rewards.graders import find_grader, from_rm_type
 from inphase.slime.settings import Settings
 from inphase.slime.weights import hugging_face_folder
 
@@ -25,6 +25,8 @@ def find_reward(s: Settings) -> None:
     elif s.word("rm-type") == "remote_rm":
         s.set("reward", _url(s), "--rm-url")
     elif rm_type := s.word("rm-type"):
+        if find_grader(from_rm_type(rm_type)) is None:
+            s.lacks(f"rm-type {rm_type}", "give a function of your own by --custom-rm-path")
         s.set("reward", from_rm_type(rm_type), "--rm-type")
 
 

@@ -179,4 +179,9 @@ def _follow_load(s: Settings, load: str) -> None:
         if (path / MARKER).exists():
             advice = "a run resumes from its own --save; to start from another's, name its model/"
             s.lacks(f"load {load}", advice)
+        elif not path.exists():
+            s.remarks.append(f"--load {load} does not exist, so the run starts anew, as in slime")
+        elif path.is_file() or any(path.iterdir()):
+            advice = "give a Hugging Face folder; `inphase export` makes one of a checkpoint"
+            s.lacks(f"load {load}", advice)
         s.unneeded.append("load")
