@@ -94,6 +94,7 @@ void bind_datums(py::module_& module) {
 
 void bind_adapter_weights(py::module_& module) {
   module.def("adapter_modules", adapter_modules, "model"_a);
+  py::class_<AdapterState> state(module, "AdapterState");
   py::class_<FixedAdapter, std::shared_ptr<FixedAdapter>>(module, "FixedAdapter")
       .def(
           "state",
@@ -101,7 +102,7 @@ void bind_adapter_weights(py::module_& module) {
             return AdapterState{self.layout, self.values.to(at::kFloat)};
           },
           WithoutGil());
-  py::class_<AdapterState>(module, "AdapterState")
+  state
       .def_static(
           "fresh",
           [](const Policy& policy, int64_t rank, double alpha, std::vector<std::string> targets,
