@@ -34,7 +34,7 @@ def first_and_last(steps, name):
 
 
 def test_supervised(server, tmp_path):
-    rows = [{"messages": [user(f"Say {n}"), assistant("hello there")]} for n in range(320)]
+    rows = [{"messages": [user(f"Say {n}"), assistant("hello there")]} for n in range(640)]
     data = write_rows(tmp_path / "chats.jsonl", rows)
     steps = metrics_of("chat_sl", server, tmp_path, dataset=data, batch_size=8, learning_rate=5e-3)
     first, last = first_and_last(steps, "train_mean_nll")

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from inphase import _engine
 from inphase._engine import InputError, OutOfMemory
@@ -203,7 +203,7 @@ class Engine:
                 return False
             self._whole_weights = None
             self._service.forget_prefixes()
-            cast(WholeWeights, request.whole_weights).load()
+            request.whole_weights.load()
             self._whole_weights = request.whole_weights
         options = _engine.SamplingOptions(
             max_new_tokens=max(request.max_new_tokens, 1),  # scoring a prompt takes one step

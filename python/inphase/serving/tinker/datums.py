@@ -41,14 +41,14 @@ class Pass:
     def answer(self, result: _engine.DatumResult) -> bytes:
         message = wire.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord")
         message.metrics["loss:sum"] = result.loss
-        parts = result.logprobs.split([math.prod(shape) for shape in self.shapes])
+        parts = torch.split(result.logprobs, [math.prod(shape) for shape in self.shapes])
         for shape, part in zip(self.shapes, parts, strict=True):
             logprobs = message.loss_fn_outputs.add(num_datums=1).fields["logprobs"]
             logprobs.data = part.numpy().tobytes()
             logprobs.offsets = np.array([0, len(logprobs.data)], np.int64).tobytes()
             logprobs.dtype = wire.DTYPE_FLOAT32
             logprobs.trailing_shape.extend(shape[1:])
-        return message.SerializeToString()
+        return bytes(message.SerializeToString())
 
 
 def read_pass(request: wire.ForwardBackwardRequest, served: Served, encoder: Encoder) -> Pass:
@@ -153,9 +153,11 @@ def _array(name: str, tensor: wire.Tensor, positions: int) -> Any:
             return np.frombuffer(tensor.dense, dtype).reshape(shape)
         sparse = tensor.sparse_csr
         edges, columns = (
-            np.frombuffer(x, np.int64) for x in (sparse.crow_indices, sparse.col_indices)
+            torch.tensor(np.frombuffer(x, np.int64))
+            for x in (sparse.crow_indices, sparse.col_indices)
         )
-        parts = (torch.tensor(x) for x in (edges, columns, np.frombuffer(sparse.values, dtype)))
-        return torch.sparse_csr_tensor(*parts, shape, check_invariants=True).to_dense().numpy()
+        values = torch.tensor(np.frombuffer(sparse.values, dtype))
+        matrix = torch.sparse_csr_tensor(edges, columns, values, shape, check_invariants=True)
+        return matrix.to_dense().numpy()
     except (KeyError, ValueError, RuntimeError):
         raise Refusal(f"the bytes of {name} are no float32 or integer array of {shape}") from None

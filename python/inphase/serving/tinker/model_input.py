@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from inphase import _engine
 from inphase.data.encoder import Encoder
 from inphase.files.image_sources import Access
+from inphase.hf.images import LazyImage
 from inphase.serving.requests import Refusal, Served
 
 
@@ -23,7 +24,7 @@ def joined_chunks(
 ) -> tuple[list[int], tuple[_engine.Image, ...]]:
     """The markers around an image are the client's to give, among the ids."""
     tokens: list[int] = []
-    placed = []
+    placed: list[tuple[int, LazyImage]] = []
     for chunk in chunks:
         if isinstance(chunk, list):
             tokens += served.ids(chunk, "a chunk")

@@ -72,7 +72,7 @@ async def sample_group(request: Request, count: int, sampler: Sampler, served: S
             tokens=np.array(reply.tokens, np.int32).tobytes(),
             logprobs=np.array(reply.logprobs, np.float32).tobytes(),
         )
-    return message.SerializeToString()
+    return bytes(message.SerializeToString())
 
 
 def _seed_of(seed: int, index: int) -> int:
