@@ -29,7 +29,7 @@ bool Head::runs_on_kernels() const {
 
 Tensor Head::own_logits(const Tensor& hidden, int64_t first_row) const {
   const Tensor logits = ops::project(hidden, weight().value(), {}, numerics_);
-  return adapters() != nullptr ? adapters()->begin(site_.value_or(0), hidden, first_row)(logits)
+  return adapters() != nullptr ? adapters()->add_to(logits, site_.value_or(0), hidden, first_row)
                                : logits;
 }
 

@@ -124,12 +124,11 @@ Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
   if (lora_) {
     run_both(x, project, [&] { low = lora_->reduce(x); });
     product.out = lora_->expand(low, product.out);
-  } else if (const auto adapters = row_adapters()) {
-    RowAdapters::Addition add;
-    run_both(x, project, [&] { add = adapters->begin(site_.value_or(0), x, 0); });
-    product.out = add(product.out);
   } else {
     project();
+  }
+  if (const auto adapters = row_adapters()) {
+    product.out = adapters->add_to(product.out, site_.value_or(0), x, 0);
   }
   record(x, residual, low, product);
   const Tensor& out = product.out;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "core/types.h"
@@ -13,11 +12,9 @@ class RowAdapters {
  public:
   virtual ~RowAdapters() = default;
 
-  /// Returns the base model's output plus the adapters' part, and may overwrite the former.
-  using Addition = std::function<Tensor(const Tensor& out)>;
-
-  /// Does the work that can run beside the base model's GEMM, and returns the rest.
-  virtual Addition begin(size_t site, const Tensor& x, int64_t first_row) const = 0;
+  /// `out` plus the adapters' part. It may overwrite `out`.
+  virtual Tensor add_to(const Tensor& out, size_t site, const Tensor& x,
+                        int64_t first_row) const = 0;
 
   /// Accumulates the gradients of the adapters that learn. Returns `d_x` plus the adapters' part,
   /// and may overwrite it.

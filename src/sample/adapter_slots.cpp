@@ -10,17 +10,15 @@ class StackedAdapters : public RowAdapters {
   StackedAdapters(const std::vector<SiteFactors>& stacks, Tensor is_others, ops::Numerics numerics)
       : stacks_(stacks), is_others_(std::move(is_others)), numerics_(numerics) {}
 
-  Addition begin(size_t site, const Tensor& x, int64_t first_row) const override {
-    const SiteFactors& stack = stacks_[site];
-    if (stack.down.size(0) == 0) {
-      return std::identity();
+  Tensor add_to(const Tensor& out, size_t site, const Tensor& x, int64_t first_row) const override {
+    const auto& [down, up] = stacks_[site];
+    if (down.size(0) == 0) {
+      return out;
     }
-    const Tensor low = ops::project(x, stack.down, {}, numerics_);
+    const Tensor low = ops::project(x, down, {}, numerics_);
     low.unflatten(1, {is_others_.size(1), -1})
         .masked_fill_(is_others_.narrow(0, first_row, x.size(0)), 0);
-    return [this, low, &stack](const Tensor& out) {
-      return ops::project(low, stack.up, out, numerics_);
-    };
+    return ops::project(low, up, out, numerics_);
   }
 
  private:

@@ -10,14 +10,12 @@ class TrainedAdapter::Runs : public RowAdapters {
  public:
   explicit Runs(std::vector<Run> runs) : runs_(std::move(runs)) {}
 
-  Addition begin(size_t site, const Tensor& x, int64_t first_row) const override {
-    return [this, site, x, first_row](const Tensor& out) {
-      return update(out, site, first_row, [&](TrainedAdapter& adapter, const auto& own) {
-        const auto& [down, up] = adapter.factors_[site];
-        const ops::Numerics numerics = adapter.model_.numerics();
-        return ops::project(ops::project(own(x), down, {}, numerics), up, own(out), numerics);
-      });
-    };
+  Tensor add_to(const Tensor& out, size_t site, const Tensor& x, int64_t first_row) const override {
+    return update(out, site, first_row, [&](TrainedAdapter& adapter, const auto& own) {
+      const auto& [down, up] = adapter.factors_[site];
+      const ops::Numerics numerics = adapter.model_.numerics();
+      return ops::project(ops::project(own(x), down, {}, numerics), up, own(out), numerics);
+    });
   }
 
   Tensor backward(const Tensor& d_x, size_t site, const Tensor& x, const Tensor& d_out,
