@@ -1,5 +1,7 @@
 #include "rl/datum_loss.h"
 
+#include <cmath>
+
 #include "core/device.h"
 
 namespace inphase {
@@ -14,21 +16,24 @@ Tensor summed_loss(const DatumLossOptions& options, const Tensor& logprobs,
                                ? sequence_log_ratios + (logprobs - logprobs.detach())
                                : logprobs - targets.logprobs;
   // Where there is no advantage, a ratio that overflows must not spoil the sum.
-  const Tensor ratio = log_ratio.masked_fill(advantages == 0, 0).exp();
-  const Tensor clipped = ratio.clamp(options.clip_low, options.clip_high);
+  const Tensor exponent = log_ratio.masked_fill(advantages == 0, 0);
   Tensor gain = logprobs;
   switch (options.kind) {
     case DatumKind::kCrossEntropy:
       break;
     case DatumKind::kImportanceSampling:
-      gain = ratio * advantages;
+      gain = exponent.exp() * advantages;
       break;
     case DatumKind::kPpo:
     case DatumKind::kGspo:
-      gain = at::minimum(ratio * advantages, clipped * advantages);
+      // Clipped before exp, since the gradient of a ratio that overflows is NaN even if unused.
+      gain = advantages * at::where(advantages > 0, exponent.clamp_max(std::log(options.clip_high)),
+                                    exponent.clamp_min(std::log(options.clip_low)))
+                              .exp();
       break;
     case DatumKind::kCispo:
-      gain = clipped.detach() * advantages * logprobs;
+      gain = exponent.detach().exp().clamp(options.clip_low, options.clip_high) * advantages *
+             logprobs;
       break;
     case DatumKind::kDro:
       gain = advantages * logprobs - options.beta / 2 * log_ratio.square();

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import struct
 import threading
 import tracemalloc
@@ -47,6 +48,10 @@ from PIL import Image, ImageOps
 FIRST, SECOND = picture(2, 3, 1), picture(1, 2, 2)
 BARE, AND = {"type": "image"}, {"type": "text", "text": " or "}
 ASKED = f"<|im_start|>u{PLACEHOLDER} or {PLACEHOLDER}<|im_end|><|im_start|>a"
+
+
+def numbered(*indexes):
+    return [BARE | {"index": index} for index in indexes]
 
 
 def text_of(folder, row):
@@ -202,6 +207,8 @@ def test_images_are_turned_upright(kind, tmp_path):
         assert upright.shape[:2] == ((24, 16) if orientation > 4 else (16, 24))
         assert image_files.upright_size(path.read_bytes()) == upright.shape[:2]
         assert np.array_equal(image_files.decoded(path.read_bytes()), upright)
+        with Image.open(path) as opened:  # a caller's own image is copied, and the copy is read
+            assert np.array_equal(image_files.decoded(image_files.decoded(opened)), upright)
 
 
 def test_palettes_transparency_and_deep_greys_look_as_in_a_viewer():
@@ -234,6 +241,8 @@ def claiming(width, height):
         (claiming(12_000, 12_000), "has more pixels than the limit of 134,217,728"),
         (claiming(10**6, 10**6), "has more pixels than the limit"),
         (file_of(Image.new("RGB", (402, 2))), "is 402x2, but one side may be only 200 times"),
+        (file_of(Image.new("F", (8, 8), 0.5), "TIFF"), "has signed or 32-bit values"),
+        (file_of(Image.new("I", (8, 8), 200), "TIFF"), "has signed or 32-bit values"),
         (None, "is no file: 'c.png'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -252,6 +261,12 @@ def test_a_bad_image_is_refused_with_its_row(folders, files, contents, problem):
         ({"prompt": "<image><image>", "images": ["a.png"]}, "2 places .* there are 1"),
         ({"prompt": "<image>", "images": ["a.png"] * 2}, "1 place .* there are 2"),
         ({"prompt": "<image>", "images": []}, "1 place .* there are 0"),
+        ({"prompt": "<image>", "image": None}, "1 place .* there are 0"),
+        ({"prompt": "<image>", "image_path": "a.png"}, "image_path.*--image-key"),
+        ({"prompt": [user("<image>")], "shots": [{"path": "a.JPG"}]}, "shots.*--image-key"),
+        ({"prompt": "?", "file_name": "a.png"}, "file_name.*--image-key"),
+        ({"prompt": [user([AND | {"image": "a.png"}])]}, "each image in a part"),
+        ({"prompt": [user(numbered(1, 0))], "images": ["a.png"] * 2}, '"index": 1 in the part'),
         ({"prompt": [user([BARE])]}, "1 place .* there are 0"),
         ({"prompt": PLACEHOLDER}, "1 place .* there are 0"),
         ({"prompt": [user([url_part(FIRST)])], "images": ["a.png"]}, "0 places .* there are 1"),
@@ -268,6 +283,17 @@ def test_a_bad_image_is_refused_with_its_row(folders, files, contents, problem):
 def test_no_image_is_dropped_silently(folders, files, row, problem):
     with pytest.raises(InputError, match=rf"rows.jsonl:1.*{problem}"):
         prompts(write_rows(files / "rows.jsonl", [row]), folders())
+
+
+def test_rows_that_only_resemble_those_are_read(folders, files):
+    rows = [
+        {"prompt": [user(numbered(0)), assistant("A"), user(numbered(1))], "images": ["a.png"] * 2},
+        {"prompt": "What is an <image> in a.png", "file_name": "a.svg"},
+        {"prompt": "?", "thumbnail": "a.png"},
+        {"prompt": "?", "image": None},
+    ]
+    read = [prompts(write_rows(files / "rows.jsonl", [row]), folders()).rows[0] for row in rows]
+    assert [len(row.images) for row in read] == [2, 0, 0, 0]
 
 
 def test_a_model_without_a_tower_says_so(files):
@@ -290,7 +316,7 @@ def test_a_row_that_is_too_long_is_left_out_whole(folders, files, capsys):
     rows = [{"prompt": "?", "images": [x]} for x in (large, {"image": large, "max_pixels": 256})]
     path = write_rows(files / "rows.jsonl", rows)
     assert [row.tokens.count(PAD) for row in prompts(path, folders(), max_length=30).rows] == [4]
-    assert "left out 1 of 2 rows" in capsys.readouterr().err
+    assert re.search("left out 1 of 2 rows.*--max-image-pixels", capsys.readouterr().err)
     assert prompts(path, folders(), max_image_pixels=9 * 64).rows[0].tokens.count(PAD) == 9
 
 

@@ -116,6 +116,30 @@ def test_two_steps_of_each_loss(server, name):
     )
 
 
+def test_a_refused_step_clears_the_gradient(server):
+    client = new_client(server)
+    with pytest.raises(tinker.RequestFailedError, match=r"learning_rate.*gradient is cleared"):
+        teach(client, TOKENS, lr=-1)
+    assert teach(client, TOKENS).metrics == teach(new_client(server), TOKENS).metrics
+
+
+def test_a_clipped_ratio_that_overflows_has_no_gradient(server):
+    client, ones = new_client(server), torch.ones(len(TOKENS) - 1)
+    client.forward_backward([datum(TOKENS, logprobs=-200 * ones, advantages=ones)], "ppo")
+    step = client.optim_step(tinker.AdamParams(learning_rate=0.01)).result()
+    assert step.metrics["unclipped_grad_l2:mean"] == 0
+
+
+def test_what_is_not_served_is_refused_by_name(server):
+    path = new_client(server).save_weights_for_sampler("named").result().path
+    status, answer = server.call("/v1/completions", {"model": path, "prompt": "a"})
+    assert (status, answer["error"]["code"]) == (404, "model_not_found")
+    assert "does not have" in str(server.call("/api/v1/sessions")[1])
+    sampler = server.service.create_sampling_client(base_model=server.model).result()
+    with pytest.raises(tinker.BadRequestError, match="num_samples must be from 1"):
+        sampler.sample(PROMPT, 0, tinker.SamplingParams(max_tokens=1)).result()
+
+
 def test_several_targets_for_each_position(server):
     client, targets = new_client(server), torch.randint(200, (len(TOKENS) - 1, 3))
     weights = torch.rand(targets.shape) * (torch.rand(targets.shape) < 0.1)

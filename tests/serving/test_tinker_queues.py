@@ -1,18 +1,22 @@
-"""The training server's queues: passes that share a batch, idle adapters, and a lost request."""
+"""The training server's queues: shared batches, idle adapters, and lost requests and clients."""
 
 import asyncio
 import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, MagicMock
 
+import pytest
 import torch
 from inphase import _engine
 from inphase.config.schema import with_defaults
 from inphase.config.serve_options import ServeOptions
 from inphase.hf.source import ModelSource
 from inphase.serving.engine import Engine
-from inphase.serving.requests import Served
-from inphase.serving.tinker import futures, learners
+from inphase.serving.requests import Refusal, Served
+from inphase.serving.tinker import futures, learners, routes, sessions
 from inphase.serving.tinker.datums import Pass
 from inphase.serving.tinker.store import Run
+from tinker import types
 
 ONES = torch.ones(2)
 DATUM = _engine.Datum([1, 2], [], [2, 3], ONES, ONES, ONES, ONES)
@@ -68,3 +72,51 @@ def test_a_request_that_never_comes_is_given_up_but_a_slow_one_is_not(monkeypatc
 
     asyncio.run(take_turns())
     assert events == [1, 2, "gap", 4, 5]
+
+
+def sessions_for_one_client(monkeypatch):
+    monkeypatch.setattr(sessions, "SECONDS_UNTIL_GONE", 0.5)
+    options = SimpleNamespace(model="m", model_name=None, max_requests=8)
+    kind = MagicMock(most_clients=1, options=options, open=AsyncMock(), park_idle=AsyncMock())
+    return sessions.Sessions(kind, MagicMock())
+
+
+def test_a_new_client_waits_to_learn_whether_the_one_in_its_place_is_gone(monkeypatch):
+    server = sessions_for_one_client(monkeypatch)
+
+    def create(session):
+        asked = types.CreateModelRequest(session_id=session, model_seq_id=0, base_model="m")
+        return server.create_client(asked)
+
+    async def compete():
+        first = await create(holder := server.open())
+        asyncio.get_running_loop().call_later(0.05, server.hear_from, holder)
+        with pytest.raises(Refusal, match="limit of 1 training clients"):
+            await create(server.open())
+        assert server.client(first).run.id == first
+        await create(server.open())
+        with pytest.raises(Refusal, match="its session has ended"):
+            server.client(first)
+
+    asyncio.run(compete())
+
+
+def test_the_sampling_of_a_silent_session_stops(monkeypatch):
+    server = sessions_for_one_client(monkeypatch)
+    monkeypatch.setattr(routes, "SECONDS_BETWEEN_CHORES", 0.02)
+    api = routes.TinkerRoutes(server, None, None)
+
+    async def abandon():
+        await anext(chores := api.chores(None))
+        silent, alive = server.open(), server.open()
+        ids = f"{silent}:sample:0:1", f"{silent}:train:0:1", f"{alive}:sample:0:1"
+        for id in ids:
+            api._futures.start(id, asyncio.Event().wait)
+        for _ in range(8):
+            await asyncio.sleep(0.1)
+            server.hear_from(alive)
+        stopped, *running = [await api._futures.result(id, 0) for id in ids]
+        assert ("fell silent" in stopped["error"], running) == (True, [None, None])
+        await anext(chores, None)
+
+    asyncio.run(abandon())

@@ -100,7 +100,7 @@ def test_one_client_trains_all_weights(models, tmp_path):
         client = new_client(server, rank=0)
         samplers = [server.service.create_sampling_client(base_model=server.model).result()]
         expected = [forward(client, TOKENS)]
-        for _ in range(4):
+        for _ in range(6):  # as many as are kept
             client.forward_backward([datum(TOKENS)], "cross_entropy")
             client.optim_step(tinker.AdamParams(learning_rate=1e-3, eps=1e-3))
             samplers.append(client.save_weights_and_get_sampling_client().result())
@@ -111,6 +111,7 @@ def test_one_client_trains_all_weights(models, tmp_path):
         (trained,) = sequence_logprobs(oracle, [TOKENS])
         torch.testing.assert_close(expected[-1], trained.detach().float(), rtol=1e-4, atol=0)
         prompt = tinker.ModelInput.from_ints(TOKENS)
+        assert all(map(torch.equal, [scored(each, TOKENS) for each in samplers], expected))
         futures = [sampler.compute_logprobs(prompt) for sampler in samplers]
         assert [each.result()[1:] for each in futures] == [each.tolist() for each in expected]
         with pytest.raises(tinker.RequestFailedError, match="limit of 1 training clients"):
@@ -137,6 +138,8 @@ def test_the_servers_rules_of_access_and_limits(models, tmp_path):
         assert [len(group.result().sequences) for group in groups] == [3] * 5
         with pytest.raises(AssertionError, match="another server is using"):
             running(models[0], tinker=True, out=tmp_path).__enter__()
+    with pytest.raises(AssertionError, match="begins with tml-"):
+        running(models[0], "secret", tinker=True, out=tmp_path).__enter__()
     with pytest.raises(AssertionError, match="something other than a server's runs"):
         running(models[0], tinker=True, out=models[0]).__enter__()
 

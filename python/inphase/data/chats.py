@@ -5,11 +5,10 @@ from typing import Any
 
 from inphase.data import fields
 from inphase.data.message_parts import Parts, content_text, function_calls, sorted_parts, tool_call
-from inphase.data.row_images import OWN_IMAGES
+from inphase.data.row_images import OWN_IMAGES, is_own
 from inphase.data.turn_weights import Needs, Ranges, settle_weights, weight_of
 from inphase.files import Record, unwrapped
 from inphase.files.field_names import MEDIA
-from inphase.files.image_sources import inner_source
 from inphase.hf.template import REASONING_KEYS, Message, Tools
 from inphase.runtime.messages import brief
 
@@ -175,7 +174,7 @@ def _settle(message: Message) -> list[Message]:
     if parts.images and message["role"] == "assistant":
         raise Needs("to be text, as it is the assistant's", parts.images[0]["type"])
     if parts.images:
-        message[OWN_IMAGES] = [part for part in parts.images if inner_source(part) is not None]
+        message[OWN_IMAGES] = [part for part in parts.images if is_own(part)]
     if not isinstance(stated := message.get("reasoning_content", ""), str | list):
         raise Needs('text as its "reasoning_content"', stated)
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)

@@ -22,6 +22,7 @@ from inphase.data.row_images import (
     OWN_IMAGES,
     listed_images,
     mark_places,
+    overlooked_field,
     shows_images,
     take_images,
 )
@@ -123,6 +124,10 @@ class ContentReader:
     def _read_images(self, content: Content, listed: list[Any] | None) -> None:
         given, answer = content.given, content.answer
         is_plain = isinstance(given, str) and not isinstance(answer, list)
+        may_overlook = listed is None and self._takes_images
+        if may_overlook and (name := overlooked_field(content.record, given)):
+            problem = "holds an image that nothing reads; name it with --image-key, or remove it"
+            raise content.record.error(name, problem)
         if listed is None and is_plain and PLACEHOLDER not in given:
             return
         chat = [{"role": "user", "content": given}] if isinstance(given, str) else given

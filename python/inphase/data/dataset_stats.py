@@ -27,6 +27,7 @@ class ChunkStats:
         self.left_out: dict[int, tuple[str, int]] = {}  # the place and length, by the row's index
         self.part_counts: dict[int, int] = {}  # by index, of the rows that are learnt in parts
         self.uses_template = False
+        self.left_out_images = False
         self.images = 0
         self.remarks = Tally()
         self.short_rooms: Counter[int] = Counter()  # rows by the tokens that are left for a reply
@@ -36,6 +37,7 @@ class ChunkStats:
         """Whether the row is kept."""
         if length > self._longest:
             self.left_out[index] = content.record.place, length
+            self.left_out_images |= bool(content.images)
             return False
         self.forms[content.form, content.imitates, content.label_is_a_turn] += 1
         self._pending += (content.stored.unparsed or content.stored.fields, _DIVIDER)
@@ -63,6 +65,7 @@ class DatasetStats:
         self._digest = hashlib.sha256()
         self._forms: Counter[tuple[Form, bool, bool]] = Counter()
         self._left_out: list[tuple[str, int]] = []
+        self._hint = ""
         self.remarks = Tally()
         self.short_rooms: Counter[int] = Counter()
         self.images = 0
@@ -80,6 +83,8 @@ class DatasetStats:
         self.remarks.update(stats.remarks)
         self.short_rooms.update(stats.short_rooms)
         self.images += stats.images
+        if stats.left_out_images:
+            self._hint = "; --max-image-pixels gives images fewer tokens"
 
     def close(self) -> None:
         """Refuse a set that has nothing left, and report what was left out of any other."""
@@ -88,6 +93,7 @@ class DatasetStats:
             shortest = min(length for _, length in left_out)
             raise InputError(
                 f"{name}: every row has {self._too_long}; the shortest has {_tokens(shortest)}"
+                f"{self._hint}"
             )
         if not kept:
             raise InputError(f"{name} has no rows")
@@ -103,7 +109,7 @@ class DatasetStats:
             place, length = left_out[0]
             say(
                 f"{name}: left out {len(left_out):,} of {count(kept + len(left_out), 'row')} "
-                f"with {self._too_long}, first {place} ({_tokens(length)})"
+                f"with {self._too_long}, first {place} ({_tokens(length)}){self._hint}"
             )
 
     def recognised(self) -> str:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inphase.data.fields import label_text
-from inphase.data.row_images import OWN_MARK
+from inphase.data.row_images import OWN_MARK, is_own
 from inphase.data.turn_weights import Needs, Ranges, stated_weight
 from inphase.files import unwrapped
-from inphase.files.image_sources import PART_TYPES, inner_source
+from inphase.files.image_sources import PART_TYPES
 from inphase.hf.images import PLACEHOLDER
 from inphase.hf.template import Message
 
@@ -63,8 +63,9 @@ def sorted_parts(given: list[Any]) -> Parts:
             parts.results.append(result | {"content": "" if text is None else text})
         elif kind in PART_TYPES:
             parts.images.append(part)
-            is_named = inner_source(part) is not None
-            parts.content.pieces.append((OWN_MARK if is_named else PLACEHOLDER, None))
+            parts.content.pieces.append((OWN_MARK if is_own(part) else PLACEHOLDER, None))
+        elif part.get("image") or part.get("image_url"):
+            raise Needs('each image in a part whose "type" is "image"', list(part))
         elif kind in _TEXT_TYPES + _REASONING_TYPES and isinstance(text, str):
             whole = parts.reasoning if kind in _REASONING_TYPES else parts.content
             whole.pieces.append((text, stated_weight(part)))

@@ -1,23 +1,29 @@
 """Which images a row has, and where in its text each belongs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from inphase._engine import InputError
 from inphase.files import Record, unwrapped
 from inphase.files.field_names import IMAGES
+from inphase.files.image_sources import inner_source
 from inphase.hf.images import PLACEHOLDER
 from inphase.hf.template import Message
-from inphase.runtime.messages import count
+from inphase.runtime.messages import brief, count
 
-# A message keeps the image parts that name their image under this key, until they are taken. In its
-# text, each has this mark.
+# A message keeps the image parts that name or number their image under this key, until they are
+# taken. In its text, each has this mark.
 OWN_IMAGES = "own_images"
 OWN_MARK = "\ue000" + PLACEHOLDER
 
 _TAG = "<image>"
+_IMAGE_FILE = re.compile(r"[^<\n]+\.(png|jpe?g|webp|gif|bmp|tiff?)|data:image/.*", re.IGNORECASE)
 _MARKS = re.compile(f"\ue000?{re.escape(PLACEHOLDER)}")
+
+
+def is_own(part: dict[str, Any]) -> bool:
+    return inner_source(part) is not None or part.get("index") is not None
 
 
 def listed_images(record: Record) -> list[Any] | None:
@@ -32,7 +38,21 @@ def listed_images(record: Record) -> list[Any] | None:
         lists[name] = value if isinstance(value, list) else [value]
     if all(map(lists.get, IMAGES)):
         raise record.error("image", 'and "images" both hold images; remove one')
-    return [image for each in lists.values() for image in each] if given else None
+    return [image for each in lists.values() for image in each]
+
+
+def overlooked_field(record: Record, prompt: str | Sequence[Message]) -> str | None:
+    """For a row that has no field for images: another that clearly holds one for the prompt."""
+    names: Iterable[str] = ["file_name"]  # as in an image folder of `datasets`
+    texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
+    if _TAG in "".join(texts):
+        names = record.fields
+    for name in names:
+        value = record.fields.get(name)
+        first = inner_source(value[0] if isinstance(value, list) and value else value)
+        if isinstance(first, bytes) or (isinstance(first, str) and _IMAGE_FILE.fullmatch(first)):
+            return name
+    return None
 
 
 def shows_images(chat: Sequence[Message]) -> bool:
@@ -68,8 +88,14 @@ def take_images(chat: Sequence[Message], listed: Sequence[Any], all_of_them: boo
     for message in (each for each in chat if each["role"] != "assistant"):
         own: Iterator[Any] = iter(message.pop(OWN_IMAGES, ()))
         for mark in _MARKS.findall(message["content"]):
-            if mark == OWN_MARK and (image := next(own, None)) is not None:
-                found.append(image)
+            part = next(own, {}) if mark == OWN_MARK else {}
+            if inner_source(part) is not None:
+                found.append(part)
+            elif part.get("index") not in (None, unnamed):
+                raise InputError(
+                    f'has "index": {brief(part["index"])} in the part that takes image {unnamed}; '
+                    'put "images" in the order of their places, and remove or correct the indexes'
+                )
             else:
                 found += listed[unnamed : unnamed + 1]
                 unnamed += 1

@@ -36,12 +36,13 @@ def decoded(file: "bytes | str | Image") -> "Image":
 
     with _opened(file) as image:
         turn = _TURNS.get(_orientation(image))
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+        if image.mode.startswith("I;16"):  # which `convert` would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image.convert("RGB")
+        image.info.clear()  # or the tag would turn it again
         return image.transpose(Image.Transpose[turn]) if turn else image
 
 
@@ -69,6 +70,8 @@ def _opened(file: "bytes | str | Image") -> "Iterator[Image]":
         try:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise InputError(f"{_TOO_LARGE}: {image.width}x{image.height}")
+            if image.mode in ("I", "F"):
+                raise InputError("has signed or 32-bit values, of no set range; use 8 bits")
             yield image
         finally:
             if image is not file:

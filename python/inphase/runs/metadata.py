@@ -147,7 +147,8 @@ class RunMetadata:
         if self.data_fingerprint != saved.data_fingerprint:
             found.append(
                 f"the data was {count(saved.data_rows, 'row')} of {saved.data} "
-                f"and is now {count(self.data_rows, 'row')} of {self.data}, which differ"
+                f"and is now {count(self.data_rows, 'row')} of {self.data}, which differ "
+                "in their fields or images"
             )
         if self.chat_template != saved.chat_template:
             found.append("the chat template has changed")

@@ -43,6 +43,8 @@ def serve(options: ServeOptions) -> None:
     key = options.api_key or os.environ.get(KEY_VARIABLE) or None
     if key is None and not _is_loopback(options.host):
         raise InputError(f"--host {options.host} needs an API key: set {KEY_VARIABLE} or --api-key")
+    if options.tinker and key is not None and not key.startswith("tml-"):
+        raise InputError("Tinker's SDK only sends an API key that begins with tml-")
     source = ModelSource(options.model, options.random_weights)
     context = options.max_length or min(source.info.max_positions, USUAL_CONTEXT)
     why_no_images = "" if options.images else "the server was started with --no-images"
@@ -84,8 +86,9 @@ def _load(options: ServeOptions, served: Served) -> tuple[_engine.Model, Served]
             adapters[name] = _engine.AdapterState.read(model, folder).fixed(model)
         except InputError as error:
             raise InputError(f"--adapters {name}: {error}") from None
-    if adapters:
-        served = replace(served, adapters={options.model: None, **adapters})
+    if adapters or options.tinker:  # then no other name may get the base model's answer
+        names = options.model, options.model_name or options.model
+        served = replace(served, adapters=dict.fromkeys(names) | adapters)
     if options.all_weights:
         load = partial(_engine.reload_weights, model, str(served.source.folder))
         served = replace(served, base_weights=WholeWeights(load))

@@ -37,14 +37,17 @@ class Client:
 
     async def optim_step(self, asked: types.OptimStepRequest) -> Result:
         """Clients send this without waiting for their passes, so it must not step on a part."""
-        lr, settings = _adamw(asked.optim_params)
-        if self._has_lost_gradient:
+        try:
+            lr, settings = _adamw(asked.optim_params)
+            if self._has_lost_gradient:
+                raise Refusal("a forward_backward of this step failed")
+        except Refusal as cause:
             self._has_lost_gradient = False
             await self._learner.zero_grad()
             raise Refusal(
-                "a forward_backward of this step failed, so the weights are unchanged and the "
-                "gradient is cleared; repeat the step"
-            )
+                f"{cause}, so the weights are unchanged and the gradient is cleared; "
+                "repeat the step"
+            ) from None
         report = await self._learner.update(lr, settings)
         if not report.applied:
             raise Refusal("the gradient was not finite, so it is cleared and the weights unchanged")

@@ -52,6 +52,11 @@ class Futures:
         entry.expires = time.monotonic() + _SECONDS_KEPT_ONCE_FETCHED
         return entry.task.result()
 
+    def stop(self, is_abandoned: Callable[[str], bool]) -> None:
+        for id, entry in self._entries.items():
+            if not entry.task.done() and is_abandoned(id):
+                entry.task.cancel()
+
     def forget_old(self) -> None:
         now = time.monotonic()
         self._entries = {id: entry for id, entry in self._entries.items() if entry.expires > now}
@@ -59,6 +64,8 @@ class Futures:
     async def _settle(self, id: str, work: Awaitable[Result]) -> Result:
         try:
             return await work
+        except asyncio.CancelledError:
+            return {"error": "it was stopped, as its session fell silent", "category": "server"}
         except InputError as error:
             is_ours = getattr(error, "status", 400) >= 500
             return {"error": str(error), "category": "server" if is_ours else "user"}

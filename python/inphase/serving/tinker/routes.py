@@ -23,7 +23,7 @@ from inphase.serving.tinker.clients import Client
 from inphase.serving.tinker.datums import read_pass
 from inphase.serving.tinker.futures import Futures, Result
 from inphase.serving.tinker.sampling import MOST_SAMPLES, read_request, sample_group
-from inphase.serving.tinker.sessions import Sessions, client_id
+from inphase.serving.tinker.sessions import Sessions, client_id, session_of
 from inphase.serving.web import read_as, read_body, read_json
 
 PREFIX = "/api/v1"
@@ -109,6 +109,7 @@ class TinkerRoutes:
             while True:
                 await asyncio.sleep(SECONDS_BETWEEN_CHORES)
                 self._futures.forget_old()
+                self._futures.stop(self._is_abandoned_sampling)
                 await self._sessions.close_silent(limits.SECONDS_OF_SILENCE)
                 await self._sessions.learners.park_idle()
 
@@ -117,6 +118,9 @@ class TinkerRoutes:
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
+
+    def _is_abandoned_sampling(self, id: str) -> bool:
+        return ":sample:" in id and self._sessions.is_gone(session_of(id))
 
     async def _create_session(self, request: web.Request) -> web.Response:
         return web.json_response({"type": "create_session", "session_id": self._sessions.open()})
@@ -207,7 +211,8 @@ class TinkerRoutes:
 
     def _sample(self, asked: types.SampleRequest) -> Json:
         sessions, engine, count = self._sessions, self._sessions.learners.engine, asked.num_samples
-        if not 0 < count <= (most := min(MOST_SAMPLES, sessions.learners.options.max_requests)):
+        most = min(MOST_SAMPLES, sessions.learners.options.max_requests)
+        if not 0 < count <= most:
             raise Refusal(f"num_samples must be from 1 to {most}, got {count}")
         if asked.sampling_session_id is None:
             sampler = sessions.sampler_of(asked.base_model, asked.model_path)

@@ -19,8 +19,9 @@ from inphase.serving.tinker.snapshots import Key, Snapshots
 from inphase.serving.tinker.store import EXTERNAL, SAMPLER, STATE, Place, Run, Store
 
 SECONDS_OF_SILENCE = 24 * 3600  # after which a session's unsaved weights are dropped
-# The SDK's heartbeat comes every 10 seconds. A full server drops a session that misses this many.
-SECONDS_UNTIL_DISPLACED = 600.0
+# The SDK sends a heartbeat every 10 seconds, and says nothing when its program ends. After this
+# long without one, a session's sampling stops, and a full server gives its place to another.
+SECONDS_UNTIL_GONE = 60.0
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,10 @@ class Sessions:
             if time.monotonic() - session.last_heard > seconds:
                 await self.close(id)
 
+    def is_gone(self, id: str) -> bool:
+        session = self._sessions.get(id)
+        return session is None or time.monotonic() - session.last_heard > SECONDS_UNTIL_GONE
+
     def client(self, id: str) -> Client:
         if id not in self._clients:
             raise Refusal(
@@ -107,7 +112,7 @@ class Sessions:
         return self._add_sampler(asked.session_id, asked.sampling_session_seq_id, lambda _: sampler)
 
     def create_unnamed_sampler(self, client: Client, number: int) -> str:
-        session = client.run.id.partition(":")[0]
+        session = session_of(client.run.id)
         return self._add_sampler(session, number, lambda id: Sampler(client.run.base_model, id))
 
     def sampler_of(self, base_model: str | None, path: str | None) -> Sampler:
@@ -124,6 +129,7 @@ class Sessions:
     def sampler(self, id: str) -> Sampler:
         if id not in self._samplers:
             raise Refusal("the sampling client's session has ended, or the server restarted", 404)
+        self.hear_from(session_of(id))
         return self._samplers[id]
 
     async def weights_of(self, sampler: Sampler) -> Snapshot:
@@ -143,22 +149,26 @@ class Sessions:
             self.hear_from(session)
             if run.id in self._clients:
                 return run.id
-            await self._make_room()
+            await self._make_room(session)
             learner = await self.learners.open(run, seed, start, with_optimizer)
             await asyncio.to_thread(self.store.add_run, run)
             self.hear_from(session).clients.add(run.id)
             self._clients[run.id] = Client(run, learner, self.store, self.snapshots)
         return run.id
 
-    async def _make_room(self) -> None:
-        most = self.learners.most_clients
-        if len(self._clients) >= most:
-            await self.close_silent(SECONDS_UNTIL_DISPLACED)
-        if len(self._clients) >= most:
-            raise Refusal(
-                f"the server has its limit of {most} training clients; close a ServiceClient, or "
-                f"wait until one has been gone for {SECONDS_UNTIL_DISPLACED / 60:g} minutes"
+    async def _make_room(self, asker: str) -> None:
+        """Waits until one of the others is gone, or all have shown that they are not."""
+        most, asked = self.learners.most_clients, time.monotonic()
+        while len(self._clients) >= most:
+            others = {session_of(client) for client in self._clients} - {asker}
+            heard, quietest = min(
+                ((self._sessions[id].last_heard, id) for id in others), default=(asked, "")
             )
+            if heard >= asked:
+                raise Refusal(
+                    f"the server has its limit of {most} training clients; close a ServiceClient"
+                )
+            await (self.close(quietest) if self.is_gone(quietest) else asyncio.sleep(0.2))
 
     def _saved(self, place: Place) -> tuple[Run, Path]:
         run = self.store.run(place.run)
@@ -178,6 +188,11 @@ class Sessions:
 def client_id(session: str, number: int) -> str:
     """The SDK works this out for itself."""
     return f"{session}:train:{number}"
+
+
+def session_of(id: str) -> str:
+    """Of a client, a sampler, or one of their requests."""
+    return id.partition(":")[0]
 
 
 def _check_optimizer(config: object) -> None:

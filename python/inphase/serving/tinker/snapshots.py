@@ -32,7 +32,8 @@ class Snapshots:
                     await asyncio.to_thread(weights.write, folder := self._store.new_scratch())
                     self._on_disk[oldest] = folder
                 self._in_memory.pop(oldest, None)
-            for old in list(self._on_disk)[: -self._learners.snapshots_on_disk]:
+            only_on_disk = [each for each in self._on_disk if each not in self._in_memory]
+            for old in only_on_disk[: -self._learners.snapshots_on_disk]:
                 await self.drop(old)
 
     async def get(self, key: Key) -> Snapshot:
