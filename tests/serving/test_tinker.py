@@ -12,7 +12,16 @@ import torch
 from engine_models import random_sequences
 from engine_oracle import assert_all_close, load_oracle, next_token_logits, sequence_logprobs
 from safetensors.torch import load_file
-from tinker_support import datum, forward, logprobs_of, new_client, scored, teach, training_server
+from tinker_support import (
+    datum,
+    forward,
+    logprobs_of,
+    new_client,
+    rest_client,
+    scored,
+    teach,
+    training_server,
+)
 
 SEQUENCES = random_sequences([30, 7, 80])
 TOKENS = SEQUENCES[0]
@@ -218,7 +227,7 @@ def test_a_download_is_pefts_folder(server, is_encrypted, tmp_path):
     teach(client, TOKENS)
     recipients = [str(identity.to_public())] if is_encrypted else None
     path = client.save_weights_external("out", None, recipients).result().path
-    rest = tinker.RestClient()
+    rest = rest_client(server)
     for name, url in rest.get_external_weights_urls(path).result().urls.items():
         content = urllib.request.urlopen(url).read()
         plain = pyrage.decrypt(content, [identity]) if is_encrypted else content

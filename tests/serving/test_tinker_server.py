@@ -12,7 +12,7 @@ from engine_models import random_sequences
 from engine_oracle import load_oracle, sequence_logprobs
 from serving_support import running
 from tinker.proto.request_conv import forward_backward_request_to_proto
-from tinker_support import datum, forward, new_client, scored, teach, training_server
+from tinker_support import datum, forward, new_client, rest_client, scored, teach, training_server
 
 (TOKENS,) = random_sequences([30])
 pytestmark = pytest.mark.slow
@@ -126,7 +126,7 @@ def test_the_servers_rules_of_access_and_limits(models, tmp_path):
         assert server.call("/update_weights_from_disk", {})[0] == 404
         assert server.call("/api/v1/forward_backward", b"\xff")[0] == 400
         client = new_client(server)
-        urls = tinker.RestClient().get_external_weights_urls(
+        urls = rest_client(server).get_external_weights_urls(
             client.save_weights_external("out").result().path
         )
         assert (

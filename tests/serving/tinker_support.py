@@ -30,6 +30,11 @@ def new_client(server, **options):
     return server.service.create_lora_training_client(server.model, **settings).result()
 
 
+def rest_client(server):
+    """One without arguments would go to the first server that this process used."""
+    return tinker.RestClient(base_url=server.url, api_key=os.environ["TINKER_API_KEY"])
+
+
 def datum(tokens, **inputs):
     inputs = {"target_tokens": torch.tensor(tokens[1:])} | inputs
     return tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs)

@@ -88,7 +88,7 @@ def take_images(chat: Sequence[Message], listed: Sequence[Any], all_of_them: boo
     for message in (each for each in chat if each["role"] != "assistant"):
         own: Iterator[Any] = iter(message.pop(OWN_IMAGES, ()))
         for mark in _MARKS.findall(message["content"]):
-            part = next(own, {}) if mark == OWN_MARK else {}
+            part: dict[str, Any] = next(own, {}) if mark == OWN_MARK else {}
             if inner_source(part) is not None:
                 found.append(part)
             elif part.get("index") not in (None, unnamed):
