@@ -22,6 +22,7 @@ from edge_support import (
     write_model_files,
     write_rows,
 )
+from engine_models import CONFIGS
 from inphase import _engine
 from safetensors.torch import load_file
 
@@ -32,6 +33,7 @@ SFT = """
 EXPERTS = {"model_type": "qwen3_5_moe_text", "num_experts": 16, "num_experts_per_tok": 2}
 EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 EXPERTS |= {"num_attention_heads": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
 @pytest.fixture
@@ -44,10 +46,10 @@ def chats(tmp_path):
 def dry(launch, cli, tmp_path):
     """Returns the settings that a dry run prints, and both of its streams."""
 
-    def run(words, **config):
+    def run(words, base=CONFIG, **config):
         shutil.rmtree("described", ignore_errors=True)
         folder = write_model_files(tmp_path / "described")
-        (folder / "config.json").write_text(json.dumps(CONFIG | config))
+        (folder / "config.json").write_text(json.dumps(base | config))
         line = SHORT.format(model="described", out="run", data="rows.jsonl") + words
         _, out, errors = cli("train", "--dry-run", *shlex.split(line))
         lines = out.partition("\nSettings")[2].splitlines()[1:]
@@ -116,7 +118,8 @@ def test_save_hf_replaces_nothing_else(launch, folder):
         ("described-SFT_torch_dist", "release", {}, "not named described_torch_dist"),
         ("described_torch_dist", None, {}, ""),
         ("absent", None, {}, "not named described_torch_dist"),
-        ("absent", None, {"quantization_config": {"quant_method": "fp8"}}, "which is quantised"),
+        ("absent", None, FP8, "not named described_torch_dist"),
+        ("described_torch_dist", "release", FP8, ""),
     ],
 )
 def test_a_megatron_checkpoint_stands_for_the_model_only_if_it_is_its_copy(
@@ -128,6 +131,64 @@ def test_a_megatron_checkpoint_stands_for_the_model_only_if_it_is_its_copy(
     settings, text = dry(f"--ref-load {name} --use-opd --opd-teacher-load {name}", **config)
     assert doubt in text
     assert (settings.get("model"), settings.get("teacher")) == (None if doubt else "described",) * 2
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "conversion", "start"),
+    [
+        ("Big-Chat", "Big_chat", "Big-Chat"),
+        ("Big-Chat-FP8", "Big-Chat", "Big-Chat"),
+        ("Big-Chat-FP8", "Big-Chat-FP8", None),
+        ("Big-Chat", "Big-Chat-FP8", None),
+    ],
+)
+def test_a_quantised_model_is_a_source_unless_it_is_named_as_a_rounded_copy(
+    dry, tmp_path, checkpoint, conversion, start
+):
+    for name in ("Big-Chat", "Big-Chat-FP8"):
+        (write_model_files(tmp_path / name) / "config.json").write_text(json.dumps(CONFIG | FP8))
+    settings, text = dry(f"--hf-checkpoint {checkpoint} --ref-load {conversion}_torch_dist")
+    assert settings.get("model") == start, text
+    assert start or "may differ from --hf-checkpoint" in text
+
+
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "beta_fast": 2}
+KIMI = {"model_type": "kimi_k2", "rope_parameters": None, "rope_scaling": YARN | {"beta_slow": 1}}
+HALF_ROTARY = {"head_dim": 16, "rotary_dim": 8, "partial_rotary_factor": None}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "right", "wrong"),
+    [
+        ("glm4-moe", {}, "--moe-router-score-function sigmoid", "--multi-latent-attention"),
+        ("glm4-moe", {"use_qk_norm": False}, "--rope-type rope", "--qk-layernorm"),
+        ("glm4-moe-lite", {}, "--multi-latent-attention", "--moe-router-score-function softmax"),
+        ("glm-moe-dsa", {}, "--multi-latent-attention", "--rope-type yarn"),
+        ("deepseek-v3", KIMI, "--multi-latent-attention --rope-type yarn", "--rope-type rope"),
+        ("deepseek-v3", KIMI, "--beta-fast 2 --beta-slow 1", "--beta-fast 32"),
+        ("deepseek-v3", KIMI, "--original-max-position-embeddings 64", "--beta-slow 2"),
+        ("gpt-oss", {}, "--softmax-type learnable", "--softmax-type vanilla"),
+        ("minimax-m2", HALF_ROTARY, "--rotary-percent 0.5", "--rotary-percent 1"),
+        ("minimax-m2", {"intermediate_size": 48}, "--moe-ffn-hidden-size 48", "--kv-channels 3"),
+    ],
+)
+def test_model_flags_are_checked_in_each_familys_terms(dry, family, changes, right, wrong):
+    config = CONFIGS[family] | changes | {"vocab_size": VOCAB_SIZE}
+    settings, text = dry(right, config)
+    assert settings and "not checked" not in text, text
+    assert f"{wrong} does not fit the model" in dry(wrong, config)[1]
+
+
+def test_flags_without_effect_on_a_family_are_listed(dry):
+    idle = "--kv-channels 3 --add-qkv-bias --no-position-embedding --enable-experimental"
+    settings, text = dry(idle, CONFIGS["glm4-moe-lite"], vocab_size=VOCAB_SIZE)
+    assert settings, text
+    (listed,) = re.findall("not needed here: .*", text)
+    assert all(name in listed for name in re.findall(r"--\S+", idle))
+    windows = "--window-size 8,0 --window-attn-skip-freq 2"
+    _, text = dry(windows, CONFIGS["gpt-oss"], vocab_size=VOCAB_SIZE)
+    assert "without effect: --window-size, --window-attn-skip-freq" in text
+    assert "routed experts take no adapter" in dry("--experts-shared-outer-loras")[1]
 
 
 @pytest.mark.parametrize("name", ["ref-load", "load"])

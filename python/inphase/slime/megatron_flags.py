@@ -53,13 +53,17 @@ MEGATRON_FLAGS: dict[str, Rule] = {
     "ffn-hidden-size": Describes(("intermediate_size",)),
     "num-attention-heads": Describes(("num_attention_heads",)),
     "num-query-groups": Describes(("num_key_value_heads",)),
-    "kv-channels": Describes(("v_head_dim", "head_dim")),
+    "kv-channels": Describes(("head_dim",)),
     "vocab-size": Describes(("vocab_size",)),
     "norm-epsilon": Describes(("rms_norm_eps",)),
     "rotary-base": Describes(("rope_theta",)),
     "rotary-percent": Describes(("partial_rotary_factor",)),
     **each("rotary-scaling-factor rope-scaling-factor", Describes(("factor",))),
     "use-rope-scaling": Describes(("scaled_rope",)),
+    "rope-type": Describes(("rope_type",)),
+    "original-max-position-embeddings": Describes(("original_max_position_embeddings",)),
+    "beta-fast": Describes(("beta_fast",)),
+    "beta-slow": Describes(("beta_slow",)),
     "mscale": Describes(("mscale",)),
     "mscale-all-dim": Describes(("mscale_all_dim",)),
     "untie-embeddings-and-output-weights": Describes(("untied",)),
@@ -67,10 +71,12 @@ MEGATRON_FLAGS: dict[str, Rule] = {
     "position-embedding-type": Describes(("position_embedding_type",)),
     "add-qkv-bias": Describes(("qkv_bias",)),
     "qk-layernorm": Describes(("qk_norm",)),
+    "softmax-type": Describes(("softmax_type",)),
     "multi-latent-attention": Describes(("latent_attention",)),
     **each(
         "use-gated-attention attention-output-gate apply-layernorm-1p", Describes(("gated_delta",))
     ),
+    **each("window-size window-attn-skip-freq", Describes()),
     "num-experts": Describes(("num_experts", "n_routed_experts", "num_local_experts")),
     "moe-router-topk": Describes(("num_experts_per_tok",)),
     "moe-ffn-hidden-size": Describes(("moe_intermediate_size",)),
@@ -95,7 +101,7 @@ MEGATRON_FLAGS: dict[str, Rule] = {
         """spec swiglu group-query-attention use-rotary-position-embeddings disable-bias-linear
         max-position-embeddings moe-layer-freq moe-shared-expert-gate moe-router-pre-softmax
         moe-router-enable-expert-bias mtp-num-layers padded-vocab-size
-        make-vocab-size-divisible-by""",
+        make-vocab-size-divisible-by no-position-embedding""",
         Unneeded(),
     ),
     # An update that is not finite is always skipped, as this flag asks.
@@ -115,7 +121,8 @@ MEGATRON_FLAGS: dict[str, Rule] = {
         attn-implementation use-flash-attn transformer-impl no-rope-fusion no-masked-softmax-fusion
         no-gradient-accumulation-fusion no-bias-swiglu-fusion no-bias-dropout-fusion
         no-persist-layer-norm cross-entropy-loss-fusion cross-entropy-fusion-impl moe-grouped-gemm
-        moe-router-dtype moe-router-fusion moe-permute-fusion moe-token-drop-policy""",
+        moe-router-dtype moe-router-fusion moe-permute-fusion moe-token-drop-policy
+        enable-experimental""",
         Unneeded(),
     ),
     # Communication, and which rank holds what

@@ -9,6 +9,10 @@ from inphase.slime.flags import FLAGS
 from inphase.slime.rules import Describes
 from inphase.slime.settings import Settings
 
+_SIGMOID_ROUTERS = ("glm", "kimi", "minimax")
+# Megatron's latent attention reads neither: it has widths of its own, and no bias.
+_IDLE_WITH_LATENTS = ("kv-channels", "add-qkv-bias")
+
 
 def check_model_flags(s: Settings, folder: Path) -> None:
     unchecked = []
@@ -16,6 +20,9 @@ def check_model_flags(s: Settings, folder: Path) -> None:
     for name, words in s.given.items():
         rule = FLAGS.get(name)
         if not isinstance(rule, Describes):
+            continue
+        if name in _IDLE_WITH_LATENTS and facts["latent_attention"]:
+            s.unneeded.append(name)
             continue
         key = next((key for key in rule.keys if facts.get(key) is not None), None)
         if key is None:
@@ -39,6 +46,8 @@ def _facts(config: dict[str, Any]) -> dict[str, Any]:
     family = text["model_type"]
     heads = text.get("num_attention_heads") or 1
     shared_width = (text.get("n_shared_experts") or 0) * (text.get("moe_intermediate_size") or 0)
+    expert_width = text.get("intermediate_size") if text.get("num_local_experts") else 0
+    rope_type = text.pop("rope_type", None) or text.get("type") or "default"
     implied = {
         "head_dim": text["hidden_size"] // heads,
         "num_key_value_heads": heads,
@@ -46,16 +55,22 @@ def _facts(config: dict[str, Any]) -> dict[str, Any]:
         "normalization": "RMSNorm",
         "position_embedding_type": "rope",
         "qkv_bias": family == "qwen2" or bool(text.get("attention_bias")),
-        "qk_norm": family not in ("llama", "qwen2"),
-        "latent_attention": family.startswith("deepseek"),
+        "qk_norm": text.get("use_qk_norm", family not in ("llama", "qwen2", "gpt_oss")),
+        "softmax_type": "learnable" if family == "gpt_oss" else "vanilla",
+        "latent_attention": family.startswith("deepseek") or bool(text.get("kv_lora_rank")),
         "gated_delta": family.startswith(("qwen3_5", "qwen3_next")),
         "scaled_rope": (text.get("factor") or 1) != 1,
-        **dict.fromkeys(("num_local_experts", "num_experts_per_tok", "moe_intermediate_size"), 0),
+        "rope_type": "rope" if rope_type == "default" else rope_type,
+        **dict.fromkeys(("num_local_experts", "num_experts_per_tok"), 0),
+        "moe_intermediate_size": expert_width,
         "shared_expert_intermediate_size": shared_width or None,
     }
     if not family.startswith("deepseek"):
         implied |= dict.fromkeys(("partial_rotary_factor", "factor", "routed_scaling_factor"), 1.0)
-        implied["scoring_func"] = "softmax"
+        implied["scoring_func"] = "sigmoid" if family.startswith(_SIGMOID_ROUTERS) else "softmax"
+    if text.get("rotary_dim"):
+        head_dim = text.get("head_dim") or implied["head_dim"]
+        implied["partial_rotary_factor"] = text["rotary_dim"] / head_dim
     return implied | {key: value for key, value in text.items() if value is not None}
 
 

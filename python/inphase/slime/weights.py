@@ -1,5 +1,6 @@
 """Which weights a script starts from, and which of them it trains."""
 
+import re
 from pathlib import Path
 
 from inphase._engine import InputError
@@ -13,6 +14,7 @@ from inphase.slime.settings import Settings
 # In a Megatron checkpoint. It holds the step, or "release" for a conversion of other weights.
 _MEGATRON_MARKER = "latest_checkpointed_iteration.txt"
 _CONVERTED = "_torch_dist"  # what their guides add to the name of a folder that they convert
+_NUMBER_FORMAT = re.compile(r"fp[48]|int[48]|w[48]a\d|[48]bit|awq|gptq|quant", re.IGNORECASE)
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _PROJECTIONS = {
     "all-linear": ("q_proj", "k_proj", "v_proj", "o_proj", *_MLP),
@@ -65,6 +67,8 @@ def hugging_face_folder(s: Settings, name: str) -> str:
     if not doubt:
         if not path.exists():
             s.remarks.append(f"--{name} {path} does not exist, so --hf-checkpoint takes its place")
+        elif quantization_of(original):
+            s.remarks.append(f"--{name} {path} is taken for the widened weights of {original}")
         s.unneeded.append(name)
         return original
     if source := _source_of_conversion(path, original):
@@ -116,25 +120,30 @@ def _was_trained(path: Path) -> bool:
     return marker.exists() and read_text(str(marker)).strip() != "release"
 
 
+def _is_rounded_copy(model: str) -> bool:
+    """As MODEL-FP8 is. A model that is published quantised, as DeepSeek-R1, has a plain name."""
+    return bool(_NUMBER_FORMAT.search(Path(model).name) and quantization_of(model))
+
+
 def _doubt_of_copy(path: Path, original: str) -> str:
     """Why a Megatron checkpoint may hold other weights than `original`. We cannot read it."""
     if _was_trained(path):
         return "as it was saved by training"
-    if quantization_of(original):
+    if _is_rounded_copy(original):
         return "which is quantised"
     usual = f"{Path(original).name}{_CONVERTED}"
-    if path.name.casefold() != usual.casefold():
+    if path.name.casefold().replace("_", "-") != usual.casefold().replace("_", "-"):
         return f"as it is not named {usual}"
     return ""
 
 
 def _source_of_conversion(path: Path, original: str) -> str:
-    """For MODEL_torch_dist: the unquantised folder MODEL, beside it or beside `original`."""
+    """For MODEL_torch_dist: the folder MODEL, beside it or beside `original`."""
     if _was_trained(path) or not path.name.endswith(_CONVERTED):
         return ""
     for parent in (path.parent, Path(original).parent):
         source = parent / path.name.removesuffix(_CONVERTED)
-        if (source / "config.json").exists() and not quantization_of(str(source)):
+        if (source / "config.json").exists() and not _is_rounded_copy(str(source)):
             return str(source)
     return ""
 
