@@ -11,6 +11,7 @@ import random
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -154,14 +155,14 @@ def run(out: Path, device: str, seed: int) -> None:
     print(f"  inphase generate --model {out / 'grpo' / 'model'} --prompt 314159 --temperature 0")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/demo"))
+def run_command(demo: Callable[[Path, str, int], None], description: str, out: Path) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--out", type=Path, default=out)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     try:
-        run(args.out, args.device, args.seed)
+        demo(args.out, args.device, args.seed)
     except inphase.InputError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -169,4 +170,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(run, __doc__, Path("runs/demo"))

@@ -1,7 +1,7 @@
 """Which images a row has, and where in its text each belongs."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from inphase._engine import InputError
@@ -18,6 +18,7 @@ OWN_IMAGES = "own_images"
 OWN_MARK = "\ue000" + PLACEHOLDER
 
 _TAG = "<image>"
+_OF_IMAGE_FOLDERS = "file_name"  # the field of a row's image in a `datasets` image folder
 _IMAGE_FILE = re.compile(r"[^<\n]+\.(png|jpe?g|webp|gif|bmp|tiff?)|data:image/.*", re.IGNORECASE)
 _MARKS = re.compile(f"\ue000?{re.escape(PLACEHOLDER)}")
 
@@ -43,12 +44,12 @@ def listed_images(record: Record) -> list[Any] | None:
 
 def overlooked_field(record: Record, prompt: str | Sequence[Message]) -> str | None:
     """For a row that has no field for images: another that clearly holds one for the prompt."""
-    names: Iterable[str] = ["file_name"]  # as in an image folder of `datasets`
-    texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
-    if _TAG in "".join(texts):
-        names = record.fields
-    for name in names:
-        value = record.fields.get(name)
+    text = prompt if isinstance(prompt, str) else "".join([each["content"] for each in prompt])
+    has_mark = _TAG in text
+    if not has_mark and _OF_IMAGE_FOLDERS not in record.fields:
+        return None
+    for name in record.fields if has_mark else [_OF_IMAGE_FOLDERS]:
+        value = record.fields[name]
         first = inner_source(value[0] if isinstance(value, list) and value else value)
         if isinstance(first, bytes) or (isinstance(first, str) and _IMAGE_FILE.fullmatch(first)):
             return name
