@@ -72,7 +72,8 @@ Tensor Head::score(const Tensor& hidden, const Tensor& targets,
 Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets,
                                      ops::Distribution distribution, const TokenLoss& loss,
                                      int64_t first_target, int64_t first_row) const {
-  if (!loss.depends_on_entropy() && adapters() == nullptr &&
+  const Tensor others = loss.other_tokens(first_target, hidden.size(0));
+  if (!loss.depends_on_entropy() && !others.defined() && adapters() == nullptr &&
       weight().value().size(0) == table_.vocabulary()) {
     const auto [values, logit_grads] =
         ops::project_to_logit_grads(hidden, weight().value(), targets, distribution, numerics_);
@@ -86,7 +87,17 @@ Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets
   const Tensor logprobs = as_leaf(scores.logprobs);
   const Tensor entropy = as_leaf(scores.entropy);
   run_backward(loss(logprobs, entropy, first_target));
-  piece.replace_by_gradient(targets, scores, logprobs.grad(), entropy.grad());
+  if (others.defined()) {
+    const Tensor of_others = as_leaf(piece.logprobs_of(others, scores));
+    run_backward(loss.of_other_tokens(of_others, first_target));
+    // The kernel takes a row's whole gradient for its target's, and the rest is then moved.
+    const Tensor moved = of_others.grad().sum(1);
+    piece.replace_by_gradient(targets, scores, logprobs.grad() + moved, entropy.grad());
+    piece.add_to_gradient(targets.unsqueeze(1), -moved.unsqueeze(1));
+    piece.add_to_gradient(others, of_others.grad());
+  } else {
+    piece.replace_by_gradient(targets, scores, logprobs.grad(), entropy.grad());
+  }
   return {logits, at::ones_like(scores.logprobs).unsqueeze(1)};
 }
 

@@ -22,6 +22,11 @@ class TokenLoss {
   /// gradients. That takes another pass through the head, so it too happens only on request.
   virtual bool needs_preview() const { return false; }
   virtual void preview(const Tensor& /*logprobs*/, int64_t /*first*/) const {}
+
+  /// A loss may have a term in the log-probabilities of other tokens than the targets. These are
+  /// int32 [rows, k], distinct within a row, and need a distribution without a filter.
+  virtual Tensor other_tokens(int64_t /*first*/, int64_t /*rows*/) const { return {}; }
+  virtual Tensor of_other_tokens(const Tensor& /*logprobs*/, int64_t /*first*/) const { return {}; }
 };
 
 /// The LM head. Scoring and training process the rows in chunks, so the logits of a whole

@@ -57,4 +57,20 @@ void SplitLogits::replace_by_gradient(const Tensor& targets, const ops::TokenSco
   }
 }
 
+Tensor SplitLogits::logprobs_of(const Tensor& tokens, const ops::TokenScores& scores) const {
+  const Tensor columns = table_.own_rows(tokens).to(at::kLong);
+  const Tensor logits =
+      own_.gather(1, columns.clamp_min(0)).to(at::kFloat).masked_fill_(columns < 0, 0);
+  if (!whole_.defined()) {
+    group_of(table_).all_reduce(logits);
+  }
+  return logits * distribution_.inverse_temperature() - scores.log_sum_all.unsqueeze(1);
+}
+
+void SplitLogits::add_to_gradient(const Tensor& tokens, const Tensor& amounts) const {
+  const Tensor columns = table_.own_rows(tokens).to(at::kLong);
+  const Tensor own = (amounts * distribution_.inverse_temperature()).masked_fill_(columns < 0, 0);
+  own_.scatter_add_(1, columns.clamp_min(0), own.to(own_.scalar_type()));
+}
+
 }  // namespace inphase

@@ -20,6 +20,13 @@ class SplitLogits {
   void replace_by_gradient(const Tensor& targets, const ops::TokenScores& scores,
                            const Tensor& d_logprobs, const Tensor& d_entropy) const;
 
+  // Without a filter, for `tokens` [rows, k] that are distinct within a row:
+
+  Tensor logprobs_of(const Tensor& tokens, const ops::TokenScores& scores) const;
+
+  /// After `replace_by_gradient`, adds to the gradient of those tokens' scaled logits.
+  void add_to_gradient(const Tensor& tokens, const Tensor& amounts) const;
+
  private:
   const Embedding& table_;
   Tensor own_;

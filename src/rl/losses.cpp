@@ -42,9 +42,11 @@ Metrics MetricSums::read(const Mesh& mesh) const {
   return sum_over(mesh.world, own);
 }
 
-Tensor SupervisedLoss::operator()(const Tensor& logprobs, const Tensor& /*entropy*/,
+Tensor SupervisedLoss::operator()(const Tensor& logprobs, const Tensor& entropy,
                                   int64_t first) const {
-  return sums_->add("train/loss", -logprobs, weights_.narrow(0, first, logprobs.size(0)));
+  const Tensor weights = weights_.narrow(0, first, logprobs.size(0));
+  sums_->add("train/entropy_loss", entropy.detach(), weights);
+  return sums_->add("train/loss", -logprobs, weights);
 }
 
 Tensor ValueLoss::operator()(const Tensor& values, const Tensor& /*entropy*/, int64_t first) const {

@@ -8,6 +8,9 @@ namespace {
 
 PolicyTerm policy_term(const Tensor& log_ratios, const Tensor& logprobs, const Tensor& advantages,
                        const PolicyLossOptions& options) {
+  if (options.reinforces) {
+    return {-advantages * logprobs, at::zeros_like(advantages)};
+  }
   return options.algorithm->policy_term(bounded_exp(log_ratios), logprobs, advantages,
                                         options.clipping);
 }
@@ -21,6 +24,9 @@ Tensor times(const Tensor& values, const Tensor& factors) {
 PolicyLossOptions PolicyLossOptions::read(const Options& options) {
   return {
       .algorithm = &find_algorithm(options.text("algorithm")),
+      .reinforces = options.text("pg_loss_type") == "reinforce",
+      .centering_top_k =
+          options.flag("score_centering") ? options.integer("score_centering_top_k") : 0,
       .clipping = {options.number("eps_clip"), options.number("eps_clip_high"),
                    options.get_if_set<double>("eps_clip_c")},
       .kl_coef = options.number("kl_loss_coef"),
@@ -98,9 +104,11 @@ Tensor PolicyLoss::operator()(const Tensor& logprobs, const Tensor& entropy, int
 
   Correction correction;
   if (options_.correction.is_on()) {
+    // REINFORCE has no ratio to the old weights, so its correction spans the whole way.
+    const Tensor trained = options_.reinforces ? logprobs.detach() : old;
     correction = options_.corrects_beforehand()
                      ? correction_.map(part)
-                     : correct(old - sampled, options_.correction, nullptr);
+                     : correct(trained - sampled, options_.correction, nullptr);
     report("train/tis", correction.raw);
     report("train/tis_abs", (correction.raw - 1).abs());
     report("train/tis_clipfrac", correction.bounded);

@@ -11,6 +11,8 @@ struct PolicyLossOptions {
   static PolicyLossOptions read(const Options& options);
 
   const Algorithm* algorithm = nullptr;
+  bool reinforces{};          // the plain REINFORCE loss, in place of the algorithm's
+  int64_t centering_top_k{};  // 0 without score centering
   Clipping clipping;
   double kl_coef{};
   KlEstimator kl_estimator{};

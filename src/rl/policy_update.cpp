@@ -79,6 +79,12 @@ void PolicyUpdate::score_targets(bool scores_first) {
   }
   first_old_is_known_ = scores_first || loss.old_is_sampled || loss.corrects_beforehand() ||
                         options_.kl_reward_coef > 0 || options_.is_set("teacher");
+  // The first update starts from the weights that sampled, so it has no drift to take out.
+  for (size_t index = 1; loss.centering_top_k > 0 && index < minibatches_.size(); ++index) {
+    Minibatch& minibatch = minibatches_[index];
+    minibatch.likeliest = LikeliestTokens::of(policy_.model(), minibatch.microbatches, distribution,
+                                              loss.centering_top_k);
+  }
   old_ = loss.old_is_sampled ? sampled_ : score_each([&](const Minibatch& minibatch) {
     return first_old_is_known_ || &minibatch != &minibatches_.front()
                ? policy_.forward(minibatch.microbatches, distribution).logprobs
@@ -254,7 +260,18 @@ Metrics PolicyUpdate::update_by_algorithm(int64_t minibatch, double lr) {
   MetricSums sums;
   const PolicyLoss loss(targets, rollout_.sequences(part.own), options, policy_.model().device(),
                         sums);
-  return update_once(policy_, part.microbatches, loss, sums, lr, distribution);
+  if (!part.likeliest) {
+    return update_once(policy_, part.microbatches, loss, sums, lr, distribution);
+  }
+  const CenteredLoss centered(loss, *part.likeliest, targets, options.correction,
+                              policy_.model().device(), sums);
+  Metrics metrics = update_once(policy_, part.microbatches, centered, sums, lr, distribution);
+  // A step's metrics are means over all updates, and the first has none of these.
+  const auto updates = static_cast<double>(minibatches_.size());
+  for (const char* name : {"train/sc_sampler_head_mass", "train/sc_train_head_mass"}) {
+    metrics[name] *= updates / (updates - 1);
+  }
+  return metrics;
 }
 
 void PolicyUpdate::add_metrics(const Metrics& of_minibatch, const char* time_name) {

@@ -2,6 +2,7 @@
 
 #include "rl/aux_models.h"
 #include "rl/rollout.h"
+#include "rl/score_centering.h"
 #include "rl/stopwatch.h"
 
 namespace inphase {
@@ -54,6 +55,7 @@ class PolicyUpdate {
   struct Minibatch : Rollout::Minibatch {
     Range targets;  // among this rank's
     std::vector<Microbatch> microbatches;
+    std::optional<LikeliestTokens> likeliest;  // for score centering
 
     Tensor of(const Tensor& all) const {
       return all.defined() ? all.narrow(0, targets.begin, targets.size) : Tensor();

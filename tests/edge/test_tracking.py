@@ -64,7 +64,10 @@ def test_the_names_of_the_metrics(job, options, more):
 
 
 def test_the_names_of_supervised_metrics(job):
-    assert set(inphase.train(**job, algorithm="sft")[0]) == set(OF_ANY_STEP.split())
+    assert set(inphase.train(**job, algorithm="sft")[0]) == {
+        *OF_ANY_STEP.split(),
+        "train/entropy_loss",
+    }
 
 
 def test_the_manual_explains_each_metric():

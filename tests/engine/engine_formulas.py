@@ -1,7 +1,7 @@
 """The estimators and losses in float64, one reply at a time, as their papers write them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -26,6 +26,7 @@ class Reply:
     values: torch.Tensor | None
     advantages: torch.Tensor | None = None
     returns: torch.Tensor | None = None
+    sampled_rows: torch.Tensor | None = None  # the log-probability of every token, [targets, V]
 
 
 def kl(gap, options, factor=1):
@@ -112,17 +113,17 @@ def importance(reply, level):
     return pooled.clamp(-20, 20).exp().expand_as(gap)
 
 
-def correction_factors(replies, options):
+def bounded(weight, options):
     low, high = options.correction_low, options.correction_high
-    weights = [importance(reply, options.correction_level) for reply in replies]
-    factors = [
-        {
-            "none": torch.ones_like(weight),
-            "clip": weight.clamp(low, high),
-            "mask": torch.where((low <= weight) & (weight <= high), weight, 0),
-        }[options.correction]
-        for weight in weights
-    ]
+    return {
+        "none": torch.ones_like(weight),
+        "clip": weight.clamp(low, high),
+        "mask": torch.where((low <= weight) & (weight <= high), weight, 0),
+    }[options.correction]
+
+
+def correction_factors(replies, options):
+    factors = [bounded(importance(each, options.correction_level), options) for each in replies]
     if not options.correction_normalize:
         return factors
     by_token = options.correction_level == "token"
@@ -141,6 +142,8 @@ def is_kept(reply, options):
 def surrogate(reply, logprobs, options):
     """The loss of each token, and whether it is clipped."""
     advantages, gap = reply.advantages, logprobs - reply.old
+    if options.pg_loss_type == "reinforce":
+        return -advantages * logprobs, torch.zeros_like(gap)
     ratio = (gap.mean().expand_as(gap) if options.algorithm == "gspo" else gap).exp()
     clipped = ratio.clamp(1 - options.eps_clip, 1 + options.eps_clip_high)
     if options.algorithm == "cispo":
@@ -153,13 +156,31 @@ def surrogate(reply, logprobs, options):
     return -gain, is_clipped
 
 
+def mean_score(reply, rows, options):
+    """Its gradient is the weighted score's mean under q, summed over the whole vocabulary."""
+    p, (head, tokens) = rows.detach().exp(), reply.sampled_rows.topk(options.score_centering_top_k)
+    p_head, q_head = p.gather(1, tokens).sum(1, keepdim=True), head.exp().sum(1, keepdim=True)
+    tail_ratio = (1 - q_head).clamp_min(1e-6) / (1 - p_head).clamp_min(1e-6)
+    q = (p * tail_ratio).scatter(1, tokens, head.exp())
+    dense = (q * bounded(p / q, options) * rows).sum(1)
+    # The value that is logged leaves out a multiple of the entropy, whose gradient here is zero.
+    return dense - (tail_ratio * bounded(1 / tail_ratio, options) * p * rows.detach()).sum(1)
+
+
 def policy_terms(replies, scores, options):
     """For each metric, each reply's values."""
     terms = defaultdict(list)
-    factors = correction_factors(replies, options)
-    for reply, (logprobs, entropy), factor in zip(replies, scores, factors, strict=True):
+    corrected = replies
+    if options.pg_loss_type == "reinforce":
+        corrected = [
+            replace(x, old=now.detach()) for x, (now, *_) in zip(replies, scores, strict=True)
+        ]
+    factors = correction_factors(corrected, options)
+    for reply, compared, (logprobs, entropy, rows), factor in zip(
+        replies, corrected, scores, factors, strict=True
+    ):
         loss, is_clipped = surrogate(reply, logprobs, options)
-        kept = is_kept(reply, options)
+        kept = is_kept(compared, options)
         trainers = logprobs if options.use_rollout_logprobs else reply.old
         own = {
             "train/pg_clipfrac": is_clipped.double(),
@@ -169,7 +190,7 @@ def policy_terms(replies, scores, options):
             "rollout/log_probs": reply.old,
         }
         if options.correction != "none":
-            weight = importance(reply, options.correction_level)
+            weight = importance(compared, options.correction_level)
             is_outside = (weight < options.correction_low) | (weight > options.correction_high)
             own |= {"train/tis": weight, "train/tis_abs": (weight - 1).abs()}
             own |= {"train/tis_clipfrac": is_outside.double(), "train/rejected_ratio": 1 - kept}
@@ -179,6 +200,11 @@ def policy_terms(replies, scores, options):
             own["train/opsm_clipfrac"] = ((reply.advantages < 0) & has_drifted).double()
             loss = loss * (1 - own["train/opsm_clipfrac"])
         own["train/pg_loss"] = loss * factor * kept
+        if options.score_centering:
+            own["train/sc_correction"] = mean_score(reply, rows, options)
+            own["train/pg_loss"] = (
+                own["train/pg_loss"] + reply.advantages * own["train/sc_correction"]
+            )
         own["train/loss"] = own["train/pg_loss"] - options.entropy_coef * entropy * kept
         if options.kl_loss_coef:
             ratio = (logprobs - reply.old).exp() if options.unbiased_kl else 1

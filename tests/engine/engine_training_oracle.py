@@ -129,9 +129,10 @@ class Trainer:
 
     def as_replies(self, samples):
         def logprobs(model, **how):
-            return [values for values, _ in self.scores(model, samples, **how)]
+            return [values for values, *_ in self.scores(model, samples, **how)]
 
-        old, reference = logprobs(self.model), logprobs(self.start)
+        old, _, rows = zip(*self.scores(self.model, samples), strict=True)
+        reference = logprobs(self.start)
         teacher = logprobs(self.teacher, filters=False) if self.teacher else old
         replies = []
         for n, sample in enumerate(samples):
@@ -144,6 +145,7 @@ class Trainer:
                 teacher=teacher[n],
                 teacher_weights=self.top_k_weights(sample) if self.options.distill_top_k else 1.0,
                 values=self.critic(sample) if self.critic else None,
+                sampled_rows=rows[n],
             )
             replies.append(reply)
         return replies
@@ -159,7 +161,7 @@ class Trainer:
         return at_targets(sample, is_among / top.values.exp().sum(1))
 
     def scores(self, model, samples, filters=True):
-        """For each sample, its targets' log-probs and the entropy over the whole vocabulary."""
+        """For each sample, its targets' log-probs, and the entropy and log-probs of all tokens."""
         options = self.options
         sequences = [sample.prompt + sample.reply.tokens for sample in samples]
         scores = []
@@ -170,7 +172,7 @@ class Trainer:
             whole = distribution(logits, options.temperature)
             logprobs = pick(kept if filters else whole, reply)
             entropy = -(whole.exp() * whole).sum(1)
-            scores.append((at_targets(sample, logprobs), at_targets(sample, entropy)))
+            scores.append([at_targets(sample, x) for x in (logprobs, entropy, whole)])
         return scores
 
 

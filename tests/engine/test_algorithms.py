@@ -110,6 +110,31 @@ def test_corrections_for_stale_replies(check, algorithm, options, in_play):
 
 @pytest.mark.parametrize(
     "options",
+    [{}, STALE | {"correction": "clip", "reject": "token", "reject_low": 0.8} | BOUNDS],
+    ids=str,
+)
+def test_reinforce_is_corrected_from_the_sampler_to_the_present_weights(check, options):
+    in_play = ["tis_clipfrac", "rejected_ratio"] if options else []
+    check({"algorithm": "grpo", "pg_loss_type": "reinforce"} | options, in_play=in_play)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.8, "entropy_coef": 0.1, "kl_loss_coef": 0.2},
+        {"correction": "clip", "microbatch_tokens": 1, "loss_mean": "token"} | BOUNDS,
+        {"correction": "mask"} | BOUNDS,
+    ],
+    ids=str,
+)
+def test_score_centering(check, options):
+    centering = {"algorithm": "grpo", "score_centering": True, "score_centering_top_k": 20}
+    job = check(centering | options, in_play=["sc_sampler_head_mass", "sc_train_head_mass"])
+    assert all(abs(value) > 1e-3 for value in job.metric("train/sc_correction"))
+
+
+@pytest.mark.parametrize(
+    "options",
     [
         {"algorithm": "distill"},
         {"algorithm": "distill", "distill_top_k": 30, "temperature": 0.8},

@@ -50,6 +50,7 @@ VARIANTS = {
         "veto_below": 0.7,
     },
     "masked": {"sample_ahead": 1, "correction": "mask", "correction_low": 0.97},
+    "centered": {"score_centering": True, "score_centering_top_k": 9, "correction": "clip"},
     "moving": {"ref_update_every": 2, "freeze": "layers.[01],embed_tokens"},
     "k1": {"kl_loss_type": "k1"},
     "k2": {"kl_loss_type": "k2"},

@@ -35,6 +35,21 @@ class PolicyOptions:
     updates_per_step: int = option(
         "Optimizer updates that a step's replies are split into.", 1, at_least=1
     )
+    score_centering: bool = option(
+        "Subtract from each token's score its mean under the weights that sampled.", False
+    )
+    score_centering_top_k: int = option(
+        "Sum that mean over so many of the likeliest tokens.", 128, at_least=1
+    )
+    pg_loss_type: str = option(
+        "`reinforce` is the advantage times the log-probability, with no ratio to clip. "
+        "`ppo` is the algorithm's own loss.",
+        Derived(
+            "reinforce with --score-centering, else ppo",
+            lambda o: "reinforce" if o["score_centering"] else "ppo",
+        ),
+        choices=("ppo", "reinforce"),
+    )
     eps_clip: float = option("Clip the probability ratio at 1 - X.", 0.2, at_least=0)
     eps_clip_high: float = option(
         "Clip the probability ratio at 1 + X.",

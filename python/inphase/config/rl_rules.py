@@ -31,7 +31,10 @@ _GROUPS = (
 
 
 def check_combinations(options: "TrainOptions") -> None:
-    for is_broken, message in _offline_rules(options) if options.is_offline else _rules(options):
+    rules = (
+        _offline_rules(options) if options.is_offline else _rules(options) + _loss_rules(options)
+    )
+    for is_broken, message in rules:
         if is_broken:
             raise InputError(message)
 
@@ -133,6 +136,46 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
     ]
 
 
+def _loss_rules(o: "TrainOptions") -> list[tuple[object, str]]:
+    reinforces, centers = o.pg_loss_type == "reinforce", o.score_centering
+    name = "--score-centering" if centers else "--pg-loss-type reinforce"
+    by_sequence = o.correction_level != "token" or o.correction_normalize or o.veto_below
+    return [
+        (centers and not reinforces, f"{name} needs --pg-loss-type reinforce"),
+        (
+            reinforces and o.algorithm in ("gspo", "cispo"),
+            f"{name} would replace the loss of --algorithm {o.algorithm}; use grpo",
+        ),
+        (reinforces and o.loss_hook, f"give {name} or --loss-hook, not both"),
+        (
+            reinforces and o.use_rollout_logprobs,
+            f"{name} has no ratio for --use-rollout-logprobs; use --correction clip",
+        ),
+        (
+            reinforces and (by_sequence or o.reject not in ("none", "token")),
+            f"{name} is corrected only token by token, "
+            "and without --correction-normalize or --veto-below",
+        ),
+        (
+            centers and (o.reject != "none" or o.opsm_delta is not None or o.teacher),
+            f"{name} does not go with --reject, --opsm-delta or --teacher",
+        ),
+        (
+            centers and (o.top_p < 1 or o.top_k),
+            f"{name} does not go with --top-p or --top-k",
+        ),
+        (
+            centers and (o.sample_ahead or o.partial_rollout or o.has_engines),
+            f"{name} needs the weights that sampled, "
+            "so it does not go with --sample-ahead, --partial-rollout or engines",
+        ),
+        (
+            centers and o.correction == "none" and not o.exact,
+            f"{name} does not see the sampler's rounding; add --correction clip, or --exact",
+        ),
+    ]
+
+
 def unused_options(options: "TrainOptions") -> list[str]:
     """The options that were changed, though this run never reads them."""
     defaults = {
@@ -166,6 +209,9 @@ def _readers(o: "TrainOptions") -> list[tuple[list[str], object]]:
     of_some = [name for algorithm in ALGORITHMS.values() for name in algorithm.options]
     return [
         *(([name], name in ALGORITHMS[o.algorithm].options) for name in of_some),
+        (["eps_clip", "eps_clip_high", "eps_clip_c"], o.pg_loss_type == "ppo"),
+        (["score_centering"], o.updates_per_step > 1),
+        (["score_centering_top_k"], o.score_centering),
         (["unbiased_kl"], o.kl_loss_coef),
         (["reference", "ref_update_every"], o.kl_loss_coef or o.kl_coef),
         (["distill_coef", "distill_top_k"], o.teacher),
