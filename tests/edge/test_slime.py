@@ -100,6 +100,10 @@ def test_a_whole_script_trains_unchanged(launch, tmp_path):
         ),
         ("--fully-async --max-weight-staleness 2", {"sample_ahead": 1, "max_staleness": 2}),
         ("--true-on-policy-mode", {"exact": True}),
+        (
+            "--use-score-centering --score-centering-top-k 8 --use-tis --num-steps-per-rollout 2",
+            {"score_centering": True, "score_centering_top_k": 8, "pg_loss_type": "reinforce"},
+        ),
     ],
 )
 @pytest.mark.mostly_slow(quick=4)

@@ -138,18 +138,19 @@ def test_a_megatron_checkpoint_stands_for_the_model_only_if_it_is_its_copy(
     [
         ("Big-Chat", "Big_chat", "Big-Chat"),
         ("Big-Chat-FP8", "Big-Chat", "Big-Chat"),
-        ("Big-Chat-FP8", "Big-Chat-FP8", None),
-        ("Big-Chat", "Big-Chat-FP8", None),
+        ("Big-Chat-FP8", "Big-Chat-FP8", "Big-Chat-FP8"),
+        ("Big-Chat", "Big-Chat-FP8", "Big-Chat-FP8"),
+        ("Big-Chat-FP8", "Big", None),
     ],
 )
-def test_a_quantised_model_is_a_source_unless_it_is_named_as_a_rounded_copy(
+def test_a_quantised_model_is_a_source_only_for_a_conversion_of_its_name(
     dry, tmp_path, checkpoint, conversion, start
 ):
     for name in ("Big-Chat", "Big-Chat-FP8"):
         (write_model_files(tmp_path / name) / "config.json").write_text(json.dumps(CONFIG | FP8))
     settings, text = dry(f"--hf-checkpoint {checkpoint} --ref-load {conversion}_torch_dist")
     assert settings.get("model") == start, text
-    assert start or "may differ from --hf-checkpoint" in text
+    assert ("the widened weights of" if start else "may differ from --hf-checkpoint") in text
 
 
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "beta_fast": 2}
@@ -234,6 +235,43 @@ def test_flags_of_rows_stops_and_the_reference_become_ours(dry):
     expected = {"metadata_key": "extra", "stop": '["</a>", "b, c"]', "stop_token_ids": "[4]"}
     assert (expected | {"ref_update_every": "5"}).items() <= settings.items(), text
     assert json.loads(settings["eval_sets"])["held"]["tool_key"] == "fns"
+
+
+def test_flags_that_outrank_others(dry):
+    settings, text = dry(
+        "--lr-warmup-fraction 0.9 --lr-warmup-iters 128 "
+        "--global-batch-size 1 --use-dynamic-global-batch-size"
+    )
+    assert settings["warmup_fraction"] == "0.9" and "--lr-warmup-iters has no effect" in text
+    assert not {"warmup_steps", "updates_per_step"} & settings.keys()
+
+
+def test_the_first_spelling_of_masked_importance_sampling(dry):
+    config = {"mis_level": "sequence", "mis_mode": "mask", "mis_lower_bound": 0.25}
+    write_rows(Path("mis.yaml"), [config | {"mis_upper_bound": 3, "mis_veto_threshold": 1e-4}])
+    words = "--use-tis --custom-config-path mis.yaml "
+    words += "--custom-tis-function-path mis.compute_mis_weights_with_cp "
+    expected = {"correction": "mask", "correction_level": "sequence", "correction_low": "0.25"}
+    expected |= {"correction_high": "3.0", "veto_below": "0.0001"}
+    assert expected.items() <= dry(words)[0].items()
+    assert "mis_mode in --custom-config-path contradicts" in dry(words + "--tis-mode clip")[1]
+    assert "drops the KL and entropy terms too" in dry(words + "--entropy-coef 0.1")[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "does not see the sampler's rounding"),
+        ("--use-tis", "without effect in this run: --score-centering"),
+        ("--use-tis --fully-async", "needs the weights that sampled"),
+        ("--use-tis --rollout-top-p 0.9", "does not go with --top-p"),
+        ("--use-tis --pg-loss-type ppo", "needs --pg-loss-type reinforce"),
+        ("--use-tis --advantage-estimator gspo", "would replace the loss"),
+        ("--use-tis --correction-level sequence", "only token by token"),
+    ],
+)
+def test_score_centering_says_what_it_cannot_do(dry, words, message):
+    assert message in dry(f"--use-score-centering {words}")[1]
 
 
 def test_an_earlier_scripts_save_can_be_the_teacher(dry, sft):

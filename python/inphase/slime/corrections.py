@@ -6,6 +6,8 @@ from inphase._engine import InputError
 from inphase.config.schema import flag
 from inphase.slime.settings import Settings
 
+_FIRST_KEYS = ("mis_level", "mis_mode", "mis_lower_bound", "mis_upper_bound")
+
 
 def find_correction(s: Settings) -> None:
     function = s.word("custom-tis-function-path", "vanilla_tis_function")
@@ -31,8 +33,7 @@ def find_correction(s: Settings) -> None:
 
 def _mis_options(s: Settings) -> dict[str, Any]:
     """From the settings of slime's example for masked importance sampling."""
-    if stale := [key for key in s.config if key.startswith("mis_")]:
-        raise InputError(f"--custom-config-path has {stale[0]}; slime now spells it tis_ or rs_")
+    _rename_first_keys(s)
     mode = s.word("tis-mode", "truncate")
     high = s.parsed("tis-upper-bound", "correction_high") if "tis-upper-bound" in s.given else 2.0
     low = s.word("tis-lower-bound") or 1 / high
@@ -43,6 +44,11 @@ def _mis_options(s: Settings) -> dict[str, Any]:
         "correction_high": high,
         "correction_normalize": "tis-batch-normalize" in s.given,
     }
+    if veto := s.config.get("mis_veto_threshold"):
+        found["veto_below"] = veto
+        if s.value("entropy_coef") or s.value("kl_loss_coef"):
+            advice = "a veto here drops the KL and entropy terms too, as rs_veto_threshold does"
+            s.lacks("custom-config-path with mis_veto_threshold", advice)
     if "use-rs" in s.given:
         found |= {
             "reject": s.word("rs-level", "token"),
@@ -51,3 +57,15 @@ def _mis_options(s: Settings) -> dict[str, Any]:
             "veto_below": s.word("rs-veto-threshold", "0"),
         }
     return found
+
+
+def _rename_first_keys(s: Settings) -> None:
+    """The example's first version called its settings mis_ in place of tis_."""
+    for key, value in s.config.items():
+        if not key.startswith("mis_") or key == "mis_veto_threshold" or value is None:
+            continue
+        if key not in _FIRST_KEYS:
+            raise InputError(f"--custom-config-path has the unknown key {key}")
+        name = key.replace("mis_", "tis_").replace("_", "-")
+        if s.given.setdefault(name, [str(value)]) != [str(value)]:
+            raise InputError(f"{key} in --custom-config-path contradicts --{name}")

@@ -19,7 +19,8 @@ SHARED_OPTIONS = frozenset(
     eps_clip_high eps_clip_c kl_coef kl_loss_coef kl_loss_type entropy_coef gamma value_clip
     critic_lr opsm_delta partial_rollout use_rollout_logprobs label_key reward_key
     apply_chat_template eval_temperature lora_rank lora_alpha wandb_project save_hf
-    overlap_grad_reduce metadata_key tool_key""".split()  # noqa: SIM905
+    overlap_grad_reduce metadata_key tool_key pg_loss_type
+    score_centering_top_k""".split()  # noqa: SIM905
 )
 
 _OWN_LOOP = Lacking("write a loop of your own with inphase.Trainer")
@@ -52,6 +53,7 @@ FLAGS: dict[str, Rule] = {
     "n-samples-per-prompt": Renamed("group_size"),
     "num-steps-per-rollout": Renamed("updates_per_step"),
     "global-batch-size": Combined(),
+    "use-dynamic-global-batch-size": Combined(0),
     "max-tokens-per-gpu": Renamed("microbatch_tokens"),
     "rollout-max-response-len": Renamed("max_new_tokens"),
     "rollout-max-prompt-len": Renamed("max_prompt_tokens"),
@@ -81,6 +83,7 @@ FLAGS: dict[str, Rule] = {
     "group-rm": Sets("group_reward"),
     "custom-generate-function-path": Renamed("generate_hook"),
     "dynamic-sampling-filter-path": Renamed("dynamic_filter"),
+    "filter-zero-reward-samples": Lacking("see --dynamic-sampling-filter-path"),
     "buffer-filter-path": Renamed("buffer_hook"),
     "rollout-sample-filter-path": Renamed("sample_hook"),
     "custom-advantage-function-path": Renamed("advantage_hook"),
@@ -106,8 +109,7 @@ FLAGS: dict[str, Rule] = {
     "eval-min-new-tokens": Lacking("a reply may end at any token", ("0",)),
     # Algorithms
     "advantage-estimator": Renamed("algorithm"),
-    "pg-loss-type": Lacking("write the loss as --loss-hook", ("ppo",)),
-    "use-score-centering": Lacking("use --use-tis"),
+    "use-score-centering": Sets("score_centering"),
     "lambd": Renamed("gae_lambda"),
     "num-critic-only-steps": Renamed("critic_warmup_steps"),
     "critic-load": Combined(),
@@ -124,7 +126,6 @@ FLAGS: dict[str, Rule] = {
     "freeze-indexer": Sets("indexer_loss_coef", 0),
     **each("only-train-params-name-list freeze-params-name-list", Combined(None)),
     **each("reset-optimizer-states use-stateless-adam", Lacking("AdamW keeps its moments")),
-    "use-dynamic-global-batch-size": Lacking("use --num-steps-per-rollout 1"),
     # Corrections
     **each("use-tis use-rs tis-batch-normalize", Combined(0)),
     **each(
@@ -176,7 +177,9 @@ FLAGS: dict[str, Rule] = {
         Unrecorded(),
     ),
     # Always logged, or of no concern to a run that names itself
-    **each("log-passrate get-mismatch-metrics disable-wandb-random-suffix", Unneeded()),
+    **each(
+        "log-passrate log-sft-entropy get-mismatch-metrics disable-wandb-random-suffix", Unneeded()
+    ),
     # Ray, the engines and their memory
     **each(
         """critic-num-nodes critic-num-gpus-per-node num-gpus-per-node colocate rollout-num-gpus
@@ -186,7 +189,7 @@ FLAGS: dict[str, Rule] = {
         use-fault-tolerance rollout-external prefill-num-servers pin-rollout-manager-to-head
         pause-generation-mode recompute-logprobs-via-prefill http-proxy use-distributed-post
         rollout-session-id rollout-cleanup-timeout rollout-data-transport rollout-data-dir
-        rollout-io-concurrency routing-replay-prefetch-microbatches""",
+        rollout-io-concurrency routing-replay-prefetch-microbatches rollout-num-gpus-per-node""",
         Unneeded(),
     ),
     # How weights reach the engines
@@ -206,7 +209,7 @@ FLAGS: dict[str, Rule] = {
     ),
     # Settings of what is refused above, which do nothing by themselves
     **each(
-        """score-centering-top-k session-server-ip session-server-port tito-model
+        """session-server-ip session-server-port tito-model
         tito-allowed-append-roles fetch-trajectory-retry-times min-batch-collection-ratio
         rollout-task-type lr-wsd-decay-iters lr-wsd-decay-style""",
         Unneeded(),

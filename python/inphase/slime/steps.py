@@ -41,7 +41,9 @@ def find_batches(s: Settings) -> None:
     if "num-rollout" in s.given and "num-epoch" in s.given:
         s.values.pop("epochs", None)
         s.remarks.append("--num-epoch has no effect beside --num-rollout, as in slime")
-    if "global-batch-size" in s.given:
+    if "use-dynamic-global-batch-size" in s.given:  # the whole rollout, whatever the other flags
+        s.values["updates_per_step"] = 1
+    elif "global-batch-size" in s.given:
         size = s.parsed("global-batch-size", like="batch_size")
         replies = s.value("batch_size") * s.value("group_size")
         if replies % size:
@@ -71,6 +73,9 @@ def find_schedule(s: Settings) -> None:
         if name in s.given:
             updates = s.parsed(name, like=option)
             s.set(option, math.ceil(updates / s.value("updates_per_step")), f"--{name}")
+    if "lr-warmup-fraction" in s.given and "lr-warmup-iters" in s.given:
+        del s.values["warmup_steps"]
+        s.remarks.append("--lr-warmup-iters has no effect beside --lr-warmup-fraction, as in slime")
 
 
 def find_momentum(s: Settings) -> None:

@@ -1,6 +1,5 @@
 """Which weights a script starts from, and which of them it trains."""
 
-import re
 from pathlib import Path
 
 from inphase._engine import InputError
@@ -14,7 +13,6 @@ from inphase.slime.settings import Settings
 # In a Megatron checkpoint. It holds the step, or "release" for a conversion of other weights.
 _MEGATRON_MARKER = "latest_checkpointed_iteration.txt"
 _CONVERTED = "_torch_dist"  # what their guides add to the name of a folder that they convert
-_NUMBER_FORMAT = re.compile(r"fp[48]|int[48]|w[48]a\d|[48]bit|awq|gptq|quant", re.IGNORECASE)
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _PROJECTIONS = {
     "all-linear": ("q_proj", "k_proj", "v_proj", "o_proj", *_MLP),
@@ -67,12 +65,13 @@ def hugging_face_folder(s: Settings, name: str) -> str:
     if not doubt:
         if not path.exists():
             s.remarks.append(f"--{name} {path} does not exist, so --hf-checkpoint takes its place")
-        elif quantization_of(original):
+        if quantization_of(original):
             s.remarks.append(f"--{name} {path} is taken for the widened weights of {original}")
         s.unneeded.append(name)
         return original
     if source := _source_of_conversion(path, original):
-        s.remarks.append(f"--{name} {path} stands for {source}, whose name it has")
+        what = f"the widened weights of {source}" if quantization_of(source) else source
+        s.remarks.append(f"--{name} {path} stands for {what}, whose name it has")
         return source
     raise InputError(
         f"--{name} {path} is no Hugging Face folder, and may differ from --hf-checkpoint, "
@@ -120,17 +119,10 @@ def _was_trained(path: Path) -> bool:
     return marker.exists() and read_text(str(marker)).strip() != "release"
 
 
-def _is_rounded_copy(model: str) -> bool:
-    """As MODEL-FP8 is. A model that is published quantised, as DeepSeek-R1, has a plain name."""
-    return bool(_NUMBER_FORMAT.search(Path(model).name) and quantization_of(model))
-
-
 def _doubt_of_copy(path: Path, original: str) -> str:
     """Why a Megatron checkpoint may hold other weights than `original`. We cannot read it."""
     if _was_trained(path):
         return "as it was saved by training"
-    if _is_rounded_copy(original):
-        return "which is quantised"
     usual = f"{Path(original).name}{_CONVERTED}"
     if path.name.casefold().replace("_", "-") != usual.casefold().replace("_", "-"):
         return f"as it is not named {usual}"
@@ -143,7 +135,7 @@ def _source_of_conversion(path: Path, original: str) -> str:
         return ""
     for parent in (path.parent, Path(original).parent):
         source = parent / path.name.removesuffix(_CONVERTED)
-        if (source / "config.json").exists() and not _is_rounded_copy(str(source)):
+        if (source / "config.json").exists():
             return str(source)
     return ""
 
