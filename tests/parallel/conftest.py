@@ -51,6 +51,9 @@ VARIANTS = {
     },
     "masked": {"sample_ahead": 1, "correction": "mask", "correction_low": 0.97},
     "centered": {"score_centering": True, "score_centering_top_k": 9, "correction": "clip"},
+    "weighted": {
+        "reward": {"correct": parity_reward, "more": {"reward": parity_reward, "weight": 0.3}}
+    },
     "moving": {"ref_update_every": 2, "freeze": "layers.[01],embed_tokens"},
     "k1": {"kl_loss_type": "k1"},
     "k2": {"kl_loss_type": "k2"},
@@ -80,6 +83,7 @@ class Jobs:
             first_target = rng.choice([0, length // 2, length - 1])
             mask = [int(place >= first_target) for place in range(length)]
             rows.append({"input_ids": rng.choices(range(VOCABULARY), k=length), "loss_mask": mask})
+            rows[-1]["data_source"] = "long" if length > 60 else "short"
         self.data = write_rows(root / "rows.jsonl", rows)
         self.held_out = write_rows(root / "held_out.jsonl", rows[:5])
 

@@ -34,7 +34,7 @@ from inphase.training.job import run_job
 _RECIPE = {
     "recipe": {"nargs": "?", "metavar": "RECIPE.yaml", "help": "Options; flags override it."}
 }
-_MAY_ADD_UP = ("function", "integers", "names", "texts", "mapping")
+_MAY_ADD_UP = ("function", "functions", "integers", "names", "texts", "mapping")
 _SEVERAL_SETS = {
     "data": "to read several files, give their folder or a glob such as 'sets/*.jsonl'",
     "eval_data": "--eval-sets takes several sets",

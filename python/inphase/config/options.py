@@ -16,7 +16,7 @@ from inphase.config.rl_options import (
     CorrectionOptions,
     EngineOptions,
     EpisodeOptions,
-    Function,
+    Functions,
     HookOptions,
     PolicyOptions,
     RewardOptions,
@@ -29,8 +29,11 @@ from inphase.config.text_options import TextOptions
 from inphase.config.tuning_options import QuantizationOptions, SparsityOptions
 
 DTYPES = ("float32", "bfloat16")
-_REWARD_HELP = "A grader such as `math`, a Python function, a reward model, or a URL."
-_REWARD: dict[str, Any] = {"kind": "function", "metavar": "NAME|FILE.py:FUNCTION|DIR|URL"}
+_REWARD_HELP = (
+    "A grader such as `math`, a Python function, a reward model, or a URL. Or several by name, "
+    'such as `{"right": "math", "short": {"reward": "grade.py:short", "weight": 0.1}}`.'
+)
+_REWARD: dict[str, Any] = {"kind": "functions", "metavar": "NAME|FILE.py:FUNCTION|DIR|URL|JSON"}
 _FILE: dict[str, Any] = {"kind": "path", "metavar": "FILE"}
 _DIR: dict[str, Any] = {"kind": "path", "metavar": "DIR"}
 
@@ -322,7 +325,7 @@ class TrainOptions(
     algorithm: str = option(
         "How to train.", "grpo", choices=(*ALGORITHMS, "sft", *PREFERENCE_METHODS)
     )
-    reward: Function = option(_REWARD_HELP, None, **_REWARD)
+    reward: Functions = option(_REWARD_HELP, None, **_REWARD)
     steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
     epochs: int | None = option(
         "Passes over the data.",
@@ -384,7 +387,7 @@ class EvalOptions(
     """Evaluation."""
 
     data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)
-    reward: Function = option(
+    reward: Functions = option(
         f"{_REWARD_HELP} Without one, the loss on the rows is reported.", None, **_REWARD
     )
     temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)

@@ -155,14 +155,23 @@ def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
     """Inputs are looked for beside the recipe first. A run is written where the user is."""
     if declared.name == "eval_sets":
         return {name: _set_beside_recipe(settings, folder) for name, settings in value.items()}
+    if declared.kind == "functions" and isinstance(value, dict):
+        return {name: _term_beside_recipe(declared, each, folder) for name, each in value.items()}
     is_written = declared.name in ("out", "save_hf")
-    if declared.kind not in ("path", "function") or is_written or is_url(value):
+    names_a_file = declared.kind in ("path", "function", "functions") and isinstance(value, str)
+    if not names_a_file or is_written or is_url(value):
         return value
-    file = value.rpartition(":")[0] if declared.kind == "function" else value
+    file = value if declared.kind == "path" else value.rpartition(":")[0]
     found = file and os.path.exists(os.path.join(folder, file))
     if not found and declared.name in ("data", "eval_data"):
         return under(folder, value) or value
     return os.path.join(folder, value) if found else value
+
+
+def _term_beside_recipe(declared: Option, term: Any, folder: str) -> Any:
+    if isinstance(term, dict) and isinstance(choice := term.get(declared.name), str):
+        return term | {declared.name: _beside_recipe(declared, choice, folder)}
+    return _beside_recipe(declared, term, folder) if isinstance(term, str) else term
 
 
 def _set_beside_recipe(settings: Any, folder: str) -> Any:
@@ -170,6 +179,6 @@ def _set_beside_recipe(settings: Any, folder: str) -> Any:
     if isinstance(settings, str):
         return _beside_recipe(known["data"], settings, folder)
     for name in ("data", "reward") if isinstance(settings, dict) else ():
-        if isinstance(settings.get(name), str):
+        if isinstance(settings.get(name), str | dict):
             settings[name] = _beside_recipe(known[name], settings[name], folder)
     return settings

@@ -10,6 +10,7 @@ from inphase import _engine
 from inphase.config.schema import Derived, option
 
 Function: TypeAlias = str | Callable[..., object] | None
+Functions: TypeAlias = Function | dict[str, dict[str, Any]]
 
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _engine.algorithms()}
 _WHITENING = [name for name, algorithm in ALGORITHMS.items() if algorithm.whitens]
@@ -19,6 +20,15 @@ _HOOK: dict[str, Any] = {"kind": "function", "metavar": "FILE.py:FUNCTION"}
 
 def is_url(choice: object) -> bool:
     return isinstance(choice, str) and choice.lower().startswith(("http://", "https://"))
+
+
+def reward_choices(reward: Functions) -> list[Any]:
+    """What each of the rewards that `--reward` gives is."""
+    return [x.get("reward") for x in reward.values()] if isinstance(reward, dict) else [reward]
+
+
+def _are_urls(options: Mapping[str, Any]) -> list[bool]:
+    return [*map(is_url, reward_choices(options.get("reward")))]
 
 
 def _default_correction(options: Mapping[str, Any]) -> str:
@@ -215,13 +225,13 @@ class RewardOptions:
     )
     reward_timeout: float = option(
         "Seconds that one call of the reward may take.",
-        Derived("120 for a URL, else 600", lambda o: 120.0 if is_url(o.get("reward")) else 600.0),
+        Derived("120 for a URL, else 600", lambda o: 120.0 if all(_are_urls(o)) else 600.0),
         above=0,
         at_most=10**6,
     )
     reward_retries: int = option(
         "Further tries after a failure. Then the sample is left out.",
-        Derived("9 for a URL, else 1", lambda o: 9 if is_url(o.get("reward")) else 1),
+        Derived("9 for a URL, else 1", lambda o: 9 if any(_are_urls(o)) else 1),
         at_least=0,
     )
     max_reward_failures: float = option(

@@ -20,6 +20,7 @@ Kind = Literal[
     "text",
     "path",
     "function",
+    "functions",
     "integer",
     "number",
     "switch",
@@ -197,6 +198,20 @@ def _function(option: Option, value: object) -> object:
     return os.path.expanduser(value)
 
 
+def _functions(option: Option, value: object) -> object:
+    """One function, or several by name, each as an object of its settings."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = _mapping(option, value)
+    if not isinstance(value, Mapping):
+        return _function(option, value)
+    if not value or is_too_deep(value):
+        raise _Needs("one function, or an object of them by name")
+    return {
+        str(name): dict(each) if isinstance(each, Mapping) else {option.name: each}
+        for name, each in value.items()
+    }
+
+
 def _number(option: Option, value: object, noun: str = "a number") -> float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise _Needs(noun)
@@ -276,6 +291,7 @@ _PARSERS: dict[Kind, Callable[[Option, object], object]] = {
     "text": _text,
     "path": _path,
     "function": _function,
+    "functions": _functions,
     "integer": _integer,
     "number": _number,
     "switch": _switch,

@@ -329,9 +329,11 @@ class Targets(_Task):
 
 
 def _metadata(content: Content) -> dict[str, Any]:
-    if "metadata" in content.record.fields:
-        return fields.metadata(content.record)
-    return fields.verl_metadata(content.record) if content.form.name == VERL else {}
+    record = content.record
+    if content.form.name == VERL and "metadata" not in record.fields:
+        return fields.verl_metadata(record)
+    source = record.fields.get("data_source")
+    return ({} if source is None else {"data_source": source}) | fields.metadata(record)
 
 
 def _max_length(encoder: Encoder) -> int:

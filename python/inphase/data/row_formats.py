@@ -31,7 +31,7 @@ class Form:
     def used(self, imitates: bool, has_label: bool) -> set[str]:
         """The fields that are read, as the row spells them."""
         used = {self.prompt_field, *self.context_fields, *field_names.MEDIA, "metadata"}
-        used.add("loss_weight" if imitates else "max_new_tokens")
+        used.update(["loss_weight"] if imitates else ["max_new_tokens", "data_source"])
         if has_label and self.label_field:
             used.add(self.label_field)
             used.update(["reasoning_content"] if imitates else [])

@@ -12,9 +12,11 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.rl_options import RewardOptions
 from inphase.rewards.filters import Filter
-from inphase.rewards.reward import Outcome, Reward, outcome_of
+from inphase.rewards.outcome import Outcome, outcome_of
+from inphase.rewards.reward import Reward
 from inphase.rewards.runners import Inbox
 from inphase.rewards.sample_maker import Extras, SampleMaker
+from inphase.rewards.tally import Tally, by_episode, data_source_of
 from inphase.rewards.teacher import RemoteTeacher
 from inphase.runtime import background
 from inphase.runtime.messages import brief, say
@@ -57,6 +59,7 @@ class Judge:
         self._cases: dict[int, _Case] = {}
         self._recent: deque[bool] = deque(maxlen=window)
         self._failures = 0
+        self._tally = Tally()
         self._pulse = background.Pulse()
 
     def submit(self, group: _engine.Group) -> None:
@@ -101,7 +104,7 @@ class Judge:
 
     async def _score(self, samples: list[Sample]) -> list[Outcome]:
         asked = [s for s in samples if s.reward is None and s.status != Sample.Status.ABORTED]
-        if self._options.group_reward and asked:
+        if self._reward and self._reward.takes_groups and asked:
             asked = samples
         if self._teacher is not None:
             await asyncio.gather(*map(self._teacher.score, samples))
@@ -145,14 +148,24 @@ class Judge:
         grades = [
             self._grade(*parts) for parts in zip(case.samples, outcomes, carried, strict=True)
         ]
-        counts = {
+        counts: dict[str, float] = {
             "rollout/reward_failures": len(outcomes) - len(rewarded),
             "rollout/reward_retries": sum(outcome.retries for outcome in outcomes),
         }
+        episodes = by_episode((each.member for each in group.samples), outcomes)
+        source = data_source_of(self._maker.data.examples[group.row].metadata)
+        if not reason:
+            counts |= self._tally.sums(episodes, source)
         return _engine.Verdict(group.id, grades, reason, counts)
 
     def _extras(self, group: _engine.Group, sample: Sample, outcome: Outcome) -> Extras:
-        return self._maker.extras_in(group, sample, failure=storable(outcome.failure) or None)
+        return self._maker.extras_in(
+            group,
+            sample,
+            failure=storable(outcome.failure) or None,
+            culprit=outcome.culprit or None,
+            numbers=outcome.numbers or None,
+        )
 
     def _grade(self, sample: Sample, outcome: Outcome, extras: str) -> _engine.Grade:
         teacher = sample.teacher_log_probs if self._teacher else None
@@ -163,7 +176,7 @@ class Judge:
         self._recent.append(bool(outcome.failure))
         if not outcome.failure:
             return
-        name = self._reward.name if self._reward else "of the episode"
+        name = outcome.culprit or (self._reward.name if self._reward else "of the episode")
         message = (
             f"{self._maker.place_of(group)}: the reward {name} {redacted(outcome.failure)} "
             f"on the reply {brief(sample.response)}"

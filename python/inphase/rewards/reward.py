@@ -1,148 +1,123 @@
-"""A reward with its retries. What still fails has no number, since a zero would mislead."""
+"""What `--reward` gives: one reward, or the weighted sum of several."""
 
-import asyncio
 import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, SupportsFloat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
 
 from inphase._engine import InputError
-from inphase.config.rl_options import RewardOptions, is_url
+from inphase.config.reward_terms import Term, terms_of
+from inphase.config.rl_options import Functions, RewardOptions
+from inphase.data.fields import LabelRule
 from inphase.hf.source import ModelSource
-from inphase.rewards.function import RewardFunction, find_reward
-from inphase.rewards.graders import label_rule
-from inphase.rewards.reward_model import RewardModel, names_a_model
-from inphase.rewards.runners import Inbox, Raised, Runner, on_callers_thread, on_loop, on_thread
-from inphase.rewards.user_code import located
-from inphase.rewards.workers import InProcesses
-from inphase.runtime.http_client import CONNECTIONS, seconds_before_retry
-from inphase.runtime.messages import brief
-from inphase.runtime.time_limits import Overdue
+from inphase.rewards.graders import find_grader
+from inphase.rewards.outcome import CORRECTNESS, Outcome
+from inphase.rewards.runners import Inbox
+from inphase.rewards.single import SingleReward
 from inphase.sample import Sample
-
-_WORKERS_WHEN_AHEAD = 4
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One sample's reward, or why it has none."""
-
-    number: float = math.nan
-    failure: str = ""
-    cause: BaseException | None = None
-    retries: int = 0
-
-
-def outcome_of(value: Any, key: str | None) -> Outcome:
-    if isinstance(value, Mapping):
-        if key not in value:
-            return Outcome(
-                failure=f"must return a finite number, but returned {brief(value)}, "
-                "in which --reward-key names no entry,"
-            )
-        value = value[key]
-    try:
-        number = float(value) if isinstance(value, SupportsFloat) else math.nan
-    except Exception:  # an array, a huge int, or a class of the user's own
-        number = math.nan
-    if math.isfinite(number):
-        return Outcome(number)
-    return Outcome(failure=f"must return a finite number, but returned {brief(value)}")
 
 
 class Reward:
     def __init__(
         self,
-        choice: str | Callable[..., object],
+        choice: Functions,
         source: ModelSource,
         options: RewardOptions,
         args: object,
         runs_ahead: bool = False,
     ) -> None:
-        self.model = RewardModel(str(choice), source, options) if names_a_model(choice) else None
-        if self.model is None:
-            function = find_reward(choice, args)
-        else:
-            function = RewardFunction(str(choice), self.model.score)
-        self._function = function
-        self._by_group = options.group_reward or self.model is not None
-        if function.grader and source.tokenizer is None:
-            raise InputError(
-                f"--reward {choice} reads text, but {source.name} has no tokenizer.json"
-            )
-        if options.group_reward and (function.grader or is_url(choice)):
-            raise InputError(f"--group-reward needs a Python function, not {function.name}")
-        self.name = function.name
-        self.has_slime_signature = function.has_slime_signature
-        self.label_rule = label_rule(function.name) if function.grader else None
-        self.key = options.reward_key or (function.grader.key if function.grader else None)
+        assert choice is not None
         self.inbox = Inbox()
-        self._options = options
-        self._is_remote = is_url(choice)
-        workers = 0 if self.model else options.reward_workers
-        if workers is None:
-            workers = _WORKERS_WHEN_AHEAD if runs_ahead and not function.is_async else 0
-        self._processes: InProcesses | None = None
-        self._run = self._make_runner(choice, args, workers)
-        # Waiting for a turn does not count towards the time limit. InProcesses has its own queue.
-        at_once = CONNECTIONS if self._is_remote else workers
-        is_limited = at_once and self._processes is None
-        self._turns = asyncio.Semaphore(at_once) if is_limited else nullcontext()
+        self._tokenizer = source.tokenizer
+        self._terms: list[Term] = []
+        if isinstance(choice, dict):
+            if options.group_reward:
+                raise InputError('of several rewards, mark each that takes a group: "group_reward"')
+            self._terms = terms_of(choice)
+            given = [(term.choice, *_settings_of(term, options, args)) for term in self._terms]
+        else:
+            given = [(choice, options, args)]
+        self._parts = parts = [
+            SingleReward(each, source, own, own_args, runs_ahead, self.inbox)
+            for each, own, own_args in given
+        ]
+        self.name = " + ".join(term.name for term in self._terms) or parts[0].name
+        self.key = options.reward_key if self._terms else parts[0].key
+        self.models = [part.model for part in parts if part.model is not None]
+        self.takes_groups = any(part.takes_groups for part in parts)
+        self.has_slime_signature = any(part.has_slime_signature for part in parts)
+        # If only some want the prompt after the chat template, `score` renders it for them.
+        self.wants_rendered_prompts = all(part.has_slime_signature for part in parts)
+        self.label_rule = _all_of([part.label_rule for part in parts if part.label_rule])
 
     async def score(self, samples: list[Sample]) -> list[Outcome]:
-        """Sets each sample's `reward`, as the function returned it."""
-        if self._by_group:
-            return await self._keep_trying(samples)
-        parts = await asyncio.gather(*(self._keep_trying([sample]) for sample in samples))
-        return [outcome for (outcome,) in parts]
+        """Sets each sample's `reward`: as the function returned it, or to the sum of several."""
+        if not self._terms:
+            return await self._parts[0].score(samples)
+        by_part = []
+        for part in self._parts:  # in turn, since each may read and change the samples
+            with self._as_seen_by(part, samples):
+                by_part.append(await part.score(samples))
+        totals = [self._total(outcomes) for outcomes in zip(*by_part, strict=True)]
+        for sample, total in zip(samples, totals, strict=True):
+            sample.reward = None if total.failure else total.number
+        return totals
 
     def close(self) -> None:
-        if self._processes is not None:
-            self._processes.close()
+        for part in self._parts:
+            part.close()
 
-    def _make_runner(self, choice: object, args: object, workers: int) -> Runner:
-        call, seconds = self._function.call, self._options.reward_timeout
-        if workers and isinstance(choice, str) and not self._is_remote:
-            self._processes = InProcesses(choice, args, seconds, workers)
-            return self._processes.run
-        if self._function.is_async:
-            return partial(on_loop, call, seconds)
-        if workers:  # a function that has no name cannot be sent to another process
-            return partial(on_thread, call, seconds)
-        return partial(on_callers_thread, call, seconds, self.inbox)
+    @contextmanager
+    def _as_seen_by(self, part: SingleReward, samples: list[Sample]) -> Iterator[None]:
+        prompts = [sample.prompt for sample in samples]
+        renders = part.has_slime_signature and not self.wants_rendered_prompts
+        for sample in samples:
+            sample.reward = None
+            if renders and self._tokenizer is not None:
+                length = len(sample.tokens) - sample.response_length
+                sample.prompt = self._tokenizer.decode(sample.tokens[:length])
+        yield
+        for sample, prompt in zip(samples, prompts, strict=True):
+            sample.prompt = prompt
 
-    async def _keep_trying(self, samples: list[Sample]) -> list[Outcome]:
-        outcomes = await self._try_once(samples)
-        retries = 0
-        while retries < self._options.reward_retries and any(each.failure for each in outcomes):
-            retries += 1
-            await asyncio.sleep(seconds_before_retry(retries) if self._is_remote else 0)
-            outcomes = await self._try_once(samples)
-        return [Outcome(each.number, each.failure, each.cause, retries) for each in outcomes]
+    def _total(self, outcomes: tuple[Outcome, ...]) -> Outcome:
+        retries = sum(outcome.retries for outcome in outcomes)
+        total, numbers = 0.0, {}
+        for term, outcome in zip(self._terms, outcomes, strict=True):
+            if outcome.failure:
+                return replace(outcome, retries=retries, culprit=term.name)
+            total += term.weight * outcome.number
+            numbers[term.name] = outcome.number
+            numbers |= {f"{term.name}/{name}": x for name, x in outcome.numbers.items()}
+        if not math.isfinite(total):
+            return Outcome(failure="has a sum that is not finite", retries=retries)
 
-    async def _try_once(self, samples: list[Sample]) -> list[Outcome]:
-        by_group = self._by_group
-        try:
-            async with self._turns:
-                value = await self._run(samples if by_group else samples[0])
-        except Overdue:
-            seconds = self._options.reward_timeout
-            return [Outcome(failure=f"took over --reward-timeout {seconds:g} s")] * len(samples)
-        except Raised as raised:
-            cause = raised.__cause__
-            failure = f"raised {located(cause)}" if cause else str(raised)
-            return [Outcome(failure=failure, cause=cause)] * len(samples)
-        values = _as_list(value) if by_group else [value]
-        if len(values) != len(samples):
-            failure = f"must return a list of {len(samples)} rewards, but returned {brief(value)}"
-            return [Outcome(failure=failure)] * len(samples)
-        for sample, each in zip(samples, values, strict=True):
-            sample.reward = each
-        return [outcome_of(each, self.key) for each in values]
+        def tells_correctness(index: int) -> tuple[bool, ...]:
+            has_entry = any(name in outcomes[index].numbers for name in CORRECTNESS)
+            return self._terms[index].name in CORRECTNESS, has_entry, self._parts[index].is_grader
+
+        is_right = outcomes[max(range(len(outcomes)), key=tells_correctness)].is_right
+        return Outcome(total, retries=retries, numbers=numbers, is_right=is_right)
 
 
-def _as_list(value: Any) -> list[Any]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return list(value) if isinstance(value, list | tuple) else []
+def _settings_of(term: Term, options: RewardOptions, args: object) -> tuple[RewardOptions, object]:
+    """A grader takes its own key, and not the run's."""
+    if grader := isinstance(term.choice, str) and find_grader(term.choice):
+        own = replace(replace(options, reward_key=grader.key), **term.settings)
+        return own, SimpleNamespace(reward_key=own.reward_key)
+    return replace(options, **term.settings), args
+
+
+def _all_of(rules: list[LabelRule]) -> LabelRule | None:
+    def rule(label: Any, metadata: dict[str, Any]) -> Callable[[str], None] | None:
+        checks = [check for each in rules if (check := each(label, metadata))]
+
+        def check_all(text: str) -> None:
+            for check in checks:
+                check(text)
+
+        return check_all if checks else None
+
+    return rule if len(rules) > 1 else next(iter(rules), None)

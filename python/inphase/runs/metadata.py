@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from inphase._engine import CheckpointInfo, InputError
 from inphase.config.options import LayoutOptions, TrainerOptions, TrainOptions
-from inphase.config.rl_options import TrackingOptions, is_url
+from inphase.config.rl_options import TrackingOptions, is_url, reward_choices
 from inphase.config.schema import flag, options_of
 from inphase.data.dataset import Dataset
 from inphase.data.encoder import Encoder
@@ -211,7 +211,11 @@ def code_fingerprints(options: TrainOptions, salt: str) -> dict[str, str]:
         value = getattr(options, name)
         if is_url(value) and name in ("reward", "teacher"):
             found[name] = _of_secret(value, salt)
-        elif declared.kind == "function" and (code := _code_of(value)):
+        elif declared.kind == "functions" and isinstance(value, dict):
+            parts = reward_choices(value)
+            codes = [_of_secret(x, salt).encode() if is_url(x) else _code_of(x) for x in parts]
+            found[name] = hashlib.sha256(b"\0".join(codes)).hexdigest()
+        elif declared.kind in ("function", "functions") and (code := _code_of(value)):
             found[name] = hashlib.sha256(code).hexdigest()
     arguments = json.dumps(options.hook_args, default=lambda x: type(x).__name__, skipkeys=True)
     return found | {"hook_args": _of_secret(arguments, salt) if options.hook_args else ""}

@@ -56,6 +56,8 @@ def describe(maker: SampleMaker, group: _engine.Group, advantages: list[float]) 
                 "truncated": sample.truncated,
                 "versions": [[version, len(list(run))] for version, run in runs],
                 "failure": extras.get("failure"),
+                "culprit": extras.get("culprit"),
+                "numbers": extras.get("numbers", {}),
                 **_thumbnails([x for x in segment.images if x.first_token >= len(group.prompt)]),
             }
         )

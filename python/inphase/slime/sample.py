@@ -73,12 +73,14 @@ def sample_class(options: TrainOptions | EvalOptions, reward: Reward | None) -> 
 
 def renders_prompts(options: TrainOptions | EvalOptions, reward: Reward | None) -> bool:
     """slime's generate hooks and rewards expect a prompt after the chat template."""
-    return bool(options.generate_hook or (reward and reward.has_slime_signature))
+    return bool(options.generate_hook or (reward and reward.wants_rendered_prompts))
 
 
 def hook_arguments(options: TrainOptions | EvalOptions, source: ModelSource) -> SimpleNamespace:
     """Every option under our name and under slime's, and then `--hook-args`."""
     ours = {name: value for name, value in vars(options).items() if not callable(value)}
+    if isinstance(options.reward, dict):  # functions given as objects cannot be sent to a worker
+        ours["reward"] = list(options.reward)
     values: dict[str, Any] = {"partial_rollout": False, "eval_max_context_len": options.max_length}
     values |= dict.fromkeys(("rm_type", "rm_url", "custom_rm_path", "sglang_speculative_algorithm"))
     for name, rule in FLAGS.items():

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -23,6 +24,7 @@ from inphase.hf.source import ModelSource
 from inphase.rewards.judge import Judge
 from inphase.rewards.reward import Reward
 from inphase.rewards.sample_maker import SampleMaker
+from inphase.rewards.tally import means
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.host import Host
 from inphase.rollout.episodes.runners import for_image_rows, runner_of, served_by
@@ -55,9 +57,12 @@ class Scored(ABC):
         """slime's names: the set's own for its reward, with a suffix for the rest."""
         name = f"{prefix}/{self.name}"
         return {
-            name if key == "reward" else f"{name}-{key.replace('/', '_')}": x
+            name if key == "reward" else f"{name}-{self._suffix(key)}": x
             for key, x in results.items()
         }
+
+    def _suffix(self, key: str) -> str:
+        return key if self.samples else key.replace("/", "_")
 
 
 class Evaluation(Scored):
@@ -176,7 +181,14 @@ class Evaluation(Scored):
         }
         if len(known) < len(every):
             results["reward_failures"] = len(every) - len(known)
-        return results | (_engine.pass_rates(rewards) if self._options.samples > 1 else {})
+        sums: Counter[str] = Counter()
+        for verdict in verdicts.values():
+            sums.update(verdict.counts)
+        parts, rates = means(sums)
+        results |= rates if self._options.samples > 1 else {}
+        return results | {
+            x: parts[x] for x in sorted(parts) if x.startswith(("reward/", "source/"))
+        }
 
 
 def evaluations_of(

@@ -90,7 +90,10 @@ class Hooks:
             thread.shutdown(wait=False)
 
     def after_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        entry = {**metrics, **(self.rollouts.metrics if self.rollouts else {}), **self._baseline}
+        entry = {
+            **(self.rollouts.with_means(metrics) if self.rollouts else metrics),
+            **self._baseline,
+        }
         self._baseline = {}
         try:
             if self.rollouts:

@@ -145,8 +145,8 @@ class Job:
             self._source.fetch_weights()
             for scorer in filter(None, (self._teacher, self._reference)):
                 scorer.fetch_weights()
-            if reward is not None and reward.model is not None:
-                reward.model.source.fetch_weights()
+            for model in reward.models if reward else []:
+                model.source.fetch_weights()
             with chdir(self._started_in):
                 self._metadata = RunMetadata.of_run(
                     as_given, self._encoder, self._data, options.stop_token_ids, self._contents()
@@ -212,8 +212,9 @@ class Job:
             found["teacher"] = self._teacher.fingerprint()
         if self._reference is not None:
             found["reference"] = self._reference.fingerprint()
-        if self._reward is not None and self._reward.model is not None:
-            found["reward"] = self._reward.model.source.fingerprint()
+        if self._reward is not None and self._reward.models:
+            models = [model.source.fingerprint() for model in self._reward.models]
+            found["reward"] = " ".join(filter(None, [found.get("reward"), *models]))
         held_out = [each.data.fingerprint for each in self._evaluations]
         if self._options.eval_data is not None:
             found["eval_data"] = held_out.pop(0)
@@ -250,8 +251,8 @@ class Job:
 
     def _load_reward_model(self, mesh: _engine.Mesh) -> None:
         """Before the sampler's cache and the activations share out the memory that is left."""
-        if self._reward is not None and self._reward.model is not None and mesh.gives_rewards:
-            self._reward.model.load()
+        for model in self._reward.models if self._reward and mesh.gives_rewards else []:
+            model.load()
 
     def _preference_step(self, run: _engine.Run) -> Callable[[], Metrics] | None:
         if self._options.algorithm not in PREFERENCE_METHODS:

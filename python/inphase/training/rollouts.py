@@ -14,6 +14,7 @@ from inphase.rewards.filters import Filter
 from inphase.rewards.judge import Judge
 from inphase.rewards.reward import Reward
 from inphase.rewards.sample_maker import SampleMaker
+from inphase.rewards.tally import means
 from inphase.rewards.teacher import RemoteTeacher
 from inphase.rollout.engines.pool import EnginePool
 from inphase.rollout.engines.vetting import check_agreement
@@ -64,7 +65,7 @@ class Rollouts:
             runner = runner_of(options, source, args)
             self._episodes = Host(runner, maker, served, stop, self._pool)
         self.shown: list[dict[str, Any]] = []  # of the latest step
-        self.metrics: dict[str, float] = {}
+        self._of_engines: dict[str, float] = {}
 
     def hooks(self) -> dict[str, Any]:
         judge = self._judge
@@ -83,6 +84,14 @@ class Rollouts:
     def begin_step(self, steps_done: int) -> None:
         self._step_hooks.steps_done = steps_done
 
+    def with_means(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """A step's metrics, in which the engine has added up the judges' sums."""
+        found, rates = means(metrics)
+        # The engine's own pass@k is of the total, which serves if that is all there is.
+        if any(name.startswith("reward/") for name in found):
+            found |= {f"passrate/{name}": rate for name, rate in rates.items()}
+        return found | self._of_engines
+
     def check_step(self, metrics: Mapping[str, float]) -> None:
         if self._options.engine_urls:
             check_agreement(metrics, self._options)
@@ -99,7 +108,7 @@ class Rollouts:
         self.shown = [
             describe(self._maker, group, [next(rest) for _ in group.samples]) for group in groups
         ]
-        self.metrics = self._pool.take_metrics() if self._pool else {}
+        self._of_engines = self._pool.take_metrics() if self._pool else {}
 
     def _forget(self, ids: list[int]) -> None:
         for id in ids:

@@ -8,7 +8,7 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import TrainOptions
 from inphase.config.schema import flag
-from inphase.rewards.reward import outcome_of
+from inphase.rewards.outcome import outcome_of
 from inphase.rewards.sample_maker import SampleMaker
 from inphase.rewards.user_code import Hook
 from inphase.sample import Sample

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from inphase._engine import InputError
 from inphase.config.options import EvalOptions, TrainOptions
+from inphase.config.rl_options import reward_choices
 from inphase.config.schema import flag
 from inphase.data.encoder import Encoder
 from inphase.hf.source import ModelSource
@@ -59,7 +60,7 @@ def for_image_rows(options: Options) -> Options:
 def _obstacle_to_images(options: TrainOptions | EvalOptions) -> str:
     if options.generate_hook:
         return "--generate-hook takes none; --environment and --agent do"
-    if names_a_model(options.reward):
+    if any(map(names_a_model, reward_choices(options.reward))):
         return "a reward model would not see them"
     if isinstance(options, TrainOptions) and options.has_engines:
         return "separate engines take none; drop --engines and --engine-urls"

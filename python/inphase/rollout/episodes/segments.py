@@ -7,7 +7,7 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.rewards.reward import outcome_of
+from inphase.rewards.outcome import outcome_of
 from inphase.rewards.sample_maker import Extras, SampleMaker
 from inphase.rollout.episodes.episode import Episode, Turn
 from inphase.runtime.messages import brief
