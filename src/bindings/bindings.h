@@ -24,6 +24,7 @@ inline ops::Numerics numerics_of(bool exact) {
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_parallel(py::module_& module);
+void bind_steering(py::module_& module);
 void bind_model(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_adapter_weights(py::module_& module);

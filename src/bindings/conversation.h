@@ -20,6 +20,7 @@ inline Conversation conversation_with(py::handle partner) {
       requests.turns.push_back(
           {{key.first, key.second}, {std::move(row.tokens), row.max_new_tokens}});
       requests.turns.back().prompt.images = std::move(row.images);
+      requests.turns.back().prompt.grammar = std::move(row.grammar);
     }
     return requests;
   };

@@ -17,17 +17,20 @@ void bind_groups(py::module_& module) {
 
   py::class_<Sample>(module, "Sample")
       .def(py::init([](Tokens prompt, Reply reply, int64_t member, std::vector<uint8_t> loss_mask,
-                       Grade grade, std::vector<int32_t> versions, Images images) {
+                       Grade grade, std::vector<int32_t> versions, Images images,
+                       std::vector<Constraint> constraints) {
              return Sample{.prompt = std::move(prompt),
                            .reply = std::move(reply),
                            .member = member,
                            .versions = std::move(versions),
                            .loss_mask = std::move(loss_mask),
                            .grade = std::move(grade),
-                           .images = std::move(images)};
+                           .images = std::move(images),
+                           .constraints = std::move(constraints)};
            }),
            "prompt"_a, "reply"_a, "member"_a, "loss_mask"_a, "grade"_a,
-           "versions"_a = std::vector<int32_t>(), "images"_a = Images())
+           "versions"_a = std::vector<int32_t>(), "images"_a = Images(),
+           "constraints"_a = std::vector<Constraint>())
       .def_readonly("images", &Sample::images)
       .def_readonly("prompt", &Sample::prompt)
       .def_readonly("reply", &Sample::reply)
@@ -41,6 +44,7 @@ void bind_groups(py::module_& module) {
            "prompt"_a, "max_new_tokens"_a, "samples"_a = std::vector<Sample>())
       .def_readonly("id", &Group::id)
       .def_readonly("images", &Group::images)
+      .def_readonly("grammar", &Group::grammar)
       .def_readonly("row", &Group::row)
       .def_readonly("prompt", &Group::prompt)
       .def_readonly("max_new_tokens", &Group::max_new_tokens)

@@ -143,10 +143,12 @@ void bind_requests(py::module_& module) {
       .def_readonly("first_token", &Image::first_token);
 
   py::class_<Row>(module, "Row")
-      .def(py::init<Tokens, std::vector<uint8_t>, int64_t, std::vector<float>, Images>(),
+      .def(py::init<Tokens, std::vector<uint8_t>, int64_t, std::vector<float>, Images,
+                    std::string>(),
            "tokens"_a, "loss_mask"_a = std::vector<uint8_t>(), "max_new_tokens"_a = 0,
-           "weights"_a = std::vector<float>(), "images"_a = Images())
+           "weights"_a = std::vector<float>(), "images"_a = Images(), "grammar"_a = "")
       .def_readonly("images", &Row::images)
+      .def_readonly("grammar", &Row::grammar)
       .def_readonly("weights", &Row::weights)
       .def_readonly("tokens", &Row::tokens)
       .def_readonly("loss_mask", &Row::loss_mask)
@@ -163,6 +165,7 @@ void bind_requests(py::module_& module) {
       .def_readonly("drafted", &Reply::drafted)
       .def_readonly("accepted", &Reply::accepted)
       .def_readonly("ended", &Reply::ended)
+      .def_readonly("failure", &Reply::failure)
       .def_readonly("tokens", &Reply::tokens)
       .def_readonly("logprobs", &Reply::logprobs)
       .def_readonly("truncated", &Reply::truncated)
@@ -207,7 +210,19 @@ void bind_requests(py::module_& module) {
             self.stop_texts = std::make_shared<StopTexts>(
                 StopTexts{{texts.begin(), texts.end()}, {token_bytes.begin(), token_bytes.end()}});
           },
-          "texts"_a, "token_bytes"_a);
+          "texts"_a, "token_bytes"_a)
+      .def(
+          "read_grammars_with",
+          [](SamplingOptions& self, std::shared_ptr<Grammars> grammars) {
+            self.grammars = std::move(grammars);
+          },
+          "grammars"_a)
+      .def(
+          "steer",
+          [](SamplingOptions& self, std::shared_ptr<Steering> steering) {
+            self.steering = std::move(steering);
+          },
+          "steering"_a);
 
   constexpr int64_t kInt4GroupSize = 128;
   module.attr("INT4_GROUP_SIZE") = kInt4GroupSize;

@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "core/device.h"
+#include "ops/fused_gemms.h"
 
 namespace inphase::bindings {
 namespace {
@@ -50,7 +51,10 @@ std::vector<Prompt> as_prompts(const std::vector<Row>& rows) {
   std::vector<Prompt> prompts;
   prompts.reserve(rows.size());
   for (const Row& row : rows) {
-    prompts.emplace_back(Prompt{row.tokens, row.max_new_tokens}).images = row.images;
+    prompts.push_back({.tokens = row.tokens,
+                       .max_new_tokens = row.max_new_tokens,
+                       .images = row.images,
+                       .grammar = row.grammar});
   }
   return prompts;
 }
@@ -78,7 +82,16 @@ PYBIND11_MODULE(_engine, module) {
   py::register_local_exception_translator(translate_exception);
 
   module.def("check_device", [](const std::string& name) { parse_device(name); });
+  module.attr("HAS_CUDA_KERNELS") = kCudaBuilt;
+  module.def("uses_hopper_kernels", [] {
+    if constexpr (kCudaBuilt) {
+      parse_device("cuda");
+      return ops::cuda::has_fused_gemms();
+    }
+    return false;
+  });
   bind_parallel(module);
+  bind_steering(module);
   bind_model(module);
   bind_groups(module);
   bind_adapter_weights(module);

@@ -11,7 +11,8 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
                               py::handle options, const SamplingOptions& sampling, int64_t steps,
                               int64_t row_count, const std::string& metadata,
                               const std::string& model_name, const Mesh& mesh,
-                              const std::string& teacher_folder, const ExportFiles& export_files) {
+                              const std::string& teacher_folder, const ExportFiles& export_files,
+                              const std::vector<std::pair<int64_t, double>>& sets) {
   RunOptions run(as_options(options), {.model_folder = model_folder,
                                        .model_name = model_name,
                                        .teacher_folder = teacher_folder,
@@ -22,6 +23,9 @@ std::unique_ptr<Run> make_run(const std::string& model_folder, const std::string
                                        .row_count = row_count,
                                        .metadata = metadata,
                                        .export_files = export_files});
+  for (const auto& [rows, weight] : sets) {
+    run.sets.push_back({rows, weight});
+  }
   const py::gil_scoped_release no_gil;
   return std::make_unique<Run>(std::move(run));
 }
@@ -141,7 +145,8 @@ void bind_run(py::module_& module) {
   py::class_<Run>(module, "Run")
       .def(py::init(&make_run), "model_folder"_a, "out"_a, "options"_a, "sampling"_a, "steps"_a,
            "row_count"_a, "metadata"_a, "model_name"_a = "", "mesh"_a = Mesh(),
-           "teacher_folder"_a = "", "export_files"_a = ExportFiles())
+           "teacher_folder"_a = "", "export_files"_a = ExportFiles(),
+           "sets"_a = std::vector<std::pair<int64_t, double>>())
       .def_property_readonly("remarks", &Run::remarks)
       .def_property_readonly("step", &Run::step)
       .def_property_readonly("steps", [](const Run& self) { return self.options().steps; })

@@ -14,7 +14,9 @@ void bind_service(py::module_& module) {
       .def_readonly("id", &Progress::id)
       .def_readonly("reply", &Progress::reply)
       .def_readonly("reused_tokens", &Progress::reused_tokens)
-      .def_readonly("prompt_logprobs", &Progress::prompt_logprobs);
+      .def_readonly("prompt_logprobs", &Progress::prompt_logprobs)
+      .def_readonly("alternatives", &Progress::alternatives)
+      .def_readonly("prompt_alternatives", &Progress::prompt_alternatives);
 
   py::class_<Service>(module, "Service")
       .def(py::init([](const Policy& policy, int64_t context, const SamplingOptions& options,
@@ -26,14 +28,15 @@ void bind_service(py::module_& module) {
           "submit",
           [](Service& self, Tokens prompt, const SamplingOptions& options,
              std::optional<int64_t> score_from, Images images,
-             const std::optional<std::shared_ptr<FixedAdapter>>& adapter) {
+             const std::optional<std::shared_ptr<FixedAdapter>>& adapter, std::string grammar) {
             return self.submit({.tokens = std::move(prompt),
                                 .score_from = score_from,
-                                .images = std::move(images)},
+                                .images = std::move(images),
+                                .grammar = std::move(grammar)},
                                options, adapter.value_or(nullptr));
           },
           "prompt"_a, "options"_a, "score_from"_a = py::none(), "images"_a = Images(),
-          "adapter"_a = py::none(), WithoutGil())
+          "adapter"_a = py::none(), "grammar"_a = "", WithoutGil())
       .def("cancel", &Service::cancel, "id"_a)
       .def("run", &Service::run, "seconds"_a, "only_begun"_a = false, WithoutGil())
       .def("retract", &Service::retract)

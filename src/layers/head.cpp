@@ -27,14 +27,18 @@ bool Head::runs_on_kernels() const {
          table_.vocabulary() % 8 == 0;
 }
 
-Tensor Head::own_logits(const Tensor& hidden, int64_t first_row) const {
-  const Tensor logits = ops::project(hidden, weight().value(), {}, numerics_);
-  return adapters() != nullptr ? adapters()->add_to(logits, site_.value_or(0), hidden, first_row)
-                               : logits;
+Tensor Head::own_logits(const Tensor& hidden, int64_t first_row,
+                        const ops::TokenMasks& masks) const {
+  Tensor logits = ops::project(hidden, weight().value(), {}, numerics_);
+  if (adapters() != nullptr) {
+    logits = adapters()->add_to(logits, site_.value_or(0), hidden, first_row);
+  }
+  masks.apply(logits, first_row, table_.own_tokens().begin);
+  return logits;
 }
 
 Tensor Head::logits(const Tensor& hidden) const {
-  return SplitLogits::gather(table_, own_logits(hidden, 0));
+  return SplitLogits::gather(table_, own_logits(hidden, 0, {}));
 }
 
 int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
@@ -55,13 +59,13 @@ int64_t Head::working_bytes(int64_t rows) const {
                            : piece_rows(rows) * table_.vocabulary() * kReferenceBytesPerLogit;
 }
 
-Tensor Head::score(const Tensor& hidden, const Tensor& targets,
-                   ops::Distribution distribution) const {
+Tensor Head::score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
+                   const ops::TokenMasks& masks) const {
   const int64_t step = piece_rows(hidden.size(0), distribution);
   Tensor result = at::empty({2, hidden.size(0)}, hidden.options().dtype(at::kFloat));
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
-    const SplitLogits piece(table_, own_logits(own(hidden), first), distribution);
+    const SplitLogits piece(table_, own_logits(own(hidden), first, masks), distribution);
     const ops::TokenScores scores = piece.score(own(targets));
     own(result[0]).copy_(scores.logprobs);
     own(result[1]).copy_(scores.entropy);
@@ -71,17 +75,18 @@ Tensor Head::score(const Tensor& hidden, const Tensor& targets,
 
 Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets,
                                      ops::Distribution distribution, const TokenLoss& loss,
-                                     int64_t first_target, int64_t first_row) const {
+                                     int64_t first_target, int64_t first_row,
+                                     const ops::TokenMasks& masks) const {
   const Tensor others = loss.other_tokens(first_target, hidden.size(0));
   if (!loss.depends_on_entropy() && !others.defined() && adapters() == nullptr &&
-      weight().value().size(0) == table_.vocabulary()) {
+      weight().value().size(0) == table_.vocabulary() && !masks.defined()) {
     const auto [values, logit_grads] =
         ops::project_to_logit_grads(hidden, weight().value(), targets, distribution, numerics_);
     const Tensor logprobs = as_leaf(logit_grads.scores.logprobs);
     run_backward(loss(logprobs, logit_grads.scores.entropy, first_target));
     return {values, (logit_grads.factors * logprobs.grad()).unsqueeze(1)};
   }
-  const Tensor logits = own_logits(hidden, first_row);
+  const Tensor logits = own_logits(hidden, first_row, masks);
   const SplitLogits piece(table_, logits, distribution);
   const ops::TokenScores scores = piece.score(targets);
   const Tensor logprobs = as_leaf(scores.logprobs);
@@ -102,14 +107,15 @@ Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets
 }
 
 Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
-                      const TokenLoss& loss, int64_t first_target, bool borrows) const {
+                      const TokenLoss& loss, int64_t first_target, const ops::TokenMasks& masks,
+                      bool borrows) const {
   const int64_t step = piece_rows(hidden.size(0), distribution);
   Tensor d_hidden = at::empty_like(hidden);
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
     const Tensor x = own(hidden.detach());
     const auto [piece, factors] =
-        differentiate(x, own(targets), distribution, loss, first_target + first, first);
+        differentiate(x, own(targets), distribution, loss, first_target + first, first, masks);
 
     // Apply the row factors at the hidden width, not the vocabulary's. `d_x` is scratch at first.
     Tensor d_x = own(d_hidden);

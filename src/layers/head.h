@@ -4,6 +4,7 @@
 #include "layers/row_adapters.h"
 #include "ops/logits.h"
 #include "ops/numerics.h"
+#include "ops/token_masks.h"
 
 namespace inphase {
 
@@ -44,13 +45,15 @@ class Head {
   Tensor logits(const Tensor& hidden) const;
 
   /// Float32 [2, rows]: the log-probability of each row's target, and the row's entropy.
-  Tensor score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution) const;
+  Tensor score(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
+               const ops::TokenMasks& masks = {}) const;
 
   /// Accumulates the weight's gradient, and returns this rank's partial gradient for `hidden`. Each
   /// chunk's logits are computed once and overwritten by their gradient. With `borrows`, the
   /// weight's gradient is left alone.
   Tensor backward(const Tensor& hidden, const Tensor& targets, ops::Distribution distribution,
-                  const TokenLoss& loss, int64_t first_target, bool borrows = false) const;
+                  const TokenLoss& loss, int64_t first_target, const ops::TokenMasks& masks = {},
+                  bool borrows = false) const;
 
   /// The peak memory that the logits of `rows` rows take.
   int64_t working_bytes(int64_t rows) const;
@@ -63,7 +66,7 @@ class Head {
   const RowAdapters* adapters() const { return site_ ? ActiveAdapters::get().get() : nullptr; }
 
   // `first_row` is where `hidden` begins among the rows of any active adapters.
-  Tensor own_logits(const Tensor& hidden, int64_t first_row) const;
+  Tensor own_logits(const Tensor& hidden, int64_t first_row, const ops::TokenMasks& masks) const;
 
   /// The gradient of the logits is `values * factors`.
   struct LogitGrads {
@@ -72,7 +75,8 @@ class Head {
   };
   LogitGrads differentiate(const Tensor& hidden, const Tensor& targets,
                            ops::Distribution distribution, const TokenLoss& loss,
-                           int64_t first_target, int64_t first_row) const;
+                           int64_t first_target, int64_t first_row,
+                           const ops::TokenMasks& masks) const;
 
   Embedding table_;
   ops::Numerics numerics_;

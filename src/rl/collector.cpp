@@ -21,6 +21,7 @@ Prompt as_prompt(const Group& group, std::shared_ptr<const EarlierReplies> earli
   Prompt prompt = {.tokens = group.prompt,
                    .max_new_tokens = group.max_new_tokens,
                    .images = group.images,
+                   .grammar = group.grammar,
                    .earlier = std::move(earlier)};
   for (const Sample& sample : group.samples) {
     prompt.begun.push_back(sample.reply);
@@ -38,6 +39,9 @@ int64_t extend(Group& group, std::span<Reply> replies, int64_t version) {
     sample.reply = std::move(replies[member]);
     added += std::ssize(sample.reply.tokens) - std::ssize(sample.versions);
     sample.versions.resize(sample.reply.tokens.size(), static_cast<int32_t>(version));
+    if (!group.grammar.empty()) {
+      sample.constraints = {{0, std::ssize(sample.reply.tokens), group.grammar}};
+    }
   }
   return added;
 }
@@ -232,6 +236,7 @@ void Collector::place(std::vector<Group>& wave, const std::vector<int64_t>& hold
     for (size_t index = 0; index < rows.size(); ++index) {
       unread[index]->prompt = std::move(rows[index].tokens);
       unread[index]->images = std::move(rows[index].images);
+      unread[index]->grammar = std::move(rows[index].grammar);
       unread[index]->max_new_tokens =
           options_.sampling.reply_limit({.max_new_tokens = rows[index].max_new_tokens});
     }

@@ -113,7 +113,7 @@ class Responder {
         asked_tokens_ += std::ssize(prompt.tokens);
         by_replica[id.episode % mesh().replicas.size()].push_back(
             Json::array({id.episode, id.number, to_bytes(prompt.tokens), prompt.max_new_tokens,
-                         prompt.images}));
+                         prompt.images, prompt.grammar}));
       }
       for (int64_t rank = 0; rank < std::ssize(messages); ++rank) {
         messages[rank] = {{"episodes", requests.episodes},
@@ -144,6 +144,7 @@ class Responder {
     for (const Json& entry : message["turns"]) {
       Turn turn = {id_of(entry), {from_bytes<int32_t>(entry[2]), entry[3].get<int64_t>()}};
       entry[4].get_to(turn.prompt.images);
+      entry[5].get_to(turn.prompt.grammar);
       sampler_.submit(std::move(turn), episodes);
     }
   }

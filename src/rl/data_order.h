@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "checkpoint/run_state.h"
@@ -9,47 +7,47 @@
 
 namespace inphase {
 
-/// The order in which a run visits its rows: in each epoch, a permutation that the seed fixes.
+/// One of the sets that a run mixes. Their rows are numbered through, set after set.
+struct DataSet {
+  int64_t rows = 0;
+  double weight = 1;
+};
+
+/// The order in which a run visits its rows. The sets take turns, as evenly as their weights allow,
+/// and each goes through a permutation of its rows that the seed fixes, and then through another.
+/// So a row depends only on its position in the order, and resuming needs no other state.
 class DataOrder {
  public:
-  DataOrder(int64_t row_count, bool shuffle, uint64_t seed)
-      : rows_(row_count), shuffle_(shuffle), random_(RandomKey(seed).with("shuffle")) {}
+  /// With no `sets`, all rows are one.
+  DataOrder(int64_t row_count, std::vector<DataSet> sets, bool shuffle, uint64_t seed);
 
   /// How many rows have been taken, over all epochs.
   int64_t position(const RunState& state) const {
-    return state.epoch * std::ssize(rows_) + state.rows_done;
+    return state.epoch * row_count_ + state.rows_done;
   }
 
   /// Returns the next `count` rows, and advances `state` past them.
-  std::vector<int64_t> take(int64_t count, RunState& state) {
-    std::vector<int64_t> taken;
-    while (std::ssize(taken) < count) {
-      if (state.rows_done >= std::ssize(rows_)) {
-        ++state.epoch;
-        state.rows_done = 0;
-      }
-      arrange(state.epoch);
-      taken.push_back(rows_[state.rows_done++]);
-    }
-    return taken;
-  }
+  std::vector<int64_t> take(int64_t count, RunState& state);
 
  private:
-  void arrange(int64_t epoch) {
-    if (std::exchange(arranged_epoch_, epoch) == epoch) {
-      return;
-    }
-    std::iota(rows_.begin(), rows_.end(), 0);
-    const RandomKey random = random_.with(epoch);
-    for (size_t count = rows_.size(); shuffle_ && count > 1; --count) {
-      std::swap(rows_[count - 1], rows_[random.with(count).bits() % count]);
-    }
-  }
+  struct Source {
+    int64_t first_row;
+    double weight;
+    RandomKey random;
+    std::vector<int64_t> rows;
+    int64_t arranged_pass = -1;
+    int64_t taken = 0;
 
-  std::vector<int64_t> rows_;
+    double next_turn() const { return (static_cast<double>(taken) + 0.5) / weight; }
+  };
+
+  void seek(int64_t position);
+  Source& next_source();
+  void arrange(Source& source, int64_t pass) const;
+
+  int64_t row_count_;
   bool shuffle_;
-  RandomKey random_;
-  int64_t arranged_epoch_ = -1;
+  std::vector<Source> sources_;
 };
 
 }  // namespace inphase

@@ -20,6 +20,10 @@ Json write_sample(const Sample& sample, const Group& group) {
   if (sample.images != group.images) {
     json["images"] = sample.images;
   }
+  for (const auto& [first_token, tokens, grammar] : sample.constraints) {
+    const Json text = grammar == group.grammar ? Json() : Json(grammar);
+    json["constraints"].push_back(Json::array({first_token, tokens, text}));
+  }
   return json;
 }
 
@@ -33,6 +37,11 @@ Sample read_sample(const Json& json, const Group& group) {
       .grade = json.at("grade").get<Grade>(),
       .images = json.value("images", group.images),
   };
+  for (const Json& entry : json.value("constraints", Json::array())) {
+    sample.constraints.push_back(
+        {entry.at(0).get<int64_t>(), entry.at(1).get<int64_t>(),
+         entry.at(2).is_null() ? group.grammar : entry.at(2).get<std::string>()});
+  }
   sample.validate();
   return sample;
 }
@@ -47,6 +56,13 @@ void Sample::validate() const {
             " values for them");
   }
   require(!prompt.empty(), "a sample has no prompt");
+  int64_t end = 0;
+  for (const Constraint& constraint : constraints) {
+    require(constraint.first_token >= end && constraint.tokens >= 0 &&
+                constraint.tokens <= std::ssize(reply.tokens) - constraint.first_token,
+            "a sample's constrained tokens overlap, or lie outside its reply");
+    end = constraint.first_token + constraint.tokens;
+  }
 }
 
 int64_t Group::oldest_version(int64_t otherwise) const {
@@ -123,12 +139,16 @@ void to_json(Json& json, const Group& group) {
   if (!group.images.empty()) {
     json["images"] = group.images;
   }
+  if (!group.grammar.empty()) {
+    json["grammar"] = group.grammar;
+  }
 }
 
 void from_json(const Json& json, Group& group) {
   group = {json.at("id").get<int64_t>(), json.at("row").get<int64_t>(),
            from_bytes<int32_t>(json.at("prompt")), json.at("max_new_tokens").get<int64_t>()};
   group.images = json.value("images", Images());
+  group.grammar = json.value("grammar", "");
   for (const Json& sample : json.at("samples")) {
     group.samples.push_back(read_sample(sample, group));
   }

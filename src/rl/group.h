@@ -27,7 +27,8 @@ struct Sample {
   std::vector<uint8_t> loss_mask;  // empty means that all are targets
 
   Grade grade;
-  Images images;  // of the prompt and the reply together
+  Images images;                        // of the prompt and the reply together
+  std::vector<Constraint> constraints;  // by their places in the reply
 
   /// Refuses lists of mismatched lengths, and an empty prompt.
   void validate() const;
@@ -45,6 +46,7 @@ struct Group {
   std::vector<Sample> samples;  // in order of member; none before sampling has begun
   int64_t holder = 0;
   Images images;  // of the prompt
+  std::string grammar;
 
   /// The oldest policy version of any token, or `otherwise` if there are no tokens.
   int64_t oldest_version(int64_t otherwise) const;

@@ -14,6 +14,7 @@ struct Row {
   int64_t max_new_tokens = 0;
   std::vector<float> weights;  // for each token, a factor of its loss; empty means 1
   Images images;
+  std::string grammar;  // of a prompt's replies
 };
 
 inline void to_json(Json& json, const Row& row) {

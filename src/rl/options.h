@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rl/data_order.h"
 #include "rl/policy_loss.h"
 #include "rl/preference_loss.h"
 #include "rl/trainer.h"
@@ -31,6 +32,7 @@ struct RunSetup {
   int64_t row_count{};
   std::string metadata;  // carried by every checkpoint
   ExportFiles export_files;
+  std::vector<DataSet> sets;  // none unless the run mixes several
 };
 
 /// A run's options. Those that several stages use are parsed here; the rest are read by name.

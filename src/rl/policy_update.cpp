@@ -36,7 +36,8 @@ PolicyUpdate::PolicyUpdate(Trainer& policy, AuxModels& aux, const RunOptions& op
           policy, std::move(groups), review,
           {.mask_older_tokens = options.collect.mask_older_tokens,
            .minibatches = options.integer("updates_per_step"),
-           .shown_groups = shown.all_values ? std::numeric_limits<int64_t>::max() : shown.groups}),
+           .shown_groups = shown.all_values ? std::numeric_limits<int64_t>::max() : shown.groups,
+           .grammars = options.sampling.grammars.get()}),
       sequences_(rollout_.sequences({0, std::ssize(rollout_.own())})),
       rewards_(review.shaped_rewards),
       metrics_(describe(rollout_, steps_done)) {

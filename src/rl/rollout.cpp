@@ -16,7 +16,8 @@ bool may_route_apart(const Sample& a, const Sample& b) {
          a.prompt == b.prompt;
 }
 
-std::vector<Example> examples_of(std::span<const Sample> samples) {
+std::vector<Example> examples_of(std::span<const Sample> samples,
+                                 const Grammars* grammars = nullptr) {
   std::vector<Example> examples;
   const Sample* previous = nullptr;  // that takes rows
   for (const Sample& sample : samples) {
@@ -26,7 +27,12 @@ std::vector<Example> examples_of(std::span<const Sample> samples) {
                        .loss_mask = std::vector<uint8_t>(sample.prompt.size(), 0),
                        .shared_tokens = shares ? std::ssize(sample.prompt) : 0,
                        .routes = sample.reply.routes,
-                       .images = sample.images};
+                       .images = sample.images,
+                       .constraints = sample.constraints,
+                       .grammars = grammars};
+    for (Constraint& constraint : example.constraints) {
+      constraint.first_token += std::ssize(sample.prompt);
+    }
     std::ranges::copy(sample.reply.tokens, std::back_inserter(example.tokens));
     std::ranges::copy(sample.loss_mask, std::back_inserter(example.loss_mask));
     examples.push_back(std::move(example));
@@ -82,7 +88,7 @@ void draw_outlines(const Trainer& trainer, const std::vector<Sample>& samples, O
 
 Rollout::Rollout(const Trainer& trainer, std::vector<Group> groups, const Review& review,
                  Options options)
-    : mesh_(trainer.mesh()) {
+    : mesh_(trainer.mesh()), grammars_(options.grammars) {
   std::vector<int64_t> counts(groups.size());
   std::ranges::transform(groups, counts.begin(),
                          [](const Group& group) { return std::ssize(group.samples); });
@@ -170,7 +176,7 @@ std::vector<double> Rollout::episode_rewards() const {
 }
 
 std::vector<Example> Rollout::examples(Range own) const {
-  return examples_of(std::span(own_).subspan(own.begin, own.size));
+  return examples_of(std::span(own_).subspan(own.begin, own.size), grammars_);
 }
 
 Sequences Rollout::sequences(Range own) const {

@@ -23,6 +23,7 @@ class Rollout {
     bool mask_older_tokens = false;
     int64_t minibatches = 1;   // at most; each has about equally many whole episodes
     int64_t shown_groups = 0;  // how many the first rank gets whole
+    const Grammars* grammars = nullptr;
   };
 
   struct Minibatch {
@@ -77,6 +78,7 @@ class Rollout {
   void take_own(Held<Sample> held);
 
   const Mesh& mesh_;
+  const Grammars* grammars_;
   std::vector<Outline> outlines_;
   std::vector<Range> episodes_;
   std::vector<Range> members_;

@@ -28,6 +28,7 @@ LikeliestTokens LikeliestTokens::of(const Model& model, const std::vector<Microb
     const Gathered weights({&model.head().weight()});
     for (int64_t first = 0; first < x.size(0); first += step) {
       const Tensor logits = model.head().logits(x.slice(0, first, first + step));
+      microbatch.target_masks.apply(logits, first);
       const auto [largest, tokens] = logits.topk(k, 1);
       const Tensor log_sums =
           ops::score_tokens(logits, tokens.select(1, 0).to(at::kInt), distribution).log_sum_all;

@@ -6,6 +6,7 @@
 #include "ops/batch_invariance.h"
 #include "sample/prefill.h"
 #include "sample/speculation.h"
+#include "sample/steering.h"
 
 namespace inphase {
 namespace {
@@ -31,6 +32,10 @@ void check_options(const Model& model, const SamplingOptions& options) {
   }
 }
 
+void check_reply(const Reply& reply) {
+  require(reply.failure.empty(), "a reply's grammar could not go on: ", reply.failure);
+}
+
 void check_prompt(const Model& model, const Prompt& prompt, size_t index,
                   const SamplingOptions& options) {
   const int64_t limit = options.reply_limit(prompt);
@@ -39,6 +44,13 @@ void check_prompt(const Model& model, const Prompt& prompt, size_t index,
   require(!prompt.tokens.empty(), "prompt ", index, " is empty; it needs a token");
   require(prompt.score_from.value_or(0) >= 0, "scoring cannot start before the prompt does");
   model.check_tokens(prompt.tokens, "prompt", index);
+  require(prompt.grammar.empty() || options.grammars, "prompt ", index,
+          " has a grammar, which this sampler cannot read");
+  if (options.steering) {
+    for (const auto& [token, bias] : options.steering->logit_bias) {
+      model.check_tokens({token}, "the logit bias of prompt", index);
+    }
+  }
   // The last token is read by a decode step, which takes only text.
   model.check_images(prompt.images, std::ssize(prompt.tokens) - 1, "prompt", index);
   for (const Reply& reply : prompt.begun) {
@@ -103,10 +115,11 @@ bool Batcher::advance(bool only_begun) {
     return was_busy;
   }
   const Speculation& speculation = options_.speculation;
-  const bool may_speculate = std::ssize(sequences) <= capacity_.drafting;
+  const bool is_steered = has_steered(sequences);
+  const bool may_speculate = !is_steered && std::ssize(sequences) <= capacity_.drafting;
   const bool is_timed = may_speculate && speculation.batch == 0;
   const bool speculates = is_timed ? tuner_.should_speculate(sequences) : may_speculate;
-  if (speculates && !in_flight_.empty()) {
+  if ((speculates || is_steered) && !in_flight_.empty()) {
     settle();  // which may end some sequences, so the step is planned anew
     return true;
   }

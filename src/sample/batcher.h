@@ -18,6 +18,9 @@ void check_options(const Model& model, const SamplingOptions& options);
 void check_prompt(const Model& model, const Prompt& prompt, size_t index,
                   const SamplingOptions& options);
 
+/// Refuses a reply whose grammar failed.
+void check_reply(const Reply& reply);
+
 /// Continuous batching: it runs a scheduler's jobs on a decoder, one step at a time.
 class Batcher {
  public:

@@ -5,19 +5,12 @@
 #include "core/device.h"
 #include "sample/adapter_slots.h"
 #include "sample/cached_pass.h"
+#include "sample/steering.h"
 
 namespace inphase {
 namespace {
 
 constexpr size_t kLeastPageTableWidth = 16;
-
-RowDistributions distributions_of(const std::vector<Sequence*>& sequences) {
-  RowDistributions distributions;
-  for (const Sequence* sequence : sequences) {
-    distributions.append(sequence->job->distribution, 1);
-  }
-  return distributions;
-}
 
 /// Queues a copy to the host, which the step then waits for.
 Tensor download(const Tensor& values, Step& step) {
@@ -101,29 +94,50 @@ void Decoder::take_over(const std::vector<Sequence*>& sequences) {
   }
 }
 
-ops::SampledTokens Decoder::sample(ops::Batch batch, const Tensor& uniforms,
-                                   const RowDistributions& distributions,
-                                   const SamplingOptions& options) {
+std::shared_ptr<const RowAdapters> Decoder::adapters_in(const Tensor& slots,
+                                                        const SamplingOptions& options) const {
+  return options.adapters != nullptr
+             ? options.adapters->for_rows(adapter_slots_.index_select(0, slots))
+             : nullptr;
+}
+
+/// The input of the head, on the pipeline's last stage.
+Tensor Decoder::forward(ops::Batch batch, const SamplingOptions& options) {
   if (options.keep_routes) {
     batch.routing.chosen = step_routes_.narrow(0, 0, batch.tokens.size(0));
   }
-  if (options.adapters != nullptr) {
-    batch.adapters = options.adapters->for_rows(adapter_slots_.index_select(0, batch.slots));
-  }
-  const ActiveAdapters of_head(batch.adapters);
-  const Tensor hidden = run_model(model_, batch, cache_);
+  Tensor hidden = run_model(model_, batch, cache_);
   if (options.speculation.method == Speculation::Method::kMtp) {
     ops::write_rows(model_.mtp_head()->unread_inputs(cache_), batch.own_cache_rows(), hidden);
   }
-  ops::SampledTokens sampled =
-      hidden.defined() ? distributions.draw(model_, hidden, uniforms)
-                       : ops::SampledTokens{at::zeros_like(batch.tokens), at::zeros_like(uniforms)};
+  return hidden;
+}
+
+ops::SampledTokens Decoder::draw(const Tensor& hidden, const Tensor& uniforms,
+                                 const std::vector<Sequence*>& sequences) const {
+  ops::SampledTokens sampled;
+  if (has_steered(sequences)) {
+    sampled = draw_steered(model_, hidden, uniforms, sequences);
+  } else if (hidden.defined()) {
+    sampled = RowDistributions(sequences).draw(model_, hidden, uniforms);
+  }
+  if (!hidden.defined()) {
+    sampled = {at::zeros_like(uniforms, at::kInt), at::zeros_like(uniforms)};
+  }
   if (const RankGroup& pp = model_.mesh().pp; pp.size() > 1) {
     const Tensor both = as_integers(sampled);
     pp.all_reduce(both);  // from the last stage to all
     sampled = {both[0], both[1].view(at::kFloat)};
   }
   return sampled;
+}
+
+ops::SampledTokens Decoder::sample(ops::Batch batch, const Tensor& uniforms,
+                                   const std::vector<Sequence*>& sequences,
+                                   const SamplingOptions& options) {
+  batch.adapters = adapters_in(batch.slots, options);
+  const ActiveAdapters of_head(batch.adapters);
+  return draw(forward(std::move(batch), options), uniforms, sequences);
 }
 
 /// Each width gets its own graphs, so it follows the sequences only where that saves work.
@@ -150,21 +164,37 @@ void Decoder::step_on_kernels([[maybe_unused]] Step& step,
       staged.describe(row, *step.sequences[row]);
     }
 
-    const RowDistributions distributions = distributions_of(step.sequences);
     await_other_samplers(model_, rows);
     // Under EP, a step's shapes also depend on the largest batch in the group.
     const int64_t key = width << 40 | model_.mesh().lockstep->decode_rows() << 20 | rows;
-    graphs_.run(key, distributions, options, [&] {
+    const auto fetch = [&] {
       const auto [buffer, tokens] = mailbox_->fetch(rows, StepInputs::size(rows, width));
       const StepInputs inputs(buffer, rows, width);
-      const ops::Batch batch = {.numerics = model_.numerics(),
-                                .tokens = tokens,
-                                .positions = inputs.positions,
-                                .slots = inputs.slots,
-                                .page_table = inputs.page_table,
-                                .rope_shifts = inputs.rope_shifts_for(model_)};
-      mailbox_->post(inputs.slots, sample(batch, inputs.uniforms, distributions, options));
-    });
+      return std::pair(inputs.uniforms, ops::Batch{.numerics = model_.numerics(),
+                                                   .tokens = tokens,
+                                                   .positions = inputs.positions,
+                                                   .slots = inputs.slots,
+                                                   .page_table = inputs.page_table,
+                                                   .rope_shifts = inputs.rope_shifts_for(model_)});
+    };
+    if (has_steered(step.sequences)) {
+      SteeredOutput& output = steered_outputs_[key];
+      RowDistributions any;  // these graphs draw nothing
+      any.append({}, rows);
+      steered_graphs_.run(key, any, options, [&] {
+        auto [uniforms, batch] = fetch();
+        batch.adapters = adapters_in(batch.slots, options);
+        const ActiveAdapters active(batch.adapters);
+        output = {batch.slots, uniforms, forward(batch, options)};
+      });
+      const ActiveAdapters of_head(adapters_in(output.slots, options));
+      mailbox_->post(output.slots, draw(output.hidden, output.uniforms, step.sequences));
+    } else {
+      graphs_.run(key, RowDistributions(step.sequences), options, [&] {
+        const auto [uniforms, batch] = fetch();
+        mailbox_->post(batch.slots, sample(batch, uniforms, step.sequences, options));
+      });
+    }
     step.results = staging.narrow(0, 0, 2 * rows).view({2, rows});
     step.done = mailbox_->close();
   }
@@ -182,7 +212,7 @@ void Decoder::step_as_prefill(Step& step, const SamplingOptions& options) {
   ops::Batch batch = model_.make_batch(spans);
   batch.tokens = latest_tokens_.gather(0, batch.slots);
   const ops::SampledTokens sampled =
-      sample(batch, upload(uniforms, model_.device()), distributions_of(step.sequences), options);
+      sample(batch, upload(uniforms, model_.device()), step.sequences, options);
   latest_tokens_.scatter_(0, batch.slots, sampled.tokens);
   step.results = download(as_integers(sampled), step);
 }

@@ -33,7 +33,11 @@ class Decoder {
   /// contents, and the graphs are captured anew. No step may be in flight.
   void grow_to(const CacheCapacity& capacity);
 
-  void drop_graphs() { graphs_ = {}; }
+  void drop_graphs() {
+    graphs_ = {};
+    steered_outputs_.clear();
+    steered_graphs_ = {};
+  }
 
   /// Null unless there is room for speculation, and it can run on the decode kernels.
   DraftChecker* draft_checker() { return draft_checker_.get(); }
@@ -46,8 +50,14 @@ class Decoder {
  private:
   void make_step_buffers();
   int64_t page_table_width(const std::vector<Sequence*>& sequences) const;
+  std::shared_ptr<const RowAdapters> adapters_in(const Tensor& slots,
+                                                 const SamplingOptions& options) const;
+  Tensor forward(ops::Batch batch, const SamplingOptions& options);
+  ops::SampledTokens draw(const Tensor& hidden, const Tensor& uniforms,
+                          const std::vector<Sequence*>& sequences) const;
   ops::SampledTokens sample(ops::Batch batch, const Tensor& uniforms,
-                            const RowDistributions& distributions, const SamplingOptions& options);
+                            const std::vector<Sequence*>& sequences,
+                            const SamplingOptions& options);
   void step_on_kernels(Step& step, const SamplingOptions& options);
   void step_as_prefill(Step& step, const SamplingOptions& options);
 
@@ -61,6 +71,16 @@ class Decoder {
   std::unique_ptr<ops::cuda::StepMailbox> mailbox_;
   Tensor step_routes_;
   StepGraphs graphs_;
+
+  // The graph of a steered step ends before the head, and leaves its output in a fixed place.
+  struct SteeredOutput {
+    Tensor slots;
+    Tensor uniforms;
+    Tensor hidden;
+  };
+  StepGraphs steered_graphs_;
+  std::map<int64_t, SteeredOutput> steered_outputs_;  // by the graph's key
+
   std::unique_ptr<DraftChecker> draft_checker_;
 };
 

@@ -2,18 +2,23 @@
 
 namespace inphase {
 
-ops::SampledTokens RowDistributions::draw(const Model& model, const Tensor& hidden,
-                                          const Tensor& uniforms) const {
-  const Tensor all_logits = model.head().logits(hidden);
+RowDistributions::RowDistributions(const std::vector<Sequence*>& sequences) {
+  for (const Sequence* sequence : sequences) {
+    append(sequence->job->distribution, 1);
+  }
+}
+
+ops::SampledTokens RowDistributions::draw_from(const Tensor& all_logits, const Tensor& uniforms,
+                                               ops::Numerics numerics) const {
   Tensors all_tokens;
   Tensors all_logprobs;
   for (size_t index = 0; index < runs_.size(); ++index) {
     const auto [distribution, first] = runs_[index];
-    const int64_t end = index + 1 < runs_.size() ? runs_[index + 1].first_row : hidden.size(0);
+    const int64_t end = index + 1 < runs_.size() ? runs_[index + 1].first_row : all_logits.size(0);
     const Tensor logits = all_logits.slice(0, first, end);
     auto [tokens, logprobs] =
         ops::sample_tokens(logits, uniforms.slice(0, first, end), distribution);
-    if (model.numerics() == ops::Numerics::kExact) {
+    if (numerics == ops::Numerics::kExact) {
       logprobs = ops::score_tokens(logits, tokens, distribution).logprobs;  // the trainer's kernel
     }
     if (runs_.size() == 1) {

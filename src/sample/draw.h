@@ -8,6 +8,11 @@ namespace inphase {
 /// The sampling parameters of each row of a step, run-length encoded.
 class RowDistributions {
  public:
+  RowDistributions() = default;
+
+  /// With one row for each sequence.
+  explicit RowDistributions(const std::vector<Sequence*>& sequences);
+
   void append(ops::Distribution distribution, int64_t rows) {
     if (runs_.empty() || runs_.back().distribution != distribution) {
       runs_.push_back({distribution, rows_});
@@ -21,7 +26,11 @@ class RowDistributions {
   }
 
   /// A token for each row of `hidden`. Padding rows use the last run's distribution.
-  ops::SampledTokens draw(const Model& model, const Tensor& hidden, const Tensor& uniforms) const;
+  ops::SampledTokens draw(const Model& model, const Tensor& hidden, const Tensor& uniforms) const {
+    return draw_from(model.head().logits(hidden), uniforms, model.numerics());
+  }
+  ops::SampledTokens draw_from(const Tensor& all_logits, const Tensor& uniforms,
+                               ops::Numerics numerics) const;
 
  private:
   struct Run {

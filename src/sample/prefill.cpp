@@ -4,6 +4,7 @@
 #include "kernels/chunk.h"
 #include "sample/adapter_slots.h"
 #include "sample/cached_pass.h"
+#include "sample/steering.h"
 
 namespace inphase {
 namespace {
@@ -121,6 +122,11 @@ class Pass {
                                   .cpu();
         std::copy_n(scores.const_data_ptr<float>(), end - first,
                     std::back_inserter(job.prompt_logprobs));
+        if (const int64_t count = job.top_logprobs(); count > 0) {
+          std::ranges::move(
+              likeliest_tokens(model_, rows_of(hidden, index).slice(0, first, end), count),
+              std::back_inserter(job.prompt_alternatives));
+        }
       }
     }
   }

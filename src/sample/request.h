@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+
+#include "core/grammar.h"
 #include "core/image.h"
 #include "ops/logits.h"
 #include "sample/stop_texts.h"
@@ -22,6 +25,25 @@ struct Reply {
   // Tokens that speculative decoding guessed, and those of them that were right.
   int64_t drafted = 0;
   int64_t accepted = 0;
+
+  std::string failure;  // why its grammar could not go on, which ends it and makes it unusable
+};
+
+/// The likeliest tokens in one place, each with its log-probability.
+using Alternatives = std::vector<std::pair<int32_t, float>>;
+
+/// What a request changes in the logits before each draw, and what it asks to see of them.
+struct Steering {
+  std::map<int32_t, float> logit_bias;
+  float repetition_penalty = 1;  // scales the logits of the prompt's and the reply's tokens down
+  float frequency_penalty = 0;   // is subtracted for each time that a token is in the reply
+  float presence_penalty = 0;    // is subtracted once
+  float min_p = 0;               // applied before top-k and top-p
+  int64_t top_logprobs = 0;      // how many alternatives to keep for each token
+
+  bool has_penalties() const {
+    return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
+  }
 };
 
 /// A prompt's replies from the last time that it was sampled.
@@ -39,6 +61,7 @@ struct Prompt {
   std::optional<int64_t> score_from;
 
   Images images;
+  std::string grammar;  // that its replies follow; empty leaves them free
 
   // If it is answered with one of many adapters:
   int32_t adapter_slot = -1;
@@ -103,6 +126,8 @@ struct SamplingOptions {
   bool keep_routes = false;
   const AdapterSlots* adapters = nullptr;       // those that prompts refer to
   std::shared_ptr<const StopTexts> stop_texts;  // may be null
+  std::shared_ptr<const Grammars> grammars;     // may be null unless a prompt has a grammar
+  std::shared_ptr<const Steering> steering;     // may be null; the trainer cannot score with it
 
   /// The prompts whose replies are likely to be longest start first, so that they do not end alone.
   bool longest_first = true;

@@ -153,6 +153,9 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
     }
     for (const int64_t job : scheduler.take_finished_jobs()) {
       steps_to_agreement = 0;
+      for (const Sequence& member : scheduler.jobs().at(job).members) {
+        check_reply(member.reply);
+      }
       if (watcher.on_group) {
         watcher.on_group(prompt_of_job[job], replies_of(scheduler.jobs().at(job)));
       }
@@ -163,6 +166,7 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
   for (auto& [id, job] : scheduler.jobs()) {
     int64_t place = prompt_of_job[id] * options.group_size;
     for (Sequence& member : job.members) {
+      check_reply(member.reply);
       replies[place++] = std::move(member.reply);
     }
   }

@@ -16,8 +16,13 @@ Scheduler::Scheduler(CacheCapacity capacity, bool has_state)
 
 Job& Scheduler::add(Prompt prompt, const SamplingOptions& options, int64_t place) {
   const int64_t id = next_job_++;
-  Job& job = jobs_[id] = {id, std::move(prompt), options.distribution, options.stop_tokens,
-                          options.stop_texts};
+  Job& job = jobs_[id] = {id,
+                          std::move(prompt),
+                          options.distribution,
+                          options.stop_tokens,
+                          options.stop_texts,
+                          options.grammars,
+                          options.steering};
   const std::vector<Reply> begun = std::exchange(job.prompt.begun, {});
   job.members.reserve(options.group_size);
   Siblings& fresh = waiting_.emplace_back();
@@ -193,7 +198,8 @@ void Scheduler::record(Sequence& sequence, int32_t token, float logprob) {
   reply.tokens.push_back(token);
   reply.logprobs.push_back(logprob);
   const bool stopped = std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end() ||
-                       (job.stop_texts && job.stop_texts->ends(reply.tokens));
+                       (job.stop_texts && job.stop_texts->ends(reply.tokens)) ||
+                       !reply.failure.empty();
   if (stopped || std::ssize(reply.tokens) == sequence.limit) {
     reply.truncated = !stopped;
     reply.ended = true;

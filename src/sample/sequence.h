@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "core/random.h"
 #include "sample/ngram_index.h"
 #include "sample/request.h"
@@ -33,6 +35,13 @@ class HitRate {
   int64_t streak_ = 0;
 };
 
+/// What penalties and biases need to know of one token.
+struct Occurrence {
+  int32_t in_reply = 0;
+  bool is_in_prompt = false;
+  float bias = 0;
+};
+
 /// One reply that is being generated.
 struct Sequence {
   Job* job;
@@ -44,6 +53,13 @@ struct Sequence {
   int64_t issued = 0;
   int64_t counted = 0;  // tokens of the reply that its job's n-grams include
   HitRate hits;
+
+  // If its job is steered:
+  Matcher matcher;
+  int64_t matched = 0;  // tokens of the reply that the matcher has seen
+  std::unordered_map<int32_t, Occurrence> occurrences;
+  int64_t penalised = 0;                   // tokens of the reply that those include
+  std::vector<Alternatives> alternatives;  // for its latest tokens, until they are reported
 
   // While it runs:
   int32_t slot = -1;
@@ -75,12 +91,17 @@ struct Job {
   ops::Distribution distribution;
   Tokens stop_tokens;
   std::shared_ptr<const StopTexts> stop_texts;
+  std::shared_ptr<const Grammars> grammars;
+  std::shared_ptr<const Steering> steering;
   std::vector<Sequence> members;
   std::vector<float> prompt_logprobs;
+  std::vector<Alternatives> prompt_alternatives;
   int64_t reused_tokens = 0;         // of the prompt, from the prefix cache
   std::optional<NgramIndex> ngrams;  // from its first step in a small batch to its end
   int64_t counted = 0;               // tokens of the prompt and its earlier replies in those
 
+  bool is_steered() const { return steering || !prompt.grammar.empty(); }
+  int64_t top_logprobs() const { return steering ? steering->top_logprobs : 0; }
   bool has_ended() const { return std::ranges::all_of(members, &Reply::ended, &Sequence::reply); }
 
   /// The next prompt position to score, or INT32_MAX if none is left.

@@ -84,9 +84,12 @@ std::vector<Progress> Service::run(double seconds, bool only_begun) {
                   .truncated = whole.truncated,
                   .ended = whole.ended,
                   .drafted = whole.drafted,
-                  .accepted = whole.accepted};
+                  .accepted = whole.accepted,
+                  .failure = whole.failure};
     news.push_back({id, std::move(part), job.reused_tokens,
-                    first == 0 ? job.prompt_logprobs : std::vector<float>()});
+                    first == 0 ? job.prompt_logprobs : std::vector<float>(),
+                    std::exchange(job.members.front().alternatives, {}),
+                    std::exchange(job.prompt_alternatives, {})});
   }
   for (const int64_t id : batcher_.scheduler().take_finished_jobs()) {
     cancel(id);

@@ -11,6 +11,10 @@ struct Progress {
   Reply reply;  // with just the new tokens
   int64_t reused_tokens = 0;
   std::vector<float> prompt_logprobs;  // only in the first report
+
+  // With `top_logprobs`, for each of the new tokens, and for each of the scored ones:
+  std::vector<Alternatives> alternatives;
+  std::vector<Alternatives> prompt_alternatives;
 };
 
 /// A sampler whose requests come and go, each with a distribution of its own. One thread must make

@@ -4,6 +4,7 @@
 #include "kernels/delta_recent.h"
 #include "sample/cached_pass.h"
 #include "sample/drafts.h"
+#include "sample/steering.h"
 
 namespace inphase {
 namespace {
@@ -103,7 +104,10 @@ class Round {
     batch_ = model_.make_batch(spans);
     hidden_ = run_model(model_, batch_, cache_);
     const Tensor drawn = hidden_.index_select(0, upload(drawn_rows_, model_.device()));
-    results_ = as_integers(distributions.draw(model_, drawn, upload(uniforms, model_.device())));
+    const Tensor random = upload(uniforms, model_.device());
+    // Steered sequences come here only without drafts, for states that lag to catch up.
+    results_ = as_integers(has_steered(sequences_) ? draw_steered(model_, drawn, random, sequences_)
+                                                   : distributions.draw(model_, drawn, random));
   }
 
   void accept(Scheduler& scheduler) {

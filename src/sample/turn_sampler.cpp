@@ -97,6 +97,7 @@ void TurnSampler::take_answers() {
     answers_.push_back(
         {admitted_.extract(job).mapped(), scheduler.jobs().at(job).members.front().reply});
     answered_jobs_.push_back(job);
+    check_reply(answers_.back().reply);
   }
 }
 

@@ -44,7 +44,7 @@ void train_mtp_head(const Model& model, const Microbatch& microbatch, const Tens
                                : batch.positions;
   const MtpLoss loss((positions > 0) / std::max<int64_t>(microbatch.step_targets, 1),
                      model.tuning().mtp_loss_coef, microbatch.mtp_loss);
-  run_backward(x, model.head().backward(x, microbatch.targets, {}, loss, 0, /*borrows=*/true));
+  run_backward(x, model.head().backward(x, microbatch.targets, {}, loss, 0, {}, /*borrows=*/true));
 }
 
 }  // namespace inphase

@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "train/target_masks.h"
 
 namespace inphase {
 namespace {
@@ -134,6 +135,7 @@ Microbatch make_microbatch(const Model& model, Pieces pieces) {
   describe_rows(model, pieces, layout, starts, own_rows, microbatch.batch);
 
   Tokens targets;
+  std::vector<TargetPlace> places;
   std::vector<int64_t> rows;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Example& example = *pieces[i].example;
@@ -146,11 +148,13 @@ Microbatch make_microbatch(const Model& model, Pieces pieces) {
         ++microbatch.first_target;
       } else if (row < own_rows.end()) {
         targets.push_back(example.tokens[input + 1]);
+        places.push_back({&example, input + 1});
         rows.push_back(row - own_rows.begin);
       }
     }
   }
   microbatch.targets = upload(targets, model.device());
+  microbatch.target_masks = target_masks(places);
   if (whole.levels.size() > 1 || std::ssize(rows) != own_rows.size) {
     microbatch.target_rows = upload(rows, model.device());
   }

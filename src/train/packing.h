@@ -2,8 +2,10 @@
 
 #include <span>
 
+#include "core/grammar.h"
 #include "models/model.h"
 #include "ops/rows.h"
+#include "ops/token_masks.h"
 
 namespace inphase {
 
@@ -22,6 +24,10 @@ struct Example {
   bool joins_previous = false;
 
   Images images;
+
+  /// A target that was sampled under a grammar is scored among the tokens that this allowed.
+  std::vector<Constraint> constraints;
+  const Grammars* grammars = nullptr;
 
   bool is_target(size_t index) const {
     return index > 0 && (loss_mask.empty() || loss_mask[index] != 0);
@@ -42,6 +48,7 @@ struct Microbatch {
   Tensor target_rows;  // int64: the rows that predict them; undefined if that is every row in order
   std::shared_ptr<const RowAdapters> target_adapters;  // `batch.adapters`, for those rows
   Tensor mtp_loss;  // float32 [1], to which the MTP head adds; undefined unless it learns
+  ops::TokenMasks target_masks;
 
   Tensor select_target_rows(const Tensor& hidden) const {
     return target_rows.defined() ? ops::take_rows(hidden, target_rows) : hidden;

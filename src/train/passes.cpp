@@ -129,11 +129,12 @@ class Stage {
     const Gathered weights(unit);
     if (loss_.needs_preview()) {
       const at::NoGradGuard no_grad;
-      loss_.preview(model_.head().score(x, microbatch.targets, distribution_)[0],
-                    microbatch.first_target);
+      loss_.preview(
+          model_.head().score(x, microbatch.targets, distribution_, microbatch.target_masks)[0],
+          microbatch.first_target);
     }
     run_backward(x, model_.head().backward(x, microbatch.targets, distribution_, loss_,
-                                           microbatch.first_target));
+                                           microbatch.first_target, microbatch.target_masks));
     const bool embedding_adds_more = model_.config().tied_head && pp_.is_first();
     reduction_.report_ready(unit, is_last && !embedding_adds_more);
     return input.grad();
@@ -202,7 +203,7 @@ Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
     } else {
       const ActiveAdapters adapters(microbatch.target_adapters);
       const Gathered weights({&model.head().weight()});
-      own.copy_(model.head().score(x, microbatch.targets, distribution));
+      own.copy_(model.head().score(x, microbatch.targets, distribution, microbatch.target_masks));
     }
   }
   gather_scores(model.mesh(), all, count > 0 && microbatches.front().of_own_share);

@@ -58,12 +58,16 @@ def drop_checksums(checkpoint):
 class Job:
     """A run and its hooks. Keywords override `OPTIONS` and `SAMPLING`."""
 
-    def __init__(self, folder, device, data, out="", steps=3, metadata="{}", **changes):
+    def __init__(
+        self, folder, device, data, out="", steps=3, metadata="{}", grammars=None, **changes
+    ):
         assert changes.keys() <= OPTIONS.keys() | SAMPLING.keys()
         self.options = SimpleNamespace(
             **OPTIONS | SAMPLING | changes | {"device": device, "steps": steps}
         )
         sampling = _engine.SamplingOptions(**{key: getattr(self.options, key) for key in SAMPLING})
+        if grammars is not None:
+            sampling.read_grammars_with(_engine.Grammars(grammars))
         self.data = data
         self.out = Path(out)
         self.history = []

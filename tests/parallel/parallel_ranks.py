@@ -43,6 +43,10 @@ def write_output_to(path):
             os.dup2(log.fileno(), descriptor)
 
 
+def length_reward(sample):
+    return sample.response_length
+
+
 def parity_reward(sample):
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 

@@ -4,13 +4,14 @@ tests/engine checks one device against transformers.
 """
 
 import itertools
+import json
 
 import pytest
 import torch
-from edge_support import read_replies, write_rows
+from edge_support import CONFIG, read_replies, write_model_files, write_rows
 from engine_models import SPARSE, read_tensors
 from parallel_checks import TOLERANCE, assert_same_training, errors_of, parse_layout, read_whole
-from parallel_ranks import Ranks, once_not_finite, train
+from parallel_ranks import Ranks, length_reward, once_not_finite, train
 
 AXES = ["dp2", "dp2+overlap", "dp2+fsdp", "tp2", "tp2+sp", "cp2", "pp2"]
 PAIRS = [f"{a}+{b}" for a, b in itertools.combinations(AXES, 2) if a[:2] != b[:2]]
@@ -201,3 +202,19 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(jobs, tmp_path):
     with Ranks(4, options | {"out": tmp_path / "run"}) as ranks:
         for steps in ranks.outcomes():
             assert [step["train/skipped"] for step in steps] == [1, 0]
+
+
+@pytest.mark.parametrize("layout", ["tp2+pp2", "dp2+cp2"])
+@pytest.mark.slow
+def test_a_layout_scores_replies_under_their_grammar(jobs, layout, tmp_path):
+    """The grammar allows no token of the second rank of TP."""
+    model = write_model_files(tmp_path / "model")
+    (model / "config.json").write_text(json.dumps(CONFIG | {"linear_num_key_heads": 2}))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?" * n} for n in range(1, 8)])
+    options = jobs.options("hybrid grpo") | {"model": model, "random_weights": True, "data": rows}
+    options |= {"regex": "[a-f]{2,5}[0-9]!?", "stop_token_ids": [], "eval_data": None}
+    options |= {"reward": length_reward, "steps": 2}
+    ranks, flags = parse_layout(layout)
+    train(1, options | {"out": tmp_path / "alone"})
+    train(ranks, options | flags | {"out": tmp_path / "spread"})
+    assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))

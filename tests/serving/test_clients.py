@@ -85,10 +85,10 @@ def test_the_list_of_models(client, tool_user):
             "no vision tower",
         ),
         ({"messages": [user("a" * 5000)]}, "maximum context length"),
-        ({"tool_choice": "required"}, "cannot force a call"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"frequency_penalty": 1}, "frequency_penalty 1 is not supported"),
-        ({"top_logprobs": 5, "stream": True}, "top_logprobs 5 is not supported"),
+        ({"tool_choice": "any"}, "tool_choice must be"),
+        ({"response_format": {"type": "xml"}}, "response_format"),
+        ({"frequency_penalty": 3}, "frequency_penalty must be a number from -2 to 2"),
+        ({"top_logprobs": 5, "stream": True}, "top_logprobs needs logprobs"),
     ],
 )
 def test_refusals(client, change, message):

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from inphase.data.dialect import Dialect
 from inphase.data.turn_spans import TargetWriter
+from inphase.hf.reply_grammar import opens_thought
 from inphase.hf.template import ChatTemplate
 from inphase.serving.harmony import open_header, split_harmony
-from inphase.serving.reply_parts import Parts, asks_for_bare_calls, opens_thought, split_reply
+from inphase.serving.reply_parts import Parts, asks_for_bare_calls, split_reply
 from inphase.serving.tool_calls import Call
 
 BAR = "\uff5c"

@@ -83,10 +83,10 @@ def test_a_chat_ends_with_its_turn_even_if_the_model_names_another_end(tmp_path,
 
 
 CHANGING = {
-    **{"regex": "a", "guided_choice": ["a"], "guided_json": {}, "ebnf": "a", "stop_regex": "a"},
-    **{"structured_outputs": {"regex": "a"}, "min_tokens": 3, "bad_words": ["a"], "min_p": 0.1},
+    **{"ebnf": "a", "stop_regex": "a", "guided_grammar": "a", "structural_tag": "a"},
+    **{"structured_outputs": {"grammar": "a"}, "min_tokens": 3, "bad_words": ["a"]},
     **{"use_beam_search": True, "allowed_token_ids": [9], "truncate_prompt_tokens": 1},
-    **{"prompt_logprobs": 0, "lora_path": "a", "chat_template": "a", "logit_bias": {"9": 1}},
+    **{"prompt_logprobs": 0, "lora_path": "a", "chat_template": "a"},
     **{"custom_logit_processor": "a", "return_hidden_states": True, "session_params": {"id": 1}},
     **{"functions": [{"name": "f"}], "suffix": "a", "best_of": 2, "do_sample": False},
 }
@@ -175,11 +175,6 @@ def test_tools_within_a_message_are_the_requests(qwen):
         [system, user("Q")], tools=tools, add_generation_prompt=True, tokenize=False
     )
     assert qwen.choice('<tool_call>{"name": "f"}</tool_call>', **within)["message"]["tool_calls"]
-
-
-def test_the_most_likely_tokens_are_refused(qwen):
-    with pytest.raises(Refusal, match="logprobs 1 asks for the most likely"):
-        TextCompletion(qwen.served, {"prompt": "a", "logprobs": 1})
 
 
 def test_fields_that_shape_the_reply(qwen):
@@ -302,6 +297,7 @@ def test_no_answer_holds_a_number_that_json_lacks(logprob):
         tokens=[9], logprobs=[logprob], ended=True, truncated=True, drafted=0, accepted=0
     )
     progress = SimpleNamespace(id=0, reply=reply, prompt_logprobs=[], reused_tokens=0)
+    reply.failure, progress.alternatives, progress.prompt_alternatives = "", [], []
     service = SimpleNamespace(submit=lambda *_: 0, run=lambda *_, **__: [progress])
 
     async def sample():

@@ -176,7 +176,7 @@ def test_a_client_that_hangs_up_frees_its_place(server, streams):
         ({"text": "a" * 10**6}, 400, "maximum context length"),
         ({"text": "a", "sampling_params": {"max_new_tokens": -1}}, 400, "max_new_tokens must be"),
         ({"text": "a", "sampling_params": {"top_p": 0}}, 400, "top_p must be above 0"),
-        ({"text": "a", "sampling_params": {"json_schema": "{}"}}, 400, "json_schema is not supp"),
+        ({"text": "a", "sampling_params": {"ebnf": "a"}}, 400, "ebnf is not supp"),
         ({"text": "a", "sampling_params": {"stop": [1]}}, 400, "stop must be"),
         ({"text": "a", "return_routed_experts": True}, 400, "return_routed_experts True is not"),
     ],

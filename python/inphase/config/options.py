@@ -141,6 +141,12 @@ class SamplingOptions(DecodingOptions):
         (),
         kind="texts",
     )
+    response_format: dict[str, Any] | None = option(
+        'Allow only replies of JSON, as OpenAI\'s field does: `{"type": "json_object"}`, or '
+        '`{"type": "json_schema", "json_schema": {"schema": ...}}`.',
+        None,
+    )
+    regex: str | None = option("Allow only replies that match this regular expression.", None)
 
 
 @dataclass(frozen=True)

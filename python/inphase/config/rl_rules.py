@@ -122,6 +122,10 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
             "or --routing-replay",
         ),
         (
+            o.has_engines and (o.regex or o.response_format),
+            "engines do not go with --regex or --response-format",
+        ),
+        (
             o.has_engines and o.quantization != "none",
             "engines do not go with --quantization, whose rounding they would lack",
         ),

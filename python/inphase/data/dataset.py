@@ -3,12 +3,13 @@
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from inphase._engine import InputError, Row
+from inphase.config.options import SamplingOptions
 from inphase.data import fields
 from inphase.data.content import Content, label_field
 from inphase.data.dataset_stats import ChunkStats, DatasetStats
@@ -20,13 +21,17 @@ from inphase.data.large_sets import EncodedOnDemand, LengthBounds, packed_chunks
 from inphase.data.row_formats import VERL
 from inphase.data.token_rows import unpacked_sequences
 from inphase.files import Record
+from inphase.hf.grammars import grammars_of
 from inphase.hf.images import Placed, with_pixels
+from inphase.hf.reply_grammar import reply_grammar
+from inphase.hf.sampling import answer_rule_of
 from inphase.hf.template import Message
 from inphase.hf.tokenizer import UNCOUNTED
 from inphase.runtime.messages import count, say
 
 MOST_ENCODED_AT_ONCE = 10_000  # rows of a training set; a larger one is encoded step by step
 _MOST_PIXELS_AT_ONCE = 2**28  # of the rows that are scored or answered together
+_PROMPT_ENDING = 32  # tokens that show whether the template has opened a thought
 _NOTHING_TO_LEARN = "no token to learn"
 # 12.0, 1.2E+03, 12,5, 1.234,5, 1 234, 12- and (12). Each may also mean just what it says.
 _FORMATTED_NUMBER = re.compile(
@@ -75,7 +80,9 @@ def whole_rows(examples: Sequence[Example]) -> list[Row]:
     """With their images' pixels."""
     rows = (example.row for example in examples)
     return [
-        Row(row.tokens, row.loss_mask, row.max_new_tokens, row.weights, images) if images else row
+        Row(row.tokens, row.loss_mask, row.max_new_tokens, row.weights, images, row.grammar)
+        if images
+        else row
         for row, images in zip(rows, with_pixels([each.images for each in examples]), strict=True)
     ]
 
@@ -245,6 +252,7 @@ class _Prompts(_Task):
         self._reader = encoder.prompt_reader
         self._max_new_tokens = max_new_tokens
         self._label_rule = label_rule
+        self._grammar_after = _grammar_maker(encoder)
 
     def _read(self, record: Record) -> list[Content]:
         content = self._reader.read(record)
@@ -267,7 +275,11 @@ class _Prompts(_Task):
         tokens, images = self._encoder.with_images(content, prompt.tokens, self._longest)
         length = len(tokens)
         room = max(self._max_length - length, 0)
-        row = Row(tokens, max_new_tokens=min(self._reply_limit(content), room))
+        row = Row(
+            tokens,
+            max_new_tokens=min(self._reply_limit(content), room),
+            grammar=self._grammar_after(tokens),
+        )
         metadata = _metadata(content)
         return Example(record.place, row, length, prompt.given, prompt.label, metadata, images)
 
@@ -326,6 +338,26 @@ class Targets(_Task):
             raise InputError(
                 f"{self._name}: no row has a token to learn; check its masks and weights"
             )
+
+
+def _grammar_maker(encoder: Encoder) -> Callable[[list[int]], str]:
+    """From a prompt to the grammar of its replies, which is empty if they are free."""
+    options = encoder.options
+    if not isinstance(options, SamplingOptions) or (rule := answer_rule_of(options)) is None:
+        return lambda prompt: ""
+    grammars = grammars_of(encoder.source, options.stop_token_ids)
+    try:
+        reply_grammar(grammars, "", rule)
+    except InputError as error:
+        raise InputError(
+            f"{'--regex' if options.regex else '--response-format'}: {error}"
+        ) from None
+
+    def grammar_after(prompt: list[int]) -> str:
+        ending = grammars.tokenizer.decode(prompt[-_PROMPT_ENDING:])
+        return reply_grammar(grammars, ending, rule, is_chat=encoder.uses_template).text
+
+    return grammar_after
 
 
 def _metadata(content: Content) -> dict[str, Any]:

@@ -4,8 +4,15 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
-from inphase.config.options import EvalOptions, GenerateOptions, TrainerOptions, TrainOptions
+from inphase.config.options import (
+    EvalOptions,
+    GenerateOptions,
+    SamplingOptions,
+    TrainerOptions,
+    TrainOptions,
+)
 from inphase.config.serve_options import ServeOptions
+from inphase.hf.grammars import format_rule, grammars_of, regex_rule
 from inphase.hf.source import ModelSource
 
 
@@ -34,7 +41,18 @@ def sampling_options(
             raise InputError("--stop needs a tokenizer.json, which the model lacks")
         texts = [text.encode(errors="replace") for text in options.stop]
         sampling.stop_at_texts(texts, source.tokenizer.token_bytes)
+    if source.tokenizer is not None and source.stop_tokens:  # an episode may ask at any turn
+        sampling.read_grammars_with(grammars_of(source, options.stop_token_ids).for_engine())
     return sampling
+
+
+def answer_rule_of(options: SamplingOptions) -> str | None:
+    """The rule that every answer must follow, or None if they are free."""
+    if options.regex and options.response_format:
+        raise InputError("give --regex or --response-format, not both")
+    if options.response_format:
+        return format_rule(options.response_format)
+    return regex_rule(options.regex) if options.regex else None
 
 
 def engine_settings(

@@ -58,6 +58,14 @@ class Tokenizer:
         return [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
 
     @property
+    def added_ids(self) -> set[int]:
+        return set(self._tokenizer.get_added_tokens_decoder())
+
+    def to_json(self) -> str:
+        """A tokenizer.json, with the tokens that only the config adds."""
+        return str(self._tokenizer.to_str())
+
+    @property
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
 from inphase.hf.tokenizer import Tokenizer
-from inphase.serving.requests import Delta, Finish, Request, Sampler
+from inphase.serving.requests import Alternatives, Delta, Finish, Request, Sampler
 
 
 def unfinished_end(text: str, markers: Iterable[str]) -> int:
@@ -32,6 +32,9 @@ class Answer:
         self.logprobs: list[float] = []
         self.versions: list[str] = []  # for each token
         self.prompt_logprobs: list[float] = []
+        # With `top_logprobs`, one for each of those log-probabilities, and perhaps more:
+        self.alternatives: list[Alternatives] = []
+        self.prompt_alternatives: list[Alternatives] = []
         self.finish: Finish | None = None
         self.matched: int | str | None = None
         self.latest = Delta()
@@ -70,6 +73,8 @@ class Answer:
     def _take(self, delta: Delta) -> None:
         self.latest = delta
         self.prompt_logprobs += delta.prompt_logprobs
+        self.prompt_alternatives += delta.prompt_alternatives
+        self.alternatives += delta.alternatives
         for token, logprob in zip(delta.tokens, delta.logprobs, strict=True):
             self.tokens.append(token)
             self.logprobs.append(logprob)

@@ -5,11 +5,14 @@ from typing import Any
 from inphase.data import chats
 from inphase.data.encoder import Encoder
 from inphase.files import Record
+from inphase.hf.grammars import Grammar
+from inphase.hf.reply_grammar import opens_thought, reply_grammar
 from inphase.hf.template import Tools
 from inphase.runtime.messages import brief
+from inphase.serving.call_grammar import call_rules
 from inphase.serving.chat_images import ChatImages
-from inphase.serving.reply_parts import opens_thought
-from inphase.serving.requests import Fields, Refusal
+from inphase.serving.requests import Fields, Refusal, Served
+from inphase.serving.structured import answer_rule
 from inphase.serving.tool_schemas import check_schemas
 
 # These ask for no thought, or set no bound to it.
@@ -55,6 +58,35 @@ class ChatPrompt:
         self.is_thinking = is_open or opens_thought(self.text)
         if effort == "none" and self.is_thinking:
             raise Refusal('reasoning_effort cannot be "none": this chat template opens a thought')
+        self._fields, self._encoder = fields, encoder
+        self._variables = _thinking(effort) | variables
+        self._is_new_turn = asks
+
+    def grammar(self, served: Served) -> Grammar | None:
+        """With tools that it may call, a structured answer can also be a call."""
+        answer, choice = answer_rule(self._fields), self._fields.values.get("tool_choice", "auto")
+        is_forced = choice not in ("auto", "none")
+        if answer is None and not is_forced:
+            return None
+        calls = ""
+        if self.tools:
+            name = _forced_name(choice)
+            functions = [{"strict": each.get("strict")} | each["function"] for each in self.tools]
+            functions = [each for each in functions if name in (None, each["name"])]
+            may_repeat = name is None and self._fields.get("parallel_tool_calls", bool, True)
+            calls = call_rules(
+                served.grammars, self._encoder, self._variables, functions, may_repeat
+            )
+        # Of a turn that the client has begun, only an open thought is left free.
+        prompt = "<think>" if self.is_thinking else self.text
+        is_chat = self._is_new_turn or self.is_thinking
+        return reply_grammar(served.grammars, prompt, None if is_forced else answer, calls, is_chat)
+
+
+def _forced_name(choice: object) -> str | None:
+    function = choice.get("function") if isinstance(choice, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else None
 
 
 def _thinking(effort: str | None) -> dict[str, Any]:
@@ -80,6 +112,11 @@ def _tools_of(fields: Fields, of_messages: list[dict[str, Any]]) -> Tools:
         fields.refuse("tools", "functions, each with a name")
     check_schemas(wrapped)
     choice = fields.values.get("tool_choice", "auto")
-    if choice not in ("auto", "none"):
-        raise Refusal('tool_choice must be "auto" or "none": the sampler cannot force a call')
-    return wrapped if wrapped and choice == "auto" else None
+    name = _forced_name(choice)
+    if name is None and choice not in ("auto", "none", "required"):
+        fields.refuse("tool_choice", '"auto", "none", "required", or a function by its name')
+    if choice == "required" and not wrapped:
+        raise Refusal('tool_choice "required" needs tools')
+    if name is not None and all(each["function"]["name"] != name for each in wrapped):
+        raise Refusal(f"tool_choice names {brief(name)}, which is not among the tools")
+    return wrapped if wrapped and choice != "none" else None

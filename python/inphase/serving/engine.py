@@ -213,8 +213,13 @@ class Engine:
             stop_tokens=request.stop_tokens,
             seed=request.seed,
         )
+        if request.steering is not None:
+            options.steer(request.steering.for_engine())
+        if request.grammar is not None:
+            options.read_grammars_with(request.grammar.reader.for_engine())
+        grammar = request.grammar.text if request.grammar else ""
         id = self._service.submit(
-            request.prompt, options, request.score_from, request.images, request.adapter
+            request.prompt, options, request.score_from, request.images, request.adapter, grammar
         )
         if id is not None:
             ticket.id = id
@@ -254,6 +259,10 @@ class Engine:
                 self._service.cancel(progress.id)
             self._mail.append((ticket, Refusal("the model's output is not finite", 500)))
             return
+        if reply.failure:  # which has ended it
+            del self._tickets[progress.id]
+            self._mail.append((ticket, Refusal(f"the grammar could not go on: {reply.failure}")))
+            return
         limit = ticket.request.max_new_tokens
         finish: Finish | None = None
         if reply.ended:
@@ -268,6 +277,8 @@ class Engine:
             progress.reused_tokens,
             reply.drafted,
             reply.accepted,
+            progress.alternatives[:limit],
+            progress.prompt_alternatives,
         )
         self._mail.append((ticket, delta))
 

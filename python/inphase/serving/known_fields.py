@@ -10,6 +10,12 @@ _LABELS = {
     *("custom_labels", "log_metrics", "no_logs", "routed_experts_start_len"),
 }
 _SAMPLING = {"temperature", "top_p", "top_k", "stop", "stop_token_ids", "ignore_eos"}
+STEERING = ("logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_p")
+STRUCTURED = (
+    *("response_format", "json_schema", "regex", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice"),
+)
+_SAMPLING |= {*STEERING, *STRUCTURED}
 # Spaces between special tokens concern only tokenizers that have no tokenizer.json.
 _DECODING = {"skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens"}
 _OPENAI = {
@@ -21,12 +27,12 @@ COMPLETION = frozenset({"prompt", "echo"} | _OPENAI | _SAMPLING | _DECODING | _L
 CHAT = (COMPLETION - {"prompt", "echo"}) | {
     *("messages", "max_completion_tokens", "tools", "tool_choice", "parallel_tool_calls"),
     *("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "documents"),
-    *("reasoning_effort", "separate_reasoning", "include_reasoning"),
+    *("reasoning_effort", "separate_reasoning", "include_reasoning", "top_logprobs"),
 }
 STREAM_OPTIONS = frozenset({"include_usage", "continuous_usage_stats", "include_obfuscation"})
 GENERATE = frozenset(_LABELS) | {
     *("text", "input_ids", "sampling_params", "stream", "rid"),
-    *("return_logprob", "logprob_start_len", "return_text_in_logprobs"),
+    *("return_logprob", "logprob_start_len", "return_text_in_logprobs", "top_logprobs_num"),
 }
 SAMPLING_PARAMS = frozenset(
     {"max_new_tokens", "sampling_seed", "stream_interval"} | _SAMPLING | _DECODING

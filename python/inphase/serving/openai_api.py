@@ -20,6 +20,8 @@ from inphase.serving.chat_prompt import ChatPrompt
 from inphase.serving.harmony import open_header, split_harmony
 from inphase.serving.reply_parts import Parts, asks_for_bare_calls, split_reply
 from inphase.serving.requests import Fields, Refusal, Request, Sampler, Served
+from inphase.serving.steering import MAX_TOP_LOGPROBS
+from inphase.serving.structured import text_grammar
 from inphase.serving.tool_calls import Call
 
 MAX_CHOICES = 64
@@ -128,17 +130,22 @@ class TextCompletion(Completion):
             if isinstance(given, str)
             else served.ids(given, "a prompt that is not one text")
         )
-        alternatives = fields.integer("logprobs", None)
-        if alternatives:
-            raise Refusal(
-                f"logprobs {alternatives} asks for the most likely tokens, which is not supported; "
-                "0 gives the log-probabilities of the sampled ones"
-            )
+        alternatives = fields.integer("logprobs", None, high=MAX_TOP_LOGPROBS)
+        self._has_alternatives = bool(alternatives)
         self._has_logprobs = alternatives is not None
         self._echoed = prompt if fields.get("echo", bool) else []
         score_from = 0 if self._has_logprobs and self._echoed else None
         limit = fields.integer("max_tokens", 16)
-        request = served.request(prompt, limit, fields, "seed", score_from=score_from)
+        request = served.request(
+            prompt,
+            limit,
+            fields,
+            "seed",
+            None,
+            text_grammar(served, fields),
+            alternatives or 0,
+            score_from=score_from,
+        )
         super().__init__(served, fields, request)
 
     def _choice(self, answer: Answer) -> Json:
@@ -150,18 +157,33 @@ class TextCompletion(Completion):
 
         def news() -> Json:
             nonlocal characters, tokens, offset
-            text, logprobs = echo + answer.text, None
+            text = echo + answer.text
+            logprobs: Json | None = None
             if self._has_logprobs:
                 words = self._spelt((self._echoed + answer.tokens)[tokens:])
                 of_prompt = [None, *answer.prompt_logprobs] if self._echoed else []
                 *starts, offset = itertools.accumulate(map(len, words), initial=offset)
                 values = [*of_prompt, *answer.logprobs][tokens:]
                 logprobs = {"tokens": words, "token_logprobs": values, "text_offset": starts}
+                if self._has_alternatives:
+                    likeliest = self._likeliest(answer, tokens)
+                    logprobs["top_logprobs"] = likeliest[: len(words)]
                 tokens += len(words)
             text, characters = text[characters:], len(text)
             return {"text": text, "logprobs": logprobs, "finish_reason": answer.finish}
 
         return news
+
+    def _likeliest(self, answer: Answer, first: int) -> list[dict[str, float] | None]:
+        """Tokens that are spelt alike share a key, which goes to the likeliest of them."""
+        of_prompt = [None, *answer.prompt_alternatives] if self._echoed else []
+        decode, found = self._served.tokenizer.decode, []
+        for place in [*of_prompt, *answer.alternatives][first:]:
+            by_text: dict[str, float] = {}
+            for token, logprob in place or ():
+                by_text.setdefault(decode([token]), logprob)
+            found.append(None if place is None else by_text)
+        return found
 
 
 class ChatCompletion(Completion):
@@ -186,6 +208,9 @@ class ChatCompletion(Completion):
         self._splits_reasoning = fields.get("separate_reasoning", bool, True)
         self._shows_reasoning = fields.get("include_reasoning", bool, True)
         self._has_logprobs = fields.get("logprobs", bool, False)
+        top_logprobs = fields.integer("top_logprobs", 0, high=MAX_TOP_LOGPROBS)
+        if top_logprobs and not self._has_logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true")
         self._call_prefix = f"call_{secrets.token_hex(8)}"
         limit = fields.integer("max_completion_tokens", fields.integer("max_tokens", None, 1), 1)
         adds_special_tokens = fields.get("add_special_tokens", bool, False)
@@ -194,7 +219,8 @@ class ChatCompletion(Completion):
         else:
             ids = served.encode(self.prompt_text, adds_special_tokens)
             prompt, self.placed = images.expand(ids, shown)
-        request = served.request(prompt, limit, fields, "seed", encoder.unstopped_ending())
+        ending, grammar = encoder.unstopped_ending(), self._prompt.grammar(served)
+        request = served.request(prompt, limit, fields, "seed", ending, grammar, top_logprobs)
         request = dataclasses.replace(request, images=images.load(self.placed))
         has_markers = bool(self._prompt.tools) or self._harmony_header is not None
         super().__init__(served, fields, request, has_markers)
@@ -225,15 +251,21 @@ class ChatCompletion(Completion):
             label = f"{self._call_prefix[-6:]}{index:03}"
         return {"id": label, "type": "function", "function": function}
 
+    def _scored(self, token: int, logprob: float) -> Json:
+        return {"token": self._served.tokenizer.decode([token]), "logprob": logprob, "bytes": None}
+
+    def _scored_place(self, answer: Answer, place: int) -> Json:
+        others = answer.alternatives[place] if answer.alternatives else []
+        likeliest = [self._scored(*each) for each in others]
+        return self._scored(answer.tokens[place], answer.logprobs[place]) | {
+            "top_logprobs": likeliest
+        }
+
     def _ending(self, answer: Answer, first_token: int, has_calls: bool) -> Json:
         logprobs = None
         if self._has_logprobs:
-            words = self._spelt(answer.tokens[first_token:])
-            entries: list[Json] = [
-                {"token": word, "logprob": logprob, "bytes": None, "top_logprobs": []}
-                for word, logprob in zip(words, answer.logprobs[first_token:], strict=True)
-            ]
-            logprobs = {"content": entries}
+            places = range(first_token, len(answer.tokens))
+            logprobs = {"content": [self._scored_place(answer, place) for place in places]}
         reason = "tool_calls" if has_calls and answer.finish == "stop" else answer.finish
         return {"logprobs": logprobs, "finish_reason": reason}
 

@@ -20,10 +20,6 @@ class Parts:
     calls: list[Call]
 
 
-def opens_thought(prompt: str) -> bool:
-    return prompt.rstrip().endswith(_THINK)
-
-
 def asks_for_bare_calls(prompt: str) -> bool:
     """Llama calls a tool by a reply of plain JSON. Other families' prompts show their markers."""
     return "<|start_header_id|>" in prompt or not _OPENING.search(prompt)

@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from inphase._engine import FixedAdapter, Image, InputError
+from inphase.hf.grammars import Grammar, Grammars, grammars_of
 from inphase.hf.source import ModelSource
 from inphase.hf.tokenizer import Tokenizer
 from inphase.runtime.messages import brief, printable
 from inphase.serving.known_fields import NEUTRAL
+from inphase.serving.steering import Steering, steering_of
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 _MOST_CHARACTERS_IN_A_TOKEN = 128
 
 Finish = Literal["stop", "length", "abort"]
+Alternatives = list[tuple[int, float]]  # the likeliest tokens in a place, with log-probabilities
 
 
 class Refusal(InputError):
@@ -47,6 +50,8 @@ class Request:
     images: tuple[Image, ...] = ()
     adapter: FixedAdapter | None = None
     whole_weights: WholeWeights | None = None
+    grammar: Grammar | None = None
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Delta:
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    alternatives: list[Alternatives] = field(default_factory=list)  # on request, for each token
+    prompt_alternatives: list[Alternatives] = field(default_factory=list)
 
 
 Sampler = Callable[[Request], AsyncGenerator[Delta, None]]
@@ -87,10 +94,10 @@ class Fields:
             self.refuse(name, f"an integer from {low} to {high}")
         return value
 
-    def number(self, name: str, default: float, high: float) -> float:
+    def number(self, name: str, default: float, high: float, low: float = 0) -> float:
         value = self.values.get(name, default)
-        if type(value) not in (int, float) or not 0 <= value <= high:
-            self.refuse(name, f"a number from 0 to {high}")
+        if type(value) not in (int, float) or not low <= value <= high:
+            self.refuse(name, f"a number from {low} to {high}")
         return float(value)
 
     def only(self, known: Collection[str]) -> "Fields":
@@ -121,6 +128,15 @@ class Served:
     # By the names that requests may give as `model`, if there are adapters. None is the base.
     adapters: Mapping[str, FixedAdapter | None] = field(default_factory=dict)
     base_weights: WholeWeights | None = None  # if the model takes on others too
+    turn_endings: tuple[int, ...] = ()  # these also end a structured reply
+    why_no_grammars: str = ""
+    why_no_steering: str = ""
+
+    @property
+    def grammars(self) -> Grammars:
+        if self.why_no_grammars:
+            raise Refusal(f"structured output is not possible: {self.why_no_grammars}")
+        return grammars_of(self.source, self.turn_endings)
 
     @property
     def takes_images(self) -> bool:
@@ -158,6 +174,8 @@ class Served:
         fields: Fields,
         seed_name: str,
         turn_ending: int | None = None,
+        grammar: Grammar | None = None,
+        top_logprobs: int = 0,
         **more: Any,
     ) -> Request:
         """From the fields that both protocols have. A limit is cut to what the context leaves."""
@@ -171,6 +189,14 @@ class Served:
         temperature = fields.number("temperature", 1, high=100)
         own_stops = self.ids(fields.values.get("stop_token_ids", []), "stop_token_ids")
         ends = [*self.source.stop_tokens, *([] if turn_ending is None else [turn_ending])]
+        if grammar is not None:
+            if fields.get("ignore_eos", bool):
+                raise Refusal("ignore_eos does not go with structured output, which has an end")
+            ends += grammar.reader.ends
+        steering = steering_of(fields, self.source.info.vocab_size, top_logprobs)
+        if steering is not None and self.why_no_steering:
+            name = next(k for k, v in vars(steering).items() if v != getattr(Steering(), k))
+            raise Refusal(f"{name} is not supported: {self.why_no_steering}")
         return Request(
             prompt=prompt,
             max_new_tokens=room if limit is None else min(room, limit),
@@ -182,6 +208,8 @@ class Served:
             stop_texts=self._stop_texts(fields),
             adapter=self._adapter(fields),
             whole_weights=self.base_weights,
+            grammar=grammar,
+            steering=steering,
             **more,
         )
 

@@ -48,9 +48,12 @@ def serve(options: ServeOptions) -> None:
     source = ModelSource(options.model, options.random_weights)
     context = options.max_length or min(source.info.max_positions, USUAL_CONTEXT)
     why_no_images = "" if options.images else "the server was started with --no-images"
-    served = Served(source, context, why_no_images)
     chat = {name: getattr(options, name) for name in _OF_CHATS}
     encoder = Encoder(source, with_defaults(TextOptions, chat))
+    ending = encoder.turn_ending()
+    served = Served(
+        source, context, why_no_images, turn_endings=() if ending is None else (ending,)
+    )
     with ExitStack() as held:
         add_routes = _tinker(options, held) if options.tinker else _add_weight_routes
         model, served = _load(options, served)

@@ -8,7 +8,9 @@ from typing import Any
 
 from inphase.serving import known_fields
 from inphase.serving.answer import Answer
-from inphase.serving.requests import Fields, Sampler, Served
+from inphase.serving.requests import Alternatives, Fields, Refusal, Sampler, Served
+from inphase.serving.steering import MAX_TOP_LOGPROBS
+from inphase.serving.structured import text_grammar
 
 _USUAL_LIMIT = 128
 
@@ -27,6 +29,9 @@ class Generation:
             prompt = served.encode(fields.get("text", str, ""), add_special_tokens=True)
         self.streams = fields.get("stream", bool, False)
         self._has_logprobs = fields.get("return_logprob", bool, False)
+        self._top_logprobs = fields.integer("top_logprobs_num", 0, high=MAX_TOP_LOGPROBS)
+        if self._top_logprobs and not self._has_logprobs:
+            raise Refusal("top_logprobs_num needs return_logprob")
         start = fields.integer("logprob_start_len", -1, low=-1, high=len(prompt))
         request = served.request(
             prompt,
@@ -35,6 +40,8 @@ class Generation:
             "sampling_seed",
             score_from=start if self._has_logprobs and start >= 0 else None,
             name=fields.get("rid", str) or secrets.token_hex(16),
+            grammar=text_grammar(served, parameters),
+            top_logprobs=self._top_logprobs,
         )
         self.answer = Answer(
             request,
@@ -72,6 +79,10 @@ class Generation:
                 [None, *answer.prompt_logprobs], scored
             )
             meta_info["output_token_logprobs"] = self._triples(answer.logprobs, answer.tokens)
+        if self._top_logprobs:
+            of_prompt = map(self._likeliest, answer.prompt_alternatives)
+            meta_info["input_top_logprobs"] = [None, *of_prompt]
+            meta_info["output_top_logprobs"] = [*map(self._likeliest, answer.alternatives[:count])]
         if latest.drafted:
             steps = max(count - latest.accepted, 1)
             meta_info |= {
@@ -91,6 +102,9 @@ class Generation:
         }
         finish = self.answer.finish
         return {"type": finish, **details[finish]} if finish else None
+
+    def _likeliest(self, alternatives: Alternatives) -> list[list[Any]]:
+        return self._triples([x for _, x in alternatives], [token for token, _ in alternatives])
 
     def _triples(self, logprobs: list[Any], tokens: list[int]) -> list[list[Any]]:
         return [

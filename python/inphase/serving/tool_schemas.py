@@ -56,6 +56,23 @@ class Parameters:
     def __contains__(self, name: str) -> bool:
         return any(name in _object(each.get("properties")) for each in self._branches(self._root))
 
+    def listed(self) -> tuple[Schema, set[str]]:
+        """Each parameter's schema, and the names of those that a call must have."""
+        wholes = list(self._branches(self._root))
+        properties = {k: v for each in wholes for k, v in _object(each.get("properties")).items()}
+        lists = (each["required"] for each in wholes if isinstance(each.get("required"), list))
+        return properties, {str(name) for names in lists for name in names}
+
+    def text_choices(self, name: str) -> list[str] | None:
+        """None if the parameter is no string, and empty if it may be any string."""
+        schemas = list(self._branches(self.listed()[0][name]))
+        types = {kind for each in schemas for kind in _types_of(each)}
+        if types and str not in types:
+            return None
+        if any(str in _types_of(each) and not _choices(each) for each in schemas):
+            return []
+        return [choice for each in schemas for choice in _choices(each) if isinstance(choice, str)]
+
     def typed(self, name: str, text: str) -> Any:
         wholes = list(self._branches(self._root))
         stated = [_object(each.get("properties")).get(name) for each in wholes]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,8 @@ MAX_BODY_BYTES = 16 << 20
 SIGNED_PATHS = "/download/"  # their handler checks a signature, in place of the API key
 _QUICK_BODY_BYTES = 1 << 15
 T = TypeVar("T")
+# A small file may hold many pixels, and a short schema may take long to compile.
+_MAY_BE_SLOW = re.compile(rb"image|json|regex|choice")
 
 
 class Exchange(Protocol):
@@ -61,7 +64,7 @@ async def read_body(request: web.Request) -> bytes:
 async def read_as(request: web.Request, make: Callable[[Any], T]) -> T:
     """What `make` makes of the body's JSON. A large one gets a thread, to hold up no other."""
     body = await read_body(request)
-    if len(body) <= _QUICK_BODY_BYTES and b"image" not in body:  # a small file may hold many pixels
+    if len(body) <= _QUICK_BODY_BYTES and not _MAY_BE_SLOW.search(body):
         return make(_parsed(body))
     return await asyncio.to_thread(lambda: make(_parsed(body)))
 

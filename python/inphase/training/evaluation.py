@@ -35,6 +35,7 @@ from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
 _SET_KEYS = (
     *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
     *("temperature", "top_p", "top_k", "max_new_tokens", "stop_token_ids", "stop"),
+    *("regex", "response_format"),
     *("max_prompt_tokens", "max_length", "generate_hook", "metadata"),
     *("metadata_key", "tool_key", "image_key"),
 )

@@ -24,6 +24,8 @@ from inphase.serving.requests import Refusal, Served
 if TYPE_CHECKING:
     from inphase.rollout.episodes.recorder import Recorder
 
+_OF_EACH_TURN = ("tool_choice", "response_format", "regex")  # an environment's attributes
+
 
 async def _call(function: Callable[..., Any], *arguments: object) -> Any:
     """A plain function gets a thread, so that it holds up no other episode."""
@@ -97,8 +99,9 @@ class EnvironmentRunner(ChatRunner):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         tools = getattr(environment, "tools", None)
         while True:
+            asked = {name: getattr(environment, name, None) for name in _OF_EACH_TURN}
             try:
-                chat = transcript.begin_turn({"messages": messages, "tools": tools})
+                chat = transcript.begin_turn({"messages": messages, "tools": tools} | asked)
             except Refusal:
                 if transcript.is_cut_off:
                     return

@@ -1,7 +1,7 @@
 """One episode's line to the sampler, which remembers every turn."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from inphase import _engine
@@ -15,6 +15,7 @@ class Turn:
     prompt: list[int]
     reply: _engine.Reply
     version: int | None = None  # of the weights, if they were not the run's present ones
+    grammar: str = ""
 
 
 @dataclass(eq=False)
@@ -30,11 +31,13 @@ class Episode:
     segment_images: list[Sequence[_engine.Image]] = field(default_factory=list)
 
     async def reply_to(
-        self, prompt: list[int], limit: int, images: Sequence[_engine.Image] = ()
+        self, prompt: list[int], limit: int, images: Sequence[_engine.Image] = (), grammar: str = ""
     ) -> _engine.Reply:
         self.requests += 1
-        turn = await self.ask(self, _engine.Row(prompt, max_new_tokens=limit, images=images))
-        self.turns.append(turn)
+        turn = await self.ask(
+            self, _engine.Row(prompt, max_new_tokens=limit, images=images, grammar=grammar)
+        )
+        self.turns.append(replace(turn, grammar=grammar))
         return turn.reply
 
     async def sampler(self, request: Request) -> AsyncGenerator[Delta, None]:
@@ -42,7 +45,8 @@ class Episode:
         if request.max_new_tokens == 0:
             yield Delta(finish="length")
             return
-        reply = await self.reply_to(request.prompt, request.max_new_tokens, request.images)
+        grammar = request.grammar.text if request.grammar else ""
+        reply = await self.reply_to(request.prompt, request.max_new_tokens, request.images, grammar)
         yield Delta(reply.tokens, reply.logprobs, "length" if reply.truncated else "stop")
 
     def turns_within(self, tokens: list[int]) -> list[Turn]:

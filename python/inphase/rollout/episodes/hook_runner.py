@@ -62,7 +62,7 @@ class HookRunner:
         self._options = options
 
     async def play(self, episode: Episode) -> object:
-        parameters = {
+        parameters: dict[str, Any] = {
             "temperature": self._options.temperature,
             "top_p": self._options.top_p,
             "top_k": self._options.top_k or -1,
@@ -73,6 +73,8 @@ class HookRunner:
             "no_stop_trim": True,
             "spaces_between_special_tokens": False,
         }
+        structure = {"regex": self._options.regex, "response_format": self._options.response_format}
+        parameters |= {name: value for name, value in structure.items() if value}
         current_route.set(Route(self._served, episode, parameters))
         result = self._hook(episode.sample, dict(parameters), **self._keywords)
         with self._hook.blamed():

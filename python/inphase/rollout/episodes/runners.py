@@ -47,7 +47,15 @@ def served_by(options: TrainOptions | EvalOptions, source: ModelSource) -> Serve
         why_no_images = (
             "the rows have none, so the vision tower is not loaded; pass --vision frozen"
         )
-    return Served(source, options.max_length or source.info.max_positions, why_no_images)
+    has_engines = isinstance(options, TrainOptions) and options.has_engines
+    return Served(
+        source,
+        options.max_length or source.info.max_positions,
+        why_no_images,
+        turn_endings=options.stop_token_ids,
+        why_no_grammars="the run samples on separate engines" if has_engines else "",
+        why_no_steering="an episode samples the distribution that the run trains on",
+    )
 
 
 def for_image_rows(options: Options) -> Options:

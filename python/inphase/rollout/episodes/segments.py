@@ -3,7 +3,10 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import takewhile
 from typing import Any
+
+from more_itertools import ilen
 
 from inphase import _engine
 from inphase._engine import InputError
@@ -26,12 +29,20 @@ class Segment:
     versions: list[int]
     is_removed: bool
     extras: Extras
+    constraints: list[_engine.Constraint]
     images: Sequence[_engine.Image] = ()
 
     def for_engine(self, extras: str) -> _engine.Sample:
         grade = _engine.Grade(0, self.is_removed, [], extras)
         return _engine.Sample(
-            self.prompt, self.reply, self.member, self.loss_mask, grade, self.versions, self.images
+            self.prompt,
+            self.reply,
+            self.member,
+            self.loss_mask,
+            grade,
+            self.versions,
+            self.images,
+            self.constraints,
         )
 
 
@@ -80,7 +91,31 @@ def _segment(sample: Sample, episode: Episode, maker: SampleMaker, served: Serve
     )
     versions = _versions(len(tokens), turns, episode)[cut:]
     member = episode.number % maker.group_size
-    return Segment(tokens[:cut], reply, member, mask, versions, bool(sample.remove_sample), extras)
+    return Segment(
+        tokens[:cut],
+        reply,
+        member,
+        mask,
+        versions,
+        bool(sample.remove_sample),
+        extras,
+        _constraints(tokens, cut, turns),
+    )
+
+
+def _constraints(tokens: list[int], cut: int, turns: list[Turn]) -> list[_engine.Constraint]:
+    """The runs of the reply, which begins at `cut`, that were sampled under a grammar."""
+    found: list[_engine.Constraint] = []
+    end = len(tokens)
+    for turn in reversed(turns):  # a later turn may go on from the midst of an earlier one
+        first = len(turn.prompt)
+        kept = ilen(takewhile(bool, map(operator.eq, tokens[first:end], turn.reply.tokens)))
+        if turn.grammar and kept and first + kept > cut:
+            if first < cut:
+                raise InputError("its sample's response begins within a structured reply")
+            found.insert(0, _engine.Constraint(first - cut, kept, turn.grammar))
+        end = first if kept else end
+    return found
 
 
 def _recorded_logprobs(tokens: list[int], mask: list[int], turns: list[Turn]) -> list[float]:

@@ -9,6 +9,7 @@ from inphase.hf.images import LazyImage, Placed
 from inphase.rollout.episodes.episode import Episode
 from inphase.sample import Sample
 from inphase.serving.chat_images import ChatImages
+from inphase.serving.known_fields import STRUCTURED
 from inphase.serving.openai_api import ChatCompletion
 from inphase.serving.requests import Fields, Refusal, Served
 
@@ -57,6 +58,10 @@ class Transcript:
         limit = self.episode.group.max_new_tokens
         asked = fields.integer("max_completion_tokens", fields.integer("max_tokens", limit, 1), 1)
         own = fields.values | {"max_completion_tokens": min(asked, limit)}
+        if not any(own.get(name) for name in STRUCTURED):  # then the run's, if it has one
+            own |= {
+                name: getattr(self._encoder.options, name) for name in ("regex", "response_format")
+            }
         try:
             chat = ChatCompletion(self._served, self._encoder, own, self._encode, self.images)
         except Refusal as refusal:

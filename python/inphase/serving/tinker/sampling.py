@@ -38,8 +38,9 @@ def read_request(asked: types.SampleRequest, served: Served, encoder: Encoder) -
     }
     scored = len(tokens) if asked.prompt_logprobs_last_n is None else asked.prompt_logprobs_last_n
     score_from = max(len(tokens) - 1 - max(scored, 0), 0) if asked.prompt_logprobs else None
-    more = {"score_from": score_from, "images": images}
-    return served.request(tokens, settings.max_tokens, Fields(fields), "seed", None, **more)
+    return served.request(
+        tokens, settings.max_tokens, Fields(fields), "seed", score_from=score_from, images=images
+    )
 
 
 async def sample_group(request: Request, count: int, sampler: Sampler, served: Served) -> bytes:
