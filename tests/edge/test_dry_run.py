@@ -119,3 +119,27 @@ def test_it_is_a_keyword_and_a_recipe_key_and_survives_an_ascii_locale(job, tmp_
     assert main(["train", str(tmp_path / "r.yaml"), *flags(**job)]) == 0
     assert sys.stdout.buffer.getvalue().count(rb"\u27e60<|im_end|>\u27e7") == 2
     assert not job["out"].exists()
+
+
+def test_the_reward_is_tried_on_the_label_and_on_an_empty_reply(dry):
+    rows = [{"prompt": "2+2?", "label": 4}]
+    out, _ = dry(rows, '--reward={"same": "exact", "said": {"reward": "dapo", "weight": 0.25}}')
+    assert "  the label as the reply, '4': 0.75 (same 1, said -1, said/score -1, said/acc 0)" in out
+    assert "  an empty reply: -0.25 (same 0," in out and "no more than nothing" not in out
+    assert "The label earns no more than nothing" in dry(rows, "--reward=deepscaler")[0]
+    out, _ = dry(rows, "--algorithm=sft", "--eval-data=rows", "--reward=exact")
+    assert "The reward exact, for rows:1:\n  the label as the reply, '4': 1\n" in out
+
+
+def test_a_reward_that_fails_in_the_trial_is_shown_with_its_line(dry, tmp_path):
+    (tmp_path / "grade.py").write_text("def last(sample):\n    return int(sample.response[-1])\n")
+    out, _ = dry([{"prompt": "2+2?", "label": 4}], "--reward=grade.py:last")
+    assert "'4': 4\n  an empty reply: none, as it raised IndexError" in out
+    assert "(at grade.py:2)" in out
+
+
+def test_a_rewards_server_is_asked_once_for_each_reply(dry, serve):
+    asked = []
+    url = serve(lambda request: asked.append(request["response"]) or (503, b""))
+    out, _ = dry([{"prompt": "2+2?"}], f"--reward={url}")
+    assert asked == [""] and "an empty reply: none" in out

@@ -336,11 +336,12 @@ def test_all_refusals_are_listed_at_once(dry):
     assert [part for part in parts if part not in text] == []
 
 
-def test_the_dry_run_prints_settings_and_precision_but_no_secret(dry, monkeypatch):
+def test_the_dry_run_prints_settings_and_precision_but_no_secret(dry, monkeypatch, serve):
     monkeypatch.setenv("WANDB_API_KEY", "")
+    url = serve(lambda request: (404, b"there is no such page"))
     settings, text = dry(
         "--actor-num-nodes 1 --fp8-format e4m3 --fp8-recipe blockwise --exp-avg-dtype fp32 "
-        "--rm-type remote_rm --rm-url http://127.0.0.1:9/hush --wandb-key hush --dump-details x "
+        f"--rm-type remote_rm --rm-url {url}/hush --wandb-key hush --dump-details x "
         "--rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async "
         "--rollout-stop '</think>' --update-weight-transfer-mode p2p"
     )

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import struct
 
 import inphase
 import pytest
@@ -97,15 +98,38 @@ def test_tensorboard_forgets_steps_that_are_run_again(job):
     assert len(list((job["out"] / "replies").iterdir())) == 2
 
 
+def records_of(log):
+    """Its small records: after a header, each has a checksum, a length and a kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place = log.read_bytes(), 7
+    while place < len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        assert kind == 1
+        yield Record.FromString(data[place + 7 : place + 7 + length])
+        place += 7 + length
+
+
+def name_in(log):
+    return next(each.run.display_name for each in records_of(log) if each.HasField("run"))
+
+
+def steps_in(log):
+    items = [item for each in records_of(log) for item in each.history.item]
+    return [int(item.value_json) for item in items if "step" in (item.key, *item.nested_key[:1])]
+
+
 @pytest.mark.slow
 def test_weights_and_biases_gets_the_steps_under_one_id(job, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     for steps in (1, 2):
         words = flags(**job | {"steps": steps}, reward="exact", wandb_project="trial")
+        words += ["--wandb-name=second try"] * (steps == 2)
         words.append('--hook-args={"key": "s3cr3t"}')
         result = run_python("-m", "inphase", "train", *words, env=offline)
         assert result.returncode == 0, result.stderr
-    logs = list(job["out"].glob("wandb/offline-run-*/*.wandb"))
+    logs = sorted(job["out"].glob("wandb/offline-run-*/*.wandb"))
+    assert [(name_in(log), steps_in(log)) for log in logs] == [("run", [1]), ("second try", [2])]
     assert {log.name for log in logs} == {f"run-{(job['out'] / 'wandb-id').read_text()}.wandb"}
     assert [b"rollout/raw_reward" in log.read_bytes() for log in logs] == [True, True]
     files = [path for path in job["out"].rglob("*") if path.is_file()]

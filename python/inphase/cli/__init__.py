@@ -14,7 +14,7 @@ from inphase.cli import commands
 from inphase.cli.planning import plan
 from inphase.cli.verification import Mismatch, verify
 from inphase.config.options import (
-    EvalOptions,
+    EvalCommandOptions,
     ExportOptions,
     GenerateOptions,
     ReportOptions,
@@ -60,7 +60,7 @@ COMMANDS = {
         train_options,
     ),
     "eval": Command(
-        "Print a model's reward or loss on a data set.", EvalOptions, commands.evaluate
+        "Print a model's reward or loss on a data set.", EvalCommandOptions, commands.evaluate
     ),
     "generate": Command("Print a model's replies.", GenerateOptions, commands.generate),
     "serve": Command("Answer SGLang's and OpenAI's requests.", ServeOptions, commands.serve),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inphase import _engine
 from inphase._engine import DamagedCheckpoint, InputError
-from inphase.config.options import EvalOptions, ExportOptions, GenerateOptions
+from inphase.config.options import EvalCommandOptions, EvalOptions, ExportOptions, GenerateOptions
 from inphase.config.serve_options import ServeOptions
 from inphase.data.dataset import prompt_set
 from inphase.data.encoder import Encoder, stopping_where_taught
@@ -20,6 +20,8 @@ from inphase.hf.sampling import sampling_options
 from inphase.hf.source import MARKER, ModelSource
 from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.rewards.sample_maker import response_text
+from inphase.runs.best_checkpoint import best_in
+from inphase.runs.eval_results import check_results_folder, write_results
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
 from inphase.runs.run_folder import STARTING_MODEL, check_folder, json_safe
@@ -29,15 +31,22 @@ from inphase.runtime.stopping import StopRequest
 from inphase.training.evaluation import Evaluation
 
 
-def evaluate(options: EvalOptions) -> None:
+def evaluate(options: EvalCommandOptions) -> None:
+    out = Path(options.out).absolute() if options.out else None  # a reward may change directory
+    if out is not None and is_first_rank():
+        check_results_folder(out)
     source = ModelSource(options.model, options.random_weights)
     with interruptible_system():
-        evaluation = Evaluation(options, source)
+        evaluation = Evaluation(options, source, keeps_replies=out is not None)
         with _loaded(source, options, evaluation.needs_vision, evaluation.samples) as model:
             say(evaluation.data.recognised)
             results = evaluation.measure(model, StopRequest(), scores=is_first_rank())
     if is_first_rank():
-        print(json.dumps({"rows": len(evaluation.data.examples), **json_safe(results)}))
+        scores = {"rows": len(evaluation.data.examples), **json_safe(results)}
+        print(json.dumps(scores))
+        if out is not None:
+            write_results(out, scores, evaluation.replies)
+            say(f"the results are in {options.out}")
 
 
 def generate(options: GenerateOptions) -> None:
@@ -122,7 +131,7 @@ def _export_checkpoint(folder: Path, options: ExportOptions) -> None:
     folders = checkpoint.folder, str(source.folder), options.out
     if options.merge:
         in_float32 = metadata.options["dtype"] == "float32"
-        files = export_files(source, metadata)
+        files = export_files(source, metadata, checkpoint.step)
         _engine.export_checkpoint(*folders, options.dtype or "", in_float32, files)
     else:
         _engine.export_adapter(*folders, source.name)
@@ -154,7 +163,7 @@ def _checkpoint_folders(folder: Path) -> list[str]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not the folder of a run or of a checkpoint")
     if not (folder / MARKER).exists():
-        return [str(folder)]
+        return [str(best_in(folder) or folder)]
     check_folder(folder)
     if not (folders := _engine.checkpoint_folders(str(folder))):
         raise InputError(f"the run {folder} has no checkpoint yet")

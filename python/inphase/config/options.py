@@ -355,6 +355,12 @@ class TrainOptions(
     keep_checkpoints: int = option(
         "How many of the latest to keep, beside one saved by time; 0 is all.", 2, at_least=0
     )
+    keep_best: str | None = option(
+        "Keep the checkpoint with the best held-out score in `best/`: a set's name, or a metric "
+        "such as `aime-pass@4`. Higher is better, except for a loss.",
+        None,
+        metavar="SET|METRIC",
+    )
     save_hf: str | None = option(
         "Also export the model here, with `--save-every` and at the end. "
         "`{rollout_id}` in it becomes the step, counted from 0.",
@@ -379,6 +385,8 @@ class TrainOptions(
             raise InputError("give --steps or --epochs, not both")
         if self.eval_every and self.eval_data is None and not self.eval_sets:
             raise InputError("--eval-every needs --eval-data")
+        if self.keep_best is not None and not self.eval_every:
+            raise InputError("--keep-best needs --eval-every, to have steps to choose from")
         if self.warmup_steps and self.warmup_fraction:
             raise InputError("give --warmup-steps or --warmup-fraction, not both")
         if self.min_lr > self.lr:
@@ -399,6 +407,20 @@ class EvalOptions(
     temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)
     samples: int = option("Replies to each row. With several, pass@k is reported.", 1, at_least=1)
     metadata: dict[str, Any] | None = option("Entries to set in every row's `metadata`.", None)
+
+
+@dataclass(frozen=True)
+class _ResultOptions:
+    """Results."""
+
+    out: str | None = option(
+        "A new folder for the scores and every reply, which `inphase report` shows.", None, **_DIR
+    )
+
+
+@dataclass(frozen=True)
+class EvalCommandOptions(EvalOptions, _ResultOptions):
+    """An evaluation's options, and those that only the command has."""
 
 
 @dataclass(frozen=True)
@@ -442,6 +464,15 @@ class ReportOptions:
     replies_mib: float = option(
         "Room in the page for replies. Beyond it, evenly spaced steps are shown.", 20.0, at_least=0
     )
+    follow: bool = option(
+        "Serve a page on this machine that follows the runs as they go, instead of writing one.",
+        False,
+    )
+    port: int = option("Its port; 0 takes a free one.", 0, at_least=0, at_most=65535)
+
+    def __post_init__(self) -> None:
+        if self.port and not self.follow:
+            raise InputError("--port is for --follow")
 
 
 @dataclass(frozen=True)

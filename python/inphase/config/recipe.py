@@ -26,8 +26,9 @@ class _DryRunOptions:
     """Checking."""
 
     dry_run: bool = option(
-        "Show a rendered row with its trained tokens marked, the rows' lengths, the memory needed "
-        "and the settings, and stop. It loads no weights, writes nothing, and needs no `--out`.",
+        "Show a rendered row with its trained tokens marked, its label's and an empty reply's "
+        "rewards, the rows' lengths, the memory needed and the settings, and stop. "
+        "It loads no weights, writes nothing, and needs no `--out`.",
         False,
     )
     gpus: int | None = option(

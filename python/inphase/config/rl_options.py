@@ -315,6 +315,14 @@ class HookOptions:
 class TrackingOptions:
     """Tracking."""
 
-    save_groups: int = option("Save so many of each step's groups as text.", 8, at_least=0)
+    save_groups: int = option(
+        "Save so many of each step's groups as text. With 0, no prompt or reply is saved, "
+        "not even a held-out one.",
+        8,
+        at_least=0,
+    )
     tensorboard: bool = option("Write the metrics for TensorBoard too.", True)
     wandb_project: str | None = option("Send them to this project of Weights & Biases.", None)
+    wandb_name: str | None = option(
+        "The run's name there.", None, shown_default="`WANDB_NAME`, or the name of `--out`"
+    )

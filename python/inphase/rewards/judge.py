@@ -5,12 +5,14 @@ import queue
 import time
 import zlib
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.rl_options import RewardOptions
+from inphase.data.dataset import Example
 from inphase.rewards.filters import Filter
 from inphase.rewards.outcome import Outcome, outcome_of
 from inphase.rewards.reward import Reward
@@ -27,6 +29,9 @@ from inphase.sample import Sample
 _MOMENT = 0.02  # seconds
 _FAILURES_TOLD = 3
 _REPETITION_WINDOW = 10_000  # characters
+
+# Is told of each group: its row, its episodes that have a reward, and whether it is dropped.
+Note = Callable[[_engine.Group, Example, list[Outcome], bool], None]
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Judge:
         dynamic_filter: Filter | None = None,
         teacher: RemoteTeacher | None = None,
         needs_rewards: bool = True,
+        note: Note | None = None,
     ) -> None:
         self._maker = maker
         self._reward = reward
@@ -55,6 +61,7 @@ class Judge:
         self._filter = dynamic_filter
         self._teacher = teacher
         self._needs_rewards = needs_rewards
+        self._note = note
         self._inbox = reward.inbox if reward else Inbox()
         self._cases: dict[int, _Case] = {}
         self._recent: deque[bool] = deque(maxlen=window)
@@ -153,9 +160,11 @@ class Judge:
             "rollout/reward_retries": sum(outcome.retries for outcome in outcomes),
         }
         episodes = by_episode((each.member for each in group.samples), outcomes)
-        source = data_source_of(self._maker.data.examples[group.row].metadata)
+        example = self._maker.data.examples[group.row]
         if not reason:
-            counts |= self._tally.sums(episodes, source)
+            counts |= self._tally.sums(episodes, data_source_of(example.metadata))
+        if self._note is not None:
+            self._note(group, example, episodes, bool(reason))
         return _engine.Verdict(group.id, grades, reason, counts)
 
     def _extras(self, group: _engine.Group, sample: Sample, outcome: Outcome) -> Extras:
@@ -165,6 +174,7 @@ class Judge:
             failure=storable(outcome.failure) or None,
             culprit=outcome.culprit or None,
             numbers=outcome.numbers or None,
+            is_right=outcome.is_right or None,
         )
 
     def _grade(self, sample: Sample, outcome: Outcome, extras: str) -> _engine.Grade:

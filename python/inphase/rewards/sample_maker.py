@@ -79,9 +79,11 @@ class SampleMaker:
             for each, extras in zip(group.samples, self.extras_of(group), strict=True)
         ]
 
-    def extras_of(self, group: _engine.Group) -> list[Extras]:
-        kept = self._extras.get(group.id)
-        return kept or [json.loads(each.grade.extras or "{}") for each in group.samples]
+    def extras_of(self, group: _engine.Group, grades: Sequence[_engine.Grade] = ()) -> list[Extras]:
+        """`grades` are newer ones than the group's own."""
+        return self._extras.get(group.id) or [
+            json.loads(grade.extras or "{}") for grade in grades or [x.grade for x in group.samples]
+        ]
 
     def extras_in(self, group: _engine.Group, sample: Sample, **more: Any) -> Extras:
         """What cannot be rebuilt from the data row and the token ids."""

@@ -50,14 +50,14 @@ _FIXED = (
     "min_image_pixels",
 )
 # These say how or where to compute, or what to record. The length is compared as a step count.
-_SAME_RESULT = (
+SAME_RESULT = (
     *options_of(LayoutOptions),
     *options_of(TrackingOptions),
     *("steps", "epochs", "save_every", "save_minutes", "keep_checkpoints", "device"),
     *("microbatch_tokens", "recompute", "optimizer_on_host", "share_prompts", "max_sequences"),
     *("cache_gib", "cuda_graphs", "speculate", "draft_tokens", "draft_batch", "reward_workers"),
     *("engines", "engine_gpus", "engine_urls", "weight_push", "engine_probe_timeout"),
-    *("disable_dropout", "save_hf"),
+    *("disable_dropout", "save_hf", "keep_best"),
 )
 # Files can move, and are compared by their contents. The hooks' arguments may hold secrets.
 _LEFT_OUT = ("model", "data", "out", "chat_template", "hook_args")
@@ -162,7 +162,7 @@ class RunMetadata:
 
     def changes_to_result(self, saved: Self) -> list[str]:
         """Those that a finished run would have had to know of from its start."""
-        return [text for name, text in self._changes(saved).items() if name not in _SAME_RESULT]
+        return [text for name, text in self._changes(saved).items() if name not in SAME_RESULT]
 
     def _changes(self, saved: Self) -> dict[str, str]:
         found = {name: self._difference(saved, name) for name in self._changed(saved)}

@@ -54,7 +54,7 @@ def check_exports_vacant(save_hf: str, run: Path) -> None:
     pattern = glob.escape(save_hf).replace("{rollout_id}", "[0-9]*")
     if re.search(r"\{.*\}", save_hf.replace("{rollout_id}", "")):
         raise InputError(f"--save-hf {save_hf} may hold no other field than {{rollout_id}}")
-    own = [run / name for name in ("checkpoints", "adapter", STARTING_MODEL)]
+    own = [run / name for name in ("checkpoints", "best", "adapter", STARTING_MODEL)]
     if any(map(Path(save_hf).resolve().is_relative_to, map(Path.resolve, own))):
         raise InputError(f"--save-hf {save_hf} is within a folder that the run needs for itself")
     for path in glob.glob(pattern):
@@ -201,17 +201,20 @@ def update_copy(source: ModelSource, run: Path) -> None:
     for name in source.files():
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         # Editors write small files in place, which would reach through a link.
-        if not (name.endswith(".safetensors") and _link(source.folder / name, draft / name)):
-            shutil.copyfile(source.folder / name, draft / name)
-            with open(draft / name, "rb") as file:
-                os.fsync(file.fileno())
+        take = link_or_copy if name.endswith(".safetensors") else _copy
+        take(source.folder / name, draft / name)
     shutil.rmtree(run / STARTING_MODEL, ignore_errors=True)
     draft.rename(run / STARTING_MODEL)
 
 
-def _link(file: Path, link: Path) -> bool:
+def link_or_copy(file: Path, link: Path) -> None:
     try:
         os.link(file.resolve(), link)
     except OSError:  # another file system, or one without links
-        return False
-    return True
+        _copy(file, link)
+
+
+def _copy(file: Path, copy: Path) -> None:
+    shutil.copyfile(file, copy)
+    with open(copy, "rb") as written:
+        os.fsync(written.fileno())

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from inphase.runtime.messages import first_line, say
 def check_trackers(options: TrackingOptions) -> None:
     if options.wandb_project and importlib.util.find_spec("wandb") is None:
         raise InputError("--wandb-project needs the wandb package: pip install wandb")
+    if options.wandb_name and not options.wandb_project:
+        raise InputError("--wandb-name needs --wandb-project")
 
 
 class Trackers:
@@ -67,12 +70,13 @@ class Trackers:
         # A resumed run keeps its id, and a new run in the same folder gets another.
         marker = self._run / "wandb-id"
         is_new = not marker.exists()
-        name = secrets.token_hex(8) if is_new else marker.read_text().strip()
+        id = secrets.token_hex(8) if is_new else marker.read_text().strip()
+        name = self._options.wandb_name or os.environ.get("WANDB_NAME")
         try:
             run = wandb.init(
                 project=self._options.wandb_project,
-                name=self._run.resolve().name,
-                id=name,
+                name=name or self._run.resolve().name,
+                id=id,
                 resume="allow",
                 dir=self._run,
                 config=config,
@@ -81,6 +85,6 @@ class Trackers:
             )
         except Exception as error:  # the library's errors share no base
             raise InputError(f"cannot start Weights & Biases: {first_line(error)}") from error
-        marker.write_text(name)
+        marker.write_text(id)
         run.define_metric("*", step_metric="step")
         return run

@@ -165,6 +165,7 @@ FLAGS: dict[str, Rule] = {
     "wandb-key": Variable("WANDB_API_KEY"),
     "wandb-team": Variable("WANDB_ENTITY"),
     "wandb-group": Variable("WANDB_RUN_GROUP"),
+    "wandb-run-name": Variable("WANDB_NAME"),
     "wandb-mode": Variable("WANDB_MODE"),
     "wandb-host": Variable("WANDB_BASE_URL"),
     "use-tensorboard": Sets("tensorboard"),
@@ -173,7 +174,7 @@ FLAGS: dict[str, Rule] = {
         memory-snapshot-dir memory-snapshot-num-steps profile-target env-report log-multi-turn
         log-reward-category log-correct-samples custom-rollout-log-function-path
         custom-eval-rollout-log-function-path use-mlflow use-prometheus wandb-dir wandb-run-id
-        wandb-run-name wandb-always-use-train-step""",
+        wandb-always-use-train-step""",
         Unrecorded(),
     ),
     # Always logged, or of no concern to a run that names itself

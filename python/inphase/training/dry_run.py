@@ -38,12 +38,12 @@ class DryRun:
     data: Dataset
     teacher: ModelSource | None
 
-    def report(self) -> str:
+    def report(self, reward_trials: Sequence[str]) -> str:
         examples = self.data.examples
         if len(examples) > MOST_ENCODED_AT_ONCE:
             examples = [examples[i * len(examples) // _SAMPLED_ROWS] for i in range(_SAMPLED_ROWS)]
-        parts = self._example(examples[0]), self._lengths(examples), self._memory(examples)
-        return "\n\n".join([*parts, self._precision(), self._settings()])
+        parts = [self._example(examples[0]), *reward_trials, self._lengths(examples)]
+        return "\n\n".join([*parts, self._memory(examples), self._precision(), self._settings()])
 
     @property
     def _imitates(self) -> bool:

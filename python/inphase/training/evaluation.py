@@ -4,7 +4,7 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from statistics import fmean
@@ -25,9 +25,11 @@ from inphase.rewards.judge import Judge
 from inphase.rewards.reward import Reward
 from inphase.rewards.sample_maker import SampleMaker
 from inphase.rewards.tally import means
+from inphase.rewards.trial import reward_trial
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.host import Host
 from inphase.rollout.episodes.runners import for_image_rows, runner_of, served_by
+from inphase.runs.saved_replies import Described, describe
 from inphase.runtime.messages import brief, suggestion
 from inphase.runtime.stopping import StopRequest
 from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
@@ -47,12 +49,17 @@ class Scored(ABC):
     name: str
     data: Dataset
     samples = False
+    replies: Sequence[Described] = ()  # of the latest measurement, on the first rank
 
     @abstractmethod
     def measure(
         self, model: _engine.Model, stop: StopRequest, scores: bool = True
     ) -> dict[str, float]:
         """All ranks of a run must call this, and just the first scores any replies."""
+
+    def trial(self, unless: object) -> str:
+        """What a dry run shows of its reward, `unless` that is the same as this one."""
+        return ""
 
     def as_metrics(self, results: dict[str, float], prefix: str = "eval") -> dict[str, float]:
         """slime's names: the set's own for its reward, with a suffix for the rest."""
@@ -70,10 +77,16 @@ class Evaluation(Scored):
     """With a reward, it scores replies. Without one, it takes the loss on the rows' answers."""
 
     def __init__(
-        self, options: EvalOptions, source: ModelSource, name: str = "", args: object = None
+        self,
+        options: EvalOptions,
+        source: ModelSource,
+        name: str = "",
+        args: object = None,
+        keeps_replies: bool = False,
     ) -> None:
         self.name = name or Location.parse(options.data).title
         self._source = source
+        self._keeps_replies = keeps_replies
         if args is None:  # it is a job of its own
             forget_files()
         self._args = args or hook_arguments(options, source)
@@ -114,7 +127,21 @@ class Evaluation(Scored):
         self._maker = self._new_maker()  # each evaluation numbers its groups from 0
         play = self._play if self._options.episode_options else self._sample
         groups = play(model, stop, scores)
-        return self._summary(groups, self._judge(groups, stop)) if scores else {}
+        if not scores:
+            return {}
+        verdicts = self._judge(groups, stop)
+        if self._keeps_replies:
+            self.replies = [
+                {"set": self.name} | describe(self._maker, group, verdicts[group.id].grades)
+                for group in groups
+            ]
+        return self._summary(groups, verdicts)
+
+    def trial(self, unless: object) -> str:
+        if self._reward is None or self._options.reward == unless:
+            return ""
+        stop_tokens = self._source.stop_tokens
+        return reward_trial(self._reward, self._new_maker(), self._options, stop_tokens)
 
     def _loss(self, model: _engine.Model) -> float:
         losses, targets = [], []
@@ -209,6 +236,19 @@ def evaluations_of(
     if len({each.name for each in evaluations}) < len(evaluations):
         raise InputError(f"--eval-data and --eval-sets both have a set named {evaluations[0].name}")
     return evaluations
+
+
+def score_named(name: str | None, evaluations: list[Scored]) -> tuple[str, str] | None:
+    """The metric that `--keep-best` means, and the fingerprint of its set."""
+    if name is None:
+        return None
+    name = name.removeprefix("eval/")
+    for each in sorted(evaluations, key=lambda each: -len(each.name)):
+        if name == each.name or name.startswith(f"{each.name}-"):
+            metric = f"{name}-loss" if name == each.name and not each.samples else name
+            return f"eval/{metric}", each.data.fingerprint
+    names = ", ".join(each.name for each in evaluations)
+    raise InputError(f"--keep-best {brief(name)} names no held-out set; there are: {names}")
 
 
 def _with_metadata(record: Record, more: dict[str, Any]) -> Record:

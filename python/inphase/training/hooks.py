@@ -13,6 +13,7 @@ from inphase import _engine
 from inphase._engine import InputError
 from inphase.data.dataset import Dataset, whole_rows
 from inphase.distributed.ranks import rank_count
+from inphase.runs.best_checkpoint import BestCheckpoint
 from inphase.runs.progress import Progress
 from inphase.runs.run_folder import MetricsLog
 from inphase.runs.saved_replies import SavedReplies
@@ -47,16 +48,25 @@ class Hooks:
     stop: StopRequest
     stalls: StallWatch
     has_critic: bool  # which is updated before the policy
+    keeps_best: bool
+    save: Callable[[], None]
     # On the first rank:
     trackers: Trackers | None = None
     saved_replies: SavedReplies | None = None
+    held_out_replies: SavedReplies | None = None
+    best: BestCheckpoint | None = None
     _baseline: dict[str, float] = field(default_factory=dict)
     _step_started: float = 0.0
     _has_updated: bool = False
     _expected: tuple[list[int], Future[list[_engine.Row]]] | None = None
 
     def for_loop(self) -> SimpleNamespace:
-        own = {"rows": self.rows, "after_step": self.after_step, "should_stop": self.stop.is_set}
+        own: dict[str, Any] = {
+            "rows": self.rows,
+            "after_step": self.after_step,
+            "should_stop": self.stop.is_set,
+        }
+        own["after_save"] = self._keep_if_best
         others = {"loss": self.loss, **(self.rollouts.hooks() if self.rollouts else {})}
         others["expect_rows"] = self._expect_rows if self.data.has_images else None
         for name in filter(others.get, _OF_USERS):
@@ -69,10 +79,15 @@ class Hooks:
         is_scored = any(name.startswith("eval/") and name.count("/") == 1 for name in last)
         if step == 0:
             self._baseline = self._evaluate(step)
+            self.mesh.together(
+                lambda: self.best.require_among(self._baseline) if self.best else None
+            )
         elif self._is_due(step) and last.get("step") == step and not is_scored:
             self.log.amend_last(results := self._evaluate(step))
             if self.trackers and results:
                 self.trackers.log(step, results, amends=True)
+        if step > 0:  # the run may have stopped between saving a step and keeping it
+            self._keep_if_best(step)
         self._begin_step(step)
 
     def rows(self, indices: list[int]) -> list[_engine.Row]:
@@ -112,7 +127,17 @@ class Hooks:
                 self.trackers.log(step, entry)
             if self.saved_replies and self.rollouts:
                 self.saved_replies.write(step, self.rollouts.shown)
+            if self.rollouts and self.rollouts.prompt_log:
+                self.rollouts.prompt_log.write(step)
         self._begin_step(step)
+
+    def _keep_if_best(self, step: int) -> None:
+        if not (self.keeps_best and self._is_due(step)):
+            return
+        entry = next((x for x in self.log.steps[-1:] if x["step"] == step), {})
+        if self.mesh.any(self.best is not None and self.best.is_beaten_by(entry)):
+            self.save()
+            self.mesh.together(lambda: self.best.keep(step, entry) if self.best else None)
 
     def _call_stoppably(self, name: str, hook: Callable[..., Any], *arguments: object) -> Any:
         """A stop signal breaks out of whatever runs under a time limit."""
@@ -144,6 +169,10 @@ class Hooks:
         for evaluation in self.evaluations:
             # The other ranks must not go on to the next set if the first rank's reward has failed.
             self.mesh.together(partial(self._add_scores, evaluation, step, metrics))
+        if self.held_out_replies:
+            self.held_out_replies.write(
+                step, [x for each in self.evaluations for x in each.replies]
+            )
         return metrics
 
     def _add_scores(self, evaluation: Scored, step: int, metrics: dict[str, float]) -> None:

@@ -32,10 +32,12 @@ from inphase.hf.source import ModelSource
 from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.rewards.reward import Reward
 from inphase.rewards.user_code import forget_files
-from inphase.rollout.episodes.runners import for_image_rows
+from inphase.rollout.episodes.runners import Options, for_image_rows
+from inphase.runs.best_checkpoint import BestCheckpoint
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata, code_fingerprints
 from inphase.runs.progress import Progress
+from inphase.runs.prompt_log import cut_prompt_logs
 from inphase.runs.run_folder import (
     STARTING_MODEL,
     Metrics,
@@ -48,14 +50,14 @@ from inphase.runs.run_folder import (
     may_be_replaced,
     update_copy,
 )
-from inphase.runs.saved_replies import SavedReplies
+from inphase.runs.saved_replies import HELD_OUT, TRAINING, SavedReplies
 from inphase.runs.trackers import Trackers, check_trackers
 from inphase.runtime.messages import count, is_first_rank, say, show
 from inphase.runtime.shell import interruptible_system
 from inphase.runtime.stopping import StopRequest
 from inphase.slime.sample import hook_arguments
 from inphase.training.dry_run import DryRun
-from inphase.training.evaluation import Evaluation, Scored, evaluations_of
+from inphase.training.evaluation import Evaluation, Scored, evaluations_of, score_named
 from inphase.training.hooks import Hooks
 from inphase.training.loop import run_steps
 from inphase.training.loss_hook import LossHook
@@ -118,7 +120,11 @@ class Job:
         self._reward = reward = None
         if options.reward is not None:  # it says what the rows must hold
             self._reward = reward = Reward(
-                options.reward, self._source, options, args, options.sample_ahead > 0
+                options.reward,
+                self._source,
+                self._tried_once_if_dry(options),
+                args,
+                options.sample_ahead > 0,
             )
         with chdir(self._started_in):
             self._data = self._read_data(reward)
@@ -135,6 +141,8 @@ class Job:
         self._loss = LossHook(options.loss_hook, options, args) if options.loss_hook else None
         with chdir(self._started_in):
             self._evaluations = evaluations_of(options, partial(self._evaluation, args))
+        self._best_by = score_named(options.keep_best, self._evaluations)
+        self._best: BestCheckpoint | None = None
         if options.vision == "auto" and any(each.data.has_images for each in self._evaluations):
             self._options = replace(options, vision="frozen")
         if self._options.vision != "auto":
@@ -158,7 +166,7 @@ class Job:
             self._introduce()
             if is_first_rank():
                 dry = DryRun(self._options, self._source, self._layout, self._data, self._teacher)
-                show(dry.report())
+                show(dry.report(self._reward_trials()))
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
         with_muon = options.optimizer == "muon"
@@ -187,6 +195,8 @@ class Job:
         say(f"the trained model is in {self._out / 'model'}")
         if self._options.lora_rank or self._options.adapter:
             say(f"its adapter alone is in {self._out / 'adapter'}")
+        if self._best is not None:
+            say(self._best.summary(self._out, next(iter(log.steps), {})))
         if stop.is_set():
             stop.pass_on()
         return log.steps
@@ -198,6 +208,14 @@ class Job:
             folders = self._source.folder, self._teacher.folder if self._teacher else None
             gpu_gib = GPU_GIB if self._is_dry else None
             self._layout = settle_sampler_tp(self._layout, options, *folders, gpu_gib)
+
+    def _tried_once_if_dry(self, options: Options) -> Options:
+        return replace(options, reward_retries=0) if self._is_dry else options
+
+    def _reward_trials(self) -> list[str]:
+        own = [self._rollouts.trial(self._source.stop_tokens)] if self._rollouts else []
+        tried = self._options.reward if self._rollouts else None
+        return [text for text in (*own, *(x.trial(tried) for x in self._evaluations)) if text]
 
     def _check_vision(self) -> None:
         for source in filter(None, (self._source, self._teacher, self._reference)):
@@ -243,7 +261,10 @@ class Job:
         if algorithm not in PREFERENCE_METHODS or options.reward or options.episode_options:
             if algorithm == "reward-model":
                 raise InputError("a reward model writes no replies, so no set can take a reward")
-            return Evaluation(options, self._source, name, args)
+            keeps_replies = self._options.save_groups > 0
+            return Evaluation(
+                self._tried_once_if_dry(options), self._source, name, args, keeps_replies
+            )
         stored = read_records(options.data, options.prompt_key, held_out=True)
         records = with_usual_names(stored, options)
         encoder = Encoder(self._source, options)
@@ -388,13 +409,19 @@ class Job:
                 stop=self._stop,
                 stalls=StallWatch(self._steps),
                 has_critic=algorithm is not None and algorithm.has_critic,
+                keeps_best=self._options.keep_best is not None,
+                save=run.save,
             )
 
             def start_tracking() -> None:
                 if is_first_rank():
                     trackers = Trackers(self._options, self._folder, self._metadata.options)
                     hooks.trackers = held.enter_context(closing(trackers))
-                    hooks.saved_replies = SavedReplies(self._folder, run.step)
+                    hooks.saved_replies = SavedReplies(self._folder / TRAINING, run.step)
+                    hooks.held_out_replies = SavedReplies(self._folder / HELD_OUT, run.step)
+                    cut_prompt_logs(self._folder, run.step)
+                    if self._best_by is not None:
+                        self._best = hooks.best = BestCheckpoint(self._folder, *self._best_by)
 
             try:
                 with reporting_failures():

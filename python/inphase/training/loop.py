@@ -22,9 +22,9 @@ def run_steps(run: _engine.Run, hooks: Any) -> bool:
     `hooks` has `rows`, `after_step` and `should_stop`. For reinforcement learning it also has what
     sampling calls while it goes on (src/rl/hooks.h). It may have `review`, `advantages` and `loss`,
     for which the first rank gathers a whole step, `record`, for which it gathers the first
-    `recorded_groups`, `forget`, and `expect_rows`, which is told SFT's next rows a step ahead. For
-    preferences it has `preference_step` in place of `rows`. An exception saves the last whole step
-    too.
+    `recorded_groups`, `forget`, `after_save`, and `expect_rows`, which is told SFT's next rows a
+    step ahead. For preferences it has `preference_step` in place of `rows`. An exception saves the
+    last whole step too.
     """
     rollouts = None if run.is_supervised else _engine.RolloutStage(run, hooks)
     try:
@@ -39,6 +39,8 @@ def run_steps(run: _engine.Run, hooks: Any) -> bool:
                 metrics = run.end_step(metrics)
             run.mesh.together(partial(hooks.after_step, run.step, metrics))
             run.save_if_due(metrics)
+            if after_save := getattr(hooks, "after_save", None):
+                after_save(run.step)
     except _engine.Diverged:
         raise
     except _engine.Interrupted:

@@ -16,10 +16,12 @@ from inphase.rewards.reward import Reward
 from inphase.rewards.sample_maker import SampleMaker
 from inphase.rewards.tally import means
 from inphase.rewards.teacher import RemoteTeacher
+from inphase.rewards.trial import reward_trial
 from inphase.rollout.engines.pool import EnginePool
 from inphase.rollout.engines.vetting import check_agreement
 from inphase.rollout.episodes.host import Host
 from inphase.rollout.episodes.runners import runner_of, served_by
+from inphase.runs.prompt_log import PromptLog
 from inphase.runs.saved_replies import describe
 from inphase.runtime.messages import say
 from inphase.runtime.stopping import StopRequest
@@ -47,7 +49,9 @@ class Rollouts:
             data, source.tokenizer, options.group_size, renders, kind, options.stop
         )
         self._options = options
+        self._reward = reward
         self._step_hooks = StepHooks(options, args, maker)
+        self.prompt_log = PromptLog(Path(options.out)) if options.save_groups else None
         self._judge = Judge(
             maker,
             reward,
@@ -57,6 +61,7 @@ class Rollouts:
             Filter(options.dynamic_filter, args) if options.dynamic_filter else None,
             RemoteTeacher(options) if is_url(options.teacher) else None,
             needs_rewards=ALGORITHMS[options.algorithm].uses_rewards,
+            note=self.prompt_log.note if self.prompt_log else None,
         )
         served = served_by(options, source)
         self._pool = EnginePool(options, served) if options.has_engines else None
@@ -80,6 +85,11 @@ class Rollouts:
             "forget": self._forget,
             **self._step_hooks.given(),
         }
+
+    def trial(self, stop_tokens: list[int]) -> str:
+        if self._reward is None:
+            return ""
+        return reward_trial(self._reward, self._maker, self._options, stop_tokens)
 
     def begin_step(self, steps_done: int) -> None:
         self._step_hooks.steps_done = steps_done
@@ -105,9 +115,10 @@ class Rollouts:
 
     def _record(self, groups: list[_engine.Group], advantages: list[float]) -> None:
         rest = iter(advantages)
-        self.shown = [
-            describe(self._maker, group, [next(rest) for _ in group.samples]) for group in groups
-        ]
+        self.shown = []
+        for group in groups:
+            grades = [sample.grade for sample in group.samples]
+            self.shown.append(describe(self._maker, group, grades, [next(rest) for _ in grades]))
         self._of_engines = self._pool.take_metrics() if self._pool else {}
 
     def _forget(self, ids: list[int]) -> None:

@@ -95,8 +95,11 @@ class EnvironmentRunner(ChatRunner):
             await within(seconds, _call(getattr(environment, "close", lambda: None)))
 
     async def _take_turns(self, transcript: Transcript, environment: Any) -> None:
-        prompt = transcript.episode.sample.prompt
+        prompt = await _first_prompt(environment, transcript.episode.sample)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        if prompt is not transcript.episode.sample.prompt and _has_parts(messages):
+            messages = await background.in_thread(partial(self._with_pixels, transcript, messages))
+        transcript.episode.sample.prompt = prompt
         tools = getattr(environment, "tools", None)
         while True:
             asked = {name: getattr(environment, name, None) for name in _OF_EACH_TURN}
@@ -112,7 +115,7 @@ class EnvironmentRunner(ChatRunner):
             if answer is None:
                 return
             added = _as_messages(answer, choice["message"])
-            if any(isinstance(message.get("content"), list) for message in added):
+            if _has_parts(added):
                 added = await background.in_thread(partial(self._with_pixels, transcript, added))
             messages += [choice["message"], *added]
 
@@ -126,6 +129,22 @@ class EnvironmentRunner(ChatRunner):
         return (
             [self._with_pixels(transcript, x) for x in value] if isinstance(value, list) else value
         )
+
+
+async def _first_prompt(environment: Any, sample: Sample) -> str | list[Message]:
+    own = getattr(environment, "first_prompt", None)
+    own = await _call(own) if callable(own) else own
+    if own is None:
+        return sample.prompt
+    is_chat = isinstance(own, list) and all(isinstance(message, dict) for message in own)
+    if not (own and (is_chat or isinstance(own, str))):
+        raise InputError(f"`first_prompt` must give a text or messages, not {brief(own)}")
+    prompt: str | list[Message] = own
+    return prompt
+
+
+def _has_parts(messages: list[Message]) -> bool:
+    return any(isinstance(message.get("content"), list) for message in messages)
 
 
 def _as_messages(answer: object, asked: Message) -> list[Message]:

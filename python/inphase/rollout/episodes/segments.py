@@ -1,5 +1,6 @@
 """From what a runner returns to the engine's samples."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -78,6 +79,8 @@ def _segment(sample: Sample, episode: Episode, maker: SampleMaker, served: Serve
     # slime's hooks leave notes for the reward as attributes of their own.
     declared = {field.name for field in fields(sample)}
     texts["attributes"] = {k: v for k, v in vars(sample).items() if k not in declared} or None
+    if mask or tokens[: len(tokens) - length] != episode.group.prompt:
+        texts["turns"] = _run_lengths([0] * (len(tokens) - length) + (mask or [1] * length))
     maker.set_cause_aside(sample)
     extras = maker.extras_in(episode.group, sample, **texts)
 
@@ -116,6 +119,11 @@ def _constraints(tokens: list[int], cut: int, turns: list[Turn]) -> list[_engine
             found.insert(0, _engine.Constraint(first - cut, kept, turn.grammar))
         end = first if kept else end
     return found
+
+
+def _run_lengths(mask: list[int]) -> list[int]:
+    """For the log, which must tell the turns apart even if a failure masks them all."""
+    return [len(list(run)) for _, run in itertools.groupby(mask)]
 
 
 def _recorded_logprobs(tokens: list[int], mask: list[int], turns: list[Turn]) -> list[float]:

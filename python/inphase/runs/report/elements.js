@@ -27,6 +27,17 @@ function brief(number) {
   return isPlain ? String(Number(number.toPrecision(4))) : number.toExponential(1);
 }
 
+function button(label, action) {
+  const element = make("button", { type: "button" }, label);
+  element.onclick = action;
+  return element;
+}
+
+// What was chosen stays so, if it is still among them.
 function fillChoices(select, labels) {
-  select.replaceChildren(...labels.map((label, index) => make("option", { value: index }, label)));
+  const chosen = select.value;
+  if (labels.join("\n") !== [...select.options].map((option) => option.value).join("\n")) {
+    select.replaceChildren(...labels.map((label) => make("option", { value: label }, label)));
+    select.selectedIndex = Math.max(labels.indexOf(chosen), 0);
+  }
 }
