@@ -216,3 +216,17 @@ def test_the_model_cards_recipe_trains_the_same_model(cli, job, serve, tmp_path,
     url = serve(lambda request: (200, 1))
     inphase.train(**job | {"out": "served"}, reward=url)
     assert "reward: URL\n" in (tmp_path / "served/model/README.md").read_text()
+
+
+def test_each_export_gets_a_card_and_an_edited_one_is_left_alone(sft, tmp_path):
+    sft |= {"lora_rank": 2, "save_every": 1, "save_hf": str(tmp_path / "hf/{rollout_id}")}
+    inphase.train(**sft)
+    model, adapter = (sft["out"] / name / "README.md" for name in ("model", "adapter"))
+    assert ModelCard.load(adapter).data.library_name == "peft"
+    assert "of step 1." in (tmp_path / "hf/0/README.md").read_text()
+    adapter.write_text(edited := adapter.read_text().replace("## Recipe", "## My recipe"))
+    inphase.train(**sft | {"steps": 3})
+    assert ("of step 3." in model.read_text(), adapter.read_text()) == (True, edited)
+
+    inphase.Trainer(sft["model"], device="cpu", lr=0.5).export(tmp_path / "own")
+    assert "lr: 0.5" in (tmp_path / "own/README.md").read_text()

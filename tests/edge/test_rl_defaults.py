@@ -15,6 +15,13 @@ def options_of(run):
     return json.loads(_engine.latest_checkpoint(str(run)).metadata)["options"]
 
 
+def test_score_centering_under_a_grammar_sums_over_the_allowed_tokens(job):
+    options = {"score_centering": True, "exact": True, "updates_per_step": 2, "regex": "[0-9]{3}"}
+    for step in inphase.train(**job, **options, reward=lambda sample: sample.index % 2):
+        assert step["train/sc_sampler_head_mass"] == pytest.approx(1, abs=1e-5)
+        assert step["train/skipped"] == 0 and 0 < abs(step["train/sc_correction"]) < 1
+
+
 def test_the_default_kl_loss_holds_the_model_near_its_start(job, tmp_path, capsys):
     def kl(name, **options):
         run = job | {"out": tmp_path / name, "steps": 40, "lr": 1e-2, "reward": parity}

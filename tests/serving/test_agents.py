@@ -87,6 +87,25 @@ def test_grpo_learns_a_two_turn_task_through_the_url(tool_job, tmp_path, engines
     assert max(step["train/train_rollout_logprob_abs_diff"] for step in steps) < 1e-4
 
 
+def test_the_log_has_the_tool_calls_and_their_results(tool_job, tmp_path):
+    class Doors:
+        def __init__(self, sample):
+            self.tools, self.first_prompt = [tool("open")], "L"
+
+        def step(self, message):
+            return "2" if message.get("tool_calls") else None
+
+        def reward(self):
+            return 1
+
+    rows = write_rows(tmp_path / "doors.jsonl", [{"prompt": "not shown"}])
+    inphase.train(**tool_job | {"data": rows, "steps": 1}, environment=Doors, temperature=0.1)
+    opening, call, result, answer = replies_of(tool_job)[0]["transcript"]
+    assert "open" in opening["text"] and "not shown" not in opening["text"]
+    assert "<tool_call>" in call["text"] and "2" in result["text"]
+    assert [turn["sampled"] for turn in (opening, call, result, answer)] == [False, True] * 2
+
+
 def test_ids_that_no_text_would_give_are_trained_as_sampled(job):
     """Random bytes do not survive decoding. Only kept ids give the sampler's log-probabilities."""
 

@@ -24,6 +24,7 @@ from inphase.runs.best_checkpoint import best_in
 from inphase.runs.eval_results import check_results_folder, write_results
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
+from inphase.runs.model_card import write_model_card
 from inphase.runs.run_folder import STARTING_MODEL, check_folder, json_safe
 from inphase.runtime.messages import is_first_rank, say, show
 from inphase.runtime.shell import interruptible_system
@@ -131,10 +132,11 @@ def _export_checkpoint(folder: Path, options: ExportOptions) -> None:
     folders = checkpoint.folder, str(source.folder), options.out
     if options.merge:
         in_float32 = metadata.options["dtype"] == "float32"
-        files = export_files(source, metadata, checkpoint.step)
+        files = export_files(source, metadata)
         _engine.export_checkpoint(*folders, options.dtype or "", in_float32, files)
     else:
         _engine.export_adapter(*folders, source.name)
+    write_model_card(Path(options.out), metadata, checkpoint.step)
     kind = "model" if options.merge else "adapter"
     say(f"the {kind} of step {checkpoint.step} is in {Path(options.out)}")
 

@@ -10,7 +10,6 @@ from inphase.data.encoder import Encoder
 from inphase.files import read_json_object
 from inphase.hf.source import ModelSource
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import model_card
 
 Files = dict[str, str | None]  # texts by name; None leaves that file or folder out
 
@@ -18,10 +17,9 @@ _GENERATION = "generation_config.json"
 _OF_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def export_files(source: ModelSource, metadata: RunMetadata, step: int | None = None) -> Files:
+def export_files(source: ModelSource, metadata: RunMetadata) -> Files:
     """A model must be asked in the format that it was trained in, and stop where it learnt to."""
     files = _with_template(metadata.chat_template, source.folder)
-    files["README.md"] = model_card(metadata, step)
     if metadata.options.get("algorithm") == "reward-model":
         return files | _as_reward_model(source)
     stops = [*source.stop_tokens, *_further_stops(source, metadata)]

@@ -2,6 +2,8 @@
 
 import os
 import re
+import zlib
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -10,15 +12,35 @@ from inphase.config.options import TrainOptions
 from inphase.config.rl_options import is_url
 from inphase.config.schema import Derived, options_of
 from inphase.runs.metadata import SAME_RESULT, RunMetadata, as_stored
+from inphase.runs.run_folder import replace_text
 from inphase.runtime.messages import count
 
 _ALWAYS_SHOWN = ("algorithm", "steps", "epochs", "dtype", "lr")
 
 
-def model_card(metadata: RunMetadata, step: int | None) -> str:
+def write_model_card(folder: Path, metadata: RunMetadata, step: int | None = None) -> None:
+    """An earlier export's card is replaced, unless the user has written or edited it."""
+    path = folder / "README.md"
+    if path.exists():
+        earlier = path.read_bytes()
+        body = earlier.rpartition(b"<!--")[0]
+        if earlier != body + _seal(body).encode():
+            return
+    text = _card(metadata, step, is_adapter=not (folder / "config.json").exists()) + "\n"
+    replace_text(path, text + _seal(text.encode()))
+
+
+def _seal(body: bytes) -> str:
+    return f"<!-- inphase renews this card until it is edited: {zlib.crc32(body):08x} -->\n"
+
+
+def _card(metadata: RunMetadata, step: int | None, is_adapter: bool) -> str:
     base = metadata.model if metadata.model_revision else _last_part(metadata.model)
     algorithm = metadata.options.get("algorithm")
-    header: dict[str, Any] = {"library_name": "transformers", "tags": ["inphase"]}
+    header: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "tags": ["inphase"],
+    }
     if metadata.model_revision and not metadata.options.get("random_weights"):
         header["base_model"] = base
     recipe = {"model": base}
@@ -44,7 +66,7 @@ def model_card(metadata: RunMetadata, step: int | None) -> str:
         parts.append(f"The starting model's commit is `{metadata.model_revision}`.")
     if metadata.data_fingerprint:
         parts.append(f"The rows' fingerprint is `{metadata.data_fingerprint}`.")
-    return f"---\n{yaml.safe_dump(header)}---\n\n" + "\n\n".join(parts) + "\n"
+    return "\n\n".join([f"---\n{yaml.safe_dump(header)}---", *parts]) + "\n"
 
 
 def _changed_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class Hooks:
     has_critic: bool  # which is updated before the policy
     keeps_best: bool
     save: Callable[[], None]
+    describe_exports: Callable[[int], None]  # of a step, if it has any
     # On the first rank:
     trackers: Trackers | None = None
     saved_replies: SavedReplies | None = None
@@ -66,7 +67,7 @@ class Hooks:
             "after_step": self.after_step,
             "should_stop": self.stop.is_set,
         }
-        own["after_save"] = self._keep_if_best
+        own["after_save"] = self._after_save
         others = {"loss": self.loss, **(self.rollouts.hooks() if self.rollouts else {})}
         others["expect_rows"] = self._expect_rows if self.data.has_images else None
         for name in filter(others.get, _OF_USERS):
@@ -130,6 +131,10 @@ class Hooks:
             if self.rollouts and self.rollouts.prompt_log:
                 self.rollouts.prompt_log.write(step)
         self._begin_step(step)
+
+    def _after_save(self, step: int) -> None:
+        self._keep_if_best(step)
+        self.describe_exports(step)
 
     def _keep_if_best(self, step: int) -> None:
         if not (self.keeps_best and self._is_due(step)):

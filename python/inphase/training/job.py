@@ -36,6 +36,7 @@ from inphase.rollout.episodes.runners import Options, for_image_rows
 from inphase.runs.best_checkpoint import BestCheckpoint
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata, code_fingerprints
+from inphase.runs.model_card import write_model_card
 from inphase.runs.progress import Progress
 from inphase.runs.prompt_log import cut_prompt_logs
 from inphase.runs.run_folder import (
@@ -185,6 +186,8 @@ class Job:
             log = MetricsLog(self._folder, run.step, writes=is_first_rank())
             with stop.listening():
                 finished = self._loop(run, mesh, log)
+                if finished:
+                    self._describe_exports(run.step, is_last=True)
             if not finished:
                 with suppress(OSError):  # after SIGHUP there is no terminal
                     say(f"stopped: {self._what_is_saved(run)}")
@@ -237,6 +240,14 @@ class Job:
         if self._options.eval_data is not None:
             found["eval_data"] = held_out.pop(0)
         return found | {"eval_sets": " ".join(held_out)}
+
+    def _describe_exports(self, step: int, is_last: bool) -> None:
+        options = self._options
+        folders = [self._folder / "model", self._folder / "adapter"] if is_last else []
+        if options.save_hf and (is_last or (options.save_every and step % options.save_every == 0)):
+            folders.append(Path(options.save_hf.replace("{rollout_id}", str(step - 1))))
+        for folder in filter(Path.is_dir, folders if is_first_rank() else []):
+            write_model_card(folder, self._metadata, step)
 
     def _what_is_saved(self, run: _engine.Run) -> str:
         if checkpoint := _engine.latest_checkpoint(self._options.out):
@@ -411,6 +422,7 @@ class Job:
                 has_critic=algorithm is not None and algorithm.has_critic,
                 keeps_best=self._options.keep_best is not None,
                 save=run.save,
+                describe_exports=partial(self._describe_exports, is_last=False),
             )
 
             def start_tracking() -> None:

@@ -27,6 +27,7 @@ from inphase.model import IdReader, Ids, Reply, outside_inference_mode, token_id
 from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
+from inphase.runs.model_card import write_model_card
 from inphase.runtime.messages import brief, say, suggestion
 from inphase.training.row_tokenizer import RowTokenizer
 from inphase.training.trainer_rows import Row, TrainerRows
@@ -262,6 +263,7 @@ class Trainer:
             raise InputError("an adapter alone is always written in float32; drop dtype")
         else:
             self._trainer.export_adapter(path, self._source.name)
+        from_first_rank(self._mesh, lambda: write_model_card(Path(path), self._metadata))
 
     @property
     def _reader(self) -> IdReader:

@@ -29,8 +29,8 @@ function replyBrowser(index) {
     Set: choice("set"),
     Step: choice("step"),
     Order: choice("order"),
-    "Reward from": field("least", "number"),
-    to: field("most", "number"),
+    "Least reward": field("least", "number"),
+    "Most reward": field("most", "number"),
     "Reply has": field("text", "search"),
     "Prompt has": field("prompt", "search"),
   };
