@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(inphase LANGUAGES CXX)
 
 set(INPHASE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
-set(INPHASE_GPU_CODE "80-real;80-virtual;90a-real" CACHE STRING "GPU architectures to build for")
+set(INPHASE_GPU_CODE "80-real;80-virtual;90a-real" CACHE STRING
+  "GPU architectures to build for; `native` takes those of this machine's cards, if it has any")
 option(INPHASE_DEVELOP "Build in place, with the C++ tests and the example" OFF)
 option(INPHASE_UNITY "Compile each folder as one file; OFF rebuilds a small change sooner" ON)
 set(INPHASE_SANITIZE "" CACHE STRING "The compiler's sanitizers for the host's code, as a list")
@@ -53,10 +54,15 @@ Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(_engine PRIVATE inphase "${torch_dir}/lib/libtorch_python.so")
 compile_by_folder(_engine)
 install(TARGETS _engine DESTINATION inphase)
+install(FILES "${PROJECT_BINARY_DIR}/_build.json" DESTINATION inphase)
 
 if(INPHASE_DEVELOP)
   set_target_properties(_engine PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/inphase")
+  # After linking, so that it always describes the engine that lies beside it.
+  set_property(TARGET _engine APPEND PROPERTY LINK_DEPENDS "${PROJECT_BINARY_DIR}/_build.json")
+  add_custom_command(TARGET _engine POST_BUILD COMMAND "${CMAKE_COMMAND}" -E copy
+    "${PROJECT_BINARY_DIR}/_build.json" "${PROJECT_SOURCE_DIR}/python/inphase")
 
   add_executable(train_step examples/train_step.cpp)
   target_link_libraries(train_step PRIVATE inphase)

@@ -8,6 +8,7 @@ JOBS ?= $(shell tools/job_count.sh)
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 FUZZ_SECONDS ?= 60
+WHEEL_PLATFORM ?= auto
 CLANG ?= $(or $(shell command -v clang++-22),clang++)
 CLANG_FORMAT ?= $(or $(shell command -v clang-format-14),clang-format)
 CLANG_TIDY ?= $(or $(shell command -v clang-tidy-22),clang-tidy)
@@ -15,12 +16,13 @@ CLANG_TIDY ?= $(or $(shell command -v clang-tidy-22),clang-tidy)
 BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --constraint requirements.lock
 INSTALLED := .venv/installed
+CAN_BUILD := .venv/can-build
 CPP_FILES = $(shell find src tests examples benchmarks -regex '.*\.\(cpp\|h\|cu\|cuh\)')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: build configure demo demo-images test test-gpu sanitize test-packaging lint tidy format wheel clean
 .PHONY: build-address build-thread test-sanitizers fuzz lock stubs test-all test-slurm
-.PHONY: test-cookbook
+.PHONY: test-cookbook test-libraries engine
 
 build: configure
 	"$(BIN)/cmake" --build build --parallel $(JOBS)
@@ -34,10 +36,21 @@ configure: $(INSTALLED)
 	"$(BIN)/cmake" -S . -B build -G Ninja -DINPHASE_DEVELOP=ON \
 		-DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
-demo: build
-	.venv/bin/python examples/demo.py
+# The least that runs: no tests or tools, and GPU code only for this machine's cards. A developer's
+# own build takes its place, as both put their engine in python/inphase/.
+ifneq ($(wildcard build/build.ninja),)
+engine: build
+else
+engine: $(CAN_BUILD)
+	"$(BIN)/cmake" -S . -B build-engine -G Ninja -DINPHASE_DEVELOP=ON -DINPHASE_GPU_CODE=native \
+		-DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
+	"$(BIN)/cmake" --build build-engine --parallel $(JOBS) --target _engine
+endif
 
-demo-images: build
+demo: engine
+	.venv/bin/inphase demo
+
+demo-images: engine
 	.venv/bin/python examples/demo_images.py
 
 CTEST := "$(BIN)/ctest" --test-dir build --output-on-failure
@@ -101,6 +114,15 @@ test-cookbook: build
 	.venv/bin/python -m pip install --quiet --upgrade --no-deps --target build-cookbook $(COOKBOOK)
 	.venv/bin/python -m pytest tests/cookbook/check_cookbook.py $(PYTEST_ARGS)
 
+# So do verifiers and OpenEnv, which need other versions of its packages, and of each other's.
+test-libraries: build build-verifiers build-openenv
+	.venv/bin/python -m pytest tests/libraries/check_libraries.py $(PYTEST_ARGS)
+
+build-verifiers: PACKAGE := verifiers==0.4.0
+build-openenv: PACKAGE := openenv==0.10.0
+build-verifiers build-openenv: | $(INSTALLED)
+	.venv/bin/python -m pip install --quiet --target $@ $(PACKAGE)
+
 lint: tidy stubs
 	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
 	.venv/bin/ruff check
@@ -116,26 +138,36 @@ format: $(INSTALLED)
 	.venv/bin/ruff check --select I --fix
 	.venv/bin/ruff format
 
-wheel: $(INSTALLED)
-	rm -f dist/inphase-*.whl
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) .venv/bin/python -m pip wheel . --verbose --no-deps \
-		--no-build-isolation --config-settings build-dir=build-wheel --wheel-dir dist
+# Without nvcc this fails, unless CMAKE_ARGS has -DINPHASE_CUDA=OFF. Ada runs Ampere's code.
+WHEEL_GPU_CODE := 80-real;90a-real;100-real;120-real;80-virtual
+# Torch has loaded these before the engine is. A second copy of one would be a second runtime.
+OF_TORCH := libtorch* libc10* libcudart.so* libcublasLt.so* libgomp.so*
+wheel: $(CAN_BUILD)
+	$(INSTALL) --quiet --group wheel
+	rm -f dist/inphase-*.whl build-wheel/inphase-*.whl
+	CMAKE_ARGS='-DINPHASE_CUDA=ON -DINPHASE_GPU_CODE=$(WHEEL_GPU_CODE) $(CMAKE_ARGS)' \
+		CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) .venv/bin/python -m pip wheel . --verbose --no-deps \
+		--no-build-isolation --config-settings build-dir=build-wheel --wheel-dir build-wheel
+	.venv/bin/auditwheel repair $(OF_TORCH:%=--exclude '%') --plat $(WHEEL_PLATFORM) --strip \
+		--wheel-dir dist build-wheel/inphase-*.whl
 
 # Pins stay as they are where they still fit; LOCK_ARGS=--upgrade moves them.
 lock: | .venv/bin/pip
 	.venv/bin/python -m pip install --quiet uv
-	.venv/bin/uv pip compile pyproject.toml --all-extras --group dev --group fuzz --universal \
+	.venv/bin/uv pip compile pyproject.toml --extra tinker --extra wandb --group dev --group fuzz --group wheel --universal \
 		--python-version 3.11 --no-annotate --custom-compile-command 'make lock' --quiet \
 		--output-file requirements.lock $(LOCK_ARGS)
 
 clean:
-	rm -rf build build-wheel build-address build-thread build-fuzz dist python/inphase/*.so
+	rm -rf build build-*/ dist python/inphase/*.so python/inphase/_build.json
 
 # The editable install skips CMake: it brings the dependencies and the `inphase` command, and
 # `build` puts the engine beside the Python source.
-$(INSTALLED): pyproject.toml requirements.lock | .venv/bin/pip
+$(INSTALLED): GROUP := dev
+$(CAN_BUILD): GROUP := build
+$(INSTALLED) $(CAN_BUILD): pyproject.toml requirements.lock | .venv/bin/pip
 	$(INSTALL) --quiet 'pip>=25.1' scikit-build-core
-	$(INSTALL) --group dev --editable . --no-build-isolation \
+	$(INSTALL) --group $(GROUP) --editable . --no-build-isolation \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@
 

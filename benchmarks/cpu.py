@@ -10,24 +10,20 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from inphase import _engine
 from inphase.cli.bench import SHAPES
+from inphase.cli.demo import model_config
 from inphase.config.options import TrainOptions
 from inphase.config.schema import with_defaults
 from inphase.training.loop import run_steps
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from demo import model_config
 
 LEARNING_RATE = 1e-5
 

@@ -35,13 +35,21 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION
   target_compile_options(libtorch INTERFACE -fclang-abi-compat=17)
 endif()
 
+set(gpu_code ${INPHASE_GPU_CODE})
+if(INPHASE_GPU_CODE STREQUAL "native")
+  include("${CMAKE_CURRENT_LIST_DIR}/native_gpu_code.cmake")
+  native_gpu_code(gpu_code)
+endif()
+
 set(with_cuda OFF)
 if(NOT INPHASE_CUDA STREQUAL "OFF")
   include(CheckLanguage)
   check_language(CUDA)
   file(STRINGS "${torch_dir}/version.py" torch_cuda REGEX "^cuda")
   string(REGEX MATCH "[0-9]+" torch_cuda_major "${torch_cuda}")
-  if(NOT CMAKE_CUDA_COMPILER)
+  if(NOT gpu_code)
+    set(obstacle "this machine has no card of Ampere or later")
+  elseif(NOT CMAKE_CUDA_COMPILER)
     set(obstacle "nvcc was not found")
   elseif(NOT torch_cuda_major)
     set(obstacle "the installed torch has no CUDA support")
@@ -63,11 +71,22 @@ if(NOT INPHASE_CUDA STREQUAL "OFF")
 endif()
 
 if(with_cuda)
-  set(CMAKE_CUDA_ARCHITECTURES ${INPHASE_GPU_CODE})
+  set(CMAKE_CUDA_ARCHITECTURES ${gpu_code})
   target_link_libraries(libtorch INTERFACE
     "${torch_dir}/lib/libtorch_cuda.so" "${torch_dir}/lib/libc10_cuda.so"
     CUDA::cudart CUDA::cublasLt)
 endif()
+
+# For python/inphase/runtime/build_info.py.
+file(STRINGS "${torch_dir}/version.py" torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9][^+'\"]*" torch_version "${torch_version}")
+string(JSON build_info SET "{}" torch "\"${torch_version}\"")
+if(with_cuda)
+  list(JOIN gpu_code " " gpu_code_text)
+  string(JSON build_info SET "${build_info}" cuda "\"${torch_cuda_major}\"")
+  string(JSON build_info SET "${build_info}" gpu_code "\"${gpu_code_text}\"")
+endif()
+file(CONFIGURE OUTPUT _build.json CONTENT "${build_info}\n")
 
 find_program(ccache ccache)
 if(ccache)

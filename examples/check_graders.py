@@ -10,8 +10,8 @@ import json
 import random
 from pathlib import Path
 
-import demo
 import inphase
+from inphase.cli import demo
 from tokenizers import Tokenizer
 
 DIGITS = 5

@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import demo
 import inphase
 import matplotlib.pyplot as plt
+from inphase.cli import demo
 
 Steps = list[dict[str, Any]]
 

@@ -9,9 +9,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-import demo
 import inphase
 import matplotlib.pyplot as plt
+from inphase.cli import demo
 
 Steps = list[dict[str, Any]]
 

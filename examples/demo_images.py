@@ -5,13 +5,15 @@ from random weights, vision tower included, and is only ever told whether its an
 the held-out pictures shuffled among the rows, it falls back to chance. Nothing is downloaded.
 """
 
+import argparse
 import json
 import random
+import sys
 import time
 from pathlib import Path
 
 import inphase
-from demo import CHAT_TEMPLATE, clear, model_config, run_command
+from inphase.cli.demo import CHAT_TEMPLATE, clear, model_config
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, decoders, models
 
@@ -110,4 +112,13 @@ def run(out: Path, device: str, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    run_command(run, __doc__, Path("runs/demo-images"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/demo-images"))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    try:
+        run(**vars(parser.parse_args()))
+    except inphase.InputError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -7,7 +7,9 @@ from inphase.runtime import startup
 
 startup.exit_on_ctrl_c()
 
-import torch  # noqa: F401  (loads the shared libraries that the engine links against)
+import torch  # loads the shared libraries that the engine links against
+
+startup.require_matching_torch(torch.__version__, torch.version.cuda)
 
 from inphase import ops
 from inphase._engine import InputError

@@ -6,7 +6,7 @@ import pytest
 from edge_support import ROOT, run_python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-DEMO = ROOT / "examples" / "demo.py"
+DEMO = "-m", "inphase", "demo"
 
 
 @pytest.fixture(scope="module")
@@ -15,8 +15,9 @@ def demo(tmp_path_factory):
     out.mkdir(parents=True)
     for left_by_an_earlier_demo in (".demo", "grpo"):
         (out / left_by_an_earlier_demo).touch()
-    result = run_python(DEMO, "--out", out, timeout=600)
+    result = run_python(*DEMO, "--out", out, timeout=600)
     assert result.returncode == 0, result.stderr
+    assert result.stderr.endswith(f" {out / 'report.html'}\n") and (out / "report.html").exists()
     return out, *map(float, re.findall(r"accuracy \w+ GRPO: +([\d.]+)%", result.stdout))
 
 
@@ -70,6 +71,6 @@ def test_so_does_the_notebook(demo, monkeypatch):
 @pytest.mark.slow
 def test_the_demo_deletes_nothing_of_the_users(tmp_path):
     (tmp_path / "thesis.txt").touch()
-    result = run_python(DEMO, "--out", tmp_path)
-    assert (result.returncode, "choose another --out" in result.stderr) == (1, True)
+    result = run_python(*DEMO, "--out", tmp_path)
+    assert (result.returncode, "choose another --out" in result.stderr) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]

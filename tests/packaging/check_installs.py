@@ -51,8 +51,7 @@ class Installation:
         engine = self.run("python", "-c", "from inphase import _engine; print(_engine.__file__)")
         assert Path(engine.stdout.strip()).is_relative_to(self.folder)
 
-        shutil.copy(ROOT / "examples/demo.py", self.folder)
-        self.run("python", "demo.py", "--out", "demo")
+        self.run("inphase", "demo", "--out", "demo")
         model, data = "--model=demo/grpo/model", "--data=demo/held_out.jsonl"
         shared = [model, data, "--device=cpu", "--max-new-tokens=8"]
         scores = json.loads(self.run("inphase", "eval", *shared, "--reward=exact").stdout)
@@ -70,7 +69,9 @@ def installation(tmp_path):
 
 def test_the_wheel(installation):
     (wheel,) = (ROOT / "dist").glob("inphase-*.whl")
+    assert "manylinux" in wheel.name
     installation.run("pip", "install", wheel)
+    assert "with kernels for CUDA" in installation.run("inphase", "doctor").stdout
     installation.check_main_job()
 
 

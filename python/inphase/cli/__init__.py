@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
-from inphase.cli import commands
+from inphase.cli import commands, demo, doctor
 from inphase.cli.planning import plan
 from inphase.cli.verification import Mismatch, verify
 from inphase.config.options import (
     EvalCommandOptions,
+    DemoOptions,
+    DoctorOptions,
     ExportOptions,
     GenerateOptions,
     ReportOptions,
@@ -86,6 +88,10 @@ COMMANDS = {
         _RECIPE,
         plan_options,
         optional=("data", "out"),
+    ),
+    "demo": Command("Train a tiny model by SFT and GRPO, with no download.", DemoOptions, demo.run),
+    "doctor": Command(
+        "Print versions, devices and the kernels that will run.", DoctorOptions, doctor.run
     ),
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inphase import _engine
+from inphase import _engine, libraries
 from inphase._engine import DRAFT_TOKENS, MAX_SEQUENCES, MICROBATCH_TOKENS, InputError
 from inphase.config.preference_options import PREFERENCE_METHODS, PreferenceOptions
 from inphase.config.rl_options import (
@@ -34,6 +34,7 @@ _REWARD_HELP = (
     'such as `{"right": "math", "short": {"reward": "grade.py:short", "weight": 0.1}}`.'
 )
 _REWARD: dict[str, Any] = {"kind": "functions", "metavar": "NAME|FILE.py:FUNCTION|DIR|URL|JSON"}
+_USUAL_REWARD = Derived("that of a library's task", lambda o: libraries.reward_of(o["data"]))
 _FILE: dict[str, Any] = {"kind": "path", "metavar": "FILE"}
 _DIR: dict[str, Any] = {"kind": "path", "metavar": "DIR"}
 
@@ -326,12 +327,15 @@ class TrainOptions(
 ):
     """The run."""
 
-    data: str = option("Training rows: a file, glob, folder or hub id.", **_FILE)
+    data: str = option(
+        "Training rows: a file, glob, folder, hub id, or a task such as `reasoning-gym:gcd`.",
+        **_FILE,
+    )
     out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
     algorithm: str = option(
         "How to train.", "grpo", choices=(*ALGORITHMS, "sft", *PREFERENCE_METHODS)
     )
-    reward: Functions = option(_REWARD_HELP, None, **_REWARD)
+    reward: Functions = option(_REWARD_HELP, _USUAL_REWARD, **_REWARD)
     steps: int | None = option("Steps to train for, instead of `--epochs`.", None, at_least=1)
     epochs: int | None = option(
         "Passes over the data.",
@@ -400,9 +404,9 @@ class EvalOptions(
 ):
     """Evaluation."""
 
-    data: str = option("Rows to score: a file, glob, folder or hub id.", **_FILE)
+    data: str = option("Rows to score: a file, glob, folder, hub id or task.", **_FILE)
     reward: Functions = option(
-        f"{_REWARD_HELP} Without one, the loss on the rows is reported.", None, **_REWARD
+        f"{_REWARD_HELP} Without one, the loss on the rows is reported.", _USUAL_REWARD, **_REWARD
     )
     temperature: float = option("Divides the logits; 0 is greedy.", 0.0, at_least=0)
     samples: int = option("Replies to each row. With several, pass@k is reported.", 1, at_least=1)
@@ -473,6 +477,20 @@ class ReportOptions:
     def __post_init__(self) -> None:
         if self.port and not self.follow:
             raise InputError("--port is for --follow")
+
+
+@dataclass(frozen=True)
+class DemoOptions:
+    """Demo."""
+
+    out: str = option("The folder to write: new, empty, or an earlier demo's.", "runs/demo", **_DIR)
+    device: str = option("Where to compute.", "cpu", choices=("cpu", "cuda"))
+    seed: int = option_of(ModelOptions, "seed", "Seeds the rows, the weights and sampling.")
+
+
+@dataclass(frozen=True)
+class DoctorOptions:
+    """It takes none."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from inphase import _engine
+from inphase import _engine, libraries
 from inphase.config.schema import Derived, option
 
 Function: TypeAlias = str | Callable[..., object] | None
@@ -253,7 +253,11 @@ class EpisodeOptions:
         kind="function",
         metavar="FILE.py:CLASS",
     )
-    agent: Function = option("Plays each episode against an OpenAI-style URL.", None, **_HOOK)
+    agent: Function = option(
+        "Plays each episode against an OpenAI-style URL.",
+        Derived("that of a library's task", lambda o: libraries.agent_of(o["data"])),
+        **_HOOK,
+    )
     generate_hook: Function = option("Makes each sample, as in slime.", None, **_HOOK)
     max_turns: int = option("Most replies to an environment or an agent.", 32, at_least=1)
     episode_timeout: float = option(

@@ -1,4 +1,4 @@
-"""The rows that `--data` means: of a file, a glob, a folder or a hub id, or a slice of them."""
+"""The rows that `--data` means: of a file, glob, folder, hub id or task, or a slice of them."""
 
 import fnmatch
 import glob
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Self
 
+from inphase import libraries
 from inphase._engine import InputError
 from inphase.files.formats import data_suffix, file_records
 from inphase.files.record import Record
@@ -45,6 +46,8 @@ class Location:
     @property
     def title(self) -> str:
         """A short name: `test`, for `data/test.jsonl.gz@[:10]` and for `data/test-*.parquet`."""
+        if task := libraries.task_name(self.path):
+            return task.library if "/" in task.name else task.name
         path = PurePath(self.path)
         stem = path.stem
         if suffix := data_suffix(path.name):
@@ -218,8 +221,11 @@ def _chosen_inside(hub_id: str, inside: str, names: list[str], splits: Sequence[
 def read_records(path: str, prompt_key: str = "prompt", held_out: bool = False) -> Iterator[Record]:
     """`prompt_key` helps to find a table's header, and `held_out` picks a folder's split."""
     location = Location.parse(path)
-    files = location.files(held_out)
-    records = _records_of(files, prompt_key)
+    if task := libraries.task_name(location.path):
+        rows = enumerate(libraries.rows_of(task, held_out), 1)
+        records: Iterator[Record] = (Record(f"{location.title}:{n}", row) for n, row in rows)
+    else:
+        records = _records_of(location.files(held_out), prompt_key)
     if location.start is None and location.stop is None:
         return records
     return _sliced(path, records, location.start or 0, location.stop)

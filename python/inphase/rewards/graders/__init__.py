@@ -7,6 +7,8 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.data.fields import LabelRule, label_text
+from inphase.libraries import reasoning_gym
+from inphase.libraries.task_name import own_entry
 from inphase.rewards.graders import boxed, choices, dapo, ifbench, verified, words
 from inphase.rewards.graders.final_answer import FinalAnswer, final_answer, last_boxes
 from inphase.runtime.messages import brief
@@ -72,6 +74,14 @@ def _gpqa_rule(label: Any, metadata: dict[str, Any]) -> Callable[[str], None] | 
     return None
 
 
+def _reasoning_gym(answer: FinalAnswer, sample: Sample) -> float:
+    return reasoning_gym.score(answer.text, sample.metadata)
+
+
+def _reasoning_gym_rule(label: Any, metadata: dict[str, Any]) -> None:
+    own_entry(metadata, reasoning_gym.NAME)
+
+
 def _coin(answer: FinalAnswer, sample: Sample) -> float:
     """0 or 1, drawn from the sample, so that a run repeats."""
     return float(random.Random(f"{sample.index} {sample.tokens}").getrandbits(1))
@@ -94,10 +104,11 @@ _WITHOUT_LABEL = {
     "ifbench": Grader(ifbench.follows_instructions, ifbench.check_row),
     "random": Grader(_coin, lambda label, metadata: None),
 }
+_OF_LIBRARIES = {reasoning_gym.NAME: Grader(_in_time(_reasoning_gym), _reasoning_gym_rule)}
 
 
 def find_grader(name: str) -> Grader | None:
-    return (GRADERS | _WITHOUT_LABEL).get(name.removeprefix(BOXED))
+    return (GRADERS | _WITHOUT_LABEL | _OF_LIBRARIES).get(name.removeprefix(BOXED))
 
 
 def from_rm_type(rm_type: str) -> str:

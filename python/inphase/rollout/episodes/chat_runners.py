@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from inphase import libraries
 from inphase._engine import InputError
 from inphase.config.rl_options import EpisodeOptions
 from inphase.data.encoder import Encoder
@@ -48,7 +49,7 @@ class ChatRunner(ABC):
         options: EpisodeOptions,
     ) -> None:
         self.title = f"{self.option} {name_of(choice)}"
-        self._function = load_function(choice, self.option)
+        self._function = self._find(choice)
         if not takes(self._function, len(self.parameters)):
             raise InputError(f"{self.title} must take ({', '.join(self.parameters)})")
         encoder.render_chat([{"role": "user", "content": "?"}], None, {})  # it needs a template
@@ -69,6 +70,9 @@ class ChatRunner(ABC):
 
     async def close(self) -> None:  # noqa: B027  (only some hold anything)
         pass
+
+    def _find(self, choice: str | Callable[..., object]) -> Callable[..., Any]:
+        return load_function(choice, self.option)
 
     @abstractmethod
     async def _chat(self, transcript: Transcript) -> object:
@@ -177,6 +181,10 @@ def _as_content(item: object) -> str | list[Message] | None:
 class AgentRunner(ChatRunner):
     option, parameters = "--agent", ("sample", "url")
     _recorder: "Recorder | None" = None
+
+    def _find(self, choice: str | Callable[..., object]) -> Callable[..., Any]:
+        of_library = libraries.AGENTS.get(choice) if isinstance(choice, str) else None
+        return of_library or super()._find(choice)
 
     async def close(self) -> None:
         if self._recorder is not None:

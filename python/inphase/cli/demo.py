@@ -1,22 +1,24 @@
-"""Teach a tiny Qwen3.5-architecture model to sort digits: first by SFT, then by GRPO.
+"""`inphase demo`: a tiny model of Qwen3.5's architecture learns to sort digits, by SFT and GRPO.
 
 The warm-up imitates a careless teacher, who usually drops repeated digits. So the model learns
 to sort, and learns the mistake too. GRPO sees no worked answer, only whether each reply was
 right, and trains the mistake away. Nothing is downloaded.
 """
 
-import argparse
 import json
 import random
 import shutil
-import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import inphase
 from tokenizers import Tokenizer, decoders, models
+
+from inphase._engine import InputError, check_device
+from inphase.config.options import DemoOptions, ReportOptions
+from inphase.config.schema import with_defaults
+from inphase.runs.report import report
+from inphase.training.job import train
 
 DIGITS = 6
 CARELESSNESS = 0.65
@@ -96,7 +98,7 @@ def clear(folder: Path) -> None:
     if stamp.exists():
         shutil.rmtree(folder)
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        sys.exit(f"{folder} holds something other than a demo; choose another --out")
+        raise InputError(f"{folder} holds something other than a demo; choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     stamp.touch()
 
@@ -115,7 +117,7 @@ def task_options(out: Path, device: str, seed: int) -> dict[str, Any]:
 def warm_up(out: Path, device: str, seed: int) -> None:
     write_model(out / "start", device)
     write_data(out, random.Random(seed))
-    inphase.train(
+    train(
         algorithm="sft",
         model=out / "start",
         random_weights=True,
@@ -142,32 +144,20 @@ def practice_options(out: Path, device: str, seed: int) -> dict[str, Any]:
     }
 
 
-def run(out: Path, device: str, seed: int) -> None:
+def run(options: DemoOptions) -> None:
+    out, device, seed = Path(options.out), options.device, options.seed
+    check_device(device)
     started = time.monotonic()
     clear(out)
     print("1. SFT from random weights, on a careless teacher's answers", flush=True)
     warm_up(out, device, seed)
     print("\n2. GRPO, rewarded for an exactly right answer", flush=True)
-    steps = inphase.train(out=out / "grpo", **practice_options(out, device, seed))
+    steps = train(out=out / "grpo", **practice_options(out, device, seed))
     print(f"\nheld-out accuracy before GRPO: {steps[0]['eval/before/held_out']:.1%}")
     print(f"held-out accuracy after GRPO:  {steps[-1]['eval/held_out']:.1%}")
     print(f"That took {time.monotonic() - started:.0f} s. To try the model:")
-    print(f"  inphase generate --model {out / 'grpo' / 'model'} --prompt 314159 --temperature 0")
-
-
-def run_command(demo: Callable[[Path, str, int], None], description: str, out: Path) -> None:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--out", type=Path, default=out)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    try:
-        demo(args.out, args.device, args.seed)
-    except inphase.InputError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
-if __name__ == "__main__":
-    run_command(run, __doc__, Path("runs/demo"))
+    print(
+        f"  inphase generate --model {out / 'grpo' / 'model'} --prompt 314159 --temperature 0",
+        flush=True,
+    )
+    report(with_defaults(ReportOptions, {"out": str(out / "report.html")}), [str(out / "grpo")])

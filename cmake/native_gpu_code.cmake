@@ -1,0 +1,20 @@
+# The architectures of this machine's cards that the kernels run on, which may be none. CMake's own
+# `native` would give Hopper sm_90, whose code lacks the kernels that need sm_90a.
+function(native_gpu_code result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listed RESULT_VARIABLE failed ERROR_QUIET)
+  set(codes "")
+  if(NOT failed)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${listed}")
+  endif()
+  foreach(capability IN LISTS capabilities)
+    string(REPLACE "." "" number ${capability})
+    if(number EQUAL 90)
+      list(APPEND codes 90a-real)
+    elseif(number GREATER_EQUAL 80)
+      list(APPEND codes ${number}-real)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES codes)
+  set(${result} "${codes}" PARENT_SCOPE)
+endfunction()
