@@ -246,7 +246,7 @@ def test_the_pieces_of_an_episode_count_once(assert_alike):
     [
         ({"input_ids": [9999]}, "outside the model's vocabulary"),
         ({"text": "a", "sampling_params": {"temperature": 0}}, "the run samples with 1"),
-        ({"text": "a", "sampling_params": {"min_p": 0.1}}, "min_p 0.1 is not supported"),
+        ({"text": "a", "sampling_params": {"min_p": 0.1}}, "min_p is not supported: an episode"),
     ],
 )
 def test_a_request_that_the_sampler_cannot_meet(train, payload, message):

@@ -94,3 +94,14 @@ def test_a_missing_package_is_named_with_its_extra(job, data, module, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"pip install 'inphase\[{data.partition(':')[0]}\]'"):
         inphase.train(**job | {"data": data})
+
+
+def test_in_a_mix_a_task_keeps_its_reward_and_no_other_set_gets_it(job):
+    sums, task = str(job["data"]), "reasoning-gym:chain_sum?size=4"
+    options = {"data": None, "data_sets": {"ours": sums, "theirs": task}, "eval_data": task}
+    (metrics,) = inphase.train(**job | options | {"steps": 1}, reward=lambda sample: 5)
+    assert metrics["source/ours/reward"] == 5
+    assert metrics["source/theirs/reward"] < 1 and metrics["eval/chain_sum"] < 1
+
+    options = {"data": task, "eval_data": sums, "out": job["out"].with_name("other")}
+    assert "eval/sums-loss" in inphase.train(**job | options)[-1]

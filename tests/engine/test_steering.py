@@ -13,6 +13,7 @@ from engine_runs import Job
 from engine_training_oracle import assert_matches_oracle
 from inphase import _engine
 from inphase._engine import InputError, Row, SamplingOptions, Service, Steering
+from test_many_adapters import Setup
 
 PROMPTS = random_sequences([1, 9, 2, 30, 64, 17])
 ROWS = [Row(prompt, grammar=str(prompt[-1])) for prompt in PROMPTS]
@@ -225,3 +226,15 @@ def test_a_grammar_that_fails_ends_only_its_own_request(zoo):
         model.generate([Row([1], grammar="fails")], sampling(max_new_tokens=9))
     with pytest.raises(InputError, match="has a grammar, which this sampler cannot read"):
         model.generate(ROWS, SamplingOptions())
+
+
+def test_a_steered_step_uses_each_row_s_adapter(zoo, tmp_path, kernels_only):
+    setup = Setup(zoo, "wide-qwen3.5", tmp_path, "bfloat16", exact=True)
+
+    def replies(steering):
+        service = setup.service()
+        for adapter in [*setup.fixed, None]:
+            service.submit(PROMPTS[3], sampling(steering, max_new_tokens=8), adapter=adapter)
+        return [(reply.tokens, reply.logprobs) for reply in drain(service).values()]
+
+    assert replies({"top_logprobs": 1}) == replies(None)

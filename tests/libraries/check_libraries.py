@@ -64,7 +64,7 @@ def test_a_verifiers_taskset_gives_the_prompts_and_the_weighted_rewards(train, t
 
 
 def test_a_verifiers_environment_plays_its_turns(train, tmp_path):
-    result = train("verifiers:two-questions?size=4", regex="[a-z]{1,3}")
+    result = train("verifiers:two-questions?size=4", regex="[0-9]{1,3}")
     for _, reply in replies(result, tmp_path / "run"):
         assert reply["trained_tokens"] == reply["reward"] + 2  # and each turn's end
 
@@ -94,7 +94,7 @@ def openenv():
 
 
 def test_an_openenv_server_of_one_session_takes_replies_as_its_actions(train, openenv, tmp_path):
-    result = train(f"{openenv}/echo?size=4&greeting=Hi", regex="[a-z]{1,3}")
+    result = train(f"{openenv}/echo?size=4&greeting=Hi", regex="[0-9]{1,3}")
     for _, reply in replies(result, tmp_path / "run"):
         assert reply["trained_tokens"] == reply["reward"] + 2
 

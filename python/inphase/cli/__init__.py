@@ -14,9 +14,9 @@ from inphase.cli import commands, demo, doctor
 from inphase.cli.planning import plan
 from inphase.cli.verification import Mismatch, verify
 from inphase.config.options import (
-    EvalCommandOptions,
     DemoOptions,
     DoctorOptions,
+    EvalCommandOptions,
     ExportOptions,
     GenerateOptions,
     ReportOptions,
@@ -38,7 +38,8 @@ _RECIPE = {
 }
 _MAY_ADD_UP = ("function", "functions", "integers", "names", "texts", "mapping")
 _SEVERAL_SETS = {
-    "data": "to read several files, give their folder or a glob such as 'sets/*.jsonl'",
+    "data": "to read several files, give their folder or a glob such as 'sets/*.jsonl'"
+    ", or mix them by --data-sets",
     "eval_data": "--eval-sets takes several sets",
 }
 

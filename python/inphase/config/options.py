@@ -331,6 +331,11 @@ class TrainOptions(
         "Training rows: a file, glob, folder, hub id, or a task such as `reasoning-gym:gcd`.",
         **_FILE,
     )
+    data_sets: dict[str, Any] | None = option(
+        "In place of `--data`, sets to mix, such as "
+        '`{"sums": {"data": "sums.jsonl", "weight": 3, "reward": "math"}, "code": ...}`.',
+        None,
+    )
     out: str = option("The run's folder: new, empty, or a run to resume.", **_DIR)
     algorithm: str = option(
         "How to train.", "grpo", choices=(*ALGORITHMS, "sft", *PREFERENCE_METHODS)
@@ -385,6 +390,8 @@ class TrainOptions(
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.data and self.data_sets:
+            raise InputError("give --data or --data-sets, not both")
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
         if self.eval_every and self.eval_data is None and not self.eval_sets:

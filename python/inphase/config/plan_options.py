@@ -84,5 +84,6 @@ def plan_options(recipe: str | None, given: Mapping[str, Any]) -> PlanOptions:
         values.setdefault("step_tokens", _STEP_TOKENS)
     unread = {"data": "", "out": "", "reward": "", "device": "cuda"}
     return with_defaults(
-        PlanOptions, unread | values | {"steps": 1, "epochs": None, "eval_every": 0}
+        PlanOptions,
+        unread | values | {"steps": 1, "epochs": None, "data_sets": None, "eval_every": 0},
     )

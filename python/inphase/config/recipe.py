@@ -57,7 +57,12 @@ def train_options(recipe: str | None, given: Mapping[str, Any]) -> TrainCommandO
     if "steps" in given or "epochs" in given:
         values.pop("steps", None)
         values.pop("epochs", None)
+    if "data" in given or "data_sets" in given:  # and likewise what to train on
+        values.pop("data", None)
+        values.pop("data_sets", None)
     values |= given
+    if values.get("data_sets"):
+        values.setdefault("data", "")
     if values.get("dry_run"):
         values.setdefault("out", "")
     return with_defaults(TrainCommandOptions, values)
@@ -154,7 +159,7 @@ def _check_expansion(path: str, root: yaml.Node) -> None:
 
 def _beside_recipe(declared: Option, value: Any, folder: str) -> Any:
     """Inputs are looked for beside the recipe first. A run is written where the user is."""
-    if declared.name == "eval_sets":
+    if declared.name in ("data_sets", "eval_sets"):
         return {name: _set_beside_recipe(settings, folder) for name, settings in value.items()}
     if declared.kind == "functions" and isinstance(value, dict):
         return {name: _term_beside_recipe(declared, each, folder) for name, each in value.items()}
@@ -179,7 +184,8 @@ def _set_beside_recipe(settings: Any, folder: str) -> Any:
     known = options_of(TrainOptions)
     if isinstance(settings, str):
         return _beside_recipe(known["data"], settings, folder)
-    for name in ("data", "reward") if isinstance(settings, dict) else ():
+    names = ("data", "reward", "environment", "agent", "generate_hook")
+    for name in names if isinstance(settings, dict) else ():
         if isinstance(settings.get(name), str | dict):
             settings[name] = _beside_recipe(known[name], settings[name], folder)
     return settings

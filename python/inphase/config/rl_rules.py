@@ -76,7 +76,7 @@ def _rules(o: "TrainOptions") -> list[tuple[object, str]]:
     corrects = o.correction != "none" or o.reject != "none" or o.veto_below
     return [
         (
-            o.reward is None and not o.episode_options and algorithm.uses_rewards,
+            o.reward is None and not (o.episode_options or o.data_sets) and algorithm.uses_rewards,
             f"{name} needs --reward: math, exact or FILE.py:FUNCTION "
             "(to imitate the rows instead, pass --algorithm sft)",
         ),

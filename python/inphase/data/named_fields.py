@@ -6,7 +6,7 @@ from typing import Any
 
 from inphase._engine import InputError
 from inphase.config.text_options import TextOptions
-from inphase.data.fields import nested
+from inphase.data.fields import metadata, nested, verl_metadata
 from inphase.files import Record
 
 _FLAGS = {"metadata": "--metadata-key", "tools": "--tool-key", "images": "--image-key"}
@@ -26,6 +26,16 @@ def with_usual_names(
     for usual in roots & keys.keys():
         raise InputError(f'{_FLAGS[usual]} replaces the field "{usual}", which another key reads')
     return _renamed(records, keys, roots, must_occur) if keys else records
+
+
+def with_metadata(records: Iterable[Record], more: dict[str, Any] | None) -> Iterable[Record]:
+    """These entries take the place of a row's own."""
+
+    def merged(record: Record) -> Record:
+        read = metadata if "metadata" in record.fields else verl_metadata
+        return replace(record, fields=record.fields | {"metadata": read(record) | (more or {})})
+
+    return map(merged, records) if more else records
 
 
 def _renamed(

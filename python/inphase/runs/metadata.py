@@ -28,7 +28,7 @@ _OF_STATE = (
     *("indexer_loss_coef", "mtp_loss_coef", "optimizer", "freeze", "train_only"),
 )
 # A run that resumes must also keep its precision, and the rows that are still to come.
-_FIXED = (
+FIXED = (
     *_OF_STATE,
     "algorithm",
     "dtype",
@@ -143,12 +143,14 @@ class RunMetadata:
 
     def conflicts_with(self, saved: Self) -> list[str]:
         """The differences that forbid resuming the saved run."""
-        found = self.conflicts_of_state(saved, _FIXED)
+        found = self.conflicts_of_state(saved, FIXED)
         if self.data_fingerprint != saved.data_fingerprint:
             found.append(
                 f"the data was {count(saved.data_rows, 'row')} of {saved.data} "
                 f"and is now {count(self.data_rows, 'row')} of {self.data}, which differ "
                 "in their fields or images"
+                + ", or in their weights"
+                * bool(self.options.get("data_sets"))
             )
         if self.chat_template != saved.chat_template:
             found.append("the chat template has changed")

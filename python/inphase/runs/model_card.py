@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 
 from inphase.config.options import TrainOptions
-from inphase.config.rl_options import is_url
 from inphase.config.schema import Derived, options_of
 from inphase.runs.metadata import SAME_RESULT, RunMetadata, as_stored
 from inphase.runs.run_folder import replace_text
@@ -44,8 +43,10 @@ def _card(metadata: RunMetadata, step: int | None, is_adapter: bool) -> str:
     if metadata.model_revision and not metadata.options.get("random_weights"):
         header["base_model"] = base
     recipe = {"model": base}
-    if algorithm:  # a local file's place is stored whole, so any other is on the hub
-        is_on_hub = not (os.path.isabs(metadata.data) or is_url(metadata.data))
+    if algorithm and not metadata.options.get(
+        "data_sets"
+    ):  # a local file's place is stored whole, so any other is on the hub
+        is_on_hub = not (os.path.isabs(metadata.data) or "://" in metadata.data)
         recipe["data"] = metadata.data if is_on_hub else _last_part(metadata.data)
     recipe |= _changed_options(metadata.options)
     text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
@@ -83,7 +84,7 @@ def _changed_options(options: dict[str, Any]) -> dict[str, Any]:
                 default = None
         if name in _ALWAYS_SHOWN or value != as_stored(default):
             is_place = declared.kind in ("path", "function", "functions", "mapping")
-            is_text = name == "chat_template_kwargs"
+            is_text = name in ("chat_template_kwargs", "response_format")
             shown[name] = _without_places(value) if is_place and not is_text else value
     return shown
 
@@ -91,10 +92,10 @@ def _changed_options(options: dict[str, Any]) -> dict[str, Any]:
 def _without_places(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_places(each) for key, each in value.items() if key != "metadata"}
-    if isinstance(value, str) and (is_url(value) or "/" in value):
+    if isinstance(value, str) and "/" in value:
         return _last_part(value)
     return value
 
 
 def _last_part(place: str) -> str:
-    return "URL" if is_url(place) else os.path.basename(place.rstrip("/"))
+    return "URL" if "://" in place else os.path.basename(place.rstrip("/"))

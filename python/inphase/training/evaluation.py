@@ -8,17 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
+from inphase.config.named_sets import held_out_settings
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.schema import options_of
-from inphase.data import fields
 from inphase.data.dataset import Dataset, prompt_set, target_set
 from inphase.data.encoder import Encoder, stopping_where_taught
-from inphase.data.named_fields import with_usual_names
-from inphase.files import Location, Record, read_records
+from inphase.data.named_fields import with_metadata, with_usual_names
+from inphase.files import Location, read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
 from inphase.rewards.judge import Judge
@@ -30,17 +29,9 @@ from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.host import Host
 from inphase.rollout.episodes.runners import for_image_rows, runner_of, served_by
 from inphase.runs.saved_replies import Described, describe
-from inphase.runtime.messages import brief, suggestion
+from inphase.runtime.messages import brief
 from inphase.runtime.stopping import StopRequest
 from inphase.slime.sample import hook_arguments, renders_prompts, sample_class
-
-_SET_KEYS = (
-    *("data", "reward", "reward_key", "samples", "prompt_key", "label_key"),
-    *("temperature", "top_p", "top_k", "max_new_tokens", "stop_token_ids", "stop"),
-    *("regex", "response_format"),
-    *("max_prompt_tokens", "max_length", "generate_hook", "metadata"),
-    *("metadata_key", "tool_key", "image_key"),
-)
 
 
 class Scored(ABC):
@@ -96,9 +87,7 @@ class Evaluation(Scored):
         self.samples = bool(self._reward or options.episode_options)
         encoder = Encoder(source, options)
         stored = read_records(options.data, options.prompt_key, held_out=True)
-        records = with_usual_names(stored, options)
-        if options.metadata:
-            records = (_with_metadata(record, options.metadata) for record in records)
+        records = with_metadata(with_usual_names(stored, options), options.metadata)
         if self.samples:
             check = self._reward.label_rule if self._reward else None
             self.data = prompt_set(options.data, records, encoder, options.max_new_tokens, check)
@@ -176,7 +165,7 @@ class Evaluation(Scored):
     def _play(self, model: _engine.Model, stop: StopRequest, leads: bool) -> list[_engine.Group]:
         served = served_by(self._options, self._source)
         groups = self._groups([[] for _ in self.data.rows])
-        with closing(Host(self._runner, self._maker, served, stop)) as host:
+        with closing(Host([self._runner], [self._maker], served, stop)) as host:
             if leads:
                 host.start(groups)
             model.converse(host, self._sampling, stop.is_set)
@@ -226,12 +215,9 @@ def evaluations_of(
     shared = {name: getattr(options, name, None) for name in options_of(EvalOptions)}
     shared |= {"temperature": options.eval_temperature, "samples": options.eval_samples}
     usual = EvalOptions(**shared)  # type: ignore[arg-type]
-    sets = {} if options.eval_data is None else {"": {"data": options.eval_data}}
-    for name, settings in (options.eval_sets or {}).items():
-        sets[name] = _parsed_set(name, settings)
     evaluations = [
-        make(dataclasses.replace(usual, **settings), name)  # type: ignore[arg-type]
-        for name, settings in sets.items()
+        make(dataclasses.replace(usual, **settings), name)
+        for name, settings in held_out_settings(options).items()
     ]
     if len({each.name for each in evaluations}) < len(evaluations):
         raise InputError(f"--eval-data and --eval-sets both have a set named {evaluations[0].name}")
@@ -249,26 +235,6 @@ def score_named(name: str | None, evaluations: list[Scored]) -> tuple[str, str] 
             return f"eval/{metric}", each.data.fingerprint
     names = ", ".join(each.name for each in evaluations)
     raise InputError(f"--keep-best {brief(name)} names no held-out set; there are: {names}")
-
-
-def _with_metadata(record: Record, more: dict[str, Any]) -> Record:
-    read = fields.metadata if "metadata" in record.fields else fields.verl_metadata
-    merged = read(record) | more
-    return dataclasses.replace(record, fields=record.fields | {"metadata": merged})
-
-
-def _parsed_set(name: str, settings: Any) -> dict[str, Any]:
-    label = f"--eval-sets {brief(name)}"
-    settings = {"data": settings} if isinstance(settings, str) else settings
-    if not name or "/" in name:
-        raise InputError(f"{label}: a set needs a name without a slash")
-    if not isinstance(settings, dict) or "data" not in settings:
-        raise InputError(f'{label} must be a path, or an object with "data"')
-    known = options_of(EvalOptions)
-    for key in settings:
-        if key not in _SET_KEYS:
-            raise InputError(f"{label} has the unknown key {key}{suggestion(key, _SET_KEYS)}")
-    return {key: known[key].parse(value, f"{label}: {key}") for key, value in settings.items()}
 
 
 def _episode_rewards(group: _engine.Group, verdict: _engine.Verdict) -> list[float]:

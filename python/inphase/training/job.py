@@ -12,6 +12,7 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
+from inphase.config.named_sets import mixed_sets
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.plan_options import GPU_GIB
 from inphase.config.preference_options import PREFERENCE_METHODS
@@ -19,7 +20,6 @@ from inphase.config.recipe import TrainCommandOptions, train_options
 from inphase.config.rl_options import ALGORITHMS, is_url
 from inphase.config.rl_rules import unused_options
 from inphase.config.schema import flag, parse_values
-from inphase.data.dataset import Dataset, prompt_set, target_set
 from inphase.data.encoder import Encoder, mention_endless_template, stopping_where_taught
 from inphase.data.named_fields import with_usual_names
 from inphase.data.preferences import preference_set, preferences_at
@@ -30,12 +30,11 @@ from inphase.files import read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
 from inphase.planning.sampler_tp import settle_sampler_tp
-from inphase.rewards.reward import Reward
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.runners import Options, for_image_rows
 from inphase.runs.best_checkpoint import BestCheckpoint
 from inphase.runs.export_files import export_files
-from inphase.runs.metadata import RunMetadata, code_fingerprints
+from inphase.runs.metadata import RunMetadata
 from inphase.runs.model_card import write_model_card
 from inphase.runs.progress import Progress
 from inphase.runs.prompt_log import cut_prompt_logs
@@ -65,6 +64,7 @@ from inphase.training.loss_hook import LossHook
 from inphase.training.preference_steps import PreferenceEvaluation, PreferenceSteps
 from inphase.training.rollouts import Rollouts, given_reference, local_teacher
 from inphase.training.stalls import StallWatch
+from inphase.training.training_sets import TrainingSet, as_one, contents_of, shares
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
@@ -118,17 +118,15 @@ class Job:
         check_trackers(options)
         forget_files()
         args = hook_arguments(self._options, self._source)
-        self._reward = reward = None
-        if options.reward is not None:  # it says what the rows must hold
-            self._reward = reward = Reward(
-                options.reward,
-                self._source,
-                self._tried_once_if_dry(options),
-                args,
-                options.sample_ahead > 0,
-            )
+        self._sets = sets = [
+            TrainingSet(each, self._options, self._source, args, self._is_dry)
+            for each in mixed_sets(options)
+        ]
+        self._reward_models = [model for x in sets if x.reward for model in x.reward.models]
         with chdir(self._started_in):
-            self._data = self._read_data(reward)
+            for each in sets:
+                each.read(self._encoder)
+        self._data = as_one(sets)
         if options.is_offline and options.algorithm != "reward-model":
             mention_endless_template(self._encoder)
         as_given = self._options
@@ -138,7 +136,7 @@ class Job:
         self._sampling = sampling_options(options, self._source, options.group_size)
         self._rollouts: Rollouts | None = None
         if not options.is_offline:
-            self._rollouts = Rollouts(options, self._source, self._data, reward, args, self._stop)
+            self._rollouts = Rollouts(options, self._source, self._data, sets, args, self._stop)
         self._loss = LossHook(options.loss_hook, options, args) if options.loss_hook else None
         with chdir(self._started_in):
             self._evaluations = evaluations_of(options, partial(self._evaluation, args))
@@ -154,7 +152,7 @@ class Job:
             self._source.fetch_weights()
             for scorer in filter(None, (self._teacher, self._reference)):
                 scorer.fetch_weights()
-            for model in reward.models if reward else []:
+            for model in self._reward_models:
                 model.source.fetch_weights()
             with chdir(self._started_in):
                 self._metadata = RunMetadata.of_run(
@@ -216,7 +214,7 @@ class Job:
         return replace(options, reward_retries=0) if self._is_dry else options
 
     def _reward_trials(self) -> list[str]:
-        own = [self._rollouts.trial(self._source.stop_tokens)] if self._rollouts else []
+        own = self._rollouts.trials(self._source.stop_tokens) if self._rollouts else []
         tried = self._options.reward if self._rollouts else None
         return [text for text in (*own, *(x.trial(tried) for x in self._evaluations)) if text]
 
@@ -228,14 +226,11 @@ class Job:
             raise InputError("images cannot be sent to a --teacher at a URL; give its folder")
 
     def _contents(self) -> dict[str, str]:
-        found = code_fingerprints(self._options, salt=self._data.fingerprint)
+        found = contents_of(self._sets, salt=self._data.fingerprint)
         if self._teacher is not None:
             found["teacher"] = self._teacher.fingerprint()
         if self._reference is not None:
             found["reference"] = self._reference.fingerprint()
-        if self._reward is not None and self._reward.models:
-            models = [model.source.fingerprint() for model in self._reward.models]
-            found["reward"] = " ".join(filter(None, [found.get("reward"), *models]))
         held_out = [each.data.fingerprint for each in self._evaluations]
         if self._options.eval_data is not None:
             found["eval_data"] = held_out.pop(0)
@@ -254,19 +249,6 @@ class Job:
             return f"step {checkpoint.step} is saved, and the same command resumes from it"
         return "no step could be saved" if run.step else "no step was finished"
 
-    def _read_data(self, reward: Reward | None) -> Dataset:
-        options, encoder = self._options, self._encoder
-        stored = read_records(options.data, options.prompt_key)
-        records = with_usual_names(stored, options, must_occur=True)
-        if options.algorithm == "sft":
-            return target_set(options.data, records, encoder, on_demand=True)
-        if options.algorithm in PREFERENCE_METHODS:
-            return preference_set(options.data, records, encoder, options.algorithm, on_demand=True)
-        label_rule = reward.label_rule if reward else None
-        return prompt_set(
-            options.data, records, encoder, options.max_new_tokens, label_rule, on_demand=True
-        )
-
     def _evaluation(self, args: object, options: EvalOptions, name: str) -> Scored:
         algorithm = self._options.algorithm
         if algorithm not in PREFERENCE_METHODS or options.reward or options.episode_options:
@@ -283,7 +265,7 @@ class Job:
 
     def _load_reward_model(self, mesh: _engine.Mesh) -> None:
         """Before the sampler's cache and the activations share out the memory that is left."""
-        for model in self._reward.models if self._reward and mesh.gives_rewards else []:
+        for model in self._reward_models if mesh.gives_rewards else []:
             model.load()
 
     def _preference_step(self, run: _engine.Run) -> Callable[[], Metrics] | None:
@@ -335,6 +317,7 @@ class Job:
                 mesh,
                 str(self._teacher.folder) if self._teacher else "",
                 export_files(source, self._metadata),
+                [(len(each.data.examples), each.weight) for each in self._sets],
             )
         self._introduce()
         for remark in run.remarks:
@@ -370,6 +353,10 @@ class Job:
             f"{self._source.info.model_type} with {self._source.info.parameter_count:,} "
             f"parameters, {options.dtype} on {options.device}"
         )
+        if options.data_sets:
+            batches = math.ceil(rows / options.batch_size)  # an epoch's last one may be short
+            epochs, more = divmod(self._steps, batches)
+            say(shares(self._sets, epochs * rows + more * options.batch_size))
         if layout.ranks > 1:
             say(f"{layout.ranks} ranks: DP {layout.dp} with {layout.flags}")
         if unused := self._unused_options():

@@ -1,6 +1,7 @@
 """The user's side of learning from replies: rewards, filters, hooks and the teacher."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from inphase.data.dataset import Dataset
 from inphase.hf.source import ModelSource
 from inphase.rewards.filters import Filter
 from inphase.rewards.judge import Judge
-from inphase.rewards.reward import Reward
+from inphase.rewards.judges import Judges
 from inphase.rewards.sample_maker import SampleMaker
 from inphase.rewards.tally import means
 from inphase.rewards.teacher import RemoteTeacher
@@ -27,6 +28,7 @@ from inphase.runtime.messages import say
 from inphase.runtime.stopping import StopRequest
 from inphase.slime.sample import renders_prompts, sample_class
 from inphase.training.step_hooks import StepHooks
+from inphase.training.training_sets import TrainingSet
 
 
 class Rollouts:
@@ -37,38 +39,52 @@ class Rollouts:
         options: TrainOptions,
         source: ModelSource,
         data: Dataset,
-        reward: Reward | None,
+        sets: Sequence[TrainingSet],
         args: object,
         stop: StopRequest,
     ) -> None:
         if options.kl_loss_coef and options.kl_loss_type == "k1" and not options.unbiased_kl:
             say("as a loss, --kl-loss-type k1 restrains nothing; drop it, or add --unbiased-kl")
-        renders = renders_prompts(options, reward)
-        kind = sample_class(options, reward)
-        self._maker = maker = SampleMaker(
-            data, source.tokenizer, options.group_size, renders, kind, options.stop
-        )
+        maker = SampleMaker(data, source.tokenizer, options.group_size, False, stop=options.stop)
         self._options = options
-        self._reward = reward
+        self._sets = [(each, each.given.within(options)) for each in sets]
+        # They share what they remember of the samples.
+        self._makers = [
+            replace(
+                maker,
+                renders_prompts=renders_prompts(own, each.reward),
+                kind=sample_class(own, each.reward),
+            )
+            for each, own in self._sets
+        ]
+        self._maker = maker = self._makers[0]
         self._step_hooks = StepHooks(options, args, maker)
         self.prompt_log = PromptLog(Path(options.out)) if options.save_groups else None
-        self._judge = Judge(
-            maker,
-            reward,
-            options,
-            options.batch_size * options.group_size,
-            stop,
-            Filter(options.dynamic_filter, args) if options.dynamic_filter else None,
-            RemoteTeacher(options) if is_url(options.teacher) else None,
-            needs_rewards=ALGORITHMS[options.algorithm].uses_rewards,
-            note=self.prompt_log.note if self.prompt_log else None,
-        )
+        dynamic_filter = Filter(options.dynamic_filter, args) if options.dynamic_filter else None
+        teacher = RemoteTeacher(options) if is_url(options.teacher) else None
+        judges = [
+            Judge(
+                own_maker,
+                each.reward,
+                own,
+                options.batch_size * options.group_size,
+                stop,
+                dynamic_filter,
+                teacher,
+                needs_rewards=ALGORITHMS[options.algorithm].uses_rewards,
+                note=self.prompt_log.note if self.prompt_log else None,
+            )
+            for (each, own), own_maker in zip(self._sets, self._makers, strict=True)
+        ]
+        self._judge = Judges(data, judges)
         served = served_by(options, source)
         self._pool = EnginePool(options, served) if options.has_engines else None
         self._episodes = None
-        if options.episode_options or options.has_engines:
-            runner = runner_of(options, source, args)
-            self._episodes = Host(runner, maker, served, stop, self._pool)
+        if options.has_engines or any(own.episode_options for _, own in self._sets):
+            if any(each.data.has_images and not own.episode_options for each, own in self._sets):
+                raise InputError("beside a set of episodes, a set with images needs episodes too")
+            runners = [runner_of(own, source, each.args) for each, own in self._sets]
+            self._episodes = Host(runners, self._makers, served, stop, self._pool)
         self.shown: list[dict[str, Any]] = []  # of the latest step
         self._of_engines: dict[str, float] = {}
 
@@ -86,10 +102,12 @@ class Rollouts:
             **self._step_hooks.given(),
         }
 
-    def trial(self, stop_tokens: list[int]) -> str:
-        if self._reward is None:
-            return ""
-        return reward_trial(self._reward, self._maker, self._options, stop_tokens)
+    def trials(self, stop_tokens: list[int]) -> list[str]:
+        return [
+            reward_trial(each.reward, replace(maker, data=each.data), own, stop_tokens)
+            for (each, own), maker in zip(self._sets, self._makers, strict=True)
+            if each.reward is not None
+        ]
 
     def begin_step(self, steps_done: int) -> None:
         self._step_hooks.steps_done = steps_done

@@ -2,11 +2,13 @@
 
 import asyncio
 import queue
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from inphase import _engine
+from inphase.data.mixture import set_of
 from inphase.rewards.sample_maker import SampleMaker
 from inphase.rewards.user_code import blamed
 from inphase.rollout.episodes.episode import Episode, EpisodeRunner, Turn
@@ -31,14 +33,15 @@ class Host:
 
     def __init__(
         self,
-        runner: EpisodeRunner,
-        maker: SampleMaker,
+        runners: Sequence[EpisodeRunner],
+        makers: Sequence[SampleMaker],
         served: Served,
         stop: StopRequest,
         pool: "EnginePool | None" = None,
     ) -> None:
-        self._runner = runner
-        self._maker = maker
+        """There is a runner and a maker for each of the data's sets."""
+        self._runners = runners
+        self._makers = makers
         self._served = served
         self._stop = stop
         self._pool = pool
@@ -49,14 +52,15 @@ class Host:
         self._playing = 0
 
     def start(self, groups: list[_engine.Group]) -> None:
-        size, ask = self._maker.group_size, self._pool.ask if self._pool else self._ask
+        ask = self._pool.ask if self._pool else self._ask
         for group in groups:
+            runner, maker = self._of_set(group)
             playing = self._groups[group.id] = {}
-            images = [image for _, image in self._maker.data.examples[group.row].images]
-            for member in range(size):
-                sample = self._maker.blank(group, member)
+            images = [image for _, image in maker.data.examples[group.row].images]
+            for member in range(size := maker.group_size):
+                sample = maker.blank(group, member)
                 episode = Episode(group.id * size + member, group, sample, ask, images)
-                playing[episode] = background.start(self._runner.play(episode))
+                playing[episode] = background.start(runner.play(episode))
                 if self._pool is None:
                     self._playing += 1
                     playing[episode].add_done_callback(self._events.put)
@@ -87,10 +91,11 @@ class Host:
         segments = []
         for episode, outcome in self._groups.pop(group).items():
             result = outcome.result()
-            with blamed(self._runner.title):
-                segments += segments_of(result, episode, self._maker, self._served)
+            runner, maker = self._of_set(episode.group)
+            with blamed(runner.title):
+                segments += segments_of(result, episode, maker, self._served)
         extras = [segment.extras for segment in segments]
-        carried = self._maker.keep(episode.group, extras, may_be_saved=True)
+        carried = maker.keep(episode.group, extras, may_be_saved=True)
         return list(map(Segment.for_engine, segments, carried))
 
     def drop(self, group: int) -> None:
@@ -101,8 +106,13 @@ class Host:
         for group in list(self._groups):
             self.drop(group)
         self._events, self._awaited, self._playing = queue.SimpleQueue(), {}, 0
-        with suppress(TimeoutError):
-            background.start(self._runner.close()).result(timeout=5)
+        for runner in self._runners:
+            with suppress(TimeoutError):
+                background.start(runner.close()).result(timeout=5)
+
+    def _of_set(self, group: _engine.Group) -> tuple[EpisodeRunner, SampleMaker]:
+        index = set_of(self._makers[0].data, group.row)
+        return self._runners[index], self._makers[index]
 
     async def _ask(self, episode: Episode, row: _engine.Row) -> Turn:
         turn = (episode.number, episode.requests - 1)

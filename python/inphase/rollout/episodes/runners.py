@@ -21,7 +21,7 @@ Options = TypeVar("Options", TrainOptions, EvalOptions)
 
 
 class PlainRunner:
-    """One reply to the row's prompt, for when engines elsewhere sample it."""
+    """One reply to the row's prompt, for when engines sample it, or other sets have episodes."""
 
     title = "sampling"
 
@@ -31,7 +31,9 @@ class PlainRunner:
 
     async def play(self, episode: Episode) -> Sample:
         prompt, sample = episode.group.prompt, episode.sample
-        reply = await episode.reply_to(prompt, episode.group.max_new_tokens)
+        reply = await episode.reply_to(
+            prompt, episode.group.max_new_tokens, (), episode.group.grammar
+        )
         sample.tokens, sample.response_length = prompt + reply.tokens, len(reply.tokens)
         sample.rollout_log_probs, sample.truncated = reply.logprobs, reply.truncated
         sample.response = response_text(self._tokenizer, reply, self._stop)
