@@ -162,11 +162,12 @@ clean:
 	rm -rf build build-*/ dist python/inphase/*.so python/inphase/_build.json
 
 # The editable install skips CMake: it brings the dependencies and the `inphase` command, and
-# `build` puts the engine beside the Python source.
+# `build` puts the engine beside the Python source. Some of reasoning-gym's dependencies have no
+# wheel, and need setuptools.
 $(INSTALLED): GROUP := dev
 $(CAN_BUILD): GROUP := build
 $(INSTALLED) $(CAN_BUILD): pyproject.toml requirements.lock | .venv/bin/pip
-	$(INSTALL) --quiet 'pip>=25.1' scikit-build-core
+	$(INSTALL) --quiet 'pip>=25.1' scikit-build-core setuptools
 	$(INSTALL) --group $(GROUP) --editable . --no-build-isolation \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@
