@@ -49,6 +49,26 @@ def test_bfloat16_samples_from_the_weights_that_it_just_updated(zoo, device, nam
     assert max(job.metric("train/train_rollout_logprob_abs_diff")) < 0.03
 
 
+@pytest.mark.usefixtures("kernels_only")
+def test_score_centering_in_bfloat16(device, tmp_path):
+    """Only the head learns, so that a step may be large without the two runs drifting apart."""
+    config = CONFIGS["wide-qwen3"] | {"tie_word_embeddings": False}
+    folder = write_folder(tmp_path / "model", config, random_tensors(config))
+    options = {"algorithm": "grpo", "pg_loss_type": "reinforce", "score_centering_top_k": 20}
+    options |= {"optimizer": "sgd", "lr": 3.0, "clip_grad": 0, "steps": 1, "updates_per_step": 2}
+    options |= {"dtype": "bfloat16", "train_only": ["lm_head"], "temperature": 0.8}
+    ours, theirs = [], []
+    for centers in (True, False):
+        out = tmp_path / str(centers)
+        job = Job(folder, device, ROWS[:2], out, score_centering=centers, **options).finish()
+        trainer = Trainer(load_oracle(folder), job.options)
+        trainer.model.model.requires_grad_(False)
+        trainer.step(0, job.history[0])
+        ours.append(job.saved()[HEAD])
+        theirs.append(trainer.model.get_parameter(HEAD))
+    assert relative_error(ours[0] - ours[1], theirs[0] - theirs[1]) < 0.1
+
+
 def test_a_non_finite_step_is_reported_and_changes_nothing(zoo, device, tmp_path):
     folder = zoo.folder("qwen3.5")
     options = {"batch_size": 1, "save_every": 1, "weight_decay": 0.1}

@@ -419,7 +419,7 @@ def test_an_environment_returns_screenshots_on_some_turns(job, tmp_path):
 def test_an_episode_goes_on_when_the_policy_samples_a_whole_placeholder(job, tmp_path, monkeypatch):
     prompts, reply_to = [], Episode.reply_to
 
-    async def with_placeholder(episode, prompt, limit, images):
+    async def with_placeholder(episode, prompt, limit, images, grammar):
         prompts.append((prompt, images))
         await reply_to(episode, prompt, limit, images)
         return _engine.Reply([START, PAD, END, END_OF_TURN], [-1.0] * 4, False)
@@ -438,7 +438,7 @@ def test_a_tools_screenshot_is_written_as_the_published_template_has_it(job, tmp
     tokenizer, prompts = transformers.AutoTokenizer.from_pretrained(folder), []
     call = "</think>\n\n<tool_call>\n<function=look>\n</function>\n</tool_call><|im_end|>"
 
-    async def calling(episode, prompt, limit, images):
+    async def calling(episode, prompt, limit, images, grammar):
         prompts.append((tokenizer.decode(prompt), images))
         ids = tokenizer.encode(call)
         return _engine.Reply(ids, [-1.0] * len(ids), False)
@@ -457,6 +457,21 @@ def test_a_tools_screenshot_is_written_as_the_published_template_has_it(job, tmp
     shot = "<|vision_start|><|image_pad|><|image_pad|><|vision_end|>"
     assert f"<tool_response>\n{shot}\n</tool_response>" in text
     assert len(images) == 2
+
+
+def test_an_environments_first_prompt_may_have_an_image(job, tmp_path):
+    class Shown:
+        def __init__(self, sample):
+            parts = [{"type": "image", "image": picture(1, 2)}, {"type": "text", "text": "What?"}]
+            self.first_prompt = [{"role": "user", "content": parts}]
+
+        def step(self, message):
+            return None
+
+    job |= {"data": write_rows(tmp_path / "text.jsonl", [{"prompt": "A long prompt of the row."}])}
+    inphase.train(**job | {"steps": 1}, environment=Shown, reward=parity, vision="frozen")
+    reply = read_replies(job["out"], 1)[0]["replies"][0]
+    assert len(reply["images"]) == 1 and "What?" in reply["transcript"][0]["text"]
 
 
 def test_screenshots_without_the_tower_say_how_to_load_it(job, tmp_path):

@@ -48,6 +48,22 @@ def test_any_layout_resumes_from_any_other(jobs, job, tmp_path):
 
 
 @pytest.mark.slow
+def test_two_ranks_keep_the_best_step_the_held_out_replies_and_the_prompts_of_one(jobs, tmp_path):
+    def kept(run):
+        held_out = {path.name: path.read_text() for path in (run / "held-out").iterdir()}
+        lines = [x for path in (run / "prompts").iterdir() for x in path.read_text().splitlines()]
+        return os.listdir(run / "best"), held_out, sorted(lines)
+
+    options = jobs.options("hybrid grpo weighted") | {"save_every": 0, "keep_checkpoints": 1}
+    options |= {"eval_every": 1, "keep_best": "held_out"}
+    for ranks in (1, 2):
+        train(ranks, options | {"out": tmp_path / str(ranks)})
+    assert kept(tmp_path / "2") == kept(tmp_path / "1")
+    assert len(os.listdir(tmp_path / "2/prompts")) == 2
+    assert _engine.read_checkpoint(str(next((tmp_path / "2/best").iterdir()))).step
+
+
+@pytest.mark.slow
 def test_a_moved_reference_resumes_under_another_layout(jobs, tmp_path):
     options = jobs.options("hybrid grpo moving") | {"eval_data": None, "ref_update_every": 3}
     train(1, options | {"out": tmp_path / "alone", "steps": 5})

@@ -80,8 +80,8 @@ def describe(
         }
         if "turns" in extras:
             reply |= {"episode": segment.member, "transcript": _turns(maker, sample.tokens, extras)}
-        later_images = [x for x in segment.images if x.first_token >= len(group.prompt)]
-        replies.append(reply | _thumbnails(later_images))
+        shown = len(group.prompt) if group.images else 0  # with the group's prompt
+        replies.append(reply | _thumbnails([x for x in segment.images if x.first_token >= shown]))
     return {
         "group": group.id,
         "row": maker.place_of(group),
