@@ -241,6 +241,14 @@ def test_a_reward_model_rewards_a_run(job, reward_model, device, tmp_path):
     assert len(set(expected)) > len(expected) / 2
 
 
+def test_a_reward_model_among_several_rewards(job, reward_model, cli, tmp_path):
+    (alone,) = inphase.train(**job | {"steps": 1, "out": tmp_path / "a"}, reward=str(reward_model))
+    several = {"right": "exact", "liked": {"reward": str(reward_model), "weight": 2}}
+    (step,) = inphase.train(**job | {"steps": 1}, reward=several)
+    assert step["reward/liked"] == pytest.approx(alone["rollout/raw_reward"])
+    assert "is not tried" in cli("train", **job, reward=reward_model, dry_run=True)[1]
+
+
 def test_each_kind_of_model_is_refused_in_the_others_place(job, reward_model, cli):
     status, _, errors = cli("generate", model=reward_model, prompt="Hi")
     assert (status, "is a reward model, which writes no text" in errors) == (2, True)
