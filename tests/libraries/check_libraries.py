@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,17 @@ def replies(result, out):
     ]
 
 
+def assert_paid_for_two_turns(found, first, second):
+    """A point for each digit. An episode's last segment shows all of it."""
+    last_segments = {(group["group"], reply["episode"]): reply for group, reply in found}
+    assert len(last_segments) == 8
+    for reply in last_segments.values():
+        text = re.sub(r"<\|\w+\|>", "", "".join(turn["text"] for turn in reply["transcript"]))
+        answer = r"\nassistant\n(\d+)"
+        chat = re.fullmatch(rf"user\n{first}{answer}\nuser\n{second}{answer}", text)
+        assert chat and reply["reward"] == len(chat[1] + chat[2]), text
+
+
 def test_a_verifiers_taskset_gives_the_prompts_and_the_weighted_rewards(train, tmp_path):
     data = "verifiers:say-vowel?taskset.vowels=aeio"
     result = train(data, regex="[aeio]{1,3}", eval_data=f"{data}&size=1")
@@ -65,8 +77,7 @@ def test_a_verifiers_taskset_gives_the_prompts_and_the_weighted_rewards(train, t
 
 def test_a_verifiers_environment_plays_its_turns(train, tmp_path):
     result = train("verifiers:two-questions?size=4", regex="[0-9]{1,3}")
-    for _, reply in replies(result, tmp_path / "run"):
-        assert reply["trained_tokens"] == reply["reward"] + 2  # and each turn's end
+    assert_paid_for_two_turns(replies(result, tmp_path / "run"), r"Question \d\?", r"Sure\?")
 
 
 @pytest.mark.parametrize(
@@ -95,8 +106,7 @@ def openenv():
 
 def test_an_openenv_server_of_one_session_takes_replies_as_its_actions(train, openenv, tmp_path):
     result = train(f"{openenv}/echo?size=4&greeting=Hi", regex="[0-9]{1,3}")
-    for _, reply in replies(result, tmp_path / "run"):
-        assert reply["trained_tokens"] == reply["reward"] + 2
+    assert_paid_for_two_turns(replies(result, tmp_path / "run"), r"Hi \d", "More")
 
 
 def test_openenv_s_typed_actions_are_constrained_and_learnt(train, openenv, tmp_path):
