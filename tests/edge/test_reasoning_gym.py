@@ -35,7 +35,7 @@ def test_the_rows_are_the_package_s_and_held_out_ones_are_others():
     "task",
     [
         *("chain_sum", "countdown", "n_queens", "simple_integration", "spiral_matrix"),
-        *("knights_knaves", "mini_sudoku", "word_sorting", "polynomial_multiplication"),
+        *("knights_knaves", "mini_sudoku", "word_sorting", "polynomial_multiplication", "arc_agi"),
     ],
 )
 def test_the_task_s_own_grader_judges_the_final_answer(task):

@@ -16,6 +16,7 @@ from multiprocessing.connection import wait
 import inphase
 import torch
 from inphase import cli
+from inphase.libraries import reasoning_gym
 from inphase.slime.stock import generate
 from torch.distributed import distributed_c10d
 
@@ -41,6 +42,10 @@ def write_output_to(path):
     with open(path, "w") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
+
+
+def vary_rows_by_rank():
+    reasoning_gym._INSTRUCTION = f"Rank {own_rank()}"
 
 
 def length_reward(sample):

@@ -4,14 +4,14 @@ import json
 import sys
 
 import pytest
-from edge_support import read_metrics, run_python, start_python
+from edge_support import read_metrics, run_python, start_python, write_model_files
 from inphase import InputError, cli, train
 from inphase.config.options import LayoutOptions
 from inphase.config.schema import with_defaults
 from inphase.distributed.layouts import Layout
 from parallel_checks import assert_same_training
 from parallel_hosts import run_on_two_hosts
-from parallel_ranks import free_port
+from parallel_ranks import Ranks, free_port, vary_rows_by_rank
 
 TORCHRUN = ["-m", "torch.distributed.run"]
 
@@ -140,3 +140,14 @@ def test_a_world_size_without_torchrun_gets_one_line(jobs, tmp_path, monkeypatch
     recipe = write_recipe(tmp_path, jobs.options("hybrid") | {"out": tmp_path / "run"})
     assert cli.main(["train", str(recipe)]) == 2
     assert "WORLD_SIZE is set, but not by torchrun" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_ranks_that_generate_different_rows_are_refused(tmp_path):
+    options = {"model": write_model_files(tmp_path / "model"), "random_weights": True}
+    options |= {"data": "reasoning-gym:chain_sum?size=4", "device": "cpu", "out": tmp_path / "run"}
+    with Ranks(2, options, prepare=vary_rows_by_rank) as ranks:
+        assert ["different rows; set PYTHONHASHSEED" in str(x) for x in ranks.outcomes()] == [
+            True
+        ] * 2
+    assert not (tmp_path / "run").exists()

@@ -31,7 +31,7 @@ def rows(task: TaskName, held_out: bool) -> Iterator[dict[str, Any]]:
             "prompt": f"{question.rstrip()}\n\n{instruction}" if instruction else question,
             "label": entry["answer"],
             # As text, it reaches the grader unchanged through any rank or checkpoint.
-            "metadata": {NAME: {"task": task.text, "entry": json.dumps(entry, default=str)}},
+            "metadata": {NAME: {"task": task.text, "entry": _as_literal(entry)}},
         }
 
 
@@ -43,7 +43,16 @@ def score(text: str, metadata: dict[str, Any]) -> float:
     grade = _dataset(own["task"], 1, 0).score_answer
     if _EVALUATORS.intersection(grade.__code__.co_names) and not _is_inert(answer):
         return 0.0
-    return float(grade(answer, json.loads(own["entry"])))
+    return float(grade(answer, ast.literal_eval(own["entry"])))
+
+
+def _as_literal(entry: dict[str, Any]) -> str:
+    """JSON would turn tuples into lists, which some graders tell apart."""
+    try:
+        ast.literal_eval(text := repr(entry))
+    except (ValueError, SyntaxError):  # it holds an object, such as a date
+        return repr(json.loads(json.dumps(entry, default=str), parse_constant=str))
+    return text
 
 
 def _is_inert(answer: str) -> bool:

@@ -64,7 +64,13 @@ from inphase.training.loss_hook import LossHook
 from inphase.training.preference_steps import PreferenceEvaluation, PreferenceSteps
 from inphase.training.rollouts import Rollouts, given_reference, local_teacher
 from inphase.training.stalls import StallWatch
-from inphase.training.training_sets import TrainingSet, as_one, contents_of, shares
+from inphase.training.training_sets import (
+    TrainingSet,
+    as_one,
+    contents_of,
+    require_same_rows,
+    shares,
+)
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
@@ -178,6 +184,7 @@ class Job:
                 if is_first_rank():
                     held.enter_context(claim_folder(self._folder))
 
+            mesh.together(lambda: require_same_rows(self._sets, mesh))
             mesh.together(claim)
             run = self._open_run(mesh)
             mesh.together(lambda: self._load_reward_model(mesh))

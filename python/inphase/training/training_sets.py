@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
+from inphase import _engine, libraries
+from inphase._engine import InputError
 from inphase.config.named_sets import MixedSet
 from inphase.config.options import TrainOptions
 from inphase.config.preference_options import PREFERENCE_METHODS
@@ -71,6 +73,15 @@ def as_one(sets: Sequence[TrainingSet]) -> Dataset:
         for each in sets
     ]
     return mixed({each.given.name: each.data for each in sets}, choices)
+
+
+def require_same_rows(sets: Sequence[TrainingSet], mesh: _engine.Mesh) -> None:
+    """Each rank generates a task's rows itself, and some tasks follow the order of a Python set."""
+    for data in (each.data for each in sets if libraries.task_name(each.data.name)):
+        if len(set(mesh.share(data.fingerprint.encode()))) > 1:
+            raise InputError(
+                f"{data.name} has given the ranks different rows; set PYTHONHASHSEED=0 on all"
+            )
 
 
 def contents_of(sets: Sequence[TrainingSet], salt: str) -> dict[str, str]:
