@@ -119,7 +119,8 @@ double converse_with(Policy& policy, py::handle partner, const SamplingOptions& 
 }
 
 void export_policy(Policy& policy, const std::string& folder, const std::string& dtype) {
-  export_model(policy.folder, weights_of(*policy.model, policy.folder), folder,
+  export_model(merge_target(policy.folder, policy.model->lora()),
+               weights_of(*policy.model, policy.folder), folder,
                {.dtype = dtype,
                 .has_mtp_head = policy.model->mtp_head() != nullptr,
                 .has_vision_tower = policy.model->has_vision() && policy.folder.weights().empty()});
@@ -229,8 +230,9 @@ void bind_requests(py::module_& module) {
   py::class_<Tuning>(module, "Tuning")
       .def(py::init([](const std::string& quantization, int64_t int4_group_size,
                        double balance_loss_coef, double indexer_loss_coef, bool has_mtp_head,
-                       double mtp_loss_coef, bool trains_vision) {
-             Tuning tuning = {.balance_loss_coef = balance_loss_coef,
+                       double mtp_loss_coef, bool trains_vision, bool widens) {
+             Tuning tuning = {.widens = widens,
+                              .balance_loss_coef = balance_loss_coef,
                               .indexer_loss_coef = indexer_loss_coef,
                               .has_mtp_head = has_mtp_head,
                               .mtp_loss_coef = mtp_loss_coef,
@@ -240,7 +242,7 @@ void bind_requests(py::module_& module) {
            }),
            py::kw_only(), "quantization"_a = "none", "int4_group_size"_a = kInt4GroupSize,
            "balance_loss_coef"_a = 0.0, "indexer_loss_coef"_a = 0.0, "has_mtp_head"_a = false,
-           "mtp_loss_coef"_a = 0.0, "trains_vision"_a = false);
+           "mtp_loss_coef"_a = 0.0, "trains_vision"_a = false, "widens"_a = false);
 }
 
 }  // namespace

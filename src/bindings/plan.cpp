@@ -14,9 +14,10 @@ std::vector<StagePlan> plan(const std::string& folder, const ParallelLayout& lay
                             py::handle options, const std::string& role, bool on_gpu,
                             int64_t microbatch_rows, int64_t microbatches) {
   const TrainerOptions policy = TrainerOptions::read(as_options(options), folder, {});
-  const LoadOptions load = role == "critic"    ? critic_load_options(policy.load)
-                           : role == "teacher" ? teacher_load_options(policy.load)
-                                               : policy.load;
+  LoadOptions load = role == "critic"    ? critic_load_options(policy.load)
+                     : role == "teacher" ? teacher_load_options(policy.load)
+                                         : policy.load;
+  load.assumes_files = role == "teacher" || !policy.random_seed;
   return plan_stages(ModelFolder(folder, /*random_seed=*/0), load, layout,
                      {policy.optimizer, on_gpu, microbatch_rows, microbatches});
 }

@@ -1,9 +1,10 @@
 #include "checkpoint/adapter.h"
 
 #include <cmath>
+#include <ranges>
 
+#include "checkpoint/peft_experts.h"
 #include "core/error.h"
-#include "layers/adapter_layout.h"
 
 namespace inphase {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kTensorsFile = "adapter_model.safetensors";
 constexpr const char* kPeftPrefix = "base_model.model.";
+constexpr const char* kSavedHead = "base_model.model.lm_head.base_layer.weight";
 
 bool is_score(const std::string& name) {
   return name == kScoreName || name == c10::str(kPeftPrefix, kScoreName);
@@ -35,8 +37,6 @@ std::string module_of(const std::string& name) {
 void refuse_variants(const Json& config, const Path& path) {
   require(config.value("peft_type", Json()) == "LORA", path.string(),
           " is not a LoRA adapter: its peft_type is not LORA");
-  require(config.value("target_parameters", Json()).empty(), path.string(),
-          " sets target_parameters, but routed experts and routers take no adapter");
   for (const char* key : {"use_dora", "use_qalora", "rank_pattern", "alpha_pattern",
                           "layer_replication", "alora_invocation_tokens"}) {
     const Json value = config.value(key, Json());
@@ -77,15 +77,16 @@ Adapter Adapter::among(const std::vector<std::string>& names,
   for (const auto& [module, factors] : adapter.modules_) {
     const auto& [down, up] = factors;
     require(down.defined() && up.defined(), source.string(), " lacks lora_A or lora_B of ", module);
-    require(down.dim() == 2 && up.dim() == 2 && adapter.rank() > 0 &&
-                down.size(0) == adapter.rank() && up.size(1) == adapter.rank(),
+    const int64_t rank = down.dim() == 2 && up.dim() == 2 ? adapter.rank() : 0;
+    require(rank > 0 && up.size(1) == rank &&
+                (is_of_experts(module) ? down.size(0) % rank == 0 : down.size(0) == rank),
             source.string(), ": the factors of ", module, " have the shapes ", down.sizes(),
             " and ", up.sizes(), ", but all must be matrices of one rank");
   }
   return adapter;
 }
 
-Adapter Adapter::read(const Path& folder, bool may_adapt_head) {
+Adapter Adapter::read(const Path& folder, bool may_hold_head) {
   const Path path = folder / kConfigFile;
   const Json config = read_json_object(path);
   refuse_variants(config, path);
@@ -93,19 +94,24 @@ Adapter Adapter::read(const Path& folder, bool may_adapt_head) {
 
   const Path file = folder / kTensorsFile;
   const TensorIndex tensors = read_safetensors(file);
-  std::vector<std::string> names;
+  std::map<std::string, Tensor> factors;
   for (const auto& [name, tensor] : tensors) {
-    names.push_back(name);
-    const std::string module = module_of(name);
-    const bool has_place = module == kHeadModule
-                               ? may_adapt_head
-                               : !module.empty() && name.find("mtp.") == std::string::npos;
+    if (name == kSavedHead && may_hold_head) {
+      continue;
+    }
+    const bool has_place = !module_of(name).empty() && name.find("mtp.") == std::string::npos;
     require((is_factor(name) && has_place) || is_score(name), file.string(), " holds ", name,
-            ", but only the linear layers inside the language model's blocks take an adapter");
+            ", but only the language model's linear layers and experts take an adapter");
+    factors[name] = tensor.read();
   }
+  factors = experts_from_peft(factors, config, fields.size("r"), file);
+  const auto names = std::views::keys(factors);
   Adapter adapter = among(
-      names, [&](const std::string& name) { return tensors.at(name).read(); },
+      {names.begin(), names.end()}, [&](const std::string& name) { return factors.at(name); },
       fields.number("lora_alpha"), file);
+  if (tensors.contains(kSavedHead)) {
+    adapter.head_ = tensors.at(kSavedHead).read();
+  }
   if (fields.size("r") != adapter.rank()) {
     fields.reject("r", c10::str("the rank of its tensors, ", adapter.rank()));
   }
@@ -144,6 +150,20 @@ void Adapter::load_into(Model& model) const {
       ref.load(factor(section.name, section.shape));
     }
   }
+  if (head_.defined() && model.mesh().pp.is_last()) {
+    check_head({&model.head().weight(), 0});
+  }
+}
+
+void Adapter::check_head(const SectionRef& head) const {
+  const auto is_same = [&](const OwnedShard& shard) {
+    // Either side may have been rounded to 16 bits.
+    return at::allclose(shard.in_whole.of(head_).to(at::kFloat),
+                        shard.in_owned.of(head.parameter->owned().value).to(at::kCPU, at::kFloat),
+                        /*rtol=*/1.0 / 128, /*atol=*/1e-7);
+  };
+  require(head_.sizes() == head.section().shape && std::ranges::all_of(head.shards(), is_same),
+          "the adapter holds ", kSavedHead, ", which is not this model's head");
 }
 
 const Tensor& Adapter::factor(const std::string& name, at::IntArrayRef shape) const {
@@ -164,14 +184,24 @@ WeightSource Adapter::merged_with(WeightSource base) const {
     if (score.defined() && section.name == kScoreName) {
       return box.of(score);
     }
-    const auto found = modules.find(module_of(section.name));
-    if (found == modules.end() || !section.name.ends_with(".weight")) {
+    const bool of_experts = is_of_experts(section.name);
+    const auto found = modules.find(module_of(c10::str(
+        of_experts ? section.name : section.name.substr(0, section.name.rfind('.')), kLoraDown)));
+    if (found == modules.end() || !(of_experts || section.name.ends_with(".weight"))) {
       return base(section, box);
     }
     const auto& [down, up] = found->second;
-    return at::addmm(base(section, box).to(at::kCPU, at::kFloat),
-                     up.narrow(0, box.rows.begin, box.rows.size),
-                     down.narrow(1, box.columns.begin, box.columns.size), /*beta=*/1, scale);
+    const int64_t rank = up.size(1);
+    const int64_t each = up.size(0) / (down.size(0) / rank);  // the rows of one matrix
+    Tensor merged =
+        base(section, box).to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    for (int64_t matrix = box.rows.begin / each; matrix * each < box.rows.end(); ++matrix) {
+      const Range rows = box.rows.meet({matrix * each, each});
+      merged.narrow(0, rows.begin - box.rows.begin, rows.size)
+          .addmm_(up.narrow(0, rows.begin, rows.size),
+                  Box{{matrix * rank, rank}, box.columns}.of(down), /*beta=*/1, scale);
+    }
+    return merged;
   };
 }
 
@@ -179,18 +209,23 @@ void Adapter::write(const Path& destination, const std::string& prefix,
                     const std::string& base_model,
                     const std::function<void(const Path& folder)>& add_files) const {
   std::vector<PendingTensor> tensors;
+  Json config = {
+      {"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}, {"base_model_name_or_path", base_model},
+      {"r", rank()},         {"lora_alpha", alpha_},     {"target_modules", Json::array()}};
+  const std::vector<std::string> all = options().targets;
   for (const auto& [module, factors] : modules_) {
+    const bool of_experts = is_of_experts(module);
+    config[of_experts ? "target_parameters" : "target_modules"].push_back(module);
+    const std::string stem = c10::str(kPeftPrefix, module == kHeadModule ? "" : prefix,
+                                      of_experts ? peft_wrapper_of(module, all) : module);
+    const Tensor up =
+        of_experts ? experts_up_to_peft(factors.up, factors.down.size(0) / rank()) : factors.up;
     for (const auto& [suffix, values] :
-         {std::pair(kLoraDown, factors.down), std::pair(kLoraUp, factors.up)}) {
-      const std::string name =
-          c10::str(kPeftPrefix, module == kHeadModule ? "" : prefix, module, suffix);
-      tensors.push_back({make_header(name, values.sizes().vec(), at::kFloat),
+         {std::pair(kLoraDown, factors.down), std::pair(kLoraUp, up)}) {
+      tensors.push_back({make_header(c10::str(stem, suffix), values.sizes().vec(), at::kFloat),
                          [contents = values] { return contents; }});
     }
   }
-  Json config = {
-      {"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}, {"base_model_name_or_path", base_model},
-      {"r", rank()},         {"lora_alpha", alpha_},     {"target_modules", options().targets}};
   if (score_.defined()) {
     tensors.push_back(
         {make_header(c10::str(kPeftPrefix, kScoreName), score_.sizes().vec(), at::kFloat),

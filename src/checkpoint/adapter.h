@@ -11,8 +11,9 @@ using WeightSource = std::function<Tensor(const Section& section, const Box& box
 /// A LoRA adapter's weights on the host, independent of any model. Folders use PEFT's format.
 class Adapter {
  public:
-  /// Refuses LoRA variants with different maths, such as DoRA.
-  static Adapter read(const Path& folder, bool may_adapt_head = false);
+  /// Refuses LoRA variants with different maths, such as DoRA. Beside an adapter on the head, peft
+  /// saves the head's own weight, which only `load_into` can check.
+  static Adapter read(const Path& folder, bool may_hold_head = true);
   static Adapter of(Model& model);
 
   /// Builds an adapter from the LoRA tensors among `names`.
@@ -35,17 +36,20 @@ class Adapter {
              const std::function<void(const Path& folder)>& add_files = {}) const;
 
  private:
+  /// Those of experts are stacked, one expert's below the other's.
   struct Factors {
     Tensor down;  // A: [rank, inputs]
     Tensor up;    // B: [outputs, rank]
   };
 
   void add(const std::string& name, const Tensor& values);
-  int64_t rank() const { return modules_.begin()->second.down.size(0); }
+  int64_t rank() const { return modules_.begin()->second.up.size(-1); }
+  void check_head(const SectionRef& head) const;
 
   double alpha_ = 0;
   std::map<std::string, Factors> modules_;  // keyed by module name, starting at "layers."
   Tensor score_;                            // a reward model's head, if the adapter is for one
+  Tensor head_;                             // the LM head's frozen weight, if the file has it
 };
 
 }  // namespace inphase

@@ -58,7 +58,7 @@ AdapterState AdapterState::fresh(const Model& model, LoraOptions options, uint64
 }
 
 AdapterState AdapterState::read(const Model& model, const Path& folder, bool with_moments) {
-  const Adapter adapter = Adapter::read(folder, /*may_adapt_head=*/true);
+  const Adapter adapter = Adapter::read(folder, /*may_hold_head=*/false);
   AdapterState state = zeros_for(model, adapter.options());
   for (const auto& [name, view] : state.layout->named(state.values)) {
     view.copy_(adapter.factor(name, view.sizes()));

@@ -62,6 +62,9 @@ void update_config(const Path& path, const ModelFolder& source, const Shards& sh
   const auto update = [&](Json& fields) {
     fields.erase("quantization_config");
     fields.erase("expert_dtype");
+    if (source.was_untied()) {
+      fields["tie_word_embeddings"] = false;
+    }
     if (!dtype.empty()) {
       fields["dtype"] = dtype;
       if (fields.contains("torch_dtype")) {
@@ -95,19 +98,37 @@ void write_index(const Path& path, const Shards& shards) {
 
 }  // namespace
 
+ModelFolder merge_target(const ModelFolder& source, const LoraOptions& lora) {
+  return lora.adapts(kHeadModule) ? source.with_untied_head() : source;
+}
+
+WeightSource with_named_head(WeightSource weights, const ModelFolder& source) {
+  if (!source.config().tied_head) {
+    return weights;
+  }
+  return [weights = std::move(weights), embedding = source.prefix() + kEmbeddingName](
+             Section section, const Box& box) {
+    section.name = section.name == kHeadName ? embedding : section.name;
+    return weights(section, box);
+  };
+}
+
 WeightSource weights_of(Model& model, const ModelFolder& source) {
   std::map<std::string, SectionRef> refs;
   for (const SectionRef& ref : sections_of(model.parameters())) {
     refs.emplace(ref.section().name, ref);
   }
-  WeightSource live = [refs](const Section& section, const Box& box) {
-    return refs.at(section.name).read(box);
+  const WeightSource stored = source.weights().empty() ? nullptr : source.stored_weights();
+  WeightSource live = [refs, stored](const Section& section, const Box& box) {
+    const SectionRef& ref = refs.at(section.name);
+    return stored && ref.parameter->is_packed() ? stored(section, box).to(at::kFloat)
+                                                : ref.read(box);
   };
   if (model.lora().rank == 0) {
     return live;
   }
   // A frozen weight may have been rounded on loading, so the file's is the better one.
-  return Adapter::of(model).merged_with(source.weights().empty() ? live : source.stored_weights());
+  return Adapter::of(model).merged_with(with_named_head(stored ? stored : live, source));
 }
 
 void require_vacant(const Path& destination) {

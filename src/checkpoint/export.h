@@ -9,6 +9,12 @@ namespace inphase {
 /// The float32 masters of a live model that was loaded from `source`, with any adapter merged in.
 WeightSource weights_of(Model& model, const ModelFolder& source);
 
+/// The folder to export like: with an adapter on a tied head, that head becomes its own tensor.
+ModelFolder merge_target(const ModelFolder& source, const LoraOptions& lora);
+
+/// The weights of a model from `source`, in which a tied head can be read under its own name too.
+WeightSource with_named_head(WeightSource weights, const ModelFolder& source);
+
 /// How a run rounded its weights to INT4.
 struct Int4Training {
   Tuning tuning;

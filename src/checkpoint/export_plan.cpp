@@ -109,6 +109,10 @@ class Planner {
     return target;
   }
 
+  bool is_of_vocabulary(const Section& section) const {
+    return section.name == kHeadName || section.name == source_.prefix() + kEmbeddingName;
+  }
+
   std::vector<Target> stored_targets(const Section& section) {
     std::vector<StoredPart> parts = source_.parts_of(section);
     const bool scores = source_.config().has_score_head;
@@ -120,7 +124,9 @@ class Planner {
     for (const auto& [weight, rows] : parts) {
       used_.insert(weight);
       // A tied embedding may be stored as the LM head alone, which a reward model does not have.
-      const std::string& name = scores && weight->name == kHeadName ? section.name : weight->name;
+      const bool is_renamed = (scores && weight->name == kHeadName) ||
+                              (source_.was_untied() && is_of_vocabulary(section));
+      const std::string& name = is_renamed ? section.name : weight->name;
       const auto shape = section.stored_transposed ? section.stacked_shape(true) : weight->shape;
       targets.push_back({file_of(*weight), name, shape, plain_dtype(*weight), rows});
     }

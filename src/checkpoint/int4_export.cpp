@@ -1,5 +1,7 @@
 #include "checkpoint/int4_export.h"
 
+#include <set>
+
 #include "ops/rounding.h"
 
 namespace inphase {
@@ -12,11 +14,6 @@ ops::Int4Matrix quantise(const Tensor& masters, const Int4Training& training) {
   return {ops::round_weights(masters, training.dtype), training.tuning.quantisation.int4_group};
 }
 
-Tensor pack(const Tensor& levels) {
-  const Tensors pairs = (levels + 8).to(at::kByte).unflatten(1, {-1, 2}).unbind(2);
-  return (pairs[0] + pairs[1] * 16).contiguous().view(at::kInt);
-}
-
 }  // namespace
 
 std::vector<PendingTensor> int4_tensors(const std::string& module, const Box& box,
@@ -27,13 +24,31 @@ std::vector<PendingTensor> int4_tensors(const std::string& module, const Box& bo
   const int64_t groups = columns / training.tuning.quantisation.int4_group;
   return {
       {make_header(module + ".weight_packed", {rows, columns / kLevelsPerWord}, at::kInt),
-       [=] { return pack(quantise(read(), training).levels); }},
+       [=] { return ops::pack_levels(quantise(read(), training).levels).view(at::kInt); }},
       {make_header(module + ".weight_scale", {rows, groups}, training.dtype),
        [=] { return quantise(read(), training).scales; }},
       {make_header(module + ".weight_shape", {2}, at::kLong),
        [=] {
          return at::tensor({rows, columns});
        }},
+  };
+}
+
+WeightSource rounded_to_int4(WeightSource weights, const ModelFolder& source,
+                             const Int4Training& training) {
+  const auto model = source.declare({.tuning = training.tuning});
+  std::set<std::string> rounded;
+  for (const SectionRef& ref : sections_of(model->parameters())) {
+    if (ref.parameter->spec().quantisation.format == ops::Quantisation::Format::kInt4) {
+      rounded.insert(ref.section().name);
+    }
+  }
+  return [weights = std::move(weights), rounded, training](const Section& section, const Box& box) {
+    if (!rounded.contains(section.name)) {
+      return weights(section, box);
+    }
+    const Box rows = {box.rows, Box::all_of(section.shape).columns};
+    return box.within(rows).of(quantise(weights(section, rows), training).values());
   };
 }
 

@@ -16,6 +16,12 @@ std::map<std::string, SectionRef> sections_by_name(Model& model) {
   return refs;
 }
 
+void require_wide_weights(const Model& model) {
+  require(std::ranges::none_of(model.parameters(), &Parameter::is_packed),
+          "this model's weights are held quantised, so it cannot take new ones; start it with "
+          "--widen-weights");
+}
+
 /// Each element has exactly one first holder, so an all-reduce assembles the box.
 Tensor gather(const Model& model, const Section& section, const Box& box, const SectionRef* own) {
   Tensor values = at::zeros(box.shape_in(section.shape), model.options().dtype(at::kFloat));
@@ -33,6 +39,8 @@ Tensor gather(const Model& model, const Section& section, const Box& box, const 
 
 WeightSnapshot::WeightSnapshot(Model& model, const ModelFolder& source)
     : source_(source), is_float32_(model.options().dtype() == at::kFloat) {
+  require(!source.config().tied_head || !model.lora().adapts(kHeadModule),
+          "engines do not go with an adapter on a head that is tied to the embedding");
   const std::map<std::string, SectionRef> own = sections_by_name(model);
   const WeightSource merged = model.lora().rank > 0 ? weights_of(model, source) : nullptr;
   const auto whole = source.declare({.dtype = model.options().dtype().toScalarType(),
@@ -67,6 +75,7 @@ void WeightSnapshot::export_to(const Path& destination) const {
 }
 
 void reload_weights(Model& model, const ModelFolder& folder) {
+  require_wide_weights(model);
   std::map<std::string, SectionRef> refs = sections_by_name(model);
   if (!folder.has_vision_tower()) {  // the folder is of the language model alone
     std::erase_if(refs, [](const auto& entry) { return entry.first.starts_with(kVisionPrefix); });
@@ -85,6 +94,7 @@ void reload_weights(Model& model, const ModelFolder& folder) {
 }
 
 void replace_weights(Model& model, const std::map<std::string, Tensor>& tensors) {
+  require_wide_weights(model);
   const std::map<std::string, SectionRef> refs = sections_by_name(model);
   for (const auto& [name, values] : tensors) {
     const auto found = refs.find(name);

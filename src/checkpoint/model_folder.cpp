@@ -5,9 +5,11 @@
 
 #include "checkpoint/expert_names.h"
 #include "checkpoint/ngram_tables.h"
+#include "checkpoint/packed_weights.h"
 #include "core/error.h"
 #include "models/initialize.h"
 #include "models/vision.h"
+#include "ops/dispatch.h"
 
 namespace inphase {
 namespace {
@@ -113,6 +115,12 @@ ModelFolder ModelFolder::with_score_head() const {
   return folder;
 }
 
+ModelFolder ModelFolder::with_untied_head() const {
+  ModelFolder folder = *this;
+  folder.was_untied_ |= std::exchange(folder.config_.tied_head, false);
+  return folder;
+}
+
 void ModelFolder::index_names() {
   const auto respell = find_family(config_.model_type, config_.text.source()).respell;
   for (const auto& [name, weight] : weights_) {
@@ -136,9 +144,11 @@ std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
   std::vector<std::string> names = {section.name};
   if (find(section.name) == nullptr) {
     const std::vector<std::string> modules = expert_modules(section);
-    if (config_.tied_head && section.name == prefix_ + kEmbeddingName &&
+    if ((config_.tied_head || was_untied_) && section.name == prefix_ + kEmbeddingName &&
         find(kHeadName) != nullptr) {
       names = {kHeadName};
+    } else if (was_untied_ && section.name == kHeadName) {
+      names = {prefix_ + kEmbeddingName};
     } else if (!modules.empty() && !section.stored_transposed &&
                find(modules.front() + ".weight") != nullptr) {
       names.clear();
@@ -162,6 +172,9 @@ std::vector<StoredPart> ModelFolder::parts_of(const Section& section) const {
 }
 
 int64_t ModelFolder::matrices_in(const Section& section) const {
+  if (section.name.ends_with(kLoraDown) || section.name.ends_with(kLoraUp)) {
+    return std::max<int64_t>(section.stacked, 1);
+  }
   if (expert_modules(section).empty()) {
     return 1;
   }
@@ -290,6 +303,7 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
   auto model = declare(options);
   require(model->mtp_head() == nullptr || random_seed_ || find(kMtpTensor) != nullptr,
           path_.string(), " holds no MTP head: it lacks the tensor ", kMtpTensor);
+  choose_packings(*this, options, *model);
   if (model->has_vision()) {
     check_vision_tensors();
   }
@@ -304,11 +318,11 @@ std::unique_ptr<Model> ModelFolder::load(LoadOptions options) const {
         parameter.round_value_to(precision);
       }
     }
-    load_base(*model);
+    load_base(*model, options);
     if (adapter) {
       adapter->load_into(*model);
     } else {
-      initialize_randomly(*model, options.lora_seed, Part::kAdapter);
+      initialize_adapter(*model, options.lora_seed);
     }
   });
   model->parameters().publish();
@@ -343,19 +357,38 @@ void ModelFolder::load_vision_tower(Model& model) const {
   }
 }
 
-void ModelFolder::load_base(Model& model) const {
+void ModelFolder::load_base(Model& model, const LoadOptions& options) const {
   open_tables(model);
-  if (random_seed_) {
-    initialize_randomly(model, *random_seed_, Part::kBase);
-    return;
-  }
-  for (const SectionRef& ref : sections_of(model.parameters())) {
-    const ParameterSpec& spec = ref.parameter->spec();
-    if (!spec.of_adapter && !lacks(ref.section())) {
-      ref.load([&](const Box& box) { return read(ref.section(), box); });
+  for (Parameter& parameter : model.parameters()) {
+    const ParameterSpec& spec = parameter.spec();
+    if (spec.of_adapter) {
+      continue;
+    }
+    if (parameter.is_packed() && spec.quantisation.format == ops::Quantisation::Format::kNone) {
+      load_codes(*this, parameter);
+      continue;
+    }
+    if (parameter.is_packed()) {
+      parameter.open(model.device());
+    } else if (spec.may_be_packed && (parameter.is_frozen() || !options.trainable) &&
+               !options.tuning.widens && !random_seed_ && is_stored_quantised(*this, parameter)) {
+      ops::say_once(
+          c10::str("quantised weights of ", path_.string(),
+                   " are widened in memory, as their shapes, scales or this layout need"));
+    }
+    for (size_t index = 0; index < spec.sections.size(); ++index) {
+      const SectionRef ref = {&parameter, index};
+      if (random_seed_) {
+        initialize_randomly(model, ref, *random_seed_);
+      } else if (!lacks(ref.section())) {
+        ref.load([&](const Box& box) { return read(ref.section(), box); });
+      }
     }
     if (spec.id_limit > 0) {
-      check_ids(ref.parameter->value(), ref.section(), spec.id_limit);
+      check_ids(parameter.value(), spec.sections.front(), spec.id_limit);
+    }
+    if (parameter.is_packed()) {
+      parameter.publish();  // at once, so that only one is ever wide
     }
   }
 }

@@ -27,6 +27,9 @@ struct LoadOptions {
   Tuning tuning;
   Freezing freezing;
   Output output = Output::kTokens;
+
+  /// For a plan, which reads only the config: weights count as quantised if that says they are.
+  bool assumes_files = false;
 };
 
 /// A stored tensor, and the rows of a section that it holds.
@@ -44,7 +47,12 @@ class ModelFolder {
   /// The same folder as a reward model. Unless it is one already, its head is new.
   ModelFolder with_score_head() const;
 
-  /// Whether the section is such a new head, which the files lack.
+  /// The same folder as a model whose head is a tensor of its own, though its files may have one
+  /// for both the head and the embedding. An adapter on a tied head is merged into that.
+  ModelFolder with_untied_head() const;
+  bool was_untied() const { return was_untied_; }
+
+  /// Whether the section is a reward model's new head, which the files lack.
   bool lacks(const Section& section) const { return has_new_head_ && section.name == kScoreName; }
 
   const Path& path() const { return path_; }
@@ -86,7 +94,7 @@ class ModelFolder {
   const StoredWeight* find(const std::string& model_name) const;
   Tensor read(const Section& section, const Box& box) const;
   void index_names();
-  void load_base(Model& model) const;
+  void load_base(Model& model, const LoadOptions& options) const;
   void check_tensors() const;
   void check_vision_tensors() const;
   void check_tied_copies() const;
@@ -98,6 +106,7 @@ class ModelFolder {
   std::map<std::string, std::string> stored_names_;  // keyed by the model's tensor names
   std::string prefix_;
   bool has_new_head_ = false;
+  bool was_untied_ = false;
 };
 
 }  // namespace inphase

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/int4_export.h"
 #include "core/device.h"
 #include "core/error.h"
 
@@ -116,7 +117,7 @@ std::vector<SavedTensor> saved_masters(Model& model, const RunState& state) {
     const ParameterSpec& spec = ref.parameter->spec();
     if ((model.lora().rank == 0 && !spec.frozen) || spec.of_adapter || spec.scores ||
         state.random_weights) {
-      masters.push_back({ref.section().name, ref, ref.parameter->owned()});
+      masters.push_back({ref.section().name, ref, ref.parameter->masters()});
     }
   }
   return masters;
@@ -242,7 +243,10 @@ WeightSource Checkpoint::weights(const ModelFolder& source) const {
   if (!trained) {
     return saved;
   }
-  return trained->merged_with(state_.random_weights ? saved : source.stored_weights());
+  WeightSource base =
+      with_named_head(state_.random_weights ? saved : source.stored_weights(), source);
+  // The adapter has learnt to fit the rounded weights.
+  return trained->merged_with(state_.int4 ? rounded_to_int4(base, source, *state_.int4) : base);
 }
 
 void Checkpoint::export_to(const Path& destination, const ModelFolder& start,
@@ -251,10 +255,12 @@ void Checkpoint::export_to(const Path& destination, const ModelFolder& start,
   const bool scores = std::ranges::count(masters().names(), kScoreName) > 0;
   const ModelFolder source = scores ? start.with_score_head() : start;
   options.keeps_small_changes |= state_.lora_alpha != 0;
-  options.int4 = state_.int4;
+  options.int4 = state_.lora_alpha == 0 ? state_.int4 : std::nullopt;  // merged ones are no INT4
   options.has_mtp_head = holds_mtp_head(masters());
   options.has_vision_tower = holds_vision_tower();
-  export_model(source, weights(source), destination, options);
+  const std::optional<Adapter> trained = adapter();
+  export_model(merge_target(source, trained ? trained->options() : LoraOptions()), weights(source),
+               destination, options);
 }
 
 void Checkpoint::export_adapter(const Path& destination, const ModelFolder& source,
@@ -296,6 +302,11 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
           " --vision train; resume in the same way");
   saved_moments.fill(optimizer);
 
+  for (Parameter& parameter : model.parameters()) {
+    if (parameter.is_packed() && state_.random_weights) {
+      parameter.open(at::kCPU);
+    }
+  }
   // If MTP was enabled after this checkpoint, the head keeps the model folder's weights.
   std::vector<SavedTensor> wanted = saved_masters(model, state_);
   if (!holds_mtp_head(saved)) {

@@ -11,23 +11,6 @@ using Encoding = StoredWeight::Encoding;
 
 constexpr int64_t kFp4Block = 32;
 
-/// Unpacks each byte into two four-bit values, low nibble first.
-Tensor nibbles(const Tensor& packed) {
-  const Tensor bytes = packed.view(at::kByte);
-  return at::stack({bytes & 15, at::bitwise_right_shift(bytes, 4)}, 2).flatten(1);
-}
-
-Tensor decode(const Tensor& stored, Encoding encoding) {
-  if (encoding == Encoding::kFp8) {
-    return stored.to(at::kFloat);
-  }
-  if (encoding == Encoding::kInt4) {
-    return nibbles(stored).to(at::kFloat) - 8;
-  }
-  const Tensor magnitudes = at::tensor({0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F});
-  return at::cat({magnitudes, -magnitudes}).take(nibbles(stored).to(at::kLong));
-}
-
 std::string without_suffix(const std::string& name, std::string_view suffix) {
   return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : name;
 }
@@ -110,13 +93,17 @@ Tensor StoredWeight::read(Range rows, int64_t row_count) const {
   if (!is_quantised()) {
     return stored;
   }
-  const Tensor blocks = at::div(at::arange(rows.begin, rows.end()), block_rows, "floor");
+  const Tensor factors =
+      scales_of(at::arange(rows.begin, rows.end())).repeat_interleave(block_columns, 1);
+  return ops::dequantise(stored.view(at::kByte).view({rows.size, -1}), encoding,
+                         factors.narrow(1, 0, shape.back()));
+}
+
+Tensor StoredWeight::scales_of(const Tensor& rows) const {
   const Tensor by_block =
       scales.read_bytes().view(scales.scalar_type()).view({-1, scales.shape.back()});
-  const Tensor factors =
-      by_block.index_select(0, blocks).to(at::kFloat).repeat_interleave(block_columns, 1);
-  const Tensor products = decode(stored, encoding).mul_(factors.narrow(1, 0, shape.back()));
-  return encoding == Encoding::kInt4 ? products.to(scales.scalar_type()) : products;
+  const Tensor own = by_block.index_select(0, at::div(rows, block_rows, "floor"));
+  return encoding == Encoding::kInt4 ? own : own.to(at::kFloat);
 }
 
 void check_quantisation(const ConfigFields& quantisation) {

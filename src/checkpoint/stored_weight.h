@@ -4,12 +4,13 @@
 
 #include "checkpoint/safetensors.h"
 #include "models/config.h"
+#include "ops/packed.h"
 
 namespace inphase {
 
 /// One logical weight of a model folder, which a quantised file stores as values plus scales.
 struct StoredWeight {
-  enum class Encoding { kPlain, kFp8, kFp4, kInt4 };
+  using Encoding = ops::Encoding;
 
   bool is_quantised() const { return encoding != Encoding::kPlain; }
 
@@ -19,6 +20,9 @@ struct StoredWeight {
   /// Reads and dequantises rows of the weight, viewed as a matrix of `row_count` rows (its real row
   /// count, if quantised). FP8 and FP4 become float32, and INT4 takes the dtype of its scales.
   Tensor read(Range rows, int64_t row_count) const;
+
+  /// The scales of a quantised weight, for these of its rows.
+  Tensor scales_of(const Tensor& rows) const;
 
   /// The product of all sizes but the last.
   int64_t matrix_rows() const { return c10::multiply_integers(shape.begin(), shape.end() - 1); }

@@ -75,6 +75,47 @@ struct RowGemms {
   Output y;
 };
 
+/// The same in FP8. The base's layer counts pairs of inputs, so a step is one block of scales.
+struct Fp8RowGemms : RowGemms<Major::kOuter> {
+  static constexpr int kBlock = 2 * kTile;
+
+  __device__ int right_source(const Patch& patch, int i) const {
+    return (side_by_side ? 0 : patch.expert * layer.outputs) + patch.first_column + i;
+  }
+  __device__ int first_term(const Patch& patch) const {
+    return side_by_side ? patch.expert * layer.inputs : 0;
+  }
+  __device__ const Bf16* right_row(const Patch& patch, int source) const {
+    return weight.row(source) + first_term(patch);
+  }
+
+  struct ScalesOfSteps {
+    const float* rows[2];
+    const float* columns[2];
+    int64_t row_step;
+
+    __device__ Fp8Scales operator()(int step) const {
+      return {{rows[0][step * row_step], rows[1][step * row_step]},
+              {columns[0][step], columns[1][step]}};
+    }
+  };
+
+  __device__ ScalesOfSteps scales(const Patch& patch, int strip) const {
+    const auto of_row = [&](int half) {
+      return x_scales.data +
+             left_source(patch, min(strip * kTile + Tile::row_of_half(half), patch.rows - 1));
+    };
+    const auto of_column = [&](int column) {
+      return weight_scales.row(right_source(patch, column) / kBlock) + first_term(patch) / kTile;
+    };
+    return {{of_row(0), of_row(1)}, {of_column(0), of_column(patch.columns - 1)}, x_scales.stride};
+  }
+
+  Rows<const float> x_scales;
+  Rows<const float> weight_scales;
+  bool side_by_side;
+};
+
 /// Each element has one writer, so the sums are the same on every run.
 struct WeightGradients {
   static constexpr Major kLeft = Major::kInner;
@@ -133,6 +174,13 @@ struct WeightGradients {
 void project_by_expert(const ExpertLayer& layer, CopyRows x, Input weight, Output y,
                        cudaStream_t stream) {
   const RowGemms<Major::kOuter> problem = {layer, x, weight, y};
+  multiply_gathered(problem, problem.patches(), stream);
+}
+
+void project_by_expert(const Fp8ExpertGemm& op, Output y, cudaStream_t stream) {
+  Fp8RowGemms problem = {
+      {op.layer, op.x, op.weight, y}, op.x_scales, op.weight_scales, op.side_by_side};
+  problem.layer.inputs /= 2;
   multiply_gathered(problem, problem.patches(), stream);
 }
 

@@ -31,6 +31,19 @@ void project_back_by_expert(const ExpertLayer& layer, CopyRows d_y, Input weight
 void accumulate_expert_grads(const ExpertLayer& layer, CopyRows d_y, CopyRows x, float* grad,
                              cudaStream_t stream);
 
+/// `project_by_expert` on Hopper's FP8 tensor cores. Both operands are E4M3, with each two values
+/// passed off as one of bfloat16, and both widths are multiples of 128.
+struct Fp8ExpertGemm {
+  ExpertLayer layer;
+  CopyRows x;
+  Rows<const float> x_scales;       // [128 columns, row]
+  Input weight;                     // [experts * outputs, inputs]
+  Rows<const float> weight_scales;  // [128 rows, 128 columns]
+  bool side_by_side;                // the weight is [outputs, experts * inputs] instead
+};
+
+void project_by_expert(const Fp8ExpertGemm& op, Output y, cudaStream_t stream);
+
 inline constexpr int kMostCopiesSortedAtOnce = 1024;
 
 /// A stable sort of a few choices, in one block. `order` gets their places before it.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/barrier.cuh"
-#include "kernels/strip.cuh"
+#include "kernels/fp8_strip.cuh"
 #include "kernels/tile_copy.cuh"
 
 // A persistent grouped GEMM whose operand rows are gathered by index, for MoE and sparse attention.
@@ -15,6 +15,10 @@
 //   left_row(patch, source)          the address at which that row enters the patch
 //   right_source, right_row          the same for the right operand
 //   finish(patch, row, half, sums)   stores one of a thread's rows, which may lie past the extent
+//
+// A Problem in FP8 passes each two values off as one of bfloat16, runs on Hopper alone, and adds:
+//
+//   scales(patch, strip)             a function from a step to its Fp8Scales
 //
 // One warp on each scheduler issues all the loads, so its instruction count sets the pace. The row
 // functions must be short and branch-free, or their loads would serialise.
@@ -39,6 +43,11 @@ __device__ inline const Bf16* zero_row() {
 }
 
 namespace gathered {
+
+template <typename Problem>
+concept InFp8 = requires {
+  &Problem::scales;
+};
 
 template <typename Patch, int kStages>
 struct Storage {
@@ -234,19 +243,34 @@ __device__ void consume(const Problem& problem, int strip, Storage<Patch, kStage
       continue;
     }
     Strip sums = {};
+    if constexpr (InFp8<Problem>) {
+      const auto scales_of = problem.scales(patch, strip);
+      Fp8Scales next = scales_of(0);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++item) {
-      await(item);
-      publish_to_async();
-      Mma::template add<Problem::kLeft, Problem::kRight>(sums, shared.left[item % kStages][strip],
-                                                         shared.right[item % kStages]);
-      Mma::template wait<1>(sums);
-      if (step > 0) {
-        release(item - 1);
+      for (int step = 0; step < steps; ++step, ++item) {
+        const Fp8Scales scales = next;
+        next = scales_of(min(step + 1, steps - 1));
+        await(item);
+        publish_to_async();
+        add_fp8_products(sums, shared.left[item % kStages][strip], shared.right[item % kStages],
+                         scales);
+        release(item);
       }
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ++item) {
+        await(item);
+        publish_to_async();
+        Mma::template add<Problem::kLeft, Problem::kRight>(sums, shared.left[item % kStages][strip],
+                                                           shared.right[item % kStages]);
+        Mma::template wait<1>(sums);
+        if (step > 0) {
+          release(item - 1);
+        }
+      }
+      Mma::template wait<0>(sums);
+      release(item - 1);
     }
-    Mma::template wait<0>(sums);
-    release(item - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       problem.finish(patch, strip * kTile + Tile::row_of_half(half), half, sums);
@@ -291,7 +315,7 @@ void multiply_gathered(const Problem& problem, int64_t patches, cudaStream_t str
     launch(gemm_kernel<Problem, HopperStripMma, 4>,
            {blocks, kThreads, shared_bytes<Storage<Patch, 4>>()}, stream, problem,
            static_cast<int>(patches));
-  } else {
+  } else if constexpr (!gathered::InFp8<Problem>) {
     launch(gemm_kernel<Problem, PortableStripMma, 2>,
            {blocks, kThreads, shared_bytes<Storage<Patch, 2>>()}, stream, problem,
            static_cast<int>(patches));

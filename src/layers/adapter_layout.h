@@ -7,8 +7,6 @@
 // flat tensor, and the model only lists the places where they may act.
 namespace inphase {
 
-inline constexpr const char* kHeadModule = "lm_head";
-
 /// A fused linear layer, or the head.
 struct AdapterSite {
   struct Module {

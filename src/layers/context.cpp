@@ -17,8 +17,8 @@ Parameter& LayerContext::add_quantised(ParameterSpec spec) const {
   if (spec.of_experts || !tuning.quantise_only_experts) {
     spec.quantisation = tuning.quantisation;
   }
+  spec.may_be_packed = true;
   ops::Quantisation& quantisation = spec.quantisation;
-  const int64_t outputs = spec.shape.front();
   const int64_t inputs = spec.shape.back();
   if (quantisation.format == Format::kInt4) {
     require(inputs % quantisation.int4_group == 0, "--int4-group-size ", quantisation.int4_group,
@@ -26,8 +26,7 @@ Parameter& LayerContext::add_quantised(ParameterSpec spec) const {
             spec.sections.front().name);
   }
   if (quantisation.format == Format::kFp8) {
-    quantisation.emulated = spec.of_experts || numerics == ops::Numerics::kExact ||
-                            outputs % 8 != 0 || inputs % 8 != 0 ||
+    quantisation.emulated = numerics == ops::Numerics::kExact || !spec.fits_fp8_cores() ||
                             !ops::has_fp8_cores(parameters.options());
   }
   return parameters.add(std::move(spec));

@@ -34,20 +34,6 @@ Parameter* declare(const LayerContext& context, const std::string& name, const E
   return &context.add_quantised(std::move(spec));
 }
 
-ops::CopyRows rounded(const Parameter& weight, const ops::CopyRows& x) {
-  return {weight.spec().quantisation.round_activation(x.rows, 1), x.by_token};
-}
-
-/// Adds to the weight's gradient, whose factors are never rounded, and returns each copy's for x.
-Tensor backward(const ops::TokenCopies& copies, Parameter& weight, const ops::CopyRows& x,
-                const ops::CopyRows& d_out) {
-  if (!weight.is_frozen()) {
-    ops::accumulate_expert_grads(copies, weight.grad(), d_out, x);
-  }
-  return ops::project_back_by_expert(copies, rounded(weight, d_out),
-                                     weight.quantised().for_backward());
-}
-
 /// Each copy's row of x, differentiably.
 Tensor copy_out(const ops::TokenCopies& copies, const Tensor& x) {
   Tensor rows = x.detach().index_select(0, copies.sources);
@@ -86,14 +72,38 @@ AllToAllSplits exchange_counts(const RankGroup& ep, ops::TokenCopies& copies) {
 
 }  // namespace
 
+std::pair<Tensor, Tensor> Experts::Layer::forward(const ops::TokenCopies& copies,
+                                                  const ops::CopyRows& x,
+                                                  ops::Numerics numerics) const {
+  const ops::LowRank adapter = lora ? lora->reduce(copies, x) : ops::LowRank();
+  return {ops::project_by_expert(copies, x, weight->quantised(), adapter, numerics), adapter.low};
+}
+
+Tensor Experts::Layer::backward(const ops::TokenCopies& copies, const ops::CopyRows& x,
+                                const Tensor& low, const ops::CopyRows& d_out) const {
+  if (!weight->is_frozen()) {
+    ops::accumulate_expert_grads(copies, weight->grad(), d_out, x);
+  }
+  Tensor d_x = ops::project_back_by_expert(copies, d_out, weight->quantised());
+  if (lora) {
+    lora->backward(copies, x, low, d_out, d_x);
+  }
+  return d_x;
+}
+
+bool Experts::Layer::fits_skinny_gemm() const {
+  return !lora && !weight->is_packed() && !weight->spec().quantisation.rounds_activations();
+}
+
 Experts::Experts(const LayerContext& context, const std::string& name, ExpertShape shape)
     : mesh_(context.mesh),
       numerics_(context.numerics),
       glu_(shape.glu),
       own_experts_(share_of_experts(mesh_, shape.experts)),
-      gate_up_(
-          declare(context, name + ".gate_up_proj", shape, 2 * shape.width, context.hidden_width)),
-      down_(declare(context, name + ".down_proj", shape, context.hidden_width, shape.width)) {
+      gate_up_(context, declare(context, name + ".gate_up_proj", shape, 2 * shape.width,
+                                context.hidden_width)),
+      down_(context,
+            declare(context, name + ".down_proj", shape, context.hidden_width, shape.width)) {
   if (shape.biases) {
     biases_.emplace(context, name, shape.experts, experts_of_rank(mesh_, shape.experts),
                     shape.width);
@@ -101,13 +111,14 @@ Experts::Experts(const LayerContext& context, const std::string& name, ExpertSha
 }
 
 bool Experts::has_kernels() const {
-  return gate_up_->spec().shape.back() % 8 == 0 && down_->spec().shape.back() % 8 == 0;
+  return gate_up_.weight->spec().shape.back() % 8 == 0 &&
+         down_.weight->spec().shape.back() % 8 == 0;
 }
 
 bool Experts::is_skinny([[maybe_unused]] const Tensor& x) const {
   if constexpr (kCudaBuilt) {
     return mesh_.tp.size() * mesh_.ep.size() == 1 && glu_.is_swiglu() && !biases_ &&
-           !gate_up_->spec().quantisation.emulates_activations() &&
+           gate_up_.fits_skinny_gemm() && down_.fits_skinny_gemm() &&
            ops::cuda::SkinnyExperts::takes(x, numerics_);
   }
   return false;
@@ -119,9 +130,9 @@ Tensor Experts::forward_skinny([[maybe_unused]] const Tensor& x,
                                [[maybe_unused]] ops::SplitNorm* begun_norm,
                                [[maybe_unused]] const SharedExpert& run_shared) const {
   if constexpr (kCudaBuilt) {
-    const ops::cuda::SkinnyExperts routed(
-        x, {routes.choices, routes.weights},
-        {gate_up_->quantised().rounded.values, down_->quantised().rounded.values, own_experts_});
+    const ops::cuda::SkinnyExperts routed(x, {routes.choices, routes.weights},
+                                          {gate_up_.weight->quantised().rounded.values,
+                                           down_.weight->quantised().rounded.values, own_experts_});
     const auto [shared, shared_gate] = run_shared();
     return routed.finish(residual, shared, shared_gate, begun_norm);
   }
@@ -130,27 +141,27 @@ Tensor Experts::forward_skinny([[maybe_unused]] const Tensor& x,
 
 Tensor Experts::project_up(const ops::TokenCopies& copies, const Tensor& x) const {
   const ops::CopyRows input = {x, /*by_token=*/true};
-  Tensor out = ops::project_by_expert(copies, rounded(*gate_up_, input),
-                                      gate_up_->quantised().rounded.values, numerics_);
+  const auto [out, low] = gate_up_.forward(copies, input, numerics_);
   if (at::GradMode::is_enabled()) {
-    record_backward("ExpertsUp", {x}, {out}, [this, copies, input](const Tensors& grads) {
-      const Tensor d_copies = backward(copies, *gate_up_, input, {grads[0].contiguous()});
-      return Tensors{ops::sum_copies(copies, d_copies, {})};
-    });
+    record_backward(
+        "ExpertsUp", {x}, {out}, [this, copies, input, low = low](const Tensors& grads) {
+          const Tensor d_copies = gate_up_.backward(copies, input, low, {grads[0].contiguous()});
+          return Tensors{ops::sum_copies(copies, d_copies, {})};
+        });
   }
   return out;
 }
 
 Tensor Experts::project_down(const ops::TokenCopies& copies, const Tensor& x,
                              const Tensor& addend) const {
-  const Tensor outputs = ops::project_by_expert(copies, rounded(*down_, {x}),
-                                                down_->quantised().rounded.values, numerics_);
+  const auto [outputs, low] = down_.forward(copies, {x}, numerics_);
   Tensor sums = ops::sum_copies(copies, outputs, addend);
   if (at::GradMode::is_enabled()) {
-    record_backward("ExpertsDown", {x, addend}, {sums}, [this, copies, x](const Tensors& grads) {
-      const Tensor d_sums = grads[0].contiguous();
-      return Tensors{backward(copies, *down_, {x}, {d_sums, /*by_token=*/true}), d_sums};
-    });
+    record_backward(
+        "ExpertsDown", {x, addend}, {sums}, [this, copies, x, low = low](const Tensors& grads) {
+          const Tensor d_sums = grads[0].contiguous();
+          return Tensors{down_.backward(copies, {x}, low, {d_sums, /*by_token=*/true}), d_sums};
+        });
   }
   return sums;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/expert_biases.h"
+#include "layers/expert_lora.h"
 #include "ops/norm.h"
 #include "ops/swiglu.h"
 
@@ -37,6 +38,25 @@ class Experts {
   bool has_kernels() const;
 
  private:
+  /// One linear layer of every expert.
+  struct Layer {
+    Layer(const LayerContext& context, Parameter* declared)
+        : weight(declared), lora(ExpertLora::declare(context, declared->spec())) {}
+
+    /// Each copy's output, and the adapter's reduction of its input.
+    std::pair<Tensor, Tensor> forward(const ops::TokenCopies& copies, const ops::CopyRows& x,
+                                      ops::Numerics numerics) const;
+
+    /// Adds to the weights' gradients, whose factors are never rounded. Returns each copy's for x.
+    Tensor backward(const ops::TokenCopies& copies, const ops::CopyRows& x, const Tensor& low,
+                    const ops::CopyRows& d_out) const;
+
+    bool fits_skinny_gemm() const;
+
+    Parameter* weight;
+    std::optional<ExpertLora> lora;
+  };
+
   /// `routes` count among this rank's experts.
   Tensor run_own(const Tensor& x, const Routes& routes, const Tensor& addend) const;
   Tensor run_across_ranks(const Tensor& x, const Tensor& ranks, const Routes& routes,
@@ -52,8 +72,8 @@ class Experts {
   ops::Numerics numerics_;
   ops::Glu glu_;
   int64_t own_experts_;
-  Parameter* gate_up_;
-  Parameter* down_;
+  Layer gate_up_;
+  Layer down_;
   std::optional<ExpertBiases> biases_;
 };
 

@@ -13,7 +13,7 @@ Prefetch::Prefetch(const Unit& unit) {
   Unit dense;
   Unit experts;
   for (Parameter* parameter : unit) {
-    if (!parameter->value().defined()) {
+    if (parameter->needs_gathering()) {
       (parameter->spec().of_experts ? experts : dense).push_back(parameter);
     }
   }
@@ -46,7 +46,7 @@ int64_t Prefetch::bytes() const {
 
 Gathered::Gathered(const Unit& unit) {
   for (Parameter* parameter : unit) {
-    if (!parameter->value().defined()) {
+    if (parameter->needs_gathering()) {
       const RankGroup group = gatherers_of(*parameter).named("weights");
       hold(parameter, group.all_gather(parameter->owned().value));
     }

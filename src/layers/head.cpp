@@ -19,7 +19,25 @@ int64_t rows_of_piece(int64_t rows, int64_t vocabulary, int64_t most_logits) {
   return round_up(std::max<int64_t>(ceil_div(rows, pieces), 1), 64);
 }
 
+/// A tied head's weight has the embedding's name, but its adapter does not.
+ParameterSpec named_as_head(ParameterSpec weight) {
+  weight.sections.front().name = c10::str(kHeadModule, ".weight");
+  return weight;
+}
+
 }  // namespace
+
+Head::Head(const LayerContext& context, Embedding table)
+    : table_(table),
+      numerics_(context.numerics),
+      lora_(Lora::declare(context, named_as_head(table.weight().spec()))),
+      site_(context.add_adapter_site(table.weight().spec())) {}
+
+Unit Head::unit() const {
+  Unit unit = lora_ ? lora_->parameters() : Unit();
+  unit.push_back(&weight());
+  return unit;
+}
 
 bool Head::runs_on_kernels() const {
   const at::TensorOptions options = weight().options();
@@ -30,7 +48,9 @@ bool Head::runs_on_kernels() const {
 Tensor Head::own_logits(const Tensor& hidden, int64_t first_row,
                         const ops::TokenMasks& masks) const {
   Tensor logits = ops::project(hidden, weight().value(), {}, numerics_);
-  if (adapters() != nullptr) {
+  if (lora_) {
+    logits = lora_->expand(lora_->reduce(hidden), logits);
+  } else if (adapters() != nullptr) {
     logits = adapters()->add_to(logits, site_.value_or(0), hidden, first_row);
   }
   masks.apply(logits, first_row, table_.own_tokens().begin);
@@ -46,7 +66,8 @@ int64_t Head::piece_rows(int64_t rows, ops::Distribution distribution) const {
   // Top-k and top-p all-gather the sharded logits, which makes several copies of them.
   const int64_t copies = distribution.is_filtered() && weight().mesh().tp.size() > 1 ? 4 : 1;
   // An adapter adds to them out of place.
-  return rows_of_piece(rows, table_.vocabulary(), logits / (adapters() != nullptr ? 2 : copies));
+  return rows_of_piece(rows, table_.vocabulary(),
+                       logits / std::max<int64_t>(is_adapted() ? 2 : 1, copies));
 }
 
 int64_t Head::kernel_bytes(int64_t rows, int64_t vocabulary) {
@@ -78,7 +99,7 @@ Head::LogitGrads Head::differentiate(const Tensor& hidden, const Tensor& targets
                                      int64_t first_target, int64_t first_row,
                                      const ops::TokenMasks& masks) const {
   const Tensor others = loss.other_tokens(first_target, hidden.size(0));
-  if (!loss.depends_on_entropy() && !others.defined() && adapters() == nullptr &&
+  if (!loss.depends_on_entropy() && !others.defined() && !is_adapted() &&
       weight().value().size(0) == table_.vocabulary() && !masks.defined()) {
     const auto [values, logit_grads] =
         ops::project_to_logit_grads(hidden, weight().value(), targets, distribution, numerics_);
@@ -123,7 +144,10 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
       ops::accumulate_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, factors));
     }
     at::mul_out(d_x, ops::project_back(piece, weight().value()), factors);
-    if (adapters() != nullptr) {  // then the factors are all 1
+    // With an adapter, the factors are all 1.
+    if (lora_) {
+      d_x.copy_(lora_->backward(x, lora_->reduce(x), piece, d_x));
+    } else if (adapters() != nullptr) {
       d_x.copy_(adapters()->backward(d_x, site_.value_or(0), x, piece, first));
     }
   }

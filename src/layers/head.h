@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/embedding.h"
+#include "layers/lora.h"
 #include "layers/row_adapters.h"
 #include "ops/logits.h"
 #include "ops/numerics.h"
@@ -34,12 +35,12 @@ class TokenLoss {
 /// microbatch are never materialised.
 class Head {
  public:
-  Head(const LayerContext& context, Embedding table)
-      : table_(table),
-        numerics_(context.numerics),
-        site_(context.add_adapter_site(table.weight().spec())) {}
+  Head(const LayerContext& context, Embedding table);
 
   Parameter& weight() const { return table_.weight(); }
+
+  /// The weight, and any adapter's factors.
+  Unit unit() const;
 
   /// Logits over the whole vocabulary, gathered under TP.
   Tensor logits(const Tensor& hidden) const;
@@ -64,6 +65,7 @@ class Head {
   bool runs_on_kernels() const;
   int64_t piece_rows(int64_t rows, ops::Distribution distribution = {}) const;
   const RowAdapters* adapters() const { return site_ ? ActiveAdapters::get().get() : nullptr; }
+  bool is_adapted() const { return lora_ || adapters() != nullptr; }
 
   // `first_row` is where `hidden` begins among the rows of any active adapters.
   Tensor own_logits(const Tensor& hidden, int64_t first_row, const ops::TokenMasks& masks) const;
@@ -80,6 +82,7 @@ class Head {
 
   Embedding table_;
   ops::Numerics numerics_;
+  std::optional<Lora> lora_;
   std::optional<size_t> site_;
 };
 

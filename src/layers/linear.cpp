@@ -94,7 +94,8 @@ bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
                                 (!lora_ && quantisation.format == ops::Quantisation::Format::kNone);
     return !at::GradMode::is_enabled() && !row_adapters() && bias_ == nullptr && has_right_bits &&
            !quantisation.emulates_activations() && (!lora_ || quantisation.emulated) &&
-           ops::cuda::is_skinny(x, weight_->value());
+           weight_->quantised().rounded.values.defined() &&
+           ops::cuda::is_skinny(x, weight_->quantised().rounded.values);
   }
   return false;
 }

@@ -54,7 +54,7 @@ class Linear {
 
  private:
   bool is_plain() const {
-    return !lora_ && !row_adapters() && bias_ == nullptr &&
+    return !lora_ && !row_adapters() && bias_ == nullptr && !weight_->is_packed() &&
            weight_->spec().quantisation.format == ops::Quantisation::Format::kNone;
   }
   std::shared_ptr<const RowAdapters> row_adapters() const {

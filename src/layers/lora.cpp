@@ -1,21 +1,8 @@
 #include "layers/lora.h"
 
-#include <algorithm>
-
 #include "ops/gemm.h"
 
 namespace inphase {
-namespace {
-
-// The stacked LoRA ranks are zero-padded to this multiple, so that the kernels accept any rank.
-constexpr int64_t kRankMultiple = 8;
-
-bool is_target(const LoraOptions& lora, const std::string& module) {
-  const auto matches = [&](const std::string& target) { return names_module(target, module); };
-  return lora.rank > 0 && (lora.targets.empty() || std::ranges::any_of(lora.targets, matches));
-}
-
-}  // namespace
 
 std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSpec& base) {
   const int64_t rank = context.lora.rank;
@@ -25,7 +12,7 @@ std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSp
   int64_t ranks = 0;
   for (const Section& section : base.sections) {
     const std::string module = section.name.substr(0, section.name.rfind('.'));
-    if (is_target(context.lora, module)) {
+    if (context.lora.adapts(module)) {
       // Under TP one factor is sharded like the weight; the other gets partial gradients.
       // Both factors of a weight that is not sharded are copied as it is.
       const bool by_columns = section.split.by_columns;
@@ -46,7 +33,7 @@ std::optional<Lora> Lora::declare(const LayerContext& context, const ParameterSp
   if (ranks == 0) {
     return std::nullopt;
   }
-  down.shape = {round_up(ranks, kRankMultiple), inputs};
+  down.shape = {round_up(ranks, kLoraRankMultiple), inputs};
   up.shape = {base.shape.front(), down.shape.front()};
   Parameter& first = context.parameters.add(std::move(down));
   Parameter& second = context.parameters.add(std::move(up));

@@ -6,6 +6,9 @@
 
 namespace inphase {
 
+/// LoRA's ranks are zero-padded to this multiple, so that the kernels accept any rank.
+inline constexpr int64_t kLoraRankMultiple = 8;
+
 /// The adapters of a fused linear layer, as two GEMMs however many there are. Their A matrices
 /// are stacked, and each B lies in the rows of its output and the columns of its A.
 class Lora {
@@ -21,6 +24,8 @@ class Lora {
 
   /// The weight of the second GEMM, for a kernel that runs it with the base layer's.
   const Tensor& up() const { return up_->value(); }
+
+  Unit parameters() const { return {down_, up_}; }
 
   /// Accumulates the gradients of A and B. Returns `d_x`, the base layer's gradient for x, plus the
   /// adapters' part.

@@ -50,7 +50,22 @@ void Parameter::hold(const Tensor& padded) {
   value_.refresh();
 }
 
+void Parameter::pack_as(const ops::Packing& packing) {
+  spec_.packing = packing;
+  frozen_ = spec_.replicated = true;
+  owned_rows_ = {0, spec_.shape.front()};
+}
+
+ops::MasterWeights Parameter::masters() const {
+  return is_packed() && !owned_.value.defined() ? ops::MasterWeights{value_.packed.unpack().cpu()}
+                                                : owned_;
+}
+
 void Parameter::allocate(bool trainable) {
+  if (is_packed()) {
+    value_.packed = {spec_.packing, spec_.shape.front(), options_};
+    return;
+  }
   if (is_gathered_on_demand()) {
     owned_.value = at::zeros(owned_shape(), options_);
   } else {
@@ -69,6 +84,9 @@ void Parameter::round_value_to(at::ScalarType dtype) {
 
 void Parameter::take_values(const Parameter& other) {
   if (other.frozen_ && spec_.is_matrix()) {
+    if (other.is_packed()) {
+      pack_as(other.spec_.packing);
+    }
     owned_ = other.owned_;
     padded_value_ = other.padded_value_;
     value_ = other.value_;
@@ -84,7 +102,9 @@ void Parameter::publish() {
   if (is_gathered_on_demand()) {
     return;
   }
-  if (is_sharded()) {
+  if (is_packed() && owned_.value.defined()) {
+    value_.packed.quantise(std::exchange(owned_.value, {}));
+  } else if (is_sharded()) {
     replicas().named("weights").all_gather_into(padded_value_, owned_.value);
   } else if (rounded_to_) {
     padded_value_.copy_(ops::round_weights(owned_.value, *rounded_to_));

@@ -34,6 +34,17 @@ class Parameter {
   /// Makes it fixed. Call before `allocate`.
   void freeze() { frozen_ = spec_.fixed = true; }
 
+  /// Makes it frozen, and keeps it quantised. Every replica then holds all its rows, and it has no
+  /// `value()` and no `owned()`. Call before `allocate`.
+  void pack_as(const ops::Packing& packing);
+  bool is_packed() const { return spec_.packing.encoding != ops::Encoding::kPlain; }
+
+  /// Gives a packed parameter an `owned()` on this device, which the next `publish` quantises.
+  void open(at::Device device) { owned_.value = at::zeros(spec_.shape, options_.device(device)); }
+
+  /// `owned()`, or a copy on the host of the values that are packed.
+  ops::MasterWeights masters() const;
+
   /// Allocates zeroed values. Only a trainable parameter gets float32 master weights.
   void allocate(bool trainable);
 
@@ -46,6 +57,8 @@ class Parameter {
 
   /// Under FSDP, it is defined only while a `Gathered` holds this parameter.
   const Tensor& value() const { return value_.exact; }
+
+  bool needs_gathering() const { return !value().defined() && !is_packed(); }
 
   /// For a parameter that has a value only at times: sets it, perhaps with padding rows, and
   /// quantises it.

@@ -77,10 +77,19 @@ struct ParameterSpec {
   bool frozen = false;         // like `fixed`, but it keeps no master weights
   int64_t id_limit = 0;        // if not 0, it holds integer ids below this
   ops::Quantisation quantisation;
+  bool may_be_packed = false;  // its layer reads it only as a `QuantisedWeight`
+  ops::Packing packing;
 
   /// Matrices use the model's dtype, and their rows are sharded over the replicas. Everything else
   /// is small, stays in float32, and is updated by every replica.
   bool is_matrix() const { return shape.size() == 2 && !stays_float; }
+
+  /// Whether the FP8 GEMMs take this shape. No block of scales may span two experts.
+  bool fits_fp8_cores() const {
+    const int64_t rows = of_experts ? sections[0].shape[0] / sections[0].stacked : shape[0];
+    const int64_t multiple = of_experts ? 128 : 8;
+    return rows % multiple == 0 && shape[1] % multiple == 0;
+  }
 };
 
 }  // namespace inphase

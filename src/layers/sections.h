@@ -36,7 +36,7 @@ struct SectionRef {
   void load(const Tensor& whole) const;
 
   /// Reads the float32 masters. It requires a single rank.
-  Tensor read(const Box& box) const { return read(parameter->owned(), box); }
+  Tensor read(const Box& box) const { return read(parameter->masters(), box); }
   Tensor read() const { return read(Box::all_of(section().shape)); }
 
   /// Reads this section from any tensor that is shaped like the parameter.

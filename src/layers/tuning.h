@@ -11,6 +11,7 @@ enum class Vision { kNone, kFrozen, kTrained };
 struct Tuning {
   ops::Quantisation quantisation;  // of the linear layers inside blocks
   bool quantise_only_experts = false;
+  bool widens = false;  // frozen weights are held in the model's dtype, even if they are quantised
 
   double balance_loss_coef = 0;
   double selection_bias_rate = 0;

@@ -64,9 +64,9 @@ void initialize_randomly(const Model& model, const SectionRef& ref, uint64_t see
   }
 }
 
-void initialize_randomly(Model& model, uint64_t seed, Part part) {
+void initialize_adapter(Model& model, uint64_t seed) {
   for (const SectionRef& ref : sections_of(model.parameters())) {
-    if (ref.parameter->spec().of_adapter == (part == Part::kAdapter)) {
+    if (ref.parameter->spec().of_adapter) {
       initialize_randomly(model, ref, seed);
     }
   }

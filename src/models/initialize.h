@@ -4,11 +4,10 @@
 
 namespace inphase {
 
-enum class Part { kBase, kAdapter };
-
-/// Gives a part's weights fresh values that depend only on the seed, their names and the kind of
-/// device.
-void initialize_randomly(Model& model, uint64_t seed, Part part);
+/// Gives a section fresh values that depend only on the seed, its name and the kind of device.
 void initialize_randomly(const Model& model, const SectionRef& ref, uint64_t seed);
+
+/// The same for all of the adapter's sections.
+void initialize_adapter(Model& model, uint64_t seed);
 
 }  // namespace inphase

@@ -146,8 +146,6 @@ void Model::check_tuning(const Trunk& trunk) const {
   if (lora_.rank > 0) {
     require(tuning_.selection_bias_rate == 0,
             "--selection-bias-rate does not go with LoRA, whose adapter has no place for a bias");
-    require(tuning_.quantisation.format != ops::Quantisation::Format::kInt4,
-            "INT4 does not go with LoRA, since the merged weights would no longer be INT4");
   }
 }
 
@@ -162,15 +160,19 @@ std::vector<const Moe*> Model::moe_layers() const {
 }
 
 void Model::check_lora_targets() {
-  const std::vector<SectionRef> sections = sections_of(parameters_);
-  for (const std::string& target : lora_.targets) {
-    const auto is_adapted = [&](const SectionRef& ref) {
-      return names_module(c10::str(target, kLoraDown), ref.section().name);
-    };
-    require(std::ranges::any_of(sections, is_adapted), "LoRA cannot target '", target,
-            "': no linear layer of this model has that name. Targets are such as q_proj, ",
-            "down_proj or in_proj_qkv; the embedding, the head, routers and routed experts take no "
-            "adapter");
+  std::vector<std::string> unmatched = lora_.targets;
+  for (const SectionRef& ref : sections_of(parameters_)) {
+    if (const std::string& name = ref.section().name; name.ends_with(kLoraDown)) {
+      for (const auto& target : lora_.targets_of(name.substr(0, name.size() - kLoraDown.size()))) {
+        std::erase(unmatched, target);
+      }
+    }
+  }
+  if (!unmatched.empty()) {
+    refuse("LoRA cannot target '", unmatched.front(),
+           "': no linear layer of this model has that name. Targets are such as q_proj, "
+           "down_proj, experts or lm_head; the embedding and routers take no adapter, and routed "
+           "experts take gate_proj and up_proj only together");
   }
 }
 

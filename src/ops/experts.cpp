@@ -67,6 +67,15 @@ std::vector<int64_t> TokenCopies::keep_own() {
   return {counts.const_data_ptr<int64_t>(), counts.const_data_ptr<int64_t>() + experts()};
 }
 
+Tensor map_experts(const TokenCopies& copies, const CopyRows& x, int64_t width,
+                   const std::function<Tensor(int64_t expert, const Tensor& rows)>& multiply) {
+  Tensor out = at::zeros({copies.count(), width}, x.rows.options());
+  for (const ExpertShare& share : shares_of(copies)) {
+    share.of({out}).copy_(multiply(share.expert, share.of(x)));
+  }
+  return out;
+}
+
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Tensor& weight,
                          Numerics numerics) {
   const at::NoGradGuard no_grad;
@@ -75,11 +84,10 @@ Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Ten
       return cuda::project_by_expert(copies, x, weight);
     }
   }
-  Tensor out = at::zeros({copies.count(), weight.size(0) / copies.experts()}, x.rows.options());
-  for (const ExpertShare& share : shares_of(copies)) {
-    share.of({out}).copy_(project(share.of(x), share.of_weight(weight), {}, numerics));
-  }
-  return out;
+  const Tensor matrices = weight.unflatten(0, {copies.experts(), -1});
+  return map_experts(copies, x, matrices.size(1), [&](int64_t expert, const Tensor& rows) {
+    return project(rows, matrices[expert], {}, numerics);
+  });
 }
 
 Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
@@ -90,11 +98,10 @@ Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
       return cuda::project_back_by_expert(copies, d_out, weight);
     }
   }
-  Tensor d_x = at::zeros({copies.count(), weight.size(1)}, d_out.rows.options());
-  for (const ExpertShare& share : shares_of(copies)) {
-    share.of({d_x}).copy_(project_back(share.of(d_out), share.of_weight(weight)));
-  }
-  return d_x;
+  const Tensor matrices = weight.unflatten(0, {copies.experts(), -1});
+  return map_experts(copies, d_out, matrices.size(2), [&](int64_t expert, const Tensor& rows) {
+    return project_back(rows, matrices[expert]);
+  });
 }
 
 void accumulate_expert_grads(const TokenCopies& copies, const Tensor& grad, const CopyRows& d_out,

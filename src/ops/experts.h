@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "core/types.h"
 #include "ops/numerics.h"
 
@@ -40,6 +42,11 @@ Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
                               const Tensor& weight);
 void accumulate_expert_grads(const TokenCopies& copies, const Tensor& grad, const CopyRows& d_out,
                              const CopyRows& x);
+
+/// The reference of the first two, for any product: `multiply(expert, rows)` gives `width` columns.
+/// It waits for the device.
+Tensor map_experts(const TokenCopies& copies, const CopyRows& x, int64_t width,
+                   const std::function<Tensor(int64_t expert, const Tensor& rows)>& multiply);
 
 /// The MoE combine: sums each token's copies in order, on top of `addend` if that is defined.
 Tensor sum_copies(const TokenCopies& copies, const Tensor& rows, const Tensor& addend);

@@ -9,13 +9,10 @@ namespace {
 
 using Format = Quantisation::Format;
 
-// Quantise in chunks: it makes several float32 copies, too large for all of a layer's experts.
-constexpr int64_t kPieceElements = int64_t{1} << 26;
-
 /// Applies `round` to chunks of rows that are aligned to the quantisation blocks.
 template <typename Round>
 void round_into(const Tensor& rounded, const Tensor& matrix, const Round& round) {
-  const int64_t step = round_up(ceil_div(kPieceElements, matrix.size(1)), kFp8Block);
+  const int64_t step = rows_to_round_at_once(matrix.size(1));
   for (int64_t first = 0; first < matrix.size(0); first += step) {
     rounded.slice(0, first, first + step).copy_(round(matrix.slice(0, first, first + step)));
   }
@@ -26,7 +23,7 @@ void round_into(const Tensor& rounded, const Tensor& matrix, const Round& round)
 Tensor Quantisation::round_activation(const Tensor& x, int64_t dim) const {
   if (format == Format::kFp8) {
     say_once(
-        "FP8 is emulated for experts, and wherever Hopper's tensor cores cannot be used: "
+        "FP8 is emulated wherever Hopper's tensor cores cannot be used: "
         "the same rounding, but no gain in speed");
     return round_in_runs(x, dim, kFp8Block);
   }
@@ -45,6 +42,11 @@ bool has_fp8_cores(at::TensorOptions options) {
 }
 
 void QuantisedWeight::refresh() {
+  if (packed.defined()) {
+    rounded = quantisation.emulated ? Rounded()
+                                    : Rounded{packed.codes.view(at::kFloat8_e4m3fn), packed.scales};
+    return;
+  }
   if (quantisation.format == Format::kNone) {
     rounded = {exact};
     return;
@@ -69,7 +71,7 @@ void QuantisedWeight::refresh() {
 
 Tensor QuantisedWeight::for_backward() const {
   if (quantisation.format != Format::kMxFp8) {
-    return rounded.values;
+    return packed.defined() ? packed.unpack() : rounded.values;
   }
   Tensor by_columns = at::empty_like(exact);
   round_into(by_columns, exact,
@@ -86,7 +88,8 @@ Projection project(const Tensor& x, const QuantisedWeight& weight, const Tensor&
     }
   }
   const Tensor rounded_x = weight.quantisation.round_activation(x, 1);
-  return {project(rounded_x, weight.rounded.values, residual, numerics),
+  return {weight.packed.defined() ? project(rounded_x, weight.packed, residual, numerics)
+                                  : project(rounded_x, weight.rounded.values, residual, numerics),
           {keep_input ? x : Tensor()}};
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "core/types.h"
-#include "ops/numerics.h"
+#include "ops/packed.h"
 
 // A linear layer's GEMMs with quantised operands. Gradients use the straight-through estimator.
 namespace inphase::ops {
@@ -21,9 +20,8 @@ struct Quantisation {
   /// native path.
   bool emulated = true;
 
-  bool emulates_activations() const {
-    return emulated && (format == Format::kFp8 || format == Format::kMxFp8);
-  }
+  bool rounds_activations() const { return format == Format::kFp8 || format == Format::kMxFp8; }
+  bool emulates_activations() const { return emulated && rounds_activations(); }
 
   /// Fake-quantises an activation or a gradient, for a GEMM that reduces over `dim`.
   Tensor round_activation(const Tensor& x, int64_t dim) const;
@@ -43,8 +41,14 @@ struct QuantisedWeight {
   Tensor exact;
   Rounded rounded;  // for the forward GEMM
 
+  /// A frozen weight may have this in place of both. For native FP8, `rounded` then shares it.
+  PackedMatrix packed;
+
   /// Requantises `exact` into `rounded`, whose addresses are stable after the first call.
   void refresh();
+
+  /// `exact`, or else the packed values.
+  Tensor widened() const { return packed.defined() ? packed.unpack() : exact; }
 
   /// The weight for the emulated input-gradient GEMM.
   Tensor for_backward() const;

@@ -24,6 +24,13 @@ int64_t shortfall(int64_t size, int64_t block) {
   return round_up(size, block) - size;
 }
 
+/// [blocks down, 128, blocks across, 128], padded with zeros.
+Tensor in_squares(const Tensor& matrix) {
+  const Tensor padded = at::constant_pad_nd(
+      matrix, {0, shortfall(matrix.size(1), kFp8Block), 0, shortfall(matrix.size(0), kFp8Block)});
+  return padded.unflatten(1, {-1, kFp8Block}).unflatten(0, {-1, kFp8Block});
+}
+
 }  // namespace
 
 Tensor round_in_runs(const Tensor& x, int64_t dim, int64_t block) {
@@ -34,13 +41,15 @@ Tensor round_in_runs(const Tensor& x, int64_t dim, int64_t block) {
 }
 
 Tensor round_in_squares(const Tensor& matrix) {
-  const int64_t rows = matrix.size(0);
-  const int64_t columns = matrix.size(1);
-  const Tensor padded = at::constant_pad_nd(
-      matrix, {0, shortfall(columns, kFp8Block), 0, shortfall(rows, kFp8Block)});
-  const Tensor blocks = padded.unflatten(1, {-1, kFp8Block}).unflatten(0, {-1, kFp8Block});
-  const Tensor rounded = round_blocks(blocks, {1, 3}).reshape(padded.sizes());
-  return rounded.narrow(0, 0, rows).narrow(1, 0, columns).contiguous();
+  const Tensor rounded = round_blocks(in_squares(matrix), {1, 3}).flatten(2).flatten(0, 1);
+  return rounded.narrow(0, 0, matrix.size(0)).narrow(1, 0, matrix.size(1)).contiguous();
+}
+
+Fp8Matrix::Fp8Matrix(const Tensor& matrix) {
+  const Tensor blocks = in_squares(matrix).to(at::kFloat);
+  const Tensor factors = power_of_two_scale(blocks.abs().amax({1, 3}, /*keepdim=*/true));
+  codes = (blocks / factors).to(at::kFloat8_e4m3fn).flatten(2).flatten(0, 1);
+  scales = factors.flatten(1);
 }
 
 Int4Matrix::Int4Matrix(const Tensor& matrix, int64_t group) {

@@ -69,7 +69,8 @@ std::unique_ptr<Trainer> make_critic(const Trainer& policy) {
 
 LoadOptions critic_load_options(LoadOptions policy) {
   policy.adapter.clear();
-  policy.tuning = {.vision = policy.tuning.vision_beside()};
+  std::erase(policy.lora.targets, kHeadModule);
+  policy.tuning = {.widens = policy.tuning.widens, .vision = policy.tuning.vision_beside()};
   policy.output = Output::kValues;
   return policy;
 }
@@ -80,7 +81,7 @@ LoadOptions teacher_load_options(const LoadOptions& policy) {
           .trainable = false,
           .numerics = policy.numerics,
           .mesh = policy.mesh,
-          .tuning = {.vision = policy.tuning.vision_beside()}};
+          .tuning = {.widens = policy.tuning.widens, .vision = policy.tuning.vision_beside()}};
 }
 
 std::unique_ptr<Model> load_reference(const Path& folder, const LoadOptions& policy) {
@@ -99,9 +100,11 @@ AuxModels::AuxModels(const Trainer& policy, const RunOptions& options) {
     return;
   }
   if (options.policy_loss.kl_coef > 0 || options.kl_reward_coef > 0) {
-    reference = options.is_set("reference")
-                    ? load_reference(options.text("reference"), policy.options().load)
-                    : make_reference(policy, options.integer("ref_update_every") > 0);
+    const bool follows = options.integer("ref_update_every") > 0;
+    LoadOptions load = policy.options().load;
+    load.tuning.widens |= follows;
+    reference = options.is_set("reference") ? load_reference(options.text("reference"), load)
+                                            : make_reference(policy, follows);
   }
   if (!options.teacher_folder.empty()) {
     teacher = load_teacher(options.teacher_folder, policy.options().load);

@@ -30,6 +30,7 @@ Tuning read_tuning(const Options& options) {
                    .selection_bias_rate = options.number("selection_bias_rate"),
                    .indexer_loss_coef = options.number("indexer_loss_coef"),
                    .mtp_loss_coef = options.number("mtp_loss_coef")};
+  tuning.widens = options.flag("widen_weights");
   tuning.has_mtp_head = tuning.mtp_loss_coef > 0 || options.text("speculate") == "mtp";
   tuning.vision = options.choose<Vision>(
       "vision",
@@ -44,7 +45,8 @@ Tuning read_tuning(const Options& options) {
 LoraOptions read_lora(const Options& options) {
   return {.rank = options.integer("lora_rank"),
           .alpha = options.get_if_set<double>("lora_alpha").value_or(0),
-          .targets = options.get<std::vector<std::string>>("lora_targets")};
+          .targets = options.get<std::vector<std::string>>("lora_targets"),
+          .experts = options.flag("lora_experts")};
 }
 
 Freezing read_freezing(const Options& options) {

@@ -125,7 +125,7 @@ class Stage {
       return input.grad();
     }
     const ActiveAdapters adapters(microbatch.target_adapters);
-    const Unit unit = {&model_.head().weight()};
+    const Unit unit = model_.head().unit();
     const Gathered weights(unit);
     if (loss_.needs_preview()) {
       const at::NoGradGuard no_grad;
@@ -202,7 +202,7 @@ Scores score(const Model& model, const std::vector<Microbatch>& microbatches,
       own[0].copy_(head->forward(x));
     } else {
       const ActiveAdapters adapters(microbatch.target_adapters);
-      const Gathered weights({&model.head().weight()});
+      const Gathered weights(model.head().unit());
       own.copy_(model.head().score(x, microbatch.targets, distribution, microbatch.target_masks));
     }
   }

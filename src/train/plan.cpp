@@ -1,5 +1,6 @@
 #include "train/plan.h"
 
+#include "checkpoint/packed_weights.h"
 #include "train/reduction.h"
 
 namespace inphase {
@@ -83,17 +84,24 @@ class StagePlanner {
     const ParameterSpec& spec = parameter.spec();
     return spec.quantisation.format == ops::Quantisation::Format::kFp8 && step_.on_gpu &&
            parameter.model_dtype() == at::kBFloat16 && model_.numerics() == ops::Numerics::kFast &&
-           !spec.of_experts && spec.shape.front() % 8 == 0 && spec.shape.back() % 8 == 0;
+           spec.fits_fp8_cores();
+  }
+
+  int64_t packed_bytes(const Parameter& parameter) const {
+    return parameter.spec().packing.bytes(parameter.spec().shape.front(), value_bytes_);
   }
 
   void add_matrix_work(const Parameter& parameter, RowWork& work) const {
     const int64_t elements = c10::multiply_integers(parameter.spec().shape);
     auto products = static_cast<double>(elements);
+    const int64_t bytes = parameter.is_packed()
+                              ? packed_bytes(parameter)
+                              : elements * (runs_in_fp8(parameter) ? 1 : value_bytes_);
     if (parameter.spec().of_experts) {
       products *= work.routed_share * static_cast<double>(mesh_.ep.size());
-      work.expert_bytes += elements * value_bytes_;
+      work.expert_bytes += bytes;
     } else {
-      work.dense_bytes += elements * (runs_in_fp8(parameter) ? 1 : value_bytes_);
+      work.dense_bytes += bytes;
     }
     work.products += products;
     work.fp8_products += runs_in_fp8(parameter) ? products : 0;
@@ -142,6 +150,10 @@ class StagePlanner {
   }
 
   void add_state(const Parameter& parameter, StageMemory& memory) const {
+    if (parameter.is_packed()) {
+      memory.weights += packed_bytes(parameter);
+      return;
+    }
     const ParameterSpec& spec = parameter.spec();
     const bool is_gathered = mesh_.layout.fsdp && parameter.is_sharded();
     const int64_t owned = owned_elements(parameter);
@@ -186,7 +198,7 @@ class StagePlanner {
     int64_t reductions = trained;
     if (mesh_.layout.fsdp) {
       const bool embeds = mesh_.pp.is_first() && &parameter == &model_.embedding().weight();
-      const bool scores = has_logits() && &parameter == &model_.head().weight();
+      const bool scores = has_logits() && std::ranges::count(model_.head().unit(), &parameter) > 0;
       const int64_t table_uses = int64_t{embeds} + int64_t{scores};
       gathers = step_.microbatches * (table_uses > 0 ? table_uses : 2);
       reductions *= step_.microbatches * std::max<int64_t>(table_uses, 1);
@@ -287,7 +299,9 @@ std::vector<StagePlan> plan_stages(const ModelFolder& folder, LoadOptions option
   std::vector<StagePlan> stages;
   for (int64_t stage = 0; stage < layout.pp; ++stage) {
     options.mesh = {layout, layout.ranks() / layout.pp * stage};
-    stages.push_back(StagePlanner(*folder.declare(options), step).make());
+    const auto model = folder.declare(options);
+    choose_packings(folder, options, *model);
+    stages.push_back(StagePlanner(*model, step).make());
   }
   return stages;
 }

@@ -145,6 +145,7 @@ PYBIND11_MODULE(_testing, testing) {
   testing.def("image_attention", image_attention, WithoutGil());
   bind_mixer_testing(testing);
   bind_sparse_testing(testing);
+  bind_packed_testing(testing);
   bind_skinny_testing(testing);
   bind_gradients(testing);
   bind_faults(testing);

@@ -5,6 +5,7 @@
 namespace inphase::bindings {
 
 void bind_mixer_testing(py::module_& testing);
+void bind_packed_testing(py::module_& testing);
 void bind_skinny_testing(py::module_& testing);
 void bind_sparse_testing(py::module_& testing);
 void bind_gradients(py::module_& testing);

@@ -2,7 +2,10 @@ import json
 
 import inphase
 import pytest
-from edge_support import flags
+from edge_support import flags, write_rows
+from engine_models import random_tensors, read_tensors, write_folder
+from engine_oracle import assert_same_bits
+from engine_runs import drop_checksums
 from inphase.cli import main
 
 SEQUENCE = [[20, 31, 42, 53, 64]]
@@ -45,3 +48,36 @@ def test_a_run_without_an_adapter_has_none_to_export(job, tmp_path, capsys):
     inphase.train(**job, algorithm="sft")
     assert main(["export", str(job["out"]), "--no-merge", f"--out={tmp_path / 'alone'}"]) == 2
     assert "holds no adapter" in capsys.readouterr().err
+
+
+def test_a_run_from_before_experts_took_adapters_keeps_its_targets(job, tmp_path, capsys):
+    config = json.loads((job["model"] / "config.json").read_text())
+    config |= {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2}
+    config |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    model = write_folder(tmp_path / "moe", config, random_tensors(config))
+    data = write_rows(tmp_path / "ids.jsonl", [{"input_ids": SEQUENCE[0]}])
+    options = {"model": model, "data": data, "algorithm": "sft", "lora_rank": 2, "lr": 0.05}
+
+    def adapter(out, steps, **more):
+        inphase.train(**options, out=tmp_path / out, steps=steps, **more)
+        return read_tensors(tmp_path / out / "adapter")
+
+    adapter("old", 1, lora_experts=False)
+    (checkpoint,) = (tmp_path / "old/checkpoints").iterdir()
+    drop_checksums(checkpoint)
+    state = json.loads((checkpoint / "state.json").read_text())
+    notes = json.loads(state["notes"])
+    del notes["options"]["lora_experts"], notes["options"]["widen_weights"]
+    (checkpoint / "state.json").write_text(json.dumps(state | {"notes": json.dumps(notes)}))
+
+    trainer = inphase.Trainer(model, lora_rank=2)
+    trainer.load(checkpoint)
+    trainer.export(tmp_path / "loaded", merge=False)
+    assert_same_bits(read_tensors(tmp_path / "loaded"), read_tensors(tmp_path / "old/adapter"))
+
+    adapter("old", 2)
+    assert "routed experts take no adapter, as when" in capsys.readouterr().err
+    assert_same_bits(adapter("old", 3), adapter("unbroken", 3, lora_experts=False))
+    assert any(".experts." in name for name in adapter("new", 1))
+    with pytest.raises(inphase.InputError, match="--lora-experts was"):
+        adapter("new", 2, lora_experts=False)

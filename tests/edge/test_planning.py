@@ -8,7 +8,9 @@ from operator import attrgetter
 
 import pytest
 from edge_support import CONFIG, write_rows
-from inphase import _engine
+from engine_models import write_folder
+from engine_spellings import stored_in
+from inphase import _engine, _testing
 from inphase.cli.bench import SHAPES, Hooks
 from inphase.cli.planning import candidates
 from inphase.config.plan_options import plan_options
@@ -255,3 +257,19 @@ def test_it_takes_a_recipe_and_prints_what_it_assumes(folder, cli, tmp_path):
 def test_refusals(folder, cli, words, message):
     status, _, errors = cli("plan", "--model", folder(SHAPES["qwen3.5-0.8b"]), *words.split())
     assert (status, message in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_a_quantised_base_counts_as_the_bytes_that_it_takes(tmp_path, scheme):
+    config = WIDE | {"intermediate_size": 1024}
+    settings, stored, _ = stored_in(scheme, config, (128, 32))
+    model = write_folder(tmp_path / "model", config | settings, stored)
+
+    def both(widens):
+        plan = predict(model, algorithm="sft", lora_rank=2, dtype="bfloat16", widen_weights=widens)
+        loaded = _engine.Model(model, "cpu", "bfloat16", tuning=_engine.Tuning(widens=widens))
+        return plan.step.policy[0].memory.weights, _testing.block_bytes(loaded)
+
+    (planned, held), (planned_wide, held_wide) = both(False), both(True)
+    assert planned_wide - planned == pytest.approx(held_wide - held, rel=0.02)
+    assert held < 0.52 * held_wide

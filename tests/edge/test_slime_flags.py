@@ -189,7 +189,7 @@ def test_flags_without_effect_on_a_family_are_listed(dry):
     windows = "--window-size 8,0 --window-attn-skip-freq 2"
     _, text = dry(windows, CONFIGS["gpt-oss"], vocab_size=VOCAB_SIZE)
     assert "without effect: --window-size, --window-attn-skip-freq" in text
-    assert "routed experts take no adapter" in dry("--experts-shared-outer-loras")[1]
+    assert "each expert has both factors to itself" in dry("--experts-shared-outer-loras")[1]
 
 
 @pytest.mark.parametrize("name", ["ref-load", "load"])

@@ -20,6 +20,24 @@ def linear_layers(oracle):
     return [name for name in plain if name != "lm_head"]
 
 
+def adapter_gradients(oracle, loss):
+    """The gradients of a peft model's factors, in the engine's names and layout."""
+    named = {name: x for name, x in oracle.named_parameters() if x.requires_grad}
+    found = {}
+    for name, gradient in zip(
+        named, torch.autograd.grad(loss, [*named.values()], allow_unused=True), strict=True
+    ):
+        module, factor, _, _ = name.rsplit(".", 3)
+        wrapper = oracle.get_submodule(module)
+        if gradient is not None and hasattr(wrapper, "parameter_name"):
+            module = f"{module.removesuffix('.base_layer')}.{wrapper.parameter_name}"
+            if factor == "lora_B":
+                gradient = torch.cat(gradient.unflatten(1, (-1, wrapper.num_experts)).unbind(2))
+        if gradient is not None:
+            found[f"{module.removeprefix('base_model.model.')}.{factor}.weight"] = gradient
+    return found
+
+
 def next_token_logits(oracle, sequences):
     """For each sequence, [length - 1, vocabulary]. Each has its own row, padded on the right."""
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(s) for s in sequences], batch_first=True)

@@ -80,6 +80,44 @@ def random_fp4(shape, generator):
     return packed, scales, FP4_VALUES[codes] * scales.repeat_interleave(32, 1)
 
 
+def random_int4(shape, group, generator):
+    """compressed-tensors' parts of a weight, and the values that they mean."""
+    levels = torch.randint(-8, 8, shape, generator=generator, dtype=torch.int8)
+    scales = ((1 + torch.rand(shape[0], shape[1] // group, generator=generator)) / 64).bfloat16()
+    codes = (levels + 8).to(torch.uint8)
+    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).view(torch.int32)
+    parts = {"packed": packed, "scale": scales, "shape": torch.tensor(shape)}
+    return parts, levels * scales.repeat_interleave(group, 1)
+
+
+def stored_in(scheme, config, block=(16, 32)):
+    """The config's additions, the tensors in "fp8" or "int4", and the same as plain values.
+
+    As in published models, Gated DeltaNet's gates are left as they are.
+    """
+    generator = torch.Generator().manual_seed(1)
+    plain = with_experts_apart(random_tensors(config))
+    stored = dict(plain)
+    for key in [key for key in plain if re.search(r"(_proj|_qkvz?|_z)\.weight$", key)]:
+        shape = stored.pop(key).shape
+        if scheme == "fp8":
+            codes, scales, plain[key] = random_fp8(shape, block, generator)
+            stored |= {key: codes, f"{key}_scale_inv": scales * 1.1}
+            plain[key] = (
+                codes.float() * scales.mul(1.1).kron(torch.ones(block))[: shape[0], : shape[1]]
+            )
+        else:
+            parts, plain[key] = random_int4(shape, block[1], generator)
+            stored |= {f"{key}_{part}": x for part, x in parts.items()}
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "group_size": block[1]}
+    settings = {
+        "fp8": {"quant_method": "fp8", "weight_block_size": list(block)},
+        "int4": {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+        | {"config_groups": {"group_0": {"weights": weights}}},
+    }
+    return {"quantization_config": settings[scheme]}, stored, plain
+
+
 def quantised(name, block):
     """A config, its tensors as published, and the same as plain values."""
     config = CONFIGS[name] | {"moe_intermediate_size": 32}

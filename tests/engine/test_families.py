@@ -193,9 +193,9 @@ def test_mistral_without_a_window_is_llama(zoo, device, tmp_path):
     Model(folder, "cpu", "float32", exact=True)
 
 
-def in_mxfp4():
+def in_mxfp4(family="gpt-oss"):
     """gpt-oss as it is published, and what transformers makes of those tensors."""
-    config = CONFIGS["gpt-oss"] | {"hidden_size": 64, "intermediate_size": 96}
+    config = CONFIGS[family] | {"hidden_size": 64, "intermediate_size": 96}
     stored, generator = random_tensors(config), torch.Generator().manual_seed(0)
     plain = dict(stored)
     for name in [name for name in stored if ".experts." in name and name.endswith("_proj")]:

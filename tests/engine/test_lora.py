@@ -7,9 +7,11 @@ import pytest
 import torch
 from engine_models import random_sequences, read_tensors
 from engine_oracle import (
+    adapter_gradients,
     assert_all_close,
     assert_same_bits,
     joined,
+    linear_layers,
     load_oracle,
     relative_error,
     reply_logprobs,
@@ -23,6 +25,8 @@ from test_bfloat16_parity import assert_as_good, assert_gradients_as_good
 
 SEQUENCES = random_sequences([63, 2, 130, 9, 65])
 ROWS = [Row(sequence) for sequence in SEQUENCES]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+WITH_EXPERTS = {"target_modules": "dense", "target_parameters": EXPERTS}
 GRPO = {"algorithm": "grpo", "lora_rank": 3, "lora_alpha": 7.0, "lr": 0.02, "kl_loss_coef": 0.1}
 
 
@@ -30,7 +34,10 @@ def make_adapter(folder, destination, **settings):
     """With B away from zero, in values that bfloat16 holds."""
     torch.manual_seed(0)
     settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings
-    model = peft.get_peft_model(load_oracle(folder), peft.LoraConfig(**settings))
+    oracle = load_oracle(folder)
+    if settings["target_modules"] == "dense":
+        settings["target_modules"] = linear_layers(oracle)
+    model = peft.get_peft_model(oracle, peft.LoraConfig(**settings))
     for name, parameter in model.named_parameters():
         if "lora_" in name:
             parameter.data = (torch.randn_like(parameter) / 8).bfloat16().float()
@@ -41,13 +48,7 @@ def make_adapter(folder, destination, **settings):
 def peft_results(model):
     """The log-probabilities, and the mean loss's gradient under the engine's names."""
     logprobs = torch.cat(sequence_logprobs(model, SEQUENCES))
-    named = {
-        name.removeprefix("base_model.model.").replace(".default", ""): parameter
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
-    gradients = torch.autograd.grad(-logprobs.mean(), list(named.values()))
-    return logprobs.detach(), dict(zip(named, gradients, strict=True))
+    return logprobs.detach(), adapter_gradients(model, -logprobs.mean())
 
 
 @pytest.mark.parametrize(
@@ -57,9 +58,15 @@ def peft_results(model):
         ("qwen3.5", {"target_modules": ["v_proj", "in_proj_z", "in_proj_a"], "use_rslora": True}),
         ("llama-biases", {"r": 8, "lora_alpha": 8}),
         ("qwen3", {"target_modules": ["up_proj"], "layers_to_transform": [1]}),
+        ("qwen3.5-moe", WITH_EXPERTS | {"r": 8}),
+        ("qwen3-moe", {"target_modules": [], "target_parameters": EXPERTS[:1]}),
+        ("gpt-oss", {"target_modules": ["q_proj"], "target_parameters": EXPERTS[1:]}),
+        ("llama-untied", {"target_modules": ["lm_head", "q_proj"]}),
+        ("llama", {"target_modules": ["lm_head"]}),
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_an_adapter_from_peft(zoo, device, tmp_path, name, settings):
     oracle = make_adapter(zoo.folder(name), tmp_path, **settings)
     logprobs, gradients = peft_results(oracle)
@@ -73,25 +80,45 @@ def test_an_adapter_from_peft(zoo, device, tmp_path, name, settings):
     assert relative_error(sampled, reply_logprobs(oracle, SEQUENCES, replies)) < 1e-5
 
 
-def test_an_adapter_in_bfloat16(zoo, device, tmp_path, kernels_only):
-    folder = zoo.folder("wide-qwen3.5")
-    oracle = make_adapter(folder, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("wide-qwen3.5", {}),
+        ("wide-gpt-oss", WITH_EXPERTS),
+        ("wide-gpt-oss", WITH_EXPERTS | {"r": 16}),
+    ],
+    ids=["dense", "experts-3", "experts-16"],
+)
+def test_an_adapter_in_bfloat16(zoo, device, tmp_path, kernels_only, name, settings):
+    folder = zoo.folder(name)
+    oracle = make_adapter(folder, tmp_path, **settings)
     exact, rounded = peft_results(oracle), peft_results(oracle.bfloat16())
     model = _engine.Model(folder, device, "bfloat16", adapter=str(tmp_path))
     assert_as_good(joined(model.logprobs(SEQUENCES)), rounded[0], exact[0])
     assert_gradients_as_good(_testing.gradients(model, ROWS), rounded[1], exact[1])
 
 
-def test_a_run_trains_the_adapter_alone_and_peft_loads_it(zoo, device, tmp_path):
-    folder, out = zoo.folder("qwen3.5"), tmp_path / "run"
-    job = Job(folder, device, ROWS, out, **GRPO).finish()
-    assert all("lora_" in name for name in job.saved() | job.saved("optimizer"))
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("qwen3.5", []),
+        ("qwen3.5", ["all-linear", "lm_head"]),
+        ("qwen3.5-equal-heads", ["lm_head"]),
+        ("qwen3-moe", ["gate_proj", "up_proj"]),
+    ],
+    ids=str,
+)
+def test_a_run_trains_the_adapter_alone_and_peft_loads_it(zoo, device, tmp_path, name, targets):
+    folder, out = zoo.folder(name), tmp_path / "run"
+    job = Job(folder, device, ROWS, out, lora_targets=targets, **GRPO).finish()
+    assert all("lora_" in key for key in job.saved() | job.saved("optimizer"))
     assert max(job.metric("train/train_rollout_logprob_abs_diff")) < 1e-4
     assert job.metric("train/kl_loss")[0] == pytest.approx(0, abs=1e-9)
     assert job.metric("train/kl_loss")[-1] > 1e-3
 
     last = job.history[-1]
-    base = reply_logprobs(zoo.oracle("qwen3.5"), [row.tokens for row in last.rows], last.replies)
+    base = reply_logprobs(zoo.oracle(name), [row.tokens for row in last.rows], last.replies)
     assert last.metrics["rollout/ref_log_probs"] == pytest.approx(base.mean().item(), rel=1e-5)
 
     trained = joined(job.engine.model.logprobs(SEQUENCES))
@@ -125,21 +152,69 @@ def test_a_step_of_sgd_moves_only_each_factor_by_its_own_gradient(zoo, device, t
 def test_a_resumed_run_equals_an_unbroken_one(zoo, tmp_path, random_weights):
     def run(out, steps):
         options = GRPO | {"dtype": "bfloat16", "random_weights": random_weights}
-        Job(zoo.folder("qwen3.5"), "cpu", ROWS, tmp_path / out, steps, **options).finish()
+        options |= {"lora_targets": ["all-linear", "lm_head"]}
+        Job(zoo.folder("qwen3.5-moe"), "cpu", ROWS, tmp_path / out, steps, **options).finish()
         return read_tensors(tmp_path / out / "adapter") | read_tensors(tmp_path / out / "model")
 
     run("resumed", 2)
     assert_same_bits(run("resumed", 3), run("unbroken", 3))
 
 
-def test_exact_mode_holds_with_a_live_adapter(zoo, device, kernels_only):
+@pytest.mark.parametrize("name", ["wide-qwen3.5", "wide-qwen3.5-moe"])
+def test_exact_mode_holds_with_a_live_adapter(zoo, device, kernels_only, name):
     options = GRPO | {"exact": True, "dtype": "bfloat16", "max_new_tokens": 70, "stop_tokens": []}
-    job = Job(zoo.folder("wide-qwen3.5"), device, ROWS, microbatch_tokens=500, **options).finish()
+    options |= {"lora_targets": ["all-linear", "lm_head"]} if "moe" in name else {}
+    job = Job(zoo.folder(name), device, ROWS, microbatch_tokens=500, **options).finish()
     assert job.metric("train/kl_loss")[-1] > 1e-3
     assert job.metric("train/train_rollout_logprob_abs_diff") == [0, 0, 0]
 
 
-@pytest.mark.parametrize("target", ["lm_head", "embed_tokens", "proj", "in_proj_qkv"])
+@pytest.mark.parametrize(
+    ("options", "modules"),
+    [
+        ({"lora_targets": ["experts"]}, {"experts.gate_up_proj", "experts.down_proj"}),
+        ({"lora_targets": ["down_proj"]}, {"experts.down_proj", "shared_expert.down_proj"}),
+        ({"lora_targets": ["down_proj"], "lora_experts": False}, {"shared_expert.down_proj"}),
+        ({"lora_targets": ["up_proj"]}, {"shared_expert.up_proj"}),
+    ],
+    ids=str,
+)
+def test_which_experts_a_target_reaches(zoo, options, modules):
+    model = Job(zoo.folder("qwen3.5-moe"), "cpu", ROWS, **GRPO | options).engine.model
+    assert {".".join(key.split(".")[4:6]) for key in _testing.gradients(model, ROWS)} == modules
+
+
+def test_muon_treats_each_experts_factor_as_a_matrix(zoo, tmp_path):
+    options = {"lora_rank": 2, "lora_alpha": 2.0, "optimizer": "muon", "muon_scale": "original"}
+    job = Job(zoo.folder("qwen3-moe"), "cpu", ROWS, tmp_path, 1, lr=1.0, **options).finish()
+    up = job.saved()["model.layers.1.mlp.experts.down_proj.lora_B.weight"].unflatten(0, (8, -1))
+    singular = torch.linalg.svdvals(up) / (up.size(1) / 2) ** 0.5
+    assert 0.5 < singular.min() <= singular.max() < 1.5
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_saved_with_another_head_is_refused(zoo, tmp_path):
+    model = make_adapter(zoo.folder("llama-untied"), tmp_path, target_modules=["lm_head"])
+    model.lm_head.base_layer.weight.data[5] += 1
+    model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="is not this model's head"):
+        _engine.Model(zoo.folder("llama-untied"), "cpu", "float32", adapter=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"target_parameters": EXPERTS[:1]}, "do not match"), ({"r": 5}, "factors of rank 5")],
+    ids=str,
+)
+def test_experts_factors_that_belie_their_config_are_refused(zoo, tmp_path, change, cause):
+    make_adapter(zoo.folder("qwen3-moe"), tmp_path, **WITH_EXPERTS)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(InputError, match=cause):
+        _engine.Model(zoo.folder("qwen3-moe"), "cpu", "float32", adapter=str(tmp_path))
+
+
+@pytest.mark.parametrize("target", ["experts", "embed_tokens", "proj", "in_proj_qkv"])
 def test_a_target_that_names_no_linear_layer_is_refused(zoo, target):
     with pytest.raises(InputError, match=f"LoRA cannot target '{target}'"):
         Job(zoo.folder("llama"), "cpu", ROWS, lora_targets=["q_proj", target], **GRPO)

@@ -135,7 +135,7 @@ def test_int4_gradients_are_those_at_the_rounded_weights(zoo, device, tmp_path):
     oracle = load_oracle(write_folder(tmp_path / "rounded", CONFIGS[name], tensors))
     logprobs, _, gradients = mean_loss_and_gradients(oracle, SEQUENCES)
 
-    tuning = Tuning(quantization="int4", int4_group_size=16)
+    tuning = Tuning(quantization="int4", int4_group_size=16, widens=True)
     model = Model(zoo.folder(name), device, "float32", tuning=tuning)
     torch.testing.assert_close(joined(model.logprobs(SEQUENCES)), logprobs, rtol=1e-4, atol=0)
     assert_all_close(_testing.gradients(model, ROWS), gradients, 1e-4)
@@ -145,9 +145,10 @@ def test_int4_gradients_are_those_at_the_rounded_weights(zoo, device, tmp_path):
 @pytest.mark.parametrize("name", ["wide-qwen3.5", "wide-qwen3.5-moe"])
 def test_fp8_samples_and_trains_close_to_bfloat16(device, name, tmp_path):
     config = CONFIGS[name] | {"num_experts_per_tok": 8}  # all, so that rounding changes no route
+    config |= {"hidden_size": 128, "moe_intermediate_size": 128} if "moe" in name else {}
     folder = write_folder(tmp_path / "model", config, random_tensors(config))
     plain = Model(folder, device, "bfloat16")
-    model = Model(folder, device, "bfloat16", tuning=Tuning(quantization="fp8"))
+    model = Model(folder, device, "bfloat16", tuning=Tuning(quantization="fp8", widens=True))
     ours, theirs = (
         torch.cat([x.flatten() for x in _testing.gradients(each, ROWS).values()])
         for each in (model, plain)

@@ -15,6 +15,7 @@ from engine_models import (
     write_folder,
 )
 from engine_oracle import (
+    adapter_gradients,
     assert_all_close,
     assert_same_bits,
     assert_same_logprobs,
@@ -80,12 +81,8 @@ def test_lora_has_peft_s_gradients_and_peft_loads_the_adapter(zoo, device, name,
     assert_same_logprobs(model, oracle, SEQUENCES)
     assert_same_logprobs(model, load_oracle(tmp_path / "model"), SEQUENCES)
 
-    (-torch.cat(sequence_logprobs(oracle, SEQUENCES)).mean()).backward()
-    gradients = {
-        key.removeprefix("base_model.model.").replace(".default", ""): x.grad
-        for key, x in oracle.named_parameters()
-        if x.grad is not None
-    }
+    gradients = adapter_gradients(oracle, -torch.cat(sequence_logprobs(oracle, SEQUENCES)).mean())
+    assert any(".experts." in key for key in gradients) == (name in SPARSE)
     ours = {key: x for key, x in _testing.gradients(model, rows).items() if ".indexer." not in key}
     assert_all_close(ours, gradients, 1e-4)
 

@@ -55,6 +55,7 @@ VARIANTS = {
         "reward": {"correct": parity_reward, "more": {"reward": parity_reward, "weight": 0.3}}
     },
     "moving": {"ref_update_every": 2, "freeze": "layers.[01],embed_tokens"},
+    "int4": {"quantization": "int4", "int4_group_size": 8},
     "k1": {"kl_loss_type": "k1"},
     "k2": {"kl_loss_type": "k2"},
     "distill": {"algorithm": "distill", "distill_top_k": 30},
@@ -104,12 +105,21 @@ class Jobs:
         """With B away from zero."""
         torch.manual_seed(0)
         oracle = load_oracle(self.model(name))
-        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules=linear_layers(oracle))
+        head = ["lm_head"] if name in ("hybrid-untied", "llama-biases") else []
+        stacked = [
+            key for key, x in oracle.named_parameters() if ".experts." in key and x.dim() == 3
+        ]
+        settings = peft.LoraConfig(
+            r=3,
+            lora_alpha=5,
+            target_modules=linear_layers(oracle) + head,
+            target_parameters=stacked or None,
+        )
         model = peft.get_peft_model(oracle, settings)
         for key, parameter in model.named_parameters():
             if "lora_" in key:
                 parameter.data = torch.randn_like(parameter) / 8
-        model.save_pretrained(self.root / f"{name}-adapter")
+        model.save_pretrained(self.root / f"{name}-adapter", save_embedding_layers=False)
         return self.root / f"{name}-adapter"
 
     def options(self, job):

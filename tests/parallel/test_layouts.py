@@ -9,7 +9,8 @@ import json
 import pytest
 import torch
 from edge_support import CONFIG, read_replies, write_model_files, write_rows
-from engine_models import SPARSE, read_tensors
+from engine_models import SPARSE, read_tensors, write_folder
+from engine_spellings import stored_in
 from parallel_checks import TOLERANCE, assert_same_training, errors_of, parse_layout, read_whole
 from parallel_ranks import Ranks, length_reward, once_not_finite, train
 
@@ -60,6 +61,8 @@ COVERING = [
     ("dp2+tp2+ep4", "qwen3-moe scores lora"),
     ("dp2+fsdp+pp2+ep2", "qwen3.5-moe kto aux"),
     ("dp2+tp2", "hybrid-untied muon lora"),
+    ("dp2+fsdp+pp2", "qwen3-moe muon lora"),
+    ("dp2+tp2", "qwen3-moe grpo lora int4"),
     ("dp4+fsdp+ep2", "qwen3-moe muon"),
     ("dp2+tp2", "qwen3-next muon"),
     ("dp2+fsdp+sampler_tp2", "hybrid grpo mtp"),
@@ -184,6 +187,27 @@ def test_an_untrained_export_has_the_same_bits_under_tp(jobs, tmp_path):
     train(4, jobs.options("hybrid") | {"out": tmp_path / "run", "tp": 2, "lr": 0, "steps": 1})
     exported, start = read_tensors(tmp_path / "run/model"), read_tensors(jobs.root / "hybrid")
     assert [name for name, x in start.items() if not torch.equal(x, exported[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("scheme", "layout"), [("fp8", "dp2+tp2+ep4"), ("int4", "tp2+pp2"), ("int4", "dp2+fsdp")]
+)
+@pytest.mark.mostly_slow(quick=1)
+def test_a_quantised_base_trains_as_its_values_do_on_one_device(jobs, scheme, layout, tmp_path):
+    """TP cuts through the files' blocks."""
+    config = SPARSE["qwen3.5-moe"] | {
+        "vocab_size": 101,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    }
+    settings, stored, plain = stored_in(scheme, config, (32, 32))
+    options = jobs.options("hybrid grpo") | {"lora_rank": 2, "steps": 2, "eval_data": None}
+    ranks, flags = parse_layout(layout)
+    model = write_folder(tmp_path / "stored", config | settings, stored)
+    train(ranks, options | flags | {"model": model, "out": tmp_path / "spread"})
+    model = write_folder(tmp_path / "plain", config, plain)
+    train(1, options | {"model": model, "out": tmp_path / "alone"})
+    assert_same_training(tmp_path / "spread", tmp_path / "alone", steps=(1, 2))
 
 
 def test_an_adapter_on_one_stage_only(jobs, tmp_path):

@@ -105,6 +105,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-rank", type=_positive, help="Not for decode. Default: train the whole model.")
     add("--exact", action="store_true", help="As in `inphase train`.")
     add("--quantization", help="As in `inphase train`.")
+    add("--widen-weights", action="store_true", help="As in `inphase train`.")
     add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
     add("--steps", type=_positive, default=5, help="Timed steps, but for decode. Default: 5.")
@@ -162,6 +163,7 @@ def _scaling(one: "_Bench", work: str, figures: Figures, ranks: int) -> Figures:
 
 def _options(folder: str, args: argparse.Namespace, **values: Any) -> TrainOptions:
     names = ["device", "microbatch_tokens", "lora_rank", "exact", "quantization", "optimizer"]
+    names.append("widen_weights")
     flags = {name: x for name in [*names, *options_of(LayoutOptions)] if (x := getattr(args, name))}
     given = parse_values(TrainOptions, flags, spell=flag)
     fixed = {"model": folder, "data": "", "out": "", "reward": "", "random_weights": True}
@@ -260,7 +262,7 @@ class _Bench:
         prompt_length = context - lead - _DECODE_STEPS // 2
         if prompt_length < 1:
             raise InputError(f"--length must be above {context - prompt_length} for decode")
-        tuning = _engine.Tuning(quantization=options.quantization)
+        tuning = _engine.Tuning(quantization=options.quantization, widens=options.widen_weights)
         model = _engine.Model(
             self._folder, options.device, options.dtype, 0, options.exact, "", tuning, self._mesh
         )

@@ -82,6 +82,10 @@ class ModelOptions:
         ),
         choices=DTYPES,
     )
+    widen_weights: bool = option(
+        "Hold frozen weights in `--dtype`, even if they are quantised. The values are the same.",
+        False,
+    )
     exact: bool = option(
         "Make the sampler's and the trainer's log-probabilities agree bit for bit.", False
     )
@@ -166,10 +170,12 @@ class LoraOptions:
         above=0,
     )
     lora_targets: tuple[str, ...] = option(
-        "The linear layers to adapt, such as `q_proj,in_proj_qkv` or `layers.3.mlp.up_proj`.",
-        Derived("all but the head, routers and routed experts", lambda _: ()),
+        "The layers to adapt, such as `q_proj,experts`, `layers.3.mlp.up_proj` or "
+        "`all-linear,lm_head`.",
+        Derived("all-linear: all but the head and routers", lambda _: ()),
         metavar="NAME,NAME",
     )
+    lora_experts: bool = option("Let those targets reach routed experts.", True)
 
 
 @dataclass(frozen=True)
@@ -304,6 +310,8 @@ class TrainerOptions(
     def __post_init__(self) -> None:
         if self.adapter and (self.lora_rank or self.lora_alpha or self.lora_targets):
             raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
+        if not self.lora_rank and not self.lora_experts:
+            raise InputError("--no-lora-experts needs --lora-rank")
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise InputError("--lora-alpha and --lora-targets need --lora-rank")
         if (self.freeze or self.train_only) and (self.lora_rank or self.adapter):

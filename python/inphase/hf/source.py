@@ -118,7 +118,7 @@ class ModelSource:
         seed = options.seed if self.random_weights else None
         adapter = options.adapter or ""
         drafts = isinstance(options, DecodingOptions) and options.speculate == "mtp"
-        tuning = _engine.Tuning(has_mtp_head=drafts)
+        tuning = _engine.Tuning(has_mtp_head=drafts, widens=options.widen_weights)
         settings = options.device, options.dtype, seed, options.exact, adapter, tuning
         return _engine.Model(str(self.folder), *settings, mesh or _engine.Mesh(), many_adapters)
 

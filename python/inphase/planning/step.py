@@ -117,7 +117,9 @@ class Step:
         if self.options.adapter is None:
             return {}
         path = Path(self.options.adapter) / "adapter_config.json"
-        rank = read_json_object(path).get("r")
+        config = read_json_object(path)
+        rank = config.get("r")
         if not isinstance(rank, int) or not 0 < rank <= 4096:
             raise InputError(f'{path}: "r" must be from 1 to 4096, got {brief(rank)}')
-        return {"lora_rank": rank, "lora_alpha": rank}
+        on_experts = bool(config.get("target_parameters"))
+        return {"lora_rank": rank, "lora_alpha": rank, "lora_experts": on_experts}

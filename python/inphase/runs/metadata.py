@@ -24,7 +24,7 @@ from inphase.runtime.messages import brief, count
 
 # Changing one of these would alter what the saved tensors mean.
 _OF_STATE = (
-    *("random_weights", "lora_rank", "lora_alpha", "lora_targets", "adapter"),
+    *("random_weights", "lora_rank", "lora_alpha", "lora_targets", "lora_experts", "adapter"),
     *("indexer_loss_coef", "mtp_loss_coef", "optimizer", "freeze", "train_only"),
 )
 # A run that resumes must also keep its precision, and the rows that are still to come.
@@ -57,7 +57,7 @@ SAME_RESULT = (
     *("microbatch_tokens", "recompute", "optimizer_on_host", "share_prompts", "max_sequences"),
     *("cache_gib", "cuda_graphs", "speculate", "draft_tokens", "draft_batch", "reward_workers"),
     *("engines", "engine_gpus", "engine_urls", "weight_push", "engine_probe_timeout"),
-    *("disable_dropout", "save_hf", "keep_best"),
+    *("disable_dropout", "save_hf", "keep_best", "widen_weights"),
 )
 # Files can move, and are compared by their contents. The hooks' arguments may hold secrets.
 _LEFT_OUT = ("model", "data", "out", "chat_template", "hook_args")
@@ -129,6 +129,11 @@ class RunMetadata:
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
+
+    @property
+    def spares_experts(self) -> bool:
+        """Whether its adapter leaves routed experts alone, as all did before the option existed."""
+        return bool(self.options.get("lora_rank")) and not self.options.get("lora_experts")
 
     def conflicts_of_state(self, saved: Self, fixed: Sequence[str] = _OF_STATE) -> list[str]:
         """The differences that forbid loading the saved tensors."""

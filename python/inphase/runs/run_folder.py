@@ -181,6 +181,11 @@ def first_revision(run: Path, model: str) -> str | None:
     return metadata.model_revision if metadata and metadata.model == model else None
 
 
+def began_sparing_experts(run: Path) -> bool:
+    checkpoint = _engine.latest_checkpoint(str(run))
+    return checkpoint is not None and RunMetadata.of_checkpoint(checkpoint).spares_experts
+
+
 def may_be_replaced(source: ModelSource) -> bool:
     """A link may lead to a run's model, and that may itself be a link to a larger disk."""
     places = source.folder, source.folder.resolve()

@@ -143,7 +143,7 @@ FLAGS: dict[str, Rule] = {
     # LoRA
     **each("target-modules exclude-modules", Combined()),
     "lora-adapter-path": Renamed("adapter"),
-    "experts-shared-outer-loras": Lacking("routed experts take no adapter"),
+    "experts-shared-outer-loras": Lacking("each expert has both factors to itself"),
     "lora-dropout": Lacking("there is no dropout", ("0",)),
     "lora-type": Lacking("each projection has an adapter of its own", ("canonical_lora",)),
     # GPUs and precision

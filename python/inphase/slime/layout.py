@@ -50,7 +50,8 @@ def find_precision(s: Settings) -> None:
     if str(variables.get(_INT4_SWITCH)) == "1":
         s.set("quantization", "int4-experts", _INT4_SWITCH)
         s.set("int4_group_size", variables.get(_INT4_GROUP, "128"), _INT4_GROUP)
-    if s.is_script and s.value("quantization") == "none":
+    is_frozen = s.values.get("lora_rank") or s.values.get("adapter")
+    if s.is_script and s.value("quantization") == "none" and not is_frozen:
         method = quantization_of(s.parsed("hf-checkpoint", like="model"))
         if method:
             way = "add --quantization fp8" if method == "fp8" else f"export {_INT4_SWITCH}=1"

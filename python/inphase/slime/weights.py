@@ -103,9 +103,12 @@ def find_lora(s: Settings) -> None:
         return
     excluded = _projections(s.word("exclude-modules"))
     targets = [name for name in _projections(s.word("target-modules")) if name not in excluded]
-    if s.model and s.model.info.experts and set(targets) & set(_MLP):
-        advice = f"routed experts take no adapter, so add --exclude-modules {','.join(_MLP)}"
-        s.lacks(f"target-modules {s.word('target-modules')}", advice)
+    if s.model and s.model.info.experts and set(targets) & set(_MLP[:2]):
+        if set(targets) >= set(_MLP[:2]):
+            s.remarks.append("a routed expert's gate and up projections share their adapter's A")
+        else:
+            advice = "routed experts take gate_proj and up_proj only together"
+            s.lacks(f"target-modules {s.word('target-modules')}", advice)
     s.set("lora_targets", targets, "--target-modules")
 
 

@@ -42,6 +42,7 @@ from inphase.runs.run_folder import (
     STARTING_MODEL,
     Metrics,
     MetricsLog,
+    began_sparing_experts,
     check_exports_vacant,
     check_folder,
     claim_folder,
@@ -111,6 +112,10 @@ class Job:
             options.model, is_random, copy, revision, options.algorithm == "reward-model"
         )
         options = self._source.completed(options)
+        adapts_experts = options.lora_rank and options.lora_experts and self._source.info.experts
+        if adapts_experts and options.out and began_sparing_experts(self._folder):
+            say("routed experts take no adapter, as when this run began")
+            options = replace(options, lora_experts=False)
         save_hf = options.save_hf and os.path.abspath(options.save_hf)
         self._options = replace(options, out=options.out and str(self._folder), save_hf=save_hf)
         # A run that has begun without dropout goes on without it.

@@ -240,8 +240,17 @@ class Trainer:
             raise InputError(f"cannot load {folder}: there is no such folder")
         checkpoint = _engine.latest_checkpoint(path) or _engine.read_checkpoint(path)
         saved = RunMetadata.of_checkpoint(checkpoint)
-        if conflicts := self._metadata.conflicts_of_state(saved):
+        metadata = self._metadata
+        if drops_experts := saved.spares_experts and self._adapts_experts and not self.updates:
+            metadata = replace(metadata, options=metadata.options | {"lora_experts": False})
+        if conflicts := metadata.conflicts_of_state(saved):
             raise InputError(f"cannot load {folder}: {'; '.join(conflicts)}")
+        if drops_experts:
+            from_first_rank(self._mesh, self._require_starting_model)
+            self._options, self._metadata = replace(self._options, lora_experts=False), metadata
+            del self._trainer  # before its successor takes the memory
+            self._trainer = _engine.Trainer(str(self._source.folder), self._options, self._mesh)
+            self._has_tower = self._options.vision != "auto"
         self._trainer.load(checkpoint)
         self.zero_grad()
         self._metadata = replace(self._metadata, stop_tokens=saved.stop_tokens or [])
@@ -270,6 +279,10 @@ class Trainer:
         return IdReader(
             self._source, self._encoder.processor, self._options.fetch_image_urls, self._load_tower
         )
+
+    @property
+    def _adapts_experts(self) -> bool:
+        return self._options.lora_experts and self._source.info.experts > 0
 
     def _load_tower(self) -> None:
         if not self._has_tower:

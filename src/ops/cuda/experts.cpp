@@ -1,25 +1,8 @@
 #include "ops/experts.h"
 
-#include "kernels/experts.h"
-#include "ops/cuda/views.h"
+#include "ops/cuda/expert_views.h"
 
 namespace inphase::ops::cuda {
-namespace {
-
-kernels::ExpertLayer layer_of(const TokenCopies& copies, const Tensor& weight) {
-  return {.starts = pointer<int32_t>(copies.starts),
-          .first_blocks = pointer<int32_t>(copies.first_blocks),
-          .experts = narrow_int(copies.experts()),
-          .copies = narrow_int(copies.count()),
-          .inputs = narrow_int(weight.size(1)),
-          .outputs = narrow_int(weight.size(0) / copies.experts())};
-}
-
-kernels::CopyRows rows_of(const TokenCopies& copies, const CopyRows& x) {
-  return {input(x.rows), x.by_token ? pointer<int32_t>(copies.sources) : nullptr};
-}
-
-}  // namespace
 
 void index_copies(TokenCopies& copies, const Tensor& choices, int64_t experts) {
   Tensor sorted;

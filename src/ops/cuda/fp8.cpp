@@ -3,7 +3,8 @@
 #include "ops/cuda/fp8.h"
 
 #include "kernels/fp8.h"
-#include "ops/cuda/views.h"
+#include "ops/cuda/expert_views.h"
+#include "ops/quantised_experts.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -63,12 +64,39 @@ Tensor times_weight(const Rounded& x, int64_t rows, const Rounded& weight, const
   return residual.defined() && !adds_inside ? out.add_(residual) : out;
 }
 
+/// `weight` has the experts' matrices one below the other, or `side_by_side`.
+Tensor times_experts(const TokenCopies& copies, const CopyRows& x, const Rounded& weight,
+                     bool side_by_side) {
+  const int64_t rows = weight.values.size(0) * (side_by_side ? copies.experts() : 1);
+  const kernels::ExpertLayer layer = layer_of(copies, rows, x.rows.size(1));
+  Tensor out = empty(x.rows, {layer.copies, layer.outputs});
+  if (layer.copies == 0) {
+    return out;
+  }
+  const Rounded left = round_runs_to_fp8(x.rows);
+  kernels::project_by_expert({layer,
+                              rows_of(copies, {left.values.view(at::kBFloat16), x.by_token}),
+                              {pointer(left.scales), left.scales.stride(0)},
+                              input(weight.values.view(at::kBFloat16)),
+                              {pointer(weight.scales), weight.scales.stride(0)},
+                              side_by_side},
+                             output(out), stream());
+  return out;
+}
+
 }  // namespace
 
 Rounded round_runs_to_fp8(const Tensor& x) {
   Rounded rounded = room_for(x, Fp8Blocks::k1x128);
   round_into(x, Fp8Blocks::k1x128, rounded, {});
   return rounded;
+}
+
+Rounded transposed_in_fp8(const QuantisedWeight& weight) {
+  const Tensor values = weight.widened();
+  Rounded transposed = room_for_transposed(values, Fp8Blocks::k128x128);
+  round_into(values, Fp8Blocks::k128x128, {}, transposed);
+  return transposed;
 }
 
 bool has_fp8_cores() {
@@ -99,9 +127,17 @@ Tensor project_back(const Tensor& d_out, const QuantisedWeight& weight, const Ro
   if (grad.defined()) {
     multiply_fp8(grad, transposed, input, Fp8Blocks::k1x128, grad);
   }
-  const Rounded transposed_weight = room_for_transposed(weight.exact, Fp8Blocks::k128x128);
-  round_into(weight.exact, Fp8Blocks::k128x128, {}, transposed_weight);
-  return times_weight(plain, d_out.size(0), transposed_weight, {});
+  return times_weight(plain, d_out.size(0), transposed_in_fp8(weight), {});
+}
+
+Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x,
+                         const QuantisedWeight& weight) {
+  return times_experts(copies, x, weight.rounded, /*side_by_side=*/false);
+}
+
+Tensor project_back_by_expert(const TokenCopies& copies, const CopyRows& d_out,
+                              const QuantisedWeight& weight) {
+  return times_experts(copies, d_out, transposed_in_fp8(weight), /*side_by_side=*/true);
 }
 
 }  // namespace inphase::ops::cuda

@@ -10,6 +10,9 @@ enum class Fp8Blocks { k1x128, k128x128 };
 /// Quantises x with 1x128 scales, as the left operand of a GEMM.
 Rounded round_runs_to_fp8(const Tensor& x);
 
+/// The right operand of the GEMM that gives the input's gradient.
+Rounded transposed_in_fp8(const QuantisedWeight& weight);
+
 /// out = left * right' + addend. `blocks` describes the right operand; the left has 1x128 scales.
 void multiply_fp8(const Tensor& out, const Rounded& left, const Rounded& right, Fp8Blocks blocks,
                   const Tensor& addend);

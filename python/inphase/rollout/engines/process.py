@@ -46,7 +46,7 @@ class EngineProcess:
         self._log = Path(options.out) / "engines" / f"{number}.log"
         self._arguments = ["serve", f"--model={served.source.folder.absolute()}", "--port=0"]
         self._arguments.append(f"--max-length={min(served.context, 2**24)}")
-        self._arguments.append("--no-images")
+        self._arguments += ["--no-images", "--widen-weights"]
         for name in _SHARED:
             value = getattr(options, name)
             switch = flag(name if value else f"no_{name}")

@@ -1,0 +1,102 @@
+#include "kernels/packed.h"
+
+#include "ops/cuda/expert_views.h"
+#include "ops/quantised_experts.h"
+
+namespace inphase::ops::cuda {
+namespace {
+
+// With more rows of x for a matrix, unpacking it for a GEMM on wide tiles is faster.
+constexpr int64_t kMostStreamedRows = 64;
+
+kernels::Rows<const uint8_t> byte_rows(const Tensor& matrix) {
+  return {static_cast<const uint8_t*>(matrix.const_data_ptr()),
+          matrix.stride(0) * matrix.element_size()};
+}
+
+kernels::PackedWeight weight_of(const PackedMatrix& matrix) {
+  const Packing& packing = matrix.packing;
+  TORCH_CHECK(
+      packing.scale_dtype == (packing.encoding == Encoding::kFp8 ? at::kFloat : at::kBFloat16),
+      "a kernel was given scales of another dtype");
+  return {packing.encoding,
+          byte_rows(matrix.codes),
+          byte_rows(matrix.scales),
+          narrow_int(packing.columns),
+          narrow_int(packing.block_rows),
+          narrow_int(packing.block_columns)};
+}
+
+kernels::PackedWeight weight_of(const Tensor& plain) {
+  if (!plain.defined()) {
+    return {};
+  }
+  TORCH_CHECK(has_aligned_rows(plain), "a kernel was given unaligned rows");
+  return {.encoding = Encoding::kPlain,
+          .codes = byte_rows(plain),
+          .columns = narrow_int(plain.size(1))};
+}
+
+}  // namespace
+
+void unpack(const PackedMatrix& matrix, const Tensor& out) {
+  kernels::unpack(weight_of(matrix), matrix.packing.rows, output(out), stream());
+}
+
+bool streams_codes(const PackedMatrix& weight, int64_t rows, Numerics numerics) {
+  const Packing& packing = weight.packing;
+  const int64_t piece = kernels::piece_columns(packing.encoding);
+  return weight.codes.is_cuda() && weight.plain_rows.scalar_type() == at::kBFloat16 &&
+         numerics == Numerics::kFast && rows <= kMostStreamedRows && packing.rows % 8 == 0 &&
+         weight.rows() % 8 == 0 && packing.columns % piece == 0 &&
+         packing.block_columns % piece == 0;
+}
+
+Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residual) {
+  Tensor out = empty(x, {x.size(0), weight.rows()});
+  const auto fill = [&](const kernels::PackedWeight& rows, int64_t first, int64_t count) {
+    const kernels::ExpertLayer layer = {.copies = narrow_int(x.size(0)),
+                                        .outputs = narrow_int(count)};
+    kernels::packed_gemm(
+        {.layer = layer,
+         .x = {input(x)},
+         .weight = rows,
+         .addend = input(residual.defined() ? residual.narrow(1, first, count) : residual)},
+        output(out.narrow(1, first, count)), stream());
+  };
+  fill(weight_of(weight), 0, weight.packing.rows);
+  if (weight.plain_rows.size(0) > 0) {
+    fill(weight_of(weight.plain_rows), weight.packing.rows, weight.plain_rows.size(0));
+  }
+  return out;
+}
+
+Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const PackedMatrix& weight,
+                         const LowRank& adapter) {
+  const kernels::ExpertLayer layer = layer_of(copies, weight.rows(), weight.packing.columns);
+  Tensor out = empty(x.rows, {layer.copies, layer.outputs});
+  kernels::packed_gemm(
+      {layer, rows_of(copies, x), weight_of(weight), input(adapter.low), weight_of(adapter.up)},
+      output(out), stream());
+  return out;
+}
+
+bool streams_factor(const TokenCopies& copies, const Tensor& factor, Numerics numerics) {
+  return factor.is_cuda() && factor.scalar_type() == at::kBFloat16 && numerics == Numerics::kFast &&
+         copies.count() / copies.experts() <= kMostStreamedRows &&
+         factor.size(0) / copies.experts() % 8 == 0 && factor.size(1) % 8 == 0;
+}
+
+Tensor project_by_factor(const TokenCopies& copies, const CopyRows& x, const Tensor& factor,
+                         const Tensor& addend) {
+  const kernels::ExpertLayer layer = layer_of(copies, factor);
+  Tensor out = empty(x.rows, {layer.copies, layer.outputs});
+  kernels::packed_gemm({.layer = layer,
+                        .x = rows_of(copies, x),
+                        .weight = weight_of(factor),
+                        .addend = input(addend)},
+                       output(out), stream());
+  return out;
+}
+
+}  // namespace inphase::ops::cuda
