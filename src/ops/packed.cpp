@@ -5,12 +5,15 @@
 #include <array>
 
 #include "ops/adamw.h"
+#include "ops/batch_invariance.h"
 #include "ops/dispatch.h"
 #include "ops/gemm.h"
 #include "ops/rounding.h"
 
 namespace inphase::ops {
 namespace {
+
+constexpr int64_t kCachedValues = int64_t{1} << 19;
 
 /// Unpacks each byte into two four-bit values.
 Tensor nibbles(const Tensor& bytes) {
@@ -51,8 +54,10 @@ Tensor multiply_on_cpu(const Packing& packing, const Tensor& codes, const Tensor
       for (int64_t byte = 0, block = 0; byte < row_bytes; ++block) {
         const float factor = factors[row][block];
         for (const int64_t last = std::min(byte + block_bytes, row_bytes); byte < last; ++byte) {
-          for (const float value : table[own[byte]]) {
-            *out++ = value * factor;
+          const Values values = table[own[byte]];
+          *out++ = values.front() * factor;
+          if constexpr (kPerByte == 2) {
+            *out++ = values.back() * factor;
           }
         }
       }
@@ -158,7 +163,20 @@ Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residu
       return cuda::project(x, weight, residual);
     }
   }
-  return project(x, weight.unpack(), residual, numerics);
+  if (x.is_cuda() || !BatchInvariantCpuGemms::are_on()) {
+    return project(x, weight.unpack(), residual, numerics);
+  }
+  // The sampler's GEMMs give the same bits in any pieces, so they take those that stay in the
+  // cache.
+  const int64_t step = round_up(ceil_div(kCachedValues, weight.packing.columns), 64);
+  Tensors pieces;
+  for (int64_t first = 0; first < weight.rows(); first += step) {
+    const int64_t count = std::min(step, weight.rows() - first);
+    pieces.push_back(project(
+        x, weight.unpack(first, count),
+        residual.defined() ? residual.narrow(1, first, count).contiguous() : residual, numerics));
+  }
+  return at::cat(pieces, 1);
 }
 
 }  // namespace inphase::ops
