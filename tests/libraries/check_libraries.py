@@ -11,6 +11,7 @@ import pytest
 from edge_support import (
     ROOT,
     flags,
+    published_template,
     read_metrics,
     read_replies,
     run_python,
@@ -54,11 +55,15 @@ def replies(result, out):
     ]
 
 
+def last_segments(found):
+    """An episode's last one shows all of it."""
+    return [*{(group["group"], reply["episode"]): reply for group, reply in found}.values()]
+
+
 def assert_paid_for_two_turns(found, first, second):
-    """A point for each digit. An episode's last segment shows all of it."""
-    last_segments = {(group["group"], reply["episode"]): reply for group, reply in found}
-    assert len(last_segments) == 8
-    for reply in last_segments.values():
+    """A point for each digit."""
+    assert len(last_segments(found)) == 8
+    for reply in last_segments(found):
         text = re.sub(r"<\|\w+\|>", "", "".join(turn["text"] for turn in reply["transcript"]))
         answer = r"\nassistant\n(\d+)"
         chat = re.fullmatch(rf"user\n{first}{answer}\nuser\n{second}{answer}", text)
@@ -78,6 +83,17 @@ def test_a_verifiers_taskset_gives_the_prompts_and_the_weighted_rewards(train, t
 def test_a_verifiers_environment_plays_its_turns(train, tmp_path):
     result = train("verifiers:two-questions?size=4", regex="[0-9]{1,3}")
     assert_paid_for_two_turns(replies(result, tmp_path / "run"), r"Question \d\?", r"Sure\?")
+
+
+def test_a_verifiers_task_s_tool_is_called(train, tmp_path):
+    model = write_model_files(tmp_path / "caller", published_template("qwen2_5"))
+    forced = "agent.sampling.tool_choice=required&agent.sampling.parallel_tool_calls=false"
+    data = f"verifiers:open-door?agent.max_turns=2&{forced}"
+    found = replies(train(data, model=model, max_new_tokens=120), tmp_path / "run")
+    for reply in last_segments(found):
+        text = "".join(turn["text"] for turn in reply["transcript"])
+        (result,) = re.findall(r"<tool_response>\n(gold|dust)", text)
+        assert reply["reward"] == (result == "gold")
 
 
 @pytest.mark.parametrize(

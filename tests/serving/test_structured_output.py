@@ -193,7 +193,6 @@ SCHEMA = {
         "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
     },
     "required": ["way"],
-    "additionalProperties": False,
     "$defs": {"Way": {"enum": ["up", "down"]}},
 }
 FAMILIES = {

@@ -128,7 +128,9 @@ def _schema_of(function: Function) -> Schema:
     schema = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(schema, dict):
         raise Refusal("a tool's parameters must be a JSON Schema")
-    return schema
+    # A function takes only the parameters that it lists, unless its schema says otherwise.
+    is_plain = schema.get("properties") and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    return {"additionalProperties": False} | schema if is_plain else schema
 
 
 @dataclass(frozen=True)
