@@ -25,7 +25,7 @@ LikeliestTokens LikeliestTokens::of(const Model& model, const std::vector<Microb
       continue;
     }
     const Tensor x = microbatch.select_target_rows(hidden);
-    const Gathered weights({&model.head().weight()});
+    const Gathered weights(model.head().unit());
     for (int64_t first = 0; first < x.size(0); first += step) {
       const Tensor logits = model.head().logits(x.slice(0, first, first + step));
       microbatch.target_masks.apply(logits, first);

@@ -31,7 +31,7 @@ COVERING = [
     ("dp2+fsdp+tp2+sp", "hybrid-untied lora"),
     ("tp2", "hybrid grpo filtered"),
     ("tp2+sp+pp2", "hybrid grpo centered"),
-    ("dp2+fsdp+cp2", "hybrid grpo centered weighted"),
+    ("dp2+fsdp+cp2", "hybrid-untied grpo lora centered weighted"),
     ("dp2+overlap", "hybrid mtp"),
     ("dp3+fsdp", "hybrid grpo mtp"),
     *(("dp2+cp2", f"hybrid grpo {words}") for words in ALGORITHMS),
