@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "layers/unpacking.h"
 #include "sample/speculation.h"
 
 namespace inphase {
@@ -71,8 +72,11 @@ int64_t Sampler::held_bytes() const {
 
 int64_t Sampler::budget_bytes(const SamplingOptions& options) const {
   // The rest of the memory is for the activations of prefill and for logits.
-  return options.cache_bytes > 0 ? options.cache_bytes
-                                 : (available_bytes(model_.device()) + held_bytes()) / 5 * 4;
+  const int64_t reserved = unpacking_bytes(model_.parameters(), /*with_backward=*/false);
+  return options.cache_bytes > 0
+             ? options.cache_bytes
+             : std::max<int64_t>(available_bytes(model_.device()) + held_bytes() - reserved, 0) /
+                   5 * 4;
 }
 
 std::unique_ptr<Batcher> Sampler::open(const Planner& plan, const SamplingOptions& options) {

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "core/device.h"
+#include "layers/unpacking.h"
 #include "sample/speculation.h"
 
 namespace inphase {
@@ -12,7 +13,8 @@ namespace {
 constexpr int64_t kHostCacheBytes = int64_t{4} << 30;
 
 CacheCapacity capacity_for(const Model& model, int64_t context, const SamplingOptions& options) {
-  int64_t budget = available_bytes(model.device()) / 5 * 4;
+  const int64_t reserved = unpacking_bytes(model.parameters(), /*with_backward=*/false);
+  int64_t budget = std::max<int64_t>(available_bytes(model.device()) - reserved, 0) / 5 * 4;
   if (model.device().is_cpu()) {
     budget = std::min(budget, kHostCacheBytes);
   }

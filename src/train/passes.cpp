@@ -1,6 +1,7 @@
 #include "train/passes.h"
 
 #include "core/autograd.h"
+#include "layers/unpacking.h"
 #include "train/mtp_loss.h"
 
 namespace inphase {
@@ -33,7 +34,8 @@ class Stage {
         recompute_(recompute),
         budget_(model, recompute),
         reduction_(reduction),
-        transient_bytes_(GradientReduction::transient_bytes(model)) {}
+        transient_bytes_(GradientReduction::transient_bytes(model) +
+                         unpacking_bytes(model.parameters(), /*with_backward=*/true)) {}
 
   /// The most microbatches that are ever in flight.
   int64_t depth() const { return pp_.size() - pp_.rank(); }

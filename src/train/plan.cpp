@@ -1,6 +1,7 @@
 #include "train/plan.h"
 
 #include "checkpoint/packed_weights.h"
+#include "layers/unpacking.h"
 #include "train/reduction.h"
 
 namespace inphase {
@@ -71,12 +72,15 @@ class StagePlanner {
                            mesh_.tp.size()
                      : 0;
     const int64_t transient = GradientReduction::transient_bytes(model_);
-    memory.activations = transient + inputs + in_flight * kept + std::max(logits, largest_block);
+    const int64_t fixed =
+        transient + inputs + unpacking_bytes(model_.parameters(), /*with_backward=*/true);
+    memory.activations = fixed + in_flight * kept + std::max(logits, largest_block);
     memory.least_activations =
-        std::min(transient + inputs + std::max(logits, 2 * largest_block), memory.activations);
+        std::min(fixed + std::max(logits, 2 * largest_block), memory.activations);
     // Without gradients, only the weights' part of FSDP's buffers is needed.
-    memory.scoring =
-        transient * value_bytes_ / (value_bytes_ + kFloatBytes) + std::max(logits, largest_block);
+    memory.scoring = transient * value_bytes_ / (value_bytes_ + kFloatBytes) +
+                     std::max(logits, largest_block + unpacking_bytes(model_.parameters(),
+                                                                      /*with_backward=*/false));
   }
 
   /// The model was declared for a CPU, where FP8 is always emulated.

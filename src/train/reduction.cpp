@@ -28,13 +28,7 @@ int64_t GradientReduction::transient_bytes(Model& model) {
     return is_whole_at_times ? c10::multiply_integers(parameter.spec().shape) * each : 0;
   };
   int64_t largest_alone = 0;
-  int64_t unpacked = 0;  // a packed weight is widened for each GEMM, and FP8 then transposed
   for (const Parameter& parameter : model.parameters()) {
-    const ParameterSpec& spec = parameter.spec();
-    const int64_t each = static_cast<int64_t>(parameter.options().dtype().itemsize()) +
-                         (spec.quantisation.rounds_activations() ? 1 : 0);
-    unpacked =
-        std::max(unpacked, parameter.is_packed() ? c10::multiply_integers(spec.shape) * each : 0);
     largest_alone = std::max(largest_alone, bytes_of(parameter, 1));
   }
   int64_t largest_block = 0;
@@ -46,7 +40,7 @@ int64_t GradientReduction::transient_bytes(Model& model) {
     largest_block = std::max(largest_block, bytes);
   }
   // One block computes while the previous bucket, which may be the embedding, is in flight.
-  return unpacked + largest_block + std::max(largest_alone, largest_block);
+  return largest_block + std::max(largest_alone, largest_block);
 }
 
 void GradientReduction::report_ready(const Unit& unit, bool last_microbatch) {

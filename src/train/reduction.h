@@ -24,7 +24,7 @@ class GradientReduction {
   /// Sums all that is left. It must be called once for each update, after the last backward pass.
   void finish();
 
-  /// The peak memory of weights that are gathered or unpacked, and of FSDP's unsharded gradients.
+  /// FSDP's peak memory for gathered weights and unsharded gradients, on top of the shards.
   static int64_t transient_bytes(Model& model);
 
  private:
