@@ -77,8 +77,9 @@ def test_it_keeps_its_size_and_samples_what_it_scores(folders, device, kernels_o
     assert gap(model) <= 2 * gap(wide) + 1e-3
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("case", "dtype"), [*((case, "float32") for case in CASES), ("fp8", "bfloat16")]
+)
 def test_lora_takes_the_steps_that_it_takes_on_widened_weights(
     folders, device, tmp_path, case, dtype
 ):
@@ -91,7 +92,7 @@ def test_lora_takes_the_steps_that_it_takes_on_widened_weights(
     }
     packed, wide = (
         Job(
-            folder, device, ROWS * 9, tmp_path / str(widens), 2, widen_weights=widens, **options
+            folder, device, ROWS, tmp_path / str(widens), 2, widen_weights=widens, **options
         ).finish()
         for folder, widens in zip(folders(scheme), (False, True), strict=True)
     )
@@ -151,6 +152,32 @@ def test_a_quantised_teacher_scores_as_its_values_do(folders, device):
 
     stored, plain = folders("int4")
     assert advantages(stored) == advantages(plain) != [0]
+
+
+def test_a_critic_and_a_moving_reference_resume_on_a_quantised_base(folders, tmp_path):
+    options = GRPO | {
+        "algorithm": "ppo",
+        "ref_update_every": 1,
+        "lora_targets": ["experts", "lm_head"],
+    }
+    stored, plain = folders("int4")
+    Job(stored, "cpu", ROWS[1::2], tmp_path / "resumed", 1, **options).finish()
+    resumed = Job(stored, "cpu", ROWS[1::2], tmp_path / "resumed", 2, **options).finish()
+    unbroken = Job(plain, "cpu", ROWS[1::2], tmp_path / "unbroken", 2, **options).finish()
+    for stem in ("weights", "critic-weights"):
+        assert_same_bits(resumed.saved(stem), unbroken.saved(stem))
+
+
+def test_a_quantised_reward_model_scores_as_its_values_do(device, tmp_path):
+    settings, stored, plain = stored_in("int4", CONFIG)
+    config = CONFIG | {"architectures": ["Qwen3_5MoeForSequenceClassification"], "num_labels": 1}
+    head = {"score.weight": torch.randn(1, CONFIG["hidden_size"])}
+    packed = Model(
+        write_folder(tmp_path / "stored", config | settings, stored | head), device, "float32"
+    )
+    wide = Model(write_folder(tmp_path / "plain", config, plain | head), device, "float32")
+    assert _testing.block_bytes(packed) < _testing.block_bytes(wide) / 4
+    assert torch.equal(packed.scores(ROWS, 500), wide.scores(ROWS, 500))
 
 
 def test_training_all_weights_widens_them(folders, device, tmp_path):

@@ -415,7 +415,13 @@ class TrainOptions(
 
 @dataclass(frozen=True)
 class EvalOptions(
-    LayoutOptions, EpisodeOptions, RewardOptions, SamplingOptions, TextOptions, ModelOptions
+    LayoutOptions,
+    QuantizationOptions,
+    EpisodeOptions,
+    RewardOptions,
+    SamplingOptions,
+    TextOptions,
+    ModelOptions,
 ):
     """Evaluation."""
 
@@ -443,7 +449,9 @@ class EvalCommandOptions(EvalOptions, _ResultOptions):
 
 
 @dataclass(frozen=True)
-class GenerateOptions(LayoutOptions, SamplingOptions, TextOptions, ModelOptions):
+class GenerateOptions(
+    LayoutOptions, QuantizationOptions, SamplingOptions, TextOptions, ModelOptions
+):
     """Generation."""
 
     prompt: str | None = option("One prompt, whose reply is printed as text.", None)

@@ -7,6 +7,7 @@ from inphase._engine import InputError
 from inphase.config.options import DecodingOptions, ModelOptions
 from inphase.config.schema import option, option_of
 from inphase.config.text_options import TextOptions
+from inphase.config.tuning_options import QuantizationOptions
 
 KEY_VARIABLE = "INPHASE_API_KEY"
 USUAL_CONTEXT = 32768
@@ -28,7 +29,7 @@ class TinkerOptions:
 
 
 @dataclass(frozen=True)
-class ServeOptions(TinkerOptions, DecodingOptions, ModelOptions):
+class ServeOptions(TinkerOptions, QuantizationOptions, DecodingOptions, ModelOptions):
     """Serving."""
 
     host: str = option("Where to listen. Any but a loopback address needs an API key.", "127.0.0.1")
@@ -89,6 +90,10 @@ class ServeOptions(TinkerOptions, DecodingOptions, ModelOptions):
             (
                 self.all_weights and (self.adapters or self.random_weights),
                 "--all-weights does not go with --adapters or --random-weights",
+            ),
+            (
+                self.all_weights and self.quantization != "none",
+                "--all-weights does not go with --quantization",
             ),
             (
                 not all(isinstance(each, str) for each in (self.adapters or {}).values()),

@@ -12,6 +12,8 @@ from typing import TypeVar
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import DecodingOptions, ModelOptions, TrainerOptions
+from inphase.config.schema import with_defaults
+from inphase.config.tuning_options import QuantizationOptions
 from inphase.files import read_json_object
 from inphase.files.locations import fetching
 from inphase.hf.images import ImageProcessor
@@ -118,7 +120,17 @@ class ModelSource:
         seed = options.seed if self.random_weights else None
         adapter = options.adapter or ""
         drafts = isinstance(options, DecodingOptions) and options.speculate == "mtp"
-        tuning = _engine.Tuning(has_mtp_head=drafts, widens=options.widen_weights)
+        rounding = (
+            options
+            if isinstance(options, QuantizationOptions)
+            else with_defaults(QuantizationOptions, {})
+        )
+        tuning = _engine.Tuning(
+            quantization=rounding.quantization,
+            int4_group_size=rounding.int4_group_size,
+            has_mtp_head=drafts,
+            widens=options.widen_weights,
+        )
         settings = options.device, options.dtype, seed, options.exact, adapter, tuning
         return _engine.Model(str(self.folder), *settings, mesh or _engine.Mesh(), many_adapters)
 

@@ -56,7 +56,7 @@ def _is_open(layout: Layout, options: SamplerOptions) -> bool:
     obstacle = ""
     if options.exact:
         obstacle = "--exact"
-    elif isinstance(options, TrainerOptions) and options.quantization in ("fp8", "mxfp8"):
+    elif options.quantization in ("fp8", "mxfp8"):
         obstacle = "FP8, whose blocks would differ from those of training"
     elif options.speculate not in ("auto", "none"):
         obstacle = f"--speculate {options.speculate}"
