@@ -14,8 +14,6 @@ namespace inphase::bindings {
 
 namespace py = pybind11;
 
-inline constexpr int64_t kMicrobatchTokens = 8192;  // by default
-
 inline ops::Numerics numerics_of(bool exact) {
   return exact ? ops::Numerics::kExact : ops::Numerics::kFast;
 }

@@ -42,7 +42,10 @@ Json as_json(py::handle value) {
 Options as_options(py::handle object) {
   Json values = Json::object();
   for (const auto& [name, value] : py::dict(object.attr("__dict__"))) {
-    values[name.cast<std::string>()] = as_json(value);
+    const auto key = name.cast<std::string>();
+    values[key] = key == "host_shares" && !value.is_none()
+                      ? Json(value.cast<std::map<std::string, double>>())
+                      : as_json(value);
   }
   return Options(std::move(values));
 }

@@ -1,6 +1,7 @@
 #include "train/plan.h"
 
 #include "bindings/bindings.h"
+#include "core/host_memory.h"
 #include "kernels/chunk.h"
 #include "rl/aux_models.h"
 
@@ -42,7 +43,8 @@ void bind_plan(py::module_& module) {
       .def_readonly("quantised", &StageMemory::quantised)
       .def_readonly("masters", &StageMemory::masters)
       .def_readonly("moments", &StageMemory::moments)
-      .def_readonly("moments_on_host", &StageMemory::moments_on_host)
+      .def_readonly("optimizer_on_host", &StageMemory::optimizer_on_host)
+      .def_readonly("gradients_on_host", &StageMemory::gradients_on_host)
       .def_readonly("reference", &StageMemory::reference)
       .def_readonly("gradients", &StageMemory::gradients)
       .def_readonly("activations", &StageMemory::activations)
@@ -70,6 +72,9 @@ void bind_plan(py::module_& module) {
       .def_readonly("scoring_sent_bytes", &StagePlan::scoring_sent_bytes);
   module.def("plan_stages", plan, "folder"_a, "layout"_a, "options"_a, "role"_a, "on_gpu"_a,
              "microbatch_rows"_a, "microbatches"_a);
+  module.def(
+      "available_host_bytes", [](const std::string& root) { return available_host_bytes(root); },
+      "root"_a = "/");
   module.def("tensor_names", tensor_names, "folder"_a, "has_mtp_head"_a);
 }
 

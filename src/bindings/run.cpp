@@ -170,7 +170,7 @@ void bind_run(py::module_& module) {
            "shows_values"_a, KeepsRun(), WithoutGil())
       .def("end_step", &Run::end_step, "metrics"_a, WithoutGil())
       .def("save_if_due", &Run::save_if_due, "metrics"_a, WithoutGil())
-      .def("save", &Run::save, "interim"_a = false, WithoutGil())
+      .def("save", &Run::save, WithoutGil())
       .def("export_results", &Run::export_results, WithoutGil());
 
   py::class_<RolloutStage>(module, "RolloutStage")

@@ -32,7 +32,7 @@ RowResult backward_policy(Trainer& trainer, const Rows& rows, const Tensor& weig
 }
 
 void save(Trainer& trainer, const std::string& folder, const std::string& metadata) {
-  trainer.save(folder, {.step = trainer.updates(), .metadata = metadata});
+  trainer.start_saving(folder, {.step = trainer.updates(), .metadata = metadata})->finish();
 }
 
 void load_checkpoint(Trainer& trainer, const Checkpoint& checkpoint) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/random.h"
+#include "ops/graphs.h"
 
 namespace inphase {
 namespace {
@@ -97,14 +98,17 @@ void AdapterState::write(const Path& destination, const ModelFolder& base,
 }
 
 std::shared_ptr<FixedAdapter> AdapterState::fixed(const Model& model) const {
-  const Tensor rounded = values.to(model.options().dtype(), /*non_blocking=*/false, /*copy=*/true);
+  // Fresh pages are slow to fill, and zeroing them first keeps that time off the GPU's stream.
+  const Tensor copy = at::zeros(values.sizes(), model.options().device(at::kCPU));
+  const std::scoped_lock may_use_the_gpu(ops::graph_capture_mutex());
+  const Tensor rounded = values.to(copy.scalar_type());
   // Other adapters' rows multiply these by zero, which must give zero.
   const LoraOptions& options = layout->options();
   const double scale = std::max(1.0, options.alpha / static_cast<double>(options.rank));
   constexpr double kLargest = 1e38;
   require(rounded.abs().max().item<double>() * scale < kLargest,
           "the adapter's weights are not finite");
-  return std::make_shared<FixedAdapter>(layout, rounded.cpu());
+  return std::make_shared<FixedAdapter>(layout, copy.copy_(rounded));
 }
 
 }  // namespace inphase

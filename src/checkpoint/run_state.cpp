@@ -87,7 +87,7 @@ RunState read_state(const Json& fields, const Path& path) {
   };
 }
 
-void write_state(const Path& path, const RunState& state, const Json& checksums) {
+Json fields_of(const RunState& state, const Json& checksums) {
   Json fields = {{"format_version", kFormatVersion},
                  {"step", state.step},
                  {"updates", state.updates},
@@ -106,7 +106,7 @@ void write_state(const Path& path, const RunState& state, const Json& checksums)
                       {"dtype", state.int4->dtype == at::kFloat ? "float32" : "bfloat16"}};
   }
   fields["checksum"] = checksum_of_state(fields);
-  write_json(path, fields);
+  return fields;
 }
 
 /// Under LoRA the base weights are not saved, nor ever a frozen vision tower's, unless they are
@@ -145,39 +145,14 @@ Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
   });
 }
 
-void Checkpoint::save(const Path& destination, const RunState& state, Model& model,
-                      const std::vector<SavedTensor>& optimizer,
-                      const std::function<void(CheckpointWriter& writer)>& add_files) {
-  const Mesh& mesh = model.mesh();
-  const RankGroup& world = mesh.world;
-  std::optional<StagedFolder> staged;  // the first rank's
-  mesh.together([&] {
-    if (world.is_first()) {
-      staged.emplace(destination);
-    }
-  });
-  const Json name = world.share(staged ? staged->path().filename().string() : "").front();
-  CheckpointWriter writer = {destination.parent_path() / name.get<std::string>(), world.rank(),
-                             world.size()};
-  mesh.together([&] {
-    writer.write_shards(kMastersStem, saved_masters(model, state), /*as_masters=*/true);
-    writer.write_shards(kMomentsStem, optimizer, /*as_masters=*/false);
-    if (add_files) {
-      add_files(writer);
-    }
-  });
-  Json checksums = Json::object();
-  for (const Json& of_rank : world.share(writer.checksums)) {
-    checksums.update(of_rank);
-  }
-  mesh.together([&] {
-    if (staged) {
-      RunState written = state;
-      written.ranks = world.size();
-      write_state(writer.folder / kStateFile, written, checksums);
-      staged->commit();
-    }
-  });
+void Checkpoint::add_tensors(CheckpointWriter& writer, const RunState& state, Model& model,
+                             const std::vector<SavedTensor>& optimizer) {
+  writer.queue_shards(kMastersStem, saved_masters(model, state), /*as_masters=*/true);
+  writer.queue_shards(kMomentsStem, optimizer, /*as_masters=*/false);
+}
+
+void Checkpoint::write_state(const Path& folder, const RunState& state, const Json& checksums) {
+  write_json(folder / kStateFile, fields_of(state, checksums));
 }
 
 void Checkpoint::verify(int64_t rank, int64_t ranks) const {

@@ -30,11 +30,10 @@ class Checkpoint {
   /// Reads and verifies state.json. Throws DamagedCheckpoint, or refuses a later format.
   explicit Checkpoint(Path folder);
 
-  /// Writes the folder atomically. All ranks call it, and write to one file system. Each may add
-  /// files of its own.
-  static void save(const Path& destination, const RunState& state, Model& model,
-                   const std::vector<SavedTensor>& optimizer,
-                   const std::function<void(CheckpointWriter& writer)>& add_files);
+  /// What `Saving` puts into a folder: each rank's tensors, and at last the state.
+  static void add_tensors(CheckpointWriter& writer, const RunState& state, Model& model,
+                          const std::vector<SavedTensor>& optimizer);
+  static void write_state(const Path& folder, const RunState& state, const Json& checksums);
 
   /// Reads one rank's share of the files, and throws DamagedCheckpoint if any has changed.
   void verify(int64_t rank, int64_t ranks) const;

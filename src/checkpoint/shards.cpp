@@ -49,9 +49,9 @@ Path shard_file(const Path& folder, const std::string& stem, int64_t rank, int64
 
 }  // namespace
 
-void CheckpointWriter::write_shards(const std::string& stem,
+void CheckpointWriter::queue_shards(const std::string& stem,
                                     const std::vector<SavedTensor>& tensors, bool as_masters) {
-  std::vector<PendingTensor> pending;
+  std::vector<PendingTensor>& pending = queued[shard_file(folder, stem, rank, ranks)];
   for (const SavedTensor& tensor : tensors) {
     if (!tensor.ref.is_first_holder()) {
       continue;
@@ -64,8 +64,33 @@ void CheckpointWriter::write_shards(const std::string& stem,
            [part, as_masters] { return as_masters ? part.read() : part.value; }});
     }
   }
-  const Path file = shard_file(folder, stem, rank, ranks);
-  checksums[file.filename().string()] = write_safetensors(file, std::move(pending));
+}
+
+int64_t CheckpointWriter::queued_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [file, tensors] : queued) {
+    for (const PendingTensor& tensor : tensors) {
+      bytes += tensor.header.bytes;
+    }
+  }
+  return bytes;
+}
+
+void CheckpointWriter::copy_queued() {
+  for (auto& [file, tensors] : queued) {
+    for (PendingTensor& tensor : tensors) {
+      const Tensor live = tensor.contents();
+      tensor.contents = [copy = at::empty(live.sizes(), live.scalar_type()).copy_(live)] {
+        return copy;
+      };
+    }
+  }
+}
+
+void CheckpointWriter::write_queued() {
+  for (auto& [file, tensors] : std::exchange(queued, {})) {
+    checksums[file.filename().string()] = write_safetensors(file, std::move(tensors));
+  }
 }
 
 void CheckpointWriter::write_json(const std::string& name, const Json& value) {

@@ -16,15 +16,22 @@ struct SavedTensor {
 
 /// Writes one rank's files of a checkpoint, and keeps their checksums.
 struct CheckpointWriter {
-  /// Writes the shards of which this rank is the first holder. Masters are stored as float32.
-  void write_shards(const std::string& stem, const std::vector<SavedTensor>& tensors,
+  /// Queues the shards of which this rank is the first holder. Masters are stored as float32.
+  void queue_shards(const std::string& stem, const std::vector<SavedTensor>& tensors,
                     bool as_masters);
   void write_json(const std::string& name, const Json& value);
+
+  int64_t queued_bytes() const;
+
+  /// Copies the queued tensors to the host, after which the originals may change.
+  void copy_queued();
+  void write_queued();
 
   Path folder;
   int64_t rank = 0;
   int64_t ranks = 1;
   std::map<std::string, std::string> checksums;  // by the files' names
+  std::map<Path, std::vector<PendingTensor>> queued;
 };
 
 /// The headers of all ranks' files.

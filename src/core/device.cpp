@@ -3,10 +3,8 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <fstream>
-#include <limits>
-
 #include "core/error.h"
+#include "core/host_memory.h"
 
 namespace inphase {
 namespace {
@@ -15,18 +13,6 @@ constexpr size_t kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType
 
 c10::DeviceAllocator& allocator(at::Device device) {
   return *c10::getDeviceAllocator(device.type());
-}
-
-int64_t available_host_bytes() {
-  std::ifstream meminfo("/proc/meminfo");
-  std::string word;
-  while (meminfo >> word) {
-    int64_t kibibytes = 0;
-    if (word == "MemAvailable:" && meminfo >> kibibytes) {
-      return kibibytes * 1024;
-    }
-  }
-  return std::numeric_limits<int64_t>::max() / 2;
 }
 
 }  // namespace

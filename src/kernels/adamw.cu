@@ -18,7 +18,7 @@ __device__ Group<T, N>& group_at(const void* array, int64_t index) {
 
 /// SplitMix64 at a counter.
 __device__ uint64_t random_bits(uint64_t seed, int64_t counter) {
-  uint64_t x = seed + static_cast<uint64_t>(counter) * 0x9e3779b97f4a7c15ULL;
+  uint64_t x = seed + static_cast<uint64_t>(counter) * kRoundingStride;
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
   x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
   return x ^ (x >> 31);

@@ -46,6 +46,7 @@ int64_t Prefetch::bytes() const {
 
 Gathered::Gathered(const Unit& unit) {
   for (Parameter* parameter : unit) {
+    parameter->await_value();
     if (parameter->needs_gathering()) {
       const RankGroup group = gatherers_of(*parameter).named("weights");
       hold(parameter, group.all_gather(parameter->owned().value));

@@ -32,7 +32,8 @@ class Prefetch {
 /// Holds a unit's whole weights, and frees them on destruction.
 class Gathered {
  public:
-  /// Gathers each parameter by itself, which takes no buffer beside the weights.
+  /// Gathers each parameter by itself, which takes no buffer beside the weights. It also waits for
+  /// weights that are on their way from the host.
   explicit Gathered(const Unit& unit);
 
   /// Waits for `prefetch`, and then starts it anew for the unit `next`, which may be null.

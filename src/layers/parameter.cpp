@@ -125,6 +125,8 @@ Tensor Parameter::tracked() {
 }
 
 const Tensor& Parameter::grad() {
+  start_fetching_grad();
+  arriving_grad_.await();
   if (!grad_.defined()) {
     padded_grad_ = at::zeros(padded_shape(), options_.dtype(at::kFloat));
     grad_ = padded_grad_.narrow(0, 0, spec_.shape.front());
@@ -149,7 +151,11 @@ const Tensor& Parameter::owned_grad() {
 }
 
 void Parameter::release_grad() {
+  arriving_grad_.await();
   padded_grad_ = grad_ = owned_grad_ = Tensor();
+  if (host_grad_) {
+    host_grad_->is_current = false;
+  }
 }
 
 Parameter& Parameters::add(ParameterSpec spec) {

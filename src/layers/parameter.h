@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 
+#include "core/transfer.h"
 #include "layers/parameter_spec.h"
 #include "ops/adamw.h"
 #include "parallel/mesh.h"
@@ -97,6 +98,34 @@ class Parameter {
   const Tensor& owned_grad();
   void release_grad();
 
+  // Offloading, which train/offloading.h directs.
+
+  void move_low_bits_to_host();
+
+  /// From now on the gradient is on the device only from `grad()` until it is sent to the host.
+  void keep_grad_on_host() { host_grad_.emplace(); }
+  bool has_grad_on_host() const { return host_grad_.has_value(); }
+  void start_fetching_grad();
+  Transfer send_grad_to_host(bool measures);
+
+  struct HostGrad {
+    Tensor values;
+    Tensor norms;  // of each section, if it was measured
+    bool is_current = false;
+  };
+
+  /// Null unless the host has the gradient, and the device does not.
+  const HostGrad* grad_on_host() const;
+
+  /// The norms of the gradient's sections, where this rank holds them first.
+  Tensor grad_norms();
+
+  /// Moves the value out, with its padding. It comes back beside the device's other work, and may
+  /// be used after `await_value`.
+  Tensor swap_out();
+  void start_swapping_in(const Tensor& on_host);
+  void await_value();
+
  private:
   bool is_gathered_on_demand() const { return is_sharded() && mesh_->layout.fsdp; }
   std::vector<int64_t> padded_shape() const;
@@ -116,6 +145,10 @@ class Parameter {
   Tensor grad_;
   Tensor owned_grad_;
   int64_t version_ = 0;
+
+  std::optional<HostGrad> host_grad_;
+  Transfer arriving_grad_;
+  std::optional<Transfer> arriving_value_;
 };
 
 /// Parameters that are used together, and so are gathered and reduced together.

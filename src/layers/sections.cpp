@@ -73,6 +73,20 @@ std::vector<SectionRef> sections_of(Parameters& parameters) {
   return sections;
 }
 
+void add_counted_grads(const SectionRef& ref, Tensors& grads) {
+  if (ref.is_first_holder()) {
+    for (const OwnedShard& shard : ref.shards()) {
+      grads.push_back(shard.in_owned.of(ref.parameter->owned_grad()).contiguous());
+    }
+  }
+}
+
+Tensor norms_of(Tensors grads, at::Device device) {
+  grads.push_back(at::zeros({1}, at::device(device).dtype(at::kFloat)));  // the list may be empty
+  // The CPU's float32 norm adds in sequence, and loses digits on a large tensor.
+  return at::stack(at::_foreach_norm(grads, 2, device.is_cpu() ? at::kDouble : at::kFloat));
+}
+
 ops::MasterWeights part_of(const ops::MasterWeights& weights, const Box& box) {
   return {box.of(weights.value), weights.low_bits.defined() ? box.of(weights.low_bits) : Tensor()};
 }

@@ -47,4 +47,8 @@ std::vector<SectionRef> sections_of(Parameters& parameters);
 
 ops::MasterWeights part_of(const ops::MasterWeights& weights, const Box& box);
 
+/// Appends the parts of a section's gradient that this rank counts towards the whole one's norm.
+void add_counted_grads(const SectionRef& ref, Tensors& grads);
+Tensor norms_of(Tensors grads, at::Device device);
+
 }  // namespace inphase

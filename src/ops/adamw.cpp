@@ -31,7 +31,8 @@ Tensor round_weights(const Tensor& master, at::ScalarType dtype) {
 }
 
 Tensor MasterWeights::read() const {
-  return low_bits.defined() ? (bits_of(value) + low_bits).view(at::kFloat) : value.to(at::kFloat);
+  return low_bits.defined() ? (bits_of(value) + low_bits.to(value.device())).view(at::kFloat)
+                            : value.to(at::kFloat);
 }
 
 void MasterWeights::write(const Tensor& master) const {
@@ -45,7 +46,7 @@ void MasterWeights::write(const Tensor& master) const {
   const Tensor nearby = master.to(value.device());
   value.copy_(round_weights(nearby, at::kBFloat16));
   if (low_bits.defined()) {
-    low_bits.copy_(bits_of(nearby) - bits_of(value));
+    low_bits.copy_((bits_of(nearby) - bits_of(value)).to(at::kShort));
   }
 }
 

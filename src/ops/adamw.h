@@ -10,7 +10,8 @@ namespace inphase::ops {
 Tensor round_weights(const Tensor& master, at::ScalarType dtype);
 
 /// Float32 master weights. A float32 weight is its own master. For a bfloat16 weight, `value` is
-/// the rounded master and `low_bits` (int16) is the remainder of its bit pattern.
+/// the rounded master and `low_bits` (int16) is the remainder of its bit pattern. The remainder
+/// may be on the host.
 struct MasterWeights {
   Tensor value;
   Tensor low_bits;
@@ -30,8 +31,6 @@ void adamw_update(const MasterWeights& weights, const Moments& moments, const Te
                   const kernels::AdamWStep& step);
 
 namespace cuda {
-/// Host memory for offloaded moments, which the kernel reads and writes directly over the bus.
-Tensor zeros_on_host(at::IntArrayRef shape, at::ScalarType dtype);
 void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
                   const kernels::AdamWStep& step);
 }  // namespace cuda

@@ -105,6 +105,7 @@ AuxModels::AuxModels(const Trainer& policy, const RunOptions& options) {
     load.tuning.widens |= follows;
     reference = options.is_set("reference") ? load_reference(options.text("reference"), load)
                                             : make_reference(policy, follows);
+    parked_reference = {*reference, policy.model(), policy.options().optimizer.on_host.reference};
   }
   if (!options.teacher_folder.empty()) {
     teacher = load_teacher(options.teacher_folder, policy.options().load);
@@ -118,10 +119,13 @@ void AuxModels::update_reference(const Trainer& policy) {
   if (!reference) {
     return;
   }
+  const auto visit = parked_reference.visit();
+  visit.await();
   auto next = reference->parameters().begin();
   for (const Parameter& source : policy.model().parameters()) {
     (next++)->take_values(source);
   }
+  visit.keep_changes();
   reference_has_moved = true;
 }
 
@@ -130,7 +134,9 @@ void AuxModels::save(CheckpointWriter& writer) const {
     critic->save_beside(writer, kCriticFiles);
   }
   if (reference_has_moved) {
-    writer.write_shards(kReferenceFiles, own_tensors(*reference), /*as_masters=*/false);
+    const auto visit = parked_reference.visit();
+    visit.await();
+    writer.queue_shards(kReferenceFiles, own_tensors(*reference), /*as_masters=*/false);
     if (writer.rank == 0) {
       writer.write_json(kReferenceMark, Json::object());
     }
@@ -144,11 +150,14 @@ void AuxModels::load(const Checkpoint& checkpoint) {
   if (!reference || !std::filesystem::exists(checkpoint.folder() / kReferenceMark)) {
     return;
   }
+  const auto visit = parked_reference.visit();
+  visit.await();
   reference->mesh().together([&] {
     StoredShards(checkpoint.folder(), kReferenceFiles, checkpoint.state().ranks)
         .fill(own_tensors(*reference));
   });
   reference->parameters().publish();
+  visit.keep_changes();
   reference_has_moved = true;
 }
 

@@ -24,6 +24,7 @@ struct AuxModels {
   void load(const Checkpoint& checkpoint);
 
   std::unique_ptr<Model> reference;
+  ParkedWeights parked_reference;  // must visit while the reference is used
   bool reference_has_moved = false;
   std::unique_ptr<Model> teacher;
 

@@ -92,6 +92,7 @@ void PolicyUpdate::score_targets(bool scores_first) {
                : at::zeros({minibatch.targets.size});
   });
   if (const Model* reference = aux_.reference.get()) {
+    const auto visit = aux_.parked_reference.visit();
     reference_ = score_each([&](const Minibatch& minibatch) {
       return score(*reference, without_replay(minibatch.microbatches), distribution).logprobs;
     });

@@ -257,7 +257,8 @@ void Run::require_sound_weights() {
   checked_updates_ = all_updates_;
 }
 
-void Run::give_up(const std::string& reason) const {
+void Run::give_up(const std::string& reason) {
+  finish_saving();
   throw Diverged(c10::str(
       "the run has diverged by step ", state_.step, ": ", reason, ". ",
       saved_step_ > 0 ? c10::str("The checkpoint of step ", saved_step_, " is kept; resume from it")
@@ -269,10 +270,15 @@ void Run::save_if_due(const Metrics& metrics) {
   if (options_.out.empty()) {
     return;
   }
+  if (saving_ && saving_->is_written()) {
+    finish_saving();
+  }
   check_step(metrics);
   const int64_t every = options_.integer("save_every");
   if (state_.step == options_.steps || (every > 0 && state_.step % every == 0)) {
-    save();
+    // An export reads the checkpoint, and so has to wait for it.
+    const bool is_exported = state_.step == options_.steps || options_.is_set("save_hf");
+    start_saving(/*interim=*/false, /*may_go_on=*/!is_exported);
     if (saved_step_ == state_.step && state_.step < options_.steps) {
       mesh().together([&] { save_hf(trainer_, options_, state_.step); });
     }
@@ -283,11 +289,16 @@ void Run::save_if_due(const Metrics& metrics) {
   const double unsaved = std::chrono::duration<double>(now - unsaved_since_.value_or(now)).count();
   const double limit = 60 * options_.number("save_minutes");
   if (limit > 0 && mesh().world.any(unsaved + metrics.at("perf/step_time") > limit)) {
-    save(/*interim=*/true);
+    start_saving(/*interim=*/true, /*may_go_on=*/true);
   }
 }
 
-void Run::save(bool interim) {
+void Run::save() {
+  finish_saving();
+  start_saving(/*interim=*/false, /*may_go_on=*/false);
+}
+
+void Run::start_saving(bool interim, bool may_go_on) {
   const bool weights_are_ahead = all_updates() != all_updates_;
   if (options_.out.empty() || state_.step <= saved_step_ || weights_are_ahead) {
     return;
@@ -296,6 +307,7 @@ void Run::save(bool interim) {
   if (divergence_.is_in_spike() && state_.step < options_.steps) {
     return;  // otherwise a run that never recovers would resume from this spike
   }
+  finish_saving();
   const Path folder = checkpoint_folder(options_.out, state_.step);
   mesh().together([&] {
     if (mesh().world.is_first()) {
@@ -303,15 +315,27 @@ void Run::save(bool interim) {
     }
   });
   state_.interim = interim;
-  trainer_.save(folder, state_, [&](CheckpointWriter& writer) {
+  const auto add_files = [&](CheckpointWriter& writer) {
     aux_.save(writer);
     buffer_.write(writer, sampling_mesh());
-  });
+  };
+  saving_ = trainer_.start_saving(folder, state_, add_files, may_go_on);
   saved_step_ = state_.step;
   unsaved_since_ = Clock::now();
+  // While updates fail, the older checkpoints may be the only ones that training can go on from.
+  may_prune_ = skipped_in_a_row_ == 0;
+  if (!saving_->is_in_background()) {
+    finish_saving();
+  }
+}
+
+void Run::finish_saving() {
+  if (!saving_) {
+    return;
+  }
+  std::exchange(saving_, nullptr)->finish();
   mesh().together([&] {
-    // While updates fail, the older checkpoints may be the only ones that training can go on from.
-    if (mesh().world.is_first() && skipped_in_a_row_ == 0) {
+    if (mesh().world.is_first() && may_prune_) {
       prune_checkpoints(options_.out, state_.keep);
     }
   });

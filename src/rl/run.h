@@ -59,12 +59,12 @@ class Run {
   /// Commits the step's position in the data. Returns the metrics with the step's timings added.
   Metrics end_step(Metrics metrics);
 
-  /// Saves a checkpoint if one is due. Throws Diverged if the step has wrecked the weights.
+  /// Begins a checkpoint if one is due. Throws Diverged if the step has wrecked the weights.
   void save_if_due(const Metrics& metrics);
 
   /// Saves the last whole step, unless a later one has begun to update the weights. Weights that
-  /// have diverged are never saved: it throws Diverged instead.
-  void save(bool interim = false);
+  /// have diverged are never saved: it throws Diverged instead. Returns once all is on the disk.
+  void save();
 
   /// Exports the model and any adapter from the last step's checkpoint.
   void export_results();
@@ -74,7 +74,9 @@ class Run {
   int64_t all_updates() const;
   void check_step(const Metrics& metrics);
   void require_sound_weights();
-  [[noreturn]] void give_up(const std::string& reason) const;
+  [[noreturn]] void give_up(const std::string& reason);
+  void start_saving(bool interim, bool may_go_on);
+  void finish_saving();
   void resume();
   const Mesh& mesh() const { return trainer_.mesh(); }
   const Mesh& sampling_mesh() const { return trainer_.policy().sampling_mesh(); }
@@ -100,8 +102,10 @@ class Run {
   Stopwatch watch_;
   double waiting_seconds_ = 0;  // time spent collecting groups
 
-  int64_t checked_updates_ = 0;  // when the weights were last found sound
-  int64_t saved_step_ = 0;
+  int64_t checked_updates_ = 0;     // when the weights were last found sound
+  int64_t saved_step_ = 0;          // of the last checkpoint that was begun
+  std::unique_ptr<Saving> saving_;  // until it is finished
+  bool may_prune_ = false;          // once it is
   std::optional<std::chrono::steady_clock::time_point> unsaved_since_;
 };
 

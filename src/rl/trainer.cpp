@@ -8,6 +8,13 @@
 namespace inphase {
 namespace {
 
+HostShares read_host_shares(const Options& options) {
+  const Json shares = options.get_if_set<Json>("host_shares").value_or(Json::object());
+  return {.optimizer = options.flag("optimizer_on_host") ? 1.0 : shares.value("optimizer", 0.0),
+          .gradients = shares.value("gradients", 0.0),
+          .reference = shares.value("reference", 0.0)};
+}
+
 OptimizerOptions read_optimizer(const Options& options) {
   using Kind = OptimizerOptions::Kind;
   return {
@@ -20,7 +27,7 @@ OptimizerOptions read_optimizer(const Options& options) {
       .clip_grad = options.number("clip_grad"),
       .moment_dtype = parse_dtype(options.text("moment_dtype")),
       .seed = options.get<uint64_t>("seed"),
-      .on_host = options.flag("optimizer_on_host"),
+      .on_host = read_host_shares(options),
       .muon = {options.number("muon_momentum"), options.text("muon_scale") == "match_rms_adamw"},
   };
 }
@@ -79,7 +86,8 @@ TrainerOptions TrainerOptions::read(const Options& options, Path model_folder, M
       .model_folder = std::move(model_folder),
       .load = read_load(options, std::move(mesh)),
       .random_seed = options.flag("random_weights") ? std::optional(seed) : std::nullopt,
-      .microbatch_tokens = options.integer("microbatch_tokens"),
+      .microbatch_tokens =
+          options.get_if_set<int64_t>("microbatch_tokens").value_or(kMicrobatchTokens),
       .recompute = parse_recompute(options.text("recompute")),
       .share_prompts = options.flag("share_prompts"),
       .optimizer = read_optimizer(options),
@@ -90,7 +98,9 @@ Trainer::Trainer(TrainerOptions options)
     : options_(std::move(options)),
       policy_(open_folder(options_), options_.load),
       optimizer_(policy_.model->parameters(), options_.optimizer,
-                 [this](const Section& section) { return source().matrices_in(section); }) {}
+                 [this](const Section& section) { return source().matrices_in(section); }) {
+  offload_gradients(*policy_.model, options_.optimizer.on_host.gradients);
+}
 
 std::vector<Reply> Trainer::sample(const std::vector<Prompt>& prompts,
                                    const SamplingOptions& options, const Watcher& watcher) {
@@ -201,9 +211,10 @@ RunState Trainer::with_own_state(RunState progress) const {
   return progress;
 }
 
-void Trainer::save(const Path& folder, const RunState& progress,
-                   const std::function<void(CheckpointWriter& writer)>& add_files) {
-  Checkpoint::save(folder, with_own_state(progress), *policy_.model, optimizer_.state(), add_files);
+std::unique_ptr<Saving> Trainer::start_saving(const Path& folder, const RunState& progress,
+                                              const Saving::AddFiles& add_files, bool may_go_on) {
+  return std::make_unique<Saving>(folder, with_own_state(progress), *policy_.model,
+                                  optimizer_.state(), add_files, may_go_on);
 }
 
 void Trainer::load(const Checkpoint& checkpoint) {
@@ -227,8 +238,8 @@ std::vector<SavedTensor> Trainer::trained_masters() {
 }
 
 void Trainer::save_beside(CheckpointWriter& writer, const std::string& name) {
-  writer.write_shards(name + "-weights", trained_masters(), /*as_masters=*/true);
-  writer.write_shards(name + "-optimizer", optimizer_.state(), /*as_masters=*/false);
+  writer.queue_shards(name + "-weights", trained_masters(), /*as_masters=*/true);
+  writer.queue_shards(name + "-optimizer", optimizer_.state(), /*as_masters=*/false);
   if (writer.rank == 0) {
     writer.write_json(name + ".json", {{"updates", updates()}});
   }
@@ -272,7 +283,7 @@ void Trainer::export_to(Export request, const Path& saved) {
     return scratch.emplace(destination.string() + "-weights").path().filename().string();
   });
   const Path folder = destination.parent_path() / name.get<std::string>() / "checkpoint";
-  Checkpoint::save(folder, with_own_state({}), *policy_.model, {}, {});
+  Saving(folder, with_own_state({}), *policy_.model, {}, {}, /*may_go_on=*/false).finish();
   mesh().together([&] { write(folder); });
 }
 

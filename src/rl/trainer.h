@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/run_state.h"
+#include "checkpoint/saving.h"
 #include "core/options.h"
 #include "rl/conversation.h"
 #include "rl/losses.h"
@@ -70,9 +70,10 @@ class Trainer {
   void set_adamw(const OptimizerOptions& options) { optimizer_.set_adamw(options); }
   void reset_optimizer() { optimizer_.reset(); }
 
-  /// Writes a checkpoint atomically. `progress` is the caller's part of its state.
-  void save(const Path& folder, const RunState& progress,
-            const std::function<void(CheckpointWriter& writer)>& add_files = {});
+  /// Begins a checkpoint. `progress` is the caller's part of its state.
+  std::unique_ptr<Saving> start_saving(const Path& folder, const RunState& progress,
+                                       const Saving::AddFiles& add_files = {},
+                                       bool may_go_on = false);
 
   /// Restores a verified checkpoint, which may have been saved under any parallel layout.
   void load(const Checkpoint& checkpoint);

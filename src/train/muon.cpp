@@ -140,6 +140,7 @@ void Muon::update(double lr, double weight_decay, double grad_scale) const {
         const ops::MasterWeights& owned = round[index].parameter->owned();
         const Tensor master = owned.read();
         owned.write(master.mul_(1 - lr * weight_decay).add_(updates[index].view_as(master), -lr));
+        round[index].parameter->release_grad();  // it may have come from the host
       }
       rest = rest.subspan(round.size());
     }

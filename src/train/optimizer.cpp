@@ -8,17 +8,12 @@
 namespace inphase {
 namespace {
 
-Tensor make_moment(const Parameter& parameter, const OptimizerOptions& options) {
+Tensor make_moment(const Parameter& parameter, at::ScalarType dtype, bool on_host) {
   const Tensor& owned = parameter.owned().value;
-  if (!parameter.spec().is_matrix()) {
-    return at::zeros_like(owned, at::kFloat);
+  if (on_host) {
+    return zeros_on_host(owned.sizes(), dtype, owned.device());
   }
-  if constexpr (kCudaBuilt) {
-    if (options.on_host && owned.is_cuda()) {
-      return ops::cuda::zeros_on_host(owned.sizes(), options.moment_dtype);
-    }
-  }
-  return at::zeros_like(owned, options.moment_dtype);
+  return at::zeros_like(owned, parameter.spec().is_matrix() ? dtype : at::kFloat);
 }
 
 }  // namespace
@@ -49,42 +44,46 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options,
       mesh_(parameters.mesh()),
       device_(parameters.options().device()),
       muon_(options.muon, std::move(matrices_in)) {
-  for (Parameter& parameter : parameters) {
-    if (parameter.is_frozen()) {
-      continue;
-    }
-    Entry entry = {&parameter};
-    if (options.kind == OptimizerOptions::Kind::kMuon && is_hidden_matrix(parameter.spec())) {
-      entry.moments.mean = make_moment(parameter, options);
+  const Unit all = trained(parameters.all());
+  const Unit offloaded = share_of_matrices(all, options.on_host.optimizer);
+  // The low bits leave first, so that the moments that stay have their room.
+  std::ranges::for_each(offloaded, &Parameter::move_low_bits_to_host);
+  for (Parameter* parameter : all) {
+    const auto moment = [&, on_host = std::ranges::count(offloaded, parameter) > 0] {
+      return make_moment(*parameter, options.moment_dtype, on_host);
+    };
+    Entry entry = {parameter};
+    if (options.kind == OptimizerOptions::Kind::kMuon && is_hidden_matrix(parameter->spec())) {
+      entry.moments.mean = moment();
       entry.by_muon = true;
-      muon_.add(parameter, entry.moments.mean);
+      muon_.add(*parameter, entry.moments.mean);
     } else if (options.kind != OptimizerOptions::Kind::kSgd) {
-      entry.moments = {make_moment(parameter, options), make_moment(parameter, options)};
+      entry.moments = {moment(), moment()};
     }
     entries_.push_back(std::move(entry));
   }
 }
 
 double Optimizer::gradient_norm() {
-  // The CPU's float32 norm adds in sequence, and loses digits on a large tensor.
-  const auto dtype = device_.is_cpu() ? at::kDouble : at::kFloat;
-  Tensors grads = {at::zeros({1}, at::device(device_).dtype(at::kFloat))};
+  Tensors grads;
+  Tensors norms;
   for (const Entry& entry : entries_) {
+    if (entry.parameter->has_grad_on_host()) {
+      norms.push_back(entry.parameter->grad_norms());
+      continue;
+    }
     for (size_t index = 0; index < entry.parameter->spec().sections.size(); ++index) {
-      const SectionRef ref = {entry.parameter, index};
-      for (const OwnedShard& shard :
-           ref.is_first_holder() ? ref.shards() : std::vector<OwnedShard>()) {
-        grads.push_back(shard.in_owned.of(entry.parameter->owned_grad()).contiguous());
-      }
+      add_counted_grads({entry.parameter, index}, grads);
     }
   }
-  const Tensor squares =
-      at::stack(at::_foreach_norm(grads, 2, dtype)).to(at::kDouble).square().sum().unsqueeze(0);
+  norms.push_back(norms_of(std::move(grads), device_));
+  const Tensor squares = at::cat(norms).to(at::kDouble).square().sum().unsqueeze(0);
   mesh_.world.all_reduce(squares);
   return std::sqrt(squares.item<double>());
 }
 
-void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
+void Optimizer::apply(const Entry& entry, double lr, double grad_scale,
+                      StreamedAdamW& streamed) const {
   Parameter& parameter = *entry.parameter;
   const Section& section = parameter.spec().sections.front();
   const bool decays = section.shape.size() > 1 && !section.holds_biases();
@@ -93,12 +92,19 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale) const {
     const Tensor master = parameter.owned().read();
     master.add_(master, -lr * weight_decay).add_(parameter.owned_grad(), -lr * grad_scale);
     parameter.owned().write(master);
+    parameter.release_grad();
     return;
   }
   kernels::AdamWStep step = adamw_step(options_, lr, updates_, grad_scale);
   step.weight_decay = static_cast<float>(weight_decay);
   step.rounding_seed = RandomKey(options_.seed).with(section.name).with(updates_).bits();
-  ops::adamw_update(parameter.owned(), entry.moments, parameter.owned_grad(), step);
+  const Parameter::HostGrad* on_host = parameter.grad_on_host();
+  const Tensor& grad = on_host != nullptr ? on_host->values : parameter.owned_grad();
+  if (grad.device() == device_ && entry.moments.mean.device() == device_) {
+    ops::adamw_update(parameter.owned(), entry.moments, grad, step);
+  } else {
+    streamed.add(parameter.owned(), entry.moments, grad, step);
+  }
 }
 
 UpdateReport Optimizer::update(double lr) {
@@ -108,10 +114,14 @@ UpdateReport Optimizer::update(double lr) {
     ++updates_;
     const double scale = options_.clipping_scale(norm);
     muon_.update(lr, options_.weight_decay, scale);
+    StreamedAdamW streamed;
     for (const Entry& entry : entries_) {
       if (!entry.by_muon) {
-        apply(entry, lr, scale);
+        apply(entry, lr, scale, streamed);
       }
+    }
+    streamed.run();
+    for (const Entry& entry : entries_) {
       entry.parameter->publish();
     }
   }

@@ -2,6 +2,7 @@
 
 #include "checkpoint/run_state.h"
 #include "train/muon.h"
+#include "train/offloading.h"
 
 namespace inphase {
 
@@ -16,7 +17,7 @@ struct OptimizerOptions {
   double clip_grad{};     // the greatest norm of the whole gradient; 0 is off
   at::ScalarType moment_dtype = at::kFloat;
   uint64_t seed{};
-  bool on_host{};  // offloads the moments to host memory
+  HostShares on_host;
   MuonOptions muon;
 
   /// What clipping multiplies a gradient of this norm by.
@@ -65,7 +66,7 @@ class Optimizer {
   };
 
   double gradient_norm();
-  void apply(const Entry& entry, double lr, double grad_scale) const;
+  void apply(const Entry& entry, double lr, double grad_scale, StreamedAdamW& streamed) const;
 
   OptimizerOptions options_;
   const Mesh& mesh_;

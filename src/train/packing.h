@@ -9,6 +9,8 @@
 
 namespace inphase {
 
+inline constexpr int64_t kMicrobatchTokens = 8192;  // where no size is given or planned
+
 /// One sequence to score or train on.
 struct Example {
   Tokens tokens;

@@ -3,6 +3,7 @@
 #include "core/autograd.h"
 #include "layers/unpacking.h"
 #include "train/mtp_loss.h"
+#include "train/offloading.h"
 
 namespace inphase {
 namespace {
@@ -34,6 +35,7 @@ class Stage {
         recompute_(recompute),
         budget_(model, recompute),
         reduction_(reduction),
+        offloaded_(model.blocks()),
         transient_bytes_(GradientReduction::transient_bytes(model) +
                          unpacking_bytes(model.parameters(), /*with_backward=*/true)) {}
 
@@ -80,15 +82,18 @@ class Stage {
     InFlight pass = std::move(in_flight_.front());
     in_flight_.pop_front();
     const ops::Batch& batch = pass.microbatch->batch;
+    offloaded_.before_pass();
     Tensor grad = pp_.is_last() ? head_gradient(pass, is_last) : receive_gradient(pass);
     Prefetch prefetch(model_.blocks().back().unit());
     for (; !pass.visits.empty(); pass.visits.pop_back()) {
       const int64_t place = std::ssize(pass.visits) - 1;
       const Block& block = model_.blocks()[place];
+      offloaded_.before_block(place);
       {
         const Gathered weights(prefetch, unit_at(model_.blocks(), place - 1));
         grad = block_gradient(block, pass.visits.back(), batch, grad);
       }
+      offloaded_.after_block(place, is_last);
       reduction_.report_ready(block.unit(), is_last);
     }
     batch.shared_picks.clear();
@@ -172,6 +177,7 @@ class Stage {
   Recompute recompute_;
   ActivationBudget budget_;
   GradientReduction& reduction_;
+  GradientTraffic offloaded_;
   int64_t transient_bytes_;
   std::deque<InFlight> in_flight_;
   Pending sending_back_;
@@ -219,7 +225,7 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
   reduction.begin_passes();
   // Allocate the gradients first, so that the activation budget sees what is left.
   for (Parameter& parameter : model.parameters()) {
-    if (!parameter.is_frozen()) {
+    if (!parameter.is_frozen() && !parameter.has_grad_on_host()) {
       model.mesh().layout.fsdp ? parameter.owned_grad() : parameter.grad();
     }
   }

@@ -22,8 +22,12 @@ class StagePlanner {
 
   StagePlan make() const {
     StagePlan plan;
+    const HostShares& shares = step_.optimizer.on_host;
+    offload_gradients(model_, shares.gradients);
+    const Unit on_host =
+        share_of_matrices(trained(model_.parameters().all()), step_.on_gpu ? shares.optimizer : 0);
     for (const Parameter& parameter : model_.parameters()) {
-      add_state(parameter, plan.memory);
+      add_state(parameter, std::ranges::count(on_host, &parameter) > 0, plan.memory);
       add_parameter_traffic(parameter, plan);
     }
     plan.memory.page = model_.cache_layout().page_bytes();
@@ -153,7 +157,7 @@ class StagePlanner {
     return owned_elements(parameter) * (parameter.is_sharded() ? parameter.replicas().size() : 1);
   }
 
-  void add_state(const Parameter& parameter, StageMemory& memory) const {
+  void add_state(const Parameter& parameter, bool on_host, StageMemory& memory) const {
     if (parameter.is_packed()) {
       memory.weights += packed_bytes(parameter);
       return;
@@ -168,20 +172,20 @@ class StagePlanner {
     memory.weights += held * value;
     memory.quantised += held * rounded;
     if (!parameter.is_frozen() || spec.fixed) {
-      memory.masters += owned * (kFloatBytes - value);
+      (on_host ? memory.optimizer_on_host : memory.masters) += owned * (kFloatBytes - value);
     }
     if (parameter.is_frozen()) {
       return;
     }
     memory.reference += spec.of_adapter ? 0 : held * (value + rounded);
-    memory.gradients += held * kFloatBytes;
+    (parameter.has_grad_on_host() ? memory.gradients_on_host : memory.gradients) +=
+        held * kFloatBytes;
     const OptimizerOptions& optimizer = step_.optimizer;
     if (optimizer.kind != OptimizerOptions::Kind::kSgd) {
       const bool by_muon =
           optimizer.kind == OptimizerOptions::Kind::kMuon && is_hidden_matrix(spec);
       const auto moment = static_cast<int64_t>(at::elementSize(optimizer.moment_dtype));
-      const bool on_host = optimizer.on_host && step_.on_gpu && spec.is_matrix();
-      (on_host ? memory.moments_on_host : memory.moments) +=
+      (on_host ? memory.optimizer_on_host : memory.moments) +=
           (by_muon ? 1 : 2) * owned * (spec.is_matrix() ? moment : kFloatBytes);
     }
   }

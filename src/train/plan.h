@@ -20,8 +20,11 @@ struct StageMemory {
   int64_t quantised = 0;  // the rounded copies that GEMMs read
   int64_t masters = 0;    // the bits that make weights float32
   int64_t moments = 0;
-  int64_t moments_on_host = 0;
   int64_t reference = 0;  // a copy of the weights that training changes
+
+  // On the host, and not counted above or below:
+  int64_t optimizer_on_host = 0;
+  int64_t gradients_on_host = 0;
 
   // Only during a pass:
   int64_t gradients = 0;

@@ -1,12 +1,9 @@
 #include "train/reduction.h"
 
+#include "train/offloading.h"
+
 namespace inphase {
 namespace {
-
-Unit trained(Unit unit) {
-  std::erase_if(unit, [](const Parameter* parameter) { return parameter->is_frozen(); });
-  return unit;
-}
 
 /// Sums the tensors in place, with one all-reduce.
 void all_reduce_together(const RankGroup& group, const Tensors& tensors) {
@@ -40,7 +37,8 @@ int64_t GradientReduction::transient_bytes(Model& model) {
     largest_block = std::max(largest_block, bytes);
   }
   // One block computes while the previous bucket, which may be the embedding, is in flight.
-  return largest_block + std::max(largest_alone, largest_block);
+  return largest_block + std::max(largest_alone, largest_block) +
+         GradientTraffic::transient_bytes(model.blocks());
 }
 
 void GradientReduction::report_ready(const Unit& unit, bool last_microbatch) {

@@ -24,7 +24,8 @@ class GradientReduction {
   /// Sums all that is left. It must be called once for each update, after the last backward pass.
   void finish();
 
-  /// FSDP's peak memory for gathered weights and unsharded gradients, on top of the shards.
+  /// The peak memory of FSDP's gathered weights and unsharded gradients, and of gradients that
+  /// visit from the host.
   static int64_t transient_bytes(Model& model);
 
  private:

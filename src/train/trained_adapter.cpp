@@ -122,6 +122,11 @@ UpdateReport TrainedAdapter::update(double lr, const OptimizerOptions& options) 
   return {.grad_norm = norm, .applied = true};
 }
 
+AdapterState TrainedAdapter::snapshot() const {
+  return {state_.layout,
+          state_.values.to(model_.options().dtype(), /*non_blocking=*/false, /*copy=*/true)};
+}
+
 AdapterState TrainedAdapter::state(bool with_moments) const {
   const auto copy = [](const Tensor& flat) {
     return flat.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);

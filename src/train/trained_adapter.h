@@ -24,7 +24,10 @@ class TrainedAdapter {
 
   /// A copy on the host.
   AdapterState state(bool with_moments) const;
-  std::shared_ptr<FixedAdapter> snapshot() const { return state_.fixed(model_); }
+
+  /// A copy of the weights in the model's dtype, made where they are. That is quick, and another
+  /// thread may then bring it to the host.
+  AdapterState snapshot() const;
 
   /// Consecutive rows of a batch, and their adapter.
   struct Run {

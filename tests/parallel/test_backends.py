@@ -1,12 +1,10 @@
-"""NCCL behind our transport, its settings, and moments in the host's memory."""
+"""NCCL behind our transport, and its settings."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from inphase import _testing as testing
 from inphase.distributed.gpus import Seat, nccl_settings
-from parallel_checks import read_whole
-from parallel_ranks import train
 
 
 def test_each_collective_runs_on_the_device_s_backend_at_one_rank(device):
@@ -18,20 +16,6 @@ def test_each_collective_runs_on_the_device_s_backend_at_one_rank(device):
         assert [torch.equal(result, values) for result in results] == [True] * 5
     finally:
         dist.destroy_process_group()
-
-
-@pytest.mark.gpu
-def test_moments_on_the_host_give_the_same_bits_and_resume(jobs, tmp_path):
-    options = jobs.options("wide") | {"dtype": "bfloat16", "exact": True, "adam_beta1": 0.9}
-    on_card = train(1, options | {"out": tmp_path / "card"})
-    for steps in (2, 3):
-        on_host = train(
-            1, options | {"out": tmp_path / "host", "optimizer_on_host": True, "steps": steps}
-        )
-    for stem in ("weights", "optimizer"):
-        actual, expected = (read_whole(tmp_path / name, 3, stem) for name in ("host", "card"))
-        assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
-    assert on_host[-1]["perf/peak_memory_gib"] < on_card[-1]["perf/peak_memory_gib"]
 
 
 def settings_of(*seats):

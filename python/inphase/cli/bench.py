@@ -22,7 +22,10 @@ from inphase.distributed.gpus import describe_links
 from inphase.distributed.layouts import Layout
 from inphase.distributed.ranks import alone, from_first_rank, join, process_groups, rank_count
 from inphase.hf.source import ModelSource
+from inphase.planning.machine import as_planned, plan_here
+from inphase.planning.memory import GIB
 from inphase.planning.sampler_tp import settle_sampler_tp
+from inphase.planning.step import Step, Workload
 from inphase.runtime.messages import is_first_rank, say
 from inphase.training.loop import run_steps
 from inphase.training.preference_steps import PreferenceSteps
@@ -60,9 +63,13 @@ _QWEN3 = {
     "rope_theta": 1e6,
     "head_dim": 128,
 }
+_UNTIED = {"tie_word_embeddings": False}
 SHAPES = {
     "qwen3.5-0.8b": _QWEN3_5 | dict(zip(_SIZES, (24, 1024, 3584, 8, 2, 16), strict=True)),
     "qwen3.5-4b": _QWEN3_5 | dict(zip(_SIZES, (32, 2560, 9216, 16, 4, 32), strict=True)),
+    "qwen3.5-9b": _QWEN3_5
+    | dict(zip(_SIZES, (32, 4096, 12_288, 16, 4, 32), strict=True))
+    | _UNTIED,
     # One period of Qwen3.5-35B-A3B, so that it trains on one card.
     "qwen3.5-35b-4-layers": _QWEN3_5
     | dict(zip(_SIZES, (4, 2048, 512, 16, 2, 32), strict=True))
@@ -71,6 +78,7 @@ SHAPES = {
     | dict(zip(_SIZES, (40, 2048, 512, 16, 2, 32), strict=True))
     | _EXPERTS_OF_35B,
     "qwen3-1.7b": _QWEN3 | dict(zip(_SIZES[:-1], (28, 2048, 6144, 16, 8), strict=True)),
+    "qwen3-14b": _QWEN3 | dict(zip(_SIZES[:-1], (40, 5120, 17_408, 40, 8), strict=True)) | _UNTIED,
 }
 
 WARMUP_STEPS = 2
@@ -101,6 +109,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-length", type=_positive, help="For rl (256) and dpo (2048).")
     add("--optimizer", help="As in `inphase train`.")
     add("--microbatch-tokens", type=_positive, help="Default: as in `inphase train`.")
+    add("--host-shares", help="As in `inphase train`.")
+    add(
+        "--warmup-steps",
+        type=_positive,
+        default=WARMUP_STEPS,
+        help="Before those timed. Default: 2.",
+    )
     add("--shortest", type=_positive, help="For rl: of a reply. Default: a sixteenth of --length.")
     add("--lora-rank", type=_positive, help="Not for decode. Default: train the whole model.")
     add("--exact", action="store_true", help="As in `inphase train`.")
@@ -135,7 +150,7 @@ def run(args: argparse.Namespace) -> None:
             layout = settle_sampler_tp(layout, planned, Path(folder), trains=args.work == "rl")
         with_muon = options.optimizer == "muon"
         with join(layout, options.device, options.collective_timeout, size, with_muon) as mesh:
-            figures = _WORK[args.work](_Bench(folder, args, batch, mesh))
+            figures = _WORK[args.work](_Bench(folder, args, batch, layout, mesh))
             setting["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
             if ranks > 1:
                 setting["ranks"] = describe_links(mesh, options.device)
@@ -144,7 +159,7 @@ def run(args: argparse.Namespace) -> None:
                 rates = bus_bandwidths(groups, options.device, args.message_mib * 2**20)
                 figures |= {f"bus_gb_per_s/{name}": rate / 1e9 for name, rate in rates.items()}
             if ranks > 1 and not args.no_baseline:
-                one = _Bench(folder, args, max(batch // ranks, 1), _engine.Mesh())
+                one = _Bench(folder, args, max(batch // ranks, 1), Layout(), _engine.Mesh())
                 figures |= from_first_rank(mesh, lambda: _scaling(one, args.work, figures, ranks))
     if is_first_rank():
         print(json.dumps(setting | {name: float(f"{x:.4g}") for name, x in figures.items()}))
@@ -163,7 +178,7 @@ def _scaling(one: "_Bench", work: str, figures: Figures, ranks: int) -> Figures:
 
 def _options(folder: str, args: argparse.Namespace, **values: Any) -> TrainOptions:
     names = ["device", "microbatch_tokens", "lora_rank", "exact", "quantization", "optimizer"]
-    names.append("widen_weights")
+    names += ["widen_weights", "host_shares"]
     flags = {name: x for name in [*names, *options_of(LayoutOptions)] if (x := getattr(args, name))}
     given = parse_values(TrainOptions, flags, spell=flag)
     fixed = {"model": folder, "data": "", "out": "", "reward": "", "random_weights": True}
@@ -209,9 +224,10 @@ class Hooks:
 
 class _Bench:
     def __init__(
-        self, folder: str, args: argparse.Namespace, batch: int, mesh: _engine.Mesh
+        self, folder: str, args: argparse.Namespace, batch: int, layout: Layout, mesh: _engine.Mesh
     ) -> None:
         self._batch = batch
+        self._layout = layout
         self._mesh = mesh
         self._folder = folder
         self._args = args
@@ -221,7 +237,11 @@ class _Bench:
     def train(self) -> Figures:
         rows, length = self._batch, self._args.length or 4096
         # A row's last token is only a target, so `length` tokens go through the model.
-        medians = self._steps([self._row(length + 1) for _ in range(rows)], algorithm="sft")
+        medians = self._steps(
+            [self._row(length + 1) for _ in range(rows)],
+            Workload(rows, length, length),
+            algorithm="sft",
+        )
         return {"tokens_per_s": rows * length / medians["step_time"], **medians}
 
     def rl(self) -> Figures:
@@ -237,7 +257,9 @@ class _Bench:
         ]
         kl_loss_coef = 0.01 if args.kl else 0.0
         shares = not args.no_share_prompts
-        medians = self._steps(rows, kl_loss_coef=kl_loss_coef, share_prompts=shares)
+        prompt, reply = len(rows[0].tokens), statistics.fmean(row.max_new_tokens for row in rows)
+        work = Workload(prompts, prompt, prompt + longest, _GROUP_SIZE, reply, longest)
+        medians = self._steps(rows, work, kl_loss_coef=kl_loss_coef, share_prompts=shares)
         sampled = _GROUP_SIZE * sum(row.max_new_tokens for row in rows)
         return {"tokens_per_s": sampled / medians["step_time"], **medians}
 
@@ -251,7 +273,8 @@ class _Bench:
             return _engine.Preference([_engine.Row(start + each, mask) for each in replies])
 
         pairs = [pair(self._row(prompt).tokens) for _ in range(self._batch)]
-        medians = self._steps(pairs, algorithm="dpo")
+        packed = prompt + 2 * reply
+        medians = self._steps(pairs, Workload(len(pairs), packed, packed), algorithm="dpo")
         return {"tokens_per_s": 2 * len(pairs) * len(mask) / medians["step_time"], **medians}
 
     def decode(self) -> Figures:
@@ -288,11 +311,13 @@ class _Bench:
     def _row(self, length: int, max_new_tokens: int = 0) -> _engine.Row:
         return _engine.Row(self._random.choices(self._vocabulary, k=length), (), max_new_tokens)
 
-    def _steps(self, rows: list[Any], **values: Any) -> Figures:
+    def _steps(self, rows: list[Any], work: Workload, **values: Any) -> Figures:
         """The medians of the `perf/` metrics over the timed steps."""
         options = _options(self._folder, self._args, batch_size=len(rows), **values)
+        plan = plan_here(Step(options, Path(self._folder), None, self._layout, work))
+        options = as_planned(options, plan)
         sampling = _engine.SamplingOptions(group_size=_GROUP_SIZE, speculate=options.speculate)
-        steps = WARMUP_STEPS + self._args.steps
+        steps = self._args.warmup_steps + self._args.steps
         hooks = Hooks(rows)
         run = _engine.Run(
             self._folder, "", options, sampling, steps, len(rows), "", mesh=self._mesh
@@ -300,9 +325,13 @@ class _Bench:
         if options.algorithm == "dpo":
             hooks.preference_step = PreferenceSteps(run, hooks.rows, hooks.should_stop).step
         run_steps(run, hooks)
-        timed = hooks.steps[WARMUP_STEPS:]
+        timed = hooks.steps[self._args.warmup_steps :]
         names = [name for name in timed[0] if name.startswith("perf/")]
-        return {n.removeprefix("perf/"): statistics.median(s[n] for s in timed) for n in names}
+        medians = {n.removeprefix("perf/"): statistics.median(s[n] for s in timed) for n in names}
+        if options.device == "cuda":
+            medians["planned_peak_gib"] = plan.memory.expected_peak / GIB
+            medians["planned_step_time"] = plan.seconds.total
+        return medians
 
 
 _WORK: dict[str, Callable[[_Bench], Figures]] = {

@@ -3,40 +3,31 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from inphase._engine import InputError
 from inphase.config.plan_options import PlanOptions
 from inphase.config.rl_options import is_url
 from inphase.distributed.layouts import Layout, divisors, factorings
 from inphase.hf.source import ModelSource
-from inphase.planning.memory import GIB, Memory, predict_memory
+from inphase.planning.fitting import Plan, fitted
+from inphase.planning.memory import GIB
 from inphase.planning.sampler_tp import with_sampler_tp
 from inphase.planning.step import Step, Workload
-from inphase.planning.timing import Seconds, predict_time
 from inphase.runtime.messages import count, say, table
 
 _PROMPT_TOKENS = 512
 _ROW_TOKENS = 4096
 
 
-@dataclass(frozen=True)
-class Candidate:
-    step: Step
-    memory: Memory
-    seconds: Seconds
-
-
 def plan(options: PlanOptions) -> None:
     found = candidates(options)
-    fitting = [each for each in found if each.memory.needed <= each.memory.room]
+    fitting = [each for each in found if each.fits]
     if not fitting:
         best = min(found, key=lambda each: each.memory.needed)
         raise InputError(
             f"no layout fits {count(options.gpus, 'GPU')} of {options.gpu_gib:g} GiB. "
             f"The smallest, with {best.step.layout.flags}, needs "
-            f"{best.memory.needed / GIB:.1f} GiB; use more GPUs, --lora-rank, --optimizer-on-host "
-            "or a lower --microbatch-tokens"
+            f"{best.memory.needed / GIB:.1f} GiB; use more GPUs, or --lora-rank"
         )
     fitting.sort(key=lambda each: each.seconds.total)
     rows = [_columns(each) for each in fitting[: options.top or None]]
@@ -46,7 +37,7 @@ def plan(options: PlanOptions) -> None:
     print(table([list(rows[0]), *(list(row.values()) for row in rows)]))
 
 
-def candidates(options: PlanOptions) -> list[Candidate]:
+def candidates(options: PlanOptions) -> list[Plan]:
     """Every layout that the models can take. If there is none, it says why the first fails."""
     source = ModelSource(options.model, True, may_score=options.algorithm == "reward-model")
     options = source.completed(options)
@@ -60,9 +51,7 @@ def candidates(options: PlanOptions) -> list[Candidate]:
         try:
             if fault := layout.fault(source.folder, options.exact):
                 raise InputError(fault)
-            step = with_sampler_tp(step, options.gpu_gib)
-            memory = predict_memory(step, options.gpu_gib)
-            found.append(Candidate(step, memory, predict_time(step, memory, options)))
+            found.append(fitted(with_sampler_tp(step, options.gpu_gib), options))
         except InputError as error:
             faults.append(str(error))
     if not found:
@@ -98,7 +87,7 @@ def _layouts(options: PlanOptions, experts: int, longest: int) -> Iterator[Layou
         if any(asked not in (None, size) for asked, size in zip(given, (tp, cp, pp), strict=True)):
             continue
         # CP is only worth its traffic while a sequence is longer than a microbatch.
-        is_too_split = cp > (options.cp or 1) and longest / (cp // 2) <= options.microbatch_tokens
+        is_too_split = cp > (options.cp or 1) and longest / (cp // 2) <= options.pass_tokens
         if tp > max(options.gpus_per_node, options.tp or 1) or is_too_split:
             continue
         sharding = (False, True) if dp * cp > 1 and options.fsdp is None else (bool(options.fsdp),)
@@ -124,13 +113,11 @@ def _assumptions(options: PlanOptions, step: Step) -> Iterator[str]:
         yield "the engines sample on GPUs of their own, which are not counted"
 
 
-def _columns(each: Candidate) -> dict[str, str]:
+def _columns(each: Plan) -> dict[str, str]:
     layout, memory, seconds = each.step.layout, each.memory, each.seconds
     others = {name: size for name, size in memory.parts.items() if name != "policy"}
     sizes = {"state": memory.parts["policy"], **others}
-    if memory.on_host:
-        sizes["on host"] = memory.on_host
-    sizes |= {"peak": memory.peak, "all recomputed": memory.least_peak}
+    sizes |= {"on host": memory.on_host, "peak": memory.peak, "all recomputed": memory.least_peak}
     times = {"step": seconds.total}
     if memory.sampling:
         sizes |= {"sampler": memory.sampling.weights, "cache": memory.sampling.cache}
@@ -139,6 +126,7 @@ def _columns(each: Candidate) -> dict[str, str]:
     return {
         "layout": layout.flags,
         "dp": str(layout.dp),
+        "microbatch": str(each.step.options.pass_tokens),
         **{name: f"{size / GIB:.1f}" for name, size in sizes.items()},
         "sent a step": f"{seconds.sent_bytes / GIB:.1f}",
         "pipeline idle": f"{seconds.idle_share:.0%}",

@@ -27,7 +27,9 @@ from inphase.config.rl_rules import check_combinations
 from inphase.config.schema import Derived, option, option_of
 from inphase.config.text_options import TextOptions
 from inphase.config.tuning_options import QuantizationOptions, SparsityOptions
+from inphase.runtime.messages import brief
 
+HOST_PARTS = "reference", "optimizer", "gradients"
 DTYPES = ("float32", "bfloat16")
 _REWARD_HELP = (
     "A grader such as `math`, a Python function, a reward model, or a URL. Or several by name, "
@@ -95,11 +97,16 @@ class ModelOptions:
     seed: int = option(
         "Seeds data order, sampling and random weights.", 0, at_least=0, at_most=2**53 - 1
     )
-    microbatch_tokens: int = option(
+    microbatch_tokens: int | None = option(
         "Tokens packed into one forward pass. Lower it to use less memory.",
-        MICROBATCH_TOKENS,
+        None,
+        shown_default=f"{MICROBATCH_TOKENS}, or for training on a GPU the fastest that fits",
         at_least=1,
     )
+
+    @property
+    def pass_tokens(self) -> int:
+        return self.microbatch_tokens or MICROBATCH_TOKENS
 
 
 @dataclass(frozen=True)
@@ -229,7 +236,13 @@ class OptimizerOptions:
         choices=DTYPES,
     )
     optimizer_on_host: bool = option(
-        "Keep the optimizer's moments in the host's memory instead of the GPU's.", False
+        "Keep all of the optimizer's state in the host's memory, even if the GPU has room.", False
+    )
+    host_shares: dict[str, Any] | None = option(
+        'How much the host keeps of the "optimizer", the "gradients" and the "reference", each '
+        "from 0 to 1; `{}` offloads nothing.",
+        None,
+        shown_default="the fastest that fits",
     )
     loss_mean: str = option(
         "Give every token of a step the same weight, or every sequence.",
@@ -308,6 +321,13 @@ class TrainerOptions(
     )
 
     def __post_init__(self) -> None:
+        for part, share in (self.host_shares or {}).items():
+            is_share = type(share) in (int, float) and 0 <= share <= 1
+            if part not in HOST_PARTS or not is_share:
+                raise InputError(
+                    f"--host-shares takes numbers from 0 to 1 for {', '.join(HOST_PARTS)}, "
+                    f"got {brief({part: share})}"
+                )
         if self.adapter and (self.lora_rank or self.lora_alpha or self.lora_targets):
             raise InputError("--adapter brings its own rank, alpha and targets; drop --lora-*")
         if not self.lora_rank and not self.lora_experts:

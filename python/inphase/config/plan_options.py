@@ -20,6 +20,7 @@ class HardwareOptions:
 
     gpus: int = option("How many GPUs the job has.", at_least=1, at_most=2**16)
     gpu_gib: float = option("The memory of each.", GPU_GIB, above=0, at_most=2**20)
+    host_gib: float = option("The host's memory that each may offload to.", 116.0, at_least=0)
     gpus_per_node: int = option("`--tp` is kept within one node.", 8, at_least=1)
     tflops: float = option(
         "What a GPU sustains in large matrix products of `--dtype`.", 700.0, at_least=1e-6
@@ -32,7 +33,7 @@ class HardwareOptions:
         "The same between nodes, for the link of one GPU.", 45.0, at_least=1e-6
     )
     host_gb_per_s: float = option(
-        "Between a GPU and its host, for `--optimizer-on-host`.", 50.0, at_least=1e-6
+        "Between a GPU and its host, in each direction, for offloading.", 50.0, at_least=1e-6
     )
     latency_us: float = option("Of a collective in a decode step.", 10.0, at_least=0)
 

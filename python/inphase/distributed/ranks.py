@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 from unittest.mock import patch
 
 import torch
@@ -92,14 +92,23 @@ def process_groups(layout: Layout, device: str, timeout: float) -> dict[str, dis
 
 def least_device_bytes(layout: Layout, device: str, timeout: float) -> int:
     """The least memory that any rank has to itself. All ranks must call this."""
-    world = process_groups(layout, device, timeout)["world"]
-    found: list[Any] = [None] * world.size()
-    try:
-        dist.all_gather_object(found, gpus.own_memory(device), world)
-    except RuntimeError as error:
-        raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
+    found = _of_all_ranks(gpus.own_memory(device), layout, device, timeout)
     sharers = Counter(seat for seat, _ in found)
     return int(min(size // sharers[seat] for seat, size in found))
+
+
+def least_of_ranks(value: int, layout: Layout, device: str, timeout: float) -> int:
+    return min(_of_all_ranks(value, layout, device, timeout))
+
+
+def _of_all_ranks(value: T, layout: Layout, device: str, timeout: float) -> list[T]:
+    found = [value] * layout.ranks
+    if layout.ranks > 1:
+        try:
+            dist.all_gather_object(found, value, process_groups(layout, device, timeout)["world"])
+        except RuntimeError as error:
+            raise RanksLost(f"the ranks could not meet ({first_line(error)})") from None
+    return found
 
 
 @contextmanager

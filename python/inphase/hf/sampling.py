@@ -61,7 +61,7 @@ def engine_settings(
     """The sampler's settings for speed and memory."""
     return {
         "max_sequences": options.max_sequences,
-        "prefill_tokens": options.microbatch_tokens,
+        "prefill_tokens": options.pass_tokens,
         "cache_bytes": int(options.cache_gib * 2**30),
         "graphs": options.cuda_graphs,
         "speculate": options.speculate,

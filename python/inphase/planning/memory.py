@@ -31,12 +31,21 @@ class Memory:
 
     room: int
     parts: dict[str, int]  # what a run holds of each model
-    on_host: int
+    host_parts: dict[str, int]  # in the order in which they are offloaded
     state: int  # of all models, with one's gradients
     peak: int  # of training, with all activations kept
     least_peak: int  # with every block recomputed
     sampling: Sampling | None
     recomputed_share: float  # of the blocks
+
+    @property
+    def on_host(self) -> int:
+        return sum(self.host_parts.values())
+
+    @property
+    def expected_peak(self) -> int:
+        saved = round(self.recomputed_share * (self.peak - self.least_peak))
+        return max(self.peak - saved, self.sampling.peak if self.sampling else 0)
 
     @property
     def needed(self) -> int:
@@ -70,10 +79,20 @@ def predict_memory(step: Step, gpu_gib: float) -> Memory:
         passes = [[s.memory.gradients + of_pass(s.memory) for s in stages] for stages in learners]
         return max(_greatest_sum(held, sizes) for sizes in passes)
 
+    def of_learners(size: Callable[[_engine.StageMemory], int]) -> int:
+        both = step.policy, step.critic
+        return sum(max((size(stage.memory) for stage in stages), default=0) for stages in both)
+
     # A cache that is small beside the free memory stays through training.
     cache = sampling.cache if sampling and not step.layout.gathers_weights else 0
     kept_cache = cache if cache <= (room - max(held) - cache) / 4 else 0
-    scoring = _greatest_sum(held, [s.memory.scoring for s in step.teacher or step.policy])
+    parked = _parked_reference(step)
+    scoring = max(
+        _greatest_sum(held, [s.memory.scoring for s in step.teacher or step.policy]),
+        _greatest_sum(
+            held, [s.memory.scoring + x for s, x in zip(step.policy, parked, strict=True)]
+        ),
+    )
     peak = kept_cache + max(peak_with(lambda memory: memory.activations), scoring)
     least = kept_cache + max(peak_with(lambda memory: memory.least_activations), scoring)
     shares = {"all": 1, "none": 0, "auto": min(max(peak - room, 0) / max(peak - least, 1), 1)}
@@ -83,10 +102,11 @@ def predict_memory(step: Step, gpu_gib: float) -> Memory:
     return Memory(
         room=room,
         parts=parts,
-        on_host=sum(
-            max((stage.memory.moments_on_host for stage in stages), default=0)
-            for stages in (step.policy, step.critic)
-        ),
+        host_parts={
+            "reference": max(parked),
+            "optimizer": of_learners(lambda memory: memory.optimizer_on_host),
+            "gradients": of_learners(lambda memory: memory.gradients_on_host),
+        },
         state=peak_with(lambda _: 0),
         peak=peak,
         least_peak=least,
@@ -101,18 +121,32 @@ def _lasting_parts(step: Step) -> dict[str, list[int]]:
     def with_optimizer(stages: Stages) -> list[int]:
         return [s.memory.weights + s.memory.masters + s.memory.moments for s in stages]
 
-    def reference(memory: _engine.StageMemory) -> int:
-        return memory.weights + memory.quantised if step.options.reference else memory.reference
-
+    reference = [
+        x - away for x, away in zip(_reference(step), _parked_reference(step), strict=True)
+    ]
     is_quantised = step.options.quantization != "none"
     parts = {
         "policy": with_optimizer(step.policy),
         "quantised": [stage.memory.quantised for stage in step.policy if is_quantised],
-        "reference": [reference(stage.memory) for stage in step.policy if step.has_reference],
+        "reference": reference if step.has_reference else [],
         "critic": with_optimizer(step.critic),
         "teacher": [stage.memory.weights for stage in step.teacher],
     }
     return {name: sizes for name, sizes in parts.items() if sizes}
+
+
+def _reference(step: Step) -> list[int]:
+    memories = [stage.memory for stage in step.policy]
+    is_loaded = bool(step.options.reference)
+    sizes = [x.weights + x.quantised if is_loaded else x.reference for x in memories]
+    return [size * step.has_reference for size in sizes]
+
+
+def _parked_reference(step: Step) -> list[int]:
+    """FSDP's shards stay on the GPU."""
+    is_parked = step.options.device == "cuda" and not step.layout.gathers_weights
+    share = (step.options.host_shares or {}).get("reference", 0) * is_parked
+    return [round(share * size) for size in _reference(step)]
 
 
 def _sampling(step: Step, held: list[int], room: int) -> Sampling:

@@ -9,12 +9,10 @@ from inphase.config.schema import options_of, with_defaults
 from inphase.distributed.layouts import Layout, divisors
 from inphase.distributed.ranks import least_device_bytes
 from inphase.planning.memory import GIB, lasting_bytes, sampler_bytes, usable_bytes
-from inphase.planning.step import Step, Workload
+from inphase.planning.step import ANY_WORK, Step
 from inphase.runtime.messages import count, say
 
 SamplerOptions = TrainerOptions | EvalOptions | GenerateOptions
-
-_ANY_WORK = Workload(prompts=1, prompt_tokens=1, longest=1)  # the state does not depend on it
 
 
 def settle_sampler_tp(
@@ -33,7 +31,7 @@ def settle_sampler_tp(
         return layout
     if gpu_gib is None:
         gpu_gib = least_device_bytes(layout, options.device, options.collective_timeout) / GIB
-    step = Step(_as_run(options), model, teacher, layout, _ANY_WORK)
+    step = Step(as_run(options), model, teacher, layout, ANY_WORK)
     layout, weights, left = _choose(step, gpu_gib, trains)
     ranks = layout.sampler_tp or layout.tp
     say(
@@ -89,7 +87,7 @@ def _choose(step: Step, gpu_gib: float, trains: bool) -> tuple[Layout, int, int]
     return best
 
 
-def _as_run(options: SamplerOptions) -> TrainOptions:
+def as_run(options: SamplerOptions) -> TrainOptions:
     """Other jobs hold the policy alone, as SFT does."""
     if isinstance(options, TrainOptions):
         return options

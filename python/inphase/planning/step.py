@@ -1,7 +1,7 @@
 """One step of a run under one layout: its tokens, and the engine's plan of each model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +27,14 @@ class Workload:
     group_size: int = 1
     reply_tokens: float = 0  # the mean
     longest_reply: int = 0
+
+    def with_short_replies(self) -> "Workload":
+        reply = min(self.longest_reply, 1)
+        longest = self.longest - self.longest_reply + reply
+        return replace(self, longest=longest, reply_tokens=reply, longest_reply=reply)
+
+
+ANY_WORK = Workload(prompts=1, prompt_tokens=1, longest=1)  # where only the state matters
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ class Step:
     def microbatch_rows(self) -> int:
         """A sequence is never split between microbatches."""
         longest = math.ceil(self.work.longest / self.layout.cp)
-        return max(min(self.options.microbatch_tokens, self.rows), longest)
+        return max(min(self.options.pass_tokens, self.rows), longest)
 
     @property
     def microbatches(self) -> int:

@@ -15,11 +15,14 @@ from inphase.planning.step import Stages, Step
 _ACTIVATION_TRIPS = 5.5  # how often a kept byte crosses the memory bus outside GEMMs
 _FP8_SPEEDUP = 1.35  # of a GEMM, with the rounding of its operands
 _STATE_TRIPS = 1.7  # the time of a decode step's work on a recurrent state, in reads of it
+_MICROBATCH_TRIPS = 2.0  # what each microbatch adds, in reads of the trained weights
+_BLOCK_SECONDS_OF_A_MICROBATCH = 60e-6  # the ends of its kernels, which do not fill the GPU
 _BLOCK_SECONDS = 4e-6  # what a block adds to a decode step, beside its bytes
 # Not measured: the same, where the host launches each kernel.
 _BLOCK_SECONDS_WITHOUT_GRAPHS = 50e-6
 
 _ATTENTION_BACKWARD = 2.5  # times its forward pass, since it computes the scores again
+_BACKWARD_SHARE = 0.65  # of a pass
 _OVERLAPPED_BY_FSDP = ("weights", "gradients")
 
 
@@ -71,6 +74,7 @@ class _Clock:
         self._hardware = hardware
         self._product_seconds = 2 / (hardware.tflops * 1e12)
         self._byte_seconds = 1 / (hardware.memory_gb_per_s * 1e9)
+        self._host_seconds = 1 / (hardware.host_gb_per_s * 1e9)
         work = step.work
         prompt_rows = step.prompt_copies * work.prompt_tokens
         reply_rows = work.group_size * work.reply_tokens
@@ -127,11 +131,17 @@ class _Clock:
         sent = {name: x + recomputed * (most[name] - x) for name, x in least.items()}
         # An expert has too few rows to hide two reads of its weights, and its gradient's update.
         experts = (2 + 4 * trained_share) * work.expert_bytes * self._byte_seconds
-        computing = self._step.rows * row + self._step.microbatches * experts
+        gradients = memory.gradients + memory.gradients_on_host
+        each = experts + _MICROBATCH_TRIPS * work.dense_bytes * trained_share * self._byte_seconds
+        each += work.blocks * _BLOCK_SECONDS_OF_A_MICROBATCH
+        computing = self._step.rows * row + self._step.microbatches * each
+        # Gradients cross the bus during each backward pass, which waits if they take longer.
+        crossing = self._step.microbatches * memory.gradients_on_host * self._host_seconds
+        computing += max(crossing - _BACKWARD_SHARE * computing, 0)
         seconds, sent_bytes = self._with_traffic(computing, sent)
         # Gradients are cleared, measured and read. Masters and moments are read and written.
-        touched = 3 * memory.gradients + 2 * (2 * memory.masters + memory.moments)
-        on_host = 2 * memory.moments_on_host / (self._hardware.host_gb_per_s * 1e9)
+        touched = 3 * gradients + 2 * (2 * memory.masters + memory.moments)
+        on_host = (memory.optimizer_on_host + memory.gradients_on_host) * self._host_seconds
         return seconds + touched * self._byte_seconds + on_host, sent_bytes
 
     def _decode(self, stage: _engine.StagePlan, layout: Layout, batch: float) -> float:

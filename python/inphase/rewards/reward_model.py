@@ -66,7 +66,7 @@ class RewardModel:
     def score(self, samples: list[Sample]) -> list[float]:
         """The replies to one prompt go together, so that it is read once."""
         rows = [_engine.Row(self._tokens(sample)) for sample in samples]
-        scores: list[float] = self.load().scores(rows, self._options.microbatch_tokens).tolist()
+        scores: list[float] = self.load().scores(rows, self._options.pass_tokens).tolist()
         return scores
 
     def _tokens(self, sample: Sample) -> list[int]:

@@ -8,17 +8,21 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from inphase.config.options import TrainOptions
-from inphase.config.plan_options import GPU_GIB
-from inphase.config.schema import options_of
-from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
+from inphase.config.plan_options import GPU_GIB, HardwareOptions
+from inphase.config.schema import options_of, with_defaults
+from inphase.data.dataset import Dataset, Example
 from inphase.data.preferences import PreferenceExample
 from inphase.distributed.layouts import Layout
 from inphase.hf.images import shortened
 from inphase.hf.source import ModelSource
-from inphase.planning.memory import GIB, predict_memory
-from inphase.planning.step import Step, Workload
+from inphase.planning.advice import HOST_NAMES, why_no_fit
+from inphase.planning.disk import checkpoint_bytes
+from inphase.planning.fitting import fitted
+from inphase.planning.memory import GIB
+from inphase.planning.step import Step
 from inphase.runs.metadata import as_stored
 from inphase.runtime.messages import brief, count, printable, table
+from inphase.training.workload import evenly_spaced, workload_of
 
 _SAMPLED_ROWS = 2_000
 _PARTS = {
@@ -39,9 +43,7 @@ class DryRun:
     teacher: ModelSource | None
 
     def report(self, reward_trials: Sequence[str]) -> str:
-        examples = self.data.examples
-        if len(examples) > MOST_ENCODED_AT_ONCE:
-            examples = [examples[i * len(examples) // _SAMPLED_ROWS] for i in range(_SAMPLED_ROWS)]
+        examples = evenly_spaced(self.data, _SAMPLED_ROWS)
         parts = [self._example(examples[0]), *reward_trials, self._lengths(examples)]
         return "\n\n".join([*parts, self._memory(examples), self._precision(), self._settings()])
 
@@ -96,11 +98,12 @@ class DryRun:
     def _memory(self, examples: Sequence[Example]) -> str:
         options = self.options
         teacher = self.teacher.folder if self.teacher else None
-        step = Step(options, self.source.folder, teacher, self.layout, self._workload(examples))
-        memory = predict_memory(step, GPU_GIB)
+        work = workload_of(options, self.data, examples)
+        given = Step(options, self.source.folder, teacher, self.layout, work)
+        plan = fitted(given, with_defaults(HardwareOptions, {"gpus": self.layout.ranks}))
+        step, memory = plan.step, plan.memory
         sizes = {_PARTS[name]: size for name, size in memory.parts.items()}
-        if memory.on_host:
-            sizes["AdamW's moments, on the host"] = memory.on_host
+        sizes |= {f"{HOST_NAMES[n]}, on the host": x for n, x in memory.host_parts.items() if x}
         sizes["peak, with all activations kept"] = memory.peak
         sizes["peak, with every block recomputed"] = memory.least_peak
         if sampling := memory.sampling:
@@ -112,21 +115,11 @@ class DryRun:
             f"Estimated GiB for each rank, of {GPU_GIB:g}, in {options.dtype}, "
             f"with microbatches of {count(step.microbatch_rows, 'token')}:"
         )
-        return f"{heading}\n{table([(name, f'{x / GIB:.2f}') for name, x in sizes.items()])}"
-
-    def _workload(self, examples: Sequence[Example]) -> Workload:
-        """Every reply is taken to reach its limit."""
-        rows = min(self.options.batch_size, len(self.data.examples))
-        length = fmean(example.length for example in examples)
-        longest = max(example.length + example.row.max_new_tokens for example in examples)
-        if pairs := [
-            each.packed_length for each in examples if isinstance(each, PreferenceExample)
-        ]:
-            return Workload(rows, fmean(pairs), max(pairs))
-        if self._imitates:
-            return Workload(rows, length, longest)
-        limits = [example.row.max_new_tokens for example in examples]
-        return Workload(rows, length, longest, self.options.group_size, fmean(limits), max(limits))
+        lines = [heading, table([(name, f"{x / GIB:.2f}") for name, x in sizes.items()])]
+        lines.append(f"A checkpoint takes {checkpoint_bytes(step) / GIB:.2f} GiB of disk.")
+        if not plan.fits:
+            lines.append(f"It does not fit: {why_no_fit(given, plan)}.")
+        return "\n".join(lines)
 
     def _precision(self) -> str:
         options = self.options

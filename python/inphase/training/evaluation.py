@@ -136,7 +136,7 @@ class Evaluation(Scored):
         losses, targets = [], []
         for _, rows in self.data.in_parts():
             if count := sum(sum(row.loss_mask) for row in rows):
-                losses.append(model.loss(rows, self._options.microbatch_tokens))
+                losses.append(model.loss(rows, self._options.pass_tokens))
                 targets.append(count)
         return losses[0] if len(losses) == 1 else fmean(losses, targets)
 

@@ -29,7 +29,11 @@ from inphase.distributed.ranks import join, rank_count
 from inphase.files import read_records
 from inphase.hf.sampling import sampling_options
 from inphase.hf.source import ModelSource
+from inphase.planning.disk import require_disk_room
+from inphase.planning.fitting import Plan
+from inphase.planning.machine import as_planned, plan_here
 from inphase.planning.sampler_tp import settle_sampler_tp
+from inphase.planning.step import ANY_WORK, Step
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.runners import Options, for_image_rows
 from inphase.runs.best_checkpoint import BestCheckpoint
@@ -72,6 +76,9 @@ from inphase.training.training_sets import (
     require_same_rows,
     shares,
 )
+from inphase.training.workload import evenly_spaced, workload_of
+
+_PLANNED_ROWS = 256
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
@@ -180,6 +187,7 @@ class Job:
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
         with_muon = options.optimizer == "muon"
+        plan = self._plan()
         with (
             join(self._layout, options.device, options.collective_timeout, size, with_muon) as mesh,
             ExitStack() as held,
@@ -188,10 +196,11 @@ class Job:
             def claim() -> None:
                 if is_first_rank():
                     held.enter_context(claim_folder(self._folder))
+                    require_disk_room(plan.step, self._folder, self._steps, self._export_bytes())
 
             mesh.together(lambda: require_same_rows(self._sets, mesh))
             mesh.together(claim)
-            run = self._open_run(mesh)
+            run = self._open_run(mesh, as_planned(options, plan))
             mesh.together(lambda: self._load_reward_model(mesh))
             log = MetricsLog(self._folder, run.step, writes=is_first_rank())
             with stop.listening():
@@ -229,6 +238,24 @@ class Job:
         own = self._rollouts.trials(self._source.stop_tokens) if self._rollouts else []
         tried = self._options.reward if self._rollouts else None
         return [text for text in (*own, *(x.trial(tried) for x in self._evaluations)) if text]
+
+    def _plan(self) -> Plan:
+        options, data = self._options, self._data
+        work = ANY_WORK
+        if options.device == "cuda":
+            work = workload_of(options, data, evenly_spaced(data, _PLANNED_ROWS))
+        teacher = self._teacher.folder if self._teacher else None
+        scorer = self._reward and self._reward.model
+        value_bytes = 4 if options.dtype == "float32" else 2
+        other_bytes = scorer.source.info.parameter_count * value_bytes if scorer else 0
+        step = Step(options, self._source.folder, teacher, self._layout, work)
+        return plan_here(step, other_bytes, may_grow=not (options.has_engines or scorer))
+
+    def _export_bytes(self) -> int:
+        """An export has the starting model's precision, or more."""
+        stored = sum(path.stat().st_size for path in self._source.folder.glob("*.safetensors"))
+        in_16_bits = 2 * self._source.info.parameter_count
+        return min(stored or in_16_bits, in_16_bits)
 
     def _check_vision(self) -> None:
         for source in filter(None, (self._source, self._teacher, self._reference)):
@@ -300,8 +327,7 @@ class Job:
                 evaluation.steps = steps
         return steps.step
 
-    def _open_run(self, mesh: _engine.Mesh) -> _engine.Run:
-        options = self._options
+    def _open_run(self, mesh: _engine.Mesh, options: TrainOptions) -> _engine.Run:
         checkpoint = _engine.latest_checkpoint(options.out)
         if checkpoint is None and (self._folder / "model").exists():
             raise InputError(

@@ -24,7 +24,9 @@ from inphase.distributed.ranks import from_first_rank, join, rank_count
 from inphase.hf.sampling import engine_settings
 from inphase.hf.source import ModelSource
 from inphase.model import IdReader, Ids, Reply, outside_inference_mode, token_ids
-from inphase.planning.sampler_tp import settle_sampler_tp
+from inphase.planning.machine import as_planned, plan_here
+from inphase.planning.sampler_tp import as_run, settle_sampler_tp
+from inphase.planning.step import Step, Workload
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
 from inphase.runs.model_card import write_model_card
@@ -45,6 +47,7 @@ _OF_A_LOOP = (
     "loss_mean",
     "routing_replay",
 )
+_USUAL_WORK = Workload(prompts=64, prompt_tokens=1024, longest=1024)  # the rows are not known yet
 _OF_TRAIN = options_of(TrainOptions)
 _UNCLIPPED = {"algorithm": "ppo", "eps_clip": 1.0, "eps_clip_high": 1e30}
 
@@ -92,11 +95,13 @@ class Trainer:
         self._metadata = RunMetadata.of_trainer(given, self._encoder)
         self._sample_calls = 0
         layout = settle_sampler_tp(layout, given, source.folder)
+        step = Step(as_run(given), source.folder, None, layout, _USUAL_WORK)
+        planned = as_planned(given, plan_here(step, may_grow=False))
         with ExitStack() as held:
             timeout, size = given.collective_timeout, source.info.parameter_count
             with_muon = given.optimizer == "muon"
             self._mesh = held.enter_context(join(layout, given.device, timeout, size, with_muon))
-            self._trainer = _engine.Trainer(str(source.folder), given, self._mesh)
+            self._trainer = _engine.Trainer(str(source.folder), planned, self._mesh)
             weakref.finalize(self, held.pop_all().close)
         self._has_tower = given.vision != "auto"
 

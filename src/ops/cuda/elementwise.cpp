@@ -81,17 +81,6 @@ Tensor scaled_glu(const Tensor& gate_up, const Tensor& factors, Glu glu) {
   return result;
 }
 
-Tensor zeros_on_host(at::IntArrayRef shape, at::ScalarType dtype) {
-  // Torch's allocator of pinned memory would round each size up to a power of two.
-  const size_t bytes = c10::multiply_integers(shape) * at::elementSize(dtype);
-  void* memory = nullptr;
-  require(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped) == cudaSuccess,
-          "the host has too little memory that can be pinned for --optimizer-on-host");
-  return at::from_blob(
-             memory, shape, [](void* freed) { cudaFreeHost(freed); }, dtype)
-      .zero_();
-}
-
 void adamw_update(const MasterWeights& weights, const Moments& moments, const Tensor& grad,
                   const kernels::AdamWStep& step) {
   TORCH_CHECK(weights.low_bits.defined() || weights.value.scalar_type() == at::kFloat,

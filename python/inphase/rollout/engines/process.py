@@ -17,7 +17,7 @@ from inphase.runtime import children
 from inphase.serving.requests import Served
 
 _SHARED = (
-    *("device", "dtype", "exact", "random_weights", "microbatch_tokens", "max_sequences"),
+    *("device", "dtype", "exact", "random_weights", "max_sequences"),
     *("cache_gib", "cuda_graphs", "speculate", "draft_tokens", "draft_batch"),
 )
 
@@ -47,6 +47,7 @@ class EngineProcess:
         self._arguments = ["serve", f"--model={served.source.folder.absolute()}", "--port=0"]
         self._arguments.append(f"--max-length={min(served.context, 2**24)}")
         self._arguments += ["--no-images", "--widen-weights"]
+        self._arguments.append(f"--microbatch-tokens={options.pass_tokens}")
         for name in _SHARED:
             value = getattr(options, name)
             switch = flag(name if value else f"no_{name}")

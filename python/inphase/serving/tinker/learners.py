@@ -172,7 +172,7 @@ class Adapters(Learners):
         try:
             self.make_room(*(each.adapter for each in batch))
             requests = [_engine.DatumRequest(x.work.data, x.work.loss, x.adapter) for x in batch]
-            tokens = self.options.microbatch_tokens
+            tokens = self.options.pass_tokens
             results = _engine.run_on_adapters(self.model, requests, backward, tokens)
         except Exception as error:
             for each in batch:
@@ -214,7 +214,8 @@ class _Adapter(Learner):
         await self.all.engine.run(self.adapter.zero_grad)
 
     async def snapshot(self) -> Snapshot:
-        return self.all.snapshot_of(await self.all.engine.run(self.adapter.snapshot))
+        state = await self.all.engine.run(self.adapter.snapshot)
+        return self.all.snapshot_of(await asyncio.to_thread(state.fixed, self.all.model))
 
     async def save(self, folder: Path, with_optimizer: bool) -> None:
         state = await self.all.engine.run(partial(self.adapter.state, with_optimizer))

@@ -1,0 +1,147 @@
+"""What a run chooses so that it fits, and what it refuses before loading."""
+
+import json
+import shutil
+
+import inphase
+import pytest
+from edge_support import saved
+from inphase import InputError, _engine
+from inphase.cli.bench import SHAPES
+from inphase.cli.planning import candidates
+from inphase.config.plan_options import plan_options
+from inphase.planning import machine
+from inphase.planning.advice import describe
+
+GIB = 2**30
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(shape, **options):
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES.get(shape, shape)))
+        given = {"model": str(tmp_path), "gpus": 1, "batch_size": 16, **options}
+        return candidates(plan_options(None, given))[0]
+
+    return make
+
+
+def test_a_small_model_offloads_nothing(plan):
+    found = plan("qwen3.5-0.8b")
+    assert found.fits
+    assert found.step.options.host_shares == {}
+    assert found.memory.recomputed_share == 0
+
+
+def test_the_9b_keeps_its_gradients_on_the_gpu(plan):
+    found = plan("qwen3.5-9b")
+    assert found.fits
+    assert found.step.options.host_shares.keys() == {"optimizer"}
+    assert "GiB of the optimizer's state" in describe(found)
+
+
+def test_the_14b_shares_its_gradients_between_gpu_and_host(plan):
+    found = plan("qwen3-14b", batch_size=64)
+    assert found.fits
+    assert found.step.options.host_shares["optimizer"] == 1
+    assert 0 < found.step.options.host_shares["gradients"] < 1
+    assert not plan("qwen3-14b", batch_size=64, host_gib=64).fits
+
+
+def test_the_reference_is_the_first_to_go(plan):
+    found = plan("qwen3.5-9b", algorithm="grpo", kl_loss_coef=0.1, max_new_tokens=1024)
+    assert found.fits
+    assert found.step.options.host_shares["reference"] == 1
+
+
+def test_given_options_stay(plan):
+    assert plan("qwen3.5-9b", microbatch_tokens=12_000).step.options.microbatch_tokens == 12_000
+    found = plan("qwen3.5-9b", host_shares={})
+    assert not found.fits
+    assert found.memory.on_host == 0
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-4b", "qwen3.5-9b", "qwen3-14b"])
+def test_more_memory_is_never_much_slower(plan, shape):
+    plans = [plan(shape, gpu_gib=gib, host_gib=200) for gib in (24, 40, 48, 60, 79, 94, 140)]
+    assert [each.fits for each in plans] == sorted(each.fits for each in plans)
+    seconds = [each.seconds.total for each in plans if each.fits]
+    assert all(later < 1.02 * first for first, later in zip(seconds, seconds[1:], strict=False))
+
+
+def test_what_cannot_fit_is_refused_with_what_would(plan, monkeypatch):
+    small = plan("qwen3-14b", gpu_gib=48, host_gib=20)
+    monkeypatch.setattr(machine, "_hardware", lambda *_: small.hardware)
+    given = small.with_options(microbatch_tokens=None, host_shares=None).step
+    ways = "It would fit with --lora-rank 16, or on 4 such GPUs with --fsdp$"
+    with pytest.raises(InputError, match=f"which has 48.0 free, even with .* on the host. {ways}"):
+        machine.plan_here(given)
+
+
+def test_a_reply_limit_that_may_never_be_reached_refuses_nothing(plan, monkeypatch, capsys):
+    found = plan("qwen3.5-9b", algorithm="grpo", max_new_tokens=250_000, host_gib=60)
+    monkeypatch.setattr(machine, "_hardware", lambda *_: found.hardware)
+    assert not machine.plan_here(found.step).fits
+    assert "memory may run out" in capsys.readouterr().err
+
+
+def test_a_model_too_large_for_a_cpu_is_refused_before_it_loads(sft, make_model):
+    model = make_model()
+    config = json.loads((model / "config.json").read_text())
+    wide = {"hidden_size": 8192, "intermediate_size": 2**23}
+    (model / "config.json").write_text(json.dumps(config | wide))
+    (model / "model.safetensors").unlink()
+    with pytest.raises(InputError, match=r"state take \d+\.\d GiB, and this machine has"):
+        inphase.train(**sft | {"model": model}, random_weights=True)
+
+
+def test_a_disk_needs_room_for_what_is_kept(sft, monkeypatch, tmp_path):
+    inphase.train(**sft | {"out": tmp_path / "sizes"})
+    each = sum(x.stat().st_size for x in (tmp_path / "sizes").glob("checkpoints/*/*.safetensors"))
+
+    def with_room(checkpoints):
+        usage = shutil.disk_usage(tmp_path)._replace(free=round(checkpoints * each))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    options = sft | {"steps": 4, "save_every": 1}
+    with_room(2.5)
+    with pytest.raises(InputError, match=r"2 checkpoints of .*; use --keep-checkpoints 1, "):
+        inphase.train(**options)
+    assert saved(sft["out"]) == []
+    inphase.train(**options, keep_checkpoints=1)
+    with_room(1)  # beside what the run holds
+    assert len(inphase.train(**options | {"steps": 6}, keep_checkpoints=1)) == 6
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "gib"),
+    [
+        ("", {}, 100),
+        ("0::/", {"memory.max": "max"}, 100),
+        (
+            "0::/slurm/job/step",
+            {
+                "slurm/job/memory.max": 40 * GIB,
+                "slurm/job/memory.current": 15 * GIB,
+                "slurm/job/memory.stat": f"anon 1\ninactive_file {4 * GIB}\nactive_file {GIB}",
+                "slurm/job/step/memory.max": "max",
+            },
+            30,
+        ),
+        (
+            "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a",
+            {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": GIB},
+            7,
+        ),
+    ],
+)
+def test_a_control_group_limits_the_hosts_memory(tmp_path, group, files, gib):
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    texts |= {
+        "proc/self/cgroup": group,
+        "proc/meminfo": f"MemFree: 1 kB\nMemAvailable: {100 << 20} kB",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert _engine.available_host_bytes(str(tmp_path)) == gib * GIB
