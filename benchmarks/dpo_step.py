@@ -95,7 +95,7 @@ def time_trl(microbatch_pairs: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--microbatch-pairs", type=int, nargs="+", default=[4], help="TRL's.")
+    parser.add_argument("--microbatch-pairs", type=int, nargs="+", default=[8], help="TRL's.")
     args = parser.parse_args()
     sizes = [f"--batch-size={PAIRS}", f"--prompt-length={PROMPT}", f"--length={REPLY}"]
     cli.main(["bench", "dpo", "--model", MODEL, *sizes, f"--steps={STEPS}"])

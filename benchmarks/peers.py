@@ -101,6 +101,7 @@ def patch_qwen4() -> None:
     module.Qwen4ExpTextRMSNormGated = FusedRMSNormGated
     module.Qwen4ExpTextRMSNorm.forward = norm
     module.Qwen4ExpTextQSAIndexer.forward = lambda _self, _x, _rope, mask, _cache: mask
+    module.ALL_ATTENTION_FUNCTIONS = type(module.ALL_ATTENTION_FUNCTIONS)()  # for this model alone
     module.ALL_ATTENTION_FUNCTIONS["sdpa"] = causal
 
 

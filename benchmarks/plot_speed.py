@@ -12,7 +12,7 @@ ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \|.* ([\d.]+)x \|$", re.MULTILINE)
 def main() -> None:
     gpu_part = (DOCS / "performance.md").read_text().split("\n### ")[0]
     rows = ROW.findall(gpu_part)
-    figure = Figure(figsize=(9, 7.5), layout="constrained")
+    figure = Figure(figsize=(9, 8.5), layout="constrained")
     axes = figure.subplots()
     for peer in dict.fromkeys(peer for _, peer, _ in rows):
         ratios = {place: float(row[2]) for place, row in enumerate(rows) if row[1] == peer}

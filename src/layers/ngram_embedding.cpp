@@ -65,10 +65,16 @@ Tensor NgramEmbedding::convolve(const Tensor& x, const Lookback& lookback,
   }
   const Tensor rows =
       stream_windows(lookback, conv_length_).slice(1, 0, conv_length_, table_->ngram_size()).t();
-  const Tensors taken = ops::take_rows(inputs, rows.clamp_min(0).flatten())
-                            .view({rows.size(0), rows.size(1), -1})
-                            .masked_fill((rows < 0).unsqueeze(2), 0)
-                            .unbind();
+  // Before a sequence's start lie zeros. One more row of them is cheaper than masking every tap,
+  // except in a decode step, whose inputs are the whole cache.
+  const Tensor is_missing = (rows < 0).flatten();
+  const Tensor gathered =
+      lookback.is_decode_step()
+          ? ops::take_rows(inputs, rows.clamp_min(0).flatten())
+                .masked_fill(is_missing.unsqueeze(1), 0)
+          : ops::take_rows(at::cat({inputs, at::zeros({1, inputs.size(1)}, inputs.options())}),
+                           rows.flatten().masked_fill(is_missing, inputs.size(0)));
+  const Tensors taken = gathered.view({rows.size(0), rows.size(1), -1}).unbind();
   const Tensors taps = conv_->tracked().squeeze(1).t().contiguous().unbind();
   Tensor sum = taken[0] * taps[0];
   for (size_t tap = 1; tap < taps.size(); ++tap) {

@@ -1,6 +1,7 @@
 #include "layers/ngram_table.h"
 
 #include <cstring>
+#include <future>
 
 #include "core/device.h"
 #include "core/error.h"
@@ -9,13 +10,24 @@
 namespace inphase {
 namespace {
 
+// The GPU waits while the host gathers, and each row is likely a miss in all of the CPU's caches.
+constexpr int64_t kGatheringThreads = 8;
+constexpr int64_t kLeastWindowsOfAThread = 256;
+
 /// Multiples of 1/512 within 1/4 of zero, which bfloat16 holds exactly.
 void draw_row(int64_t row, int64_t width, at::BFloat16* values) {
+  static const auto of_byte = [] {
+    std::array<at::BFloat16, 256> all{};
+    for (size_t byte = 0; byte < all.size(); ++byte) {
+      all[byte] = static_cast<float>(static_cast<int8_t>(byte)) / 512;
+    }
+    return all;
+  }();
   const RandomKey random(row);
   for (int64_t first = 0; first < width; first += 8) {
     uint64_t bits = random.with(first).bits();
     for (int64_t column = first; column < std::min(first + 8, width); ++column, bits >>= 8) {
-      values[column] = static_cast<float>(static_cast<int8_t>(bits)) / 512;
+      values[column] = of_byte[bits & 0xff];
     }
   }
 }
@@ -87,8 +99,19 @@ Tensor NgramTable::look_up(const Tensor& windows, [[maybe_unused]] bool is_decod
     }
   }
   const Tensor on_host = windows.contiguous().cpu();
-  const Tensor found = at::empty({count, embedding_width()}, dtype_);
-  gather(on_host.const_data_ptr<int32_t>(), count, static_cast<char*>(found.data_ptr()));
+  const Tensor found =
+      at::empty({count, embedding_width()}, at::dtype(dtype_).pinned_memory(windows.is_cuda()));
+  const int64_t each = std::max(ceil_div(count, kGatheringThreads), kLeastWindowsOfAThread);
+  const auto gather_from = [&](int64_t first) {
+    gather(on_host.const_data_ptr<int32_t>() + first * ngram_size(), std::min(each, count - first),
+           static_cast<char*>(found.data_ptr()) + first * embedding_width() * found.element_size());
+  };
+  std::vector<std::future<void>> others;
+  for (int64_t first = each; first < count; first += each) {
+    others.push_back(std::async(std::launch::async, gather_from, first));
+  }
+  gather_from(0);
+  std::ranges::for_each(others, &std::future<void>::get);
   return upload(found, windows.device());
 }
 

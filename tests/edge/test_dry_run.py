@@ -16,7 +16,7 @@ from edge_support import (
 from inphase import _engine
 from inphase.cli import main
 from inphase.data import dataset as data
-from inphase.training import dry_run
+from inphase.training import dry_run, workload
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_lengths_are_those_of_the_rows_that_are_kept(dry):
 
 
 def test_a_large_set_is_sampled_and_says_so(dry, monkeypatch):
-    for module in (data, dry_run):
+    for module in (data, workload):
         monkeypatch.setattr(module, "MOST_ENCODED_AT_ONCE", 20)
     monkeypatch.setattr(dry_run, "_SAMPLED_ROWS", 10)
     out, _ = dry([{"input_ids": [9] * length} for length in range(2, 102)], "--algorithm=sft")

@@ -33,10 +33,12 @@ def test_a_small_model_offloads_nothing(plan):
     assert found.memory.recomputed_share == 0
 
 
-def test_the_9b_keeps_its_gradients_on_the_gpu(plan):
+def test_the_9b_offloads_and_recomputes_nothing(plan):
     found = plan("qwen3.5-9b")
     assert found.fits
-    assert found.step.options.host_shares.keys() == {"optimizer"}
+    assert found.step.options.host_shares["optimizer"] == 1
+    assert found.memory.recomputed_share == 0
+    assert found.memory.peak / GIB == pytest.approx(72.8, rel=0.01)  # as measured
     assert "GiB of the optimizer's state" in describe(found)
 
 
@@ -70,7 +72,7 @@ def test_more_memory_is_never_much_slower(plan, shape):
 
 
 def test_what_cannot_fit_is_refused_with_what_would(plan, monkeypatch):
-    small = plan("qwen3-14b", gpu_gib=48, host_gib=20)
+    small = plan("qwen3-14b", gpu_gib=48, host_gib=40)
     monkeypatch.setattr(machine, "_hardware", lambda *_: small.hardware)
     given = small.with_options(microbatch_tokens=None, host_shares=None).step
     ways = "It would fit with --lora-rank 16, or on 4 such GPUs with --fsdp$"

@@ -34,7 +34,7 @@ def test_an_adapter_is_trained_exported_and_applied(job, tmp_path):
         ({"lora_rank": 2, "adapter": "some"}, "brings its own rank"),
         ({"lora_rank": 2, "lora_targets": ""}, "one or more names"),
         ({"lora_rank": 2, "lora_targets": ["qproj"]}, "cannot target 'qproj'"),
-        ({"adapter": "absent"}, "cannot open absent/adapter_config.json"),
+        ({"adapter": "absent"}, "cannot read absent/adapter_config.json"),
     ],
     ids=str,
 )

@@ -58,7 +58,7 @@ def test_a_failed_write_stops_the_run_and_leaves_no_part(options, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**25, limits[1]))
     try:
         with pytest.raises(InputError, match="File too large"):
-            inphase.train(**options | {"steps": 1000}, out=tmp_path / "run")
+            inphase.train(**options | {"steps": 1000, "keep_checkpoints": 2}, out=tmp_path / "run")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)

@@ -1,9 +1,10 @@
 """State in the host's memory gives the bits of a run that offloads nothing."""
 
+import json
+
 import inphase
 import pytest
 import torch
-from engine_models import write_folder
 from inphase import InputError
 from parallel_checks import read_whole
 from parallel_ranks import Ranks, train
@@ -50,16 +51,15 @@ def test_a_run_has_the_same_bits_and_resumes(jobs, tmp_path, job, shares, more):
 
 
 @pytest.mark.gpu
-def test_tensors_of_several_pieces_have_the_same_bits_in_less_memory(jobs, tmp_path):
+def test_tensors_of_several_pieces_have_the_same_bits_in_less_memory(tmp_path):
     config = {"model_type": "llama", "vocab_size": 272, "num_hidden_layers": 6}
     config |= {"hidden_size": 1024, "intermediate_size": 17_408, "num_attention_heads": 8}
-    model = write_folder(tmp_path / "model", config, {})
-    (model / "model.safetensors").unlink(missing_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(config))
     results = []
     for shares in ({}, ALL):
         torch.cuda.reset_peak_memory_stats()
         trainer = inphase.Trainer(
-            model, random_weights=True, exact=True, microbatch_tokens=64, host_shares=shares
+            tmp_path, random_weights=True, exact=True, microbatch_tokens=64, host_shares=shares
         )
         rows = [{"input_ids": [(7 * n + row) % 272 for n in range(60)]} for row in range(3)]
         norms = []
@@ -67,12 +67,12 @@ def test_tensors_of_several_pieces_have_the_same_bits_in_less_memory(jobs, tmp_p
             trainer.forward_backward(rows)
             trainer.forward_backward(rows[:1])
             norms.append(trainer.optim_step(lr=1e-4).grad_norm)
-        logprobs = torch.cat(trainer.forward(rows).logprobs)
+        logprobs = trainer.forward(rows).logprobs
         results.append((norms, logprobs, torch.cuda.max_memory_allocated()))
         del trainer
     (norms, logprobs, peak), (host_norms, host_logprobs, host_peak) = results
     assert host_norms == pytest.approx(norms, rel=1e-12)
-    assert torch.equal(host_logprobs, logprobs)
+    assert host_logprobs == logprobs
     assert host_peak < 0.6 * peak
 
 

@@ -25,6 +25,8 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 # The first bytes of each format, in base64. No path looks like one and is as long.
 _BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD|Qk[0-3]|SUkq|TU0A)[A-Za-z0-9+/=\s]{40,}")
+# What pandas and `datasets` write to a CSV file in place of bytes.
+_PRINTED_BYTES = re.compile(r"""\[?(\{'bytes': )?b['"]""")
 _FETCH_SECONDS = 60
 
 
@@ -60,6 +62,11 @@ class Access:
             raise InputError("is a URL; pass --fetch-image-urls to allow fetching it")
         path = unquote(urlsplit(source).path) if source.startswith("file://") else source
         path = os.path.abspath(os.path.join(self.folder, path))
+        if not os.path.isfile(path) and _PRINTED_BYTES.match(source):
+            raise InputError(
+                "is the printed form of Python's bytes, as a CSV file holds them; "
+                "save the set as Parquet, or give paths or data URLs"
+            )
         if not os.path.isfile(path):
             raise InputError(f"is no file: {brief(source)}, looked for at {brief(path)}")
         if os.path.getsize(path) > MAX_IMAGE_BYTES:

@@ -12,7 +12,7 @@ from inphase.planning.step import Step
 from inphase.planning.timing import Seconds, predict_time
 
 _SMALLER_MICROBATCHES = 4096, 2048, 1024
-_LARGER_MICROBATCHES = 16_384, 32_768
+_LARGER_MICROBATCHES = 16_384, 24_576, 32_768
 _ROOM_FOR_LARGER = 0.8  # they gain little, so they are not worth a risk
 _LEAST_GAIN = 0.01  # of a step's time, for leaving the defaults
 _SHARE_STEPS = 20
@@ -72,7 +72,8 @@ def fitted(step: Step, hardware: HardwareOptions, may_grow: bool = True) -> Plan
         ]
     fitting = [plan for plan in plans if plan.fits]
     if not fitting:
-        return min(plans, key=lambda plan: (not plan.fits_host, plan.memory.needed))
+        within_host = [plan for plan in plans if plan.fits_host]
+        return min(within_host or plans, key=lambda plan: plan.memory.needed)
     fastest = min(plan.seconds.total for plan in fitting)
     return next(plan for plan in fitting if plan.seconds.total <= fastest * (1 + _LEAST_GAIN))
 
@@ -94,37 +95,41 @@ def _resized(usual: Plan, sizes: tuple[int, ...]) -> Iterator[Plan]:
 
 def _offloaded(plan: Plan) -> Iterator[Plan]:
     """With just enough on the host to work at all, and with enough to keep all activations."""
-    memory, found = plan.memory, []
-    for wanted in (max(memory.least_peak, memory.needed), max(memory.peak, memory.needed)):
-        shares = _shares_for(plan, wanted - memory.room)
-        if any(shares.values()) and shares not in found:
-            found.append(shares)
-            yield plan.with_options(host_shares=shares)
+    memory = plan.memory
+    peaks = {max(memory.least_peak, memory.needed), max(memory.peak, memory.needed)}
+    for peak in sorted(peaks):
+        if steps := _steps_to_free(plan, peak - memory.room):
+            yield _within_host(plan, steps)
 
 
-def _shares_for(plan: Plan, wanted: int) -> dict[str, float]:
-    """To free that many bytes as far as the host has room, with the least traffic first."""
-    step, everything = plan.step, plan.with_options(host_shares=_most_shares(plan.step))
-    host_room = plan.hardware.host_gib * GIB - plan.memory.on_host
-    shares = {}
-    for name, most in everything.memory.host_parts.items():
-        size = most - plan.memory.host_parts[name]
-        if name == "gradients":  # those that visit take room too
-            wanted += wanted > 0 and _greatest_growth(step, everything.step)
+def _steps_to_free(plan: Plan, wanted: int) -> dict[str, int]:
+    """For each part, from the one with the least traffic on: how many steps of it must go."""
+    if wanted <= 0:
+        return {}
+    most = {"reference": 1, "optimizer": 1, "gradients": int(plan.step.layout.ranks == 1)}
+    everything = plan.with_options(host_shares=most)
+    steps = {}
+    for name, on_host in everything.memory.host_parts.items():
+        size = on_host - plan.memory.host_parts[name]
+        if name == "gradients" and wanted > 0:  # those that visit take room too
+            wanted += _greatest_growth(plan.step, everything.step)
         if size > 0 and wanted > 0:
-            # Whole tensors move, so a share may come out a little larger than was asked for.
-            most_steps = (
-                _SHARE_STEPS if size <= host_room else host_room / size * _SHARE_STEPS - 0.5
-            )
-            steps = min(math.ceil(wanted / size * _SHARE_STEPS), math.floor(most_steps))
-            shares[name] = min(max(steps, 0) / _SHARE_STEPS, 1)
-            wanted -= round(shares[name] * size)
-            host_room -= shares[name] * size
-    return {name: share for name, share in shares.items() if share > 0}
+            steps[name] = min(math.ceil(wanted / size * _SHARE_STEPS), _SHARE_STEPS)
+            wanted -= size
+    return steps
 
 
-def _most_shares(step: Step) -> dict[str, float]:
-    return {"reference": 1, "optimizer": 1, "gradients": int(step.layout.ranks == 1)}
+def _within_host(plan: Plan, steps: dict[str, int]) -> Plan:
+    """Takes steps back, the last first, until the host has room."""
+    while True:
+        shares = {name: count / _SHARE_STEPS for name, count in steps.items() if count}
+        offloaded = plan.with_options(host_shares=shares)
+        if offloaded.fits_host or not shares:
+            return offloaded
+        last = list(shares)[-1]
+        excess = offloaded.memory.on_host - plan.hardware.host_gib * GIB
+        kept_share = 1 - excess / max(offloaded.memory.host_parts[last], 1)
+        steps = steps | {last: max(math.floor(steps[last] * kept_share), 0)}
 
 
 def _greatest_growth(step: Step, offloaded: Step) -> int:

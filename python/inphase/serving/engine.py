@@ -17,7 +17,9 @@ from inphase.runtime.messages import first_line
 from inphase.serving.requests import Delta, Finish, Refusal, Request, WholeWeights
 
 T = TypeVar("T")
-_SLICE = 0.01  # seconds of sampling between polls of the command queue
+# Seconds of sampling between reports. The GPU idles while each reply's news is passed on, so more
+# replies get a longer slice.
+_SHORTEST_SLICE, _SLICE_OF_A_REPLY, _LONGEST_SLICE = 0.01, 0.001, 0.06
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
@@ -175,7 +177,10 @@ class Engine:
         while self._updates and (self._is_paused or not self._has_replies_under_way()):
             self._apply(self._updates.popleft())
         if self._tickets and not self._is_paused:
-            for progress in self._service.run(_SLICE, only_begun=bool(self._updates)):
+            seconds = min(
+                max(len(self._tickets) * _SLICE_OF_A_REPLY, _SHORTEST_SLICE), _LONGEST_SLICE
+            )
+            for progress in self._service.run(seconds, only_begun=bool(self._updates)):
                 if progress.id in self._tickets:
                     self._report(progress)
         self._send_mail()

@@ -245,11 +245,11 @@ class Job:
         if options.device == "cuda":
             work = workload_of(options, data, evenly_spaced(data, _PLANNED_ROWS))
         teacher = self._teacher.folder if self._teacher else None
-        scorer = self._reward and self._reward.model
+        scorers = self._reward.models if self._reward else []
         value_bytes = 4 if options.dtype == "float32" else 2
-        other_bytes = scorer.source.info.parameter_count * value_bytes if scorer else 0
+        other_bytes = value_bytes * sum(each.source.info.parameter_count for each in scorers)
         step = Step(options, self._source.folder, teacher, self._layout, work)
-        return plan_here(step, other_bytes, may_grow=not (options.has_engines or scorer))
+        return plan_here(step, other_bytes, may_grow=not (options.has_engines or scorers))
 
     def _export_bytes(self) -> int:
         """An export has the starting model's precision, or more."""
