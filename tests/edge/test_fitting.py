@@ -1,5 +1,6 @@
 """What a run chooses so that it fits, and what it refuses before loading."""
 
+import itertools
 import json
 import shutil
 
@@ -68,7 +69,7 @@ def test_more_memory_is_never_much_slower(plan, shape):
     plans = [plan(shape, gpu_gib=gib, host_gib=200) for gib in (24, 40, 48, 60, 79, 94, 140)]
     assert [each.fits for each in plans] == sorted(each.fits for each in plans)
     seconds = [each.seconds.total for each in plans if each.fits]
-    assert all(later < 1.02 * first for first, later in zip(seconds, seconds[1:], strict=False))
+    assert all(later < 1.02 * first for first, later in itertools.pairwise(seconds))
 
 
 def test_what_cannot_fit_is_refused_with_what_would(plan, monkeypatch):

@@ -261,6 +261,8 @@ def test_a_bad_image_is_refused_with_its_row(folders, files, contents, problem):
         ({"prompt": "<image><image>", "images": ["a.png"]}, "2 places .* there are 1"),
         ({"prompt": "<image>", "images": ["a.png"] * 2}, "1 place .* there are 2"),
         ({"prompt": "<image>", "images": []}, "1 place .* there are 0"),
+        ({"prompt": "?", "image": str({"bytes": b"\x89PNG"})}, "printed form of Python's bytes"),
+        ({"prompt": "?", "image": str(b"\x89PNG")}, "printed form of Python's bytes"),
         ({"prompt": "<image>", "image": None}, "1 place .* there are 0"),
         ({"prompt": "<image>", "image_path": "a.png"}, "image_path.*--image-key"),
         ({"prompt": [user("<image>")], "shots": [{"path": "a.JPG"}]}, "shots.*--image-key"),

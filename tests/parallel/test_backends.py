@@ -1,6 +1,5 @@
 """NCCL behind our transport, and its settings."""
 
-import pytest
 import torch
 import torch.distributed as dist
 from inphase import _testing as testing

@@ -33,7 +33,7 @@ from inphase.planning.disk import require_disk_room
 from inphase.planning.fitting import Plan
 from inphase.planning.machine import as_planned, plan_here
 from inphase.planning.sampler_tp import settle_sampler_tp
-from inphase.planning.step import ANY_WORK, Step
+from inphase.planning.step import Step
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.runners import Options, for_image_rows
 from inphase.runs.best_checkpoint import BestCheckpoint
@@ -76,9 +76,7 @@ from inphase.training.training_sets import (
     require_same_rows,
     shares,
 )
-from inphase.training.workload import evenly_spaced, workload_of
-
-_PLANNED_ROWS = 256
+from inphase.training.workload import least_weight_bytes, planned_work
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> list[dict[str, Any]]:
@@ -187,7 +185,7 @@ class Job:
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
         with_muon = options.optimizer == "muon"
-        plan = self._plan()
+        plan, export_bytes = self._plan(), least_weight_bytes(self._source)
         with (
             join(self._layout, options.device, options.collective_timeout, size, with_muon) as mesh,
             ExitStack() as held,
@@ -196,7 +194,7 @@ class Job:
             def claim() -> None:
                 if is_first_rank():
                     held.enter_context(claim_folder(self._folder))
-                    require_disk_room(plan.step, self._folder, self._steps, self._export_bytes())
+                    require_disk_room(plan.step, self._folder, self._steps, export_bytes)
 
             mesh.together(lambda: require_same_rows(self._sets, mesh))
             mesh.together(claim)
@@ -240,22 +238,11 @@ class Job:
         return [text for text in (*own, *(x.trial(tried) for x in self._evaluations)) if text]
 
     def _plan(self) -> Plan:
-        options, data = self._options, self._data
-        work = ANY_WORK
-        if options.device == "cuda":
-            work = workload_of(options, data, evenly_spaced(data, _PLANNED_ROWS))
-        teacher = self._teacher.folder if self._teacher else None
-        scorers = self._reward.models if self._reward else []
-        value_bytes = 4 if options.dtype == "float32" else 2
-        other_bytes = value_bytes * sum(each.source.info.parameter_count for each in scorers)
+        options, teacher = self._options, self._teacher.folder if self._teacher else None
+        work = planned_work(options, self._data)
         step = Step(options, self._source.folder, teacher, self._layout, work)
-        return plan_here(step, other_bytes, may_grow=not (options.has_engines or scorers))
-
-    def _export_bytes(self) -> int:
-        """An export has the starting model's precision, or more."""
-        stored = sum(path.stat().st_size for path in self._source.folder.glob("*.safetensors"))
-        in_16_bits = 2 * self._source.info.parameter_count
-        return min(stored or in_16_bits, in_16_bits)
+        scorers = sum(least_weight_bytes(each.source) for each in self._reward_models)
+        return plan_here(step, scorers, may_grow=not (options.has_engines or scorers))
 
     def _check_vision(self) -> None:
         for source in filter(None, (self._source, self._teacher, self._reference)):

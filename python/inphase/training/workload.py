@@ -1,4 +1,4 @@
-"""A step's tokens for planning, from a sample of a set's rows."""
+"""What planning needs to know of a job's rows and files."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -6,7 +6,24 @@ from statistics import fmean
 from inphase.config.options import TrainOptions
 from inphase.data.dataset import MOST_ENCODED_AT_ONCE, Dataset, Example
 from inphase.data.preferences import PreferenceExample
-from inphase.planning.step import Workload
+from inphase.hf.source import ModelSource
+from inphase.planning.step import ANY_WORK, Workload
+
+_PLANNED_ROWS = 256
+
+
+def planned_work(options: TrainOptions, data: Dataset) -> Workload:
+    """On a CPU only the state is planned."""
+    if options.device != "cuda":
+        return ANY_WORK
+    return workload_of(options, data, evenly_spaced(data, _PLANNED_ROWS))
+
+
+def least_weight_bytes(source: ModelSource) -> int:
+    """Of the model in memory, or of its export."""
+    stored = sum(path.stat().st_size for path in source.folder.glob("*.safetensors"))
+    in_16_bits = 2 * source.info.parameter_count
+    return min(stored or in_16_bits, in_16_bits)
 
 
 def evenly_spaced(data: Dataset, count: int) -> Sequence[Example]:
