@@ -326,13 +326,12 @@ def test_all_refusals_are_listed_at_once(dry):
     _, text = dry(
         "--fp16 --no-such-flag 1 --num-layers 3 --hidden-size 5 --colocate --num-epoch x "
         "--rollout-top-p --lora-dropout 0.1 --actor-num-gpus-per-node 3 --context-parallel-size 2 "
-        "--lora-rank 4 --target-modules all-linear "
         "--opd-log-prob-top-k 4 --opd-top-k-strategy union",
         **EXPERTS,
     )
-    parts = ["10 problems", "--fp16", "unknown option --no-such-flag", "--num-layers 3", "union"]
+    parts = ["9 problems", "--fp16", "unknown option --no-such-flag", "--num-layers 3", "union"]
     parts += ["--hidden-size 5", "--num-epoch must", "--rollout-top-p takes", "--lora-dropout 0.1"]
-    parts += ["ask for 3 GPUs, but --cp 2 needs a multiple of 2", "routed experts take no adapter"]
+    parts += ["ask for 3 GPUs, but --cp 2 needs a multiple of 2"]
     assert [part for part in parts if part not in text] == []
 
 

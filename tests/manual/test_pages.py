@@ -16,7 +16,7 @@ from inphase import _engine
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their commands need a GPU or a download, or are this suite itself.
-NOT_RUN = {"performance", "results", "development"}
+NOT_RUN = {"first-run", "performance", "results", "development"}
 # For the others, the runs that the reader is taken to have made.
 EARLIER_RUNS = {"metrics": ["runs/first", "runs/lora"]}
 HEADS = {"num_attention_heads": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 4}

@@ -5,12 +5,14 @@ These download torch and compile the engine, so only `make test-packaging` colle
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import venv
 from pathlib import Path
 
 import pytest
+from first_run import follow_the_page
 
 ROOT = Path(__file__).parents[2]
 LEADS_TO_CHECKOUT_OR_TOOLKIT = ("PYTHONPATH", "CMAKE_ARGS", "CUDA", "LD_LIBRARY_PATH")
@@ -39,6 +41,11 @@ class Installation:
                     if program.name != "nvcc" and not (links / program.name).is_symlink():
                         (links / program.name).symlink_to(program)
         return links
+
+    def remove_compilers(self):
+        for program in (self.folder / "programs").iterdir():
+            if re.search(r"(^|-)(gcc|g\+\+|cc|c\+\+|clang|cmake|ninja)", program.name):
+                program.unlink()
 
     def run(self, *command, status=0):
         result = subprocess.run(
@@ -70,8 +77,9 @@ def installation(tmp_path):
 def test_the_wheel(installation):
     (wheel,) = (ROOT / "dist").glob("inphase-*.whl")
     assert "manylinux" in wheel.name
-    installation.run("pip", "install", wheel)
-    assert "with kernels for CUDA" in installation.run("inphase", "doctor").stdout
+    shutil.copy(wheel, installation.folder)
+    installation.remove_compilers()
+    follow_the_page(installation)
     installation.check_main_job()
 
 
