@@ -177,7 +177,7 @@ def test_exact_mode_holds_with_a_live_adapter(zoo, device, kernels_only, name):
         ({"lora_targets": ["down_proj"], "lora_experts": False}, {"shared_expert.down_proj"}),
         ({"lora_targets": ["up_proj"]}, {"shared_expert.up_proj"}),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_which_experts_a_target_reaches(zoo, options, modules):
     model = Job(zoo.folder("qwen3.5-moe"), "cpu", ROWS, **GRPO | options).engine.model
