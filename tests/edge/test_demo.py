@@ -13,12 +13,29 @@ DEMO = "-m", "inphase", "demo"
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("checkout") / "runs/demo"
     out.mkdir(parents=True)
-    for left_by_an_earlier_demo in (".demo", "grpo"):
-        (out / left_by_an_earlier_demo).touch()
+    (out / ".demo").write_text("grpo\n")  # as an earlier demo left it
+    (out / "grpo").touch()
     result = run_python(*DEMO, "--out", out, timeout=600)
     assert result.returncode == 0, result.stderr
     assert result.stderr.endswith(f" {out / 'report.html'}\n") and (out / "report.html").exists()
     return out, *map(float, re.findall(r"accuracy \w+ GRPO: +([\d.]+)%", result.stdout))
+
+
+def test_a_users_file_in_the_demos_folder_is_not_deleted(cli, tmp_path):
+    (tmp_path / ".demo").write_text("grpo\n")
+    for name in ("grpo", "mine"):
+        (tmp_path / name).mkdir()
+    status, _, errors = cli("demo", out=tmp_path)
+    assert status == 2 and "holds mine" in errors
+    assert (tmp_path / "grpo").exists() and (tmp_path / "mine").exists()
+
+
+@pytest.mark.slow
+def test_its_model_takes_a_pattern_and_its_files_are_listed(demo, cli):
+    out = demo[0]
+    assert {"grpo", "report.html"} <= {*(out / ".demo").read_text().split()}
+    status, printed, _ = cli("generate", model=out / "grpo/model", prompt="314159", regex="7[0-3]")
+    assert status == 0 and re.search("7[0-3]", printed)
 
 
 @pytest.mark.slow

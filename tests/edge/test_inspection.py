@@ -110,6 +110,7 @@ def test_the_best_checkpoint_outlives_pruning_and_resuming(chosen, cli, tmp_path
     other = {"steps": 8, "keep_best": "eval/held-reward/negated"}
     inphase.train(**chosen | other, reward=Scripted([0.8]))
     assert best_of(run) == ["step-000007"]
+    assert (run / "best-earlier-1/step-000006/weights.safetensors").exists()
 
 
 def test_the_best_loss_is_the_lowest(sft, sums):

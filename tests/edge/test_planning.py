@@ -273,3 +273,8 @@ def test_a_quantised_base_counts_as_the_bytes_that_it_takes(tmp_path, scheme):
     (planned, held), (planned_wide, held_wide) = both(False), both(True)
     assert planned_wide - planned == pytest.approx(held_wide - held, rel=0.02)
     assert held < 0.52 * held_wide
+
+
+def test_a_recipe_may_keep_its_best_checkpoint(folder):
+    options = {"eval_data": "held.jsonl", "eval_every": 5, "keep_best": "held"}
+    assert predict(folder(WIDE), **options).fits

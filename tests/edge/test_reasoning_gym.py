@@ -96,6 +96,12 @@ def test_a_missing_package_is_named_with_its_extra(job, data, module, monkeypatc
         inphase.train(**job | {"data": data})
 
 
+def test_a_reward_that_no_set_would_use_is_refused(job):
+    options = {"data": None, "data_sets": {"theirs": "reasoning-gym:chain_sum?size=4"}}
+    with pytest.raises(inphase.InputError, match="no set would use --reward"):
+        inphase.train(**job | options, reward=lambda sample: 5)
+
+
 def test_in_a_mix_a_task_keeps_its_reward_and_no_other_set_gets_it(job):
     sums, task = str(job["data"]), "reasoning-gym:chain_sum?size=4"
     options = {"data": None, "data_sets": {"ours": sums, "theirs": task}, "eval_data": task}

@@ -7,6 +7,7 @@ from statistics import fmean
 import inphase
 import pytest
 from edge_support import parity, read_metrics, read_replies, weights, write_rows
+from inphase.rewards.outcome import as_metric_name
 
 CODE = """
 def short(sample):
@@ -57,16 +58,20 @@ def test_numbers_are_logged_in_all_and_by_data_source(mixed):
 
     (step,) = inphase.train(**mixed, reward=reward, reward_key="score", eval_data=mixed["data"])
     groups = [[n < group % 5 for n in range(4)] for group in range(6)]
-    expected = {"reward/correct": 10 / 24, "reward/score": 10 / 24 - 0.01, "reward/a_b/label": 2.5}
+    expected = {
+        "reward/correct": 10 / 24,
+        "reward/score": 10 / 24 - 0.01,
+        "reward/a_b-806c5cd3/label": 2.5,
+    }
     assert {x: step[x] for x in step if x.startswith("reward/")} == pytest.approx(expected)
     for k in (1, 2, 4):
         assert step[f"passrate/pass@{k}"] == pytest.approx(pass_at(k, groups))
-        assert step[f"source/a_b/pass@{k}"] == pytest.approx(pass_at(k, groups[:3]))
-    assert (step["source/a_b/groups"], step["source/c/groups"]) == (3, 2)
+        assert step[f"source/a--b/pass@{k}"] == pytest.approx(pass_at(k, groups[:3]))
+    assert (step["source/a--b/groups"], step["source/c/groups"]) == (3, 2)
     assert step["source/c/reward"] == pytest.approx(7 / 8 - 0.01)
-    assert step["source/c/reward/a_b/label"] == 3.5
-    assert step["eval/mixed-reward/a_b/label"] == 2.5
-    assert step["eval/before/mixed-source/a_b/reward/a_b/label"] == 1
+    assert step["source/c/reward/a_b-806c5cd3/label"] == 3.5
+    assert step["eval/mixed-reward/a_b-806c5cd3/label"] == 2.5
+    assert step["eval/before/mixed-source/a--b/reward/a_b-806c5cd3/label"] == 1
     assert read_replies(mixed["out"], 1)[1]["replies"][0]["numbers"]["correct"] == 1
 
 
@@ -152,3 +157,8 @@ def test_from_a_recipe_with_code_beside_it(cli, job, tmp_path):
 def test_refusals(cli, job, reward, message):
     status, _, errors = cli("train", **job, reward=reward)
     assert (status, message in errors) == (2, True), errors
+
+
+def test_different_names_are_logged_apart():
+    texts = ["a/b", "a_b", "a b", "a--b", "a?b", "", "_", "x" * 64 + "1", "x" * 64 + "2"]
+    assert len({as_metric_name(text) for text in texts}) == len(texts)

@@ -168,6 +168,7 @@ def test_biases_and_penalties_reach_the_sampler(client):
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be used"),
+        ({"json_schema": {"properties": {"id": {"enum": [2**53 + 1]}}}}, "up to 2.53 are exact"),
         ({"json_schema": "[]"}, "must be an object"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tool_choice": {"function": {"name": "f"}}}, "not among the tools"),

@@ -5,10 +5,12 @@ to sort, and learns the mistake too. GRPO sees no worked answer, only whether ea
 right, and trains the mistake away. Nothing is downloaded.
 """
 
+import atexit
 import json
 import random
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,7 @@ def write_model(folder: Path, device: str) -> None:
     folder.mkdir(parents=True)
     symbols = [*SPECIAL_TOKENS, *"0123456789", *"abcdefghijklmnopqrstuvwxyz"]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
-    tokenizer.decoder = decoders.Fuse()
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
@@ -93,14 +95,25 @@ def write_data(folder: Path, rng: random.Random) -> None:
 
 
 def clear(folder: Path) -> None:
-    """Start anew, but delete only what an earlier demo wrote."""
-    stamp = folder / ".demo"
+    """Start anew, but delete only what an earlier demo wrote. It lists that as it exits."""
+    stamp = folder.absolute() / ".demo"
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; choose another --out")
+    written = stamp.read_text().splitlines() if stamp.exists() else []
+    if others := sorted({path.name for path in folder.glob("*")} - {*written, stamp.name}):
+        raise InputError(
+            f"{folder} holds {others[0]}, which no demo has listed as its own; "
+            "move it, or choose another --out"
+        )
     if stamp.exists():
         shutil.rmtree(folder)
-    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} holds something other than a demo; choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
-    stamp.touch()
+
+    def list_files() -> None:
+        with suppress(OSError):  # the folder may be gone
+            stamp.write_text("".join(f"{path.name}\n" for path in stamp.parent.iterdir()))
+
+    atexit.register(list_files)
 
 
 def task_options(out: Path, device: str, seed: int) -> dict[str, Any]:

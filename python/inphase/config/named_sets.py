@@ -47,6 +47,14 @@ def mixed_sets(run: TrainOptions) -> list[MixedSet]:
         sets.append(MixedSet(name, own.pop("weight", None), own.pop("metadata", None), own))
     if len({each.weight is None for each in sets}) > 1:
         raise InputError("--data-sets: give every set a weight, or none")
+    rewards = [(each.settings or {}).get("reward", run.reward) for each in sets]
+    if sets and run.reward and not run.is_offline and run.reward not in rewards:
+        held_out = held_out_settings(run).values()
+        if all(own.get("reward", run.reward) != run.reward for own in held_out):
+            raise InputError(
+                "no set would use --reward, since each has or brings its own; "
+                'drop it, or give it as a set\'s "reward"'
+            )
     return sets or [MixedSet()]
 
 

@@ -86,5 +86,7 @@ def plan_options(recipe: str | None, given: Mapping[str, Any]) -> PlanOptions:
     unread = {"data": "", "out": "", "reward": "", "device": "cuda"}
     return with_defaults(
         PlanOptions,
-        unread | values | {"steps": 1, "epochs": None, "data_sets": None, "eval_every": 0},
+        unread
+        | values
+        | {"steps": 1, "epochs": None, "data_sets": None, "eval_every": 0, "keep_best": None},
     )

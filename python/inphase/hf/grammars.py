@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -28,8 +29,22 @@ def json_rule(schema: object, is_lenient: bool = False) -> str:
     """A lenient rule ignores the keywords that cannot be enforced, and any other refuses them."""
     if not isinstance(schema, dict) or not isinstance(own := schema.get("x-guidance", {}), dict):
         raise InputError(f"a JSON Schema must be an object, got {brief(schema)}")
+    if rounded := next(_rounded_integers(schema), None):
+        raise InputError(f"a schema cannot ask for {rounded}: only integers up to 2^53 are exact")
     style = _JSON_STYLE | {"lenient": is_lenient} | own
     return f"%json {json.dumps(schema | {'x-guidance': style})}"
+
+
+def _rounded_integers(part: object, is_literal: bool = False) -> Iterator[int]:
+    """The library reads numbers as float64, and would force a neighbour in their place."""
+    if isinstance(part, dict):
+        for key, value in part.items():
+            yield from _rounded_integers(value, is_literal or key in ("const", "enum"))
+    elif isinstance(part, list):
+        for value in part:
+            yield from _rounded_integers(value, is_literal)
+    elif is_literal and isinstance(part, int) and abs(part) > 2**53:
+        yield part
 
 
 def regex_rule(pattern: str) -> str:

@@ -27,6 +27,7 @@ def require_disk_room(step: Step, out: Path, steps: int, export_bytes: int) -> N
     kept = min(saves, options.keep_checkpoints or saves)
     # A checkpoint is whole before an older one is removed.
     needed = kept * each + max(export_bytes, each if saves > kept else 0)
+    needed += each * bool(options.keep_best and saves > kept)
     usage = shutil.disk_usage(out)
     if usage.total == 0:  # some network file systems tell no size
         return

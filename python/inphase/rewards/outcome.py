@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
@@ -46,7 +47,12 @@ def outcome_of(value: Any, key: str | None) -> Outcome:
 
 
 def as_metric_name(text: object) -> str:
-    return re.sub(r"[^\w.-]", "_", str(text)[:64]) or "_"
+    """Different texts get different names."""
+    whole = str(text)
+    name = re.sub(r"[^\w.-]", "_", whole.replace("/", "--")[:64])
+    if name and name.replace("--", "/") == whole:
+        return name
+    return f"{name}-{zlib.crc32(whole.encode(errors='replace')):08x}"
 
 
 def _numbers_in(entries: Mapping[Any, Any], levels: int) -> Iterator[tuple[str, float]]:

@@ -1,5 +1,6 @@
 """best/ in a run's folder: the checkpoint with the best held-out score, safe from pruning."""
 
+import itertools
 import json
 import math
 import os
@@ -37,7 +38,14 @@ class BestCheckpoint:
             if self._measure.items() <= kept.items() and isinstance(kept.get("score"), int | float):
                 self._score = kept["score"]
             else:
-                say(f"{self.folder} was scored in another way, and the next score will replace it")
+                aside = self._set_aside(self.folder)
+                say(f"{self.folder} was scored in another way, and is now in {aside}")
+                self.folder = None
+
+    def _set_aside(self, earlier: Path) -> Path:
+        names = (self._run / f"{FOLDER}-earlier-{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        return earlier.parent.rename(aside)
 
     def require_among(self, metrics: Mapping[str, float]) -> None:
         """Those from before training."""

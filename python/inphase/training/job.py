@@ -369,7 +369,8 @@ class Job:
 
     def _introduce(self) -> None:
         options, layout = self._options, self._layout
-        say(self._data.recognised)
+        for line in self._data.recognised.split("\n"):
+            say(line)
         for evaluation in self._evaluations:
             say(evaluation.data.recognised)
         rows = len(self._data.examples)

@@ -44,7 +44,9 @@ def _cause(metrics: Mapping[str, float]) -> str:
             "every token's advantage is 0, or its loss is masked or clipped; check --group-size, "
             "the hooks, and the bounds of the corrections"
         )
-    tie = f"all replies to a prompt get the same reward ({metrics['rollout/raw_reward']:.3g})"
+    varies = sum(name.startswith("rollout/zero_std/count_") for name in metrics) > 1
+    mean = f"{metrics['rollout/raw_reward']:.3g}{' on average over the prompts' * varies}"
+    tie = f"all replies to a prompt get the same reward ({mean})"
     if (cut := metrics["rollout/truncated_ratio"]) > 0.5:
         return f"{tie}, and {cut:.0%} of them are cut off; raise --max-new-tokens"
     if metrics["rollout/zero_std/all_one_percentage"] > 0.5:
