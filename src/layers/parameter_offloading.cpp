@@ -25,13 +25,15 @@ Transfer Parameter::send_grad_to_host(bool measures) {
   if (!host_grad_) {
     return {};
   }
+  HostGrad& on_host = *host_grad_;
   const Tensor on_device = grad();
-  if (!host_grad_->values.defined()) {
-    host_grad_->values = zeros_on_host(spec_.shape, at::kFloat, on_device.device());
+  if (!on_host.values.defined()) {
+    on_host.values = zeros_on_host(spec_.shape, at::kFloat, on_device.device());
   }
-  *host_grad_ = {host_grad_->values, measures ? grad_norms() : Tensor(), /*is_current=*/true};
+  on_host.norms = measures ? grad_norms() : Tensor();
+  on_host.is_current = true;
   padded_grad_ = grad_ = Tensor();
-  return {host_grad_->values, on_device};
+  return {on_host.values, on_device};
 }
 
 Tensor Parameter::grad_norms() {

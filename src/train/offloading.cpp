@@ -24,14 +24,14 @@ int64_t offloaded_grad_bytes(const Block& block) {
 
 Unit share_of_matrices(Unit parameters, double share) {
   EvenShare even(share);
-  Unit taken;
-  for (Parameter* parameter : parameters) {
-    if (parameter->spec().is_matrix() &&
-        even.takes(c10::multiply_integers(parameter->owned_shape()))) {
-      taken.push_back(parameter);
+  for (Parameter*& parameter : parameters) {
+    if (!parameter->spec().is_matrix() ||
+        !even.takes(c10::multiply_integers(parameter->owned_shape()))) {
+      parameter = nullptr;
     }
   }
-  return taken;
+  std::erase(parameters, nullptr);
+  return parameters;
 }
 
 Unit trained(Unit parameters) {

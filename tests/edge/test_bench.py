@@ -51,7 +51,7 @@ def test_a_model_too_large_for_the_host_gets_one_line():
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 
-    words = ["bench", "train", "--device=cpu", "--model=qwen3.5-4b"]
+    words = ["bench", "train", "--device=cpu", "--model=qwen3.5-0.8b", "--lora-rank=8"]
     result = run_python("-m", "inphase", *words, preexec_fn=limit)
     assert result.returncode != 0
     (line,) = result.stderr.splitlines()

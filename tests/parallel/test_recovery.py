@@ -147,6 +147,11 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(jobs, devi
     assert [entry["step"] for entry in read_metrics(out)] == list(range(1, 41))
 
 
+AS_IF_FILLED_AFTER_THE_CHECK = """
+import runpy, inphase.training.job
+inphase.training.job.require_disk_room = lambda *_: None
+runpy.run_module("inphase", run_name="__main__")
+"""
 FILL_THE_DISK = """
 set -e; disk=$1; shift
 mount -t tmpfs -o size=8m none "$disk"
@@ -170,7 +175,7 @@ def test_a_run_resumes_after_its_disk_was_really_full(jobs, tmp_path):
     options = jobs.options("hybrid") | {"eval_data": None}
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(json.dumps(options | {"out": disk / "run"}, default=str))
-    job = [sys.executable, "-m", "inphase", "train", recipe]
+    job = [sys.executable, "-c", AS_IF_FILLED_AFTER_THE_CHECK, "train", recipe]
     result = subprocess.run(
         [*isolated, "bash", "-c", FILL_THE_DISK, "fill", disk, *job], capture_output=True, text=True
     )

@@ -111,7 +111,10 @@ class Step:
     def sampler(self) -> Stages:
         if not self.layout.gathers_weights:
             return self.policy
-        return self._stages(self.model, self.layout.of_sampler(), "policy")
+        layout = self.layout.of_sampler()
+        # Under TP the sampler does not speculate, and so has no MTP head.
+        options = replace(self.options, mtp_loss_coef=0.0) if layout.tp > 1 else self.options
+        return replace(self, options=options)._stages(self.model, layout, "policy")
 
     def _stages(self, folder: Path, layout: Layout, role: str) -> Stages:
         on_cpu = SimpleNamespace(**vars(self.options) | {"device": "cpu"} | self._adapter)
