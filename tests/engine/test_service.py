@@ -19,14 +19,18 @@ from inphase._engine import InputError, Row, SamplingOptions, Service
 
 def drain(service, done=None):
     if done is None:
-        done = defaultdict(lambda: SimpleNamespace(tokens=[], logprobs=[], of_prompt=[]))
+        lists = "tokens", "logprobs", "of_prompt", "likeliest", "likeliest_of_prompt"
+        done = defaultdict(lambda: SimpleNamespace(**{name: [] for name in lists}))
     while news := service.run(0.001):
         for progress in news:
             own = done[progress.id]
             own.tokens += progress.reply.tokens
             own.logprobs += progress.reply.logprobs
             own.of_prompt += progress.prompt_logprobs
+            own.likeliest += progress.alternatives
+            own.likeliest_of_prompt += progress.prompt_alternatives
             own.reused = progress.reused_tokens
+            own.failure = progress.reply.failure
     return done
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections import Counter, defaultdict
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from engine_training_oracle import assert_matches_oracle
 from inphase import _engine
 from inphase._engine import InputError, Row, SamplingOptions, Service, Steering
 from test_many_adapters import Setup
+from test_service import drain
 
 PROMPTS = random_sequences([1, 9, 2, 30, 64, 17])
 ROWS = [Row(prompt, grammar=str(prompt[-1])) for prompt in PROMPTS]
@@ -57,19 +57,6 @@ def under_the_chain(oracle):
     masked = copy.deepcopy(oracle)
     masked.register_forward_hook(mask, with_kwargs=True)
     return masked
-
-
-def drain(service):
-    done = defaultdict(lambda: SimpleNamespace(tokens=[], logprobs=[], likeliest=[], of_prompt=[]))
-    while news := service.run(0.001):
-        for progress in news:
-            own = done[progress.id]
-            own.tokens += progress.reply.tokens
-            own.logprobs += progress.reply.logprobs
-            own.likeliest += progress.alternatives
-            own.of_prompt += progress.prompt_alternatives
-            own.failure = progress.reply.failure
-    return done
 
 
 @pytest.fixture
@@ -177,8 +164,8 @@ def test_a_scored_prompt_has_its_likeliest_tokens(zoo):
     service.submit(prompt, sampling({"top_logprobs": 2}, max_new_tokens=1), 3)
     (reply,) = drain(service).values()
     values, tokens = distribution(next_token_logits(zoo.oracle("llama"), [prompt])[0][3:]).topk(2)
-    assert [[token for token, _ in place] for place in reply.of_prompt] == tokens.tolist()
-    found = joined([value for _, value in place] for place in reply.of_prompt)
+    assert [[token for token, _ in place] for place in reply.likeliest_of_prompt] == tokens.tolist()
+    found = joined([value for _, value in place] for place in reply.likeliest_of_prompt)
     torch.testing.assert_close(found, values.flatten(), rtol=0, atol=1e-4)
 
 
