@@ -36,6 +36,9 @@ struct ExportOptions {
   /// stay in float32 if rounding would undo a noticeable part of the training.
   bool keeps_small_changes = false;
 
+  /// The weights that training started from, if the run rounded the stored ones on loading.
+  WeightSource start;
+
   ExportFiles files;
 };
 

@@ -53,7 +53,8 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
       if (!after.equal(before)) {
         changed.insert(section.name);
         squares_of_rounding += sum_of_squares(after - ops::round_weights(after, dtype));
-        squares_of_change += sum_of_squares(after - before);
+        const Tensor start = options.start ? options.start(section, slab) : before;
+        squares_of_change += sum_of_squares(after - start);
       }
     }
     if (changed.contains(section.name)) {

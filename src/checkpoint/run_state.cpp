@@ -234,8 +234,11 @@ void Checkpoint::export_to(const Path& destination, const ModelFolder& start,
   options.has_mtp_head = holds_mtp_head(masters());
   options.has_vision_tower = holds_vision_tower();
   const std::optional<Adapter> trained = adapter();
-  export_model(merge_target(source, trained ? trained->options() : LoraOptions()), weights(source),
-               destination, options);
+  const ModelFolder target = merge_target(source, trained ? trained->options() : LoraOptions());
+  if (trained && state_.int4 && !target.weights().empty()) {
+    options.start = rounded_to_int4(target.stored_weights(), source, *state_.int4);
+  }
+  export_model(target, weights(source), destination, options);
 }
 
 void Checkpoint::export_adapter(const Path& destination, const ModelFolder& source,

@@ -53,7 +53,11 @@ AdapterLayout::AdapterLayout(std::shared_ptr<const AdapterSites> sites, LoraOpti
     }
   }
   if (!unmatched.empty()) {
-    refuse("the adapter is for ", *unmatched.begin(), ", where this model takes none");
+    const std::string& module = *unmatched.begin();
+    refuse("the adapter is for ", module,
+           is_of_experts(module)
+               ? ", and one on routed experts can only be served alone, by --adapter"
+               : ", where this model takes none");
   }
 }
 

@@ -347,7 +347,7 @@ void Run::export_results() {
     return;
   }
   remove_leftovers(out);
-  trainer_.export_to({.model = out / "model",
+  trainer_.export_to({.model = options_.flag("merge") ? out / "model" : Path(),
                       .adapter = trainer_.model().lora().rank > 0 ? out / "adapter" : Path(),
                       .base_name = options_.model_name,
                       .options = {.replace = true, .files = options_.export_files}},

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import inphase
@@ -12,7 +13,7 @@ from inphase.cli.bench import SHAPES
 from inphase.cli.planning import candidates
 from inphase.config.plan_options import plan_options
 from inphase.planning import machine
-from inphase.planning.advice import describe
+from inphase.planning.advice import describe, why_no_fit
 
 GIB = 2**30
 
@@ -81,6 +82,24 @@ def test_what_cannot_fit_is_refused_with_what_would(plan, monkeypatch):
         machine.plan_here(given)
 
 
+@pytest.mark.parametrize(
+    ("shape", "options", "advice"),
+    [
+        ("qwen3.5-35b-a3b", {"lora_rank": 16, "gpu_gib": 60}, "fit with --quantization fp8, or on"),
+        ("qwen3.5-35b-a3b", {"gpu_gib": 40}, "fit with --lora-rank 16 --quantization int4, or on"),
+        ("qwen3.5-9b", {"host_shares": {}}, "fit without --host-shares, or"),
+        ("qwen3.5-9b", {"optimizer_on_host": True, "host_gib": 10}, "the host, which has 10.0"),
+        ("qwen3-14b", {"gpus": 8, "tp": 1, "pp": 1, "fsdp": False, "gpu_gib": 60}, "with --fsdp$"),
+        ("qwen3.5-9b", {"device": "cpu"}, "fit with --device cuda, or"),
+    ],
+)
+def test_the_advice_names_the_least_change_that_fits(plan, shape, options, advice):
+    found = plan(shape, **options)
+    assert not found.fits
+    given = found.with_options(microbatch_tokens=None, host_shares=options.get("host_shares"))
+    assert re.search(advice, why_no_fit(given.step, found))
+
+
 def test_a_reply_limit_that_may_never_be_reached_refuses_nothing(plan, monkeypatch, capsys):
     found = plan("qwen3.5-9b", algorithm="grpo", max_new_tokens=250_000, host_gib=60)
     monkeypatch.setattr(machine, "_hardware", lambda *_: found.hardware)
@@ -98,17 +117,56 @@ def test_a_model_too_large_for_a_cpu_is_refused_before_it_loads(sft, make_model)
         inphase.train(**sft | {"model": model}, random_weights=True)
 
 
-def test_a_disk_needs_room_for_what_is_kept(sft, monkeypatch, tmp_path):
+@pytest.fixture
+def leave_free(monkeypatch, tmp_path):
+    whole = shutil.disk_usage(tmp_path)
+    return lambda size: monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: whole._replace(free=round(size))
+    )
+
+
+def weight_bytes(folder):
+    return sum(x.stat().st_size for x in folder.glob("*.safetensors"))
+
+
+def test_a_disk_needs_room_for_a_merged_model_in_float32(sft, leave_free, tmp_path):
+    options = sft | {"lora_rank": 1, "lr": 1e-6}
+    inphase.train(**options | {"out": tmp_path / "sizes"})
+    leave_free(0.9 * weight_bytes(tmp_path / "sizes" / "model"))
+    with pytest.raises(InputError, match=r"1 model of up to .* MiB.*; use --no-merge, or another"):
+        inphase.train(**options)
+    inphase.train(**options, merge=False)
+    assert weight_bytes(sft["out"] / "adapter") == weight_bytes(tmp_path / "sizes" / "adapter")
+    assert not (sft["out"] / "model").exists()
+
+    leave_free(0)
+    inphase.train(**options | {"out": tmp_path / "sizes"})  # it has nothing left to write
+    leave_free(GIB)
+    with pytest.raises(InputError, match=r"--no-merge would leave .*model outdated"):
+        inphase.train(**options | {"out": tmp_path / "sizes"}, merge=False)
+    inphase.train(**options)
+    assert weight_bytes(sft["out"] / "model") == weight_bytes(tmp_path / "sizes" / "model")
+
+
+def test_a_disk_needs_room_for_each_export_on_the_way(sft, leave_free, tmp_path):
+    inphase.train(**sft | {"out": tmp_path / "sizes"})
+    leave_free(9 * weight_bytes(tmp_path / "sizes" / "model"))
+    options = sft | {"steps": 8, "save_every": 1, "keep_checkpoints": 1}
+    with pytest.raises(InputError, match="and 9 models of"):
+        inphase.train(**options, save_hf=str(tmp_path / "hf{rollout_id}"))
+    assert len(inphase.train(**options, save_hf=str(tmp_path / "hf"))) == 8
+
+
+def test_a_disk_needs_room_for_what_is_kept(sft, leave_free, tmp_path):
     inphase.train(**sft | {"out": tmp_path / "sizes"})
     each = sum(x.stat().st_size for x in (tmp_path / "sizes").glob("checkpoints/*/*.safetensors"))
 
     def with_room(checkpoints):
-        usage = shutil.disk_usage(tmp_path)._replace(free=round(checkpoints * each))
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+        leave_free(checkpoints * each)
 
     options = sft | {"steps": 4, "save_every": 1}
     with_room(2.5)
-    with pytest.raises(InputError, match=r"2 checkpoints of .*; use --keep-checkpoints 1, "):
+    with pytest.raises(InputError, match=r"2 checkpoints of .*; use --keep-checkpoints 1, or "):
         inphase.train(**options)
     assert saved(sft["out"]) == []
     inphase.train(**options, keep_checkpoints=1)

@@ -126,6 +126,17 @@ def test_the_merged_export_is_the_model_that_was_trained(folders, device, tmp_pa
     assert_same_logprobs(job.engine.model, load_oracle(tmp_path / "merged"), SEQUENCES)
 
 
+@pytest.mark.parametrize("quantization", ["int4", "int4-experts"])
+def test_rounding_the_base_does_not_count_as_training_in_an_export(device, tmp_path, quantization):
+    tensors = {name: x.bfloat16() for name, x in random_tensors(CONFIG).items()}
+    start = write_folder(tmp_path / "start", CONFIG, tensors)
+    options = LORA | {"lr": 1e-5, "quantization": quantization}
+    job = Job(start, device, ROWS, tmp_path / "run", 2, **options).finish()
+    checkpoint = _engine.latest_checkpoint(str(tmp_path / "run")).folder
+    _engine.export_checkpoint(checkpoint, start, str(tmp_path / "merged"))
+    assert_same_logprobs(job.engine.model, load_oracle(tmp_path / "merged"), SEQUENCES)
+
+
 @pytest.mark.parametrize("quantization", ["fp8", "int4"])
 def test_a_run_from_random_weights_resumes(zoo, tmp_path, quantization):
     def run(out, steps):

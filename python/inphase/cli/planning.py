@@ -9,6 +9,7 @@ from inphase.config.plan_options import PlanOptions
 from inphase.config.rl_options import is_url
 from inphase.distributed.layouts import Layout, divisors, factorings
 from inphase.hf.source import ModelSource
+from inphase.planning.advice import why_no_fit
 from inphase.planning.fitting import Plan, fitted
 from inphase.planning.memory import GIB
 from inphase.planning.sampler_tp import with_sampler_tp
@@ -24,10 +25,11 @@ def plan(options: PlanOptions) -> None:
     fitting = [each for each in found if each.fits]
     if not fitting:
         best = min(found, key=lambda each: each.memory.needed)
+        open_choices = {x: getattr(options, x) for x in ("microbatch_tokens", "host_shares")}
         raise InputError(
             f"no layout fits {count(options.gpus, 'GPU')} of {options.gpu_gib:g} GiB. "
-            f"The smallest, with {best.step.layout.flags}, needs "
-            f"{best.memory.needed / GIB:.1f} GiB; use more GPUs, or --lora-rank"
+            f"The smallest has {best.step.layout.flags}, and "
+            f"{why_no_fit(best.with_options(**open_choices).step, best)}"
         )
     fitting.sort(key=lambda each: each.seconds.total)
     rows = [_columns(each) for each in fitting[: options.top or None]]

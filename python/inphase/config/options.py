@@ -320,7 +320,15 @@ class TrainerOptions(
         Derived("off for sft, else on", lambda o: not _is_sft(o)),
     )
 
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.lora_rank or self.adapter)
+
     def __post_init__(self) -> None:
+        if self.optimizer_on_host and (self.host_shares or {}).get("optimizer", 1) != 1:
+            raise InputError(
+                "--optimizer-on-host contradicts the optimizer's share in --host-shares"
+            )
         for part, share in (self.host_shares or {}).items():
             is_share = type(share) in (int, float) and 0 <= share <= 1
             if part not in HOST_PARTS or not is_share:
@@ -398,6 +406,10 @@ class TrainOptions(
         None,
         metavar="SET|METRIC",
     )
+    merge: bool = option(
+        "Under LoRA, end by writing `model/`, with the adapter added in, beside `adapter/`.",
+        True,
+    )
     save_hf: str | None = option(
         "Also export the model here, with `--save-every` and at the end. "
         "`{rollout_id}` in it becomes the step, counted from 0.",
@@ -420,6 +432,8 @@ class TrainOptions(
         super().__post_init__()
         if self.data and self.data_sets:
             raise InputError("give --data or --data-sets, not both")
+        if not (self.merge or self.has_adapter):
+            raise InputError("--no-merge needs --lora-rank or --adapter")
         if self.steps and self.epochs:
             raise InputError("give --steps or --epochs, not both")
         if self.eval_every and self.eval_data is None and not self.eval_sets:

@@ -1,8 +1,12 @@
 """What a run says of its plan, and of what would fit where it does not."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from inphase._engine import InputError
+from inphase.config.options import TrainOptions
+from inphase.config.schema import flag
 from inphase.planning.fitting import Plan, fitted
 from inphase.planning.memory import GIB
 from inphase.planning.sampler_tp import with_sampler_tp
@@ -16,6 +20,8 @@ HOST_NAMES = {
 }
 _LORA_RANK = 16
 _MOST_GPUS = 1024
+
+Changes = list[tuple[str, dict[str, Any]]]  # each in words, and as options
 
 
 def describe(plan: Plan) -> str:
@@ -43,35 +49,53 @@ def why_no_fit(given: Step, plan: Plan) -> str:
     else:
         reason = f"the run would keep {memory.on_host / GIB:.1f} GiB on the host, which has "
         reason += f"{hardware.host_gib:.1f} to spare"
-    ways = [way for way, step in _alternatives(given) if _fits(step, plan)]
-    ways += _more_gpus(given, plan)
+    ways = [*_other_options(given, plan), *_more_gpus(given, plan)]
     return f"{reason}. It would fit {', or '.join(ways)}" if ways else reason
 
 
-def _alternatives(step: Step) -> list[tuple[str, Step]]:
+def _other_options(step: Step, plan: Plan) -> Iterator[str]:
+    """Of each list of changes, the first that makes the run fit."""
     options = step.options
-    unset = {"microbatch_tokens": None, "host_shares": None, "optimizer_on_host": False}
-    unset_all: dict[str, object] = {**unset, "recompute": "auto", "cache_gib": 0.0}
-    changed = [
-        name for name, x in unset_all.items() if (getattr(options, name) or None) != (x or None)
-    ]
-    flags = " and ".join(f"--{name.replace('_', '-')}" for name in changed)
-    tried: dict[str, dict[str, object]] = {f"without {flags}": unset_all} if changed else {}
-    if options.dtype == "float32":
-        tried["with --dtype bfloat16"] = {"dtype": "bfloat16", "moment_dtype": "bfloat16"}
-    if not (options.lora_rank or options.adapter or options.freeze or options.train_only):
-        tried[f"with --lora-rank {_LORA_RANK}"] = {
-            "lora_rank": _LORA_RANK,
-            "lora_alpha": _LORA_RANK,
-        }
-    return [
-        (way, replace(step, options=replace(options, **changes)))  # type: ignore[arg-type]
-        for way, changes in tried.items()
+    for ladder in _without_flags(options), _in_bfloat16(options), _with_frozen_base(options):
+        for way, changes in ladder:
+            if _fits(replace(step, options=replace(options, **changes)), plan):
+                yield way
+                break
+
+
+def _without_flags(options: TrainOptions) -> Changes:
+    unset: dict[str, Any] = {"microbatch_tokens": None, "host_shares": None, "recompute": "auto"}
+    unset |= {"optimizer_on_host": False, "widen_weights": False}
+    unset |= {"cache_gib": 0.0} if options.cache_gib else {}
+    flags = [flag(name) for name, value in unset.items() if getattr(options, name) != value]
+    return [(f"without {' and '.join(flags)}", unset)] if flags else []
+
+
+def _in_bfloat16(options: TrainOptions) -> Changes:
+    narrow = {"dtype": "bfloat16", "moment_dtype": "bfloat16"}
+    if options.device != "cuda":  # in a dry run; only a GPU offloads
+        return [("with --device cuda", narrow | {"device": "cuda"})]
+    return [("with --dtype bfloat16", narrow)] if options.dtype == "float32" else []
+
+
+def _with_frozen_base(options: TrainOptions) -> Changes:
+    if options.freeze or options.train_only:
+        return []
+    words, lora = "with", {}
+    if not options.has_adapter:
+        words += f" --lora-rank {_LORA_RANK}"
+        lora = {"lora_rank": _LORA_RANK, "lora_alpha": _LORA_RANK}
+    ladder: Changes = [(words, lora)] if lora else []
+    return ladder + [
+        (f"{words} --quantization {name}", {**lora, "quantization": name})
+        for name in ("fp8", "int4")
     ]
 
 
 def _more_gpus(step: Step, plan: Plan) -> list[str]:
     layout = replace(step.layout, fsdp=True, sampler_tp=0)
+    if layout.ranks > 1 and not step.layout.fsdp and _fits(replace(step, layout=layout), plan):
+        return ["with --fsdp"]
     while 2 * layout.ranks <= _MOST_GPUS:
         layout = replace(layout, dp=2 * layout.dp)
         if _fits(replace(step, layout=layout), plan):

@@ -69,7 +69,8 @@ def _require_room_on_cpu(plan: Plan) -> None:
     total = plan.hardware.gpu_gib
     state = predict_memory(plan.step, total).state / GIB
     if state > total + 0.5:
+        way = "" if plan.step.options.has_adapter else "--lora-rank, "
         raise InputError(
             f"the weights, gradients and optimizer's state take {state:.1f} GiB, and this machine "
-            f"has {total:.1f} for a rank; use --lora-rank, a smaller model, or GPUs"
+            f"has {total:.1f} for a rank; use {way}a smaller model or GPUs"
         )

@@ -57,7 +57,7 @@ SAME_RESULT = (
     *("microbatch_tokens", "recompute", "optimizer_on_host", "share_prompts", "max_sequences"),
     *("cache_gib", "cuda_graphs", "speculate", "draft_tokens", "draft_batch", "reward_workers"),
     *("engines", "engine_gpus", "engine_urls", "weight_push", "engine_probe_timeout"),
-    *("disable_dropout", "save_hf", "keep_best", "widen_weights", "host_shares"),
+    *("disable_dropout", "save_hf", "merge", "keep_best", "widen_weights", "host_shares"),
 )
 # Files can move, and are compared by their contents. The hooks' arguments may hold secrets.
 _LEFT_OUT = ("model", "data", "out", "chat_template", "hook_args")

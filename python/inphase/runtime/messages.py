@@ -70,6 +70,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def byte_size(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message that points at the nearest known word, if any is near."""
     by_lower_case = {name.lower(): name for name in known}

@@ -185,7 +185,7 @@ class Job:
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
         with_muon = options.optimizer == "muon"
-        plan, export_bytes = self._plan(), least_weight_bytes(self._source)
+        plan = self._plan()
         with (
             join(self._layout, options.device, options.collective_timeout, size, with_muon) as mesh,
             ExitStack() as held,
@@ -194,7 +194,7 @@ class Job:
             def claim() -> None:
                 if is_first_rank():
                     held.enter_context(claim_folder(self._folder))
-                    require_disk_room(plan.step, self._folder, self._steps, export_bytes)
+                    require_disk_room(plan.step, self._folder, self._steps, size)
 
             mesh.together(lambda: require_same_rows(self._sets, mesh))
             mesh.together(claim)
@@ -212,9 +212,10 @@ class Job:
             stop.pass_on()
         if skipped := sum(bool(entry.get("train/skipped")) for entry in log.steps):
             say(f"{skipped} of {count(self._steps, 'step')} skipped an update that was not finite")
-        say(f"the trained model is in {self._out / 'model'}")
-        if self._options.lora_rank or self._options.adapter:
-            say(f"its adapter alone is in {self._out / 'adapter'}")
+        if options.merge:
+            say(f"the trained model is in {self._out / 'model'}")
+        if options.has_adapter:
+            say(f"the adapter alone is in {self._out / 'adapter'}")
         if self._best is not None:
             say(self._best.summary(self._out, next(iter(log.steps), {})))
         if stop.is_set():
@@ -316,7 +317,9 @@ class Job:
 
     def _open_run(self, mesh: _engine.Mesh, options: TrainOptions) -> _engine.Run:
         checkpoint = _engine.latest_checkpoint(options.out)
-        if checkpoint is None and (self._folder / "model").exists():
+        if not options.merge and (self._folder / "model").exists():
+            raise InputError(f"--no-merge would leave {self._out / 'model'} outdated; move it away")
+        if checkpoint is None and any((self._folder / x).exists() for x in ("model", "adapter")):
             raise InputError(
                 f"{self._out} holds a trained model but no checkpoint to resume from, "
                 "and a new run would replace that model; use a new --out"

@@ -20,7 +20,7 @@ def planned_work(options: TrainOptions, data: Dataset) -> Workload:
 
 
 def least_weight_bytes(source: ModelSource) -> int:
-    """Of the model in memory, or of its export."""
+    """Of the model in memory."""
     stored = sum(path.stat().st_size for path in source.folder.glob("*.safetensors"))
     in_16_bits = 2 * source.info.parameter_count
     return min(stored or in_16_bits, in_16_bits)
