@@ -139,8 +139,8 @@ def test_a_disk_needs_room_for_a_merged_model_in_float32(sft, leave_free, tmp_pa
     assert weight_bytes(sft["out"] / "adapter") == weight_bytes(tmp_path / "sizes" / "adapter")
     assert not (sft["out"] / "model").exists()
 
-    leave_free(0)
-    inphase.train(**options | {"out": tmp_path / "sizes"})  # it has nothing left to write
+    with pytest.raises(InputError, match="0 checkpoints"):  # the old model goes after the new one
+        inphase.train(**options | {"out": tmp_path / "sizes"})
     leave_free(GIB)
     with pytest.raises(InputError, match=r"--no-merge would leave .*model outdated"):
         inphase.train(**options | {"out": tmp_path / "sizes"}, merge=False)

@@ -23,14 +23,12 @@ def checkpoint_bytes(step: Step) -> int:
 
 
 def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> None:
-    """What `out` holds already counts as room, since it is kept or replaced."""
+    """Earlier checkpoints count as room. An earlier model stays until the next is whole."""
     options, each = step.options, checkpoint_bytes(step)
     latest = _engine.latest_checkpoint(str(out))
     done = latest.step if latest else 0
-    if done >= steps and (out / ("model" if options.merge else "adapter")).exists():
-        return
     every = options.save_every or steps
-    saves = -(-steps // every)
+    saves = -(-steps // every) if done < steps else 0  # a finished run only exports again
     kept = min(saves, options.keep_checkpoints or saves)
     model = _export_bytes(options, parameters)
     copies = 0
@@ -47,7 +45,7 @@ def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> Non
         lasting = checkpoints * each + copies * model + passing * bool(options.keep_best)
         return lasting + max(model * merges, passing)
 
-    own = [*out.glob("checkpoints/*/*"), *out.glob("model/*")]
+    own = out.glob("checkpoints/*/*") if saves else []
     room = _free_bytes(out) + sum(path.lstat().st_size for path in own)
     if needed(kept, options.merge) > room:
         ways = {
@@ -62,7 +60,7 @@ def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> Non
             f"{count(options.merge + copies, 'model')} of up to {byte_size(model)}, and {out} has "
             f"room for {byte_size(room)}; use {', or '.join(x for x in ways if ways[x])}"
         )
-    if options.save_minutes and (max(kept, _KEPT_BY_THE_TIMER) + 1) * each > room:
+    if saves and options.save_minutes and (max(kept, _KEPT_BY_THE_TIMER) + 1) * each > room:
         say(
             f"a run that outlasts --save-minutes may fill the disk: checkpoints take "
             f"{byte_size(each)} each, and {out} has room for {byte_size(room)}"
