@@ -142,6 +142,25 @@ def test_the_likeliest_tokens_are_those_of_transformers(model, server, client):
     assert [place[0][1] for place in places] == tokens.flatten().tolist()
 
 
+def test_the_bytes_of_tokens_join_into_a_character(client):
+    request = {"logprobs": True, "top_logprobs": 1, "extra_body": {"regex": "é€ 😀"}}
+    (choice,) = client.chat.completions.create(**HELLO, **request).choices
+    chunks = client.chat.completions.create(**HELLO, **request, stream=True)
+    places = choice.logprobs.content
+    assert [x.bytes for x in places[:-1]] == [[byte] for byte in "é€ 😀".encode()]
+    assert bytes(places[-1].bytes) in (b"<|im_end|>", b"<|endoftext|>")
+    streamed = [x for chunk in chunks for x in chunk.choices[0].logprobs.content]
+    assert [x.bytes for x in streamed] == [x.bytes for x in places]
+
+
+def test_each_alternative_has_its_bytes(client):
+    lead_byte, padding = byte_tokenizer().encode("€").ids[0], 287
+    request = {"logprobs": True, "top_logprobs": 2, "max_tokens": 1}
+    bias = {lead_byte: 100, padding: 50}
+    (choice,) = client.chat.completions.create(**HELLO, **request, logit_bias=bias).choices
+    assert [x.bytes for x in choice.logprobs.content[0].top_logprobs] == [[0xE2], []]
+
+
 def test_biases_and_penalties_reach_the_sampler(client):
     a, b = (byte_tokenizer().token_to_id(letter) for letter in "ab")
 
@@ -168,6 +187,7 @@ def test_biases_and_penalties_reach_the_sampler(client):
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be used"),
+        ({"json_schema": {"$ref": "#"}, "stream": True}, "'#' recurses without end"),
         ({"json_schema": {"properties": {"id": {"enum": [2**53 + 1]}}}}, "up to 2.53 are exact"),
         ({"json_schema": "[]"}, "must be an object"),
         ({"tool_choice": "required"}, "needs tools"),
@@ -183,6 +203,46 @@ def test_biases_and_penalties_reach_the_sampler(client):
 def test_what_cannot_be_enforced_is_refused(server, fields, message):
     status, answer = server.call("/v1/chat/completions", HELLO | fields)
     assert status == 400 and re.search(message, answer["error"]["message"]), answer
+
+
+ROOT = {"$ref": "#"}
+LINKED = {"type": "object", "properties": {"next": ROOT}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        ROOT,
+        {"anyOf": [ROOT, {"allOf": [ROOT]}]},
+        {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"$ref": "#/$defs/a"}}},
+        {"properties": {"a/b": {"oneOf": [{"$ref": "#/properties/a~1b/oneOf/0"}]}}},
+        LINKED | {"required": ["next"]},
+        {"type": "array", "items": ROOT, "minItems": 1},
+    ],
+    ids=str,
+)
+def test_a_schema_that_recurses_without_end_is_refused_before_a_run(job, model, schema):
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with pytest.raises(InputError, match="recurses without end"):
+        inphase.train(**job | {"model": model}, reward=parity, response_format=wanted)
+    assert not job["out"].exists()
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        LINKED | {"additionalProperties": False},
+        {"anyOf": [LINKED | {"required": ["next"]}, {"type": "null"}]},
+        {"type": "array", "items": ROOT, "maxItems": 1},
+        {"const": ROOT, "$defs": {"unused": {"$ref": "#/$defs/unused"}}},
+    ],
+    ids=str,
+)
+def test_recursion_with_a_way_out_is_sampled(client, schema):
+    ends_soon = {byte_tokenizer().token_to_id(letter): 9 for letter in "n]}"}
+    request = {"extra_body": {"json_schema": schema}, "logit_bias": ends_soon}
+    (choice,) = client.chat.completions.create(**HELLO, **request).choices
+    jsonschema.validate(json.loads(choice.message.content), schema)
 
 
 SCHEMA = {

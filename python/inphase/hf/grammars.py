@@ -11,6 +11,7 @@ import torch
 
 from inphase import _engine
 from inphase._engine import InputError
+from inphase.hf.schema_cycles import endless_reference
 from inphase.hf.source import ModelSource
 from inphase.hf.tokenizer import Tokenizer, utf8_size
 from inphase.runtime.messages import brief, first_line
@@ -31,6 +32,11 @@ def json_rule(schema: object, is_lenient: bool = False) -> str:
         raise InputError(f"a JSON Schema must be an object, got {brief(schema)}")
     if rounded := next(_rounded_integers(schema), None):
         raise InputError(f"a schema cannot ask for {rounded}: only integers up to 2^53 are exact")
+    if endless := endless_reference(schema):
+        raise InputError(
+            f"the schema cannot be used: its $ref {brief(endless)} recurses without end, so no "
+            "value fits it; give the recursion a way out, such as an optional property"
+        )
     style = _JSON_STYLE | {"lenient": is_lenient} | own
     return f"%json {json.dumps(schema | {'x-guidance': style})}"
 

@@ -252,7 +252,10 @@ class ChatCompletion(Completion):
         return {"id": label, "type": "function", "function": function}
 
     def _scored(self, token: int, logprob: float) -> Json:
-        return {"token": self._served.tokenizer.decode([token]), "logprob": logprob, "bytes": None}
+        tokenizer = self._served.tokenizer
+        known = tokenizer.token_bytes  # embeddings are padded beyond the vocabulary
+        spelt = list(known[token]) if token < len(known) else []
+        return {"token": tokenizer.decode([token]), "logprob": logprob, "bytes": spelt}
 
     def _scored_place(self, answer: Answer, place: int) -> Json:
         others = answer.alternatives[place] if answer.alternatives else []
