@@ -1,9 +1,11 @@
 import json
 import re
 import runpy
+import signal
+import time
 
 import pytest
-from edge_support import ROOT, run_python
+from edge_support import ROOT, run_python, start_python, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEMO = "-m", "inphase", "demo"
@@ -28,6 +30,38 @@ def test_a_users_file_in_the_demos_folder_is_not_deleted(cli, tmp_path):
     status, _, errors = cli("demo", out=tmp_path)
     assert status == 2 and "holds mine" in errors
     assert (tmp_path / "grpo").exists() and (tmp_path / "mine").exists()
+
+
+def interrupted(out, stage, *flags):
+    """What the demo says if it is stopped soon after a new step of that stage."""
+    log = out / stage / "metrics.jsonl"
+
+    def size():
+        return log.stat().st_size if log.exists() else 0
+
+    before = size()
+    with start_python(*DEMO, "--out", out, *flags) as process:
+        while process.poll() is None and size() in (0, before):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=120)[1]
+    assert process.returncode == 130, errors
+    return errors
+
+
+@pytest.mark.slow
+def test_an_interrupted_demo_resumes_to_the_same_model(demo, tmp_path):
+    out, promise = tmp_path / "demo", r"step (\d+) is saved, and the same command resumes"
+    interrupted(out, "sft", "--seed=1")
+    first = interrupted(out, "sft")
+    assert "resuming" not in first  # as the seed is another
+    second = interrupted(out, "grpo")
+    assert f"resuming after step {re.search(promise, first)[1]}\n" in second
+    last = run_python(*DEMO, "--out", out, timeout=600)
+    assert f"resuming after step {re.search(promise, second)[1]}\n" in last.stderr
+    assert last.returncode == 0 and f"before GRPO: {demo[1]}%" in last.stdout
+    assert weights(out / "grpo/model") == weights(demo[0] / "grpo/model")
+    assert "had been trained before" not in interrupted(out, "sft")  # a finished one starts anew
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from inphase.training.job import train
 
 DIGITS = 6
 CARELESSNESS = 0.65
+UNFINISHED = ".unfinished"  # holds the flags of a demo that the same command would resume
 SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -94,8 +95,8 @@ def write_data(folder: Path, rng: random.Random) -> None:
                 print(json.dumps({"prompt": prompt, "label": label}), file=file)
 
 
-def clear(folder: Path) -> None:
-    """Start anew, but delete only what an earlier demo wrote. It lists that as it exits."""
+def clear(folder: Path, resumes: bool = False) -> None:
+    """Start anew unless it `resumes`. Delete only what an earlier demo listed as it exited."""
     stamp = folder.absolute() / ".demo"
     if folder.is_file():
         raise InputError(f"{folder} is a file; choose another --out")
@@ -105,7 +106,7 @@ def clear(folder: Path) -> None:
             f"{folder} holds {others[0]}, which no demo has listed as its own; "
             "move it, or choose another --out"
         )
-    if stamp.exists():
+    if stamp.exists() and not resumes:
         shutil.rmtree(folder)
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -128,8 +129,9 @@ def task_options(out: Path, device: str, seed: int) -> dict[str, Any]:
 
 
 def warm_up(out: Path, device: str, seed: int) -> None:
-    write_model(out / "start", device)
-    write_data(out, random.Random(seed))
+    if not (out / "sft").exists():
+        write_model(out / "start", device)
+        write_data(out, random.Random(seed))
     train(
         algorithm="sft",
         model=out / "start",
@@ -161,7 +163,10 @@ def run(options: DemoOptions) -> None:
     out, device, seed = Path(options.out), options.device, options.seed
     check_device(device)
     started = time.monotonic()
-    clear(out)
+    unfinished, flags = out / UNFINISHED, f"--device {device} --seed {seed}\n"
+    has_begun = unfinished.exists() and (out / "sft").exists()
+    clear(out, resumes=has_begun and unfinished.read_text() == flags)
+    unfinished.write_text(flags)
     print("1. SFT from random weights, on a careless teacher's answers", flush=True)
     warm_up(out, device, seed)
     print("\n2. GRPO, rewarded for an exactly right answer", flush=True)
@@ -174,3 +179,4 @@ def run(options: DemoOptions) -> None:
         flush=True,
     )
     report(with_defaults(ReportOptions, {"out": str(out / "report.html")}), [str(out / "grpo")])
+    unfinished.unlink()
