@@ -1,6 +1,7 @@
 """Jobs as users start them: under torchrun, on two hosts, and with layouts that cannot be."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -44,6 +45,23 @@ def reward(sample):
     return sum(sample.tokens[-sample.response_length :]) % 7 / 2
 """
 
+# torchrun ends the first rank once the second has gone, which must not cost the message.
+FAIL_WITH_A_SLOW_FIRST_RANK = """
+import os, time
+from inphase import cli
+
+say = cli.say_once_per_host
+
+def say_late(text):
+    time.sleep({delay} if os.environ["RANK"] == "0" else 0)
+    say(text)
+
+cli.say_once_per_host = say_late
+
+def reward(sample):
+    raise OSError("no grader")
+"""
+
 TWO_HOSTS = """
 python=$1; shift
 launch="-m torch.distributed.run --nnodes=2 --nproc-per-node=2 --master-addr=10.0.0.1"
@@ -68,6 +86,18 @@ def test_torchrun_restarts_a_crashed_job_and_it_resumes(jobs, tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("resuming after step 1") == 1
     assert_same_training(tmp_path / "run", jobs.alone("hybrid grpo"), steps=(1, 2, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 3])
+def test_a_failed_reward_is_told_once_under_torchrun(jobs, tmp_path, delay):
+    (tmp_path / "grade.py").write_text(FAIL_WITH_A_SLOW_FIRST_RANK.format(delay=delay))
+    options = {"reward": "grade.py:reward", "out": tmp_path / "run", "eval_data": None}
+    recipe = write_recipe(tmp_path, jobs.options("hybrid grpo") | options)
+    launch = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
+    result = run_python(*launch, "-m", "inphase", "train", recipe, cwd=tmp_path, timeout=300)
+    assert result.returncode != 0
+    assert len(re.findall("inphase: error: .*no grader", result.stderr)) == 1, result.stderr
 
 
 @pytest.mark.slow

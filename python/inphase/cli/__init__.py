@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost
+from inphase._engine import Diverged, InputError, OutOfMemory, RanksLost, SharedFailure
 from inphase.cli import commands, demo, doctor
 from inphase.cli.planning import plan
 from inphase.cli.verification import Mismatch, verify
@@ -26,6 +26,7 @@ from inphase.config.plan_options import PlanOptions, plan_options
 from inphase.config.recipe import TrainCommandOptions, train_options
 from inphase.config.schema import REQUIRED, Option, flag, options_of, parse_values, with_defaults
 from inphase.config.serve_options import ServeOptions
+from inphase.distributed.ranks import say_once_per_host
 from inphase.runs.report import report
 from inphase.runtime import startup
 from inphase.runtime.messages import brief, say, suggestion
@@ -106,6 +107,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python must not flush to it again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except SharedFailure as error:
+        say_once_per_host(f"inphase: error: {error}")
+        return 2
     except (InputError, Diverged, OutOfMemory, RanksLost, Mismatch, OSError) as error:
         say(f"inphase: error: {error}", on_any_rank=True)
         return 2 if isinstance(error, InputError) else 1

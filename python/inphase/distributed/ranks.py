@@ -16,14 +16,14 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
-from torch.distributed.distributed_c10d import _abort_process_group
+from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
 from torch.distributed.rendezvous import rendezvous
 
 from inphase import _engine
 from inphase._engine import InputError, RanksLost
 from inphase.distributed import gpus, lifeline
 from inphase.distributed.layouts import Layout
-from inphase.runtime.messages import first_line, is_first_rank
+from inphase.runtime.messages import first_line, is_first_rank, say
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ OF_HOSTS = ("sampler_replicas",)
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 _LARGEST_TRIAL_BYTES = 64 * 2**20
+_TIME_TO_SPEAK = timedelta(seconds=10)
 
 # A script may train many times, so groups are kept, by name, members, device and timeout.
 _groups: dict[tuple[str, tuple[int, ...], str, float], dist.ProcessGroup] = {}
@@ -126,6 +127,28 @@ def from_first_rank(mesh: _engine.Mesh, task: Callable[[], T]) -> T:
     mesh.together(lambda: answers.append(pickle.dumps(task()) if is_first_rank() else b""))
     answer: T = pickle.loads(mesh.share(answers[0])[0])
     return answer
+
+
+def say_once_per_host(text: str) -> None:
+    """For a failure that all ranks have. Those of one torchrun share its standard error.
+
+    torchrun ends them all when one exits. So the others wait until the host's first rank has
+    spoken, and speak themselves if it does not.
+    """
+    if not (dist.is_torchelastic_launched() and dist.is_initialized()):
+        say(text, on_any_rank=True)
+        return
+    local_rank, store = _variable("LOCAL_RANK", 0), _get_default_store()
+    key = f"said/{dist.get_rank() - local_rank}"
+    if local_rank == 0:
+        say(text, on_any_rank=True)
+        with suppress(RuntimeError):
+            store.set(key, "yes")
+        return
+    try:
+        store.wait([key], _TIME_TO_SPEAK)
+    except RuntimeError:
+        say(text, on_any_rank=True)
 
 
 def _variable(name: str, default: int, at_least: int = 0) -> int:
