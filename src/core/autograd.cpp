@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
+#include <type_traits>
 
 namespace inphase {
 namespace {
@@ -29,6 +30,16 @@ class LambdaNode : public torch::autograd::Node {
   Backward backward_;
 };
 
+// Torch 2.11 holds a node by std::shared_ptr, and later releases by c10::intrusive_ptr.
+template <typename Node = LambdaNode>
+auto make_node(const char* name, Backward backward) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(name, std::move(backward));
+  } else {
+    return std::make_shared<Node>(name, std::move(backward));
+  }
+}
+
 }  // namespace
 
 bool needs_backward(at::TensorList inputs) {
@@ -39,7 +50,7 @@ bool needs_backward(at::TensorList inputs) {
 
 void record_backward(const char* name, at::TensorList inputs, at::TensorList outputs,
                      Backward backward) {
-  const auto node = std::make_shared<LambdaNode>(name, std::move(backward));
+  const auto node = make_node(name, std::move(backward));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   for (const Tensor& output : outputs) {
     torch::autograd::set_history(output, node);
