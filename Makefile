@@ -101,7 +101,7 @@ fuzz: build build-address
 	build-address/tests/fuzz/folder_fuzzer $(FUZZ) -max_len=65536 build-fuzz/folder
 	.venv/bin/python tests/fuzz/text_fuzzer.py $(FUZZ) build-fuzz/text
 
-test-packaging: wheel
+test-packaging: $(INSTALLED) wheel
 	.venv/bin/python -m pytest tests/packaging/check_installs.py $(PYTEST_ARGS)
 
 test-slurm: build

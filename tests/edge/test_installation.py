@@ -1,17 +1,21 @@
-"""`inphase doctor`, an engine that meets another torch, and the choice of GPU code."""
+"""`inphase doctor`, an engine that meets another torch, and what demos and releases build."""
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from edge_support import ROOT, run_python
 from inphase import _engine
 from inphase.cli import doctor
+
+RELEASE = ROOT / ".github/workflows/release.yml"
 
 
 def test_the_doctor_names_the_versions_and_the_kernels(cli):
@@ -77,3 +81,45 @@ def test_native_code_is_for_the_cards_that_are_there(tmp_path, cards, code):
         ["cmake", "-P", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert (result.returncode, result.stderr.strip()) == (0, code)
+
+
+def planned_by_make(target, folder):
+    """The commands that a fresh clone would run."""
+    for name in ("Makefile", "pyproject.toml", "requirements.lock"):
+        shutil.copy(ROOT / name, folder)
+    command = ["make", "--dry-run", target, "JOBS=1", "CMAKE_ARGS="]
+    return subprocess.check_output(command, cwd=folder, text=True)
+
+
+def test_the_demo_installs_and_builds_only_what_it_needs(tmp_path):
+    plan = planned_by_make("demo", tmp_path)
+    assert re.findall(r"--group (\w+)", plan) == ["build"]
+    assert re.findall(r"-DINPHASE_GPU_CODE=(\S+)", plan) == ["native"]
+    assert re.findall(r"--target (\w+)", plan) == ["_engine"]
+
+
+def test_a_release_build_fails_without_nvcc(tmp_path):
+    settings = re.search("CMAKE_ARGS='(.*)'", planned_by_make("wheel", tmp_path))[1].split()
+    settings += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_CUDA_COMPILER=NOTFOUND"]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = subprocess.run(
+        ["cmake", "-S", ROOT, "-B", tmp_path / "build", "-G", "Ninja", *settings],
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1 and "Cannot build for CUDA: nvcc was not found" in result.stderr
+
+
+def test_the_release_tries_a_wheel_for_each_python():
+    jobs = yaml.safe_load(RELEASE.read_text())["jobs"]
+    built, tried = (jobs[name]["strategy"]["matrix"]["python"] for name in ("wheel", "try"))
+    supported = re.findall(r"python(3\.\d+)", (ROOT / "Makefile").read_text())
+    assert [each["version"] for each in tried] == supported
+    assert [each["tag"] for each in tried] == built == [x.replace(".", "") for x in supported]
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
+def test_actionlint_accepts_the_release():
+    result = subprocess.run(["actionlint", RELEASE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,11 +1,15 @@
 """reasoning-gym's tasks by name, against the package itself."""
 
+import re
+import shlex
 import sys
+from dataclasses import replace
 
 import inphase
 import pytest
-from edge_support import read_replies
+from edge_support import ROOT, read_replies
 from inphase import InputError, Sample
+from inphase.cli import COMMANDS, main
 from inphase.files import read_records
 from inphase.rewards import graders
 
@@ -63,6 +67,17 @@ def test_a_run_needs_neither_a_file_nor_a_reward(job):
     ]
     assert all(reply["reward"] == (reply["response"] == label) for label, reply in pairs)
     assert any(reply["reward"] for _, reply in pairs)
+
+
+def test_the_recipe_is_the_run_that_the_first_page_trains(monkeypatch):
+    """`make test-packaging` checks that the page's run learns."""
+    page = (ROOT / "docs/first-run.md").read_text().replace("\\\n", "")
+    words = shlex.split(re.search("^inphase (train .*)", page, re.MULTILINE)[1])
+    runs = []
+    monkeypatch.setitem(COMMANDS, "train", replace(COMMANDS["train"], run=runs.append))
+    for command in (words, ["train", str(ROOT / "recipes/gym-smollm2.yaml")]):
+        assert main([*command, "--out=same", "--device=cpu"]) == 0
+    assert runs[0] == runs[1]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ class Installation:
             if not name.startswith(LEADS_TO_CHECKOUT_OR_TOOLKIT)
         }
         self.environment["PATH"] = f"{folder / 'venv/bin'}:{self.link_programs()}"
+        self.environment["PIP_NO_CACHE_DIR"] = "1"  # a cached wheel hides that one must be compiled
 
     def link_programs(self):
         """nvcc may share its folder with the C++ compiler, so PATH is rebuilt without it."""
@@ -43,13 +45,17 @@ class Installation:
         return links
 
     def remove_compilers(self):
+        (self.folder / "compilers").mkdir()
         for program in (self.folder / "programs").iterdir():
             if re.search(r"(^|-)(gcc|g\+\+|cc|c\+\+|clang|cmake|ninja)", program.name):
-                program.unlink()
+                program.rename(self.folder / "compilers" / program.name)
 
-    def run(self, *command, status=0):
+    def run(self, *command, status=0, with_compilers=False):
+        environment = dict(self.environment)
+        if with_compilers:
+            environment["PATH"] += f":{self.folder / 'compilers'}"
         result = subprocess.run(
-            command, cwd=self.folder, env=self.environment, capture_output=True, text=True
+            command, cwd=self.folder, env=environment, capture_output=True, text=True
         )
         assert result.returncode == status, result.stdout + result.stderr
         return result
@@ -74,8 +80,24 @@ def installation(tmp_path):
     shutil.rmtree(tmp_path / "venv")  # several gigabytes, which pytest would keep
 
 
-def test_the_wheel(installation):
-    (wheel,) = (ROOT / "dist").glob("inphase-*.whl")
+@pytest.fixture
+def wheel():
+    (path,) = (ROOT / "dist").glob("inphase-*.whl")
+    return path
+
+
+def test_the_wheel_has_code_for_each_generation_of_card(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as files:
+        (engine,) = (files.extract(x, tmp_path) for x in files.namelist() if x.endswith(".so"))
+
+    def listed(kind):
+        names = subprocess.check_output(["cuobjdump", f"--list-{kind}", engine], text=True)
+        return set(re.findall(r"\.sm_(\w+)\.", names))
+
+    assert (listed("elf"), listed("ptx")) == ({"80", "90a", "100", "120"}, {"80"})
+
+
+def test_the_wheel(installation, wheel):
     assert "manylinux" in wheel.name
     shutil.copy(wheel, installation.folder)
     installation.remove_compilers()
@@ -92,3 +114,22 @@ def test_the_last_commit_built_without_nvcc(installation):
     assert refusal.stderr.count("\n") == 1
     assert "no CUDA kernels, because no nvcc" in refusal.stderr
     assert not (installation.folder / "gpu").exists()
+
+
+def test_the_newest_torch_refuses_the_wheel_and_takes_a_source_build(installation, wheel):
+    installation.run("pip", "install", "torch", "numpy")
+    version = "from importlib.metadata import version; print(version('torch'))"
+    newest = installation.run("python", "-c", version).stdout.strip()
+    installation.run("pip", "install", "--no-deps", wheel)
+    refusal = installation.run("inphase", "doctor", status=1).stderr
+    assert refusal.count("\n") == 1 and f"but {newest}" in refusal
+    installation.run("pip", "uninstall", "--yes", "inphase")
+
+    section = (ROOT / "docs/development.md").read_text().partition("## Another torch")[2]
+    commands = re.sub(r"torch==[\d.]+", f"torch=={newest}", section.split("```")[1])
+    installation.run("git", "clone", ROOT, "source")
+    installation.run("sh", "-ec", f"cd source{commands.removeprefix('sh')}")
+    installation.run("pip", "check")
+    assert f"built against torch {newest}," in installation.run("inphase", "doctor").stdout
+    installation.check_main_job()
+    installation.run("inphase", "verify", "--model=demo/grpo/model", "--tp=2")

@@ -11,17 +11,22 @@ import openai
 from playwright.sync_api import sync_playwright
 
 PAGE = Path(__file__).parents[2] / "docs" / "first-run.md"
+COMPILES = "pip install reasoning-gym"  # the one step that the page says needs a compiler
 
 
 def follow_the_page(installation):
     blocks = re.findall(r"^```sh\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
     *earlier, serve = "".join(blocks).replace("\\\n", "").splitlines()
-    printed = [installation.run("sh", "-c", command).stdout for command in earlier]
+    printed = [
+        installation.run("sh", "-c", command, with_compilers=command == COMPILES).stdout
+        for command in earlier
+    ]
     assert "with kernels for CUDA" in printed[1]
 
     lines = (installation.folder / "runs/sums/metrics.jsonl").read_text().splitlines()
-    scores = [step["eval/chain_sum"] for step in map(json.loads, lines) if "eval/chain_sum" in step]
-    assert scores[-1] > scores[0] + 0.15
+    before = json.loads(lines[0])["eval/before/chain_sum"]
+    after = json.loads(lines[-1])["eval/chain_sum"]
+    assert after > before + 0.15, (before, after)
 
     worst = worst_replies(installation.folder / "report.html")
     assert worst[0] == min(worst) < 0.5
@@ -33,7 +38,8 @@ def follow_the_page(installation):
             right = right_answers(server.stdout.readline().strip())
         finally:
             server.terminate()
-    assert right >= 5
+    assert right >= 5, right
+    print(f"held-out reward from {before:.3f} to {after:.3f}; {right} of 20 served sums are right")
 
 
 def worst_replies(report):
