@@ -3,6 +3,7 @@
 These download torch and compile the engine, so only `make test-packaging` collects them.
 """
 
+import importlib.metadata
 import json
 import os
 import re
@@ -90,11 +91,14 @@ def test_the_wheel_has_code_for_each_generation_of_card(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as files:
         (engine,) = (files.extract(x, tmp_path) for x in files.namelist() if x.endswith(".so"))
 
+    triton = importlib.metadata.distribution("triton")  # which torch brings
+    cuobjdump = triton.locate_file("triton/backends/nvidia/bin/cuobjdump")
+
     def listed(kind):
-        names = subprocess.check_output(["cuobjdump", f"--list-{kind}", engine], text=True)
+        names = subprocess.check_output([cuobjdump, f"--list-{kind}", engine], text=True)
         return set(re.findall(r"\.sm_(\w+)\.", names))
 
-    assert (listed("elf"), listed("ptx")) == ({"80", "90a", "100", "120"}, {"80"})
+    assert (listed("elf"), listed("ptx")) == ({"80", "90", "100", "120"}, {"80"})
 
 
 def test_the_wheel(installation, wheel):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from statistics import fmean
 
 import openai
 from playwright.sync_api import sync_playwright
@@ -35,11 +36,15 @@ def follow_the_page(installation):
     command = [*shlex.split(serve), "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, **settings) as server:
         try:
-            right = right_answers(server.stdout.readline().strip())
+            url = server.stdout.readline().strip()
+            right = right_answers(url)
+            repeated = share_repeated(url, installation.folder / "runs/sums/held-out")
         finally:
             server.terminate()
     assert right >= 5, right
+    assert repeated >= 0.9, repeated  # which shows that the trained model is the one served
     print(f"held-out reward from {before:.3f} to {after:.3f}; {right} of 20 served sums are right")
+    print(f"the server repeats {repeated:.0%} of the held-out replies")
 
 
 def worst_replies(report):
@@ -52,13 +57,25 @@ def worst_replies(report):
         return [float(x.split()[1]) for x in page.locator(".reply .note").all_text_contents()]
 
 
-def right_answers(url):
-    """Of 20 sums."""
+def completer(url):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
-    ask = {"model": client.models.list().data[0].id, "max_tokens": 5, "temperature": 0}
+    ask = {"model": "sums", "max_tokens": 5, "temperature": 0}
+    return lambda prompt: client.completions.create(prompt=prompt, **ask).choices[0].text
+
+
+def share_repeated(url, held_out):
+    """Of the run's last held-out replies, those that the server gives too."""
+    groups = map(json.loads, max(held_out.iterdir()).read_text().splitlines())
+    complete = completer(url)
+    return fmean(complete(x["prompt"]) == x["replies"][0]["response"] for x in groups)
+
+
+def right_answers(url):
+    """Of 20 sums, in the page's wording. A full stop may follow the number."""
+    wording = re.search(r'^prompt = "(.*: )', PAGE.read_text(), re.MULTILINE)[1]
+    complete = completer(url)
     return sum(
-        client.completions.create(prompt=f"{a} + {b} =", **ask).choices[0].text.strip()
-        == str(a + b)
+        complete(f"{wording}{a} + {b} =").strip() in (f"{a + b}", f"{a + b}.")
         for a in range(11, 61, 10)
         for b in (12, 23, 34, 45)
     )
