@@ -115,7 +115,9 @@ test-cookbook: build
 	.venv/bin/python -m pytest tests/cookbook/check_cookbook.py $(PYTEST_ARGS)
 
 # So do verifiers and OpenEnv, which need other versions of its packages, and of each other's.
+# verifiers runs uv, and would otherwise download its installer.
 test-libraries: build build-verifiers build-openenv
+	.venv/bin/python -m pip install --quiet uv
 	.venv/bin/python -m pytest tests/libraries/check_libraries.py $(PYTEST_ARGS)
 
 build-verifiers: PACKAGE := verifiers==0.4.0
