@@ -342,7 +342,7 @@ class TrainerOptions(
             raise InputError("--no-lora-experts needs --lora-rank")
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise InputError("--lora-alpha and --lora-targets need --lora-rank")
-        if (self.freeze or self.train_only) and (self.lora_rank or self.adapter):
+        if (self.freeze or self.train_only) and self.has_adapter:
             raise InputError("LoRA freezes the whole model; drop --freeze and --train-only")
 
 

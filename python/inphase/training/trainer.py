@@ -271,7 +271,7 @@ class Trainer:
         if merge:
             files = export_files(self._source, self._present_metadata())
             self._trainer.export_model(path, dtype, files)
-        elif not (self._options.lora_rank or self._options.adapter):
+        elif not self._options.has_adapter:
             raise InputError("merge=False writes a LoRA adapter alone, but this Trainer has none")
         elif dtype:
             raise InputError("an adapter alone is always written in float32; drop dtype")

@@ -156,7 +156,7 @@ class EnginePool:
 def _check(options: TrainOptions) -> None:
     for url in options.engine_urls:
         check_url(url if url.startswith(("http://", "https://")) else "", "--engine-urls")
-    if (options.lora_rank or options.adapter) and rank_count() > 1:
+    if options.has_adapter and rank_count() > 1:
         raise InputError("with LoRA, engines need a trainer of one rank")
     if options.engines and options.device == "cuda" and not getattr(options, "dry_run", False):
         gpus_for_engines(options)
