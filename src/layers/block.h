@@ -103,6 +103,21 @@ class Block {
     return residual + run_branch(normed, batch, cache);
   }
 
+  /// Runs the forward pass again, for the backward pass alone: the result's values may be unset.
+  Tensor recompute(const Tensor& hidden, const ops::Batch& batch) const {
+    if (!skips_output_when_recomputed()) {
+      return forward(hidden, batch, nullptr);
+    }
+    const ActiveAdapters adapters(batch.adapters);
+    const Gathered weights(unit_);
+    BranchEnds ends(*norm(), hidden, nullptr);
+    ends.record_only();
+    return branch_->forward(ends, batch, nullptr);
+  }
+
+  /// A connection, or TP's sum, reads the branch's result.
+  bool skips_output_when_recomputed() const { return norm_ && mesh_->tp.size() == 1; }
+
   bool has_decode_kernels() const {
     return branch_->has_decode_kernels() && (!connection_ || connection_->has_decode_kernels());
   }

@@ -31,6 +31,9 @@ Tensor BranchEnds::enter_gated(const Linear& layer) {
 }
 
 Tensor BranchEnds::leave(const Linear& layer, const Tensor& x) {
+  if (only_records_) {
+    return layer.record_only(x, residual());
+  }
   return layer.is_skinny(x)
              ? layer.forward_skinny(x, {.residual = residual(), .begun_norm = next_norm()})
              : layer.forward(x, residual());

@@ -33,6 +33,10 @@ class BranchEnds {
   /// The layer's result for x, plus the residual.
   Tensor leave(const Linear& layer, const Tensor& x);
 
+  /// From now on only a backward pass needs the branch's result, so `leave` may skip its GEMM.
+  void record_only() { only_records_ = true; }
+  bool only_records() const { return only_records_; }
+
   /// For the kernel that writes the branch's result: the norm to begin on it, or null.
   ops::SplitNorm* next_norm();
 
@@ -43,6 +47,7 @@ class BranchEnds {
   NormRelay* relay_ = nullptr;
   ops::SplitNorm begun_;
   ops::NormResult ends_;
+  bool only_records_ = false;
 };
 
 }  // namespace inphase

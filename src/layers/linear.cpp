@@ -136,6 +136,16 @@ Tensor Linear::forward(const Tensor& x, const Tensor& residual) const {
   return bias_ == nullptr ? out : (out + bias_->tracked()).to(out.scalar_type());
 }
 
+Tensor Linear::record_only(const Tensor& x, const Tensor& residual) const {
+  // An FP8 GEMM also rounds x for the weight's gradient.
+  if (bias_ != nullptr || !weight_->spec().quantisation.emulated) {
+    return forward(x, residual);
+  }
+  Tensor out = unset_output(x);
+  record(x, residual, lora_ ? lora_->reduce(x) : Tensor(), {out, {learns() ? x : Tensor()}});
+  return out;
+}
+
 Tensor Linear::forward_gated(const Tensor& x) const {
   if (is_skinny(x) && fits_skinny_swiglu()) {
     return forward_skinny(x, {.swiglu = true});
@@ -143,14 +153,17 @@ Tensor Linear::forward_gated(const Tensor& x) const {
   return ops::swiglu(forward(x));
 }
 
-Tensor Linear::forward_gated_into(const Linear& down, const Tensor& x,
-                                  const Tensor& residual) const {
+Tensor Linear::forward_gated_into(const Linear& down, const Tensor& x, const Tensor& residual,
+                                  bool only_records) const {
   if constexpr (kCudaBuilt) {
     if (is_plain() && down.is_plain() && ops::fuses_swiglu(x, weight_->value(), numerics_)) {
       const auto [gate_up, inner] =
           ops::cuda::project_swiglu(x, weight_->value(), at::GradMode::is_enabled());
       record(x, {}, {}, {gate_up, {learns() ? x : Tensor()}});
-      Tensor out = ops::project(inner, down.weight_->quantised(), residual, numerics_, false).out;
+      Tensor out =
+          only_records
+              ? down.unset_output(inner)
+              : ops::project(inner, down.weight_->quantised(), residual, numerics_, false).out;
       if (at::GradMode::is_enabled()) {
         const auto backward = [weight = down.weight_, gate_up = gate_up.detach(),
                                kept = down.learns() ? inner : Tensor(),
@@ -167,7 +180,8 @@ Tensor Linear::forward_gated_into(const Linear& down, const Tensor& x,
       return out;
     }
   }
-  return down.forward(forward_gated(x), residual);
+  const Tensor inner = forward_gated(x);
+  return only_records ? down.record_only(inner, residual) : down.forward(inner, residual);
 }
 
 }  // namespace inphase

@@ -38,12 +38,16 @@ class Linear {
   /// `residual`, if defined, is added inside the GEMM.
   Tensor forward(const Tensor& x, const Tensor& residual = {}) const;
 
+  /// `forward`, for a result that only a backward pass starts from. Its values may be unset.
+  Tensor record_only(const Tensor& x, const Tensor& residual) const;
+
   /// The SwiGLU of `forward(x)`.
   Tensor forward_gated(const Tensor& x) const;
 
   /// `down.forward(forward_gated(x), residual)`. Where it pays, both passes do the SwiGLU in a
-  /// GEMM.
-  Tensor forward_gated_into(const Linear& down, const Tensor& x, const Tensor& residual) const;
+  /// GEMM. With `only_records`, the result is like `record_only`'s.
+  Tensor forward_gated_into(const Linear& down, const Tensor& x, const Tensor& residual,
+                            bool only_records) const;
 
   /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first GEMM.
   bool is_skinny(const Tensor& x) const;
@@ -60,6 +64,7 @@ class Linear {
   std::shared_ptr<const RowAdapters> row_adapters() const {
     return site_ ? ActiveAdapters::get() : nullptr;
   }
+  Tensor unset_output(const Tensor& x) const { return x.new_empty({x.size(0), output_width()}); }
   bool learns() const { return at::GradMode::is_enabled() && !weight_->is_frozen(); }
 
   /// `low` is the adapter's reduction of x.

@@ -21,15 +21,18 @@ class Mlp : public Branch {
         down_(Linear::out_of_branch(context, name + ".down_proj", width, bias)) {}
 
   Tensor forward(BranchEnds& ends, const ops::Batch& batch, const Cache* /*cache*/) const override {
-    return batch.is_decode_step() && glu_.is_swiglu()
-               ? ends.leave(down_, ends.enter_gated(gate_up_))
-               : scaled(ends.normed(), {}, ends.residual());
+    if (!glu_.is_swiglu()) {
+      return scaled(ends.normed(), {}, ends.residual());
+    }
+    return batch.is_decode_step() ? ends.leave(down_, ends.enter_gated(gate_up_))
+                                  : gate_up_.forward_gated_into(
+                                        down_, ends.normed(), ends.residual(), ends.only_records());
   }
 
   /// With each row of the result times its float32 factor, if those are defined.
   Tensor scaled(const Tensor& x, const Tensor& factors, const Tensor& residual) const {
     if (!factors.defined() && glu_.is_swiglu()) {
-      return gate_up_.forward_gated_into(down_, x, residual);
+      return gate_up_.forward_gated_into(down_, x, residual, /*only_records=*/false);
     }
     return down_.forward(ops::scaled_glu(gate_up_.forward(x), factors, glu_), residual);
   }

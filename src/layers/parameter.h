@@ -105,6 +105,7 @@ class Parameter {
   /// From now on the gradient is on the device only from `grad()` until it is sent to the host.
   void keep_grad_on_host() { host_grad_.emplace(); }
   bool has_grad_on_host() const { return host_grad_.has_value(); }
+  bool has_grad_on_device() const { return grad_.defined(); }
   void start_fetching_grad();
   Transfer send_grad_to_host(bool measures);
 

@@ -28,9 +28,9 @@ void ActivationBudget::start_pass(int64_t reserved) {
   dropped_.clear();
 }
 
-bool ActivationBudget::keep_next_block(int64_t prefetched) {
+bool ActivationBudget::keep_next_block(int64_t prefetched, int64_t inputs) {
   const bool keeps = recompute_ == Recompute::kWhenMemoryIsShort
-                         ? has_room_for_block(room() + prefetched)
+                         ? has_room_for_block(room() + prefetched, inputs)
                          : recompute_ == Recompute::kNone;
   dropped_.push_back(keeps ? 0 : 1);
   return keeps;
@@ -48,11 +48,11 @@ std::vector<bool> ActivationBudget::agree_on_kept() const {
   return kept;
 }
 
-bool ActivationBudget::has_room_for_block(int64_t now) {
+bool ActivationBudget::has_room_for_block(int64_t now, int64_t inputs) {
   largest_block_ = std::max(largest_block_, room_before_ - now);
   room_before_ = now;
   // Leave room for this block, and for one recomputed block with its gradients.
-  return now > reserved_ + 3 * largest_block_;
+  return now > reserved_ - inputs + 3 * largest_block_;
 }
 
 int64_t ActivationBudget::room() const {

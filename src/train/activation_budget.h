@@ -19,15 +19,16 @@ class ActivationBudget {
   void start_pass(int64_t reserved);
 
   /// Goes by this rank's memory alone, so that no block waits for another host. The bytes of
-  /// `prefetched` weights are in use now, but count among the reserved ones.
-  bool keep_next_block(int64_t prefetched);
+  /// `prefetched` weights, and of the `inputs` of the blocks so far, are in use now, but count
+  /// among the reserved ones.
+  bool keep_next_block(int64_t prefetched, int64_t inputs);
 
   /// After a pass: for each block, whether all ranks that compute it together have kept it.
   /// Recomputing runs collectives, so they must all do it or none.
   std::vector<bool> agree_on_kept() const;
 
  private:
-  bool has_room_for_block(int64_t now);
+  bool has_room_for_block(int64_t now, int64_t inputs);
   int64_t room() const;
 
   const Mesh& mesh_;

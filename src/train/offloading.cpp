@@ -51,6 +51,16 @@ void offload_gradients(Model& model, double share) {
   }
 }
 
+GradientTraffic::GradientTraffic(const std::vector<Block>& blocks) : blocks_(blocks) {
+  for (const Block& block : blocks_) {
+    for (Parameter* parameter : block.unit()) {
+      if (parameter->has_grad_on_host() && parameter->has_grad_on_device()) {
+        parameter->send_grad_to_host(/*measures=*/false).await();
+      }
+    }
+  }
+}
+
 void GradientTraffic::before_pass() {
   leaving_.clear();  // no gradient may be fetched before it has arrived
   before_block(std::ssize(blocks_));
@@ -64,11 +74,14 @@ void GradientTraffic::before_block(int64_t place) const {
   }
 }
 
-void GradientTraffic::after_block(int64_t place, bool is_last_microbatch) {
+void GradientTraffic::after_block(int64_t place, bool is_last_microbatch, bool has_room) {
   if (std::ssize(leaving_) == kBlocksOfALayer) {
     leaving_.pop_front();
   }
   std::vector<Transfer>& transfers = leaving_.emplace_back();
+  if (is_last_microbatch && has_room) {
+    return;
+  }
   for (Parameter* parameter : blocks_[place].unit()) {
     if (parameter->has_grad_on_host()) {
       transfers.push_back(parameter->send_grad_to_host(/*measures=*/is_last_microbatch));

@@ -25,12 +25,16 @@ void offload_gradients(Model& model, double share);
 /// ahead of its block, and has a layer's time to go back.
 class GradientTraffic {
  public:
-  explicit GradientTraffic(const std::vector<Block>& blocks) : blocks_(blocks) {}
+  /// Sends off the gradients that earlier passes left on the GPU.
+  explicit GradientTraffic(const std::vector<Block>& blocks);
 
-  /// Call before each backward pass, and around each of its blocks.
+  /// Call before each backward pass, and before each of its blocks.
   void before_pass();
   void before_block(int64_t place) const;
-  void after_block(int64_t place, bool is_last_microbatch);
+
+  /// The update comes after the last microbatch. So that one's gradients stay on the GPU, as far as
+  /// `has_room` says that the activations have made way for them.
+  void after_block(int64_t place, bool is_last_microbatch, bool has_room);
 
   /// The most memory that such gradients take on the GPU at once.
   static int64_t transient_bytes(const std::vector<Block>& blocks);

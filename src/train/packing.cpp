@@ -190,25 +190,44 @@ struct Cuts {
   int64_t inputs = 0;
 };
 
+/// What one more microbatch costs, in rows. It outweighs any rows where it reads the weights of all
+/// experts again, or gathers all weights.
+int64_t microbatch_overhead(const Model& model) {
+  return model.routing().experts > 0 || model.mesh().layout.fsdp ? int64_t{1} << 32 : 512;
+}
+
 /// Cuts the pieces into runs of at most `max_rows` rows, or of one piece and those that join it.
-std::vector<Pieces> fill(Pieces pieces, int64_t max_rows, const Mesh& mesh) {
+///
+/// A cut inside a group computes its prompt once more, so a full microbatch is not always best.
+/// Dynamic programming finds the cuts with the least work, and of those the latest.
+std::vector<Pieces> fill(Pieces pieces, int64_t max_rows, const Model& model) {
   require(max_rows > 0, "microbatch_tokens must be positive, but is ", max_rows);
-  max_rows *= mesh.cp.size();
-  std::vector<Pieces> runs;
-  while (!pieces.empty()) {
-    size_t end = 0;
+  max_rows *= model.mesh().cp.size();
+  const int64_t overhead = microbatch_overhead(model);
+  const size_t count = pieces.size();
+  std::vector<int64_t> added(count);
+  std::vector<int64_t> least_work(count + 1);  // of the pieces from each one on
+  std::vector<size_t> run_end(count);          // of the run that starts at each
+  for (size_t begin = count; begin-- > 0;) {
+    added[begin] = added_rows(pieces, begin);
     int64_t rows = 0;
-    for (size_t next = 1; next <= pieces.size(); ++next) {
-      rows += added_rows(pieces, next - 1);
-      if (rows > max_rows && end > 0) {
+    for (size_t end = begin + 1; end <= count; ++end) {
+      rows += end == begin + 1 ? pieces[begin].inputs() : added[end - 1];
+      const bool has_run = run_end[begin] > 0;
+      if (has_run && rows > max_rows) {
         break;
       }
-      if (next == pieces.size() || !pieces[next].example->joins_previous) {
-        end = next;
+      const bool may_end = end == count || !pieces[end].example->joins_previous;
+      const int64_t work = overhead + rows + least_work[end];
+      if (may_end && (!has_run || work <= least_work[begin])) {
+        least_work[begin] = work;
+        run_end[begin] = end;
       }
     }
-    runs.push_back(pieces.first(end));
-    pieces = pieces.subspan(end);
+  }
+  std::vector<Pieces> runs;
+  for (size_t begin = 0; begin < count; begin = run_end[begin]) {
+    runs.push_back(pieces.subspan(begin, run_end[begin] - begin));
   }
   return runs;
 }
@@ -289,7 +308,7 @@ std::vector<Microbatch> pack(const Model& model, std::span<const Example> exampl
   std::vector<std::vector<Pieces>> runs;  // of each rank of DP
   StepSize step = {cuts.targets, cuts.inputs};
   for (const Range& share : even_runs(rows, mesh.dp.size())) {
-    runs.push_back(fill(Pieces(cuts.pieces).subspan(share.begin, share.size), max_rows, mesh));
+    runs.push_back(fill(Pieces(cuts.pieces).subspan(share.begin, share.size), max_rows, model));
     step.most_runs = std::max(step.most_runs, std::ssize(runs.back()));
   }
   return make_microbatches(model, runs[mesh.dp.rank()], step);
@@ -299,7 +318,7 @@ std::vector<Microbatch> pack_own(const Model& model, std::span<const Example> ex
                                  int64_t max_rows) {
   const Mesh& mesh = model.mesh();
   const Cuts cuts(model, examples);
-  const std::vector<Pieces> runs = fill(cuts.pieces, max_rows, mesh);
+  const std::vector<Pieces> runs = fill(cuts.pieces, max_rows, model);
   const Tensor sums = at::tensor({cuts.targets, cuts.inputs});
   mesh.dp.sum_on_host(sums);
   std::vector<Microbatch> microbatches = make_microbatches(

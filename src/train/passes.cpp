@@ -1,6 +1,7 @@
 #include "train/passes.h"
 
 #include "core/autograd.h"
+#include "core/device.h"
 #include "layers/unpacking.h"
 #include "train/mtp_loss.h"
 #include "train/offloading.h"
@@ -46,7 +47,8 @@ class Stage {
   void forward(const Microbatch& microbatch) {
     reduction_.finish_bucket();
     Tensor hidden = model_.stage_input(microbatch.batch, recompute_ == Recompute::kAll);
-    const auto block_inputs = static_cast<int64_t>(hidden.nbytes() * (model_.blocks().size() + 4));
+    const auto input_bytes = static_cast<int64_t>(hidden.nbytes());
+    const int64_t block_inputs = input_bytes * (std::ssize(model_.blocks()) + 4);
     const bool has_logits = pp_.is_last() && model_.value_head() == nullptr;
     const int64_t logits = has_logits ? model_.head().working_bytes(microbatch.targets.size(0)) : 0;
     budget_.start_pass(logits + transient_bytes_ +
@@ -58,7 +60,8 @@ class Stage {
         in_flight_.emplace_back(InFlight{&microbatch, hidden.requires_grad() ? hidden : Tensor()});
     Prefetch prefetch(model_.blocks().front().unit());
     for (const Block& block : model_.blocks()) {
-      const bool keep = budget_.keep_next_block(prefetch.bytes());
+      const bool keep =
+          budget_.keep_next_block(prefetch.bytes(), input_bytes * std::ssize(pass.visits));
       const Gathered weights(prefetch, unit_at(model_.blocks(), std::ssize(pass.visits) + 1));
       const Tensor input = as_leaf(hidden);
       const at::AutoGradMode grad_mode(keep || must_record);
@@ -83,6 +86,7 @@ class Stage {
     in_flight_.pop_front();
     const ops::Batch& batch = pass.microbatch->batch;
     offloaded_.before_pass();
+    high_water_ = std::max(high_water_, bytes_in_use());
     Tensor grad = pp_.is_last() ? head_gradient(pass, is_last) : receive_gradient(pass);
     Prefetch prefetch(model_.blocks().back().unit());
     for (; !pass.visits.empty(); pass.visits.pop_back()) {
@@ -93,7 +97,7 @@ class Stage {
         const Gathered weights(prefetch, unit_at(model_.blocks(), place - 1));
         grad = block_gradient(block, pass.visits.back(), batch, grad);
       }
-      offloaded_.after_block(place, is_last);
+      offloaded_.after_block(place, is_last, is_last && bytes_in_use() < high_water_);
       reduction_.report_ready(block.unit(), is_last);
     }
     batch.shared_picks.clear();
@@ -115,6 +119,8 @@ class Stage {
   }
 
  private:
+  int64_t bytes_in_use() const { return memory_use(model_.device()).current; }
+
   /// From the last block's output to the loss, and back to that output's gradient.
   Tensor head_gradient(const InFlight& pass, bool is_last) {
     const Microbatch& microbatch = *pass.microbatch;
@@ -157,7 +163,7 @@ class Stage {
   Tensor block_gradient(const Block& block, Visit& visit, const ops::Batch& batch,
                         const Tensor& d_output) {
     if (!visit.output.defined()) {
-      visit.output = block.forward(visit.input, batch, nullptr);
+      visit.output = block.recompute(visit.input, batch);
       ++recomputed_;
     }
     run_backward(visit.output, d_output);
@@ -182,7 +188,21 @@ class Stage {
   std::deque<InFlight> in_flight_;
   Pending sending_back_;
   int64_t recomputed_ = 0;
+  int64_t high_water_ = 0;  // the most bytes in use after any forward pass
 };
+
+/// Moves the microbatch with the most rows to the front. The blocks that the GPU's allocator caches
+/// for it then serve all the others, where growing sizes would leave many that are too small.
+std::vector<const Microbatch*> largest_first(const std::vector<Microbatch>& microbatches) {
+  std::vector<const Microbatch*> order;
+  order.reserve(microbatches.size());
+  for (const Microbatch& microbatch : microbatches) {
+    order.push_back(&microbatch);
+  }
+  const auto rows = [](const Microbatch* microbatch) { return microbatch->batch.tokens.size(0); };
+  std::ranges::rotate(order, std::ranges::max_element(order, {}, rows));
+  return order;
+}
 
 }  // namespace
 
@@ -229,12 +249,13 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
       model.mesh().layout.fsdp ? parameter.owned_grad() : parameter.grad();
     }
   }
+  const std::vector<const Microbatch*> order = largest_first(microbatches);
   // The 1F1B schedule: once the pipeline is full, forward and backward passes alternate.
   Stage stage(model, distribution, loss, recompute, reduction);
   const int64_t count = std::ssize(microbatches);
   for (int64_t started = 0, finished = 0; finished < count; ++finished) {
     for (; started < std::min(finished + stage.depth(), count); ++started) {
-      stage.forward(microbatches[started]);
+      stage.forward(*order[started]);
     }
     stage.backward(/*is_last=*/finished == count - 1);
   }

@@ -99,7 +99,7 @@ class StagePlanner {
     return parameter.spec().packing.bytes(parameter.spec().shape.front(), value_bytes_);
   }
 
-  void add_matrix_work(const Parameter& parameter, RowWork& work) const {
+  void add_matrix_work(const Block& block, const Parameter& parameter, RowWork& work) const {
     const int64_t elements = c10::multiply_integers(parameter.spec().shape);
     auto products = static_cast<double>(elements);
     const int64_t bytes = parameter.is_packed()
@@ -110,6 +110,13 @@ class StagePlanner {
       work.expert_bytes += bytes;
     } else {
       work.dense_bytes += bytes;
+      const bool is_output = parameter.spec().sections.front().split.by_columns;
+      if (is_output && block.skips_output_when_recomputed() && !runs_in_fp8(parameter)) {
+        work.output_products += products;
+      }
+    }
+    if (parameter.is_packed() && !runs_in_fp8(parameter)) {
+      work.unpacked_bytes += elements * value_bytes_;
     }
     work.products += products;
     work.fp8_products += runs_in_fp8(parameter) ? products : 0;
@@ -124,7 +131,7 @@ class StagePlanner {
     for (const Block& block : model_.blocks()) {
       for (const Parameter* parameter : block.unit()) {
         if (parameter->spec().is_matrix()) {
-          add_matrix_work(*parameter, work);
+          add_matrix_work(block, *parameter, work);
         }
       }
       const BranchCosts costs = block.costs();

@@ -42,16 +42,18 @@ struct RowWork {
   double products = 0;          // with the blocks' matrices, if routing is even
   double fp8_products = 0;      // those of them that run on FP8 tensor cores
   double trained_products = 0;  // those of them whose matrix gets a gradient
+  double output_products = 0;   // those of them that recomputation skips
   int64_t head_products = 0;
   bool trains_head = false;
 
   /// Attention's products for each key, by the most keys that a row meets; 0 stands for all.
   std::map<int64_t, int64_t> key_products;
 
-  int64_t kept_bytes = 0;    // of activations
-  int64_t dense_bytes = 0;   // of the matrices that every decode step reads
-  int64_t expert_bytes = 0;  // of all of the rank's experts
-  double routed_share = 0;   // of the experts that a token goes to
+  int64_t kept_bytes = 0;      // of activations
+  int64_t dense_bytes = 0;     // of the matrices that every decode step reads
+  int64_t expert_bytes = 0;    // of all of the rank's experts
+  int64_t unpacked_bytes = 0;  // of the copies that each pass makes of packed weights
+  double routed_share = 0;     // of the experts that a token goes to
   int64_t blocks = 0;
 };
 

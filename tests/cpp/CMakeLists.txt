@@ -6,8 +6,8 @@ set_tests_properties(example PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE
 find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(unit_tests
-    collect_test.cpp decode_step_test.cpp failure_test.cpp packing_test.cpp scheduler_test.cpp
-    sharding_test.cpp speculation_test.cpp)
+    collect_test.cpp decode_step_test.cpp failure_test.cpp offloading_test.cpp packing_test.cpp
+    scheduler_test.cpp sharding_test.cpp speculation_test.cpp)
   compile_by_folder(unit_tests)
   target_link_libraries(unit_tests PRIVATE inphase GTest::gtest_main)
   target_compile_definitions(unit_tests PRIVATE

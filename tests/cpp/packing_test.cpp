@@ -105,6 +105,53 @@ TEST_F(Packing, ASharedPromptTakesItsRowsOnceInEachMicrobatch) {
   EXPECT_EQ(row_counts(group, 9), (std::vector<int64_t>{4 + 2 + 2, 4 + 2}));
 }
 
+/// `count` replies of `reply` tokens to a prompt of `prompt` tokens that are all `token`.
+void add_group(std::vector<Example>& examples, int32_t token, int64_t prompt, int64_t reply,
+               int64_t count) {
+  examples.insert(examples.end(), count,
+                  {.tokens = Tokens(prompt + reply + 1, token), .shared_tokens = prompt});
+}
+
+TEST_F(Packing, AGroupIsKeptWholeWhereThatSavesWork) {
+  const auto rows_with_prompts_of = [&](int64_t prompt) {
+    std::vector<Example> examples;
+    for (const int32_t token : {1, 2, 3}) {
+      add_group(examples, token, prompt, (2400 - prompt) / 4, 4);
+    }
+    return row_counts(examples, 4000);
+  };
+  EXPECT_EQ(rows_with_prompts_of(800), (std::vector<int64_t>{2400, 2400, 2400}));
+  // A short prompt costs less than another microbatch.
+  EXPECT_EQ(rows_with_prompts_of(200), (std::vector<int64_t>{3700, 3700}));
+}
+
+TEST_F(Packing, NoOtherCutsTakeLessWork) {
+  constexpr int64_t kMaxRows = 3000;
+  const auto work_of = [](const std::vector<int64_t>& rows) {
+    return c10::sum_integers(rows) + 512 * std::ssize(rows);
+  };
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 20; ++trial) {
+    std::vector<Example> examples;
+    for (const int32_t token : {1, 2, 3, 4}) {
+      add_group(examples, token, 1 + random() % 1500, 1 + random() % 800, 1 + random() % 3);
+    }
+    int64_t least = std::numeric_limits<int64_t>::max();
+    for (uint32_t cuts = 1; cuts < 1U << examples.size(); cuts += 2) {  // a bit for each start
+      std::vector<int64_t> rows;
+      for (size_t index = 0; index < examples.size(); ++index) {
+        const Example& example = examples[index];
+        const bool starts = (cuts >> index & 1) != 0;
+        const bool shares = !starts && examples[index - 1].tokens[0] == example.tokens[0];
+        (starts ? rows.emplace_back() : rows.back()) +=
+            std::ssize(example.tokens) - 1 - (shares ? example.shared_tokens : 0);
+      }
+      least = std::ranges::max(rows) <= kMaxRows ? std::min(least, work_of(rows)) : least;
+    }
+    EXPECT_EQ(work_of(row_counts(examples, kMaxRows)), least);
+  }
+}
+
 TEST_F(Packing, TokensThatPredictNoTargetTakeNoRow) {
   const std::vector<Example> examples = {
       {.tokens = {1, 2, 3, 4, 5}, .loss_mask = {0, 0, 1, 0, 0}},

@@ -58,6 +58,26 @@ def test_the_reference_is_the_first_to_go(plan):
     assert found.step.options.host_shares["reference"] == 1
 
 
+def test_a_few_gradients_go_before_the_optimizer_since_their_traffic_is_hidden(plan):
+    step = {"algorithm": "grpo", "batch_size": 32, "prompt_tokens": 256, "reply_tokens": 544}
+    found = plan("qwen3.5-4b", **step, max_new_tokens=1024)
+    assert list(found.step.options.host_shares) == ["gradients"]
+    assert found.memory.recomputed_share == 0
+
+
+def test_a_microbatch_of_equal_rows_holds_whole_ones(plan):
+    sizes = (4096, 6000, 8191)
+    peaks = {plan("qwen3.5-0.8b", microbatch_tokens=size).memory.peak for size in sizes}
+    assert len(peaks) == 1
+
+
+@pytest.mark.parametrize(("size", "copies"), [(8448, 1), (8447, 2), (3500, 3), (1024, 8)])
+def test_a_prompt_counts_once_for_each_microbatch_of_its_group(plan, size, copies):
+    step = {"algorithm": "grpo", "prompt_tokens": 256, "max_new_tokens": 1024}
+    found = plan("qwen3.5-0.8b", **step, reply_tokens=1024, microbatch_tokens=size)
+    assert found.step.rows == 16 * (copies * 256 + 8 * 1024)
+
+
 def test_given_options_stay(plan):
     assert plan("qwen3.5-9b", microbatch_tokens=12_000).step.options.microbatch_tokens == 12_000
     found = plan("qwen3.5-9b", host_shares={})

@@ -56,6 +56,19 @@ def test_recompute_changes_nothing(zoo, expected, name):
         )
 
 
+def test_recomputing_a_block_skips_its_last_product(zoo):
+    model = zoo.load("llama")
+
+    def products(recompute):
+        with torch.autograd.profiler.profile() as profile:
+            _testing.gradients(model, ROWS, recompute=recompute)
+        return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.function_events)
+
+    # Of each layer's four, those into attention and into the feed-forward network.
+    layers = zoo.oracle("llama").config.num_hidden_layers
+    assert products("all") - products("none") == 2 * layers
+
+
 @pytest.mark.parametrize("name", ONE_OF_EACH_MIXER)
 @pytest.mark.parametrize("shared", [1, 2, 3, 64, 70])
 @pytest.mark.mostly_slow(quick=7)

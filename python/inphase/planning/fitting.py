@@ -1,5 +1,6 @@
 """Chooses a run's microbatch and what goes to the host, so that it fits and is fastest."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,11 +12,12 @@ from inphase.planning.memory import GIB, Memory, predict_memory
 from inphase.planning.step import Step
 from inphase.planning.timing import Seconds, predict_time
 
-_SMALLER_MICROBATCHES = 4096, 2048, 1024
+_SMALLER_MICROBATCHES = 1024, 2048, 3072, 4096, 5120, 6144, 7168
 _LARGER_MICROBATCHES = 16_384, 24_576, 32_768
 _ROOM_FOR_LARGER = 0.8  # they gain little, so they are not worth a risk
-_LEAST_GAIN = 0.01  # of a step's time, for leaving the defaults
+_LEAST_GAIN = 0.01  # of the training's time, for leaving the defaults
 _SHARE_STEPS = 20
+_GRADIENT_STEPS_FIRST = 0, 4, 8, 12
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,14 @@ def fitted(step: Step, hardware: HardwareOptions, may_grow: bool = True) -> Plan
     )
     if given.device != "cuda":
         return usual
-    plans = [usual]
+    plans = [usual]  # in order of preference, where their times are about equal
     if usual.memory.peak > usual.memory.room or not usual.fits:
         sizes = () if given.microbatch_tokens else _SMALLER_MICROBATCHES
-        plans += _resized(usual, sizes)
+        smaller = _resized(usual, sizes)
+        plans += sorted(smaller, key=lambda plan: plan.seconds.total)
         if given.host_shares is None:
-            plans += [offloaded for plan in plans for offloaded in _offloaded(plan)]
+            offloaded = [each for plan in (usual, *smaller) for each in _offloaded(plan)]
+            plans += sorted(offloaded, key=lambda plan: plan.memory.on_host)
     elif may_grow and not given.microbatch_tokens and _is_known_well(step):
         plans += [
             plan
@@ -74,8 +78,9 @@ def fitted(step: Step, hardware: HardwareOptions, may_grow: bool = True) -> Plan
     if not fitting:
         within_host = [plan for plan in plans if plan.fits_host]
         return min(within_host or plans, key=lambda plan: plan.memory.needed)
-    fastest = min(plan.seconds.total for plan in fitting)
-    return next(plan for plan in fitting if plan.seconds.total <= fastest * (1 + _LEAST_GAIN))
+    fastest = min((plan.seconds for plan in fitting), key=lambda seconds: seconds.total)
+    enough = fastest.total + _LEAST_GAIN * fastest.training
+    return next(plan for plan in fitting if plan.seconds.total <= enough)
 
 
 def _is_known_well(step: Step) -> bool:
@@ -83,39 +88,45 @@ def _is_known_well(step: Step) -> bool:
     return step.layout.ranks == 1 and step.options.vision == "auto"
 
 
-def _resized(usual: Plan, sizes: tuple[int, ...]) -> Iterator[Plan]:
-    """As far as the size makes a difference."""
-    rows = usual.step.microbatch_rows
-    for size in sizes:
-        plan = usual.with_options(microbatch_tokens=size)
-        if plan.step.microbatch_rows != rows:
-            rows = plan.step.microbatch_rows
-            yield plan
+def _resized(usual: Plan, sizes: tuple[int, ...]) -> list[Plan]:
+    """Of the sizes whose largest microbatch is the same, only the one nearest to it."""
+    plans = [usual.with_options(microbatch_tokens=size) for size in sizes]
+    return [
+        min(same, key=lambda plan: abs(plan.step.options.pass_tokens - rows))
+        for rows, same in itertools.groupby(plans, lambda plan: plan.step.microbatch_rows)
+        if rows != usual.step.microbatch_rows
+    ]
 
 
 def _offloaded(plan: Plan) -> Iterator[Plan]:
     """With just enough on the host to work at all, and with enough to keep all activations."""
     memory = plan.memory
+    most = {"reference": 1, "gradients": int(plan.step.layout.ranks == 1), "optimizer": 1}
+    everything = plan.with_options(host_shares=most)
     peaks = {max(memory.least_peak, memory.needed), max(memory.peak, memory.needed)}
     for peak in sorted(peaks):
-        if steps := _steps_to_free(plan, peak - memory.room):
-            yield _within_host(plan, steps)
+        for first in _GRADIENT_STEPS_FIRST:
+            if steps := _steps_to_free(plan, everything, peak - memory.room, first):
+                yield _within_host(plan, steps)
 
 
-def _steps_to_free(plan: Plan, wanted: int) -> dict[str, int]:
-    """For each part, from the one with the least traffic on: how many steps of it must go."""
-    if wanted <= 0:
-        return {}
-    most = {"reference": 1, "optimizer": 1, "gradients": int(plan.step.layout.ranks == 1)}
-    everything = plan.with_options(host_shares=most)
-    steps = {}
-    for name, on_host in everything.memory.host_parts.items():
-        size = on_host - plan.memory.host_parts[name]
-        if name == "gradients" and wanted > 0:  # those that visit take room too
+def _steps_to_free(plan: Plan, everything: Plan, wanted: int, first: int) -> dict[str, int]:
+    """How many steps of each part must go. Up to `first` of the gradients go before the optimizer.
+
+    The gradients' traffic hides behind the backward pass only up to a point, and the optimizer's
+    not at all.
+    """
+    steps: dict[str, int] = {}
+    order = ("reference", _SHARE_STEPS), ("gradients", first)
+    for name, most in (*order, ("optimizer", _SHARE_STEPS), ("gradients", _SHARE_STEPS)):
+        size = (everything.memory.host_parts[name] - plan.memory.host_parts[name]) / _SHARE_STEPS
+        if size <= 0 or wanted <= 0 or not most:
+            continue
+        if name == "gradients" and name not in steps:  # those that visit take room too
             wanted += _greatest_growth(plan.step, everything.step)
-        if size > 0 and wanted > 0:
-            steps[name] = min(math.ceil(wanted / size * _SHARE_STEPS), _SHARE_STEPS)
-            wanted -= size
+        before = steps.pop(name, 0)
+        steps[name] = min(before + math.ceil(wanted / size), most)
+        wanted -= math.floor((steps[name] - before) * size)
     return steps
 
 

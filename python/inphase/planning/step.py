@@ -1,6 +1,7 @@
 """One step of a run under one layout: its tokens, and the engine's plan of each model."""
 
 import math
+import statistics
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,11 @@ class Workload:
     group_size: int = 1
     reply_tokens: float = 0  # the mean
     longest_reply: int = 0
+
+    @property
+    def reply_spread(self) -> float:
+        """Replies are taken to be spread evenly this far around their mean, within their limit."""
+        return max(min(self.reply_tokens, self.longest_reply - self.reply_tokens), 0)
 
     def with_short_replies(self) -> "Workload":
         reply = min(self.longest_reply, 1)
@@ -66,12 +72,16 @@ class Step:
     def updates(self) -> int:
         return self.options.updates_per_step if self.is_rl else 1
 
-    @property
-    def prompt_copies(self) -> int:
-        """How often a group's prompt is trained."""
-        options = self.options
-        is_shared = options.share_prompts and self.layout.cp == 1 and not options.mtp_loss_coef
-        return 1 if is_shared else self.work.group_size
+    @cached_property
+    def prompt_copies(self) -> float:
+        """How often a group's prompt is trained: at best once in each microbatch of the group."""
+        options, work = self.options, self.work
+        if not options.share_prompts or self.layout.cp > 1 or options.mtp_loss_coef:
+            return work.group_size
+        room = options.pass_tokens - work.prompt_tokens
+        replies = [work.reply_tokens + n / 8 * work.reply_spread for n in range(-7, 8)]
+        at_once = [max(room // max(reply, 1), 1) for reply in replies]
+        return statistics.fmean(math.ceil(work.group_size / count) for count in at_once)
 
     @cached_property
     def rows(self) -> int:
@@ -84,7 +94,10 @@ class Step:
     def microbatch_rows(self) -> int:
         """A sequence is never split between microbatches."""
         longest = math.ceil(self.work.longest / self.layout.cp)
-        return max(min(self.options.pass_tokens, self.rows), longest)
+        most = self.options.pass_tokens
+        if self.work.prompt_tokens == self.work.longest and self.layout.cp == 1:
+            most -= most % longest
+        return max(min(most, self.rows), longest)
 
     @property
     def microbatches(self) -> int:

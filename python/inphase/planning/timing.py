@@ -22,7 +22,9 @@ _BLOCK_SECONDS = 4e-6  # what a block adds to a decode step, beside its bytes
 _BLOCK_SECONDS_WITHOUT_GRAPHS = 50e-6
 
 _ATTENTION_BACKWARD = 2.5  # times its forward pass, since it computes the scores again
-_BACKWARD_SHARE = 0.65  # of a pass
+# The share of a pass that hides gradients' traffic. The blocks' backward passes take 0.6 of it, but
+# microbatches differ in size, and whole matrices travel.
+_HIDING_SHARE = 0.5
 _OVERLAPPED_BY_FSDP = ("weights", "gradients")
 
 
@@ -79,8 +81,7 @@ class _Clock:
         prompt_rows = step.prompt_copies * work.prompt_tokens
         reply_rows = work.group_size * work.reply_tokens
         self._target_share = reply_rows / (prompt_rows + reply_rows) if step.is_rl else 1
-        # Replies are taken to be spread evenly around their mean, up to their limit at most.
-        spread = max(min(work.reply_tokens, work.longest_reply - work.reply_tokens), 0)
+        spread = work.reply_spread
         self._longest_reply = work.reply_tokens + spread
         into_reply = (work.reply_tokens + spread**2 / 3 / max(work.reply_tokens, 1)) / 2
         self._reply_context = work.prompt_tokens + into_reply  # the mean over their tokens
@@ -126,6 +127,7 @@ class _Clock:
             + _ACTIVATION_TRIPS * work.kept_bytes * self._byte_seconds
             + (2 + work.trains_head) * self._target_share * self._head(work)
             + recomputed * self._blocks(work, self._context)
+            - recomputed * work.output_products * self._product_seconds
         )
         least, most = stage.sent_bytes, stage.most_sent_bytes
         sent = {name: x + recomputed * (most[name] - x) for name, x in least.items()}
@@ -134,14 +136,18 @@ class _Clock:
         gradients = memory.gradients + memory.gradients_on_host
         each = experts + _MICROBATCH_TRIPS * work.dense_bytes * trained_share * self._byte_seconds
         each += work.blocks * _BLOCK_SECONDS_OF_A_MICROBATCH
+        each += 2 * (2 + recomputed) * work.unpacked_bytes * self._byte_seconds  # written and read
         computing = self._step.rows * row + self._step.microbatches * each
         # Gradients cross the bus during each backward pass, which waits if they take longer.
         crossing = self._step.microbatches * memory.gradients_on_host * self._host_seconds
-        computing += max(crossing - _BACKWARD_SHARE * computing, 0)
+        computing += max(crossing - _HIDING_SHARE * computing, 0)
         seconds, sent_bytes = self._with_traffic(computing, sent)
         # Gradients are cleared, measured and read. Masters and moments are read and written.
         touched = 3 * gradients + 2 * (2 * memory.masters + memory.moments)
-        on_host = (memory.optimizer_on_host + memory.gradients_on_host) * self._host_seconds
+        # The last microbatch's gradients stay on the GPU, in place of the activations that it kept.
+        stay = min(memory.gradients_on_host, memory.activations - memory.least_activations)
+        fetched = memory.optimizer_on_host + memory.gradients_on_host - (1 - recomputed) * stay
+        on_host = fetched * self._host_seconds
         return seconds + touched * self._byte_seconds + on_host, sent_bytes
 
     def _decode(self, stage: _engine.StagePlan, layout: Layout, batch: float) -> float:
