@@ -52,7 +52,7 @@ class Multiplier {
     end_piece_ = min(share.first_step(steps, share.part + 1) * kStepPieces, pieces);
     const int first_row = share.first_row + lane_id() / 4;
     codes_ = {weight.codes.row(first_row), 8 * weight.codes.stride};
-    if constexpr (kHasScales) {
+    if constexpr (kIsPacked<Codec>) {
       scales_ = weight.scales.data;
       blocks_per_piece_ = float{kPieceColumns} / static_cast<float>(weight.block_columns);
 #pragma unroll
@@ -82,7 +82,6 @@ class Multiplier {
 
  private:
   using Scale = Codec::Scale;
-  static constexpr bool kHasScales = !std::is_same_v<Codec, PlainCodec>;
   static constexpr int kChunks = 4 / Codec::kWords;  // of eight values, in a piece
   static constexpr int kPieceColumns = 8 * kChunks;
   static constexpr int kStepsAhead = kTiles < 4 ? 2 : 1;  // as the registers allow
@@ -100,7 +99,7 @@ class Multiplier {
     for (int i = 0; i < kLaneOutputs; ++i) {
       if (piece < end_piece_ && 8 * i < outputs_) {
         step.pieces[i] = stream_in(codes_.row(i) + piece * sizeof(uint4));
-        if constexpr (kHasScales) {
+        if constexpr (kIsPacked<Codec>) {
           const auto block =
               static_cast<unsigned>((static_cast<float>(piece) + 0.5F) * blocks_per_piece_);
           step.scales[i] =

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "kernels/skinny_stream.cuh"
+#include "kernels/skinny_packed.cuh"
 
 // The skinny GEMM's MMAs and epilogue. With one warp to a scheduler, nothing hides an instruction's
 // latency. So the code between the arrival of x and the last store is kept short, with few
@@ -38,7 +38,7 @@ __device__ inline int find_copy(const SkinnyGemm& op, int expert) {
 }
 
 /// The warpgroup that multiplies.
-template <int N, Arithmetic kArithmetic>
+template <int N, Arithmetic kArithmetic, typename Codec>
 class Consumer {
  public:
   /// `copy` is `find_copy`'s, if there are experts.
@@ -78,6 +78,10 @@ class Consumer {
       Sums sums = {};
       if constexpr (kFp8) {
         multiply_fp8(sums);
+      } else if constexpr (kIsPacked<Codec>) {
+        multiply_packed(sums, 0);
+        multiply_adapter(sums, 0);
+        handover().add_to(sums, /*is_last=*/tile + 1 == share_.end_tile);
       } else {
         multiply(sums);
       }
@@ -91,10 +95,25 @@ class Consumer {
     }
   }
 
+  /// In place of `run`, for a packed weight's second warpgroup.
+  __device__ void help() {
+#pragma unroll 1
+    for (int tile = share_.first_tile; tile < share_.end_tile; ++tile) {
+      Sums sums = {};
+      multiply_packed(sums, 1);
+      multiply_adapter(sums, 1);
+      handover().give(sums, /*is_first=*/tile == share_.first_tile);
+    }
+  }
+
  private:
   using Sums = Floats<N / 2>;
   static constexpr bool kFp8 = kArithmetic == Arithmetic::kFp8;
   static constexpr int kLaneFactors = (N + kWarp - 1) / kWarp;
+
+  __device__ Handover<N> handover() const {
+    return {inbox_ + inbox_bytes(N, plan_.split_bits)};
+  }
 
   __device__ int packet(int group) const {
     return group * kConsumerWarps + warp_id();
@@ -144,7 +163,7 @@ class Consumer {
   __device__ std::pair<uint2, uint2> panels() const {
     const uint32_t weight_panel = plan_.tile_rows * (kPanelBytes / kDescriptorUnit);
     const uint32_t weight = warp_uniform(describe_panel(slot_address()));
-    const uint32_t x = weight + kStagePanels * weight_panel;
+    const uint32_t x = weight + kWeightPanels<Codec> * weight_panel;
     return {{weight, weight + weight_panel}, {x, x + N * kPanelBytes / kDescriptorUnit}};
   }
 
@@ -187,6 +206,64 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       sums[i] += others[i];
+    }
+  }
+
+  /// Two warpgroups take x's panels in turn, so that one widens while the other's MMAs run. The
+  /// second then hands its sums to the first.
+  __device__ void multiply_packed(Sums& sums, int warpgroup) {
+    constexpr bool kHasOthers = N <= 8;  // as the registers allow
+    Sums others = {};
+#pragma unroll 1
+    for (int stage = share_.first_stage; stage < min(share_.end_stage, plan_.main_stages);
+         ++stage) {
+      constexpr uint32_t kXPanel = N * kPanelBytes / kDescriptorUnit;
+      const uint32_t x = panels().second.x + warpgroup * kXPanel;
+      const Widener<N, Codec> widener(plan_, slot_address(), stage, warpgroup);
+      await_stage();
+#pragma unroll
+      for (int turn = 0; turn < kXPanels<Codec> / kPackedWarpgroups; ++turn) {
+        uint32_t fragments[kTile / 16][4];
+        widener.widen(turn, fragments);
+        begin_products();
+#pragma unroll
+        for (int step = 0; step < kTile / 16; ++step) {
+          start_step<N>(kHasOthers && step % 2 == 1 ? others : sums, fragments[step],
+                        describe_step(x + turn * kPackedWarpgroups * kXPanel, step));
+        }
+        commit_products();
+        await_products<0>();
+      }
+      share_.barriers.is_free[cursor_.slot].arrive();
+      cursor_.advance(plan_.slots);
+    }
+    pin(sums);
+    if constexpr (kHasOthers) {
+      pin(others);
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        sums[i] += others[i];
+      }
+    }
+  }
+
+  /// The stages that follow a packed weight's. Only the first warpgroup multiplies.
+  __device__ void multiply_adapter(Sums& sums, int warpgroup) {
+#pragma unroll 1
+    for (int stage = max(share_.first_stage, plan_.main_stages); stage < share_.end_stage;
+         ++stage) {
+      const auto [weights, xs] = panels();
+      await_stage();
+      if (warpgroup == 0) {
+        pin(sums);
+        begin_products();
+        start_panel<N>(sums, weights.x, xs.x);
+        commit_products();
+        await_products<0>();
+        pin(sums);
+      }
+      share_.barriers.is_free[cursor_.slot].arrive();
+      cursor_.advance(plan_.slots);
     }
   }
 

@@ -4,17 +4,27 @@
 // x.
 //
 // A block has one warpgroup that multiplies, and two warps that fetch the weight and x for it.
+// For a packed weight, a second warpgroup multiplies too, and a third warp fetches the scales.
+
+#include <bit>
 
 #include "kernels/skinny_consumer.cuh"
 
 namespace inphase::kernels {
 namespace {
 
-constexpr int kThreads = kWarpgroup + 2 * kWarp;
+template <typename Codec>
+constexpr int kConsumerThreads = (kIsPacked<Codec> ? kPackedWarpgroups : 1) * kWarpgroup;
+template <typename Codec>
+constexpr int kThreads = kConsumerThreads<Codec> + (kIsPacked<Codec> ? 3 : 2) * kWarp;
 constexpr int kAlignment = 8 * kPanelBytes;  // of a swizzled panel
 
-template <int N, Arithmetic kArithmetic>
-__global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
+/// How many blocks an SM's registers must hold.
+template <int N, typename Codec>
+constexpr int kResidentBlocks = kIsPacked<Codec> ? (N <= 32 ? 2 : 1) : (N <= 16 ? 4 : 2);
+
+template <int N, Arithmetic kArithmetic, typename Codec>
+__global__ void __launch_bounds__(kThreads<Codec>, kResidentBlocks<N, Codec>)
     skinny_gemm_kernel(const __grid_constant__ SkinnyGemm op,
                        const __grid_constant__ SkinnyPlan plan,
                        const __grid_constant__ SkinnyMaps maps) {
@@ -23,13 +33,13 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
   __shared__ Barrier has_mail;
   __shared__ alignas(16) float squares[kConsumerWarps][N];
   const SkinnyShare share(plan, shared_address(&shared_storage<Panel>()), barriers);
-  if (threadIdx.x == kWarpgroup) {
+  if (threadIdx.x == kConsumerThreads<Codec>) {
     prefetch_map(maps.weight[0]);
   }
   if (threadIdx.x < kMaxSlots) {
-    barriers.has_weight[threadIdx.x].init(1);
+    barriers.has_weight[threadIdx.x].init(kIsPacked<Codec> ? 1 + kWarp : 1);
     barriers.has_x[threadIdx.x].init(1);
-    barriers.is_free[threadIdx.x].init(kWarpgroup);
+    barriers.is_free[threadIdx.x].init(kConsumerThreads<Codec>);
     if (threadIdx.x == 0) {
       constexpr int kPackets = kConsumerWarps * N / 8;
       const int owned = (kPackets - share.rank + (1 << plan.split_bits) - 1) >> plan.split_bits;
@@ -64,17 +74,26 @@ __global__ void __launch_bounds__(kThreads, N <= 16 ? 4 : 2)
   }
 
   const int warp = warp_uniform(warp_id());
+  constexpr int kFirstProducer = kConsumerThreads<Codec> / kWarp;
   if (warp < kConsumerWarps) {
     if (plan.split_bits > 0) {
       asm volatile("barrier.cluster.wait;" ::: "memory");
     }
-    Consumer<N, kArithmetic>(op, plan, share, has_mail, squares, copy).run();
-  } else if (warp == kConsumerWarps) {
+    Consumer<N, kArithmetic, Codec>(op, plan, share, has_mail, squares, copy).run();
+  } else if (warp < kFirstProducer) {
+    if constexpr (kIsPacked<Codec>) {
+      Consumer<N, kArithmetic, Codec>(op, plan, share, has_mail, squares, copy).help();
+    }
+  } else if (warp == kFirstProducer) {
     if (is_elected()) {
-      fetch_weights(op, plan, maps, share, expert);
+      fetch_weights<Codec>(op, plan, maps, share, expert);
+    }
+  } else if (kIsPacked<Codec> && warp == kFirstProducer + 2) {
+    if constexpr (kIsPacked<Codec>) {
+      fetch_scales<N, Codec>(op, plan, share, expert);
     }
   } else if (is_elected()) {
-    fetch_x<N, kArithmetic == Arithmetic::kFp8>(
+    fetch_x<N, kArithmetic == Arithmetic::kFp8, Codec>(
         op, plan, maps, share, has_experts && !op.swiglu ? blockIdx.y * op.rows : 0);
   }
 #endif
@@ -87,11 +106,14 @@ int copies_of(const SkinnyGemm& op) {
 /// Gives each SM about as many rows of the weight. Where those would be too few for a tile, several
 /// SMs share more of them.
 SkinnyPlan divide(const SkinnyGemm& op) {
-  const auto stages_of = [](const SkinnyFactors& factors) {
-    return static_cast<int>(blocks_for(factors.row_bytes, kStagePanels * kPanelBytes));
+  const auto stages_of = [](const SkinnyFactors& factors, int x_panels) {
+    return static_cast<int>(blocks_for(factors.row_bytes, x_panels * kPanelBytes));
   };
-  SkinnyPlan plan = {.main_stages = stages_of(op.main)};
-  plan.stages = plan.main_stages + stages_of(op.adapter);
+  SkinnyPlan plan = {};
+  with_codec(op.packed.encoding, [&]<typename Codec>(Codec /*codec*/) {
+    plan.main_stages = stages_of(op.main, kXPanels<Codec>);
+    plan.stages = plan.main_stages + stages_of(op.adapter, kWeightPanels<Codec>);
+  });
   const auto block_rows = [&](int split_bits) {
     const int64_t all_rows = int64_t{op.weight_rows} * copies_of(op) << split_bits;
     return blocks_for(all_rows, multiprocessor_count());
@@ -140,12 +162,14 @@ Allowance allowance(const SkinnyGemm& op, const SkinnyPlan& plan, int block_stag
   return {op.rows <= 8 ? 150 : op.rows <= 16 ? 132 : 112, 2};
 }
 
+template <typename Codec>
 CUtensorMap map_weight(const SkinnyGemm& op, const SkinnyFactors& factors, int tile_rows) {
+  const int row_bytes = factors.row_bytes * Codec::kWords / PlainCodec::kWords;
   const int64_t stride = factors.weight.stride;
   const int halves = op.swiglu ? 2 : 1;
   const int64_t all_rows = int64_t{op.weight_rows} * std::max(op.experts.count, 1);
   const int64_t groups = (all_rows - (op.swiglu ? op.weight_rows / 2 : 0)) / 8;
-  return make_byte_map(factors.weight.data, {{factors.row_bytes, 1, kPanelBytes},
+  return make_byte_map(factors.weight.data, {{row_bytes, 1, kPanelBytes},
                                              {8, stride, 8},
                                              {halves, op.weight_rows / 2 * stride, halves},
                                              {groups, 8 * stride, tile_rows / 8 / halves}});
@@ -157,14 +181,20 @@ CUtensorMap map_x(const SkinnyGemm& op, const SkinnyFactors& factors, int box_ro
                        {{factors.row_bytes, 1, kPanelBytes}, {rows, factors.x.stride, box_rows}});
 }
 
-template <int N>
+template <int N, typename Codec>
 void run(const SkinnyGemm& op, cudaStream_t stream) {
   const bool is_fp8 = op.scales.weight.data != nullptr;
   SkinnyPlan plan = divide(op);
-  plan.slot_bytes = kStagePanels * (plan.tile_rows + N) * kPanelBytes + (is_fp8 ? kAlignment : 0);
+  static_assert(kTile * kScaleRowBytes == kAlignment);
+  plan.slot_bytes = (kWeightPanels<Codec> * plan.tile_rows + kXPanels<Codec> * N) * kPanelBytes +
+                    (is_fp8 || kIsPacked<Codec> ? kAlignment : 0);
+  plan.scale_bits =
+      std::bit_width(static_cast<unsigned>(op.packed.block_columns - 1) / kRunColumns);
   // An MMA reads 64 rows from a panel's start, however few of them are the tile's.
   const int overrun = std::max(kTile - plan.tile_rows - kStagePanels * N, 0) * kPanelBytes;
-  const int other_bytes = kAlignment + std::max(inbox_bytes(N, plan.split_bits), overrun);
+  const int other_bytes = kAlignment + std::max(inbox_bytes(N, plan.split_bits) +
+                                                    (kIsPacked<Codec> ? handover_bytes(N) : 0),
+                                                overrun);
   const int block_stages =
       plan.block_tiles * static_cast<int>(blocks_for(plan.stages, 1 << plan.split_bits));
   const Allowance allowed = allowance(op, plan, block_stages);
@@ -173,20 +203,29 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
   plan.slots = std::min({std::max(budget / plan.slot_bytes, 2), block_stages, kMaxSlots});
   plan.early_window = allowed.early_window;
 
-  SkinnyMaps maps = {{map_weight(op, op.main, plan.tile_rows)}, {map_x(op, op.main, N)}};
+  SkinnyMaps maps = {{map_weight<Codec>(op, op.main, plan.tile_rows)}, {map_x(op, op.main, N)}};
   if (op.adapter.row_bytes > 0) {
-    maps.weight[1] = map_weight(op, op.adapter, plan.tile_rows);
+    maps.weight[1] = map_weight<PlainCodec>(op, op.adapter, plan.tile_rows);
     maps.x[1] = map_x(op, op.adapter, N);
   }
   const dim3 blocks(blocks_for(plan.tiles, plan.block_tiles) << plan.split_bits, copies_of(op));
   const size_t shared_bytes = plan.slots * plan.slot_bytes + other_bytes;
-  const auto kernel = is_fp8        ? skinny_gemm_kernel<N, Arithmetic::kFp8>
-                      : op.in_order ? skinny_gemm_kernel<N, Arithmetic::kBf16InOrder>
-                                    : skinny_gemm_kernel<N, Arithmetic::kBf16>;
-  launch(kernel, {blocks, kThreads, shared_bytes, 1U << plan.split_bits}, stream, op, plan, maps);
+  const auto kernel = is_fp8        ? skinny_gemm_kernel<N, Arithmetic::kFp8, PlainCodec>
+                      : op.in_order ? skinny_gemm_kernel<N, Arithmetic::kBf16InOrder, PlainCodec>
+                                    : skinny_gemm_kernel<N, Arithmetic::kBf16, Codec>;
+  launch(kernel, {blocks, kThreads<Codec>, shared_bytes, 1U << plan.split_bits}, stream, op, plan,
+         maps);
 }
 
 }  // namespace
+
+bool skinny_takes(const PackedWeight& weight) {
+  const int block = weight.block_columns;
+  const bool has_even_runs =
+      std::has_single_bit(static_cast<unsigned>(block)) && block >= kRunColumns;
+  return weight.columns % kRunColumns == 0 && weight.scales.stride % 4 == 0 &&
+         (has_even_runs || block >= weight.columns);
+}
 
 int skinny_norm_parts(const SkinnyGemm& op) {
   return divide(op).tiles * kConsumerWarps;
@@ -195,7 +234,12 @@ int skinny_norm_parts(const SkinnyGemm& op) {
 void skinny_gemm(const SkinnyGemm& op, cudaStream_t stream) {
   if (op.rows > 0) {
     const int n = skinny_padded_rows(op.rows);
-    (n == 8 ? run<8> : n == 16 ? run<16> : n == 32 ? run<32> : run<64>)(op, stream);
+    with_codec(op.packed.encoding, [&]<typename Codec>(Codec /*codec*/) {
+      (n == 8    ? run<8, Codec>
+       : n == 16 ? run<16, Codec>
+       : n == 32 ? run<32, Codec>
+                 : run<64, Codec>)(op, stream);
+    });
   }
 }
 

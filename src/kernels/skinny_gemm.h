@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/packed.h"
 #include "kernels/split_norm.h"
 
 namespace inphase::kernels {
@@ -16,7 +17,7 @@ constexpr int skinny_padded_rows(int rows) {
 struct SkinnyFactors {
   Rows<const uint8_t> x;
   Rows<const uint8_t> weight;
-  int row_bytes;  // of both; a multiple of 16
+  int row_bytes;  // of x, and of a weight that is not packed; a multiple of 16
 };
 
 /// A GEMM on Hopper for at most kSkinnyRows rows of x, where reading the weight is nearly all the
@@ -29,6 +30,10 @@ struct SkinnyGemm {
   SkinnyFactors adapter;  // LoRA's second GEMM, which is added; only to bfloat16
   int rows;
   int weight_rows;  // a multiple of 8, and for a SwiGLU of 16
+
+  /// Unless it is plain, `main.weight` holds its codes, which are widened to bfloat16 in registers.
+  /// It must pass `skinny_takes`. Not with `scales` or `in_order`.
+  PackedWeight packed;
 
   /// One for each 128 columns of a row of x, and for each 128x128 block of the weight.
   struct Scales {
@@ -60,6 +65,8 @@ struct SkinnyGemm {
   Rows<float> wide_out;   // in place of `out`
   NormStart norm_of_out;  // not with `swiglu` or `wide_out`
 };
+
+bool skinny_takes(const PackedWeight& weight);
 
 /// How many sums of squares the GEMM leaves for each row, if it begins a norm.
 int skinny_norm_parts(const SkinnyGemm& op);

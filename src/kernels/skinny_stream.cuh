@@ -1,17 +1,23 @@
 #pragma once
 
 #include "kernels/byte_map.cuh"
+#include "kernels/codecs.cuh"
 #include "kernels/skinny_gemm.h"
 #include "kernels/skinny_mma.cuh"
 
 // How the skinny GEMM's work is divided, and how its factors reach shared memory.
 //
-// A tile is up to 64 rows of the weight, and a stage is two panels of a tile and of x. A block
-// takes some tiles, and for each of them a run of stages: all, or if the blocks of a cluster split
-// the inner dimension, its share. An adapter's stages follow the main ones.
+// A tile is up to 64 rows of the weight. A stage is two panels of a tile, or one if it is packed,
+// with the same columns of x. A block takes some tiles, and for each of them a run of stages: all,
+// or if the blocks of a cluster split the inner dimension, its share. An adapter's stages follow
+// the main ones.
 namespace inphase::kernels {
 
 inline constexpr int kStagePanels = 2;
+template <typename Codec>
+inline constexpr int kWeightPanels = kIsPacked<Codec> ? 1 : kStagePanels;
+template <typename Codec>
+inline constexpr int kXPanels = kWeightPanels<Codec>* PlainCodec::kWords / Codec::kWords;
 inline constexpr int kMaxSlots = 16;
 inline constexpr int kPrefetchedStages = 2;  // into the L2 cache, once the ring is first full
 
@@ -23,8 +29,9 @@ struct SkinnyPlan {
   int main_stages;
   int stages;
   int slots;         // of the ring in shared memory
-  int slot_bytes;    // the weight's panels, then x's, then x's scales
+  int slot_bytes;    // the weight's panels, then x's, then x's scales or a packed weight's
   int early_window;  // stages of the weight that may be on their way while x is not there yet
+  int scale_bits;    // the logarithm of the runs of 32 columns that share a packed weight's scale
 };
 
 /// For the main factors, then the adapter's. The weight's rows are [group, half, 8 rows], so that
@@ -115,8 +122,10 @@ struct SkinnyShare {
 };
 
 /// By one thread, which does not wait for earlier kernels.
-__device__ inline void fetch_weights(const SkinnyGemm& op, const SkinnyPlan& plan,
-                                     const SkinnyMaps& maps, const SkinnyShare& share, int expert) {
+template <typename Codec>
+__device__ void fetch_weights(const SkinnyGemm& op, const SkinnyPlan& plan, const SkinnyMaps& maps,
+                              const SkinnyShare& share, int expert) {
+  constexpr int kPanels = kWeightPanels<Codec>;
   // A weight is read once a step, so it should not push activations and state out of the L2 cache.
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -130,11 +139,11 @@ __device__ inline void fetch_weights(const SkinnyGemm& op, const SkinnyPlan& pla
       share.barriers.has_weight[cursor.slot - plan.early_window].wait(0);
     }
     const bool is_main = stage < plan.main_stages;
-    const int byte = (is_main ? stage : stage - plan.main_stages) * kStagePanels * kPanelBytes;
+    const int byte = (is_main ? stage : stage - plan.main_stages) * kPanels * kPanelBytes;
     Barrier& barrier = share.barriers.has_weight[cursor.slot];
-    barrier.arrive_expecting(kStagePanels * panel_bytes);
+    barrier.arrive_expecting(kPanels * panel_bytes);
 #pragma unroll
-    for (int panel = 0; panel < kStagePanels; ++panel) {
+    for (int panel = 0; panel < kPanels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
           ".L2::cache_hint [%0], [%1, {%2, 0, 0, %3}], [%4], %5;" ::"r"(
@@ -154,10 +163,10 @@ __device__ inline void fetch_weights(const SkinnyGemm& op, const SkinnyPlan& pla
           break;
         }
 #pragma unroll
-        for (int panel = 0; panel < kStagePanels; ++panel) {
+        for (int panel = 0; panel < kPanels; ++panel) {
           asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, 0, 0, %2}];" ::"l"(
                            &maps.weight[0]),
-                       "r"((stage * kStagePanels + panel) * kPanelBytes),
+                       "r"((stage * kPanels + panel) * kPanelBytes),
                        "r"(first_group + tile * tile_groups));
         }
       }
@@ -166,23 +175,24 @@ __device__ inline void fetch_weights(const SkinnyGemm& op, const SkinnyPlan& pla
 }
 
 /// By one thread.
-template <int N, bool kFp8>
+template <int N, bool kFp8, typename Codec>
 __device__ void fetch_x(const SkinnyGemm& op, const SkinnyPlan& plan, const SkinnyMaps& maps,
                         const SkinnyShare& share, int first_row) {
-  constexpr int kBytes = kStagePanels * N * kPanelBytes;
-  const uint32_t first_x = share.ring + kStagePanels * plan.tile_rows * kPanelBytes;
+  const uint32_t first_x = share.ring + kWeightPanels<Codec> * plan.tile_rows * kPanelBytes;
   prefetch_map(maps.x[0]);
   wait_without_starting_next();
   share.produce(plan, [&](Cursor cursor, int /*tile*/, int stage) {
     const bool is_main = stage < plan.main_stages;
-    const int byte = (is_main ? stage : stage - plan.main_stages) * kStagePanels * kPanelBytes;
-    const int panels = min((op.main.row_bytes - byte) / kPanelBytes, kStagePanels);
-    const int scale_bytes = kFp8 ? panels * static_cast<int>(op.scales.x.stride) * 4 : 0;
+    const int panels = is_main ? kXPanels<Codec> : kWeightPanels<Codec>;
+    const int bytes = panels * N * kPanelBytes;
+    const int byte = (is_main ? stage : stage - plan.main_stages) * panels * kPanelBytes;
+    const int scaled_panels = min((op.main.row_bytes - byte) / kPanelBytes, panels);
+    const int scale_bytes = kFp8 ? scaled_panels * static_cast<int>(op.scales.x.stride) * 4 : 0;
     const uint32_t place = first_x + cursor.slot * plan.slot_bytes;
     Barrier& barrier = share.barriers.has_x[cursor.slot];
-    barrier.arrive_expecting(kBytes + scale_bytes);
+    barrier.arrive_expecting(bytes + scale_bytes);
 #pragma unroll
-    for (int panel = 0; panel < kStagePanels; ++panel) {
+    for (int panel = 0; panel < kXPanels<Codec> && panel < panels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
           "[%0], [%1, {%2, %3}], [%4];" ::"r"(place + panel * N * kPanelBytes),
@@ -193,7 +203,7 @@ __device__ void fetch_x(const SkinnyGemm& op, const SkinnyPlan& plan, const Skin
     if constexpr (kFp8) {
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-          "[%3];" ::"r"(place + kBytes),
+          "[%3];" ::"r"(place + bytes),
           "l"(op.scales.x.row(stage * kStagePanels)), "r"(scale_bytes), "r"(barrier.address())
           : "memory");
     }

@@ -91,8 +91,12 @@ Tensor Experts::Layer::backward(const ops::TokenCopies& copies, const ops::CopyR
   return d_x;
 }
 
-bool Experts::Layer::fits_skinny_gemm() const {
-  return !lora && !weight->is_packed() && !weight->spec().quantisation.rounds_activations();
+bool Experts::Layer::fits_skinny_gemm([[maybe_unused]] const Tensor& x) const {
+  if constexpr (kCudaBuilt) {
+    return !lora && !weight->spec().quantisation.rounds_activations() &&
+           (!weight->is_packed() || ops::cuda::is_skinny(x, weight->quantised().packed));
+  }
+  return false;
 }
 
 Experts::Experts(const LayerContext& context, const std::string& name, ExpertShape shape)
@@ -118,7 +122,7 @@ bool Experts::has_kernels() const {
 bool Experts::is_skinny([[maybe_unused]] const Tensor& x) const {
   if constexpr (kCudaBuilt) {
     return mesh_.tp.size() * mesh_.ep.size() == 1 && glu_.is_swiglu() && !biases_ &&
-           gate_up_.fits_skinny_gemm() && down_.fits_skinny_gemm() &&
+           gate_up_.fits_skinny_gemm(x) && down_.fits_skinny_gemm(x) &&
            ops::cuda::SkinnyExperts::takes(x, numerics_);
   }
   return false;
@@ -130,9 +134,9 @@ Tensor Experts::forward_skinny([[maybe_unused]] const Tensor& x,
                                [[maybe_unused]] ops::SplitNorm* begun_norm,
                                [[maybe_unused]] const SharedExpert& run_shared) const {
   if constexpr (kCudaBuilt) {
-    const ops::cuda::SkinnyExperts routed(x, {routes.choices, routes.weights},
-                                          {gate_up_.weight->quantised().rounded.values,
-                                           down_.weight->quantised().rounded.values, own_experts_});
+    const ops::cuda::SkinnyExperts routed(
+        x, {routes.choices, routes.weights},
+        {gate_up_.weight->quantised(), down_.weight->quantised(), own_experts_});
     const auto [shared, shared_gate] = run_shared();
     return routed.finish(residual, shared, shared_gate, begun_norm);
   }

@@ -51,7 +51,7 @@ class Experts {
     Tensor backward(const ops::TokenCopies& copies, const ops::CopyRows& x, const Tensor& low,
                     const ops::CopyRows& d_out) const;
 
-    bool fits_skinny_gemm() const;
+    bool fits_skinny_gemm(const Tensor& x) const;
 
     Parameter* weight;
     std::optional<ExpertLora> lora;

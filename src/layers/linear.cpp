@@ -92,10 +92,16 @@ bool Linear::is_skinny([[maybe_unused]] const Tensor& x) const {
     // Training rounds between a base's GEMM and an adapter's, and adds up FP8 in another order.
     const bool has_right_bits = numerics_ == ops::Numerics::kFast ||
                                 (!lora_ && quantisation.format == ops::Quantisation::Format::kNone);
-    return !at::GradMode::is_enabled() && !row_adapters() && bias_ == nullptr && has_right_bits &&
-           !quantisation.emulates_activations() && (!lora_ || quantisation.emulated) &&
-           weight_->quantised().rounded.values.defined() &&
-           ops::cuda::is_skinny(x, weight_->quantised().rounded.values);
+    if (at::GradMode::is_enabled() || row_adapters() || bias_ != nullptr || !has_right_bits ||
+        quantisation.emulates_activations() || (lora_ && !quantisation.emulated)) {
+      return false;
+    }
+    const ops::QuantisedWeight& weight = weight_->quantised();
+    if (weight.rounded.values.defined()) {
+      return ops::cuda::is_skinny(x, weight.rounded.values);
+    }
+    return weight.packed.defined() && numerics_ == ops::Numerics::kFast &&
+           ops::cuda::is_skinny(x, weight.packed);
   }
   return false;
 }
@@ -108,7 +114,9 @@ Tensor Linear::forward_skinny([[maybe_unused]] const Tensor& x,
       options.adapter_x = lora_->reduce(x);
       options.adapter_weight = lora_->up();
     }
-    return ops::cuda::skinny_gemm(x, weight_->quantised().rounded, options);
+    const ops::QuantisedWeight& weight = weight_->quantised();
+    return weight.rounded.values.defined() ? ops::cuda::skinny_gemm(x, weight.rounded, options)
+                                           : ops::cuda::skinny_gemm(x, weight.packed, options);
   }
   return {};
 }

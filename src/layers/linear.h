@@ -51,7 +51,10 @@ class Linear {
 
   /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first GEMM.
   bool is_skinny(const Tensor& x) const;
-  bool fits_skinny_swiglu() const { return output_width() % 16 == 0; }
+  bool fits_skinny_swiglu() const {
+    return output_width() % 16 == 0 &&
+           (!weight_->is_packed() || weight_->spec().packing.rows == output_width());
+  }
 
   /// Adds the adapter and the numerics to the options.
   Tensor forward_skinny(const Tensor& x, ops::cuda::SkinnyOptions options) const;

@@ -9,6 +9,7 @@ namespace inphase::ops::cuda {
 
 /// Whether x [rows, in] times a weight [out, in] can run as a skinny GEMM.
 bool is_skinny(const Tensor& x, const Tensor& weight);
+bool is_skinny(const Tensor& x, const PackedMatrix& weight);
 
 struct SkinnyOptions {
   Tensor residual;      // is added to the result
@@ -28,6 +29,10 @@ struct SkinnyOptions {
 /// The weight is in bfloat16, or in FP8 with its scales; then x is rounded as in training.
 Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& options);
 
+/// Not with exact numerics. If the weight has plain rows too, then without `swiglu` or
+/// `begun_norm`.
+Tensor skinny_gemm(const Tensor& x, const PackedMatrix& weight, const SkinnyOptions& options);
+
 /// Each [rows, experts per token]. A row's experts differ from each other.
 struct TopK {
   Tensor choices;  // int64
@@ -45,10 +50,10 @@ TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double
 /// A layer's routed SwiGLU networks, on a few rows. Nothing is sorted or gathered.
 class SkinnyExperts {
  public:
-  /// Each [experts * out, in].
+  /// Each [experts * out, in], in bfloat16 or packed.
   struct Weights {
-    Tensor gate_up;
-    Tensor down;
+    QuantisedWeight gate_up;
+    QuantisedWeight down;
     int64_t experts;
   };
 
@@ -63,7 +68,7 @@ class SkinnyExperts {
                 SplitNorm* begun_norm) const;
 
  private:
-  Tensor project(const Tensor& x, const Tensor& weight, bool is_first) const;
+  Tensor project(const Tensor& x, const QuantisedWeight& weight, bool is_first) const;
 
   TopK routes_;
   Weights weights_;

@@ -24,19 +24,31 @@ Tensor up_to(const NextBranch& next, First first) {
                                 {.swiglu = true, .finished_norm = &norm});
 }
 
-[[maybe_unused]] Tensor skinny_gemm(const Tensor& x, const Tensor& weight,
+using Weight = std::variant<Tensor, ops::PackedMatrix>;
+
+ops::QuantisedWeight quantise(const Weight& weight, bool fp8 = false) {
+  using Format = ops::Quantisation::Format;
+  if (const auto* packed = std::get_if<ops::PackedMatrix>(&weight)) {
+    return {.packed = *packed};
+  }
+  ops::QuantisedWeight quantised = {
+      {.format = fp8 ? Format::kFp8 : Format::kNone, .emulated = false}, std::get<Tensor>(weight)};
+  quantised.refresh();
+  return quantised;
+}
+
+[[maybe_unused]] Tensor skinny_gemm(const Tensor& x, const Weight& weight,
                                     const OptionalTensor& residual, bool swiglu, bool wide,
                                     bool fp8,
                                     const std::optional<std::pair<Tensor, Tensor>>& adapter,
                                     const NextBranch& next) {
-  using Format = ops::Quantisation::Format;
-  ops::QuantisedWeight quantised = {
-      {.format = fp8 ? Format::kFp8 : Format::kNone, .emulated = false}, weight};
-  quantised.refresh();
+  const ops::QuantisedWeight quantised = quantise(weight, fp8);
   return up_to(next, [&](ops::SplitNorm* norm) {
     const auto [low, up] = adapter.value_or(std::pair<Tensor, Tensor>());
-    return ops::cuda::skinny_gemm(
-        x, quantised.rounded, {residual.value_or(Tensor()), swiglu, wide, nullptr, norm, low, up});
+    const ops::cuda::SkinnyOptions options = {
+        residual.value_or(Tensor()), swiglu, wide, nullptr, norm, low, up};
+    return quantised.packed.defined() ? ops::cuda::skinny_gemm(x, quantised.packed, options)
+                                      : ops::cuda::skinny_gemm(x, quantised.rounded, options);
   });
 }
 
@@ -47,14 +59,14 @@ Tensor up_to(const NextBranch& next, First first) {
   return {choices, weights};
 }
 
-/// The weights are [experts, out, in].
+/// The weights are [experts * out, in].
 [[maybe_unused]] Tensor skinny_experts(const Tensor& x, const Tensor& choices,
-                                       const Tensor& weights, const Tensor& gate_up,
-                                       const Tensor& down, const OptionalTensor& residual,
-                                       const OptionalTensor& shared,
+                                       const Tensor& weights, const Weight& gate_up,
+                                       const Weight& down, int64_t count,
+                                       const OptionalTensor& residual, const OptionalTensor& shared,
                                        const OptionalTensor& shared_gate, const NextBranch& next) {
   const ops::cuda::SkinnyExperts experts(x, {choices, weights},
-                                         {gate_up.flatten(0, 1), down.flatten(0, 1), down.size(0)});
+                                         {quantise(gate_up), quantise(down), count});
   return up_to(next, [&](ops::SplitNorm* norm) {
     return experts.finish(residual.value_or(Tensor()), shared.value_or(Tensor()),
                           shared_gate.value_or(Tensor()), norm);

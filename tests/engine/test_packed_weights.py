@@ -77,6 +77,18 @@ def test_it_keeps_its_size_and_samples_what_it_scores(folders, device, kernels_o
     assert gap(model) <= 2 * gap(wide) + 1e-3
 
 
+@pytest.mark.parametrize("case", ["fp8", "int4"])
+def test_the_sampler_uses_the_live_adapter_beside_packed_weights(folders, device, case):
+    options = GRPO | {"dtype": "bfloat16", "batch_size": 4, "microbatch_tokens": 500}
+    packed, wide = (
+        Job(folder, device, ROWS, widen_weights=widens, **options).finish()
+        for folder, widens in zip(folders(case), (False, True), strict=True)
+    )
+    gap = "train/train_rollout_logprob_abs_diff"
+    assert packed.metric(gap)[-1] <= 2 * wide.metric(gap)[-1] + 1e-3
+    assert packed.metric("train/kl_loss")[-1] > 2 * packed.metric(gap)[-1]  # the adapter has moved
+
+
 @pytest.mark.parametrize(
     ("case", "dtype"), [*((case, "float32") for case in CASES), ("fp8", "bfloat16")]
 )

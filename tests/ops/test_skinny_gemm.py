@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from inphase import _testing as testing
+from test_packed import random_matrix
 from test_quantised import make_inputs, round_blocks
 
 pytestmark = pytest.mark.gpu
@@ -83,6 +84,54 @@ def test_fp8_rounds_as_training_does(shape):
     assert float64.relative_error(gated, swiglu(exact)) < 0.005
 
 
+PACKINGS = [
+    ("int4", (1, 32)),
+    ("int4", (1, 64)),
+    ("int4", (1, 128)),
+    ("int4", (1, 512)),
+    ("fp4", (1, 32)),
+    ("fp8", (128, 128)),
+    ("fp8", (8, 32)),
+    ("fp8", (1, 3000)),
+]
+
+
+@pytest.mark.parametrize(("encoding", "block"), PACKINGS, ids=str)
+@pytest.mark.parametrize("shape", [(16, 992), (1040, 2976), (18_448, 1024)], ids=str)
+def test_a_packed_weight_is_widened_to_its_very_values(shape, encoding, block):
+    columns = shape[1] if encoding == "fp8" else -(-shape[1] // (2 * block[1])) * 2 * block[1]
+    matrix, values = random_matrix(encoding, block, shape[0], columns, "cuda", plain_rows=24)
+    picks = torch.eye(columns, device="cuda").bfloat16()
+    for rows in (7, 16, 32, 64):
+        parts = [testing.skinny_gemm(x, matrix, wide=True) for x in picks.split(rows)]
+        assert torch.equal(torch.cat(parts), values.T.float())
+
+
+@pytest.mark.parametrize(("encoding", "block"), [PACKINGS[n] for n in (0, 4, 5)], ids=str)
+@pytest.mark.parametrize("rank", [0, 16, 136])
+@pytest.mark.parametrize("shape", [(16, 64), (272, 1088), (2560, 4096), (9232, 576)], ids=str)
+def test_a_packed_weight_has_the_fusions_of_a_plain_one(shape, rank, encoding, block):
+    matrix, values = random_matrix(encoding, block, *shape, "cuda")
+    mixed, mixed_values = random_matrix(encoding, block, *shape, "cuda", plain_rows=8)
+    x, low, up = randn(64, shape[1]), randn(64, rank) * 8, randn(shape[0] + 8, rank)
+    residual, following = randn(64, shape[0] + 8) * 50, next_branch(shape[0], 272)
+    change = low.double() @ up.double().T
+    exact = x.double() @ values.double().T + change[:, :-8]
+    for rows in ROWS:
+        adapter = (low[:rows], up) if rank else None
+        added = testing.skinny_gemm(x[:rows], mixed, residual=residual[:rows], adapter=adapter)
+        expected = x.double() @ mixed_values.double().T + change + residual
+        assert worst_row(added, expected[:rows]) < 2**-8
+
+        adapter = (low[:rows], up[:-8]) if rank else None
+        wide = testing.skinny_gemm(x[:rows], matrix, wide=True, adapter=adapter)
+        assert worst_row(wide, exact[:rows]) < 2e-5
+        gated = testing.skinny_gemm(x[:rows], matrix, swiglu=True, adapter=adapter)
+        assert worst_row(gated, swiglu(wide.bfloat16().double())) < 2**-8
+        split = testing.skinny_gemm(x[:rows], matrix, adapter=adapter, next=following)
+        assert worst_row(split, after_norm(wide.bfloat16(), *following)) < 0.012
+
+
 def next_branch(width, outputs):
     return torch.randn(width, device="cuda") / 2, randn(outputs, width) / width**0.5
 
@@ -155,7 +204,7 @@ def test_experts_of_a_few_rows(shape, rows):
     inner = swiglu(torch.einsum("rh,eoh->reo", x.double(), gate_up.double()))
     outputs = torch.einsum("rei,ehi->reh", inner, down.double())
     routed = (outputs.take_along_dim(choices[..., None], 1) * weights[..., None]).sum(1)
-    layer = x, choices, weights, gate_up, down
+    layer = x, choices, weights, gate_up.flatten(0, 1), down.flatten(0, 1), experts
     alone = testing.skinny_experts(*layer, None, None, None, None)
     assert float64.relative_error(alone, routed) < 0.006
     exact = routed + residual + shared.double() * gate[:, :1].double().sigmoid()
@@ -164,3 +213,22 @@ def test_experts_of_a_few_rows(shape, rows):
     following = next_branch(hidden, 1024)
     split = testing.skinny_experts(*layer, residual, shared, gate, following)
     assert worst_row(split, after_norm(whole, *following)) < 0.012
+
+
+@pytest.mark.parametrize(("encoding", "block"), [PACKINGS[n] for n in (1, 4, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 3, 128, 384), (12, 8, 2048, 512)], ids=str)
+def test_packed_experts_give_what_their_values_do(shape, encoding, block):
+    experts, per_token, hidden, width = shape
+    packed, plain = zip(
+        random_matrix(encoding, block, experts * 2 * width, hidden, "cuda"),
+        random_matrix(encoding, block, experts * hidden, width, "cuda"),
+        strict=True,
+    )
+    for rows in ROWS[:5]:
+        x = randn(rows, hidden) / hidden**0.5
+        weights, choices = torch.rand(rows, experts, device="cuda").topk(per_token)
+        actual, expected = (
+            testing.skinny_experts(x, choices, weights, *each, experts, None, None, None, None)
+            for each in (packed, plain)
+        )
+        assert worst_row(actual, expected.double()) < 0.002

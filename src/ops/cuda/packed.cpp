@@ -1,7 +1,9 @@
 #include "kernels/packed.h"
 
 #include "ops/cuda/expert_views.h"
+#include "ops/cuda/packed_views.h"
 #include "ops/quantised_experts.h"
+#include "ops/skinny_gemm.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -9,32 +11,12 @@ namespace {
 // With more rows of x for a matrix, unpacking it for a GEMM on wide tiles is faster.
 constexpr int64_t kMostStreamedRows = 64;
 
-kernels::Rows<const uint8_t> byte_rows(const Tensor& matrix) {
-  return {static_cast<const uint8_t*>(matrix.const_data_ptr()),
-          matrix.stride(0) * matrix.element_size()};
-}
-
-kernels::PackedWeight weight_of(const PackedMatrix& matrix) {
-  const Packing& packing = matrix.packing;
-  TORCH_CHECK(
-      packing.scale_dtype == (packing.encoding == Encoding::kFp8 ? at::kFloat : at::kBFloat16),
-      "a kernel was given scales of another dtype");
-  return {packing.encoding,
-          byte_rows(matrix.codes),
-          byte_rows(matrix.scales),
-          narrow_int(packing.columns),
-          narrow_int(packing.block_rows),
-          narrow_int(packing.block_columns)};
-}
-
-kernels::PackedWeight weight_of(const Tensor& plain) {
+kernels::PackedWeight plain_weight(const Tensor& plain) {
   if (!plain.defined()) {
     return {};
   }
-  TORCH_CHECK(has_aligned_rows(plain), "a kernel was given unaligned rows");
-  return {.encoding = Encoding::kPlain,
-          .codes = byte_rows(plain),
-          .columns = narrow_int(plain.size(1))};
+  return {
+      .encoding = Encoding::kPlain, .codes = bytes_of(plain), .columns = narrow_int(plain.size(1))};
 }
 
 }  // namespace
@@ -53,6 +35,9 @@ bool streams_codes(const PackedMatrix& weight, int64_t rows, Numerics numerics) 
 }
 
 Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residual) {
+  if (is_skinny(x, weight)) {
+    return skinny_gemm(x, weight, {.residual = residual});
+  }
   Tensor out = empty(x, {x.size(0), weight.rows()});
   const auto fill = [&](const kernels::PackedWeight& rows, int64_t first, int64_t count) {
     const kernels::ExpertLayer layer = {.copies = narrow_int(x.size(0)),
@@ -66,7 +51,7 @@ Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residu
   };
   fill(weight_of(weight), 0, weight.packing.rows);
   if (weight.plain_rows.size(0) > 0) {
-    fill(weight_of(weight.plain_rows), weight.packing.rows, weight.plain_rows.size(0));
+    fill(plain_weight(weight.plain_rows), weight.packing.rows, weight.plain_rows.size(0));
   }
   return out;
 }
@@ -76,7 +61,7 @@ Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Pac
   const kernels::ExpertLayer layer = layer_of(copies, weight.rows(), weight.packing.columns);
   Tensor out = empty(x.rows, {layer.copies, layer.outputs});
   kernels::packed_gemm(
-      {layer, rows_of(copies, x), weight_of(weight), input(adapter.low), weight_of(adapter.up)},
+      {layer, rows_of(copies, x), weight_of(weight), input(adapter.low), plain_weight(adapter.up)},
       output(out), stream());
   return out;
 }
@@ -93,7 +78,7 @@ Tensor project_by_factor(const TokenCopies& copies, const CopyRows& x, const Ten
   Tensor out = empty(x.rows, {layer.copies, layer.outputs});
   kernels::packed_gemm({.layer = layer,
                         .x = rows_of(copies, x),
-                        .weight = weight_of(factor),
+                        .weight = plain_weight(factor),
                         .addend = input(addend)},
                        output(out), stream());
   return out;

@@ -3,7 +3,7 @@
 #include "kernels/moe_step.h"
 #include "kernels/skinny_gemm.h"
 #include "ops/cuda/fp8.h"
-#include "ops/cuda/views.h"
+#include "ops/cuda/packed_views.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -11,12 +11,6 @@ namespace {
 bool suits_kernel(const Tensor& x, int64_t most_rows) {
   return x.is_cuda() && x.scalar_type() == at::kBFloat16 && x.size(0) <= most_rows &&
          x.size(1) % 8 == 0 && kernels::use_hopper_kernels();
-}
-
-kernels::Rows<const uint8_t> bytes_of(const Tensor& matrix) {
-  TORCH_CHECK(has_aligned_rows(matrix), "a kernel was given unaligned rows");
-  return {static_cast<const uint8_t*>(matrix.const_data_ptr()),
-          matrix.stride(0) * matrix.element_size()};
 }
 
 kernels::SkinnyFactors factors_of(const Tensor& x, const Tensor& weight) {
@@ -49,36 +43,77 @@ kernels::NormFinish finish_norm(const SplitNorm* norm) {
           1.0F / static_cast<float>(norm->weight.size(0)), norm->options.eps};
 }
 
+/// The GEMM of x and a weight, with no options yet.
+kernels::SkinnyGemm product_of(const Rounded& x, const Rounded& weight) {
+  return {.main = factors_of(x.values, weight.values),
+          .rows = narrow_int(x.values.size(0)),
+          .weight_rows = narrow_int(weight.values.size(0)),
+          .scales = {scales_of(x), scales_of(weight)}};
+}
+
+/// Of its packed rows.
+kernels::SkinnyGemm product_of(const Tensor& x, const PackedMatrix& weight) {
+  return {.main = {bytes_of(x), bytes_of(weight.codes), narrow_int(x.size(1) * x.element_size())},
+          .rows = narrow_int(x.size(0)),
+          .weight_rows = narrow_int(weight.packing.rows),
+          .packed = weight_of(weight)};
+}
+
+Tensor empty_result(const Tensor& x, int64_t weight_rows, const SkinnyOptions& options) {
+  return empty(x, {x.size(0), weight_rows / (options.swiglu ? 2 : 1)},
+               options.wide ? at::kFloat : at::kBFloat16);
+}
+
+/// Fills the result's columns from `first` on, for a part of a weight that begins at that row.
+void run(kernels::SkinnyGemm op, const SkinnyOptions& options, const Tensor& result,
+         int64_t first) {
+  const auto own = [&](const Tensor& whole, int64_t dim) {
+    return whole.defined() ? whole.slice(dim, first, first + op.weight_rows) : whole;
+  };
+  op.adapter = factors_of(options.adapter_x, own(options.adapter_weight, 0));
+  op.in_order = options.numerics == Numerics::kExact;
+  op.norm_of_x = finish_norm(options.finished_norm);
+  op.swiglu = options.swiglu;
+  op.residual = input(own(options.residual, 1));
+  if (options.wide) {
+    op.wide_out = {pointer(result) + first, result.stride(0)};
+  } else {
+    op.out = output(own(result, 1));
+  }
+  if (options.begun_norm != nullptr) {
+    op.norm_of_out = begin_norm(*options.begun_norm, result, kernels::skinny_norm_parts(op));
+  }
+  kernels::skinny_gemm(op, stream());
+}
+
 }  // namespace
 
 bool is_skinny(const Tensor& x, const Tensor& weight) {
   return suits_kernel(x, kernels::kSkinnyRows) && weight.size(0) % 8 == 0;
 }
 
+bool is_skinny(const Tensor& x, const PackedMatrix& weight) {
+  return is_skinny(x, weight.codes) && weight.rows() % 8 == 0 &&
+         kernels::skinny_takes(weight_of(weight));
+}
+
 Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& options) {
   const Rounded left = weight.scales.defined() ? round_runs_to_fp8(x) : Rounded{x};
-  Tensor out = empty(x, {x.size(0), weight.values.size(0) / (options.swiglu ? 2 : 1)},
-                     options.wide ? at::kFloat : at::kBFloat16);
-  kernels::SkinnyGemm op = {
-      .main = factors_of(left.values, weight.values),
-      .adapter = factors_of(options.adapter_x, options.adapter_weight),
-      .rows = narrow_int(x.size(0)),
-      .weight_rows = narrow_int(weight.values.size(0)),
-      .scales = {scales_of(left), scales_of(weight)},
-      .in_order = options.numerics == Numerics::kExact,
-      .norm_of_x = finish_norm(options.finished_norm),
-      .swiglu = options.swiglu,
-      .residual = input(options.residual),
-  };
-  if (options.wide) {
-    op.wide_out = {pointer(out), out.stride(0)};
-  } else {
-    op.out = output(out);
+  Tensor out = empty_result(x, weight.values.size(0), options);
+  run(product_of(left, weight), options, out, 0);
+  return out;
+}
+
+Tensor skinny_gemm(const Tensor& x, const PackedMatrix& weight, const SkinnyOptions& options) {
+  const bool has_plain_rows = weight.plain_rows.size(0) > 0;
+  TORCH_CHECK(options.numerics == Numerics::kFast &&
+                  !(has_plain_rows && (options.swiglu || options.begun_norm != nullptr)),
+              "the skinny GEMM of a packed weight lacks these options");
+  Tensor out = empty_result(x, weight.rows(), options);
+  run(product_of(x, weight), options, out, 0);
+  if (has_plain_rows) {
+    run(product_of({x}, {weight.plain_rows}), options, out, weight.packing.rows);
   }
-  if (options.begun_norm != nullptr) {
-    op.norm_of_out = begin_norm(*options.begun_norm, out, kernels::skinny_norm_parts(op));
-  }
-  kernels::skinny_gemm(op, stream());
   return out;
 }
 
@@ -113,19 +148,17 @@ SkinnyExperts::SkinnyExperts(const Tensor& x, TopK routes, Weights weights)
       weights_(std::move(weights)),
       inner_(project(x, weights_.gate_up, /*is_first=*/true)) {}
 
-Tensor SkinnyExperts::project(const Tensor& x, const Tensor& weight, bool is_first) const {
+Tensor SkinnyExperts::project(const Tensor& x, const QuantisedWeight& weight, bool is_first) const {
   const Tensor& choices = routes_.choices;
-  const int64_t outputs = weight.size(0) / weights_.experts;
-  Tensor out = is_first ? empty(x, {choices.numel() * choices.size(0), outputs / 2})
-                        : empty(x, {choices.numel(), outputs});
-  kernels::skinny_gemm({.main = factors_of(x, weight),
-                        .rows = narrow_int(choices.size(0)),
-                        .weight_rows = narrow_int(outputs),
-                        .experts = {pointer<int64_t>(choices), narrow_int(choices.size(1)),
-                                    narrow_int(weights_.experts)},
-                        .swiglu = is_first,
-                        .out = output(out)},
-                       stream());
+  kernels::SkinnyGemm op =
+      weight.packed.defined() ? product_of(x, weight.packed) : product_of({x}, weight.rounded);
+  op.rows = narrow_int(choices.size(0));
+  op.weight_rows /= narrow_int(weights_.experts);
+  op.experts = {pointer<int64_t>(choices), narrow_int(choices.size(1)),
+                narrow_int(weights_.experts)};
+  Tensor out = is_first ? empty(x, {choices.numel() * choices.size(0), op.weight_rows / 2})
+                        : empty(x, {choices.numel(), op.weight_rows});
+  run(op, {.swiglu = is_first}, out, 0);
   return out;
 }
 
