@@ -44,6 +44,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("masters", &StageMemory::masters)
       .def_readonly("moments", &StageMemory::moments)
       .def_readonly("optimizer_on_host", &StageMemory::optimizer_on_host)
+      .def_readonly("visiting", &StageMemory::visiting)
       .def_readonly("gradients_on_host", &StageMemory::gradients_on_host)
       .def_readonly("reference", &StageMemory::reference)
       .def_readonly("gradients", &StageMemory::gradients)

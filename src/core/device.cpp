@@ -1,15 +1,18 @@
 #include "core/device.h"
 
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "core/error.h"
 #include "core/host_memory.h"
+#include "core/transfer.h"
 
 namespace inphase {
 namespace {
 
 constexpr size_t kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+constexpr size_t kMostBytesByKernel = size_t{1} << 20;
 
 c10::DeviceAllocator& allocator(at::Device device) {
   return *c10::getDeviceAllocator(device.type());
@@ -41,6 +44,12 @@ Tensor upload(const Tensor& host, at::Device device) {
   if (device.is_cpu()) {
     return host;
   }
+  if constexpr (kCudaBuilt) {
+    // The copy engine would make a pass wait behind all the offloaded state that it has queued.
+    if (host.numel() > 0 && host.nbytes() <= kMostBytesByKernel && !host.requires_grad()) {
+      return cuda::upload_by_kernel(host, device);
+    }
+  }
   return host.pin_memory().to(host.options().device(device), /*non_blocking=*/true);
 }
 
@@ -51,13 +60,16 @@ void synchronize(at::Device device) {
   }
 }
 
+int64_t unreserved_bytes(at::Device device) {
+  return static_cast<int64_t>(allocator(device).getMemoryInfo(device.index()).first);
+}
+
 int64_t available_bytes(at::Device device) {
   if (device.is_cpu()) {
     return available_host_bytes();
   }
   const auto stats = allocator(device).getDeviceStats(device.index());
-  const auto unreserved = allocator(device).getMemoryInfo(device.index()).first;
-  return static_cast<int64_t>(unreserved) + stats.reserved_bytes[kAllPools].current -
+  return unreserved_bytes(device) + stats.reserved_bytes[kAllPools].current -
          stats.allocated_bytes[kAllPools].current;
 }
 
@@ -72,6 +84,20 @@ MemoryUse memory_use(at::Device device) {
 void release_cached_memory(at::Device device) {
   if (device.is_cuda()) {
     allocator(device).emptyCache();
+  }
+}
+
+ExpandableSegments::ExpandableSegments()
+    : is_on_(c10::CachingAllocator::getAllocatorSettings().empty()) {
+  if (is_on_) {
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  }
+}
+
+ExpandableSegments::~ExpandableSegments() {
+  if (is_on_) {
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:False");
+    c10::CachingAllocator::setAllocatorSettings("");
   }
 }
 

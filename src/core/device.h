@@ -26,6 +26,9 @@ void synchronize(at::Device device);
 /// Bytes that new tensors could still take.
 int64_t available_bytes(at::Device device);
 
+/// The part of those that a GPU's allocator has not cached. A CUDA graph can take only these.
+int64_t unreserved_bytes(at::Device device);
+
 /// Bytes that live tensors hold on a GPU, now and at most so far. Zero for the CPU.
 struct MemoryUse {
   int64_t current = 0;
@@ -35,5 +38,20 @@ MemoryUse memory_use(at::Device device);
 
 /// Hands the GPU allocator's unused blocks back to the driver.
 void release_cached_memory(at::Device device);
+
+/// While it lives, the GPU's allocator maps new memory into one range of addresses, where freed
+/// blocks of any size join up. It does nothing if the user has configured the allocator.
+class ExpandableSegments {
+ public:
+  ExpandableSegments();
+  ExpandableSegments(const ExpandableSegments&) = delete;
+  ExpandableSegments& operator=(const ExpandableSegments&) = delete;
+  ~ExpandableSegments();
+
+  bool is_on() const { return is_on_; }
+
+ private:
+  bool is_on_;
+};
 
 }  // namespace inphase

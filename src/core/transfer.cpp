@@ -23,7 +23,7 @@ c10::Stream transfer_stream(at::Device device, bool to_device) {
 Tensor zeros_on_host(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
   if constexpr (kCudaBuilt) {
     if (device.is_cuda()) {
-      return cuda::pinned_empty(shape, dtype).zero_();
+      return cuda::pinned_zeros(shape, dtype);
     }
   }
   return at::zeros(shape, dtype);
@@ -52,6 +52,14 @@ Transfer& Transfer::operator=(Transfer&& other) noexcept {
   from_ = std::move(other.from_);
   done_ = std::move(other.done_);
   return *this;
+}
+
+void Transfer::finish() {
+  if (done_) {
+    done_->synchronize();
+    done_.reset();
+  }
+  await();
 }
 
 void Transfer::await() noexcept {

@@ -25,6 +25,10 @@ class Transfer {
   /// wait.
   void await() noexcept;
 
+  /// The same, but the host waits, and may then read the copy.
+  void finish();
+  bool is_done() const { return !done_ || done_->query(); }
+
  private:
   // The allocator does not know of the copy's stream, so these must live until `await`.
   Tensor to_;
@@ -51,7 +55,8 @@ class EvenShare {
 };
 
 namespace cuda {
-Tensor pinned_empty(at::IntArrayRef shape, at::ScalarType dtype);
+Tensor pinned_zeros(at::IntArrayRef shape, at::ScalarType dtype);
+Tensor upload_by_kernel(const Tensor& host, at::Device device);
 }  // namespace cuda
 
 }  // namespace inphase

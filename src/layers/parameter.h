@@ -3,7 +3,7 @@
 #include <deque>
 #include <optional>
 
-#include "core/transfer.h"
+#include "core/visiting_state.h"
 #include "layers/parameter_spec.h"
 #include "ops/adamw.h"
 #include "parallel/mesh.h"
@@ -101,13 +101,18 @@ class Parameter {
   // Offloading, which train/offloading.h directs.
 
   void move_low_bits_to_host();
+  Tensor& low_bits() { return owned_.low_bits; }
 
   /// From now on the gradient is on the device only from `grad()` until it is sent to the host.
   void keep_grad_on_host() { host_grad_.emplace(); }
+  void allocate_host_grad();
   bool has_grad_on_host() const { return host_grad_.has_value(); }
   bool has_grad_on_device() const { return grad_.defined(); }
   void start_fetching_grad();
   Transfer send_grad_to_host(bool measures);
+
+  /// The same, at once, if an offloaded gradient was left on the device.
+  void send_back_grad();
 
   struct HostGrad {
     Tensor values;
@@ -176,6 +181,9 @@ class Parameters {
   at::TensorOptions options() const { return options_; }
   const Mesh& mesh() const { return mesh_; }
 
+  /// Of the optimizer that trains them. Whoever needs the GPU's memory makes it leave.
+  VisitingState& visiting_state() const { return visiting_state_; }
+
   /// The unsharded element count, without routers' selection biases and hash tables.
   int64_t element_count() const;
 
@@ -190,6 +198,7 @@ class Parameters {
   const Mesh& mesh_;
   std::deque<Parameter> all_;
   Unit open_unit_;
+  mutable VisitingState visiting_state_;
 };
 
 }  // namespace inphase

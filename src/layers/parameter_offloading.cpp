@@ -10,6 +10,12 @@ void Parameter::move_low_bits_to_host() {
   }
 }
 
+void Parameter::allocate_host_grad() {
+  if (host_grad_) {
+    host_grad_->values = zeros_on_host(spec_.shape, at::kFloat, options_.device());
+  }
+}
+
 const Parameter::HostGrad* Parameter::grad_on_host() const {
   return host_grad_ && host_grad_->is_current && !grad_.defined() ? &*host_grad_ : nullptr;
 }
@@ -27,13 +33,16 @@ Transfer Parameter::send_grad_to_host(bool measures) {
   }
   HostGrad& on_host = *host_grad_;
   const Tensor on_device = grad();
-  if (!on_host.values.defined()) {
-    on_host.values = zeros_on_host(spec_.shape, at::kFloat, on_device.device());
-  }
   on_host.norms = measures ? grad_norms() : Tensor();
   on_host.is_current = true;
   padded_grad_ = grad_ = Tensor();
   return {on_host.values, on_device};
+}
+
+void Parameter::send_back_grad() {
+  if (has_grad_on_device()) {
+    send_grad_to_host(/*measures=*/false).await();
+  }
 }
 
 Tensor Parameter::grad_norms() {

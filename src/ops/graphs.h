@@ -28,6 +28,9 @@ inline std::recursive_mutex& graph_capture_mutex() {
 namespace cuda {
 std::unique_ptr<Graphs> make_graphs();
 
+/// Gives the driver back the memory of all graphs that have been destroyed, and no other.
+void free_ended_graphs();
+
 /// Runs two pieces of work that do not depend on each other. In a graph that is being captured they
 /// become parallel branches, and otherwise they run in turn.
 void run_side_by_side(const std::function<void()>& first, const std::function<void()>& second);

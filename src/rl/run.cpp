@@ -48,6 +48,7 @@ TrainerOptions trainer_options(const RunOptions& run) {
   TrainerOptions options = TrainerOptions::read(run, run.model_folder, run.mesh);
   options.adds_score_head =
       run.preferences && run.preferences->loss == PreferenceOptions::Loss::kBradleyTerry;
+  options.optimizer.fetches_ahead = run.algorithm == nullptr || !run.algorithm->has_critic;
   return options;
 }
 

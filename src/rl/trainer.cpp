@@ -219,6 +219,7 @@ std::unique_ptr<Saving> Trainer::start_saving(const Path& folder, const RunState
 
 void Trainer::load(const Checkpoint& checkpoint) {
   zero_grad();
+  model().parameters().visiting_state().leave();
   if (options_.random_seed && checkpoint.holds_vision_tower()) {
     policy_.load_vision_tower();
   }

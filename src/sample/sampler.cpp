@@ -4,7 +4,9 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "kernels/delta_recent.h"
 #include "layers/unpacking.h"
+#include "ops/graphs.h"
 #include "sample/speculation.h"
 
 namespace inphase {
@@ -25,6 +27,13 @@ CacheCapacity agree_on_capacity(const Model& model, const std::function<CacheCap
   }
   require(capacity.slots > 0, refusal);
   return capacity;
+}
+
+/// A generous bound on the temporaries of decode steps, of which logits are the largest.
+int64_t most_graph_bytes(const Model& model, const CacheCapacity& capacity) {
+  const int64_t rows = std::max(capacity.slots, capacity.drafting * kernels::kMostDraftRows);
+  return (int64_t{1} << 29) + unpacking_bytes(model.parameters(), /*with_backward=*/false) +
+         rows * model.config().vocab_size * 3 * int64_t{sizeof(float)};
 }
 
 /// The prompts' numbers, in the order in which they are to start.
@@ -70,22 +79,34 @@ int64_t Sampler::held_bytes() const {
   return decoder_ ? decoder_->capacity().bytes(model_.cache_layout()) : 0;
 }
 
-int64_t Sampler::budget_bytes(const SamplingOptions& options) const {
+int64_t Sampler::spare_bytes() const {
   // The rest of the memory is for the activations of prefill and for logits.
   const int64_t reserved = unpacking_bytes(model_.parameters(), /*with_backward=*/false);
-  return options.cache_bytes > 0
-             ? options.cache_bytes
-             : std::max<int64_t>(available_bytes(model_.device()) + held_bytes() - reserved, 0) /
-                   5 * 4;
+  const int64_t free = available_bytes(device()) + held_bytes() + visiting_state().bytes();
+  return std::max<int64_t>(free - reserved, 0) / 5 * 4;
+}
+
+int64_t Sampler::budget_bytes(const SamplingOptions& options) const {
+  return options.cache_bytes > 0 ? options.cache_bytes : spare_bytes();
 }
 
 std::unique_ptr<Batcher> Sampler::open(const Planner& plan, const SamplingOptions& options) {
   const int64_t budget = budget_bytes(options);
   const CacheCapacity capacity = agree_on_capacity(model_, [&] { return plan(budget); });
+  const int64_t cache_bytes = std::max(capacity.bytes(model_.cache_layout()), held_bytes());
+  if (const int64_t beside = visiting_state().bytes_with_gaps();
+      beside > 0 && cache_bytes + beside > spare_bytes()) {
+    visiting_state().leave();
+  }
   if (!decoder_ || !decoder_->capacity().covers(capacity) || held_bytes() > budget) {
     release();
     decoder_ = std::make_unique<Decoder>(model_, capacity);
   }
+  if (visiting_state().expands_segments() &&
+      unreserved_bytes(device()) < most_graph_bytes(model_, capacity)) {
+    release_cached_memory(device());
+  }
+  visiting_state().start_leaving();
   // Scheduling follows the plan, not a larger cache left by an earlier call, so that it repeats.
   return std::make_unique<Batcher>(model_, *decoder_, tuner_, capacity, options);
 }
@@ -104,6 +125,7 @@ std::unique_ptr<Batcher> Sampler::open_for_turns(int64_t length, int64_t episode
 
 bool Sampler::grow_for_turns(Batcher& batcher, int64_t length, int64_t episodes,
                              const SamplingOptions& options) {
+  visiting_state().leave();
   // The decoder may have more slots than the batcher uses, and they take memory all the same.
   const CacheCapacity fitting = with_pages_for_turns(decoder_->capacity(), model_.cache_layout(),
                                                      length, episodes, budget_bytes(options));
@@ -178,14 +200,21 @@ std::vector<Reply> Sampler::generate(const std::vector<Prompt>& prompts,
 }
 
 void Sampler::make_room_for_training() {
+  visiting_state().finish_leaving();
   if (held_bytes() > available_bytes(model_.device()) / 4) {
     release();
   }
 }
 
 void Sampler::release() {
-  decoder_.reset();
-  release_cached_memory(model_.device());
+  [[maybe_unused]] const bool had_graphs = std::exchange(decoder_, nullptr) != nullptr;
+  if (!visiting_state().expands_segments()) {
+    release_cached_memory(device());
+  } else if constexpr (kCudaBuilt) {
+    if (had_graphs) {
+      ops::cuda::free_ended_graphs();
+    }
+  }
 }
 
 }  // namespace inphase

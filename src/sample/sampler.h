@@ -54,7 +54,10 @@ class Sampler {
 
   std::unique_ptr<Batcher> open(const Planner& plan, const SamplingOptions& options);
   int64_t held_bytes() const;
+  int64_t spare_bytes() const;
   int64_t budget_bytes(const SamplingOptions& options) const;
+
+  VisitingState& visiting_state() const { return model_.parameters().visiting_state(); }
 
   const Model& model_;
   std::unique_ptr<Decoder> decoder_;

@@ -13,11 +13,14 @@ Recompute parse_recompute(const std::string& name) {
 }
 
 ActivationBudget::ActivationBudget(const Model& model, Recompute recompute)
-    : mesh_(model.mesh()), device_(model.device()), recompute_(recompute) {
+    : mesh_(model.mesh()),
+      device_(model.device()),
+      recompute_(recompute),
+      blocks_(std::ssize(model.blocks())) {
   if (device_.is_cuda()) {
     // Leave a margin for fragmentation in the caching allocator.
     const int64_t total = available_bytes(device_) + memory_use(device_).current;
-    capacity_ = total - total / 24;
+    capacity_ = total - total / (model.parameters().visiting_state().expands_segments() ? 48 : 24);
   }
 }
 
@@ -28,9 +31,9 @@ void ActivationBudget::start_pass(int64_t reserved) {
   dropped_.clear();
 }
 
-bool ActivationBudget::keep_next_block(int64_t prefetched, int64_t inputs) {
+bool ActivationBudget::keep_next_block(int64_t passing, int64_t inputs) {
   const bool keeps = recompute_ == Recompute::kWhenMemoryIsShort
-                         ? has_room_for_block(room() + prefetched, inputs)
+                         ? has_room_for_block(room() + passing, inputs)
                          : recompute_ == Recompute::kNone;
   dropped_.push_back(keeps ? 0 : 1);
   return keeps;
@@ -51,8 +54,10 @@ std::vector<bool> ActivationBudget::agree_on_kept() const {
 bool ActivationBudget::has_room_for_block(int64_t now, int64_t inputs) {
   largest_block_ = std::max(largest_block_, room_before_ - now);
   room_before_ = now;
-  // Leave room for this block, and for one recomputed block with its gradients.
-  return now > reserved_ - inputs + 3 * largest_block_;
+  // Leave room for this block, and for one recomputed block with its gradients. The last block's
+  // gradients come before any block is recomputed, and then it has made room.
+  const bool is_last = std::ssize(dropped_) + 1 == blocks_;
+  return now > reserved_ - inputs + (is_last ? 2 : 3) * largest_block_;
 }
 
 int64_t ActivationBudget::room() const {

@@ -19,9 +19,9 @@ class ActivationBudget {
   void start_pass(int64_t reserved);
 
   /// Goes by this rank's memory alone, so that no block waits for another host. The bytes of
-  /// `prefetched` weights, and of the `inputs` of the blocks so far, are in use now, but count
-  /// among the reserved ones.
-  bool keep_next_block(int64_t prefetched, int64_t inputs);
+  /// `passing` tensors, and of the `inputs` of the blocks so far, are in use now, but are
+  /// about to leave or count among the reserved ones.
+  bool keep_next_block(int64_t passing, int64_t inputs);
 
   /// After a pass: for each block, whether all ranks that compute it together have kept it.
   /// Recomputing runs collectives, so they must all do it or none.
@@ -34,6 +34,7 @@ class ActivationBudget {
   const Mesh& mesh_;
   at::Device device_;
   Recompute recompute_;
+  int64_t blocks_;
   int64_t capacity_ = 0;
   int64_t reserved_ = 0;
   int64_t largest_block_ = 0;

@@ -7,9 +7,18 @@
 namespace inphase {
 namespace {
 
-constexpr int64_t kBlocksOfALayer = 2;
+constexpr int64_t kLeastLead = 2;  // a layer
+constexpr int64_t kMostLead = 8;
 constexpr int64_t kPieceElements = int64_t{1} << 24;
 constexpr int64_t kPiecesAtOnce = 4;
+// While a backward pass takes a row through this many weights, the bus brings a byte: about so for
+// an H100 on PCIe 5, and for an A100 on PCIe 4.
+constexpr int64_t kProductsForAByte = 3200;
+constexpr int64_t kMostVisitingElements = int64_t{1} << 27;
+
+int64_t owned_elements(const Parameter* parameter) {
+  return c10::multiply_integers(parameter->owned_shape());
+}
 
 int64_t offloaded_grad_bytes(const Block& block) {
   int64_t bytes = 0;
@@ -20,13 +29,25 @@ int64_t offloaded_grad_bytes(const Block& block) {
   return bytes;
 }
 
+/// Whole matrices travel. So the fewer of them do, the more blocks each one's way is spread over.
+int64_t lead_in_blocks(const std::vector<Block>& blocks) {
+  int64_t all = 0;
+  int64_t offloaded = 1;
+  for (const Block& block : blocks) {
+    for (const Parameter* parameter : trained(block.unit())) {
+      all += 4 * owned_elements(parameter);
+    }
+    offloaded += offloaded_grad_bytes(block);
+  }
+  return std::clamp(ceil_div(all, offloaded), kLeastLead, kMostLead);
+}
+
 }  // namespace
 
 Unit share_of_matrices(Unit parameters, double share) {
   EvenShare even(share);
   for (Parameter*& parameter : parameters) {
-    if (!parameter->spec().is_matrix() ||
-        !even.takes(c10::multiply_integers(parameter->owned_shape()))) {
+    if (!parameter->spec().is_matrix() || !even.takes(owned_elements(parameter))) {
       parameter = nullptr;
     }
   }
@@ -34,12 +55,35 @@ Unit share_of_matrices(Unit parameters, double share) {
   return parameters;
 }
 
+Unit smallest_matrices(Unit parameters, double share) {
+  std::erase_if(parameters, [](const Parameter* each) { return !each->spec().is_matrix(); });
+  std::ranges::stable_sort(parameters, std::greater(), owned_elements);
+  int64_t later = 0;
+  for (const Parameter* parameter : parameters) {
+    later += owned_elements(parameter);
+  }
+  double wanted = share * static_cast<double>(later);
+  Unit taken;
+  for (Parameter* parameter : parameters) {
+    later -= owned_elements(parameter);
+    if (static_cast<double>(later) < wanted) {
+      taken.push_back(parameter);
+      wanted -= static_cast<double>(owned_elements(parameter));
+    }
+  }
+  return taken;
+}
+
+bool may_visit(const Parameter& parameter) {
+  return parameter.mesh().world.size() == 1 && owned_elements(&parameter) <= kMostVisitingElements;
+}
+
 Unit trained(Unit parameters) {
   std::erase_if(parameters, [](const Parameter* parameter) { return parameter->is_frozen(); });
   return parameters;
 }
 
-void offload_gradients(Model& model, double share) {
+void mark_offloaded_gradients(Model& model, double share) {
   require(share == 0 || model.mesh().world.size() == 1,
           "gradients go to the host only on one rank; on several, --fsdp shards them");
   Unit of_blocks;
@@ -51,13 +95,23 @@ void offload_gradients(Model& model, double share) {
   }
 }
 
-GradientTraffic::GradientTraffic(const std::vector<Block>& blocks) : blocks_(blocks) {
+void offload_gradients(Model& model, double share) {
+  mark_offloaded_gradients(model, share);
+  std::ranges::for_each(model.parameters(), &Parameter::allocate_host_grad);
+}
+
+int64_t spare_traffic(const Block& block, int64_t rows) {
+  int64_t weights = 0;
+  for (const Parameter* parameter : block.unit()) {
+    weights += parameter->spec().of_experts ? 0 : owned_elements(parameter);
+  }
+  return rows * weights / kProductsForAByte - 2 * offloaded_grad_bytes(block);  // there and back
+}
+
+GradientTraffic::GradientTraffic(const std::vector<Block>& blocks)
+    : blocks_(blocks), lead_(lead_in_blocks(blocks)) {
   for (const Block& block : blocks_) {
-    for (Parameter* parameter : block.unit()) {
-      if (parameter->has_grad_on_host() && parameter->has_grad_on_device()) {
-        parameter->send_grad_to_host(/*measures=*/false).await();
-      }
-    }
+    std::ranges::for_each(block.unit(), &Parameter::send_back_grad);
   }
 }
 
@@ -67,7 +121,7 @@ void GradientTraffic::before_pass() {
 }
 
 void GradientTraffic::before_block(int64_t place) const {
-  for (int64_t ahead = 0; ahead <= kBlocksOfALayer; ++ahead) {
+  for (int64_t ahead = 0; ahead <= lead_; ++ahead) {
     if (const Unit* unit = unit_at(blocks_, place - ahead)) {
       std::ranges::for_each(*unit, &Parameter::start_fetching_grad);
     }
@@ -75,7 +129,7 @@ void GradientTraffic::before_block(int64_t place) const {
 }
 
 void GradientTraffic::after_block(int64_t place, bool is_last_microbatch, bool has_room) {
-  if (std::ssize(leaving_) == kBlocksOfALayer) {
+  if (std::ssize(leaving_) == lead_) {
     leaving_.pop_front();
   }
   std::vector<Transfer>& transfers = leaving_.emplace_back();
@@ -90,12 +144,12 @@ void GradientTraffic::after_block(int64_t place, bool is_last_microbatch, bool h
 }
 
 int64_t GradientTraffic::transient_bytes(const std::vector<Block>& blocks) {
-  constexpr int64_t kWindow = 2 * kBlocksOfALayer + 1;
+  const int64_t window = 2 * lead_in_blocks(blocks) + 1;
   int64_t most = 0;
   int64_t bytes = 0;
   for (int64_t place = 0; place < std::ssize(blocks); ++place) {
     bytes += offloaded_grad_bytes(blocks[place]);
-    bytes -= place < kWindow ? 0 : offloaded_grad_bytes(blocks[place - kWindow]);
+    bytes -= place < window ? 0 : offloaded_grad_bytes(blocks[place - window]);
     most = std::max(most, bytes);
   }
   return most;
@@ -162,7 +216,8 @@ void StreamedAdamW::run() {
   updates_.clear();
 }
 
-ParkedWeights::ParkedWeights(Model& model, const Model& other, double share) {
+ParkedWeights::ParkedWeights(Model& model, const Model& other, double share)
+    : of_other_(&other.parameters().visiting_state()) {
   std::set<const void*> shared;
   for (const Parameter& parameter : other.parameters()) {
     shared.insert(parameter.value().defined() ? parameter.value().const_data_ptr() : nullptr);
@@ -180,6 +235,9 @@ ParkedWeights::ParkedWeights(Model& model, const Model& other, double share) {
 }
 
 ParkedWeights::Visit::Visit(const ParkedWeights& weights) : weights_(weights) {
+  if (!weights.parked_.empty()) {
+    weights.of_other_->leave();
+  }
   for (const auto& [parameter, on_host] : weights.parked_) {
     parameter->start_swapping_in(on_host);
   }

@@ -15,14 +15,27 @@ struct HostShares {
 /// Of `parameters`, the matrices that make up `share` of all its matrices' owned elements.
 Unit share_of_matrices(Unit parameters, double share);
 
+/// The same, but as far as possible the smallest, which can visit the GPU in the least room.
+Unit smallest_matrices(Unit parameters, double share);
+
+/// Whether a matrix's optimizer state comes ahead of the update, if it is offloaded and there is
+/// room. That of the largest would hold up the bus for too long.
+bool may_visit(const Parameter& parameter);
+
 /// The parameters that training changes.
 Unit trained(Unit parameters);
 
 /// Marks the gradients that accumulate on the host. Refuses a model on several ranks.
+void mark_offloaded_gradients(Model& model, double share);
+
+/// The same, and allocates them.
 void offload_gradients(Model& model, double share);
 
-/// Moves offloaded gradients through the GPU during backward passes. Each is fetched a layer
-/// ahead of its block, and has a layer's time to go back.
+/// Roughly what the bus can bring during a block's backward pass, besides the block's gradients.
+int64_t spare_traffic(const Block& block, int64_t rows);
+
+/// Moves offloaded gradients through the GPU during backward passes. Each is fetched some
+/// blocks ahead of its own, and has as many blocks' time to go back.
 class GradientTraffic {
  public:
   /// Sends off the gradients that earlier passes left on the GPU.
@@ -41,6 +54,7 @@ class GradientTraffic {
 
  private:
   const std::vector<Block>& blocks_;
+  int64_t lead_;                               // in blocks
   std::deque<std::vector<Transfer>> leaving_;  // by block
 };
 
@@ -71,7 +85,8 @@ class ParkedWeights {
  public:
   ParkedWeights() = default;
 
-  /// Weights that the model shares with `other` stay where they are.
+  /// Weights that the model shares with `other` stay where they are. A visit takes the room of
+  /// `other`'s visiting state.
   ParkedWeights(Model& model, const Model& other, double share);
 
   /// The weights arrive in the order of their use, and each block waits only for its own.
@@ -98,6 +113,7 @@ class ParkedWeights {
 
  private:
   std::vector<std::pair<Parameter*, Tensor>> parked_;
+  VisitingState* of_other_ = nullptr;
 };
 
 }  // namespace inphase

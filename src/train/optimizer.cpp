@@ -16,6 +16,20 @@ Tensor make_moment(const Parameter& parameter, at::ScalarType dtype, bool on_hos
   return at::zeros_like(owned, parameter.spec().is_matrix() ? dtype : at::kFloat);
 }
 
+/// In pieces, since putting the masters together takes several copies of them.
+void sgd_update(const ops::MasterWeights& weights, const Tensor& grad, double rate, double decay) {
+  constexpr int64_t kPieceElements = int64_t{1} << 24;
+  const int64_t rows = ceil_div(kPieceElements * grad.size(0), std::max<int64_t>(grad.numel(), 1));
+  for (int64_t first = 0; first < grad.size(0); first += rows) {
+    const auto piece = [&](const Tensor& whole) {
+      return whole.defined() ? whole.slice(0, first, first + rows) : whole;
+    };
+    const ops::MasterWeights part = {piece(weights.value), piece(weights.low_bits)};
+    const Tensor master = part.read();
+    part.write(master.add_(master, -decay).add_(piece(grad), -rate));
+  }
+}
+
 }  // namespace
 
 kernels::AdamWStep adamw_step(const OptimizerOptions& options, double lr, int64_t update,
@@ -43,25 +57,35 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerOptions& options,
     : options_(options),
       mesh_(parameters.mesh()),
       device_(parameters.options().device()),
+      visiting_(parameters.visiting_state()),
       muon_(options.muon, std::move(matrices_in)) {
   const Unit all = trained(parameters.all());
-  const Unit offloaded = share_of_matrices(all, options.on_host.optimizer);
+  const Unit offloaded = smallest_matrices(all, options.on_host.optimizer);
   // The low bits leave first, so that the moments that stay have their room.
   std::ranges::for_each(offloaded, &Parameter::move_low_bits_to_host);
   for (Parameter* parameter : all) {
-    const auto moment = [&, on_host = std::ranges::count(offloaded, parameter) > 0] {
-      return make_moment(*parameter, options.moment_dtype, on_host);
-    };
-    Entry entry = {parameter};
+    const bool on_host = std::ranges::count(offloaded, parameter) > 0;
+    const auto moment = [&] { return make_moment(*parameter, options.moment_dtype, on_host); };
+    Entry& entry = entries_.emplace_back(Entry{parameter});
     if (options.kind == OptimizerOptions::Kind::kMuon && is_hidden_matrix(parameter->spec())) {
       entry.moments.mean = moment();
       entry.by_muon = true;
       muon_.add(*parameter, entry.moments.mean);
     } else if (options.kind != OptimizerOptions::Kind::kSgd) {
       entry.moments = {moment(), moment()};
+      if (on_host && options.fetches_ahead && may_visit(*parameter)) {
+        add_visitor(entry);
+      }
     }
-    entries_.push_back(std::move(entry));
   }
+}
+
+void Optimizer::add_visitor(Entry& entry) {
+  std::vector<Tensor*> tensors = {&entry.moments.mean, &entry.moments.square};
+  if (Tensor& low_bits = entry.parameter->low_bits(); low_bits.defined()) {
+    tensors.push_back(&low_bits);
+  }
+  entry.visitor = visiting_.add(tensors, device_);
 }
 
 double Optimizer::gradient_norm() {
@@ -89,9 +113,7 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale,
   const bool decays = section.shape.size() > 1 && !section.holds_biases();
   const double weight_decay = decays ? options_.weight_decay : 0;
   if (options_.kind == OptimizerOptions::Kind::kSgd) {
-    const Tensor master = parameter.owned().read();
-    master.add_(master, -lr * weight_decay).add_(parameter.owned_grad(), -lr * grad_scale);
-    parameter.owned().write(master);
+    sgd_update(parameter.owned(), parameter.owned_grad(), lr * grad_scale, lr * weight_decay);
     parameter.release_grad();
     return;
   }
@@ -100,10 +122,16 @@ void Optimizer::apply(const Entry& entry, double lr, double grad_scale,
   step.rounding_seed = RandomKey(options_.seed).with(section.name).with(updates_).bits();
   const Parameter::HostGrad* on_host = parameter.grad_on_host();
   const Tensor& grad = on_host != nullptr ? on_host->values : parameter.owned_grad();
-  if (grad.device() == device_ && entry.moments.mean.device() == device_) {
-    ops::adamw_update(parameter.owned(), entry.moments, grad, step);
-  } else {
+  if (entry.visitor) {
+    visiting_.before_updating(*entry.visitor);
+  }
+  if (grad.device() != device_ || entry.moments.mean.device() != device_) {
     streamed.add(parameter.owned(), entry.moments, grad, step);
+    return;
+  }
+  ops::adamw_update(parameter.owned(), entry.moments, grad, step);
+  if (entry.visitor) {
+    visiting_.after_updating(*entry.visitor);
   }
 }
 
@@ -112,7 +140,13 @@ UpdateReport Optimizer::update(double lr) {
   const bool finite = std::isfinite(norm);
   if (finite) {
     ++updates_;
+    visiting_.begin_update();
     const double scale = options_.clipping_scale(norm);
+    for (const Entry& entry : entries_) {
+      if (entry.by_muon) {  // whose temporaries need the room
+        entry.parameter->send_back_grad();
+      }
+    }
     muon_.update(lr, options_.weight_decay, scale);
     StreamedAdamW streamed;
     for (const Entry& entry : entries_) {
@@ -121,6 +155,7 @@ UpdateReport Optimizer::update(double lr) {
       }
     }
     streamed.run();
+    visiting_.end_update();
     for (const Entry& entry : entries_) {
       entry.parameter->publish();
     }
@@ -138,6 +173,7 @@ void Optimizer::set_adamw(const OptimizerOptions& options) {
 }
 
 void Optimizer::reset() {
+  visiting_.leave();
   for (const Entry& entry : entries_) {
     for (const Tensor& moment : {entry.moments.mean, entry.moments.square}) {
       if (moment.defined()) {
@@ -156,7 +192,7 @@ void Optimizer::discard_gradients() {
 
 std::vector<SavedTensor> Optimizer::state() const {
   std::vector<SavedTensor> state;
-  for (const auto& [parameter, moments, by_muon] : entries_) {
+  for (const auto& [parameter, moments, by_muon, visitor] : entries_) {
     const std::vector<Section>& sections = parameter->spec().sections;
     for (size_t i = 0; i < sections.size() && moments.mean.defined(); ++i) {
       if (by_muon) {

@@ -18,6 +18,7 @@ struct OptimizerOptions {
   at::ScalarType moment_dtype = at::kFloat;
   uint64_t seed{};
   HostShares on_host;
+  bool fetches_ahead = false;  // see VisitingState; only if no other model trains on the GPU
   MuonOptions muon;
 
   /// What clipping multiplies a gradient of this norm by.
@@ -63,15 +64,18 @@ class Optimizer {
     Parameter* parameter;
     ops::Moments moments;  // Muon has only the mean
     bool by_muon = false;
+    std::optional<size_t> visitor;
   };
 
   double gradient_norm();
+  void add_visitor(Entry& entry);
   void apply(const Entry& entry, double lr, double grad_scale, StreamedAdamW& streamed) const;
 
   OptimizerOptions options_;
   const Mesh& mesh_;
   at::Device device_;
-  std::vector<Entry> entries_;
+  VisitingState& visiting_;
+  std::deque<Entry> entries_;
   Muon muon_;
   int64_t updates_ = 0;
 };

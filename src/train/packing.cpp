@@ -193,7 +193,7 @@ struct Cuts {
 /// What one more microbatch costs, in rows. It outweighs any rows where it reads the weights of all
 /// experts again, or gathers all weights.
 int64_t microbatch_overhead(const Model& model) {
-  return model.routing().experts > 0 || model.mesh().layout.fsdp ? int64_t{1} << 32 : 512;
+  return model.routing().experts > 0 || model.mesh().layout.fsdp ? int64_t{1} << 32 : 192;
 }
 
 /// Cuts the pieces into runs of at most `max_rows` rows, or of one piece and those that join it.

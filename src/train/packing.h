@@ -52,6 +52,7 @@ struct Microbatch {
   Tensor mtp_loss;  // float32 [1], to which the MTP head adds; undefined unless it learns
   ops::TokenMasks target_masks;
 
+  int64_t rows() const { return batch.tokens.size(0); }
   Tensor select_target_rows(const Tensor& hidden) const {
     return target_rows.defined() ? ops::take_rows(hidden, target_rows) : hidden;
   }

@@ -37,6 +37,7 @@ class Stage {
         budget_(model, recompute),
         reduction_(reduction),
         offloaded_(model.blocks()),
+        visiting_(model.parameters().visiting_state()),
         transient_bytes_(GradientReduction::transient_bytes(model) +
                          unpacking_bytes(model.parameters(), /*with_backward=*/true)) {}
 
@@ -46,6 +47,10 @@ class Stage {
 
   void forward(const Microbatch& microbatch) {
     reduction_.finish_bucket();
+    const bool is_first = first_.rows == 0;
+    if (is_first) {
+      first_ = {.rows = microbatch.rows(), .before = bytes_in_use() - visiting_.bytes()};
+    }
     Tensor hidden = model_.stage_input(microbatch.batch, recompute_ == Recompute::kAll);
     const auto input_bytes = static_cast<int64_t>(hidden.nbytes());
     const int64_t block_inputs = input_bytes * (std::ssize(model_.blocks()) + 4);
@@ -60,14 +65,23 @@ class Stage {
         in_flight_.emplace_back(InFlight{&microbatch, hidden.requires_grad() ? hidden : Tensor()});
     Prefetch prefetch(model_.blocks().front().unit());
     for (const Block& block : model_.blocks()) {
-      const bool keep =
-          budget_.keep_next_block(prefetch.bytes(), input_bytes * std::ssize(pass.visits));
+      if (is_first) {
+        visiting_.make_room(bytes_in_use());
+      }
+      const int64_t passing = prefetch.bytes() + (is_first ? visiting_.bytes() : 0);
+      const bool keep = budget_.keep_next_block(passing, input_bytes * std::ssize(pass.visits));
       const Gathered weights(prefetch, unit_at(model_.blocks(), std::ssize(pass.visits) + 1));
       const Tensor input = as_leaf(hidden);
       const at::AutoGradMode grad_mode(keep || must_record);
       const Tensor output = block.forward(input, microbatch.batch, nullptr);
       pass.visits.push_back({input, keep ? output : Tensor()});
       hidden = output.detach();
+    }
+    if (is_first) {
+      visiting_.leave();
+      first_.after = bytes_in_use();
+      first_.kept = std::ranges::count_if(
+          pass.visits, [](const Visit& visit) { return visit.output.defined(); });
     }
     pass.output = hidden;
     if (!pp_.is_last()) {
@@ -81,12 +95,13 @@ class Stage {
     }
   }
 
-  void backward(bool is_last) {
+  /// `next` is null after the last microbatch.
+  void backward(const Microbatch* next) {
+    const bool is_last = next == nullptr;
     InFlight pass = std::move(in_flight_.front());
     in_flight_.pop_front();
     const ops::Batch& batch = pass.microbatch->batch;
     offloaded_.before_pass();
-    high_water_ = std::max(high_water_, bytes_in_use());
     Tensor grad = pp_.is_last() ? head_gradient(pass, is_last) : receive_gradient(pass);
     Prefetch prefetch(model_.blocks().back().unit());
     for (; !pass.visits.empty(); pass.visits.pop_back()) {
@@ -97,7 +112,8 @@ class Stage {
         const Gathered weights(prefetch, unit_at(model_.blocks(), place - 1));
         grad = block_gradient(block, pass.visits.back(), batch, grad);
       }
-      offloaded_.after_block(place, is_last, is_last && bytes_in_use() < high_water_);
+      offloaded_.after_block(place, is_last, is_last && bytes_in_use() < first_.after);
+      fetch_optimizer_state(spare_traffic(block, pass.microbatch->rows()), next);
       reduction_.report_ready(block.unit(), is_last);
     }
     batch.shared_picks.clear();
@@ -120,6 +136,19 @@ class Stage {
 
  private:
   int64_t bytes_in_use() const { return memory_use(model_.device()).current; }
+
+  /// It may take the memory that the first microbatch took, and the `next` will not. That one keeps
+  /// all its blocks if it can.
+  void fetch_optimizer_state(int64_t spare_traffic, const Microbatch* next) {
+    if (visiting_.is_empty()) {
+      return;
+    }
+    const int64_t of_all_blocks = (first_.after - first_.before) * std::ssize(model_.blocks()) /
+                                  std::max<int64_t>(first_.kept, 1);
+    const int64_t of_next = next == nullptr ? 0 : of_all_blocks / first_.rows * next->rows();
+    const int64_t coming = first_.before + of_next + visiting_.bytes();
+    visiting_.fetch_ahead(std::max(bytes_in_use(), coming), first_.after, spare_traffic);
+  }
 
   /// From the last block's output to the loss, and back to that output's gradient.
   Tensor head_gradient(const InFlight& pass, bool is_last) {
@@ -184,23 +213,30 @@ class Stage {
   ActivationBudget budget_;
   GradientReduction& reduction_;
   GradientTraffic offloaded_;
+  VisitingState& visiting_;
   int64_t transient_bytes_;
   std::deque<InFlight> in_flight_;
   Pending sending_back_;
   int64_t recomputed_ = 0;
-  int64_t high_water_ = 0;  // the most bytes in use after any forward pass
+
+  /// The bytes in use around the first forward pass, which has the most rows.
+  struct {
+    int64_t rows = 0;
+    int64_t before = 0;
+    int64_t after = 0;
+    int64_t kept = 0;  // blocks
+  } first_;
 };
 
-/// Moves the microbatch with the most rows to the front. The blocks that the GPU's allocator caches
-/// for it then serve all the others, where growing sizes would leave many that are too small.
+/// The blocks that the GPU's allocator caches for the largest microbatch then serve all the others,
+/// and the smaller ones leave room for the optimizer's state to arrive.
 std::vector<const Microbatch*> largest_first(const std::vector<Microbatch>& microbatches) {
   std::vector<const Microbatch*> order;
   order.reserve(microbatches.size());
   for (const Microbatch& microbatch : microbatches) {
     order.push_back(&microbatch);
   }
-  const auto rows = [](const Microbatch* microbatch) { return microbatch->batch.tokens.size(0); };
-  std::ranges::rotate(order, std::ranges::max_element(order, {}, rows));
+  std::ranges::stable_sort(order, std::greater(), &Microbatch::rows);
   return order;
 }
 
@@ -243,6 +279,8 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
                             Recompute recompute, GradientReduction& reduction) {
   const at::AutoGradMode grad_mode(true);
   reduction.begin_passes();
+  VisitingState& visiting = model.parameters().visiting_state();
+  microbatches.empty() ? visiting.leave() : visiting.start_leaving();
   // Allocate the gradients first, so that the activation budget sees what is left.
   for (Parameter& parameter : model.parameters()) {
     if (!parameter.is_frozen() && !parameter.has_grad_on_host()) {
@@ -257,7 +295,7 @@ double accumulate_gradients(Model& model, const std::vector<Microbatch>& microba
     for (; started < std::min(finished + stage.depth(), count); ++started) {
       stage.forward(*order[started]);
     }
-    stage.backward(/*is_last=*/finished == count - 1);
+    stage.backward(finished + 1 < count ? order[finished + 1] : nullptr);
   }
   stage.finish();
   const int64_t visits = std::max<int64_t>(count * std::ssize(model.blocks()), 1);

@@ -23,11 +23,15 @@ class StagePlanner {
   StagePlan make() const {
     StagePlan plan;
     const HostShares& shares = step_.optimizer.on_host;
-    offload_gradients(model_, shares.gradients);
+    mark_offloaded_gradients(model_, shares.gradients);
     const Unit on_host =
-        share_of_matrices(trained(model_.parameters().all()), step_.on_gpu ? shares.optimizer : 0);
+        smallest_matrices(trained(model_.parameters().all()), step_.on_gpu ? shares.optimizer : 0);
     for (const Parameter& parameter : model_.parameters()) {
+      const int64_t before = plan.memory.optimizer_on_host;
       add_state(parameter, std::ranges::count(on_host, &parameter) > 0, plan.memory);
+      if (step_.optimizer.kind == OptimizerOptions::Kind::kAdamW && may_visit(parameter)) {
+        plan.memory.visiting += plan.memory.optimizer_on_host - before;
+      }
       add_parameter_traffic(parameter, plan);
     }
     plan.memory.page = model_.cache_layout().page_bytes();

@@ -24,6 +24,7 @@ struct StageMemory {
 
   // On the host, and not counted above or below:
   int64_t optimizer_on_host = 0;
+  int64_t visiting = 0;  // the part of that which can be fetched ahead of the update
   int64_t gradients_on_host = 0;
 
   // Only during a pass:

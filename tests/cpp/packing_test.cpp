@@ -122,16 +122,16 @@ TEST_F(Packing, AGroupIsKeptWholeWhereThatSavesWork) {
   };
   EXPECT_EQ(rows_with_prompts_of(800), (std::vector<int64_t>{2400, 2400, 2400}));
   // A short prompt costs less than another microbatch.
-  EXPECT_EQ(rows_with_prompts_of(200), (std::vector<int64_t>{3700, 3700}));
+  EXPECT_EQ(rows_with_prompts_of(100), (std::vector<int64_t>{3650, 3650}));
 }
 
 TEST_F(Packing, NoOtherCutsTakeLessWork) {
   constexpr int64_t kMaxRows = 3000;
   const auto work_of = [](const std::vector<int64_t>& rows) {
-    return c10::sum_integers(rows) + 512 * std::ssize(rows);
+    return c10::sum_integers(rows) + 192 * std::ssize(rows);
   };
-  std::mt19937 random(0);
-  for (int trial = 0; trial < 20; ++trial) {
+  for (uint32_t seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
     std::vector<Example> examples;
     for (const int32_t token : {1, 2, 3, 4}) {
       add_group(examples, token, 1 + random() % 1500, 1 + random() % 800, 1 + random() % 3);

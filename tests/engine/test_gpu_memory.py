@@ -53,10 +53,47 @@ def test_cached_blocks_are_released_for_a_retry(zoo, allow):
     assert torch.cuda.memory_stats()["num_alloc_retries"] > before
 
 
+def requested_bytes(which="current"):
+    """Without the allocator's rounding, which differs with expandable segments."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
+
+
 class Watched(Job):
     def record(self, groups, advantages):
         super().record(groups, advantages)
         self.current.reserved = torch.cuda.memory_reserved()
+
+    def after_step(self, step, metrics):
+        self.current.requested = requested_bytes()
+        super().after_step(step, metrics)
+
+
+@pytest.mark.usefixtures("allow")
+@pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+def test_offloaded_state_is_on_the_gpu_around_updates_but_adds_no_peak(zoo, algorithm):
+    def use(shares):
+        gc.collect()
+        options = {"dtype": "bfloat16", "batch_size": 2, "microbatch_tokens": 8192}
+        options |= {"algorithm": algorithm, "host_shares": shares}
+        job = Watched(zoo.folder("wide-qwen3.5"), "cuda", LONG_ROWS, **options)
+        before = requested_bytes()
+        torch.cuda.reset_peak_memory_stats()
+        held = job.finish().history[-1].requested
+        return held - before, requested_bytes("peak") - before, before
+
+    use({})  # libraries keep their workspaces
+    (usual, usual_peak, with_state), (held, peak, without) = use({}), use({"optimizer": 1})
+    assert held - usual > (with_state - without) / 8 > 0
+    assert peak < 1.01 * usual_peak
+
+
+@pytest.mark.usefixtures("allow")
+def test_a_run_that_captures_its_graphs_anew_at_each_step_keeps_no_more_memory(zoo):
+    rows = [Row(prompt) for prompt in random_sequences([5] * 16)]
+    options = {"algorithm": "grpo", "dtype": "bfloat16", "batch_size": 16, "group_size": 16}
+    options |= {"max_new_tokens": 2**19, "microbatch_tokens": 4096, "steps": 5}
+    job = Watched(zoo.folder("wide-qwen3"), "cuda", rows, **options).finish()
+    assert job.history[-1].requested < job.history[1].requested + MIB
 
 
 @pytest.mark.usefixtures("allow")

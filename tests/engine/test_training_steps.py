@@ -1,7 +1,9 @@
 """Whole runs against the same formulas in PyTorch, on the very rows and replies of each step."""
 
 import pytest
-from engine_models import random_sequences
+import torch
+from engine_models import CONFIGS, random_sequences, random_tensors, write_folder
+from engine_oracle import load_oracle
 from engine_runs import Job
 from engine_training_oracle import assert_matches_oracle
 from inphase._engine import Row
@@ -96,3 +98,18 @@ def test_each_step_and_each_seed_sample_afresh(zoo, device):
         job = Job(zoo.folder("llama"), device, PROMPTS[:1], algorithm="grpo", lr=0.0, seed=seed)
         rollouts |= {str([r.tokens for r in step.replies]) for step in job.finish().history}
     assert len(rollouts) == 6
+
+
+def test_sgd_updates_a_matrix_of_several_pieces_whole(tmp_path):
+    config = CONFIGS["llama"] | {"vocab_size": 530_000, "tie_word_embeddings": False}
+    tensors = random_tensors(config)
+    folder, tokens = write_folder(tmp_path / "model", config, tensors), [3, 529_999, 7, 524_288, 5]
+    options = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 0.5, "batch_size": 1}
+    saved = Job(folder, "cpu", [Row(tokens)], tmp_path / "run", 1, **options).finish().saved()
+
+    oracle, ids = load_oracle(folder), torch.tensor([tokens])
+    oracle(input_ids=ids, labels=ids).loss.backward()
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weight = oracle.get_parameter(name)
+        expected = 0.95 * weight.detach() - 0.1 * weight.grad
+        torch.testing.assert_close(saved[name], expected, rtol=1e-4, atol=1e-5)

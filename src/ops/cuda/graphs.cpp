@@ -3,6 +3,7 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -17,8 +18,35 @@ namespace {
 /// What a replay launches in turn: the parts of a graph, and whatever was left out between them.
 using Launches = std::vector<std::function<void()>>;
 
+/// Torch keeps a workspace of 32 MiB for each stream that has ever used cuBLAS.
+c10::cuda::CUDAStream the_capture_stream() {
+  static const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
+  return stream;
+}
+
+struct EndedPools {
+  std::mutex mutex;
+  std::vector<at::cuda::MempoolId_t> ids;
+};
+
+/// It is never destroyed, since graphs may end after all statics have.
+EndedPools& ended_pools() {
+  static auto* const pools = new EndedPools;
+  return *pools;
+}
+
 class CudaGraphs : public Graphs {
  public:
+  CudaGraphs() = default;
+  CudaGraphs(const CudaGraphs&) = delete;
+  CudaGraphs& operator=(const CudaGraphs&) = delete;
+
+  /// A replay may still be running, so the pool's memory is not freed here.
+  ~CudaGraphs() override {
+    const std::scoped_lock lock(ended_pools().mutex);
+    ended_pools().ids.push_back(pool_);
+  }
+
   void run(int64_t key, const std::function<void()>& work) override {
     if (!by_key_.contains(key)) {
       by_key_[key] = capture(work);
@@ -79,7 +107,7 @@ class CudaGraphs : public Graphs {
     return launches;
   }
 
-  c10::cuda::CUDAStream capture_stream_ = c10::cuda::getStreamFromPool();
+  c10::cuda::CUDAStream capture_stream_ = the_capture_stream();
   at::cuda::MempoolId_t pool_ = at::cuda::graph_pool_handle();
   std::map<int64_t, Launches> by_key_;
 };
@@ -111,6 +139,15 @@ void run_side_by_side(const std::function<void()>& first, const std::function<vo
 
 std::unique_ptr<Graphs> make_graphs() {
   return std::make_unique<CudaGraphs>();
+}
+
+void free_ended_graphs() {
+  // Unlike cudaFree, unmapping an expandable segment waits for no other stream.
+  c10::cuda::device_synchronize();
+  const std::scoped_lock lock(ended_pools().mutex);
+  for (const at::cuda::MempoolId_t& pool : std::exchange(ended_pools().ids, {})) {
+    c10::cuda::CUDACachingAllocator::emptyCache(pool);
+  }
 }
 
 }  // namespace inphase::ops::cuda
