@@ -40,8 +40,29 @@ def test_the_9b_offloads_and_recomputes_nothing(plan):
     assert found.fits
     assert found.step.options.host_shares["optimizer"] == 1
     assert found.memory.recomputed_share == 0
-    assert found.memory.peak / GIB == pytest.approx(72.8, rel=0.01)  # as measured
+    assert found.memory.peak / GIB == pytest.approx(75.3, rel=0.01)  # as measured
     assert "GiB of the optimizer's state" in describe(found)
+
+
+RL_STEP = {"algorithm": "grpo", "batch_size": 32, "prompt_tokens": 256, "reply_tokens": 544}
+RL_STEP |= {"max_new_tokens": 1024}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "peak_gib"),
+    [
+        ("qwen3.5-4b", RL_STEP, 75.0),
+        ("qwen3.5-9b", {}, 75.3),
+        ("qwen3.5-9b", RL_STEP, 75.3),
+        ("qwen3-14b", {"batch_size": 64}, 73.4),
+        ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "int4-experts"}, 71.9),
+        ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "fp8"}, 73.7),
+    ],
+)
+def test_the_largest_models_peaks_are_those_of_an_h100(plan, shape, options, peak_gib):
+    found = plan(shape, **options, gpu_gib=78.5)
+    assert found.fits
+    assert found.memory.expected_peak / GIB == pytest.approx(peak_gib, rel=0.03)
 
 
 def test_the_14b_shares_its_gradients_between_gpu_and_host(plan):
@@ -58,11 +79,19 @@ def test_the_reference_is_the_first_to_go(plan):
     assert found.step.options.host_shares["reference"] == 1
 
 
-def test_a_few_gradients_go_before_the_optimizer_since_their_traffic_is_hidden(plan):
-    step = {"algorithm": "grpo", "batch_size": 32, "prompt_tokens": 256, "reply_tokens": 544}
-    found = plan("qwen3.5-4b", **step, max_new_tokens=1024)
-    assert list(found.step.options.host_shares) == ["gradients"]
+def test_the_optimizers_state_makes_room_for_whole_groups_where_its_traffic_hides(plan):
+    found = plan("qwen3.5-4b", **RL_STEP)
+    assert list(found.step.options.host_shares) == ["optimizer"]
+    assert found.step.prompt_copies == 1
     assert found.memory.recomputed_share == 0
+    on_gpu = plan("qwen3.5-4b", **RL_STEP, microbatch_tokens=9216, gpu_gib=140)
+    assert found.seconds.training == pytest.approx(on_gpu.seconds.training, rel=0.005)
+
+    # A cache that takes all the memory leaves the state no room to stay in.
+    step = RL_STEP | {"batch_size": 128, "microbatch_tokens": 9216}
+    step |= {"host_shares": found.step.options.host_shares}
+    roomy, crowded = (plan("qwen3.5-4b", **step, max_sequences=most) for most in (256, 1024))
+    assert crowded.seconds.training > roomy.seconds.training + 0.3
 
 
 def test_a_microbatch_of_equal_rows_holds_whole_ones(plan):
@@ -76,6 +105,27 @@ def test_a_prompt_counts_once_for_each_microbatch_of_its_group(plan, size, copie
     step = {"algorithm": "grpo", "prompt_tokens": 256, "max_new_tokens": 1024}
     found = plan("qwen3.5-0.8b", **step, reply_tokens=1024, microbatch_tokens=size)
     assert found.step.rows == 16 * (copies * 256 + 8 * 1024)
+
+
+def test_the_host_is_used_to_its_last_gib_and_more_of_it_is_never_much_slower(plan):
+    assert plan("qwen3.5-9b", host_gib=30).fits
+    seconds = [plan("qwen3.5-9b", gpu_gib=39, host_gib=gib).seconds.total for gib in (72, 80, 116)]
+    assert max(seconds[1:]) < 1.02 * seconds[0]
+
+
+def test_a_near_miss_names_the_margin_and_the_host_that_would_do(plan):
+    small = plan("qwen3-14b", host_gib=96)
+    given = small.with_options(microbatch_tokens=None, host_shares=None).step
+    reason = why_no_fit(given, small)
+    assert "which has 79.0 free and 75.8 after the allocator's gaps" in reason
+    assert "with 101 GiB to spare on the host" in reason
+    assert plan("qwen3-14b", host_gib=101).fits
+
+
+@pytest.mark.parametrize(("algorithm", "tokens"), [("dpo", 8048), ("kto", 5048), ("sft", 5048)])
+def test_replies_count_in_a_row_that_is_not_sampled(plan, algorithm, tokens):
+    found = plan("qwen3.5-0.8b", algorithm=algorithm, prompt_tokens=2048, reply_tokens=3000)
+    assert found.step.work.prompt_tokens == found.step.work.longest == tokens
 
 
 def test_given_options_stay(plan):

@@ -128,7 +128,7 @@ def test_a_decode_step_is_near_an_h100s(folder, shape, batch, quantization, mill
 @pytest.mark.parametrize(
     ("prompts", "prompt", "reply", "limit", "sampling", "training"),
     [
-        (32, 256, 544, 1024, 2.84, 1.54),
+        (32, 256, 544, 1024, 2.89, 1.46),
         (8, 256, 4352, 8192, 13.2, 3.22),
         (8, 4096, 512, 512, 1.37, 0.6),
     ],

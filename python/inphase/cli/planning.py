@@ -64,8 +64,10 @@ def candidates(options: PlanOptions) -> list[Plan]:
 
 def _workload(options: PlanOptions) -> Workload:
     if options.is_offline:
-        longest = options.max_length or max(options.prompt_tokens or 0, _ROW_TOKENS)
-        row = min(options.prompt_tokens or longest, longest)
+        replies = (options.reply_tokens or 0) * (1 if options.algorithm in ("sft", "kto") else 2)
+        mean = (options.prompt_tokens or (_PROMPT_TOKENS if replies else 0)) + replies
+        longest = options.max_length or max(mean, _ROW_TOKENS)
+        row = min(mean or longest, longest)
         rows = options.step_tokens / row if options.step_tokens else options.batch_size
         return Workload(rows, row, longest)
     prompt = options.prompt_tokens or min(_PROMPT_TOKENS, options.max_prompt_tokens or 2**31)

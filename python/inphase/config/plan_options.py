@@ -33,7 +33,9 @@ class HardwareOptions:
         "The same between nodes, for the link of one GPU.", 45.0, at_least=1e-6
     )
     host_gb_per_s: float = option(
-        "Between a GPU and its host, in each direction, for offloading.", 50.0, at_least=1e-6
+        "Between a GPU and its host, each way while both are busy, for offloading.",
+        32.0,
+        at_least=1e-6,
     )
     latency_us: float = option("Of a collective in a decode step.", 10.0, at_least=0)
 
@@ -55,7 +57,7 @@ class PlanOptions(HardwareOptions, TrainOptions):
     fsdp: bool | None = _or_any("fsdp")  # type: ignore[assignment]
 
     prompt_tokens: int | None = option(
-        "Mean tokens in a prompt, or in a row of SFT.",
+        "Mean tokens in a prompt. Without sampling or `--reply-tokens`, in a whole row or pair.",
         None,
         at_least=1,
         shown_default="512, or for SFT --max-length, which is 4096 here",

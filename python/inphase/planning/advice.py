@@ -1,5 +1,6 @@
 """What a run says of its plan, and of what would fit where it does not."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -44,12 +45,14 @@ def why_no_fit(given: Step, plan: Plan) -> str:
     if plan.fits_host:
         reason = f"the run needs {memory.needed / GIB:.1f} GiB of a GPU, which has "
         reason += f"{hardware.gpu_gib:.1f} free"
+        if memory.needed <= hardware.gpu_gib * GIB:
+            reason += f" and {memory.room / GIB:.1f} after the allocator's gaps"
         if memory.on_host:
             reason += f", even with {memory.on_host / GIB:.1f} on the host"
     else:
         reason = f"the run would keep {memory.on_host / GIB:.1f} GiB on the host, which has "
         reason += f"{hardware.host_gib:.1f} to spare"
-    ways = [*_other_options(given, plan), *_more_gpus(given, plan)]
+    ways = [*_other_options(given, plan), *_more_on_host(given, plan), *_more_gpus(given, plan)]
     return f"{reason}. It would fit {', or '.join(ways)}" if ways else reason
 
 
@@ -90,6 +93,15 @@ def _with_frozen_base(options: TrainOptions) -> Changes:
         (f"{words} --quantization {name}", {**lora, "quantization": name})
         for name in ("fp8", "int4")
     ]
+
+
+def _more_on_host(step: Step, plan: Plan) -> list[str]:
+    """Up to twice as much."""
+    now = plan.hardware.host_gib
+    for gib in sorted({math.ceil(now * factor) for factor in (1.05, 1.1, 1.25, 1.5, 2)}):
+        if _fits(step, replace(plan, hardware=replace(plan.hardware, host_gib=gib))):
+            return [f"with {gib} GiB to spare on the host"]
+    return []
 
 
 def _more_gpus(step: Step, plan: Plan) -> list[str]:

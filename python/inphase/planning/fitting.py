@@ -13,9 +13,12 @@ from inphase.planning.step import Step
 from inphase.planning.timing import Seconds, predict_time
 
 _SMALLER_MICROBATCHES = 1024, 2048, 3072, 4096, 5120, 6144, 7168
+_OFFLOADING_MICROBATCHES = 9216, 10_240  # which the optimizer's state may make room for
 _LARGER_MICROBATCHES = 16_384, 24_576, 32_768
 _ROOM_FOR_LARGER = 0.8  # they gain little, so they are not worth a risk
-_LEAST_GAIN = 0.01  # of the training's time, for leaving the defaults
+# What a plan must gain over one that is preferred, as a share of the training's time.
+_GAIN_IF_ROOMY = 0.01
+_GAIN_IF_TIGHT = 0.005
 _SHARE_STEPS = 20
 _GRADIENT_STEPS_FIRST = 0, 4, 8, 12
 
@@ -60,15 +63,18 @@ def fitted(step: Step, hardware: HardwareOptions, may_grow: bool = True) -> Plan
     )
     if given.device != "cuda":
         return usual
+    may_grow = may_grow and not given.microbatch_tokens and _is_known_well(step)
     plans = [usual]  # in order of preference, where their times are about equal
-    if usual.memory.peak > usual.memory.room or not usual.fits:
+    is_tight = usual.memory.peak > usual.memory.room or not usual.fits
+    if is_tight:
         sizes = () if given.microbatch_tokens else _SMALLER_MICROBATCHES
         smaller = _resized(usual, sizes)
         plans += sorted(smaller, key=lambda plan: plan.seconds.total)
         if given.host_shares is None:
-            offloaded = [each for plan in (usual, *smaller) for each in _offloaded(plan)]
+            larger = _resized(usual, _OFFLOADING_MICROBATCHES if may_grow else ())
+            offloaded = [each for plan in (usual, *smaller, *larger) for each in _offloaded(plan)]
             plans += sorted(offloaded, key=lambda plan: plan.memory.on_host)
-    elif may_grow and not given.microbatch_tokens and _is_known_well(step):
+    elif may_grow:
         plans += [
             plan
             for plan in _resized(usual, _LARGER_MICROBATCHES)
@@ -79,7 +85,8 @@ def fitted(step: Step, hardware: HardwareOptions, may_grow: bool = True) -> Plan
         within_host = [plan for plan in plans if plan.fits_host]
         return min(within_host or plans, key=lambda plan: plan.memory.needed)
     fastest = min((plan.seconds for plan in fitting), key=lambda seconds: seconds.total)
-    enough = fastest.total + _LEAST_GAIN * fastest.training
+    least_gain = _GAIN_IF_TIGHT if is_tight else _GAIN_IF_ROOMY
+    enough = fastest.total + least_gain * fastest.training
     return next(plan for plan in fitting if plan.seconds.total <= enough)
 
 
@@ -99,22 +106,25 @@ def _resized(usual: Plan, sizes: tuple[int, ...]) -> list[Plan]:
 
 
 def _offloaded(plan: Plan) -> Iterator[Plan]:
-    """With just enough on the host to work at all, and with enough to keep all activations."""
+    """With enough on the host to work at all, to keep half the activations, and all of them."""
     memory = plan.memory
     most = {"reference": 1, "gradients": int(plan.step.layout.ranks == 1), "optimizer": 1}
     everything = plan.with_options(host_shares=most)
     peaks = {max(memory.least_peak, memory.needed), max(memory.peak, memory.needed)}
-    for peak in sorted(peaks):
+    peaks.add(sum(peaks) // len(peaks))
+    rooms = {memory.room, everything.memory.room}
+    tried: list[dict[str, int]] = [{}]
+    for wanted in sorted(peak - room for peak in peaks for room in rooms):
         for first in _GRADIENT_STEPS_FIRST:
-            if steps := _steps_to_free(plan, everything, peak - memory.room, first):
+            if (steps := _steps_to_free(plan, everything, wanted, first)) not in tried:
+                tried.append(steps)
                 yield _within_host(plan, steps)
 
 
 def _steps_to_free(plan: Plan, everything: Plan, wanted: int, first: int) -> dict[str, int]:
     """How many steps of each part must go. Up to `first` of the gradients go before the optimizer.
 
-    The gradients' traffic hides behind the backward pass only up to a point, and the optimizer's
-    not at all.
+    The traffic of either hides behind the passes only up to a point.
     """
     steps: dict[str, int] = {}
     order = ("reference", _SHARE_STEPS), ("gradients", first)
@@ -131,16 +141,17 @@ def _steps_to_free(plan: Plan, everything: Plan, wanted: int, first: int) -> dic
 
 
 def _within_host(plan: Plan, steps: dict[str, int]) -> Plan:
-    """Takes steps back, the last first, until the host has room."""
+    """Lowers the shares by hundredths, the last first, until the host has room."""
+    percents = {name: 100 * count // _SHARE_STEPS for name, count in steps.items()}
     while True:
-        shares = {name: count / _SHARE_STEPS for name, count in steps.items() if count}
+        shares = {name: percent / 100 for name, percent in percents.items() if percent}
         offloaded = plan.with_options(host_shares=shares)
         if offloaded.fits_host or not shares:
             return offloaded
         last = list(shares)[-1]
         excess = offloaded.memory.on_host - plan.hardware.host_gib * GIB
         kept_share = 1 - excess / max(offloaded.memory.host_parts[last], 1)
-        steps = steps | {last: max(math.floor(steps[last] * kept_share), 0)}
+        percents[last] = max(math.floor(percents[last] * kept_share), 0)
 
 
 def _greatest_growth(step: Step, offloaded: Step) -> int:

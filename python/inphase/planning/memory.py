@@ -11,6 +11,7 @@ from inphase.planning.step import Stages, Step
 
 GIB = 2**30
 _USABLE_SHARE = 0.95  # the allocator leaves gaps
+_EXPANDABLE_GAIN = 0.01  # of a GPU: it leaves fewer with the expandable segments of visiting state
 _CACHE_SHARE = 0.8  # of the free memory, which is the most that the sampler takes
 
 
@@ -21,6 +22,7 @@ class Sampling:
     weights: int  # of its own copy, which it has only under FSDP
     cache: int
     sequences: int  # that a replica decodes at once
+    spare: int  # what more the cache could take
     peak: int
     least_peak: int  # with a cache for one sequence
 
@@ -71,6 +73,7 @@ def sampler_bytes(step: Step) -> list[int]:
 
 def predict_memory(step: Step, gpu_gib: float) -> Memory:
     room, lasting, held = usable_bytes(gpu_gib), _lasting_parts(step), lasting_bytes(step)
+    room += int(step.has_visiting_state * _EXPANDABLE_GAIN * gpu_gib * GIB)
     sampling = _sampling(step, held, room) if step.samples else None
 
     def peak_with(of_pass: Callable[[_engine.StageMemory], int]) -> int:
@@ -155,7 +158,8 @@ def _sampling(step: Step, held: list[int], room: int) -> Sampling:
     memories = [stage.memory for stage in step.sampler]
     weights = sampler_bytes(step)
     before = _greatest_sum(held, weights)
-    budget = int(options.cache_gib * GIB or (room - before) * _CACHE_SHARE)
+    spare = int((room - before) * _CACHE_SHARE)
+    budget = int(options.cache_gib * GIB or spare)
 
     def bytes_of(tokens: float) -> int:
         return max(m.slot + math.ceil(tokens / PAGE_TOKENS) * m.page for m in memories)
@@ -170,7 +174,7 @@ def _sampling(step: Step, held: list[int], room: int) -> Sampling:
     prefill = max(memory.scoring for memory in memories)
     least_cache = cache if options.cache_gib else int(longest / _CACHE_SHARE)
     peaks = before + prefill + cache, before + prefill + least_cache
-    return Sampling(layout, step.sampler, max(weights), cache, sequences, *peaks)
+    return Sampling(layout, step.sampler, max(weights), cache, sequences, spare - cache, *peaks)
 
 
 def _greatest_sum(first: Iterable[int], second: Iterable[int]) -> int:

@@ -50,6 +50,7 @@ class Step:
     teacher_model: Path | None  # unless it is behind a URL
     layout: Layout
     work: Workload
+    is_own_loop: bool = False  # of a Trainer
 
     @property
     def is_rl(self) -> bool:
@@ -72,6 +73,11 @@ class Step:
     def updates(self) -> int:
         return self.options.updates_per_step if self.is_rl else 1
 
+    @property
+    def has_visiting_state(self) -> bool:
+        """Whether offloaded optimizer state comes to the GPU ahead of each update."""
+        return not (self.is_own_loop or self.critic) and self.policy[0].memory.visiting > 0
+
     @cached_property
     def prompt_copies(self) -> float:
         """How often a group's prompt is trained: at best once in each microbatch of the group."""
@@ -79,7 +85,7 @@ class Step:
         if not options.share_prompts or self.layout.cp > 1 or options.mtp_loss_coef:
             return work.group_size
         room = options.pass_tokens - work.prompt_tokens
-        replies = [work.reply_tokens + n / 8 * work.reply_spread for n in range(-7, 8)]
+        replies = [work.reply_tokens + n / 8 * work.reply_spread for n in range(-8, 9)]
         at_once = [max(room // max(reply, 1), 1) for reply in replies]
         return statistics.fmean(math.ceil(work.group_size / count) for count in at_once)
 

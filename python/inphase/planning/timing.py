@@ -22,9 +22,12 @@ _BLOCK_SECONDS = 4e-6  # what a block adds to a decode step, beside its bytes
 _BLOCK_SECONDS_WITHOUT_GRAPHS = 50e-6
 
 _ATTENTION_BACKWARD = 2.5  # times its forward pass, since it computes the scores again
-# The share of a pass that hides gradients' traffic. The blocks' backward passes take 0.6 of it, but
-# microbatches differ in size, and whole matrices travel.
+# The shares of a pass that hide traffic with the host. The blocks' backward passes take 0.6 of it,
+# but microbatches differ in size, and whole matrices travel.
+_FORWARD_SHARE = 0.28
 _HIDING_SHARE = 0.5
+_ONE_WAY_GAIN = 1.6  # of the bus to the host, over its rate while both ways are busy
+_VISITING_SHARE = 0.85  # of the activations' memory, which the optimizer's state can take over
 _OVERLAPPED_BY_FSDP = ("weights", "gradients")
 
 
@@ -41,7 +44,7 @@ class Seconds:
 
 
 def predict_time(step: Step, memory: Memory, hardware: HardwareOptions) -> Seconds:
-    clock = _Clock(step, hardware)
+    clock = _Clock(step, hardware, memory.sampling)
     # Each pass that is listed takes all of the step's tokens.
     passes = [clock.update(step.policy, memory.recomputed_share)]
     passes.append(clock.scoring(step.policy, _scoring_passes(step)))
@@ -71,8 +74,9 @@ def _scoring_passes(step: Step) -> float:
 
 
 class _Clock:
-    def __init__(self, step: Step, hardware: HardwareOptions) -> None:
+    def __init__(self, step: Step, hardware: HardwareOptions, sampling: Sampling | None) -> None:
         self._step = step
+        self._beside_cache = sampling.spare if sampling else math.inf
         self._hardware = hardware
         self._product_seconds = 2 / (hardware.tflops * 1e12)
         self._byte_seconds = 1 / (hardware.memory_gb_per_s * 1e9)
@@ -144,11 +148,25 @@ class _Clock:
         seconds, sent_bytes = self._with_traffic(computing, sent)
         # Gradients are cleared, measured and read. Masters and moments are read and written.
         touched = 3 * gradients + 2 * (2 * memory.masters + memory.moments)
-        # The last microbatch's gradients stay on the GPU, in place of the activations that it kept.
-        stay = min(memory.gradients_on_host, memory.activations - memory.least_activations)
-        fetched = memory.optimizer_on_host + memory.gradients_on_host - (1 - recomputed) * stay
-        on_host = fetched * self._host_seconds
-        return seconds + touched * self._byte_seconds + on_host, sent_bytes
+        waiting = self._waiting_for_host(memory, recomputed, self._step.microbatch_rows * row)
+        return seconds + touched * self._byte_seconds + waiting, sent_bytes
+
+    def _waiting_for_host(
+        self, memory: _engine.StageMemory, recomputed: float, last_pass: float
+    ) -> float:
+        """An update waits for whatever has not taken the place of activations by then."""
+        room = (1 - recomputed) * (memory.activations - memory.least_activations)
+        staying = min(memory.gradients_on_host, room)
+        in_a_pass = _ONE_WAY_GAIN * last_pass / self._host_seconds
+        in_time = max(_HIDING_SHARE * in_a_pass - 2 * memory.gradients_on_host, 0)
+        if not self._step.samples:  # only a forward pass then hides the state's way back
+            in_time = min(in_time, _FORWARD_SHARE * in_a_pass)
+        elif not recomputed:  # replies differ in length, so some microbatches leave room earlier
+            in_time *= min(self._step.microbatches, 2)
+        visiting = min(memory.visiting, _VISITING_SHARE * (room - staying), in_time)
+        may_stay = visiting <= _VISITING_SHARE * self._beside_cache
+        hidden = staying + visiting * (may_stay and self._step.has_visiting_state)
+        return (memory.optimizer_on_host + memory.gradients_on_host - hidden) * self._host_seconds
 
     def _decode(self, stage: _engine.StagePlan, layout: Layout, batch: float) -> float:
         work, memory = stage.work, stage.memory

@@ -95,7 +95,7 @@ class Trainer:
         self._metadata = RunMetadata.of_trainer(given, self._encoder)
         self._sample_calls = 0
         layout = settle_sampler_tp(layout, given, source.folder)
-        step = Step(as_run(given), source.folder, None, layout, _USUAL_WORK)
+        step = Step(as_run(given), source.folder, None, layout, _USUAL_WORK, is_own_loop=True)
         planned = as_planned(given, plan_here(step, may_grow=False))
         with ExitStack() as held:
             timeout, size = given.collective_timeout, source.info.parameter_count
