@@ -113,7 +113,7 @@ class Stage {
         grad = block_gradient(block, pass.visits.back(), batch, grad);
       }
       offloaded_.after_block(place, is_last, is_last && bytes_in_use() < first_.after);
-      fetch_optimizer_state(spare_traffic(block, pass.microbatch->rows()), next);
+      fetch_optimizer_state(block, pass.microbatch->rows(), next);
       reduction_.report_ready(block.unit(), is_last);
     }
     batch.shared_picks.clear();
@@ -139,7 +139,7 @@ class Stage {
 
   /// It may take the memory that the first microbatch took, and the `next` will not. That one keeps
   /// all its blocks if it can.
-  void fetch_optimizer_state(int64_t spare_traffic, const Microbatch* next) {
+  void fetch_optimizer_state(const Block& block, int64_t rows, const Microbatch* next) {
     if (visiting_.is_empty()) {
       return;
     }
@@ -147,7 +147,8 @@ class Stage {
                                   std::max<int64_t>(first_.kept, 1);
     const int64_t of_next = next == nullptr ? 0 : of_all_blocks / first_.rows * next->rows();
     const int64_t coming = first_.before + of_next + visiting_.bytes();
-    visiting_.fetch_ahead(std::max(bytes_in_use(), coming), first_.after, spare_traffic);
+    visiting_.fetch_ahead(std::max(bytes_in_use(), coming), first_.after,
+                          spare_traffic(block, rows));
   }
 
   /// From the last block's output to the loss, and back to that output's gradient.
