@@ -289,8 +289,7 @@ def random_reply(chat, random):
     return chat.message(answer)
 
 
-@pytest.mark.parametrize("template", FAMILIES)
-def test_each_family_s_forced_calls_are_read_back(template, tmp_path):
+def encoder_of(template, tmp_path):
     folder = write_model_files(tmp_path / "model", published_template(template))
     ending = ENDINGS.get(template[:5], "<|im_end|>")
     tokenizer = byte_tokenizer()
@@ -298,7 +297,12 @@ def test_each_family_s_forced_calls_are_read_back(template, tmp_path):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"eos_token": ending}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    encoder = make_encoder(folder)
+    return make_encoder(folder)
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_each_family_s_forced_calls_are_read_back(template, tmp_path):
+    encoder = encoder_of(template, tmp_path)
     function = {"name": "move", "description": "Moves.", "parameters": SCHEMA}
     request = {"messages": [user("Q")], "tools": [{"type": "function", "function": function}]}
     served, random = Served(encoder.source, 4096), torch.Generator().manual_seed(0)
@@ -317,6 +321,46 @@ def test_each_family_s_forced_calls_are_read_back(template, tmp_path):
     assert all(re.fullmatch("[0-9]{2}", message["content"]) for message in messages)
     if template in ("qwen3", "qwen3_5_think", "glm4_7", "gptoss"):
         assert any(message.get("reasoning_content") for message in messages)
+
+
+NAMED_LIKE_A_KEYWORD = {
+    "type": "object",
+    "properties": {"const": ROOT},
+    "required": ["const"],
+    "additionalProperties": False,
+}
+
+
+def list_of(items):
+    return {"type": "array", "items": items, "maxItems": 1}
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_nothink"], ids=["json", "tags"])
+@pytest.mark.parametrize(
+    ("inner", "more"),
+    [
+        (list_of(ROOT), {}),
+        (list_of(ROOT), {"$id": "urn:tree", "$schema": "http://json-schema.org/draft-07/schema#"}),
+        (list_of({"$ref": "#/properties/size"}), {}),
+        ({"$ref": "#/$defs/Kids"}, {"$defs": {"Kids": list_of(ROOT)}}),
+        (list_of(NAMED_LIKE_A_KEYWORD), {}),
+        (list_of({"const": ROOT}), {}),
+    ],
+    ids=str,
+)
+def test_a_parameter_s_references_lead_from_the_tool_s_schema(template, inner, more, tmp_path):
+    encoder = encoder_of(template, tmp_path)
+    properties = {"size": {"enum": [1, 2]}, "inner": inner}
+    schema = more | {"type": "object", "properties": properties, "required": [*properties]}
+    tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
+    request = {"messages": [user("Q")], "tools": [tool], "tool_choice": "required"}
+    chat = ChatCompletion(Served(encoder.source, 4096), encoder, request)
+    random = torch.Generator().manual_seed(0)
+    calls = [call for _ in range(8) for call in random_reply(chat, random)["tool_calls"]]
+    arguments = [json.loads(call["function"]["arguments"]) for call in calls]
+    for each in arguments:
+        jsonschema.validate(each, schema)
+    assert any(each["inner"] for each in arguments)
 
 
 def test_a_template_without_calls_cannot_force_one(tmp_path):

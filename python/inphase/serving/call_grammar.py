@@ -12,6 +12,7 @@ from typing import Any
 from inphase._engine import InputError
 from inphase.data.encoder import Encoder
 from inphase.hf.grammars import ANY_TEXT, Grammars, json_rule, text_rule
+from inphase.hf.schema_parts import standalone
 from inphase.serving.harmony import split_harmony
 from inphase.serving.reply_parts import split_reply
 from inphase.serving.requests import Refusal
@@ -196,9 +197,7 @@ class _TaggedCalls:
         closing = literal(self._closing_tag)
         choices = declared.text_choices(name)
         if choices is None:
-            # References lead from the root, which the argument's own schema now becomes.
-            shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            body = json_rule(shared | {"allOf": [own]}, not function.get("strict"))
+            body = json_rule(standalone(own, root | {"type": "object"}), not function.get("strict"))
             return [
                 f"{rule}: {literal(name + self._before_json)} {value} {closing}",
                 f"{value}: {body}",
