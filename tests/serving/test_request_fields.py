@@ -252,6 +252,20 @@ def test_a_strict_tool_is_called_only_as_its_schema_allows(qwen):
             assert (message.tool_calls or None, message.content) == (None, qwen.reply)
 
 
+@pytest.mark.parametrize("pattern", [r"^(\w+\s?)*$", "^(a|aa)+$"])
+def test_a_pattern_that_backtracks_without_end_does_not_hang_the_server(pattern, qwen):
+    schema = {"properties": {"text": {"pattern": pattern}, "inner": {"$ref": "#"}}}
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#"
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+
+    def is_called(text):
+        call = json.dumps({"name": "f", "arguments": {"inner": {"text": text}}})
+        choice = qwen.choice(f"<tool_call>{call}</tool_call>", tools=tools)
+        return choice["finish_reason"] == "tool_calls"
+
+    assert is_called("a" * 90) and not is_called("a" * 90 + "!")
+
+
 @pytest.mark.parametrize(
     ("schema", "message"),
     [

@@ -25,6 +25,7 @@ _TYPES: dict[tuple[str, ...], tuple[type, ...]] = {
     ("object", "dict"): (dict,),
     ("arr", "list", "tuple", "sequence"): (list,),
 }
+_SECONDS_TO_MATCH = 0.25
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -187,5 +188,26 @@ def _validator(text: str) -> Any:
     if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
         kind = jsonschema.validators.validator_for(schema, default=kind)
     kind.check_schema(schema)
+    if isinstance(schema, dict):
+        schema.pop("$schema", None)  # or a `$ref` to the root would go back to the stock validator
+    timed = jsonschema.validators.extend(kind, {"pattern": _check_pattern})
     # With a registry of its own, it fetches nothing that a `$ref` names.
-    return kind(schema, registry=referencing.Registry())
+    return timed(schema, registry=referencing.Registry())
+
+
+def _check_pattern(validator: Any, pattern: str, value: object, schema: Schema) -> Iterator[Any]:
+    import jsonschema
+
+    if isinstance(value, str) and not _matches(pattern, value):
+        yield jsonschema.ValidationError("the pattern does not match")
+
+
+@lru_cache(maxsize=256)  # a stream checks its calls again with each token
+def _matches(pattern: str, text: str) -> bool:
+    r"""A pattern such as `^(\w+\s?)*$` can backtrack for years on a text that it does not match."""
+    import regex
+
+    try:
+        return regex.search(pattern, text, timeout=_SECONDS_TO_MATCH) is not None
+    except TimeoutError:
+        return False
