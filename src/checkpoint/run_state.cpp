@@ -270,6 +270,9 @@ void Checkpoint::restore(const ModelFolder& source, Model& model,
                          const std::vector<SavedTensor>& optimizer) const {
   const StoredShards saved = masters();
   require_a_place_for_all(saved, source, model.lora());
+  require(state_.lora_alpha == 0 || state_.lora_alpha == model.lora().alpha, folder_.string(),
+          " holds an adapter whose alpha was ", state_.lora_alpha, ", but is now ",
+          model.lora().alpha);
   const StoredShards saved_moments = moments();
   const bool trains = !std::ranges::all_of(model.parameters(), &Parameter::is_frozen);
   require(!trains || saved_moments.empty() == optimizer.empty(), folder_.string(),

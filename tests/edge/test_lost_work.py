@@ -63,6 +63,26 @@ def test_a_run_is_safe_from_the_run_whose_model_it_started_from(sft, lora, cli, 
         assert weights(Path(config["base_model_name_or_path"])) == weights(tmp_path / "as it was")
 
 
+def test_a_checkpoint_is_not_loaded_into_an_adapter_of_another_scale(sft, tmp_path):
+    inphase.train(**sft, lora_rank=2, lora_alpha=4)
+    options = {"adapter": sft["out"] / "adapter", "device": "cpu"}
+    inphase.Trainer(sft["model"], **options).save(tmp_path / "saved")
+    config = options["adapter"] / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 8}))
+    with pytest.raises(InputError, match="alpha was 4, but is now 8"):
+        inphase.Trainer(sft["model"], **options).load(tmp_path / "saved")
+
+
+def test_a_start_that_fails_leaves_no_copy_of_its_adapter(sft, tmp_path):
+    inphase.train(**sft, lora_rank=2)
+    adapter = sft["out"] / "adapter"
+    for spoil in (lambda file: file.write_text("no tensors"), Path.unlink):
+        spoil(adapter / "adapter_model.safetensors")
+        with pytest.raises(InputError, match="/adapter/adapter_model"):
+            inphase.train(**sft | {"out": tmp_path / "second"}, adapter=adapter)
+        assert not (tmp_path / "second").exists()
+
+
 def test_also_if_that_model_is_a_link_to_another_disk(sft, tmp_path):
     inphase.train(**sft)
     model = sft["out"] / "model"

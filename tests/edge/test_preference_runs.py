@@ -84,6 +84,19 @@ def test_an_adapter_is_part_of_the_reference(prefer, sft, tmp_path):
     assert metrics[-1]["train/rewards/accuracies"] == 1
 
 
+def test_the_starting_adapter_may_be_replaced_or_deleted(prefer, sft, tmp_path):
+    sft |= {"out": tmp_path / "sft", "lora_rank": 4, "lr": 0.05}
+    prefer |= {"adapter": tmp_path / "sft/adapter"}
+    inphase.train(**sft)
+    whole = inphase.train(**prefer | {"out": tmp_path / "whole"})
+    inphase.train(**prefer | {"steps": 2})
+    inphase.train(**sft | {"steps": 4})
+    assert without_times(inphase.train(**prefer | {"steps": 3})) == without_times(whole[:3])
+    shutil.rmtree(tmp_path / "sft")
+    assert without_times(inphase.train(**prefer)) == without_times(whole)
+    assert_same_bits(*(read_tensors(tmp_path / each / "model") for each in ("run", "whole")))
+
+
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_another_reference(prefer, make_model, lora_rank, tmp_path):
     other, options = make_model(seed=1), prefer | {"steps": 1, "lora_rank": lora_rank}

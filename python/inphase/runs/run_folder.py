@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its metrics, and its copy of the starting model."""
+"""A run's folder: its lock, its metrics, and its copies of the starting model and adapter."""
 
 import fcntl
 import glob
@@ -20,6 +20,9 @@ from inphase.runs.metadata import RunMetadata
 
 FORMAT = 1
 STARTING_MODEL = "starting-model"
+STARTING_ADAPTER = "starting-adapter"
+_COPIES = (STARTING_MODEL, STARTING_ADAPTER)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 Metrics = dict[str, Any]
 
@@ -54,7 +57,7 @@ def check_exports_vacant(save_hf: str, run: Path) -> None:
     pattern = glob.escape(save_hf).replace("{rollout_id}", "[0-9]*")
     if re.search(r"\{.*\}", save_hf.replace("{rollout_id}", "")):
         raise InputError(f"--save-hf {save_hf} may hold no other field than {{rollout_id}}")
-    own = [run / name for name in ("checkpoints", "best", "adapter", STARTING_MODEL)]
+    own = [run / name for name in ("checkpoints", "best", "adapter", *_COPIES)]
     if any(map(Path(save_hf).resolve().is_relative_to, map(Path.resolve, own))):
         raise InputError(f"--save-hf {save_hf} is within a folder that the run needs for itself")
     for path in glob.glob(pattern):
@@ -86,8 +89,9 @@ def claim_folder(folder: Path) -> Iterator[None]:
             yield
         finally:
             _locked.discard(marker.fileno())
-            if {*os.listdir(folder)} - {STARTING_MODEL} == {MARKER}:
-                shutil.rmtree(folder / STARTING_MODEL, ignore_errors=True)
+            if {*os.listdir(folder)} - {*_COPIES} == {MARKER}:
+                for name in _COPIES:
+                    shutil.rmtree(folder / name, ignore_errors=True)
                 (folder / MARKER).unlink()
                 with suppress(OSError):  # a parent that another run has since come to share
                     for path in created:
@@ -210,6 +214,29 @@ def update_copy(source: ModelSource, run: Path) -> None:
         take(source.folder / name, draft / name)
     shutil.rmtree(run / STARTING_MODEL, ignore_errors=True)
     draft.rename(run / STARTING_MODEL)
+
+
+def keep_adapter(adapter: str | None, run: Path) -> None:
+    """Copies the adapter that a new run starts from. Resuming needs it, as DPO's reference too.
+
+    Links would not do, since peft may save over its files in place.
+    """
+    draft = run / f".inphase-partial-{STARTING_ADAPTER}"
+    shutil.rmtree(draft, ignore_errors=True)
+    files = [Path(adapter or "", name) for name in _ADAPTER_FILES]
+    if adapter and all(map(Path.is_file, files)):  # or else the engine says what is missing
+        draft.mkdir()
+        for file in files:
+            _copy(file, draft / file.name)
+    shutil.rmtree(run / STARTING_ADAPTER, ignore_errors=True)
+    if draft.exists():
+        draft.rename(run / STARTING_ADAPTER)
+
+
+def kept_adapter(run: Path) -> str | None:
+    """The copy of its starting adapter, if the run has one and will resume."""
+    copy = run / STARTING_ADAPTER
+    return str(copy) if copy.is_dir() and _engine.checkpoint_folders(str(run)) else None
 
 
 def link_or_copy(file: Path, link: Path) -> None:

@@ -51,6 +51,8 @@ from inphase.runs.run_folder import (
     check_folder,
     claim_folder,
     first_revision,
+    keep_adapter,
+    kept_adapter,
     kept_copy,
     may_be_replaced,
     update_copy,
@@ -146,6 +148,8 @@ class Job:
         if options.is_offline and options.algorithm != "reward-model":
             mention_endless_template(self._encoder)
         as_given = self._options
+        if options.adapter and options.out and (adapter := kept_adapter(self._folder)):
+            self._options = replace(self._options, adapter=adapter)
         self._options = options = stopping_where_taught(self._options, self._encoder)
         if self._data.has_images:
             self._options = options = for_image_rows(options)
@@ -331,6 +335,9 @@ class Job:
         self._start = source = self._lasting_source(mesh)
         is_copy = source.folder == self._folder / STARTING_MODEL
         with chdir(self._started_in):
+            if checkpoint is None:
+                keep = partial(keep_adapter, options.adapter, self._folder)
+                mesh.together(lambda: keep() if is_first_rank() else None)
             run = _engine.Run(
                 str(source.folder),
                 options.out,
