@@ -1,6 +1,7 @@
 """Environments, and agents that know nothing but a URL."""
 
 import asyncio
+import gc
 import json
 import os
 import shutil
@@ -43,6 +44,26 @@ async def chat(url, messages, **more):
 
 def replies_of(job, step=1):
     return [reply for group in read_replies(job["out"], step) for reply in group["replies"]]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_client_that_is_left_open_cuts_off_no_later_one(job):
+    async def ask_together(url):
+        client = openai.AsyncOpenAI(api_key="unused", base_url=url, max_retries=0, timeout=10)
+        await asyncio.gather(*(asyncio.ensure_future(client.models.list()) for _ in range(24)))
+        return client
+
+    async def agent(sample, url):
+        for _ in range(2):
+            await ask_together(url)
+            asyncio.get_running_loop().call_soon(gc.collect)
+        await (await ask_together(url)).close()
+        await chat(url, [user("Q")])
+        return 1.0
+
+    options = {"batch_size": 1, "group_size": 2, "steps": 1, "max_reward_failures": 0}
+    (step,) = inphase.train(**job | options, agent=agent)
+    assert step["rollout/raw_reward"] == 1
 
 
 @pytest.mark.parametrize("engines", [0, 1])

@@ -7,6 +7,7 @@ import asyncio
 import os
 import threading
 import time
+from asyncio import selector_events
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -57,9 +58,27 @@ async def in_thread(call: Callable[[], T]) -> T:
 @cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """A forked process lacks its parent's thread, and gets a loop of its own."""
+    _guard_reused_descriptors()
     loop = asyncio.new_event_loop()
     threading.Thread(target=_keep_running, args=(loop,), name="inphase-hooks", daemon=True).start()
     return loop
+
+
+@cache
+def _guard_reused_descriptors() -> None:
+    """Makes a connection that the garbage collector has closed count as closed.
+
+    OpenAI's and Anthropic's clients, if left open, close their connections again afterwards.
+    asyncio would then stop reading from whichever new connection has taken the same descriptor.
+    """
+    transport: Any = selector_events._SelectorTransport  # type: ignore[attr-defined]
+    finalize = transport.__del__
+
+    def finalize_for_good(self: Any) -> None:
+        self._closing = True
+        finalize(self)
+
+    transport.__del__ = finalize_for_good
 
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
