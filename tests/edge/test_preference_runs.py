@@ -86,7 +86,7 @@ def test_an_adapter_is_part_of_the_reference(prefer, sft, tmp_path):
 
 def test_the_starting_adapter_may_be_replaced_or_deleted(prefer, sft, tmp_path):
     sft |= {"out": tmp_path / "sft", "lora_rank": 4, "lr": 0.05}
-    prefer |= {"adapter": tmp_path / "sft/adapter"}
+    prefer |= {"adapter": tmp_path / "sft/adapter", "device": "cpu"}  # for equal bits
     inphase.train(**sft)
     whole = inphase.train(**prefer | {"out": tmp_path / "whole"})
     inphase.train(**prefer | {"steps": 2})
