@@ -54,8 +54,8 @@ RL_STEP |= {"max_new_tokens": 1024}
         ("qwen3.5-4b", RL_STEP, 75.0),
         ("qwen3.5-9b", {}, 75.3),
         ("qwen3.5-9b", RL_STEP, 75.3),
-        ("qwen3-14b", {"batch_size": 64}, 73.4),
-        ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "int4-experts"}, 71.9),
+        ("qwen3-14b", {"batch_size": 64}, 73.6),
+        ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "int4-experts"}, 72.5),
         ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "fp8"}, 73.7),
     ],
 )
