@@ -25,7 +25,8 @@ from inphase.runs.eval_results import check_results_folder, write_results
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
 from inphase.runs.model_card import write_model_card
-from inphase.runs.run_folder import STARTING_MODEL, check_folder, json_safe
+from inphase.runs.run_folder import check_folder, json_safe
+from inphase.runs.starting_copies import STARTING_MODEL
 from inphase.runtime.messages import is_first_rank, say, show
 from inphase.runtime.shell import interruptible_system
 from inphase.runtime.stopping import StopRequest

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from inphase._engine import InputError
 from inphase.files import read_json_object
-from inphase.runs.run_folder import link_or_copy, replace_text
+from inphase.runs.run_folder import replace_text
+from inphase.runs.starting_copies import link_or_copy
 from inphase.runtime.messages import brief, say, suggestion
 
 FOLDER = "best"

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its metrics, and its copies of the starting model and adapter."""
+"""A run's folder: its lock, its metrics, and what its checkpoint says of its start."""
 
 import fcntl
 import glob
@@ -15,14 +15,11 @@ from typing import Any
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.files import read_json_object
-from inphase.hf.source import MARKER, ModelSource
+from inphase.hf.source import MARKER
 from inphase.runs.metadata import RunMetadata
+from inphase.runs.starting_copies import COPIES
 
 FORMAT = 1
-STARTING_MODEL = "starting-model"
-STARTING_ADAPTER = "starting-adapter"
-_COPIES = (STARTING_MODEL, STARTING_ADAPTER)
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 Metrics = dict[str, Any]
 
@@ -57,7 +54,7 @@ def check_exports_vacant(save_hf: str, run: Path) -> None:
     pattern = glob.escape(save_hf).replace("{rollout_id}", "[0-9]*")
     if re.search(r"\{.*\}", save_hf.replace("{rollout_id}", "")):
         raise InputError(f"--save-hf {save_hf} may hold no other field than {{rollout_id}}")
-    own = [run / name for name in ("checkpoints", "best", "adapter", *_COPIES)]
+    own = [run / name for name in ("checkpoints", "best", "adapter", *COPIES)]
     if any(map(Path(save_hf).resolve().is_relative_to, map(Path.resolve, own))):
         raise InputError(f"--save-hf {save_hf} is within a folder that the run needs for itself")
     for path in glob.glob(pattern):
@@ -89,8 +86,8 @@ def claim_folder(folder: Path) -> Iterator[None]:
             yield
         finally:
             _locked.discard(marker.fileno())
-            if {*os.listdir(folder)} - {*_COPIES} == {MARKER}:
-                for name in _COPIES:
+            if {*os.listdir(folder)} - {*COPIES} == {MARKER}:
+                for name in COPIES:
                     shutil.rmtree(folder / name, ignore_errors=True)
                 (folder / MARKER).unlink()
                 with suppress(OSError):  # a parent that another run has since come to share
@@ -168,16 +165,6 @@ def json_safe(metrics: Mapping[str, float]) -> Metrics:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
-def kept_copy(run: Path, model: str) -> str | None:
-    """The run's copy, if it has one and `model` names the folder that it was taken from."""
-    copy = run / STARTING_MODEL
-    checkpoint = _engine.latest_checkpoint(str(run)) if copy.is_dir() else None
-    if checkpoint is None:
-        return None
-    origin = RunMetadata.of_checkpoint(checkpoint).model
-    return str(copy) if os.path.realpath(origin) == os.path.realpath(model) else None
-
-
 def first_revision(run: Path, model: str) -> str | None:
     """The commit at which the run took this model from the hub, which may have moved on since."""
     checkpoint = None if os.path.exists(model) else _engine.latest_checkpoint(str(run))
@@ -188,65 +175,3 @@ def first_revision(run: Path, model: str) -> str | None:
 def began_sparing_experts(run: Path) -> bool:
     checkpoint = _engine.latest_checkpoint(str(run))
     return checkpoint is not None and RunMetadata.of_checkpoint(checkpoint).spares_experts
-
-
-def may_be_replaced(source: ModelSource) -> bool:
-    """A link may lead to a run's model, and that may itself be a link to a larger disk."""
-    places = source.folder, source.folder.resolve()
-    return any(each.name == "model" and (each.parent / MARKER).exists() for each in places)
-
-
-def update_copy(source: ModelSource, run: Path) -> None:
-    """Keeps a starting model that is another run's output, which further training would replace.
-
-    Resuming and exporting need those very weights. Hard links take no room until they are replaced.
-    """
-    if not may_be_replaced(source):
-        if not _engine.checkpoint_folders(str(run)):  # any copy is of an attempt that saved nothing
-            shutil.rmtree(run / STARTING_MODEL, ignore_errors=True)
-        return
-    draft = run / f".inphase-partial-{STARTING_MODEL}"
-    shutil.rmtree(draft, ignore_errors=True)
-    for name in source.files():
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        # Editors write small files in place, which would reach through a link.
-        take = link_or_copy if name.endswith(".safetensors") else _copy
-        take(source.folder / name, draft / name)
-    shutil.rmtree(run / STARTING_MODEL, ignore_errors=True)
-    draft.rename(run / STARTING_MODEL)
-
-
-def keep_adapter(adapter: str | None, run: Path) -> None:
-    """Copies the adapter that a new run starts from. Resuming needs it, as DPO's reference too.
-
-    Links would not do, since peft may save over its files in place.
-    """
-    draft = run / f".inphase-partial-{STARTING_ADAPTER}"
-    shutil.rmtree(draft, ignore_errors=True)
-    files = [Path(adapter or "", name) for name in _ADAPTER_FILES]
-    if adapter and all(map(Path.is_file, files)):  # or else the engine says what is missing
-        draft.mkdir()
-        for file in files:
-            _copy(file, draft / file.name)
-    shutil.rmtree(run / STARTING_ADAPTER, ignore_errors=True)
-    if draft.exists():
-        draft.rename(run / STARTING_ADAPTER)
-
-
-def kept_adapter(run: Path) -> str | None:
-    """The copy of its starting adapter, if the run has one and will resume."""
-    copy = run / STARTING_ADAPTER
-    return str(copy) if copy.is_dir() and _engine.checkpoint_folders(str(run)) else None
-
-
-def link_or_copy(file: Path, link: Path) -> None:
-    try:
-        os.link(file.resolve(), link)
-    except OSError:  # another file system, or one without links
-        _copy(file, link)
-
-
-def _copy(file: Path, copy: Path) -> None:
-    shutil.copyfile(file, copy)
-    with open(copy, "rb") as written:
-        os.fsync(written.fileno())

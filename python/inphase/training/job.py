@@ -43,7 +43,6 @@ from inphase.runs.model_card import write_model_card
 from inphase.runs.progress import Progress
 from inphase.runs.prompt_log import cut_prompt_logs
 from inphase.runs.run_folder import (
-    STARTING_MODEL,
     Metrics,
     MetricsLog,
     began_sparing_experts,
@@ -51,13 +50,16 @@ from inphase.runs.run_folder import (
     check_folder,
     claim_folder,
     first_revision,
+)
+from inphase.runs.saved_replies import HELD_OUT, TRAINING, SavedReplies
+from inphase.runs.starting_copies import (
+    STARTING_MODEL,
     keep_adapter,
     kept_adapter,
     kept_copy,
     may_be_replaced,
     update_copy,
 )
-from inphase.runs.saved_replies import HELD_OUT, TRAINING, SavedReplies
 from inphase.runs.trackers import Trackers, check_trackers
 from inphase.runtime.messages import count, is_first_rank, say, show
 from inphase.runtime.shell import interruptible_system
