@@ -3,11 +3,13 @@
 import asyncio
 import json
 import math
+import random
 import threading
 from types import SimpleNamespace
 from typing import Literal
 
 import aiohttp
+import jsonschema
 import openai
 import pydantic
 import pytest
@@ -19,6 +21,7 @@ from inphase.serving.openai_api import ChatCompletion, TextCompletion
 from inphase.serving.requests import Delta, Refusal, Request, Served
 from inphase.serving.routes import Routes
 from inphase.serving.sglang_api import Generation
+from inphase.serving.strict_tools import fits
 from inphase.serving.web import listen, make_app
 from openai.types import completion_create_params as of_text
 from openai.types.chat import completion_create_params as of_chat
@@ -264,6 +267,48 @@ def test_a_pattern_that_backtracks_without_end_does_not_hang_the_server(pattern,
         return choice["finish_reason"] == "tool_calls"
 
     assert is_called("a" * 90) and not is_called("a" * 90 + "!")
+
+
+@pytest.mark.parametrize("others", ["additionalProperties", "unevaluatedProperties"])
+def test_nor_does_such_a_pattern_of_names(others, qwen):
+    inner = {"patternProperties": {"^(a|aa)+$": {"type": "integer"}}, others: False}
+    inner["$schema"] = "https://json-schema.org/draft/2020-12/schema"
+    tools = [{"function": {"name": "f", "parameters": {"allOf": [inner]}, "strict": True}}]
+
+    def is_called(arguments):
+        call = json.dumps({"name": "f", "arguments": arguments})
+        choice = qwen.choice(f"<tool_call>{call}</tool_call>", tools=tools)
+        return choice["finish_reason"] == "tool_calls"
+
+    assert is_called({"a" * 90: 1})
+    assert not is_called({"a" * 90: "1"}) and not is_called({"a" * 90 + "!": 1})
+
+
+def test_patterns_of_names_decide_as_in_jsonschema():
+    draw = random.Random(0)
+    patterns, names = ["^a", "a", "b$", r"^a\.b$", r"\d", "^$"], ["a", "ab", "a.b", "a|b", "7", ""]
+
+    def schema(depth):
+        if depth == 0:
+            return draw.choice(
+                [{"type": "integer"}, {"minimum": 2}, {"$ref": "#/patternProperties/z"}]
+            )
+        part = {"patternProperties": {x: schema(depth - 1) for x in draw.sample(patterns, 2)}}
+        others = draw.choice(["additionalProperties", "unevaluatedProperties", "title"])
+        return part | {others: "" if others == "title" else False}
+
+    def value(depth):
+        keys = draw.sample(names, draw.randrange(3))
+        return {key: value(depth - 1) for key in keys} if depth else draw.choice([1, 2, "text"])
+
+    verdicts = []
+    for _ in range(100):
+        whole, arguments = schema(2), value(2)
+        whole["patternProperties"]["z"] = {"type": "string"}
+        verdicts.append(jsonschema.Draft202012Validator(whole).is_valid(arguments))
+        tools = [{"function": {"name": "f", "parameters": whole, "strict": True}}]
+        assert fits("f", arguments, tools) == verdicts[-1]
+    assert 20 < sum(verdicts) < 80
 
 
 @pytest.mark.parametrize(

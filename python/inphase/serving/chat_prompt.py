@@ -12,8 +12,8 @@ from inphase.runtime.messages import brief
 from inphase.serving.call_grammar import call_rules
 from inphase.serving.chat_images import ChatImages
 from inphase.serving.requests import Fields, Refusal, Served
+from inphase.serving.strict_tools import check_schemas
 from inphase.serving.structured import answer_rule
-from inphase.serving.tool_schemas import check_schemas
 
 # These ask for no thought, or set no bound to it.
 _UNBOUNDED = (None, "none", "medium", "high", "xhigh", "max")

@@ -8,8 +8,9 @@ import re
 from inphase.hf.template import Tools
 from inphase.serving.answer import unfinished_end
 from inphase.serving.reply_parts import Parts
+from inphase.serving.strict_tools import fits
 from inphase.serving.tool_calls import Call
-from inphase.serving.tool_schemas import fits, from_json
+from inphase.serving.tool_schemas import from_json
 
 _START, _BODY = "<|start|>assistant", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from inphase.hf.template import Tools
 from inphase.serving.answer import unfinished_end
+from inphase.serving.strict_tools import fits
 from inphase.serving.tool_calls import READERS, Call, Read, llama_calls
-from inphase.serving.tool_schemas import fits
 
 _THINK, _END_THINK = "<think>", "</think>"
 _OPENING = re.compile("|".join(map(re.escape, READERS)))

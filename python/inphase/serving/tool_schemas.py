@@ -1,18 +1,12 @@
-"""What a tool's JSON Schema decides: its arguments' types, and whether a `strict` call is valid.
-
-jsonschema is slow to import, and few requests need it.
-"""
+"""Reads a call's arguments as the types that its tool's JSON Schema gives them."""
 
 import json
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 from inphase.files import unwrapped
 from inphase.hf.template import Tools
-from inphase.runtime.messages import brief
-from inphase.serving.requests import Refusal
 
 Schema = dict[str, Any]
 # By how a type's name begins, as tools also say `int64`, `float` and `List[str]`.
@@ -25,7 +19,6 @@ _TYPES: dict[tuple[str, ...], tuple[type, ...]] = {
     ("object", "dict"): (dict,),
     ("arr", "list", "tuple", "sequence"): (list,),
 }
-_SECONDS_TO_MATCH = 0.25
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -144,70 +137,3 @@ def _types_of(schema: Schema) -> set[type]:
     if schema.get("nullable") is True:
         types.add(type(None))
     return types
-
-
-def check_schemas(tools: Tools) -> None:
-    for function in _strict(tools):
-        import jsonschema
-
-        try:
-            _validator(json.dumps(function.get("parameters") or {}))
-        except jsonschema.SchemaError as error:
-            raise Refusal(
-                f"the tool {brief(function['name'])} is strict, but its parameters are no JSON "
-                f"Schema: {brief(error.message)}"
-            ) from None
-
-
-def fits(name: str, arguments: dict[str, Any], tools: Tools) -> bool:
-    schemas = [each.get("parameters") or {} for each in _strict(tools) if each["name"] == name]
-    if not schemas:
-        return True
-    from referencing.exceptions import Unresolvable
-
-    try:
-        return all(_validator(json.dumps(schema)).is_valid(arguments) for schema in schemas)
-    except (Unresolvable, RecursionError):
-        raise Refusal(
-            f"the tool {brief(name)} is strict, but a $ref leads out of its schema or in a circle"
-        ) from None
-
-
-def _strict(tools: Tools) -> list[dict[str, Any]]:
-    pairs = ((tool, tool["function"]) for tool in tools or ())
-    return [function for tool, function in pairs if function.get("strict") or tool.get("strict")]
-
-
-@lru_cache(maxsize=256)
-def _validator(text: str) -> Any:
-    import jsonschema
-    import referencing
-
-    schema = json.loads(text)
-    kind = jsonschema.Draft202012Validator
-    if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
-        kind = jsonschema.validators.validator_for(schema, default=kind)
-    kind.check_schema(schema)
-    if isinstance(schema, dict):
-        schema.pop("$schema", None)  # or a `$ref` to the root would go back to the stock validator
-    timed = jsonschema.validators.extend(kind, {"pattern": _check_pattern})
-    # With a registry of its own, it fetches nothing that a `$ref` names.
-    return timed(schema, registry=referencing.Registry())
-
-
-def _check_pattern(validator: Any, pattern: str, value: object, schema: Schema) -> Iterator[Any]:
-    import jsonschema
-
-    if isinstance(value, str) and not _matches(pattern, value):
-        yield jsonschema.ValidationError("the pattern does not match")
-
-
-@lru_cache(maxsize=256)  # a stream checks its calls again with each token
-def _matches(pattern: str, text: str) -> bool:
-    r"""A pattern such as `^(\w+\s?)*$` can backtrack for years on a text that it does not match."""
-    import regex
-
-    try:
-        return regex.search(pattern, text, timeout=_SECONDS_TO_MATCH) is not None
-    except TimeoutError:
-        return False
