@@ -135,15 +135,19 @@ Tensor Head::backward(const Tensor& hidden, const Tensor& targets, ops::Distribu
   for (int64_t first = 0; first < hidden.size(0); first += step) {
     const auto own = [&](const Tensor& all) { return all.slice(0, first, first + step); };
     const Tensor x = own(hidden.detach());
-    const auto [piece, factors] =
+    const LogitGrads grads =
         differentiate(x, own(targets), distribution, loss, first_target + first, first, masks);
+    const Tensor& piece = grads.values;
 
     // Apply the row factors at the hidden width, not the vocabulary's. `d_x` is scratch at first.
     Tensor d_x = own(d_hidden);
-    if (!weight().is_frozen() && !borrows) {
-      ops::accumulate_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, factors));
-    }
-    at::mul_out(d_x, ops::project_back(piece, weight().value()), factors);
+    const auto input_grad = [&] { return ops::project_back(piece, weight().value()); };
+    const Tensor unscaled =
+        weight().is_frozen() || borrows
+            ? input_grad()
+            : ops::with_weight_grad(weight().grad(), piece, at::mul_out(d_x, x, grads.factors),
+                                    input_grad);
+    at::mul_out(d_x, unscaled, grads.factors);
     // With an adapter, the factors are all 1.
     if (lora_) {
       d_x.copy_(lora_->backward(x, lora_->reduce(x), piece, d_x));

@@ -177,11 +177,11 @@ Tensor Linear::forward_gated_into(const Linear& down, const Tensor& x, const Ten
                                kept = down.learns() ? inner : Tensor(),
                                added = residual.defined()](const Tensors& grads) {
           const Tensor d_out = grads[0].contiguous();
-          if (kept.defined()) {
-            ops::accumulate_weight_grad(weight->grad(), d_out, kept);
-          }
-          return Tensors{ops::cuda::project_back_through_swiglu(d_out, weight->value(), gate_up),
-                         added ? d_out : Tensor()};
+          const Tensor d_gate_up =
+              ops::with_weight_grad(kept.defined() ? weight->grad() : Tensor(), d_out, kept, [&] {
+                return ops::cuda::project_back_through_swiglu(d_out, weight->value(), gate_up);
+              });
+          return Tensors{d_gate_up, added ? d_out : Tensor()};
         };
         record_backward("GatedLinear", {gate_up, residual}, {out}, backward);
       }

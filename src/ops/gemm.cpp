@@ -75,6 +75,20 @@ void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tenso
   grad.addmm_(widen(d_out).t(), widen(x));
 }
 
+Tensor with_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x,
+                        const std::function<Tensor()>& input_grad) {
+  if (!grad.defined()) {
+    return input_grad();
+  }
+  if constexpr (kCudaBuilt) {
+    if (use_cublas(x, grad)) {
+      return cuda::with_weight_grad(grad, d_out, x, input_grad);
+    }
+  }
+  accumulate_weight_grad(grad, d_out, x);
+  return input_grad();
+}
+
 Tensor project_groups(const Tensor& x, const Tensor& weights) {
   const at::NoGradGuard no_grad;
   Tensor out = at::empty({x.size(0), x.size(1), weights.size(1)}, x.options());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "core/types.h"
 #include "ops/numerics.h"
 
@@ -18,6 +20,11 @@ Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& add
 /// Adds the gradient of `project` for the weight to the float32 `grad`, without rounding it first.
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
 
+/// `accumulate_weight_grad` if `grad` is defined, and `input_grad`, whose result it returns. That
+/// must neither use `grad` nor write to `d_out` or `x`, since a GPU may run both at once.
+Tensor with_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x,
+                        const std::function<Tensor()>& input_grad);
+
 /// x [rows, groups, in] times weights [groups, out, in], as one strided batched GEMM that writes
 /// [rows, groups, out] densely. Either may be a strided view.
 Tensor project_groups(const Tensor& x, const Tensor& weights);
@@ -28,6 +35,8 @@ Tensor project_wide(const Tensor& x, const Tensor& weight, Numerics numerics);
 Tensor project(const Tensor& x, const Tensor& weight, const Tensor& residual, Numerics numerics);
 Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& addend);
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x);
+Tensor with_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x,
+                        const std::function<Tensor()>& input_grad);
 }  // namespace cuda
 
 }  // namespace inphase::ops

@@ -101,11 +101,18 @@ Tensor project_back(const Tensor& d_out, const QuantisedWeight& weight, const Ro
       return cuda::project_back(d_out, weight, input, grad);
     }
   }
+  const auto input_grad = [&] {
+    return project_back(quantisation.round_activation(d_out, 1), weight.for_backward());
+  };
+  if (!quantisation.rounds_activations()) {
+    return with_weight_grad(grad, d_out, input.values, input_grad);
+  }
+  // In turn, so that only one GEMM's rounded operands are in memory.
   if (grad.defined()) {
     accumulate_weight_grad(grad, quantisation.round_activation(d_out, 0),
                            quantisation.round_activation(input.values, 0));
   }
-  return project_back(quantisation.round_activation(d_out, 1), weight.for_backward());
+  return input_grad();
 }
 
 }  // namespace inphase::ops

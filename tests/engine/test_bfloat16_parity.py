@@ -100,6 +100,23 @@ def test_gradients_with_enough_work_for_the_fused_swiglu(tmp_path, recompute):
     assert_gradients_as_good(actual, rounded, exact)
 
 
+@pytest.mark.gpu
+def test_gradients_with_enough_work_for_two_streams(tmp_path):
+    """The MLP's and the head's GEMMs are long. Later passes reuse memory, as a race would need."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 8192}
+    config = WIDE["wide-qwen3"] | sizes | {"num_hidden_layers": 2}
+    folder = write_folder(tmp_path / "model", config, random_tensors(config))
+    sequences = random_sequences([250] * 17, vocabulary=8192)
+    exact, rounded = (
+        mean_loss_and_gradients(load_oracle(folder, dtype), sequences)[2]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    model = Model(folder, "cuda", "bfloat16")
+    for recompute in ["none", "all"] * 2:
+        actual = _testing.gradients(model, list(map(Row, sequences)), 8192, recompute)
+        assert_gradients_as_good(actual, rounded, exact)
+
+
 @pytest.mark.parametrize("name", WIDE | WIDE_WINDOWED)
 def test_sampling_one_reply_across_several_pages(zoo, name):
     sample_and_check(zoo, name, random_sequences([5]), max_new_tokens=200)

@@ -10,6 +10,7 @@
 
 #include "kernels/thin_gemm.h"
 #include "ops/cuda/fp8.h"
+#include "ops/cuda/stream_order.h"
 #include "ops/cuda/views.h"
 #include "ops/skinny_gemm.h"
 
@@ -31,13 +32,19 @@ cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& matrix, int64_t extra_rows 
   return layout;
 }
 
+/// Whether a GEMM keeps the GPU busy for about 0.1 ms or more.
+bool is_long(int64_t rows, const Tensor& weight) {
+  return rows >= 2048 && rows * weight.numel() >= int64_t{1} << 35;
+}
+
 /// A shape that cuBLASLt has not seen costs the host 0.2 to 4 ms, and nearly every prefill has a
 /// new number of rows. So short GEMMs share the algorithms of four sizes to an octave. Longer ones
 /// hide that time.
-int64_t rows_to_plan_for(int64_t rows) {
-  constexpr int64_t kLong = 8192;
+int64_t rows_to_plan_for(int64_t rows, const Tensor& weight) {
+  constexpr int64_t kMostSharedRows = 8192;
   const auto step = static_cast<int64_t>(std::bit_floor<uint64_t>(rows)) / 4;
-  return rows < kLong && step > 0 ? round_up(rows, step) : rows;
+  const bool shares = step > 0 && rows < kMostSharedRows && !is_long(rows, weight);
+  return shares ? round_up(rows, step) : rows;
 }
 
 struct Factor {
@@ -104,7 +111,8 @@ void multiply(const Tensor& out, Factor left, Factor right, const Tensor& addend
                                                         &choice, &choices));
   };
   const bool is_projection = left.operation == CUBLAS_OP_N && left.scales == nullptr;
-  const int64_t extra_rows = is_projection ? rows_to_plan_for(out.size(0)) - out.size(0) : 0;
+  const int64_t extra_rows =
+      is_projection ? rows_to_plan_for(out.size(0), right.matrix) - out.size(0) : 0;
   choose(extra_rows);
   if (cublasLtMatmulHeuristicResult_t checked = {};
       extra_rows > 0 && (choices == 0 ||
@@ -166,6 +174,20 @@ Tensor project_back(const Tensor& d_out, const Tensor& weight, const Tensor& add
 
 void accumulate_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x) {
   multiply(grad, {d_out, CUBLAS_OP_T}, {x, CUBLAS_OP_N}, grad);
+}
+
+// A GEMM's last wave of tiles leaves SMs idle, which the other GEMM then takes.
+Tensor with_weight_grad(const Tensor& grad, const Tensor& d_out, const Tensor& x,
+                        const std::function<Tensor()>& input_grad) {
+  const auto weight_grad = [&] { accumulate_weight_grad(grad, d_out, x); };
+  if (!is_long(x.size(0), grad)) {
+    weight_grad();
+    return input_grad();
+  }
+  static const c10::cuda::CUDAStream side = c10::cuda::getStreamFromPool();
+  Tensor d_x;
+  fork_and_join(side, weight_grad, [&] { d_x = input_grad(); });
+  return d_x;
 }
 
 }  // namespace inphase::ops::cuda

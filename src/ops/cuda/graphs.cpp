@@ -1,7 +1,6 @@
 #include "ops/graphs.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -11,6 +10,7 @@
 #include <map>
 
 #include "core/graph_breaks.h"
+#include "ops/cuda/stream_order.h"
 
 namespace inphase::ops::cuda {
 namespace {
@@ -112,12 +112,6 @@ class CudaGraphs : public Graphs {
   std::map<int64_t, Launches> by_key_;
 };
 
-void make_wait(c10::cuda::CUDAStream waiting, c10::cuda::CUDAStream awaited) {
-  at::cuda::CUDAEvent event;
-  event.record(awaited);
-  event.block(waiting);
-}
-
 }  // namespace
 
 void run_side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
@@ -126,15 +120,8 @@ void run_side_by_side(const std::function<void()>& first, const std::function<vo
     second();
     return;
   }
-  const c10::cuda::CUDAStream main = c10::cuda::getCurrentCUDAStream();
   static const c10::cuda::CUDAStream side = c10::cuda::getStreamFromPool(/*isHighPriority=*/true);
-  make_wait(side, main);
-  {
-    const c10::cuda::CUDAStreamGuard guard(side);
-    second();
-  }
-  first();
-  make_wait(main, side);
+  fork_and_join(side, second, first);
 }
 
 std::unique_ptr<Graphs> make_graphs() {
