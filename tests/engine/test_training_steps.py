@@ -61,7 +61,7 @@ def test_policy_steps(zoo, device, tmp_path, name, options):
 )
 def test_later_updates_are_clipped_asymmetrically(zoo, device, tmp_path, name, options):
     options = options | {"algorithm": "grpo", "batch_size": 6, "lr": 5e-3, "kl_loss_coef": 0.1}
-    options["adam_eps"] = 1e-3  # at this rate, a smaller one lets rounding noise move the weights
+    options["adam_eps"] = 1e-2  # at this rate, a smaller one lets rounding noise move the weights
     clipping = {"eps_clip": 0.05, "eps_clip_high": 0.15}
     job = Job(zoo.folder(name), device, PROMPTS, tmp_path, 2, **clipping, **options).finish()
     assert min(job.metric("train/pg_clipfrac")) > 0.05
