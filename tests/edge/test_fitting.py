@@ -40,7 +40,7 @@ def test_the_9b_offloads_and_recomputes_nothing(plan):
     assert found.fits
     assert found.step.options.host_shares["optimizer"] == 1
     assert found.memory.recomputed_share == 0
-    assert found.memory.peak / GIB == pytest.approx(75.3, rel=0.01)  # as measured
+    assert found.memory.peak / GIB == pytest.approx(75.4, rel=0.01)  # as measured
     assert "GiB of the optimizer's state" in describe(found)
 
 
@@ -51,9 +51,9 @@ RL_STEP |= {"max_new_tokens": 1024}
 @pytest.mark.parametrize(
     ("shape", "options", "peak_gib"),
     [
-        ("qwen3.5-4b", RL_STEP, 75.0),
-        ("qwen3.5-9b", {}, 75.3),
-        ("qwen3.5-9b", RL_STEP, 75.3),
+        ("qwen3.5-4b", RL_STEP, 74.9),
+        ("qwen3.5-9b", {}, 75.4),
+        ("qwen3.5-9b", RL_STEP, 75.4),
         ("qwen3-14b", {"batch_size": 64}, 73.6),
         ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "int4-experts"}, 72.5),
         ("qwen3.5-35b-a3b", RL_STEP | {"lora_rank": 16, "quantization": "fp8"}, 73.7),

@@ -39,7 +39,7 @@ bool is_long(int64_t rows, const Tensor& weight) {
 
 /// A shape that cuBLASLt has not seen costs the host 0.2 to 4 ms, and nearly every prefill has a
 /// new number of rows. So short GEMMs share the algorithms of four sizes to an octave. Longer ones
-/// hide that time.
+/// hide most of that time, and gain from an algorithm for their own rows.
 int64_t rows_to_plan_for(int64_t rows, const Tensor& weight) {
   constexpr int64_t kMostSharedRows = 8192;
   const auto step = static_cast<int64_t>(std::bit_floor<uint64_t>(rows)) / 4;
