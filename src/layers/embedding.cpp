@@ -21,8 +21,8 @@ int64_t split_vocabulary(int64_t vocabulary, int64_t ranks) {
 }  // namespace
 
 Embedding::Embedding(const LayerContext& context, const std::string& name, int64_t vocabulary,
-                     bool on_both_ends)
-    : tokens_per_rank_(split_vocabulary(vocabulary, context.mesh.tp.size())) {
+                     bool on_both_ends, std::optional<int64_t> pad_id)
+    : tokens_per_rank_(split_vocabulary(vocabulary, context.mesh.tp.size())), pad_id_(pad_id) {
   const Range share = {context.mesh.tp.rank() * tokens_per_rank_, tokens_per_rank_};
   const Range own = share.meet({0, vocabulary});
   const Section section = {
@@ -54,7 +54,8 @@ Tensor Embedding::embed(const Tensor& tokens) const {
 
 void Embedding::accumulate_embedding_grad(const Tensor& tokens, const Tensor& d_stream) const {
   if (!weight_->is_frozen()) {
-    ops::add_rows(weight_->grad(), ops::RowMap(own_rows(tokens)),
+    const Tensor learning = pad_id_ ? tokens.masked_fill(tokens == *pad_id_, -1) : tokens;
+    ops::add_rows(weight_->grad(), ops::RowMap(own_rows(learning)),
                   leave_branch_backward(weight_->mesh(), d_stream, tokens.size(0)));
   }
 }

@@ -164,6 +164,11 @@ Tokens ConfigFields::token_ids(const std::string& key) const {
   return ids;
 }
 
+std::optional<int64_t> ConfigFields::whole_if_any(const std::string& key) const {
+  const bool is_given = has(key) && is_whole(values_[key], 0);
+  return is_given ? std::optional(values_[key].get<int64_t>()) : std::nullopt;
+}
+
 ConfigFields ConfigFields::object(const std::string& key) const {
   if (has(key) && !values_[key].is_object()) {
     reject(key, "an object");
@@ -192,6 +197,7 @@ ModelConfig ModelConfig::read(const Path& folder) {
       .tied_head = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false)),
       .published_dtype = inphase::published_dtype(top, text),
       .eos_ids = read_eos_ids(folder, {text, top}),
+      .pad_id = text.whole_if_any("pad_token_id"),
       .quantisation = (top.has("quantization_config") ? top : text).object("quantization_config"),
       .vision = top.object("vision_config"),
   };

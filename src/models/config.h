@@ -36,6 +36,10 @@ class ConfigFields {
   std::vector<std::string> texts(const std::string& key) const;
   /// One token id or a list of them; empty if absent.
   Tokens token_ids(const std::string& key) const;
+
+  /// Nothing for any other value, such as the -1 by which old configs say "no token".
+  std::optional<int64_t> whole_if_any(const std::string& key) const;
+
   /// Empty if absent.
   ConfigFields object(const std::string& key) const;
 
@@ -66,6 +70,7 @@ struct ModelConfig {
   bool tied_head;
   std::string published_dtype;
   Tokens eos_ids;
+  std::optional<int64_t> pad_id;
   ConfigFields quantisation;    // of the stored weights; empty if they are not quantised
   ConfigFields vision;          // the vision tower's fields; empty if there is none
   bool has_score_head = false;  // a reward model: transformers' class for sequence classification

@@ -14,7 +14,7 @@ std::string respell_nested_head(const std::string& name) {
 }
 
 constexpr Family kGemma3 = {.build = build_gemma3, .respell = respell_nested_head, .defaults = R"({
-    "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4,
+    "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "pad_token_id": 0,
     "max_position_embeddings": 131072, "sliding_window": 4096, "tie_word_embeddings": true})"};
 
 constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Family>>({

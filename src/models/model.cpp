@@ -24,7 +24,7 @@ Model::Model(ModelConfig config, const std::string& prefix, at::TensorOptions op
   config_.tied_head = config_.tied_head && output == Output::kTokens && !config_.has_score_head;
   if (pp.is_first() || (pp.is_last() && config_.tied_head)) {
     embedding_ = std::make_unique<Embedding>(context, prefix + kEmbeddingName, config_.vocab_size,
-                                             config_.tied_head && pp.size() > 1);
+                                             config_.tied_head && pp.size() > 1, config_.pad_id);
     parameters_.close_unit();
   }
   Trunk trunk =

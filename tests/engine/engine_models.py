@@ -78,7 +78,6 @@ GEMMA3 = QWEN3 | {
     "query_pre_attn_scalar": 24,
     "rope_local_base_freq": 50.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-    "pad_token_id": None,  # transformers gives that token's embedding no gradient
 }
 WINDOWED = {"mistral": LLAMA | {"model_type": "mistral", "sliding_window": 12}, "gemma3": GEMMA3}
 

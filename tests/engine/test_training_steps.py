@@ -68,6 +68,25 @@ def test_later_updates_are_clipped_asymmetrically(zoo, device, tmp_path, name, o
     assert_matches_oracle(job, zoo.oracle(name))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"pad_token_id": 5}),
+        ("llama-untied", {"pad_token_id": 5}),
+        ("llama-untied", {"pad_token_id": -1}),
+        ("gemma3", {}),  # its default is 0
+        ("gemma3", {"pad_token_id": None}),
+    ],
+    ids=str,
+)
+def test_the_padding_token_learns_as_in_transformers(device, tmp_path, name, changes):
+    config = CONFIGS[name] | changes
+    folder = write_folder(tmp_path / "model", config, random_tensors(config))
+    rows = [Row([3, 5, 0, 7, 5, 0, 9])]
+    job = Job(folder, device, rows, tmp_path / "run", 2, batch_size=1, **SGD).finish()
+    assert_matches_oracle(job, load_oracle(folder))
+
+
 def test_the_token_mean_does_not_favour_a_short_microbatch(zoo, device):
     short, long = random_sequences([2, 4])
     (first,), rest = zoo.load("llama").logprobs([short, long])
