@@ -284,6 +284,33 @@ def test_nor_does_such_a_pattern_of_names(others, qwen):
     assert not is_called({"a" * 90: "1"}) and not is_called({"a" * 90 + "!": 1})
 
 
+@pytest.mark.parametrize(
+    ("pattern", "matching", "other"),
+    [
+        ("^[A-Z]{3}$", "ABC", "ABC\n"),
+        (r"^\d+$", "12", "\u0661\u0662"),
+        (r"^\w+$", "e_1", "é"),
+        (r"^[\w-.]+$", "a-b.c", "é"),
+        (r"^[^\D]\W$", "1é", "\u0661é"),
+        (r"a\b", "aé", "ab"),
+        (r"^\p{L}+$", "é", "1"),
+        (r"^(?<year>\d{2})$", "26", "2"),
+        (r"^\$[$.]\\d.$", "$.\\dx", "$.\\d\r"),
+    ],
+)
+def test_patterns_are_javascripts(pattern, matching, other, qwen):
+    def is_called(schema, arguments):
+        tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+        call = json.dumps({"name": "f", "arguments": arguments})
+        choice = qwen.choice(f"<tool_call>{call}</tool_call>", tools=tools)
+        return choice["finish_reason"] == "tool_calls"
+
+    of_values = {"properties": {"text": {"pattern": pattern}}}
+    of_names = {"patternProperties": {pattern: {}}, "additionalProperties": False}
+    assert is_called(of_values, {"text": matching}) and not is_called(of_values, {"text": other})
+    assert is_called(of_names, {matching: 1}) and not is_called(of_names, {other: 1})
+
+
 def test_patterns_of_names_decide_as_in_jsonschema():
     draw = random.Random(0)
     patterns, names = ["^a", "a", "b$", r"^a\.b$", r"\d", "^$"], ["a", "ab", "a.b", "a|b", "7", ""]

@@ -14,6 +14,7 @@ from inphase.hf.schema_parts import Schema, with_each_part
 from inphase.hf.template import Tools
 from inphase.runtime.messages import brief
 from inphase.serving.requests import Refusal
+from inphase.serving.schema_patterns import compile_pattern
 
 _SECONDS_TO_MATCH = 0.25
 _AS_WRITTEN = "x-patterns"  # no keyword, so it constrains nothing
@@ -54,12 +55,17 @@ def _strict(tools: Tools) -> list[dict[str, Any]]:
 @lru_cache(maxsize=256)
 def _validator_class(text: str) -> Any:
     import jsonschema
+    import regex
 
     schema = json.loads(text)
     kind = jsonschema.Draft202012Validator
     if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
         kind = jsonschema.validators.validator_for(schema, default=kind)
-    kind.check_schema(schema)
+    formats = jsonschema.FormatChecker(())
+    formats.checks("regex", raises=regex.error)(
+        lambda pattern: not isinstance(pattern, str) or bool(compile_pattern(pattern))
+    )
+    kind.check_schema(schema, format_checker=formats)
     return jsonschema.validators.extend(kind, {"pattern": _check_pattern})
 
 
@@ -105,9 +111,7 @@ def _check_pattern(validator: Any, pattern: str, value: object, schema: Schema) 
 @lru_cache(maxsize=256)  # a stream checks its calls again with each token
 def _matches(pattern: str, text: str) -> bool:
     r"""A pattern such as `^(\w+\s?)*$` can backtrack for years on a text that it does not match."""
-    import regex
-
     try:
-        return regex.search(pattern, text, timeout=_SECONDS_TO_MATCH) is not None
+        return compile_pattern(pattern).search(text, timeout=_SECONDS_TO_MATCH) is not None
     except TimeoutError:
         return False
