@@ -2,7 +2,7 @@ import json
 
 import inphase
 import pytest
-from edge_support import flags, write_rows
+from edge_support import flags, weights, write_rows
 from engine_models import random_tensors, read_tensors, write_folder
 from engine_oracle import assert_same_bits
 from engine_runs import drop_checksums
@@ -81,3 +81,17 @@ def test_a_run_from_before_experts_took_adapters_keeps_its_targets(job, tmp_path
     assert any(".experts." in name for name in adapter("new", 1))
     with pytest.raises(inphase.InputError, match="--lora-experts was"):
         adapter("new", 2, lora_experts=False)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"), [("q_proj,down_proj", "down_proj,q_proj"), (None, "all-linear")]
+)
+def test_a_run_resumes_with_its_targets_spelled_otherwise(sft, tmp_path, first, later):
+    sft |= {"lora_rank": 2, "lr_schedule": "constant"}
+    begun = sft | ({"lora_targets": first} if first else {})
+    inphase.train(**begun | {"steps": 3, "out": tmp_path / "unbroken"})
+    inphase.train(**begun)
+    with pytest.raises(inphase.InputError, match="--lora-targets was"):
+        inphase.train(**sft | {"steps": 3}, lora_targets="q_proj")
+    inphase.train(**sft | {"steps": 3}, lora_targets=later)
+    assert weights(sft["out"] / "model") == weights(tmp_path / "unbroken" / "model")

@@ -179,12 +179,21 @@ class RunMetadata:
         return found
 
     def _changed(self, saved: Self) -> list[str]:
-        return [name for name, now in self.options.items() if saved.options.get(name, now) != now]
+        return [
+            name
+            for name, now in self.options.items()
+            if _meaning(name, saved.options.get(name, now)) != _meaning(name, now)
+        ]
 
     def _difference(self, saved: Self, name: str) -> str:
         return (
             f"{flag(name)} was {brief(saved.options[name])} and is now {brief(self.options[name])}"
         )
+
+
+def _meaning(option: str, value: Any) -> Any:
+    """The order of an adapter's targets changes nothing, nor does naming the default."""
+    return set(value or ["all-linear"]) if option == "lora_targets" else value
 
 
 def _text_files(encoder: Encoder) -> dict[str, str]:
