@@ -37,6 +37,7 @@ void bind_checkpoint(py::module_& module) {
       .def_property_readonly("folder",
                              [](const Checkpoint& self) { return self.folder().string(); })
       .def_property_readonly("step", [](const Checkpoint& self) { return self.state().step; })
+      .def_property_readonly("interim", [](const Checkpoint& self) { return self.state().interim; })
       .def_property_readonly("metadata",
                              [](const Checkpoint& self) { return self.state().metadata; })
       .def("masters", &Checkpoint::masters)
@@ -45,6 +46,10 @@ void bind_checkpoint(py::module_& module) {
       "read_checkpoint", [](const std::string& folder) { return Checkpoint(folder); }, "folder"_a);
   module.def(
       "latest_checkpoint", [](const std::string& out) { return latest_checkpoint(out); }, "out"_a);
+  module.def(
+      "prunable_checkpoints",
+      [](const std::string& out, int64_t keep) { return prunable_checkpoints(out, keep); }, "out"_a,
+      "keep"_a);
   module.def(
       "checkpoint_folders",
       [](const std::string& out) {

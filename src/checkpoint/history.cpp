@@ -31,6 +31,25 @@ Checkpoint open_listed(const Path& folder) {
   return checkpoint;
 }
 
+/// Newest first.
+std::vector<Checkpoint> readable_checkpoints(const Path& out) {
+  std::vector<Checkpoint> all;
+  for (const Path& folder : list_checkpoints(out)) {
+    try {
+      all.push_back(open_listed(folder));
+    } catch (const InputError&) {
+      continue;  // what cannot be read is neither counted nor removed
+    }
+  }
+  return all;
+}
+
+bool is_prunable(const Checkpoint& checkpoint, int64_t keep) {
+  const RunState& state = checkpoint.state();
+  return (state.interim || (state.keep > 0 && state.keep <= keep)) &&
+         !checkpoint.holds_other_files();
+}
+
 [[noreturn]] void refuse_all_damaged(const Path& out, const std::string& fault) {
   refuse(fault, ", and no earlier checkpoint is sound. Restore it from a copy, or remove ",
          (out / kCheckpointsFolder).string(), " to train from the start");
@@ -136,24 +155,22 @@ Resumption find_sound_checkpoint(const Path& out, const Mesh& mesh) {
   return found;
 }
 
+std::vector<Checkpoint> prunable_checkpoints(const Path& out, int64_t keep) {
+  std::vector<Checkpoint> found = readable_checkpoints(out);
+  std::erase_if(found, [&](const Checkpoint& each) { return !is_prunable(each, keep); });
+  return found;
+}
+
 void prune_checkpoints(const Path& out, int64_t keep) {
-  std::vector<Checkpoint> all;
-  for (const Path& folder : list_checkpoints(out)) {
-    try {
-      all.push_back(open_listed(folder));
-    } catch (const InputError&) {
-      continue;  // what cannot be read is neither counted nor removed
-    }
-  }
+  const std::vector<Checkpoint> all = readable_checkpoints(out);
   int64_t regular = std::ranges::count_if(all, [](auto& each) { return !each.state().interim; });
   int64_t left = std::ssize(all);
   const int64_t fewest = keep == 1 ? 1 : 2;  // keep a fallback in case the newest is damaged
   for (size_t index = all.size(); index-- > 1;) {
     const RunState& state = all[index].state();
-    const bool is_spare =
-        state.interim ? left > fewest : regular > keep && state.keep > 0 && state.keep <= keep;
+    const bool is_spare = state.interim ? left > fewest : regular > keep;
     regular -= state.interim ? 0 : 1;
-    if (is_spare && !all[index].holds_other_files()) {
+    if (is_spare && is_prunable(all[index], keep)) {
       remove_folder(all[index].folder());
       --left;
     }

@@ -24,6 +24,9 @@ struct Resumption {
 /// files.
 Resumption find_sound_checkpoint(const Path& out, const Mesh& mesh);
 
+/// Those that pruning under `keep` removes once there are enough newer ones.
+std::vector<Checkpoint> prunable_checkpoints(const Path& out, int64_t keep);
+
 /// Removes superseded interim checkpoints, and regular ones beyond the last `keep` (0 keeps all).
 /// It spares any that was saved under a larger `keep`, or that holds a user's file.
 void prune_checkpoints(const Path& out, int64_t keep);

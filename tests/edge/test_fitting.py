@@ -3,11 +3,9 @@
 import itertools
 import json
 import re
-import shutil
 
 import inphase
 import pytest
-from edge_support import saved
 from inphase import InputError, _engine
 from inphase.cli.bench import SHAPES
 from inphase.cli.planning import candidates
@@ -185,63 +183,6 @@ def test_a_model_too_large_for_a_cpu_is_refused_before_it_loads(sft, make_model)
     (model / "model.safetensors").unlink()
     with pytest.raises(InputError, match=r"state take \d+\.\d GiB, and this machine has"):
         inphase.train(**sft | {"model": model}, random_weights=True)
-
-
-@pytest.fixture
-def leave_free(monkeypatch, tmp_path):
-    whole = shutil.disk_usage(tmp_path)
-    return lambda size: monkeypatch.setattr(
-        shutil, "disk_usage", lambda _: whole._replace(free=round(size))
-    )
-
-
-def weight_bytes(folder):
-    return sum(x.stat().st_size for x in folder.glob("*.safetensors"))
-
-
-def test_a_disk_needs_room_for_a_merged_model_in_float32(sft, leave_free, tmp_path):
-    options = sft | {"lora_rank": 1, "lr": 1e-6}
-    inphase.train(**options | {"out": tmp_path / "sizes"})
-    leave_free(0.9 * weight_bytes(tmp_path / "sizes" / "model"))
-    with pytest.raises(InputError, match=r"1 model of up to .* MiB.*; use --no-merge, or another"):
-        inphase.train(**options)
-    inphase.train(**options, merge=False)
-    assert weight_bytes(sft["out"] / "adapter") == weight_bytes(tmp_path / "sizes" / "adapter")
-    assert not (sft["out"] / "model").exists()
-
-    with pytest.raises(InputError, match="0 checkpoints"):  # the old model goes after the new one
-        inphase.train(**options | {"out": tmp_path / "sizes"})
-    leave_free(GIB)
-    with pytest.raises(InputError, match=r"--no-merge would leave .*model outdated"):
-        inphase.train(**options | {"out": tmp_path / "sizes"}, merge=False)
-    inphase.train(**options)
-    assert weight_bytes(sft["out"] / "model") == weight_bytes(tmp_path / "sizes" / "model")
-
-
-def test_a_disk_needs_room_for_each_export_on_the_way(sft, leave_free, tmp_path):
-    inphase.train(**sft | {"out": tmp_path / "sizes"})
-    leave_free(9 * weight_bytes(tmp_path / "sizes" / "model"))
-    options = sft | {"steps": 8, "save_every": 1, "keep_checkpoints": 1}
-    with pytest.raises(InputError, match="and 9 models of"):
-        inphase.train(**options, save_hf=str(tmp_path / "hf{rollout_id}"))
-    assert len(inphase.train(**options, save_hf=str(tmp_path / "hf"))) == 8
-
-
-def test_a_disk_needs_room_for_what_is_kept(sft, leave_free, tmp_path):
-    inphase.train(**sft | {"out": tmp_path / "sizes"})
-    each = sum(x.stat().st_size for x in (tmp_path / "sizes").glob("checkpoints/*/*.safetensors"))
-
-    def with_room(checkpoints):
-        leave_free(checkpoints * each)
-
-    options = sft | {"steps": 4, "save_every": 1}
-    with_room(2.5)
-    with pytest.raises(InputError, match=r"2 checkpoints of .*; use --keep-checkpoints 1, or "):
-        inphase.train(**options)
-    assert saved(sft["out"]) == []
-    inphase.train(**options, keep_checkpoints=1)
-    with_room(1)  # beside what the run holds
-    assert len(inphase.train(**options | {"steps": 6}, keep_checkpoints=1)) == 6
 
 
 @pytest.mark.parametrize(

@@ -4,76 +4,125 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
 from inphase.config.options import TrainOptions
 from inphase.distributed.layouts import Layout
 from inphase.planning.step import Step
-from inphase.runtime.messages import byte_size, count, say
-
-_KEPT_BY_THE_TIMER = 2
+from inphase.runtime.messages import byte_size, count
 
 
 def checkpoint_bytes(step: Step) -> int:
-    """The trained weights in float32, and their moments."""
-    options = replace(step.options, optimizer_on_host=False, host_shares={})
-    whole = replace(step, layout=Layout(), options=options)
-    return sum(s.memory.gradients + s.memory.moments for s in [*whole.policy, *whole.critic])
+    """The trained weights in float32, their moments, and a KL reference that has moved."""
+    whole = _on_one_rank(step)
+    moves = bool(step.options.ref_update_every)
+    trained = sum(s.memory.gradients + s.memory.moments for s in [*whole.policy, *whole.critic])
+    return trained + moves * _trained_bytes(step) // (1 if step.options.dtype == "float32" else 2)
 
 
 def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> None:
-    """Earlier checkpoints count as room. An earlier model stays until the next is whole."""
+    """Checkpoints that will be pruned count as room. An old model goes only after the new one."""
     options, each = step.options, checkpoint_bytes(step)
     latest = _engine.latest_checkpoint(str(out))
-    done = latest.step if latest else 0
-    every = options.save_every or steps
-    saves = -(-steps // every) if done < steps else 0  # a finished run only exports again
-    kept = min(saves, options.keep_checkpoints or saves)
-    model = _export_bytes(options, parameters)
+    to_come = range((latest.step if latest else 0) + 1, steps + 1)
+    model, adapter = _export_bytes(step, parameters), options.has_adapter * _trained_bytes(step)
     copies = 0
     if options.save_hf:
-        copies = max(saves - done // every, 1) if "{rollout_id}" in options.save_hf else 1
+        is_numbered = "{rollout_id}" in options.save_hf
+        copies = 1 + is_numbered * _multiples(options.save_every, to_come[:-1])
         place = next(filter(Path.exists, Path(options.save_hf).parents))
         if place.stat().st_dev != out.stat().st_dev:
             _require_room_for_copies(place, copies, model)
             copies = 0
+    free = _free_bytes(out)
 
-    def needed(checkpoints: int, merges: bool) -> int:
-        # A checkpoint is whole before an older one is removed.
-        passing = each * (saves > checkpoints)
-        lasting = checkpoints * each + copies * model + passing * bool(options.keep_best)
-        return lasting + max(model * merges, passing)
+    def forecast(options: TrainOptions) -> tuple[int, int, int]:
+        """The most checkpoints at once, the most bytes, and the room for them."""
+        own = _engine.prunable_checkpoints(str(out), options.keep_checkpoints) if to_come else []
+        most, last = _checkpoint_counts(options, to_come, own)
+        needed = copies * model + max(most * each, last * each + model * options.merge + adapter)
+        # Pruning frees no file that `best/` links to, until a better one replaces it.
+        files = [file.lstat() for saved in own for file in Path(saved.folder).iterdir()]
+        freed = sum(file.st_size for file in files if file.st_nlink == 1 or options.keep_best)
+        return most, needed, free + freed
 
-    own = out.glob("checkpoints/*/*") if saves else []
-    room = _free_bytes(out) + sum(path.lstat().st_size for path in own)
-    if needed(kept, options.merge) > room:
-        ways = {
-            "--keep-checkpoints 1": needed(1, options.merge) <= room,
-            "--no-merge": options.has_adapter and needed(kept, merges=False) <= room,
-            "--lora-rank": not options.has_adapter,
-            "another --out": True,
-        }
-        raise InputError(
-            f"the run needs {byte_size(needed(kept, options.merge))} of disk for "
-            f"{count(kept, 'checkpoint')} of {byte_size(each)} and "
-            f"{count(options.merge + copies, 'model')} of up to {byte_size(model)}, and {out} has "
-            f"room for {byte_size(room)}; use {', or '.join(x for x in ways if ways[x])}"
-        )
-    if saves and options.save_minutes and (max(kept, _KEPT_BY_THE_TIMER) + 1) * each > room:
-        say(
-            f"a run that outlasts --save-minutes may fill the disk: checkpoints take "
-            f"{byte_size(each)} each, and {out} has room for {byte_size(room)}"
-        )
+    def fits(**changes: Any) -> bool:
+        _, needed, room = forecast(replace(options, **changes))
+        return needed <= room
+
+    if fits():
+        return
+    fewer, untimed = fits(keep_checkpoints=1), fits(save_minutes=0)
+    ways = {
+        "--keep-checkpoints 1": fewer,
+        "--save-minutes 0": untimed,
+        "--keep-checkpoints 1 with --save-minutes 0": not (fewer or untimed)
+        and fits(keep_checkpoints=1, save_minutes=0),
+        "--no-merge": options.has_adapter and fits(merge=False),
+        "--lora-rank": not options.has_adapter,
+        "another --out": True,
+    }
+    most, needed, room = forecast(options)
+    raise InputError(
+        f"the run needs {byte_size(needed)} of disk at its fullest, as it holds up to "
+        f"{count(most, 'checkpoint')} of {byte_size(each)} at once and exports "
+        f"{count(options.merge + copies, 'model')} of up to {byte_size(model)}; {out} has "
+        f"room for {byte_size(room)}; use {', or '.join(x for x in ways if ways[x])}"
+    )
 
 
-def _export_bytes(options: TrainOptions, parameters: int) -> int:
-    """Small changes are usually written in float32."""
-    if options.has_adapter:
-        return 4 * parameters
-    if options.quantization.startswith("int4"):
+def _checkpoint_counts(
+    options: TrainOptions, to_come: range, own: list[_engine.CheckpointInfo]
+) -> tuple[int, int]:
+    """How many the run holds at most, and at its end, counting its `own` so far.
+
+    Nobody knows how long a step will take, so any step may be saved by time.
+    """
+    if not to_come:  # a finished run only exports again
+        return 0, 0
+    on_the_way = to_come[:-1]
+    saves = _multiples(options.save_every, on_the_way)
+    timed = sum(saved.interim for saved in own)
+    regular = len(own) - timed
+    timed += (len(on_the_way) - saves) * bool(options.save_minutes)
+    if options.keep_best:  # a step with a new best score is saved too
+        saves = min(saves + _multiples(options.eval_every, on_the_way), len(on_the_way))
+    regular += saves
+
+    keep = options.keep_checkpoints or regular + 1
+    fewest = 1 if options.keep_checkpoints == 1 else 2
+    before_last = min(regular, keep)
+    # The last checkpoint is whole before an older one is removed.
+    most = max(before_last + min(timed, max(fewest - before_last, 1)), len(own)) + 1
+    last = max(min(regular + 1, keep), min(regular + timed + 1, fewest))
+    best = bool(options.keep_best) and regular + 1 > keep
+    return most + best, last + best
+
+
+def _multiples(every: int, steps: range) -> int:
+    return steps[-1] // every - (steps[0] - 1) // every if every and steps else 0
+
+
+def _on_one_rank(step: Step) -> Step:
+    options = replace(step.options, optimizer_on_host=False, host_shares={})
+    return replace(step, layout=Layout(), options=options)
+
+
+def _trained_bytes(step: Step) -> int:
+    """The policy's trained weights, in float32."""
+    return sum(stage.memory.gradients for stage in _on_one_rank(step).policy)
+
+
+def _export_bytes(step: Step, parameters: int) -> int:
+    """Tensors keep the dtype that they were stored in, but small changes usually take float32."""
+    options = step.options
+    if options.quantization.startswith("int4") and not options.has_adapter:
         return parameters
-    return (4 if options.dtype == "float32" else 2) * parameters
+    may_be_float32 = options.has_adapter or options.dtype == "float32" or options.random_weights
+    stored = sum(file.stat().st_size for file in step.model.glob("model*.safetensors"))
+    return max((4 if may_be_float32 else 2) * parameters, stored)
 
 
 def _require_room_for_copies(folder: Path, copies: int, size: int) -> None:
