@@ -57,7 +57,8 @@ def test_recompute_changes_nothing(zoo, expected, name):
 
 
 def test_recomputing_a_block_skips_its_last_product(zoo):
-    model = zoo.load("llama")
+    # On some CPUs, float32 products use the engine's own kernel, which the profiler does not see.
+    model = zoo.load("llama", dtype="bfloat16")
 
     def products(recompute):
         with torch.autograd.profiler.profile() as profile:
