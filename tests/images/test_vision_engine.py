@@ -124,6 +124,14 @@ def test_speculation_changes_no_reply(tmp_path, device, name, dtype, speculate):
         assert reply.logprobs == pytest.approx(scored[-30:], abs=tolerance)
 
 
+def copied(gradients):
+    return {name: values.clone() for name, values in gradients.items()}
+
+
+def stacked(batches):
+    return {name: torch.stack([each[name] for each in batches]) for name in batches[0]}
+
+
 @pytest.mark.usefixtures("kernels_only")
 @pytest.mark.parametrize("name", ["wide", "wide-72"])
 @pytest.mark.mostly_slow(quick=1)
@@ -132,11 +140,16 @@ def test_bfloat16_is_as_good_as_transformers(load, oracles, name):
     model = load(name, "bfloat16", trains_vision=True)
     both = oracles(name, torch.bfloat16), oracles(name)
     # An image's tokens are alike, and so are their errors. Only many images average out the luck.
-    rows = [sequence(n, picture(1 + n % 5, 2 + n % 6, n), 20, seed=n) for n in range(16)]
-    (rounded, rounded_grads), (exact, exact_grads) = (expected(each, rows) for each in both)
-    assert_as_good(joined(logprobs(model, rows)), rounded, exact)
-    gradients = _testing.gradients(model, [*map(engine_row, rows)])
-    assert_gradients_as_good(gradients, rounded_grads, exact_grads)
+    rows = [sequence(n, picture(1 + n % 5, 2 + n % 6, n), 20, seed=n) for n in range(48)]
+    # A gradient with a row for each of two heads needs several batches for that. In one large
+    # batch, transformers' sums in bfloat16 would be the worse, and easier to match.
+    batches = []
+    for part in (rows[:16], rows[16:32], rows[32:]):
+        (rounded, rounded_grads), (exact, exact_grads) = (expected(each, part) for each in both)
+        assert_as_good(joined(logprobs(model, part)), rounded, exact)
+        gradients = _testing.gradients(model, [*map(engine_row, part)])
+        batches.append([copied(each) for each in (gradients, rounded_grads, exact_grads)])
+    assert_gradients_as_good(*map(stacked, zip(*batches, strict=True)))
     for options in ({}, {"speculate": "ngram", "draft_batch": 8, "temperature": 0}):
         replies = generate(model, ROWS, max_new_tokens=40, group_size=2, **options)
         actual = joined(reply.logprobs for reply in replies)
