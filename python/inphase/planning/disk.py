@@ -17,9 +17,10 @@ from inphase.runtime.messages import byte_size, count
 def checkpoint_bytes(step: Step) -> int:
     """The trained weights in float32, their moments, and a KL reference that has moved."""
     whole = _on_one_rank(step)
-    moves = bool(step.options.ref_update_every)
-    trained = sum(s.memory.gradients + s.memory.moments for s in [*whole.policy, *whole.critic])
-    return trained + moves * _trained_bytes(step) // (1 if step.options.dtype == "float32" else 2)
+    size = sum(s.memory.gradients + s.memory.moments for s in [*whole.policy, *whole.critic])
+    if step.options.ref_update_every:
+        size += _trained_bytes(step) // (1 if step.options.dtype == "float32" else 2)
+    return size
 
 
 def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> None:
@@ -27,7 +28,8 @@ def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> Non
     options, each = step.options, checkpoint_bytes(step)
     latest = _engine.latest_checkpoint(str(out))
     to_come = range((latest.step if latest else 0) + 1, steps + 1)
-    model, adapter = _export_bytes(step, parameters), options.has_adapter * _trained_bytes(step)
+    model = _export_bytes(step, parameters)
+    adapter = _trained_bytes(step) if options.has_adapter else 0
     copies = 0
     if options.save_hf:
         is_numbered = "{rollout_id}" in options.save_hf
