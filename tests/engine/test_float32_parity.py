@@ -7,7 +7,7 @@ import torch
 from engine_models import NARROW, SPARSE, random_sequences
 from engine_oracle import assert_all_close, joined, mean_loss_and_gradients
 from inphase import _testing
-from inphase._engine import Row
+from inphase._engine import Model, Row
 
 TOLERANCE = 1e-4
 SEQUENCES = random_sequences([63, 1, 270, 2, 64, 3, 65, 66])
@@ -57,8 +57,8 @@ def test_recompute_changes_nothing(zoo, expected, name):
 
 
 def test_recomputing_a_block_skips_its_last_product(zoo):
-    # On some CPUs, float32 products use the engine's own kernel, which the profiler does not see.
-    model = zoo.load("llama", dtype="bfloat16")
+    # The profiler sees only ATen's products. A GPU's bypass ATen, as do float32 ones on some CPUs.
+    model = Model(zoo.folder("llama"), "cpu", "bfloat16")
 
     def products(recompute):
         with torch.autograd.profiler.profile() as profile:
