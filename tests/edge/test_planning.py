@@ -53,6 +53,7 @@ def heap_bytes():
         {"dtype": "bfloat16", "kl_loss_coef": 0.1, "algorithm": "ppo"},
         {"dtype": "bfloat16", "kl_loss_coef": 0.1, "quantization": "int4", "int4_group_size": 8},
         {"kl_loss_coef": 0.1, "lora_rank": 16, "quantization": "fp8", "algorithm": "ppo"},
+        {"lora_rank": 16, "quantization": "int4", "int4_group_size": 8, "widen_weights": True},
         {"dtype": "bfloat16", "kl_loss_coef": 0.1, "freeze": ("layers.0",), "optimizer": "sgd"},
         {"algorithm": "distill"},
     ],
