@@ -141,6 +141,17 @@ def test_more_memory_is_never_much_slower(plan, shape):
     assert all(later < 1.02 * first for first, later in itertools.pairwise(seconds))
 
 
+def test_a_run_says_what_it_chose(plan, monkeypatch, capsys):
+    found = plan("qwen3.5-9b", **RL_STEP, gpu_gib=60)
+    monkeypatch.setattr(machine, "_hardware", lambda *_: found.hardware)
+    chosen = machine.plan_here(found.with_options(microbatch_tokens=None, host_shares=None).step)
+    said, memory = capsys.readouterr().err, chosen.memory
+    assert f"microbatches of {chosen.step.options.microbatch_tokens:,} tokens" in said
+    assert f"{memory.recomputed_share:.0%} of the blocks recomputed" in said
+    assert f"a cache of up to {memory.sampling.cache / GIB:.1f} GiB" in said
+    assert f"{memory.host_parts['optimizer'] / GIB:.1f} GiB of the optimizer's state" in said
+
+
 def test_what_cannot_fit_is_refused_with_what_would(plan, monkeypatch):
     small = plan("qwen3-14b", gpu_gib=48, host_gib=40)
     monkeypatch.setattr(machine, "_hardware", lambda *_: small.hardware)

@@ -2,7 +2,10 @@
 
 import json
 import resource
+import shutil
 import signal
+import subprocess
+import sys
 
 import inphase
 import pytest
@@ -50,6 +53,41 @@ def test_the_next_step_begins_before_the_files_are_whole(options, tmp_path, monk
     inphase.train(**options | {"steps": 2}, out=tmp_path / "run")
     assert seen == [0, 0]
     assert len(_engine.checkpoint_folders(str(tmp_path / "run"))) == 2
+
+
+COUNT_CHECKPOINTS_AT_EACH_STEP = """
+import json, sys
+import inphase
+from inphase.training.hooks import Hooks
+
+options, read_rows = json.loads(sys.argv[1]), Hooks.rows
+
+def rows(self, indices):
+    print(len(inphase._engine.checkpoint_folders(options["out"])))
+    return read_rows(self, indices)
+
+Hooks.rows = rows
+inphase.train(**options)
+"""
+
+
+@pytest.mark.slow
+def test_a_host_without_room_for_a_copy_streams_the_same_checkpoint(options, tmp_path):
+    isolated = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace here")
+    options |= {"steps": 2, "exact": True}
+    (meminfo := tmp_path / "meminfo").write_text("MemAvailable: 200000 kB\n")
+    on_a_full_host = ["sh", "-c", 'mount --bind "$0" /proc/meminfo && exec "$@"', meminfo]
+    given = json.dumps(options | {"out": tmp_path / "streamed"}, default=str)
+    job = [sys.executable, "-c", COUNT_CHECKPOINTS_AT_EACH_STEP, given]
+    result = subprocess.run([*isolated, *on_a_full_host, *job], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["0", "1"]  # the second step waited for the first one's files
+    inphase.train(**options, out=tmp_path / "copied")
+    for stem in ("weights", "optimizer"):
+        actual, expected = (read_whole(tmp_path / name, 1, stem) for name in ("streamed", "copied"))
+        assert all(torch.equal(actual[name], expected[name]) for name in expected)
 
 
 def test_a_failed_write_stops_the_run_and_leaves_no_part(options, tmp_path):
