@@ -4,8 +4,10 @@ import json
 import resource
 
 import pytest
+import torch
 from edge_support import run_python
 from inphase import cli
+from safetensors.torch import load_file, save_file
 
 
 def bench(model_dir, capsys, *words):
@@ -22,6 +24,27 @@ def test_train(model_dir, capsys):
 def test_decode(model_dir, capsys):
     figures = bench(model_dir, capsys, "decode", "--length=80")
     assert figures["tokens_per_s"] * figures["step_ms"] == pytest.approx(2000, rel=0.01)
+
+
+@pytest.mark.parametrize("work", ["decode", "train"])
+def test_own_weights_are_read_and_a_quantised_model_says_so(model_dir, tmp_path, capsys, work):
+    config = json.loads((model_dir / "config.json").read_text())
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    words = [work, "--length=80", "--steps=1"]
+    assert cli.main(["bench", *words, f"--model={tmp_path}", "--device=cpu", "--batch-size=2"]) == 0
+    assert "--own-weights times its own" in capsys.readouterr().err
+
+    assert bench(model_dir, capsys, *words, "--own-weights")["tokens_per_s"] > 0
+    tensors = load_file(model_dir / "model.safetensors")
+    save_file({name: x * torch.nan for name, x in tensors.items()}, tmp_path / "model.safetensors")
+    status, message = bench(tmp_path, capsys, *words, "--own-weights")
+    assert status == 2
+    assert "NaN" in message
+
+
+def test_a_shape_has_no_weights_of_its_own(capsys):
+    assert "is only a shape" in bench("qwen3.5-4b", capsys, "decode", "--own-weights")[1]
 
 
 def test_rl(model_dir, capsys):

@@ -1,4 +1,4 @@
-"""`inphase bench`: the speed of the real training loop and sampler, on random weights and ids."""
+"""`inphase bench`: the speed of the real training loop and sampler, on random ids."""
 
 import argparse
 import json
@@ -21,6 +21,7 @@ from inphase.distributed.collectives import bus_bandwidths
 from inphase.distributed.gpus import describe_links
 from inphase.distributed.layouts import Layout
 from inphase.distributed.ranks import alone, from_first_rank, join, process_groups, rank_count
+from inphase.files import read_json_object
 from inphase.hf.source import ModelSource
 from inphase.planning.machine import as_planned, plan_here
 from inphase.planning.memory import GIB
@@ -121,6 +122,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exact", action="store_true", help="As in `inphase train`.")
     add("--quantization", help="As in `inphase train`.")
     add("--widen-weights", action="store_true", help="As in `inphase train`.")
+    add(
+        "--own-weights",
+        action="store_true",
+        help="Read the model's weights. Random ones are never in a quantised checkpoint's format.",
+    )
     add("--no-share-prompts", action="store_true", help="For rl: as in `inphase train`.")
     add("--kl", action="store_true", help="For rl: keep a reference model and its KL term.")
     add("--steps", type=_positive, default=5, help="Timed steps, but for decode. Default: 5.")
@@ -136,7 +142,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Print the figures as one line of JSON."""
     setting = {"work": args.work, "model": args.model}
-    with _model_folder(args.model) as folder:
+    with _model_folder(args.model, args.own_weights) as folder:
         options, ranks = _options(folder, args), rank_count()
         _engine.check_device(options.device)
         layout = Layout.checked(options, ranks, Path(folder), options.exact)
@@ -181,15 +187,23 @@ def _options(folder: str, args: argparse.Namespace, **values: Any) -> TrainOptio
     names += ["widen_weights", "host_shares"]
     flags = {name: x for name in [*names, *options_of(LayoutOptions)] if (x := getattr(args, name))}
     given = parse_values(TrainOptions, flags, spell=flag)
-    fixed = {"model": folder, "data": "", "out": "", "reward": "", "random_weights": True}
+    fixed: dict[str, Any] = {"model": folder, "data": "", "out": "", "reward": ""}
+    fixed["random_weights"] = not args.own_weights
     return with_defaults(TrainOptions, fixed | values | given)
 
 
 @contextmanager
-def _model_folder(model: str) -> Iterator[str]:
+def _model_folder(model: str, own_weights: bool) -> Iterator[str]:
     if model not in SHAPES:
-        yield str(ModelSource(model, random_weights=True).folder)
+        source = ModelSource(model, random_weights=not own_weights)
+        source.fetch_weights()
+        config = read_json_object(source.folder / "config.json")
+        if not own_weights and "quantization_config" in config | (config.get("text_config") or {}):
+            say(f"{model} is quantised, and random weights are not; --own-weights times its own")
+        yield str(source.folder)
         return
+    if own_weights:
+        raise InputError(f"--own-weights needs a folder or a hub id, and {model} is only a shape")
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPES[model]))
         yield folder
@@ -220,6 +234,33 @@ class Hooks:
 
     def should_stop(self) -> bool:
         return False
+
+
+def time_decode_step(
+    model: _engine.Model, vocab_size: int, batch: int, context: int, is_split: bool = False
+) -> float:
+    """In seconds. Sequences share nothing, and their context averages `context` while timed."""
+    lead = 16 if is_split else 8
+    prompt_length = context - lead - _DECODE_STEPS // 2
+    if prompt_length < 1:
+        raise InputError(f"--length must be above {context - prompt_length} for decode")
+    steps, draw = lead + _DECODE_STEPS + 1, random.Random(0).choices
+    rows = [_engine.Row(draw(range(vocab_size), k=prompt_length), (), steps) for _ in range(batch)]
+
+    # The sampler asks whether to stop at each step, in pace with the device. Under TP or PP it
+    # asks at every 16th.
+    times: list[float] = []
+
+    def note_time() -> bool:
+        times.append(time.perf_counter())
+        return False
+
+    model.generate(rows, _engine.SamplingOptions(max_sequences=batch), note_time)
+    if model.sampler_stats()["decode_steps"] != steps:
+        raise InputError(f"{batch} sequences do not fit in memory at once; lower --batch-size")
+    stride = round((lead + _DECODE_STEPS) / (len(times) - 1))
+    first, last = (times[step // stride] for step in (lead, lead + _DECODE_STEPS))
+    return (last - first) / _DECODE_STEPS
 
 
 class _Bench:
@@ -278,35 +319,16 @@ class _Bench:
         return {"tokens_per_s": 2 * len(pairs) * len(mask) / medians["step_time"], **medians}
 
     def decode(self) -> Figures:
-        """Sequences share nothing, and their context averages `length` over the timed steps."""
-        batch, context = self._batch, self._args.length or 1024
         options = _options(self._folder, self._args)
-        lead = 16 if options.tp * options.pp > 1 or options.fsdp else 8
-        prompt_length = context - lead - _DECODE_STEPS // 2
-        if prompt_length < 1:
-            raise InputError(f"--length must be above {context - prompt_length} for decode")
         tuning = _engine.Tuning(quantization=options.quantization, widens=options.widen_weights)
+        seed = 0 if options.random_weights else None
         model = _engine.Model(
-            self._folder, options.device, options.dtype, 0, options.exact, "", tuning, self._mesh
+            self._folder, options.device, options.dtype, seed, options.exact, "", tuning, self._mesh
         )
-        sampling = _engine.SamplingOptions(max_sequences=batch)
-        rows = [self._row(prompt_length, lead + _DECODE_STEPS + 1) for _ in range(batch)]
-
-        # The sampler asks whether to stop at each step, in pace with the device. Under TP or PP it
-        # asks at every 16th.
-        times: list[float] = []
-
-        def note_time() -> bool:
-            times.append(time.perf_counter())
-            return False
-
-        model.generate(rows, sampling, note_time)
-        if model.sampler_stats()["decode_steps"] != lead + _DECODE_STEPS + 1:
-            raise InputError(f"{batch} sequences do not fit in memory at once; lower --batch-size")
-        stride = round((lead + _DECODE_STEPS) / (len(times) - 1))
-        first, last = (times[step // stride] for step in (lead, lead + _DECODE_STEPS))
-        step_time = (last - first) / _DECODE_STEPS
-        return {"tokens_per_s": batch / step_time, "step_ms": 1000 * step_time}
+        is_split = options.tp * options.pp > 1 or options.fsdp
+        context = self._args.length or 1024
+        step_time = time_decode_step(model, len(self._vocabulary), self._batch, context, is_split)
+        return {"tokens_per_s": self._batch / step_time, "step_ms": 1000 * step_time}
 
     def _row(self, length: int, max_new_tokens: int = 0) -> _engine.Row:
         return _engine.Row(self._random.choices(self._vocabulary, k=length), (), max_new_tokens)
