@@ -3,6 +3,7 @@
 python benchmarks/packed_gemms.py
 
 It needs a checkout's `inphase._testing`. An expert's time includes sorting and summing the copies.
+The two largest numbers of rows lie on either side of a change of kernel.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ def normal(*shape: int) -> torch.Tensor:
 def packed(encoding: str, rows: int, columns: int) -> tuple[Any, int]:
     width, block = columns if encoding == "fp8" else columns // 2, BLOCKS[encoding]
     codes = torch.randint(120, (rows, width), device="cuda", dtype=torch.uint8)
-    scales = normal(rows // block[0], columns // block[1])
+    scales = normal(rows // block[0], columns // block[1]).abs() + 0.01
     scales = scales.float() if encoding == "fp8" else scales
     matrix = _testing.PackedMatrix(encoding, codes, scales, block, normal(0, columns))
     return matrix, codes.nbytes + scales.nbytes
@@ -59,7 +60,7 @@ for encoding in BLOCKS:
             size + 2 * EXPERTS * outputs * inputs,
         )
         adapter = normal(EXPERTS * RANK, inputs), normal(EXPERTS * outputs, RANK)
-        for rows, factors in ((4, None), (64, None), (256, None), (256, adapter)):
+        for rows, factors in [*((n, None) for n in (4, 64, 256, 1024, 1056)), (256, adapter)]:
             routes = [
                 torch.rand(rows, EXPERTS, device="cuda").topk(PER_TOKEN).indices for _ in range(4)
             ]
@@ -74,7 +75,7 @@ for encoding in BLOCKS:
             packed(encoding, outputs, inputs)
             for _ in range(int(2 * CACHE_BYTES / outputs / inputs))
         ]
-        for rows in (1, 16, 32, 64, 65):
+        for rows in (1, 16, 64, 128, 512, 513):
             x = normal(rows, inputs)
             time = microseconds([partial(each.project, x) for each, _ in matrices])
             show(f"{encoding} dense {outputs}x{inputs}, {rows} rows", time, matrices[0][1])

@@ -11,6 +11,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +28,20 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
-def in_fp8(name: str, weight: torch.Tensor) -> Tensors:
+def in_fp8(scale_dtype: torch.dtype, name: str, weight: torch.Tensor) -> Tensors:
     """Gated DeltaNet's narrow gates stay in bfloat16."""
     if name.endswith(".experts.gate_up_proj"):
         for part, half in zip(("gate_proj", "up_proj"), weight.chunk(2, 1), strict=True):
-            yield from in_fp8(name.replace("gate_up_proj", part), half)
+            yield from in_fp8(scale_dtype, name.replace("gate_up_proj", part), half)
     elif weight.dim() == 3 and ".experts." in name:
         layer, part = name.rsplit(".", 1)
         for expert, matrix in enumerate(weight):
-            yield from in_fp8(f"{layer}.{expert}.{part}.weight", matrix)
+            yield from in_fp8(scale_dtype, f"{layer}.{expert}.{part}.weight", matrix)
     elif re.search(r"(_proj|_qkv|_z)\.weight$", name):
         scale = DEVIATION / 64
         yield name, (weight / scale).to(torch.float8_e4m3fn)
-        yield f"{name}_scale_inv", torch.full([-(-size // 128) for size in weight.shape], scale)
+        blocks = [-(-size // 128) for size in weight.shape]
+        yield f"{name}_scale_inv", torch.full(blocks, scale, dtype=scale_dtype)
     else:
         yield name, weight
 
@@ -55,8 +57,10 @@ def in_mxfp4(name: str, weight: torch.Tensor) -> Tensors:
         yield name, weight
 
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 CHECKPOINTS: dict[str, tuple[dict[str, Any], Callable[[str, torch.Tensor], Tensors]]] = {
-    "fp8-checkpoint": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, in_fp8),
+    "fp8-checkpoint": (FP8, partial(in_fp8, torch.bfloat16)),
+    "fp8-checkpoint-float32-scales": (FP8, partial(in_fp8, torch.float32)),
     "mxfp4-checkpoint": ({"quant_method": "mxfp4"}, in_mxfp4),
 }
 
@@ -92,7 +96,8 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=("bfloat16", "int4", "fp8", *CHECKPOINTS))
     args = parser.parse_args()
     config = SHAPES[args.model]
-    others = ["mxfp4-checkpoint"] if "oss" in args.model else ["int4", "fp8", "fp8-checkpoint"]
+    *in_fp8_files, mxfp4 = CHECKPOINTS
+    others = [mxfp4] if "oss" in args.model else ["int4", "fp8", *in_fp8_files]
     for form in args.formats or ["bfloat16", *others]:
         with tempfile.TemporaryDirectory() as folder:
             model = load(config, form, Path(folder))

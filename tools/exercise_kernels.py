@@ -99,9 +99,28 @@ def skinny_gemms() -> None:
         testing.skinny_gemm(x, weight, floats(rows, outputs).bfloat16(), fp8=True)
         testing.project(x, weight, None, True)
         testing.skinny_gemm(x, weight, next=(floats(outputs), floats(48, outputs).bfloat16()))
-    x, gate_up, down = (floats(*size).bfloat16() for size in ((3, 72), (5, 80, 72), (5, 72, 40)))
-    routes = testing.route_top_k(floats(3, 5), 2, True, 1.0)
-    testing.skinny_experts(x, *routes, gate_up, down, x, x, x, (floats(72), gate_up[0]))
+    x, gate_up, down = (floats(*size).bfloat16() for size in ((3, 72), (5 * 80, 72), (5 * 72, 40)))
+    routes = testing.route_top_k(floats(3, 5), 2, True, 1.0, None)
+    testing.skinny_experts(x, *routes, gate_up, down, 5, x, x, x, (floats(72), gate_up[:80]))
+
+
+def packed_gemms() -> None:
+    """The rows take each of the kernels that read codes."""
+
+    def packed(encoding: str, outputs: int, inputs: int) -> testing.PackedMatrix:
+        width = inputs if encoding == "fp8" else inputs // 2
+        codes = torch.randint(120, (outputs, width), device="cuda", dtype=torch.uint8)
+        scales = floats(outputs, inputs // 64).abs().bfloat16()
+        scales = scales.float() if encoding == "fp8" else scales
+        return testing.PackedMatrix(encoding, codes, scales, (1, 64), floats(0, inputs).bfloat16())
+
+    for encoding, rows in itertools.product(("fp8", "int4"), (3, 40, 70, 200)):
+        residual = floats(rows, 200).bfloat16()
+        packed(encoding, 200, 1152).project(floats(rows, 1152).bfloat16(), residual)
+    if on_hopper():
+        routes = testing.route_top_k(floats(3, 5), 2, True, 1.0, None)
+        weights = packed("fp8", 5 * 256, 128), packed("fp8", 5 * 128, 128)
+        testing.skinny_experts(floats(3, 128).bfloat16(), *routes, *weights, 5, fp8=True)
 
 
 def experts() -> None:
@@ -127,7 +146,7 @@ PARTS = {"delta-net": delta_net, "row-wise": row_wise, "logits": logits, "expert
     f"attention-{width}": partial(attention, width) for width in (64, 128, 256)
 }
 PARTS |= {"sparse-attention": sparse_attention, "fused-gemms": fused_gemms}
-PARTS |= {"skinny-gemms": skinny_gemms}
+PARTS |= {"skinny-gemms": skinny_gemms, "packed-gemms": packed_gemms}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

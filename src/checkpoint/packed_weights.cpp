@@ -168,7 +168,7 @@ void choose_packings(const ModelFolder& folder, const LoadOptions& options, Mode
 }
 
 void load_codes(const ModelFolder& folder, Parameter& parameter) {
-  const ops::PackedMatrix& packed = parameter.quantised().packed;
+  ops::PackedMatrix& packed = parameter.packed();
   const Packing& packing = packed.packing;
   const int64_t per_byte = ops::codes_per_byte(packing.encoding);
   for (const StoredRun& run : stored_runs(folder, parameter)) {
@@ -199,6 +199,7 @@ void load_codes(const ModelFolder& folder, Parameter& parameter) {
         .of(packed.scales)
         .copy_(scales);
   }
+  packed.inspect_scales();
 }
 
 bool is_stored_quantised(const ModelFolder& folder, Parameter& parameter) {

@@ -109,6 +109,30 @@ struct Fp8Codec : InPlainOrder {
   }
 };
 
+/// The same values in four instructions a pair, not nine, if `has_short_scales`.
+struct ShortFp8Codec : InPlainOrder {
+  static constexpr int kWords = 2;
+  using Scale = float;
+
+  __device__ static Packed<8> decode(const uint32_t* words, Scale scale) {
+    Packed<8> values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values.pairs[i] = decode_pair(words, i, scale);
+    }
+    return values;
+  }
+
+  /// Each code is extended by its sign to 16 bits, and moved to bfloat16's fields. There it is its
+  /// value over 2^120, subnormals included. Adding that to the product only breaks a tie, away from
+  /// zero.
+  __device__ static uint32_t decode_pair(const uint32_t* words, int pair, Scale scale) {
+    const uint32_t tiny = pick_bytes(words[0], words[1], 0x9180 + 0x2222 * pair) << 4 & 0x87f087f0U;
+    const uint32_t factor = __float_as_uint(scale * 0x1p120F);
+    return fma_pairs(tiny, high_halves(factor, factor), tiny);
+  }
+};
+
 struct Int4Format {
   /// A code in the low bits of 128.0 adds itself to that, so taking off 136 leaves the level.
   __device__ static uint32_t widen(uint32_t codes, uint16_t scale) {
@@ -137,12 +161,12 @@ template <typename Codec>
 inline constexpr bool kIsPacked = !std::is_same_v<Codec, PlainCodec>;
 
 template <typename Visit>
-void with_codec(Encoding encoding, Visit visit) {
-  switch (encoding) {
+void with_codec(const PackedWeight& weight, Visit visit) {
+  switch (weight.encoding) {
     case Encoding::kPlain:
       return visit(PlainCodec());
     case Encoding::kFp8:
-      return visit(Fp8Codec());
+      return weight.has_short_scales ? visit(ShortFp8Codec()) : visit(Fp8Codec());
     case Encoding::kFp4:
       return visit(Fp4Codec());
     case Encoding::kInt4:

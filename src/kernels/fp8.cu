@@ -166,19 +166,35 @@ __global__ void __launch_bounds__(kThreads) round_kernel(Fp8Rounding op) {
   }
 }
 
-/// For a decode step's few rows, where latency dominates: each thread takes only 8 values.
-__global__ void round_runs_kernel(Fp8Rounding op) {
-  const int row = blockIdx.y * (blockDim.x / kSide) + threadIdx.x / kSide;
-  const int column = blockIdx.x * kFp8Block + threadIdx.x % kSide * 8;
-  wait_for_earlier_kernels();
-  const Floats<8> x =
-      row < op.rows && column < op.columns ? load(op.x.row(row) + column) : Floats<8>{};
+/// Rounded to bfloat16, as training's weighed activations are.
+__device__ Floats<8> weighed(Floats<8> x, float weight) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    x[i] = Bf16{x[i] * weight};
+  }
+  return x;
+}
+
+/// Of a 1x128 block of which each of 16 lanes has 8 values.
+__device__ Scale scale_of_run(const Floats<8>& x) {
   float peak = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     peak = fmaxf(peak, fabsf(x[i]));
   }
-  const Scale scale = Scale::of(warp_reduce<Max>(peak, kSide));
+  return Scale::of(warp_reduce<Max>(peak, kSide));
+}
+
+/// For a decode step's few rows, where latency dominates: each thread takes only 8 values.
+__global__ void round_runs_kernel(Fp8Rounding op) {
+  const int row = blockIdx.y * (blockDim.x / kSide) + threadIdx.x / kSide;
+  const int column = blockIdx.x * kFp8Block + threadIdx.x % kSide * 8;
+  wait_for_earlier_kernels();
+  Floats<8> x = row < op.rows && column < op.columns ? load(op.x.row(row) + column) : Floats<8>{};
+  if (op.gate.data != nullptr && row < op.rows) {
+    x = weighed(x, sigmoid(*op.gate.row(row)));
+  }
+  const Scale scale = scale_of_run(x);
   *reinterpret_cast<uint2*>(op.plain.values + row * op.plain.stride + column) =
       round_eight([&](int i) { return x[i]; }, scale);
   if (threadIdx.x % kSide == 0) {
@@ -186,7 +202,44 @@ __global__ void round_runs_kernel(Fp8Rounding op) {
   }
 }
 
+/// The row of a copy: its token's, among those of the first copy that goes to the same expert.
+__device__ int row_of_copy(const Fp8Emulation& op, int copy) {
+  const int64_t expert = op.choices[copy];
+  int first = copy;
+  for (int other = lane_id(); other < copy; other += kWarp) {
+    first = op.choices[other] == expert ? min(first, other) : first;
+  }
+  return __reduce_min_sync(kAllLanes, first) * op.rows + copy / op.per_token;
+}
+
+/// A warp takes two 1x128 blocks of a row, or of a copy's.
+__global__ void emulate_kernel(Fp8Emulation op, Output out) {
+  const int column = static_cast<int>(thread_id()) * 8;
+  const int item = static_cast<int>(blockIdx.y);
+  wait_for_earlier_kernels();
+  const int row = op.choices != nullptr ? row_of_copy(op, item) : item;
+  Floats<8> x = column < op.columns ? load(op.x.row(row) + column) : Floats<8>{};
+  if (op.choices != nullptr) {
+    x = weighed(x, op.weights[item]);
+  }
+  const Scale scale = scale_of_run(x);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    x[i] = static_cast<float>(__nv_fp8_e4m3(x[i] * scale.inverse())) * scale.value();
+  }
+  if (column < op.columns) {
+    store(out.row(row) + column, x);
+  }
+}
+
 }  // namespace
+
+void emulate_fp8(const Fp8Emulation& op, Output out, cudaStream_t stream) {
+  constexpr int kBlockThreads = 2 * kWarp;
+  const dim3 blocks(blocks_for(op.columns / 8, kBlockThreads),
+                    op.rows * (op.choices != nullptr ? op.per_token : 1));
+  launch(emulate_kernel, {blocks, kBlockThreads}, stream, op, out);
+}
 
 void round_to_fp8(const Fp8Rounding& op, cudaStream_t stream) {
   if (!op.square_blocks && op.transposed.values == nullptr && op.rows <= 2 * kFp8Block) {

@@ -27,8 +27,28 @@ struct Fp8Rounding {
   bool square_blocks;
   Fp8Rows plain;
   Fp8Rows transposed;
+
+  /// Only for a decode step's `plain` runs. If set, the sigmoid of its first column weighs x first.
+  Input gate;
 };
 
 void round_to_fp8(const Fp8Rounding& op, cudaStream_t stream);
+
+/// Rounds 1x128 blocks in the same way, but leaves the values in bfloat16, which holds them
+/// exactly.
+struct Fp8Emulation {
+  Input x;
+  int rows;
+  int columns;  // a multiple of 128
+
+  /// If set, x lies between the skinny GEMMs of experts, for `rows` tokens. Each copy's row is
+  /// weighed first, and no other row is written.
+  const int64_t* choices;  // [rows, per_token]
+  const float* weights;    // the same
+  int per_token;
+};
+
+/// `out` may be x.
+void emulate_fp8(const Fp8Emulation& op, Output out, cudaStream_t stream);
 
 }  // namespace inphase::kernels

@@ -75,7 +75,7 @@ __device__ Floats<8> sum_of_columns(const ExpertSum& op, int row, int column) {
   };
 #pragma unroll 8
   for (int copy = row * op.per_token; copy < (row + 1) * op.per_token; ++copy) {
-    add(load(op.copies.row(copy) + column), op.weights[copy]);
+    add(load(op.copies.row(copy) + column), op.weights != nullptr ? op.weights[copy] : 1.0F);
   }
   add(shared, gate);
   return sum;

@@ -30,7 +30,7 @@ void route_top_k(const TopKRouting& op, cudaStream_t stream);
 /// For each token, the residual plus the shared expert's result plus its copies' weighted results.
 struct ExpertSum {
   Input copies;          // [rows * per_token, width]
-  const float* weights;  // [rows, per_token]
+  const float* weights;  // [rows, per_token]; null if the copies are weighed already
   Input residual;        // may be null, as may the next two
   Input shared;
   Input shared_gate;  // the sigmoid of its first column weighs `shared`

@@ -175,6 +175,7 @@ __device__ void consume(Storage<N>& shared, const PackedAttention& op) {
     const int rows = chunk.query_count - first;
     shared.query_ring.await(round);
     Queries<kCausal, N> queries(shared, kCausal ? chunk.past() + first : chunk.key_count - 1);
+    finish_reading();
     shared.query_ring.release(round);
     queries.attend(item, steps);
     item += steps;

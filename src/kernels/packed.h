@@ -14,6 +14,9 @@ struct PackedWeight {
   int columns;                 // a multiple of 8, as `block_columns` is
   int block_rows;
   int block_columns;
+
+  /// FP8's scales are all exact in bfloat16, and lie from 2^-100 to 2^7.
+  bool has_short_scales;
 };
 
 /// The values in 16 bytes of codes, which is what a thread of `packed_gemm` loads at once.
@@ -36,5 +39,23 @@ struct PackedGemm {
 };
 
 void packed_gemm(const PackedGemm& op, Output out, cudaStream_t stream);
+
+/// x * weight' + addend on Hopper, for some hundreds of rows of x: too many for the skinny GEMM,
+/// and too few to repay `unpack`. The weight must pass `skinny_takes`, and is read as that GEMM
+/// reads it: widened in registers, and without waiting for earlier kernels.
+struct WideningGemm {
+  Input x;
+  PackedWeight weight;  // not plain
+  Input addend;         // may be null
+  int rows;
+  int outputs;  // a multiple of 8
+
+  /// If set, the weight is a matrix of `outputs` rows for each expert, and x has a row for each
+  /// copy.
+  const int32_t* starts;  // [experts + 1]: copies are sorted by expert
+  int experts;
+};
+
+void widening_gemm(const WideningGemm& op, Output out, cudaStream_t stream);
 
 }  // namespace inphase::kernels

@@ -300,7 +300,7 @@ void packed_gemm(const PackedGemm& op, Output out, cudaStream_t stream) {
   const int warps = std::max(parts, 4);
   const Grid grid = {dim3(blocks_for(groups * parts, warps), blocks_of_copies), dim3(warps * kWarp),
                      warps * sizeof(Staged)};
-  with_codec(op.weight.encoding, [&]<typename Codec>(Codec /*codec*/) {
+  with_codec(op.weight, [&]<typename Codec>(Codec /*codec*/) {
     launch(packed_gemm_kernel<Codec>, grid, stream, op, parts, out);
   });
 }

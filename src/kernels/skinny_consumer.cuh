@@ -209,41 +209,45 @@ class Consumer {
     }
   }
 
-  /// Two warpgroups take x's panels in turn, so that one widens while the other's MMAs run. The
-  /// second then hands its sums to the first.
+  /// Each of two warpgroups takes half of a stage's columns, so that one widens while the other's
+  /// MMAs run. The second then hands its sums to the first.
   __device__ void multiply_packed(Sums& sums, int warpgroup) {
-    constexpr bool kHasOthers = N <= 8;  // as the registers allow
-    Sums others = {};
+    if constexpr (N <= 16) {
+      WarpMultiplier<N, Codec> multiplier(plan_, warpgroup);
+      for_packed_stages([&](const auto& scales) {
+        multiplier.add_stage(slot_address(), scales);
+        finish_reading();
+      });
+      sums = multiplier.sums();
+    } else {
+      for_packed_stages([&](const auto& scales) {
+        const CodePanel<Codec> codes(slot_address(), warpgroup);
+        const uint32_t x = panels().second.x;
+#pragma unroll
+        for (int first = 0; first < kXPanels<Codec>; first += kPackedWarpgroups) {
+          const int panel = first + warpgroup;
+          uint32_t fragments[kTile / 16][4];
+          codes.widen(
+              first, [&](int run, int half) { return scales.of(panel * kPanelRuns + run, half); },
+              fragments);
+          add_widened<N>(sums, fragments, x + panel * (N * kPanelBytes / kDescriptorUnit));
+        }
+      });
+      pin(sums);
+    }
+  }
+
+  /// Calls visit(scales) for each stage of codes, while it is in the present slot.
+  template <typename Visit>
+  __device__ void for_packed_stages(Visit visit) {
 #pragma unroll 1
     for (int stage = share_.first_stage; stage < min(share_.end_stage, plan_.main_stages);
          ++stage) {
-      constexpr uint32_t kXPanel = N * kPanelBytes / kDescriptorUnit;
-      const uint32_t x = panels().second.x + warpgroup * kXPanel;
-      const Widener<N, Codec> widener(plan_, slot_address(), stage, warpgroup);
+      const StageScales<N, Codec> scales(plan_, slot_address(), stage);
       await_stage();
-#pragma unroll
-      for (int turn = 0; turn < kXPanels<Codec> / kPackedWarpgroups; ++turn) {
-        uint32_t fragments[kTile / 16][4];
-        widener.widen(turn, fragments);
-        begin_products();
-#pragma unroll
-        for (int step = 0; step < kTile / 16; ++step) {
-          start_step<N>(kHasOthers && step % 2 == 1 ? others : sums, fragments[step],
-                        describe_step(x + turn * kPackedWarpgroups * kXPanel, step));
-        }
-        commit_products();
-        await_products<0>();
-      }
+      visit(scales);
       share_.barriers.is_free[cursor_.slot].arrive();
       cursor_.advance(plan_.slots);
-    }
-    pin(sums);
-    if constexpr (kHasOthers) {
-      pin(others);
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) {
-        sums[i] += others[i];
-      }
     }
   }
 
@@ -297,6 +301,7 @@ class Consumer {
           }
         }
       }
+      finish_reading();
       share_.barriers.is_free[cursor_.slot].arrive();
       cursor_.advance(plan_.slots);
     }

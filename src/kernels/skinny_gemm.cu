@@ -110,7 +110,7 @@ SkinnyPlan divide(const SkinnyGemm& op) {
     return static_cast<int>(blocks_for(factors.row_bytes, x_panels * kPanelBytes));
   };
   SkinnyPlan plan = {};
-  with_codec(op.packed.encoding, [&]<typename Codec>(Codec /*codec*/) {
+  with_codec(op.packed, [&]<typename Codec>(Codec /*codec*/) {
     plan.main_stages = stages_of(op.main, kXPanels<Codec>);
     plan.stages = plan.main_stages + stages_of(op.adapter, kWeightPanels<Codec>);
   });
@@ -129,8 +129,8 @@ SkinnyPlan divide(const SkinnyGemm& op) {
   }
   if (op.experts.choices != nullptr) {
     // Many of these blocks end at once, so they must be short for the SMs to get even shares.
-    constexpr int kBlockStages = 16;
-    rows = std::min<int64_t>(rows, kTile * std::max(kBlockStages / plan.stages, 1));
+    const int block_stages = op.packed.encoding == Encoding::kPlain ? 16 : 32;
+    rows = std::min<int64_t>(rows, kTile * std::max(block_stages / plan.stages, 1));
   }
   const int multiple = op.swiglu ? 16 : 8;
   plan.block_tiles = static_cast<int>(blocks_for(rows, kTile));
@@ -188,8 +188,8 @@ void run(const SkinnyGemm& op, cudaStream_t stream) {
   static_assert(kTile * kScaleRowBytes == kAlignment);
   plan.slot_bytes = (kWeightPanels<Codec> * plan.tile_rows + kXPanels<Codec> * N) * kPanelBytes +
                     (is_fp8 || kIsPacked<Codec> ? kAlignment : 0);
-  plan.scale_bits =
-      std::bit_width(static_cast<unsigned>(op.packed.block_columns - 1) / kRunColumns);
+  plan.scale_bits = scale_bits_of(op.packed);
+  plan.scale_row_bits = std::countr_zero(static_cast<unsigned>(op.packed.block_rows));
   // An MMA reads 64 rows from a panel's start, however few of them are the tile's.
   const int overrun = std::max(kTile - plan.tile_rows - kStagePanels * N, 0) * kPanelBytes;
   const int other_bytes = kAlignment + std::max(inbox_bytes(N, plan.split_bits) +
@@ -224,6 +224,7 @@ bool skinny_takes(const PackedWeight& weight) {
   const bool has_even_runs =
       std::has_single_bit(static_cast<unsigned>(block)) && block >= kRunColumns;
   return weight.columns % kRunColumns == 0 && weight.scales.stride % 4 == 0 &&
+         std::has_single_bit(static_cast<unsigned>(weight.block_rows)) &&
          (has_even_runs || block >= weight.columns);
 }
 
@@ -234,7 +235,7 @@ int skinny_norm_parts(const SkinnyGemm& op) {
 void skinny_gemm(const SkinnyGemm& op, cudaStream_t stream) {
   if (op.rows > 0) {
     const int n = skinny_padded_rows(op.rows);
-    with_codec(op.packed.encoding, [&]<typename Codec>(Codec /*codec*/) {
+    with_codec(op.packed, [&]<typename Codec>(Codec /*codec*/) {
       (n == 8    ? run<8, Codec>
        : n == 16 ? run<16, Codec>
        : n == 32 ? run<32, Codec>

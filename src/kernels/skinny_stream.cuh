@@ -1,9 +1,8 @@
 #pragma once
 
 #include "kernels/byte_map.cuh"
-#include "kernels/codecs.cuh"
+#include "kernels/code_panel.cuh"
 #include "kernels/skinny_gemm.h"
-#include "kernels/skinny_mma.cuh"
 
 // How the skinny GEMM's work is divided, and how its factors reach shared memory.
 //
@@ -17,7 +16,7 @@ inline constexpr int kStagePanels = 2;
 template <typename Codec>
 inline constexpr int kWeightPanels = kIsPacked<Codec> ? 1 : kStagePanels;
 template <typename Codec>
-inline constexpr int kXPanels = kWeightPanels<Codec>* PlainCodec::kWords / Codec::kWords;
+inline constexpr int kXPanels = kWeightPanels<Codec>* kCoveredPanels<Codec>;
 inline constexpr int kMaxSlots = 16;
 inline constexpr int kPrefetchedStages = 2;  // into the L2 cache, once the ring is first full
 
@@ -28,10 +27,11 @@ struct SkinnyPlan {
   int split_bits;   // the logarithm of a cluster's size
   int main_stages;
   int stages;
-  int slots;         // of the ring in shared memory
-  int slot_bytes;    // the weight's panels, then x's, then x's scales or a packed weight's
-  int early_window;  // stages of the weight that may be on their way while x is not there yet
-  int scale_bits;    // the logarithm of the runs of 32 columns that share a packed weight's scale
+  int slots;           // of the ring in shared memory
+  int slot_bytes;      // the weight's panels, then x's, then x's scales or a packed weight's
+  int early_window;    // stages of the weight that may be on their way while x is not there yet
+  int scale_bits;      // the logarithm of the runs of 32 columns that share a packed weight's scale
+  int scale_row_bits;  // and of the rows that do
 };
 
 /// For the main factors, then the adapter's. The weight's rows are [group, half, 8 rows], so that
@@ -62,26 +62,6 @@ struct Cursor {
 };
 
 #ifdef INPHASE_HOPPER_CODE
-
-/// True for one lane of a warp. Unlike a test of the lane's number, this tells the compiler so, and
-/// it then keeps a bulk copy's operands in uniform registers.
-__device__ inline bool is_elected() {
-  int elected = 0;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
-               : "=r"(elected));
-  return elected != 0;
-}
-
-__device__ inline void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
-/// A value that all lanes have in common. The shuffle tells the compiler so, and also stops it from
-/// computing the value anew at each use.
-template <typename T>
-__device__ T warp_uniform(T value) {
-  return __shfl_sync(kAllLanes, value, 0);
-}
 
 /// One block's share of the work, and its ring. All lanes of a warp construct it together.
 struct SkinnyShare {

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kUnpackThreads)
 void unpack(const PackedWeight& weight, int64_t rows, Output out, cudaStream_t stream) {
   const dim3 blocks(
       blocks_for(blocks_for(rows, kUnpackRows) * (weight.columns / 8), kUnpackThreads));
-  with_codec(weight.encoding, [&]<typename Codec>(Codec /*codec*/) {
+  with_codec(weight, [&]<typename Codec>(Codec /*codec*/) {
     launch(unpack_kernel<Codec>, {blocks, kUnpackThreads}, stream, weight, static_cast<int>(rows),
            out);
   });

@@ -93,8 +93,15 @@ Tensor Experts::Layer::backward(const ops::TokenCopies& copies, const ops::CopyR
 
 bool Experts::Layer::fits_skinny_gemm([[maybe_unused]] const Tensor& x) const {
   if constexpr (kCudaBuilt) {
-    return !lora && !weight->spec().quantisation.rounds_activations() &&
-           (!weight->is_packed() || ops::cuda::is_skinny(x, weight->quantised().packed));
+    // With more tokens, sorting them and reading each expert's codes once is faster.
+    constexpr int64_t kMostPackedTokens = 8;
+    const ops::Quantisation& quantisation = weight->spec().quantisation;
+    if (lora || quantisation.emulates_activations()) {
+      return false;
+    }
+    return weight->is_packed() ? x.size(0) <= kMostPackedTokens &&
+                                     ops::cuda::is_skinny(x, weight->quantised().packed)
+                               : !quantisation.rounds_activations();
   }
   return false;
 }

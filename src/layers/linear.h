@@ -49,6 +49,8 @@ class Linear {
   Tensor forward_gated_into(const Linear& down, const Tensor& x, const Tensor& residual,
                             bool only_records) const;
 
+  bool rounds_activations() const { return weight_->spec().quantisation.rounds_activations(); }
+
   /// Whether one skinny GEMM does this layer's work on x, besides an adapter's first GEMM.
   bool is_skinny(const Tensor& x) const;
   bool fits_skinny_swiglu() const {

@@ -37,6 +37,18 @@ class Mlp : public Branch {
     return down_.forward(ops::scaled_glu(gate_up_.forward(x), factors, glu_), residual);
   }
 
+  /// For a decode step of a SwiGLU network: its result, and what is left of a gate whose first
+  /// column's sigmoid weighs that. Training weighs before it rounds to FP8, so then this does too.
+  std::pair<Tensor, Tensor> step_with_gate(const Tensor& x, const Tensor& gate) const {
+    if (!gate.defined() || !down_.rounds_activations()) {
+      return {scaled(x, {}, {}), gate};
+    }
+    const Tensor inner = gate_up_.forward_gated(x);
+    return {down_.is_skinny(inner) ? down_.forward_skinny(inner, {.gate_of_x = gate})
+                                   : down_.forward(inner * gate.narrow(1, 0, 1).sigmoid()),
+            {}};
+  }
+
   bool has_decode_kernels() const override { return true; }
   BranchCosts costs() const override { return {.kept_values = 3 * width_}; }
 

@@ -46,8 +46,9 @@ Tensor Moe::forward(BranchEnds& ends, const ops::Batch& batch, const Cache* /*ca
   const Tensor& residual = ends.residual();
   if (batch.is_decode_step() && experts_.is_skinny(x)) {
     return experts_.forward_skinny(x, router_.forward(x, batch), residual, ends.next_norm(), [&] {
-      return std::pair{shared_ ? shared_->scaled(x, {}, {}) : Tensor(),
-                       shared_gate_ ? shared_gate_->forward(x) : Tensor()};
+      return shared_
+                 ? shared_->step_with_gate(x, shared_gate_ ? shared_gate_->forward(x) : Tensor())
+                 : std::pair<Tensor, Tensor>();
     });
   }
   const Tensor addend = shared_ ? shared_->scaled(x, shared_factors(x), residual) : residual;

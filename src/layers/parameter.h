@@ -40,6 +40,9 @@ class Parameter {
   void pack_as(const ops::Packing& packing);
   bool is_packed() const { return spec_.packing.encoding != ops::Encoding::kPlain; }
 
+  /// For loading codes and scales.
+  ops::PackedMatrix& packed() { return value_.packed; }
+
   /// Gives a packed parameter an `owned()` on this device, which the next `publish` quantises.
   void open(at::Device device) { owned_.value = at::zeros(spec_.shape, options_.device(device)); }
 

@@ -118,7 +118,7 @@ PackedMatrix::PackedMatrix(const Packing& its_packing, int64_t all_rows, at::Ten
       scales(at::zeros(packing.shape_of_scales(), options.dtype(packing.scale_dtype))),
       plain_rows(at::zeros({all_rows - packing.rows, packing.columns}, options)) {}
 
-void PackedMatrix::quantise(const Tensor& matrix) const {
+void PackedMatrix::quantise(const Tensor& matrix) {
   const int64_t step = rows_to_round_at_once(packing.columns);
   for (int64_t first = 0; first < packing.rows; first += step) {
     const Tensor piece = matrix.slice(0, first, first + step).to(codes.device());
@@ -135,6 +135,14 @@ void PackedMatrix::quantise(const Tensor& matrix) const {
       const Fp8Matrix rounded(piece);
       write(rounded.codes.view(at::kByte), rounded.scales);
     }
+  }
+  inspect_scales();
+}
+
+void PackedMatrix::inspect_scales() {
+  if (packing.encoding == Encoding::kFp8) {
+    const Tensor used = scales.narrow(1, 0, ceil_div(packing.columns, packing.block_columns)).cpu();
+    has_short_scales = used.equal(used.clamp(0x1p-100, 0x1p7).to(at::kBFloat16).to(at::kFloat));
   }
 }
 
@@ -159,7 +167,7 @@ Tensor PackedMatrix::unpack(int64_t first, int64_t count) const {
 Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residual,
                Numerics numerics) {
   if constexpr (kCudaBuilt) {
-    if (cuda::streams_codes(weight, x.size(0), numerics)) {
+    if (cuda::reads_codes(x, weight, numerics)) {
       return cuda::project(x, weight, residual);
     }
   }

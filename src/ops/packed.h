@@ -48,7 +48,10 @@ struct PackedMatrix {
   int64_t rows() const { return packing.rows + plain_rows.size(0); }
 
   /// Rounds all of a matrix into this one, as `Int4Matrix` or `round_in_squares` does.
-  void quantise(const Tensor& matrix) const;
+  void quantise(const Tensor& matrix);
+
+  /// Call it after writing `scales` in any other way.
+  void inspect_scales();
 
   /// The values of some rows, or of all.
   Tensor unpack(int64_t first, int64_t count) const;
@@ -58,6 +61,7 @@ struct PackedMatrix {
   Tensor codes;  // bytes
   Tensor scales;
   Tensor plain_rows;
+  bool has_short_scales = false;  // see `kernels::PackedWeight`
 };
 
 /// x * weight' + residual.
@@ -70,6 +74,9 @@ void unpack(const PackedMatrix& matrix, const Tensor& out);
 
 /// Whether a product with this many rows of x for each matrix can read the codes themselves.
 bool streams_codes(const PackedMatrix& weight, int64_t rows, Numerics numerics);
+
+/// The same for a dense layer, which on Hopper can take more rows.
+bool reads_codes(const Tensor& x, const PackedMatrix& weight, Numerics numerics);
 Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residual);
 }  // namespace cuda
 

@@ -46,7 +46,10 @@ Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x,
     if (packed.defined() && packed.plain_rows.size(0) == 0 &&
         packed.rows() / copies.experts() % 8 == 0 &&
         cuda::streams_codes(packed, copies.count() / copies.experts(), numerics)) {
-      return cuda::project_by_expert(copies, with_rounded_rows(x, weight), packed, adapter);
+      const CopyRows rounded = with_rounded_rows(x, weight);
+      return cuda::widens_by_expert(copies, packed)
+                 ? adapted(cuda::widen_by_expert(copies, rounded, packed))
+                 : cuda::project_by_expert(copies, rounded, packed, adapter);
     }
   }
   return adapted(project_emulated(copies, with_rounded_rows(x, weight), weight, numerics));

@@ -28,6 +28,10 @@ Tensor project_by_factor(const TokenCopies& copies, const CopyRows& x, const Ten
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const PackedMatrix& weight,
                          const LowRank& adapter);
 
+/// On Hopper, for experts with more copies than a warp multiplies quickly.
+bool widens_by_expert(const TokenCopies& copies, const PackedMatrix& weight);
+Tensor widen_by_expert(const TokenCopies& copies, const CopyRows& x, const PackedMatrix& weight);
+
 /// On FP8 tensor cores.
 Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x,
                          const QuantisedWeight& weight);

@@ -16,6 +16,8 @@ struct SkinnyOptions {
   bool swiglu = false;  // of the result, whose width must be a multiple of 16
   bool wide = false;    // the result is float32
 
+  Tensor gate_of_x;  // only for FP8; the sigmoid of its first column weighs x before the rounding
+
   const SplitNorm* finished_norm = nullptr;  // x is its `weighted`
   SplitNorm* begun_norm = nullptr;           // of the result; not with `swiglu` or `wide`
 
@@ -50,7 +52,8 @@ TopK route_top_k(const Tensor& logits, int64_t per_token, bool normalise, double
 /// A layer's routed SwiGLU networks, on a few rows. Nothing is sorted or gathered.
 class SkinnyExperts {
  public:
-  /// Each [experts * out, in], in bfloat16 or packed.
+  /// Each [experts * out, in], in bfloat16 or packed. Packed ones may ask for activations in FP8,
+  /// which are then rounded as in training.
   struct Weights {
     QuantisedWeight gate_up;
     QuantisedWeight down;
@@ -69,6 +72,7 @@ class SkinnyExperts {
 
  private:
   Tensor project(const Tensor& x, const QuantisedWeight& weight, bool is_first) const;
+  bool rounds_activations() const { return weights_.down.quantisation.rounds_activations(); }
 
   TopK routes_;
   Weights weights_;

@@ -22,6 +22,7 @@ ops::PackedMatrix packed_matrix(const std::string& encoding, const Tensor& codes
   matrix.codes.narrow(1, 0, codes.size(1)).copy_(codes);
   matrix.scales.narrow(1, 0, scales.size(1)).copy_(scales);
   matrix.plain_rows.copy_(plain_rows);
+  matrix.inspect_scales();
   return matrix;
 }
 
@@ -76,6 +77,7 @@ size_t block_bytes(const Policy& policy) {
 void bind_packed_testing(py::module_& testing) {
   py::class_<ops::PackedMatrix>(testing, "PackedMatrix")
       .def(py::init(&packed_matrix))
+      .def_readonly("has_short_scales", &ops::PackedMatrix::has_short_scales)
       .def("unpack", [](const ops::PackedMatrix& self) { return self.unpack(); })
       .def(
           "project",

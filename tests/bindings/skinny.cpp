@@ -28,11 +28,12 @@ using Weight = std::variant<Tensor, ops::PackedMatrix>;
 
 ops::QuantisedWeight quantise(const Weight& weight, bool fp8 = false) {
   using Format = ops::Quantisation::Format;
+  const ops::Quantisation quantisation = {.format = fp8 ? Format::kFp8 : Format::kNone,
+                                          .emulated = false};
   if (const auto* packed = std::get_if<ops::PackedMatrix>(&weight)) {
-    return {.packed = *packed};
+    return {.quantisation = quantisation, .packed = *packed};
   }
-  ops::QuantisedWeight quantised = {
-      {.format = fp8 ? Format::kFp8 : Format::kNone, .emulated = false}, std::get<Tensor>(weight)};
+  ops::QuantisedWeight quantised = {quantisation, std::get<Tensor>(weight)};
   quantised.refresh();
   return quantised;
 }
@@ -41,12 +42,12 @@ ops::QuantisedWeight quantise(const Weight& weight, bool fp8 = false) {
                                     const OptionalTensor& residual, bool swiglu, bool wide,
                                     bool fp8,
                                     const std::optional<std::pair<Tensor, Tensor>>& adapter,
-                                    const NextBranch& next) {
+                                    const NextBranch& next, const OptionalTensor& gate) {
   const ops::QuantisedWeight quantised = quantise(weight, fp8);
   return up_to(next, [&](ops::SplitNorm* norm) {
     const auto [low, up] = adapter.value_or(std::pair<Tensor, Tensor>());
     const ops::cuda::SkinnyOptions options = {
-        residual.value_or(Tensor()), swiglu, wide, nullptr, norm, low, up};
+        residual.value_or(Tensor()), swiglu, wide, gate.value_or(Tensor()), nullptr, norm, low, up};
     return quantised.packed.defined() ? ops::cuda::skinny_gemm(x, quantised.packed, options)
                                       : ops::cuda::skinny_gemm(x, quantised.rounded, options);
   });
@@ -64,9 +65,10 @@ ops::QuantisedWeight quantise(const Weight& weight, bool fp8 = false) {
                                        const Tensor& weights, const Weight& gate_up,
                                        const Weight& down, int64_t count,
                                        const OptionalTensor& residual, const OptionalTensor& shared,
-                                       const OptionalTensor& shared_gate, const NextBranch& next) {
+                                       const OptionalTensor& shared_gate, const NextBranch& next,
+                                       bool fp8) {
   const ops::cuda::SkinnyExperts experts(x, {choices, weights},
-                                         {quantise(gate_up), quantise(down), count});
+                                         {quantise(gate_up, fp8), quantise(down, fp8), count});
   return up_to(next, [&](ops::SplitNorm* norm) {
     return experts.finish(residual.value_or(Tensor()), shared.value_or(Tensor()),
                           shared_gate.value_or(Tensor()), norm);
@@ -79,9 +81,11 @@ void bind_skinny_testing([[maybe_unused]] py::module_& testing) {
   if constexpr (kCudaBuilt) {
     testing.def("skinny_gemm", skinny_gemm, "x"_a, "weight"_a, "residual"_a = py::none(),
                 "swiglu"_a = false, "wide"_a = false, "fp8"_a = false, "adapter"_a = py::none(),
-                "next"_a = py::none(), WithoutGil());
+                "next"_a = py::none(), "gate"_a = py::none(), WithoutGil());
     testing.def("route_top_k", route_top_k, WithoutGil());
-    testing.def("skinny_experts", skinny_experts, WithoutGil());
+    testing.def("skinny_experts", skinny_experts, "x"_a, "choices"_a, "weights"_a, "gate_up"_a,
+                "down"_a, "count"_a, "residual"_a = py::none(), "shared"_a = py::none(),
+                "shared_gate"_a = py::none(), "next"_a = py::none(), "fp8"_a = false, WithoutGil());
   }
 }
 

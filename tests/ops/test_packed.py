@@ -13,27 +13,40 @@ FORMATS = [
     ("int4", (1, 96)),
     ("int4", (1, 8)),
     ("fp4", (1, 32)),
+    ("fp8-long-scales", (8, 32)),
+    ("fp8-long-scales", (128, 128)),
 ]
 
 
+def with_ties_away_from_zero(values):
+    """Float32 values, rounded to bfloat16's 8 bits."""
+    mantissas, exponents = values.double().frexp()
+    return (
+        (mantissas.sign() * (mantissas.abs() * 256 + 0.5).floor()).ldexp(exponents - 8).bfloat16()
+    )
+
+
 def random_matrix(encoding, block, rows, columns, device, plain_rows=0):
-    """A packed matrix with every finite code, and its values."""
+    """A packed matrix with every finite code, and its values. Plain "fp8" has bfloat16's scales."""
+    has_long_scales, encoding = encoding.endswith("-long-scales"), encoding.split("-")[0]
     scales = torch.rand(-(-rows // block[0]), -(-columns // block[1])) + 0.01
     if encoding == "fp8":
         codes = torch.randint(256, (rows, columns), dtype=torch.uint8)
         codes[codes % 128 == 127] = 0
-        values, scales = codes.view(torch.float8_e4m3fn).float(), (scales / 64).bfloat16().float()
+        values, scales = codes.view(torch.float8_e4m3fn).float(), scales / 64
+        scales = scales if has_long_scales else scales.bfloat16().float()
     else:
         nibbles = torch.randint(16, (rows, columns))
         codes = (nibbles[:, 0::2] + 16 * nibbles[:, 1::2]).to(torch.uint8)
         values = nibbles - 8.0 if encoding == "int4" else FP4_VALUES[nibbles]
         scales = (scales if encoding == "int4" else scales.log2().round().exp2()).bfloat16()
     values = values * torch.kron(scales.float(), torch.ones(block))[:rows, :columns]
-    if encoding == "fp8":  # ties round away from zero
-        values = values.double() * (1 + 2**-20)
+    if encoding == "fp8":
+        values = with_ties_away_from_zero(values)
     plain = torch.randn(plain_rows, columns).bfloat16()
     matrix = testing.PackedMatrix(encoding, codes, scales, block, plain.to(device))
-    return matrix, torch.cat([values.float().bfloat16(), plain]).to(device)
+    assert matrix.has_short_scales == (encoding == "fp8" and not has_long_scales)
+    return matrix, torch.cat([values.bfloat16(), plain]).to(device)
 
 
 def normal(*shape, device):
@@ -46,13 +59,29 @@ def test_unpacking_gives_the_very_values(device, encoding, block):
     assert torch.equal(matrix.unpack(), values)
 
 
+@pytest.mark.parametrize(
+    ("least", "most", "are_short"),
+    [(-100, 6, True), (-101, 6, False), (-100, 7, False)],
+)
+def test_every_fp8_code_with_every_scale_of_bfloat16(device, least, most, are_short):
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes[codes % 128 == 127] = 0
+    mantissas = 1 + torch.arange(128) / 128
+    scales = torch.cat([mantissas * 2.0**power for power in (least, -12, most)])[:, None]
+    none = torch.empty(0, 256, device=device, dtype=torch.bfloat16)
+    matrix = testing.PackedMatrix("fp8", codes.repeat(len(scales), 1), scales, (1, 256), none)
+    assert matrix.has_short_scales == are_short
+    values = with_ties_away_from_zero(codes.view(torch.float8_e4m3fn).float() * scales)
+    assert torch.equal(matrix.unpack().cpu(), values)
+
+
 @pytest.mark.parametrize(("encoding", "block"), FORMATS, ids=str)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "plain_rows"), [(8, 32, 0), (136, 4128, 24), (1064, 672, 0)]
 )
 def test_a_dense_product(device, encoding, block, outputs, inputs, plain_rows):
     matrix, values = random_matrix(encoding, block, outputs, inputs, device, plain_rows)
-    for rows in (1, 11, 32, 57, 65):
+    for rows in (1, 11, 32, 57, 65, 200, 513):
         x, residual = normal(rows, inputs, device=device), normal(rows, len(values), device=device)
         expected = x.double() @ values.double().T
         assert float64.relative_error(matrix.project(x), expected) < 0.003
@@ -73,10 +102,17 @@ def uneven_choices(rows, experts, device):
     return choices
 
 
-@pytest.mark.parametrize(("encoding", "block"), FORMATS[::2], ids=str)
+@pytest.mark.parametrize(("encoding", "block"), [*FORMATS[::2], ("int4", (1, 32))], ids=str)
 @pytest.mark.parametrize(
     ("rows", "experts", "inputs", "outputs", "rank"),
-    [(1, 70, 96, 40, 8), (150, 40, 1056, 136, 16), (30, 9, 192, 264, 72), (300, 3, 96, 24, 16)],
+    [
+        (1, 70, 96, 40, 8),
+        (150, 40, 1056, 136, 16),
+        (30, 9, 192, 264, 72),
+        (300, 3, 96, 24, 16),
+        (800, 70, 320, 200, 16),
+        (110, 6, 576, 392, 8),
+    ],
 )
 def test_experts_with_an_adapter(device, encoding, block, rows, experts, inputs, outputs, rank):
     matrix, values = random_matrix(encoding, block, experts * outputs, inputs, device)

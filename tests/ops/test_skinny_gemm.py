@@ -83,6 +83,13 @@ def test_fp8_rounds_as_training_does(shape):
     gated = testing.skinny_gemm(x, weight, swiglu=True, fp8=True)
     assert float64.relative_error(gated, swiglu(exact)) < 0.005
 
+    gate = randn(64, 8)
+    weighed = (x.float() * gate[:, :1].float().sigmoid()).bfloat16()
+    exact = round_blocks(weighed, 1, 128) @ round_blocks(weight, 128, 128).T
+    for rows in (3, 64):
+        wide = testing.skinny_gemm(x[:rows], weight, wide=True, fp8=True, gate=gate[:rows])
+        assert float64.relative_error(wide, exact[:rows]) < 1e-3  # 0.03 if it weighs afterwards
+
 
 PACKINGS = [
     ("int4", (1, 32)),
@@ -93,18 +100,33 @@ PACKINGS = [
     ("fp8", (128, 128)),
     ("fp8", (8, 32)),
     ("fp8", (1, 3000)),
+    ("fp8-long-scales", (128, 128)),
 ]
 
 
 @pytest.mark.parametrize(("encoding", "block"), PACKINGS, ids=str)
 @pytest.mark.parametrize("shape", [(16, 992), (1040, 2976), (18_448, 1024)], ids=str)
 def test_a_packed_weight_is_widened_to_its_very_values(shape, encoding, block):
-    columns = shape[1] if encoding == "fp8" else -(-shape[1] // (2 * block[1])) * 2 * block[1]
+    columns = shape[1] if "fp8" in encoding else -(-shape[1] // (2 * block[1])) * 2 * block[1]
     matrix, values = random_matrix(encoding, block, shape[0], columns, "cuda", plain_rows=24)
     picks = torch.eye(columns, device="cuda").bfloat16()
     for rows in (7, 16, 32, 64):
         parts = [testing.skinny_gemm(x, matrix, wide=True) for x in picks.split(rows)]
         assert torch.equal(torch.cat(parts), values.T.float())
+    for rows in (65, 128, 160, 257, 512):  # on the widening GEMM
+        assert torch.equal(torch.cat([matrix.project(x) for x in picks.split(rows)]), values.T)
+
+
+@pytest.mark.parametrize(("encoding", "block"), [PACKINGS[n] for n in (0, 4, 5, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(8, 64), (200, 1088), (2560, 4096), (27_000, 576)], ids=str)
+def test_the_widening_gemm_rounds_once_and_repeats_itself(shape, encoding, block):
+    matrix, values = random_matrix(encoding, block, *shape, "cuda", plain_rows=8)
+    x, residual = randn(512, shape[1]), randn(512, len(values)) * 50
+    exact = x.double() @ values.double().T + residual
+    for rows in (65, 96, 97, 192, 256, 300, 512):
+        added = matrix.project(x[:rows], residual[:rows])
+        assert worst_row(added, exact[:rows]) < 2**-8
+        assert torch.equal(added, matrix.project(x[:rows], residual[:rows]))
 
 
 @pytest.mark.parametrize(("encoding", "block"), [PACKINGS[n] for n in (0, 4, 5)], ids=str)
@@ -232,3 +254,24 @@ def test_packed_experts_give_what_their_values_do(shape, encoding, block):
             for each in (packed, plain)
         )
         assert worst_row(actual, expected.double()) < 0.002
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 128, 384), (12, 8, 2048, 512)], ids=str)
+def test_experts_in_fp8_round_their_activations_as_training_does(shape):
+    experts, per_token, hidden, width = shape
+    packed, plain = zip(
+        random_matrix("fp8", (128, 128), experts * 2 * width, hidden, "cuda"),
+        random_matrix("fp8", (128, 128), experts * hidden, width, "cuda"),
+        strict=True,
+    )
+    gate_up, down = (each.double().unflatten(0, (experts, -1)) for each in plain)
+    for rows in ROWS[:5]:
+        x = randn(rows, hidden) / hidden**0.5
+        weights, choices = torch.rand(rows, experts, device="cuda").topk(per_token)
+        first = torch.einsum("rh,eoh->reo", round_blocks(x, 1, 128), gate_up).bfloat16().double()
+        factors = torch.zeros(rows, experts, device="cuda").scatter(1, choices, weights)
+        inner = (swiglu(first).bfloat16().float() * factors[..., None]).bfloat16()
+        rounded = round_blocks(inner.flatten(0, 1), 1, 128).view(inner.shape)
+        exact = torch.einsum("rei,ehi->rh", rounded, down)
+        actual = testing.skinny_experts(x, choices, weights, *packed, experts, fp8=True)
+        assert worst_row(actual, exact) < 0.006  # 0.03 without either rounding

@@ -47,11 +47,11 @@ kernels::Fp8Rows describe(const Rounded& matrix, Fp8Blocks blocks) {
   };
 }
 
-void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain,
-                const Rounded& transposed) {
+void round_into(const Tensor& x, Fp8Blocks blocks, const Rounded& plain, const Rounded& transposed,
+                const Tensor& gate = {}) {
   kernels::round_to_fp8(
       {input(x), narrow_int(x.size(0)), narrow_int(x.size(1)), blocks == Fp8Blocks::k128x128,
-       describe(plain, blocks), describe(transposed, blocks)},
+       describe(plain, blocks), describe(transposed, blocks), input(gate)},
       stream());
 }
 
@@ -86,9 +86,9 @@ Tensor times_experts(const TokenCopies& copies, const CopyRows& x, const Rounded
 
 }  // namespace
 
-Rounded round_runs_to_fp8(const Tensor& x) {
+Rounded round_runs_to_fp8(const Tensor& x, const Tensor& gate) {
   Rounded rounded = room_for(x, Fp8Blocks::k1x128);
-  round_into(x, Fp8Blocks::k1x128, rounded, {});
+  round_into(x, Fp8Blocks::k1x128, rounded, {}, gate);
   return rounded;
 }
 

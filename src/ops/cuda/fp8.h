@@ -7,8 +7,9 @@ namespace inphase::ops::cuda {
 /// The block that shares one FP8 scale: 1x128 (k1x128) or 128x128 (k128x128).
 enum class Fp8Blocks { k1x128, k128x128 };
 
-/// Quantises x with 1x128 scales, as the left operand of a GEMM.
-Rounded round_runs_to_fp8(const Tensor& x);
+/// Quantises x with 1x128 scales, as the left operand of a GEMM. A decode step's rows may have a
+/// gate, the sigmoid of whose first column weighs them first.
+Rounded round_runs_to_fp8(const Tensor& x, const Tensor& gate = {});
 
 /// The right operand of the GEMM that gives the input's gradient.
 Rounded transposed_in_fp8(const QuantisedWeight& weight);

@@ -1,5 +1,6 @@
 #include "kernels/packed.h"
 
+#include "kernels/skinny_gemm.h"
 #include "ops/cuda/expert_views.h"
 #include "ops/cuda/packed_views.h"
 #include "ops/quantised_experts.h"
@@ -19,6 +20,16 @@ kernels::PackedWeight plain_weight(const Tensor& plain) {
       .encoding = Encoding::kPlain, .codes = bytes_of(plain), .columns = narrow_int(plain.size(1))};
 }
 
+bool has_widening_gemm(const PackedMatrix& weight) {
+  return kernels::use_hopper_kernels() && kernels::skinny_takes(weight_of(weight));
+}
+
+/// A small weight's unpacked copy stays in the L2 cache, and so pays off sooner.
+bool suits_widening_gemm(const PackedMatrix& weight, int64_t rows) {
+  const bool is_small = weight.packing.rows * weight.packing.columns < int64_t{1} << 23;
+  return rows > kernels::kSkinnyRows && rows <= (is_small ? 256 : 512) && has_widening_gemm(weight);
+}
+
 }  // namespace
 
 void unpack(const PackedMatrix& matrix, const Tensor& out) {
@@ -32,6 +43,11 @@ bool streams_codes(const PackedMatrix& weight, int64_t rows, Numerics numerics) 
          numerics == Numerics::kFast && rows <= kMostStreamedRows && packing.rows % 8 == 0 &&
          weight.rows() % 8 == 0 && packing.columns % piece == 0 &&
          packing.block_columns % piece == 0;
+}
+
+bool reads_codes(const Tensor& x, const PackedMatrix& weight, Numerics numerics) {
+  return streams_codes(weight, /*rows=*/1, numerics) &&
+         (x.size(0) <= kMostStreamedRows || suits_widening_gemm(weight, x.size(0)));
 }
 
 Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residual) {
@@ -49,7 +65,13 @@ Tensor project(const Tensor& x, const PackedMatrix& weight, const Tensor& residu
          .addend = input(residual.defined() ? residual.narrow(1, first, count) : residual)},
         output(out.narrow(1, first, count)), stream());
   };
-  fill(weight_of(weight), 0, weight.packing.rows);
+  if (suits_widening_gemm(weight, x.size(0))) {
+    kernels::widening_gemm({input(x), weight_of(weight), input(residual), narrow_int(x.size(0)),
+                            narrow_int(weight.packing.rows)},
+                           output(out), stream());
+  } else {
+    fill(weight_of(weight), 0, weight.packing.rows);
+  }
   if (weight.plain_rows.size(0) > 0) {
     fill(plain_weight(weight.plain_rows), weight.packing.rows, weight.plain_rows.size(0));
   }
@@ -63,6 +85,27 @@ Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Pac
   kernels::packed_gemm(
       {layer, rows_of(copies, x), weight_of(weight), input(adapter.low), plain_weight(adapter.up)},
       output(out), stream());
+  return out;
+}
+
+bool widens_by_expert(const TokenCopies& copies, const PackedMatrix& weight) {
+  // Its blocks are slow to start, which a small expert repays only with more copies.
+  const bool is_small = weight.rows() / copies.experts() * weight.packing.columns < 1 << 22;
+  return copies.count() > (is_small ? 32 : 8) * copies.experts() && has_widening_gemm(weight);
+}
+
+Tensor widen_by_expert(const TokenCopies& copies, const CopyRows& x, const PackedMatrix& weight) {
+  const kernels::ExpertLayer layer = layer_of(copies, weight.rows(), weight.packing.columns);
+  const Tensor rows = x.by_token ? x.rows.index_select(0, copies.sources) : x.rows;
+  Tensor out = empty(rows, {layer.copies, layer.outputs});
+  kernels::widening_gemm({input(rows),
+                          weight_of(weight),
+                          {},
+                          layer.copies,
+                          layer.outputs,
+                          layer.starts,
+                          layer.experts},
+                         output(out), stream());
   return out;
 }
 

@@ -28,7 +28,8 @@ inline kernels::PackedWeight weight_of(const PackedMatrix& matrix) {
           byte_rows(matrix.scales),
           narrow_int(packing.columns),
           narrow_int(packing.block_rows),
-          narrow_int(packing.block_columns)};
+          narrow_int(packing.block_columns),
+          matrix.has_short_scales};
 }
 
 }  // namespace inphase::ops::cuda

@@ -1,5 +1,6 @@
 #include "ops/skinny_gemm.h"
 
+#include "kernels/fp8.h"
 #include "kernels/moe_step.h"
 #include "kernels/skinny_gemm.h"
 #include "ops/cuda/fp8.h"
@@ -98,7 +99,8 @@ bool is_skinny(const Tensor& x, const PackedMatrix& weight) {
 }
 
 Tensor skinny_gemm(const Tensor& x, const Rounded& weight, const SkinnyOptions& options) {
-  const Rounded left = weight.scales.defined() ? round_runs_to_fp8(x) : Rounded{x};
+  const Rounded left =
+      weight.scales.defined() ? round_runs_to_fp8(x, options.gate_of_x) : Rounded{x};
   Tensor out = empty_result(x, weight.values.size(0), options);
   run(product_of(left, weight), options, out, 0);
   return out;
@@ -145,8 +147,21 @@ bool SkinnyExperts::takes(const Tensor& x, Numerics numerics) {
 
 SkinnyExperts::SkinnyExperts(const Tensor& x, TopK routes, Weights weights)
     : routes_{routes.choices.contiguous(), std::move(routes.weights)},
-      weights_(std::move(weights)),
-      inner_(project(x, weights_.gate_up, /*is_first=*/true)) {}
+      weights_(std::move(weights)) {
+  if (!rounds_activations()) {
+    inner_ = project(x, weights_.gate_up, /*is_first=*/true);
+    return;
+  }
+  const int rows = narrow_int(x.size(0));
+  const Tensor rounded = at::empty_like(x);
+  kernels::emulate_fp8({input(x), rows, narrow_int(x.size(1))}, output(rounded), stream());
+  inner_ = project(rounded, weights_.gate_up, /*is_first=*/true);
+  // Training weighs a copy before it rounds it, and the other order would round otherwise.
+  kernels::emulate_fp8(
+      {input(inner_), rows, narrow_int(inner_.size(1)), pointer<int64_t>(routes_.choices),
+       pointer(routes_.weights), narrow_int(routes_.choices.size(1))},
+      output(inner_), stream());
+}
 
 Tensor SkinnyExperts::project(const Tensor& x, const QuantisedWeight& weight, bool is_first) const {
   const Tensor& choices = routes_.choices;
@@ -171,7 +186,7 @@ Tensor SkinnyExperts::finish(const Tensor& residual, const Tensor& shared,
       begun_norm != nullptr ? begin_norm(*begun_norm, sums, kernels::expert_sum_norm_parts(width))
                             : kernels::NormStart{};
   kernels::sum_experts({.copies = input(copies),
-                        .weights = pointer(routes_.weights),
+                        .weights = rounds_activations() ? nullptr : pointer(routes_.weights),
                         .residual = input(residual),
                         .shared = input(shared),
                         .shared_gate = input(shared_gate),
