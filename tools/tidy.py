@@ -54,6 +54,7 @@ def clang_flags(command: list[str], is_cuda: bool) -> list[str]:
         toolkit = Path(command[0]).resolve().parents[1]
         flags += ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-nocudalib"]
         flags += ["-isystem", str(toolkit / "include/cccl"), "-Wno-unknown-cuda-version"]
+        flags += ["-D_CG_CLUSTER_INTRINSICS_AVAILABLE"]  # else only nvcc sees `cluster_group`
     return flags
 
 
