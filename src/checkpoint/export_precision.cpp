@@ -9,6 +9,9 @@ namespace {
 // that, for margin. It is measured on the weights, which needs no forward pass and is conservative:
 // a trained change moves the outputs at least as much as noise of the same size.
 constexpr double kMostRoundingPerChange = 0.05;
+// With experts, rounding also flips near-ties in the routers. The number of flips is proportional
+// to the rounding and their effects add in quadrature, so the cost grows with its square root.
+constexpr double kMostRoundingWithExperts = kMostRoundingPerChange * kMostRoundingPerChange;
 
 /// Row by row, since the CPU's float32 norm loses digits on a large tensor.
 double sum_of_squares(const Tensor& values) {
@@ -30,9 +33,11 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
   // far larger than a matrix's entries without mattering more.
   double change = 0;
   double rounding = 0;
+  bool has_experts = false;
   for (const SectionRef& ref : sections_of(model->parameters())) {
     const Section& section = ref.section();
     const ParameterSpec& spec = ref.parameter->spec();
+    has_experts |= spec.of_experts;
     if (source.lacks(section)) {
       continue;
     }
@@ -64,7 +69,8 @@ std::set<std::string> sections_needing_float32(const ModelFolder& source,
       change += spec.is_matrix() ? squares_of_change / size : 0;
     }
   }
-  const bool is_harmless = rounding <= kMostRoundingPerChange * kMostRoundingPerChange * change;
+  const double limit = has_experts ? kMostRoundingWithExperts : kMostRoundingPerChange;
+  const bool is_harmless = rounding <= limit * limit * change;
   return is_harmless ? std::set<std::string>() : changed;
 }
 

@@ -8,7 +8,8 @@ import inphase
 import pytest
 import torch
 import transformers
-from edge_support import CHATML, END_OF_TEXT, END_OF_TURN, write_rows
+from edge_support import CHATML, END_OF_TEXT, END_OF_TURN, VOCAB_SIZE, write_rows
+from engine_models import SPARSE, random_tensors
 from engine_runs import drop_checksums
 from huggingface_hub.utils import filter_repo_objects
 from inphase import InputError, _engine
@@ -72,6 +73,26 @@ def test_rounding_costs_under_a_tenth_of_training(sft, in_bfloat16, cli, options
     assert ({*found.values()} == {torch.bfloat16}) == stays_narrow
     if "lora_rank" in options:
         assert {dtype for name, dtype in found.items() if "proj" not in name} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("options", [{"lr": 5e-3, "lora_rank": 4}, {"lr": 1.5e-3}], ids=str)
+def test_so_it_does_where_rounding_would_send_tokens_to_other_experts(sft, copy, cli, options):
+    deep = {"num_hidden_layers": 12, "num_experts": 32, "num_experts_per_tok": 4}
+    config = SPARSE["qwen3-next"] | deep | {"vocab_size": VOCAB_SIZE, "dtype": "bfloat16"}
+    (copy / "config.json").write_text(json.dumps(config))
+    tensors = {name: x.bfloat16() for name, x in random_tensors(config).items()}
+    save_file(tensors, copy / "model.safetensors", metadata={"format": "pt"})
+    out = sft["out"]
+    inphase.train(**sft | {"model": copy, "steps": 20} | options)
+    for dtype in ("float32", "bfloat16"):
+        assert cli("export", out, out=out / dtype, dtype=dtype)[0] == 0
+
+    trained = logprobs(load(out / "float32"))
+
+    def distance(folder):
+        return (logprobs(load(folder, torch.float32)) - trained).abs().mean()
+
+    assert distance(out / "model") < distance(copy) / 10 < distance(out / "bfloat16")
 
 
 def test_a_bfloat16_run_and_a_named_dtype_stay_narrow(sft, in_bfloat16, cli, tmp_path):
