@@ -29,11 +29,15 @@ struct Grid {
   unsigned cluster = 1;  // the thread block cluster's size; above 1 only on Hopper
 };
 
+/// Where Hopper's programmatic dependent launch (PDL) may start a kernel while earlier ones still
+/// run. Every kernel calls `wait_for_earlier_kernels` before touching what they read or write.
+enum class EarlyStart { kInGraphs, kAnywhere };
+
 /// How a kernel is launched on this card and stream. It also raises the kernel's limit of dynamic
 /// shared memory as far as the grid needs.
 class LaunchConfig {
  public:
-  LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t stream);
+  LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t stream, EarlyStart early);
   LaunchConfig(const LaunchConfig&) = delete;
   LaunchConfig& operator=(const LaunchConfig&) = delete;
 
@@ -44,16 +48,22 @@ class LaunchConfig {
   cudaLaunchConfig_t config_;
 };
 
-/// On Hopper, programmatic dependent launch (PDL) may start the kernel while earlier ones still
-/// run. So every kernel calls `wait_for_earlier_kernels` before touching anything that they read or
-/// write.
-template <typename... Parameters, typename... Arguments>
+/// The kernel may read weights before it waits, since nothing in a decode step's graph writes them.
+template <EarlyStart kEarly = EarlyStart::kInGraphs, typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream, Arguments... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) {
     return;
   }
-  const LaunchConfig config(reinterpret_cast<const void*>(kernel), grid, stream);
+  const LaunchConfig config(reinterpret_cast<const void*>(kernel), grid, stream, kEarly);
   check(cudaLaunchKernelEx(config.get(), kernel, arguments...));
+}
+
+/// For a kernel in which every thread waits before it touches any global memory. That is safe
+/// after any other kernel, so in training too its launch overlaps the end of the one before.
+template <typename... Parameters, typename... Arguments>
+void launch_early(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+                  Arguments... arguments) {
+  launch<EarlyStart::kAnywhere>(kernel, grid, stream, arguments...);
 }
 
 /// The PDL trigger: the next kernel may start once every block has called this or exited.

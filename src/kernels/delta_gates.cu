@@ -58,13 +58,13 @@ Grid grid_for(const DeltaGates& op, int64_t rows) {
 }  // namespace
 
 void delta_gates_forward(const DeltaGates& op, float* g, float* beta, cudaStream_t stream) {
-  launch(delta_gates_forward_kernel, grid_for(op, op.rows), stream, op, g, beta);
+  launch_early(delta_gates_forward_kernel, grid_for(op, op.rows), stream, op, g, beta);
 }
 
 void delta_gates_backward(const DeltaGates& op, const float* d_g, const float* d_beta,
                           Output d_b_and_a, float* d_weights, int parts, cudaStream_t stream) {
-  launch(delta_gates_backward_kernel, grid_for(op, parts), stream, op, d_g, d_beta, d_b_and_a,
-         d_weights, parts);
+  launch_early(delta_gates_backward_kernel, grid_for(op, parts), stream, op, d_g, d_beta, d_b_and_a,
+               d_weights, parts);
 }
 
 }  // namespace inphase::kernels

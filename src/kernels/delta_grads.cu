@@ -144,7 +144,8 @@ void chunk_gradients(const DeltaRule& op, const DeltaRuleBackward& pass, cudaStr
   }
   const Maps maps = {KeyMaps(op), make_value_map(op, pass.d_output),
                      make_value_map(op, {pass.d_v.data, pass.d_v.stride})};
-  launch(hopper_gradients_kernel, {blocks, kThreads, kHopperSharedBytes}, stream, op, pass, maps);
+  launch_early(hopper_gradients_kernel, {blocks, kThreads, kHopperSharedBytes}, stream, op, pass,
+               maps);
 }
 
 }  // namespace inphase::kernels

@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void plan_chunks(const DeltaRule& op, const DeltaRuleForward& pass, cudaStream_t stream) {
-  launch(use_hopper_kernels() ? plan_chunks_kernel<HopperMma> : plan_chunks_kernel<PortableMma>,
-         {dim3(op.chunk_count * op.value_heads), kThreads, shared_bytes<Storage>()}, stream, op,
-         pass);
+  launch_early(
+      use_hopper_kernels() ? plan_chunks_kernel<HopperMma> : plan_chunks_kernel<PortableMma>,
+      {dim3(op.chunk_count * op.value_heads), kThreads, shared_bytes<Storage>()}, stream, op, pass);
 }
 
 }  // namespace inphase::kernels

@@ -116,12 +116,13 @@ void start_scan(const DeltaRule& op, const typename Scan::Pass& pass, cudaStream
   }
   const Maps maps = {KeyMaps(op), make_value_map(op, Scan::values(pass))};
   if (kHalves * heads <= multiprocessor_count()) {
-    launch(hopper_scan_kernel<Scan, 1>,
-           {dim3(kHalves * heads), 2 * kWarpgroup, kHopperSharedBytes<1>}, stream, op, pass, maps);
+    launch_early(hopper_scan_kernel<Scan, 1>,
+                 {dim3(kHalves * heads), 2 * kWarpgroup, kHopperSharedBytes<1>}, stream, op, pass,
+                 maps);
   } else {
-    launch(hopper_scan_kernel<Scan, kHalves>,
-           {dim3(heads), (kHalves + 1) * kWarpgroup, kHopperSharedBytes<kHalves>}, stream, op, pass,
-           maps);
+    launch_early(hopper_scan_kernel<Scan, kHalves>,
+                 {dim3(heads), (kHalves + 1) * kWarpgroup, kHopperSharedBytes<kHalves>}, stream, op,
+                 pass, maps);
   }
 }
 

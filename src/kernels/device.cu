@@ -30,9 +30,7 @@ bool has_hopper_code() {
   return marker.maxThreadsPerBlock == 2 * kWarp;
 }
 
-/// Whether to use programmatic dependent launch. It pays between a CUDA graph's short kernels, and
-/// costs a little between long ones.
-bool starts_early(cudaStream_t stream) {
+bool is_in_graph(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(stream, &status));
   return status == cudaStreamCaptureStatusActive;
@@ -55,7 +53,8 @@ void allow_shared_bytes(const void* kernel, size_t bytes) {
 
 }  // namespace
 
-LaunchConfig::LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t stream)
+LaunchConfig::LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t stream,
+                           EarlyStart early)
     : config_{grid.blocks, grid.threads, grid.shared_bytes, stream, attributes_, 0} {
   allow_shared_bytes(kernel, grid.shared_bytes);
   if (!use_hopper_kernels()) {
@@ -69,15 +68,16 @@ LaunchConfig::LaunchConfig(const void* kernel, const Grid& grid, cudaStream_t st
   if (grid.cluster > 1) {
     add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
   }
-  if (starts_early(stream)) {
+  const bool in_graph = is_in_graph(stream);
+  if (in_graph || early == EarlyStart::kAnywhere) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
-    // An SM changes its shared-memory carveout only when idle. So a small kernel asks for the
-    // maximum, to let GEMMs start beside it. A large kernel needs its L1.
-    if (static_cast<int>(grid.blocks.x * grid.blocks.y) <= 2 * multiprocessor_count()) {
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
-          cudaSharedmemCarveoutMaxShared;
-    }
+  }
+  // An SM changes its shared-memory carveout only when idle. So a small kernel asks for the
+  // maximum, to let GEMMs start beside it. A large kernel needs its L1.
+  if (in_graph && static_cast<int>(grid.blocks.x * grid.blocks.y) <= 2 * multiprocessor_count()) {
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+        cudaSharedmemCarveoutMaxShared;
   }
 }
 

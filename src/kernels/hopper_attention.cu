@@ -47,8 +47,8 @@ void find_query_stats(const PackedAttention& op, Input d_output, QueryStats* sta
   const auto kernel = op.width == 64    ? query_stats_kernel<64>
                       : op.width == 128 ? query_stats_kernel<128>
                                         : query_stats_kernel<256>;
-  launch(kernel, {dim3(op.query_chunk_count * op.query_heads), kStatsThreads}, stream, op, d_output,
-         stats);
+  launch_early(kernel, {dim3(op.query_chunk_count * op.query_heads), kStatsThreads}, stream, op,
+               d_output, stats);
 }
 
 }  // namespace inphase::kernels

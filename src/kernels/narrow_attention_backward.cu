@@ -253,11 +253,11 @@ void run(const Arguments& args, cudaStream_t stream) {
   const int64_t tiles = int64_t{op.query_chunk_count} * op.query_heads * N;
   check(cudaMemsetAsync(pass.d_q_sums, 0, tiles * kTile * kTile * sizeof(float), stream));
   find_query_stats(op, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
-  launch(op.mask == AttentionMask::kCausal ? narrow_attention_backward_kernel<true, N>
-                                           : narrow_attention_backward_kernel<false, N>,
-         {dim3(pass.work_count), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, args,
-         AttentionMaps(op, pass.d_output));
-  launch(round_query_grads_kernel<N>, {dim3(tiles), kWarpgroup}, stream, args);
+  launch_early(op.mask == AttentionMask::kCausal ? narrow_attention_backward_kernel<true, N>
+                                                 : narrow_attention_backward_kernel<false, N>,
+               {dim3(pass.work_count), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, args,
+               AttentionMaps(op, pass.d_output));
+  launch_early(round_query_grads_kernel<N>, {dim3(tiles), kWarpgroup}, stream, args);
 }
 
 }  // namespace

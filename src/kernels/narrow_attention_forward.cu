@@ -211,10 +211,10 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 template <int N>
 void run(const PackedAttention& op, cudaStream_t stream) {
   const int blocks = std::min(op.query_chunk_count * op.query_heads, multiprocessor_count());
-  launch(op.mask == AttentionMask::kCausal ? narrow_attention_forward_kernel<true, N>
-                                           : narrow_attention_forward_kernel<false, N>,
-         {dim3(blocks), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, op,
-         AttentionMaps(op));
+  launch_early(op.mask == AttentionMask::kCausal ? narrow_attention_forward_kernel<true, N>
+                                                 : narrow_attention_forward_kernel<false, N>,
+               {dim3(blocks), kAttentionThreads, shared_bytes<Storage<N>>()}, stream, op,
+               AttentionMaps(op));
 }
 
 }  // namespace

@@ -150,18 +150,19 @@ void rms_norm_forward(const RmsNorm& op, Output y, cudaStream_t stream) {
 
 void rms_norm_backward(const RmsNorm& op, Input d_y, Input d_residual, Output d_x, float* d_weight,
                        int parts, cudaStream_t stream) {
-  launch(rms_norm_backward_kernel, {dim3(parts, op.groups), row_threads(op.width)}, stream, op, d_y,
-         d_residual, d_x, d_weight);
+  launch_early(rms_norm_backward_kernel, {dim3(parts, op.groups), row_threads(op.width)}, stream,
+               op, d_y, d_residual, d_x, d_weight);
 }
 
 void gated_norm_forward(const GatedNorm& op, Output y, cudaStream_t stream) {
-  launch(gated_norm_forward_kernel,
-         {dim3(blocks_for(op.rows * op.heads, kHeadsPerBlock)), kThreads}, stream, op, y);
+  launch_early(gated_norm_forward_kernel,
+               {dim3(blocks_for(op.rows * op.heads, kHeadsPerBlock)), kThreads}, stream, op, y);
 }
 
 void gated_norm_backward(const GatedNorm& op, Input d_y, Output d_x, Output d_z, float* d_weight,
                          int parts, cudaStream_t stream) {
-  launch(gated_norm_backward_kernel, {dim3(parts), kThreads}, stream, op, d_y, d_x, d_z, d_weight);
+  launch_early(gated_norm_backward_kernel, {dim3(parts), kThreads}, stream, op, d_y, d_x, d_z,
+               d_weight);
 }
 
 }  // namespace inphase::kernels

@@ -165,8 +165,8 @@ __global__ void output_gate_backward_kernel(AttentionHeads heads, Input x, Input
 
 void rope_forward(const Rope& op, Output q, Output k, cudaStream_t stream) {
   const int head_count = op.heads.query_heads + op.heads.key_heads;
-  launch(rope_forward_kernel, {block_count(op.heads, head_count), kThreads}, stream, op, head_count,
-         q, PagedCache{.keys = k});
+  launch_early(rope_forward_kernel, {block_count(op.heads, head_count), kThreads}, stream, op,
+               head_count, q, PagedCache{.keys = k});
 }
 
 void rope_into_cache(const Rope& op, Output q, const PagedCache& cache, cudaStream_t stream) {
@@ -177,19 +177,19 @@ void rope_into_cache(const Rope& op, Output q, const PagedCache& cache, cudaStre
 
 void rope_backward(const Rope& op, Input d_q, Input d_k, Input d_v, Output d_projected,
                    float* d_norms, int parts, cudaStream_t stream) {
-  launch(rope_backward_kernel, {dim3(parts), kThreads}, stream, op, d_q, d_k, d_v, d_projected,
-         d_norms);
+  launch_early(rope_backward_kernel, {dim3(parts), kThreads}, stream, op, d_q, d_k, d_v,
+               d_projected, d_norms);
 }
 
 void output_gate_forward(const AttentionHeads& heads, Input x, Output y, cudaStream_t stream) {
-  launch(output_gate_forward_kernel, {block_count(heads, heads.query_heads), kThreads}, stream,
-         heads, x, y);
+  launch_early(output_gate_forward_kernel, {block_count(heads, heads.query_heads), kThreads},
+               stream, heads, x, y);
 }
 
 void output_gate_backward(const AttentionHeads& heads, Input x, Input d_y, Output d_x,
                           Output d_projected, cudaStream_t stream) {
-  launch(output_gate_backward_kernel, {block_count(heads, heads.query_heads), kThreads}, stream,
-         heads, x, d_y, d_x, d_projected);
+  launch_early(output_gate_backward_kernel, {block_count(heads, heads.query_heads), kThreads},
+               stream, heads, x, d_y, d_x, d_projected);
 }
 
 }  // namespace inphase::kernels

@@ -28,8 +28,8 @@ __global__ void sum_parts_kernel(const float* parts, int count, int width, float
 }  // namespace
 
 void sum_parts(const float* parts, int count, int width, float* sums, cudaStream_t stream) {
-  launch(sum_parts_kernel, {dim3(blocks_for(width, kWarp)), kWarp * kWarp}, stream, parts, count,
-         width, sums);
+  launch_early(sum_parts_kernel, {dim3(blocks_for(width, kWarp)), kWarp * kWarp}, stream, parts,
+               count, width, sums);
 }
 
 }  // namespace inphase::kernels

@@ -229,8 +229,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 
 template <typename Block>
 void run_for_queries(const Arguments& args, const AttentionMaps& maps, cudaStream_t stream) {
-  launch(query_gradients_kernel<Block>,
-         {Block::grid(args.op), kAttentionThreads, kQuerySharedBytes}, stream, args, maps);
+  launch_early(query_gradients_kernel<Block>,
+               {Block::grid(args.op), kAttentionThreads, kQuerySharedBytes}, stream, args, maps);
 }
 
 }  // namespace
@@ -243,9 +243,9 @@ void wide_attention_backward(const PackedAttention& op, const WideAttentionBackw
   whole.query_chunks = pass.all_query_chunks;
   whole.query_chunk_count = pass.all_query_chunk_count;
   find_query_stats(whole, pass.d_output, static_cast<QueryStats*>(pass.query_scratch), stream);
-  launch(key_gradients_kernel,
-         {dim3(pass.key_chunk_count * op.key_heads), kAttentionThreads, kKeySharedBytes}, stream,
-         args, maps);
+  launch_early(key_gradients_kernel,
+               {dim3(pass.key_chunk_count * op.key_heads), kAttentionThreads, kKeySharedBytes},
+               stream, args, maps);
   (has_odd_groups(op) ? run_for_queries<QueryBlock<true>>
                       : run_for_queries<QueryBlock<false>>)(args, maps, stream);
 }

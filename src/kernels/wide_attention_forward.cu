@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 
 template <typename Block>
 void run(const PackedAttention& op, cudaStream_t stream) {
-  launch(wide_attention_forward_kernel<Block>, {Block::grid(op), kAttentionThreads, kSharedBytes},
-         stream, op, AttentionMaps(op));
+  launch_early(wide_attention_forward_kernel<Block>,
+               {Block::grid(op), kAttentionThreads, kSharedBytes}, stream, op, AttentionMaps(op));
 }
 
 }  // namespace
