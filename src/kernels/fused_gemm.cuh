@@ -1,31 +1,31 @@
 #pragma once
 
 #include "kernels/fused_gemm.h"
+#include "kernels/staging.cuh"
 #include "kernels/strip.cuh"
-#include "kernels/tma.cuh"
 
 // A persistent Hopper GEMM, x * weight', with a fused epilogue. Each block computes 128x256 output
 // tiles ("patches") in turn. The two blocks of a cluster take vertically adjacent patches, and each
-// multicasts half of the weight's rows to both. The epilogue supplies:
+// multicasts half of the weight's rows to both.
 //
+// Rounded to bfloat16, a warpgroup's strip of a patch fits in registers beside the next one's
+// accumulators. So its epilogue runs during the next patch's MMAs, in four parts that are spread
+// evenly over them. The epilogue supplies:
+//
+//   kWeightMajor                     kOuter, or kInner to multiply by the weight untransposed
+//   State                            what a thread carries from part to part of a strip
 //   bool is_wanted()                 if not, the kernel ends at once
 //   int weight_row(column, half)     the first of 128, for that half of the patches in a column
-//   Start start(row)                 per-thread values to load ahead of the epilogue
-//   operator()(sums, start, row, column, writer)      for the strip that begins at `row`
-//
-// An epilogue of the backward pass multiplies by the weight untransposed, and has inputs of its
-// own. They follow a patch's operands through the pipeline, a stage for each of a strip's tiles. It
-// sets `kGoesBack`, and in place of the last supplies:
-//
-//   const CUtensorMap& input(which)  two matrices of the result's shape
-//   operator()(sums, first input, second input, row, first column, writer)      for one tile
+//   prepare(part, strip, state, staging)     starts the loads that the part will need
+//   finish(part, strip, state, staging)      computes and stores it
 namespace inphase::kernels {
 
-inline constexpr int kWarpRows = 16;
-
-inline CUtensorMap make_result_map(Output result, int64_t rows, int64_t columns) {
-  return make_panel_map({result.data, result.stride}, rows, columns, kWarpRows);
-}
+/// A warpgroup's 64x256 share of the product.
+struct RoundedStrip {
+  Operand tiles[kStripTiles];
+  int row;     // the first
+  int column;  // in patches
+};
 
 namespace fused {
 
@@ -33,18 +33,17 @@ inline constexpr int kStrips = 2;
 inline constexpr int kPair = 2;
 inline constexpr int kPairRows = kPair * kStrips * kTile;
 inline constexpr int kStages = 4;
+inline constexpr int kConsumerWarps = kStrips * kWarpgroup / kWarp;
 inline constexpr int kThreads = (kStrips + 1) * kWarpgroup;
 
 struct Storage {
   Panel left[kStages][kStrips];
   Panel right[kStages][kStripTiles];
-  Panel results[kStrips][2];
+  Panel staged[kStrips][Staging::kBlocks];
+  Barrier fetched[kConsumerWarps];
   Barrier filled[kStages];
   Barrier emptied[kStages];
 };
-
-template <typename Epilogue>
-concept GoesBack = Epilogue::kGoesBack;
 
 /// The tile scheduler. Pairs of patches sweep down a band of x that fits in L2, then move right.
 struct Work {
@@ -55,57 +54,26 @@ struct Work {
   int band;
   int steps;
 
-  /// Calls `visit(first row, column)` for this block's patches.
-  template <typename Visit>
-  __device__ void for_own_patches(Visit visit) const {
-#pragma unroll 1
-    for (int index = blockIdx.x / kPair; index < pair_rows * columns; index += gridDim.x / kPair) {
-      const int top = index / (band * columns) * band;
-      const int height = min(band, pair_rows - top);
-      const int within = index - top * columns;
-      const int row = (top + within % height) * kPairRows + blockIdx.x % kPair * kStrips * kTile;
-      visit(row, within / height);
-    }
+  struct Patch {
+    int row;
+    int column;
+  };
+
+  __device__ static int first_own() { return static_cast<int>(blockIdx.x / kPair); }
+  __device__ static int next_own(int index) { return index + static_cast<int>(gridDim.x / kPair); }
+  __device__ bool has(int index) const { return index < pair_rows * columns; }
+
+  /// This block's patch of the pair with that index.
+  __device__ Patch patch(int index) const {
+    const int top = index / (band * columns) * band;
+    const int height = min(band, pair_rows - top);
+    const int within = index - top * columns;
+    const int row = (top + within % height) * kPairRows + blockIdx.x % kPair * kStrips * kTile;
+    return {row, within / height};
   }
 };
 
 #ifdef INPHASE_HOPPER_CODE
-
-/// Stores a warp's 16 rows of each tile to global memory, asynchronously by TMA.
-class Writer {
- public:
-  __device__ explicit Writer(Panel (&buffers)[2]) : buffers_(buffers) {}
-
-  /// `row` is the strip's first row.
-  __device__ void store(const CUtensorMap& map, int row, int column, const Operand& values) {
-    Panel& buffer = buffers_[stored_++ % 2];
-    const int own_row = warp_id() % 4 * kWarpRows;
-    asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
-    __syncwarp();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      store_8x8s(buffer.at(own_row + lane_id() % 16, step * 16 + lane_id() / 16 * 8),
-                 values.pairs + 4 * step);
-    }
-    publish_to_async();
-    __syncwarp();
-    if (lane_id() == 0) {
-      asm volatile(
-          "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-          "r"(column), "r"(row + own_row), "r"(shared_address(buffer.at(own_row, 0)))
-          : "memory");
-      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-    }
-  }
-
-  __device__ static void finish() {
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  }
-
- private:
-  Panel (&buffers_)[2];
-  unsigned stored_ = 0;
-};
 
 __device__ inline void meet_other_block() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -134,85 +102,86 @@ __device__ inline void arrive_in_both(const Barrier& barrier) {
 
 template <typename Epilogue>
 __device__ void produce(const Work& work, const Epilogue& epilogue, Storage& shared) {
+  constexpr bool kTransposes = Epilogue::kWeightMajor == Major::kOuter;
+  constexpr int kStageBytes = (kStrips + kStripTiles) * sizeof(Panel);
   const int half = blockIdx.x % kPair;
   unsigned item = 0;
-  const auto start_filling = [&](int panels) {
-    const unsigned stage = item % kStages;
-    if (item >= kStages) {
-      shared.emptied[stage].wait(static_cast<int>(item / kStages - 1));
-    }
-    ++item;
-    shared.filled[stage].arrive_expecting(panels * static_cast<int>(sizeof(Panel)));
-    return stage;
-  };
-  work.for_own_patches([&](int row, int column) {
+#pragma unroll 1
+  for (int index = Work::first_own(); work.has(index); index = Work::next_own(index)) {
+    const auto [row, column] = work.patch(index);
     const int weight_row = epilogue.weight_row(column, half);
 #pragma unroll 1
-    for (int step = 0; step < work.steps; ++step) {
-      const unsigned stage = start_filling(kStrips + kStripTiles);
-      const Barrier& filled = shared.filled[stage];
+    for (int step = 0; step < work.steps; ++step, ++item) {
+      const unsigned stage = item % kStages;
+      if (item >= kStages) {
+        shared.emptied[stage].wait(static_cast<int>(item / kStages - 1));
+      }
+      Barrier& filled = shared.filled[stage];
+      filled.arrive_expecting(kStageBytes);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int output = weight_row + i * kTile;
         fetch_for_both(shared.right[stage][2 * half + i], work.weight,
-                       GoesBack<Epilogue> ? step * kTile : output,
-                       GoesBack<Epilogue> ? output : step * kTile, filled);
+                       kTransposes ? output : step * kTile, kTransposes ? step * kTile : output,
+                       filled);
         bulk_fetch(shared.left[stage][i], work.x, row + i * kTile, step * kTile, filled);
       }
     }
-    if constexpr (GoesBack<Epilogue>) {
-#pragma unroll 1
-      for (int tile = 0; tile < kStripTiles; ++tile) {
-        const unsigned stage = start_filling(2 * kStrips);
-#pragma unroll
-        for (int i = 0; i < 2 * kStrips; ++i) {
-          bulk_fetch(shared.right[stage][i], epilogue.input(i % 2), row + i / 2 * kTile,
-                     column * kStripColumns + tile * kTile, shared.filled[stage]);
-        }
-      }
-    }
-  });
+  }
 }
 
+/// The last round has no patch of its own, and only runs the epilogue of the one before.
 template <typename Epilogue>
 __device__ void consume(const Work& work, const Epilogue& epilogue, Storage& shared) {
-  const int strip = __shfl_sync(kAllLanes, warpgroup_id(), 0);
-  Writer writer(shared.results[strip]);
+  const int own = warp_uniform(warpgroup_id());
+  Staging staging(shared.staged[own], shared.fetched[warp_uniform(warp_id())]);
+  RoundedStrip before = {.row = -1};
   unsigned item = 0;
-  work.for_own_patches([&](int patch_row, int column) {
-    const int row = patch_row + strip * kTile;
-    [[maybe_unused]] const auto start = epilogue.start(row);
-    Strip sums = {};
 #pragma unroll 1
-    for (int step = 0; step < work.steps; ++step, ++item) {
-      const unsigned stage = item % kStages;
-      shared.filled[stage].wait(static_cast<int>(item / kStages));
-      HopperStripMma::add<Major::kOuter, GoesBack<Epilogue> ? Major::kInner : Major::kOuter>(
-          sums, shared.left[stage][strip], shared.right[stage]);
-      HopperStripMma::wait<1>(sums);
-      if (step > 0) {
-        arrive_in_both(shared.emptied[(item - 1) % kStages]);
-      }
-    }
-    HopperStripMma::wait<0>(sums);
-    arrive_in_both(shared.emptied[(item - 1) % kStages]);
-    if constexpr (GoesBack<Epilogue>) {
-#pragma unroll
-      for (int tile = 0; tile < kStripTiles; ++tile, ++item) {
+  for (int index = Work::first_own();; index = Work::next_own(index)) {
+    const int steps = work.has(index) ? work.steps : 0;
+    Strip sums = {};
+    int step = 0;
+    const auto multiply_until = [&](int end) {
+#pragma unroll 1
+      for (; step < end; ++step, ++item) {
         const unsigned stage = item % kStages;
         shared.filled[stage].wait(static_cast<int>(item / kStages));
-        const Operand first = load_operand(shared.right[stage][2 * strip]);
-        const Operand second = load_operand(shared.right[stage][2 * strip + 1]);
-        publish_to_async();  // orders these reads before the next fetch into the stage
-        arrive_in_both(shared.emptied[stage]);
-        epilogue(sums.tiles[tile], first, second, row, column * kStripColumns + tile * kTile,
-                 writer);
+        HopperStripMma::add<Major::kOuter, Epilogue::kWeightMajor>(sums, shared.left[stage][own],
+                                                                   shared.right[stage]);
+        HopperStripMma::wait<1>(sums);
+        if (step > 0) {
+          arrive_in_both(shared.emptied[(item - 1) % kStages]);
+        }
       }
-    } else {
-      epilogue(sums, start, row, column, writer);
+    };
+    typename Epilogue::State state;
+#pragma unroll
+    for (int part = 0; part < kStripTiles; ++part) {
+      // One step gives the last part's stores the time to leave the staging blocks.
+      multiply_until(min(step + 1, steps));
+      if (before.row >= 0) {
+        epilogue.prepare(part, before, state, staging);
+      }
+      multiply_until((part + 1) * steps / kStripTiles);
+      if (before.row >= 0) {
+        epilogue.finish(part, before, state, staging);
+      }
     }
-  });
-  Writer::finish();
+    const auto [row, column] = work.patch(steps == 0 ? 0 : index);
+    before.row = warp_uniform(row + own * kTile);
+    before.column = warp_uniform(column);
+    HopperStripMma::wait<0>(sums);
+    if (steps == 0) {
+      break;
+    }
+    arrive_in_both(shared.emptied[(item - 1) % kStages]);
+#pragma unroll
+    for (int tile = 0; tile < kStripTiles; ++tile) {
+      before.tiles[tile] = to_operand(sums.tiles[tile]);
+    }
+  }
+  Staging::finish_stores();
 }
 
 #endif
@@ -224,7 +193,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   Storage& shared = shared_storage<Storage>();
   if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].init(1);
-    shared.emptied[threadIdx.x].init(kPair * kStrips * kWarpgroup / kWarp);
+    shared.emptied[threadIdx.x].init(kPair * kConsumerWarps);
+  }
+  if (threadIdx.x < kConsumerWarps) {
+    shared.fetched[threadIdx.x].init(1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   meet_other_block();
@@ -250,17 +222,18 @@ void multiply_fused(const Factors& op, int64_t columns, const Epilogue& epilogue
   const int64_t bands = blocks_for(op.rows * op.inputs * int64_t{sizeof(Bf16)}, kBandBytes);
   const fused::Work work = {
       .x = make_panel_map(op.x, op.rows, op.inputs),
-      .weight = fused::GoesBack<Epilogue> ? make_panel_map(op.weight, op.inputs, op.outputs)
-                                          : make_panel_map(op.weight, op.outputs, op.inputs),
+      .weight = Epilogue::kWeightMajor == Major::kOuter
+                    ? make_panel_map(op.weight, op.outputs, op.inputs)
+                    : make_panel_map(op.weight, op.inputs, op.outputs),
       .pair_rows = static_cast<int>(pair_rows),
       .columns = static_cast<int>(columns),
       .band = static_cast<int>(blocks_for(pair_rows, bands)),
       .steps = static_cast<int>(blocks_for(op.inputs, kTile)),
   };
   const int64_t pairs = std::min<int64_t>(pair_rows * columns, multiprocessor_count() / kPair);
-  launch(fused::gemm_kernel<Epilogue>,
-         {dim3(kPair * pairs), fused::kThreads, shared_bytes<fused::Storage>(), kPair}, stream,
-         work, epilogue);
+  launch_early(fused::gemm_kernel<Epilogue>,
+               {dim3(kPair * pairs), fused::kThreads, shared_bytes<fused::Storage>(), kPair},
+               stream, work, epilogue);
 }
 
 }  // namespace inphase::kernels

@@ -21,6 +21,7 @@ inline constexpr int kGatedColumns = 128;
 void swiglu_gemm(const Factors& op, Output gate_up, Output result, cudaStream_t stream);
 
 /// x * weight, with a weight of [inputs, outputs], is the gradient of the SwiGLU of `gate_up`.
+/// It is rounded to bfloat16, as the result of a separate GEMM would be.
 void swiglu_backward_gemm(const Factors& op, Input gate_up, Output d_gate_up, cudaStream_t stream);
 
 inline constexpr int kLogitGradColumns = 256;

@@ -46,53 +46,70 @@ __device__ uint32_t greater_pairs(uint32_t a, uint32_t b) {
   return result;
 }
 
+/// It takes the logits in bfloat16, as the sampler does. A part is one tile of them.
 struct Exponentiate {
+  static constexpr Major kWeightMajor = Major::kOuter;
+
+  /// For a thread's two rows.
+  struct State {
+    float offsets[2];
+    int targets[2];
+    float all[2];
+    float weighted[2];
+    uint32_t peaks[2];  // each two bfloat16 values
+  };
+
   CUtensorMap logit_grads;
   LogitGradGemm op;
   bool is_repeat;
-
-  /// For a thread's two rows.
-  struct Start {
-    float offsets[2];
-    int targets[2];
-  };
 
   __device__ bool is_wanted() const { return !is_repeat || *op.again != 0; }
   __device__ static int weight_row(int column, int half) {
     return column * kLogitGradColumns + half * kLogitGradColumns / 2;
   }
 
-  __device__ Start start(int first_row) const {
-    Start start;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row + Tile::row_of_half(half);
-      start.offsets[half] = row < op.factors.rows ? exponent_offset(op, row) : 0.0F;
-      start.targets[half] = row < op.factors.rows ? op.targets[row] : -1;
+  __device__ void prepare(int part, const RoundedStrip& strip, State& state,
+                          Staging& /*staging*/) const {
+    if (part > 0) {
+      return;
     }
-    return start;
-  }
-
-  __device__ void keep_targets(const Strip& sums, const Start& start, int row, int first) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int target = start.targets[half] - first;
-      if (target < 0 || target >= kLogitGradColumns || target % 8 / 2 != lane_id() % 4) {
-        continue;
-      }
-      const int wanted = target / 8 * 4 + 2 * half + target % 2;
-      float logit = 0;
-#pragma unroll
-      for (int i = 0; i < Strip::kSize; ++i) {
-        logit = Tile::half(i) == half && i == wanted ? sums[i] : logit;
-      }
-      op.target_logits[row + Tile::row_of_half(half)] = Bf16{logit};
+      const int row = strip.row + Tile::row_of_half(half);
+      state.offsets[half] = row < op.factors.rows ? exponent_offset(op, row) : 0.0F;
+      state.targets[half] = row < op.factors.rows ? op.targets[row] : -1;
+      state.all[half] = state.weighted[half] = 0;
+      state.peaks[half] = kTwoHugeNegatives;
     }
   }
 
-  /// Rounds the logits to bfloat16, to match the sampler's.
-  __device__ Operand logits_of(const Tile& tile, int first) const {
-    Operand logits = to_operand(tile);
+  __device__ void finish(int part, const RoundedStrip& strip, State& state,
+                         Staging& staging) const {
+    const int first = strip.column * kLogitGradColumns + part * kTile;
+    const Operand logits = padded(strip.tiles[part], first);
+    keep_targets(logits, state, strip.row, first);
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; i += 2) {
+      state.peaks[Tile::half(i)] = greater_pairs(state.peaks[Tile::half(i)], logits.pairs[i / 2]);
+    }
+    const float scale = exponent_scale(op);
+    const auto weigh = [&](int i) {
+      const int half = Tile::half(i);
+      const float exponent = fmaf(logits[i], scale, state.offsets[half]);
+      const float weight = exp2_fast(exponent);
+      state.all[half] += weight;
+      state.weighted[half] = fmaf(weight, exponent, state.weighted[half]);
+      return weight;
+    };
+    Staging::reclaim();
+    staging.store(0, logit_grads, strip.row, first, make_operand(weigh));
+    if (part == kStripTiles - 1) {
+      keep_sums(strip, state);
+    }
+  }
+
+  /// `first` is the tile's first column.
+  __device__ Operand padded(Operand logits, int first) const {
     if (first + kTile > op.factors.outputs) {
 #pragma unroll
       for (int i = 0; i < Tile::kSize; i += 2) {
@@ -104,38 +121,34 @@ struct Exponentiate {
     return logits;
   }
 
-  template <typename Writer>
-  __device__ void operator()(const Strip& products, const Start& start, int row, int column,
-                             Writer& writer) const {
-    keep_targets(products, start, row, column * kLogitGradColumns);
-    const float scale = exponent_scale(op);
-    Sums sums[2];
-    uint32_t peaks[2] = {kTwoHugeNegatives, kTwoHugeNegatives};
-#pragma unroll
-    for (int tile = 0; tile < kStripTiles; ++tile) {
-      const int first = column * kLogitGradColumns + tile * kTile;
-      const Operand logits = logits_of(products.tiles[tile], first);
-#pragma unroll
-      for (int i = 0; i < Tile::kSize; i += 2) {
-        peaks[Tile::half(i)] = greater_pairs(peaks[Tile::half(i)], logits.pairs[i / 2]);
-      }
-      const auto weigh = [&](int i) {
-        const float exponent = fmaf(logits[i], scale, start.offsets[Tile::half(i)]);
-        const float weight = exp2_fast(exponent);
-        Sums& own = sums[Tile::half(i)];
-        own.all += weight;
-        own.weighted = fmaf(weight, exponent, own.weighted);
-        return weight;
-      };
-      writer.store(logit_grads, row, first, make_operand(weigh));
-    }
+  __device__ void keep_targets(const Operand& logits, const State& state, int row,
+                               int first) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Sums total = {warp_reduce(sums[half].all, 4), warp_reduce(sums[half].weighted, 4),
-                          warp_reduce<Max>(fmaxf(low_of(peaks[half]), high_of(peaks[half])), 4)};
-      const int own_row = row + Tile::row_of_half(half);
-      if (lane_id() % 4 == 0 && own_row < op.factors.rows) {
-        partial_sums(op, column, own_row) = total;
+      const int target = state.targets[half] - first;
+      if (target < 0 || target >= kTile || target % 8 / 2 != lane_id() % 4) {
+        continue;
+      }
+      // With a test for equality, the compiler would index the registers through local memory.
+      uint32_t pair = 0;
+#pragma unroll
+      for (int block = 0; block < kTile / 8; ++block) {
+        pair = target >= 8 * block ? logits.pairs[2 * block + half] : pair;
+      }
+      op.target_logits[row + Tile::row_of_half(half)] =
+          target % 2 == 0 ? low_of(pair) : high_of(pair);
+    }
+  }
+
+  __device__ void keep_sums(const RoundedStrip& strip, const State& state) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float peak = fmaxf(low_of(state.peaks[half]), high_of(state.peaks[half]));
+      const Sums total = {warp_reduce(state.all[half], 4), warp_reduce(state.weighted[half], 4),
+                          warp_reduce<Max>(peak, 4)};
+      const int row = strip.row + Tile::row_of_half(half);
+      if (lane_id() % 4 == 0 && row < op.factors.rows) {
+        partial_sums(op, strip.column, row) = total;
       }
     }
   }
@@ -192,12 +205,12 @@ void logit_grad_gemm(const LogitGradGemm& op, cudaStream_t stream) {
   using logit_gradient::add_rows_up_kernel, logit_gradient::Exponentiate,
       logit_gradient::kSummingWarps;
   const Factors& factors = op.factors;
-  const CUtensorMap logit_grads = make_result_map(op.logit_grads, factors.rows, factors.outputs);
+  const CUtensorMap logit_grads = make_staging_map(op.logit_grads, factors.rows, factors.outputs);
   for (const bool is_repeat : {false, true}) {
     multiply_fused(factors, blocks_for(factors.outputs, kLogitGradColumns),
                    Exponentiate{logit_grads, op, is_repeat}, stream);
-    launch(add_rows_up_kernel, {dim3(blocks_for(factors.rows, kWarp)), kSummingWarps * kWarp},
-           stream, op, is_repeat);
+    launch_early(add_rows_up_kernel, {dim3(blocks_for(factors.rows, kWarp)), kSummingWarps * kWarp},
+                 stream, op, is_repeat);
   }
 }
 

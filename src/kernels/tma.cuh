@@ -48,15 +48,6 @@ class Ring {
   Barrier emptied_[kSlots];
 };
 
-#ifdef INPHASE_HOPPER_CODE
-
-/// An arrival can overtake the thread's own loads from shared memory, and TMA would then overwrite
-/// what they have yet to read. So call this before freeing a buffer, unless a finished wgmma has
-/// used all those loads.
-__device__ inline void finish_reading() {
-  publish_to_async();
-}
-
 /// True for one lane of a warp. Unlike a test of the lane's number, this tells the compiler so, and
 /// it then keeps a bulk copy's operands in uniform registers.
 __device__ inline bool is_elected() {
@@ -66,15 +57,24 @@ __device__ inline bool is_elected() {
   return elected != 0;
 }
 
-__device__ inline void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
 /// A value that all lanes have in common. The shuffle tells the compiler so, and also stops it from
 /// computing the value anew at each use.
 template <typename T>
 __device__ T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
+}
+
+#ifdef INPHASE_HOPPER_CODE
+
+/// An arrival can overtake the thread's own loads from shared memory, and TMA would then overwrite
+/// what they have yet to read. So call this before freeing a buffer, unless a finished wgmma has
+/// used all those loads.
+__device__ inline void finish_reading() {
+  publish_to_async();
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 __device__ inline void bulk_fetch(Panel& panel, const CUtensorMap& map, int row, int column,

@@ -76,7 +76,9 @@ def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 8, 256), (257, 328, 768), (4100, 2048, 7168)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 256), (257, 328, 768), (4100, 72, 7168), (4100, 2048, 7168)], ids=str
+)
 def test_swiglu_of_a_product(shape):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the kernel is for Hopper")
@@ -89,7 +91,9 @@ def test_swiglu_of_a_product(shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 8, 128), (257, 328, 392), (4100, 2048, 3584)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 128), (257, 328, 392), (4100, 72, 3592), (4100, 2048, 3584)], ids=str
+)
 def test_the_gradient_of_a_product_of_a_swiglu(shape):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the kernel is for Hopper")
@@ -98,6 +102,6 @@ def test_the_gradient_of_a_product_of_a_swiglu(shape):
     gate_up = 3 * torch.randn(shape[0], 2 * shape[2], device="cuda", dtype=torch.bfloat16)
     exact = gate_up.double().requires_grad_()
     gate, up = exact.chunk(2, 1)
-    (torch.nn.functional.silu(gate) * up @ down.double().T).backward(d_out.double())
+    (torch.nn.functional.silu(gate) * up).backward(rounded_product(d_out, weight))
     d_gate_up = testing.swiglu_backward_gemm(d_out, down, gate_up)
     torch.testing.assert_close(d_gate_up.double(), exact.grad, rtol=2**-8, atol=1e-3)
