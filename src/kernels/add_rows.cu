@@ -7,43 +7,68 @@ namespace inphase::kernels {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kColumns = 4;  // for each thread
 
-template <typename Sum, typename Row>
+/// A thread takes kColumns adjacent columns: 8, or 1 where the rows do not allow vector loads.
+template <int kColumns, typename T>
+__device__ Floats<kColumns> load_columns(const T* first) {
+  if constexpr (kColumns == 1) {
+    return {float{*first}};
+  } else {
+    return load<kColumns>(first);
+  }
+}
+
+template <typename Sum, typename Row, int kColumns>
 __global__ void add_rows_kernel(RowSums op) {
   wait_for_earlier_kernels();
   const int first = blockIdx.x;
   const int target = op.targets[first];
-  if (target < 0 || (first > 0 && op.targets[first - 1] == target)) {
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kColumns;
+  if (target < 0 || (first > 0 && op.targets[first - 1] == target) || column >= op.width) {
     return;
   }
-  const auto column = [&](int i) -> int {
-    return (blockIdx.y * kColumns + i) * kThreads + threadIdx.x;
-  };
+  Sum* sums = static_cast<Sum*>(op.sums) + target * op.sums_stride + column;
+  const Floats<kColumns> before = load_columns<kColumns>(sums);
   Floats<kColumns> total = {};
-  for (int index = first; index < op.count && op.targets[index] == target; ++index) {
-    const Row* row = static_cast<const Row*>(op.rows) + op.sources[index] * op.width;
+  const auto add = [&](const Floats<kColumns>& values) {
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
-      total[i] += column(i) < op.width ? float{row[column(i)]} : 0.0F;
+      total[i] += values[i];
     }
+  };
+  const Row* rows = static_cast<const Row*>(op.rows) + column;
+  for (int index = first; index < op.count && op.targets[index] == target; ++index) {
+    add(load_columns<kColumns>(rows + op.sources[index] * op.width));
   }
-  Sum* sums = static_cast<Sum*>(op.sums) + target * op.sums_stride;
-#pragma unroll
-  for (int i = 0; i < kColumns; ++i) {
-    if (column(i) < op.width) {
-      sums[column(i)] = float{sums[column(i)]} + total[i];
-    }
+  add(before);
+  if constexpr (kColumns == 1) {
+    *sums = total[0];
+  } else {
+    store(sums, total);
   }
+}
+
+template <int kColumns>
+void launch_for(const RowSums& op, cudaStream_t stream) {
+  const auto kernel = op.float_rows   ? add_rows_kernel<float, float, kColumns>
+                      : op.float_sums ? add_rows_kernel<float, Bf16, kColumns>
+                                      : add_rows_kernel<Bf16, Bf16, kColumns>;
+  launch_early(kernel, {dim3(op.count, blocks_for(op.width, kThreads * kColumns)), kThreads},
+               stream, op);
+}
+
+bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
 }  // namespace
 
 void add_rows(const RowSums& op, cudaStream_t stream) {
-  const auto kernel = op.float_rows   ? add_rows_kernel<float, float>
-                      : op.float_sums ? add_rows_kernel<float, Bf16>
-                                      : add_rows_kernel<Bf16, Bf16>;
-  launch(kernel, {dim3(op.count, blocks_for(op.width, kThreads * kColumns)), kThreads}, stream, op);
+  if (op.width % 8 == 0 && op.sums_stride % 8 == 0 && is_aligned(op.sums) && is_aligned(op.rows)) {
+    launch_for<8>(op, stream);
+  } else {
+    launch_for<1>(op, stream);
+  }
 }
 
 }  // namespace inphase::kernels

@@ -1,5 +1,7 @@
 // A thread takes a few columns and walks down one chunk, with the conv's window in registers.
 
+#include <array>
+
 #include "kernels/common.cuh"
 #include "kernels/conv.h"
 
@@ -9,7 +11,6 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kColumns = 4;
 constexpr int kReach = kConvWidth - 1;
-constexpr int kRowsInFlight = 8;
 
 using Values = Floats<kColumns>;
 
@@ -67,13 +68,15 @@ __device__ Window rows_before(const CausalConv& op, const Chunk& chunk, int colu
 }
 
 /// Rows from `end` on read as zero.
-__device__ void fetch(Input rows, int first, int end, int column,
-                      Packed<kColumns> (&fetched)[kRowsInFlight]) {
+template <int kRows>
+__device__ std::array<Packed<kColumns>, kRows> fetch(Input rows, int first, int end, int column) {
+  std::array<Packed<kColumns>, kRows> fetched;
 #pragma unroll
-  for (int i = 0; i < kRowsInFlight; ++i) {
+  for (int i = 0; i < kRows; ++i) {
     fetched[i] =
         first + i < end ? load_packed<kColumns>(rows.row(first + i) + column) : Packed<kColumns>{};
   }
+  return fetched;
 }
 
 struct Place {
@@ -99,9 +102,9 @@ __global__ void __launch_bounds__(kThreads) causal_conv_forward_kernel(CausalCon
   const int end = min(chunk.first_row + kChunkRows, chunk.segment_end);
   const Taps taps(op.weight, column);
   Window window = rows_before(op, chunk, column);
+  constexpr int kRowsInFlight = 8;
   for (int first = chunk.first_row; first < end; first += kRowsInFlight) {
-    Packed<kColumns> inputs[kRowsInFlight];
-    fetch(op.x, first, end, column, inputs);
+    const auto inputs = fetch<kRowsInFlight>(op.x, first, end, column);
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       window.push(inputs[i].unpack());
@@ -134,11 +137,15 @@ __global__ void __launch_bounds__(kThreads, 4)
   Window d_sums;
   Floats<kConvWidth> d_taps[kColumns] = {};
 
+  // Few warps fit on an SM, so each loads its next rows while it works on these.
+  constexpr int kRowsInFlight = 4;
+  auto next_inputs = fetch<kRowsInFlight>(op.x, chunk.first_row, read_end, column);
+  auto next_d_outputs = fetch<kRowsInFlight>(d_y, chunk.first_row, read_end, column);
   for (int first = chunk.first_row; first < end + kReach; first += kRowsInFlight) {
-    Packed<kColumns> inputs[kRowsInFlight];
-    Packed<kColumns> d_outputs[kRowsInFlight];
-    fetch(op.x, first, read_end, column, inputs);
-    fetch(d_y, first, read_end, column, d_outputs);
+    const auto inputs = next_inputs;
+    const auto d_outputs = next_d_outputs;
+    next_inputs = fetch<kRowsInFlight>(op.x, first + kRowsInFlight, read_end, column);
+    next_d_outputs = fetch<kRowsInFlight>(d_y, first + kRowsInFlight, read_end, column);
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       window.push(inputs[i].unpack());
@@ -177,12 +184,12 @@ Grid grid_for(const CausalConv& op) {
 }  // namespace
 
 void causal_conv_forward(const CausalConv& op, Output y, cudaStream_t stream) {
-  launch(causal_conv_forward_kernel, grid_for(op), stream, op, y);
+  launch_early(causal_conv_forward_kernel, grid_for(op), stream, op, y);
 }
 
 void causal_conv_backward(const CausalConv& op, Input d_y, const CausalConvGrads& grads,
                           cudaStream_t stream) {
-  launch(causal_conv_backward_kernel, grid_for(op), stream, op, d_y, grads);
+  launch_early(causal_conv_backward_kernel, grid_for(op), stream, op, d_y, grads);
 }
 
 }  // namespace inphase::kernels

@@ -44,6 +44,7 @@ struct DeltaRuleForward {
   const float* g;              // [rows, value heads]
   const float* beta;           // [rows, value heads]
   const float* initial_state;  // null for zeros
+  const int64_t* parents;      // which of those states each segment takes; null for its own
   Output output;
   float* final_state;     // may be null
   bool leave_chunk_open;  // the final state is the one after the last whole chunk

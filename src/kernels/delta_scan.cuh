@@ -55,15 +55,16 @@ struct Walk {
     }
   }
 
-  __device__ int64_t state_offset(int key_half) const {
+  __device__ int64_t state_offset(int64_t index, int key_half) const {
     const int within_head = (half * kDeltaWidth + key_half) * kTile;
-    return (int64_t{segment} * op.value_heads + head) * kDeltaWidth * kDeltaWidth + within_head;
+    return (index * op.value_heads + head) * kDeltaWidth * kDeltaWidth + within_head;
   }
 
-  __device__ void load_state(Tile (&state)[kHalves], const float* states) const {
+  __device__ void load_state(Tile (&state)[kHalves], const float* states, int64_t index) const {
 #pragma unroll
     for (int i = 0; i < kHalves; ++i) {
-      state[i] = states != nullptr ? load_tile(states + state_offset(i), kDeltaWidth) : Tile{};
+      state[i] =
+          states != nullptr ? load_tile(states + state_offset(index, i), kDeltaWidth) : Tile{};
     }
   }
 
@@ -71,7 +72,7 @@ struct Walk {
 #pragma unroll
     for (int i = 0; i < kHalves; ++i) {
       if (states != nullptr) {
-        store_tile(states + state_offset(i), kDeltaWidth, state[i]);
+        store_tile(states + state_offset(segment, i), kDeltaWidth, state[i]);
       }
     }
   }
@@ -105,7 +106,8 @@ class ForwardScan {
       : walk_(walk),
         pass_(pass),
         closed_chunks_(pass.leave_chunk_open ? (walk.end - walk.begin) / kTile : walk.chunks()) {
-    walk.load_state(state_, pass.initial_state);
+    walk.load_state(state_, pass.initial_state,
+                    pass.parents != nullptr ? pass.parents[walk.segment] : walk.segment);
   }
 
   template <typename Mma>
@@ -169,7 +171,7 @@ class BackwardScan {
   __device__ static int chunk_of(const Walk& walk, int item) { return walk.chunks() - 1 - item; }
 
   __device__ BackwardScan(const Walk& walk, const Pass& pass) : walk_(walk), pass_(pass) {
-    walk.load_state(d_state_, pass.d_final_state);
+    walk.load_state(d_state_, pass.d_final_state, walk.segment);
   }
 
   template <typename Mma>

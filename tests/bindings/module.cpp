@@ -10,6 +10,7 @@
 #include "ops/image_attention.h"
 #include "ops/logits.h"
 #include "ops/norm.h"
+#include "ops/rows.h"
 #include "ops/swiglu.h"
 #include "parallel/transport.h"
 #include "testing.h"
@@ -55,6 +56,10 @@ Tensors score_gemm(const Tensor& x, const Tensor& weight, const Tensor& targets,
   const auto [values, logit_grads] =
       ops::project_to_logit_grads(x, weight, targets, {temperature}, ops::Numerics::kFast);
   return {logit_grads.scores.logprobs, logit_grads.scores.entropy, values, logit_grads.factors};
+}
+
+void add_rows(const Tensor& sums, const Tensor& targets, const Tensor& rows) {
+  ops::add_rows(sums, ops::RowMap(targets), rows);
 }
 
 Tensors swiglu_gemm([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Tensor& weight,
@@ -141,6 +146,7 @@ PYBIND11_MODULE(_testing, testing) {
   testing.def("rms_norm", rms_norm, WithoutGil());
   testing.def("project", project, WithoutGil());
   testing.def("copy_blocks", ops::copy_blocks, WithoutGil());
+  testing.def("add_rows", add_rows, WithoutGil());
   testing.def("swiglu", ops::swiglu, WithoutGil());
   testing.def("image_attention", image_attention, WithoutGil());
   bind_mixer_testing(testing);

@@ -81,15 +81,15 @@ class PackedDeltaNetPass {
     const auto [g, beta] = steps_.gates();
 
     mixed_ = steps_.activations(shape_.value_columns());
-    const DeltaRulePass::Options options = {
+    DeltaRulePass::Options options = {
         .rule = {.scale = shape_.query_scale()},
         .keep_for_backward = keep_for_backward,
         .leave_chunk_open = cached && batch.numerics == Numerics::kExact,
     };
     Tensor state = cached ? cache.states.index_select(0, batch.slots) : Tensor();
     for (const Level& level : levels_) {
-      const Tensor initial =
-          level.parents.defined() ? state.index_select(0, level.parents.indices()) : state;
+      const Tensor initial = state;
+      options.parents = level.parents.indices();
       state = cached || &level != &levels_.back() ? empty_state(level) : Tensor();
       rules_.emplace_back(rule_inputs(level, qkv, g, beta, initial), level.segments, options,
                           DeltaRuleResult{rows_of(level, mixed_), state});

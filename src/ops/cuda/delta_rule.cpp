@@ -27,6 +27,7 @@ DeltaRulePass::DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, O
       .g = pointer(inputs.g),
       .beta = pointer(inputs.beta),
       .initial_state = pointer(inputs.state),
+      .parents = pointer<int64_t>(options.parents),
       .output = output(result.output),
       .final_state = pointer(result.state),
       .leave_chunk_open = options.leave_chunk_open,

@@ -13,6 +13,7 @@ class DeltaRulePass {
     DeltaRuleOptions rule;
     bool keep_for_backward = false;
     bool leave_chunk_open = false;  // the final state is the one after the last whole chunk
+    Tensor parents;  // int64: which of the given states each segment starts from; or its own
   };
 
   /// Runs the forward pass. `result.state` may be undefined.
