@@ -90,8 +90,10 @@ Tensor project_by_expert(const TokenCopies& copies, const CopyRows& x, const Pac
 
 bool widens_by_expert(const TokenCopies& copies, const PackedMatrix& weight) {
   // Its blocks are slow to start, which a small expert repays only with more copies.
-  const bool is_small = weight.rows() / copies.experts() * weight.packing.columns < 1 << 22;
-  return copies.count() > (is_small ? 32 : 8) * copies.experts() && has_widening_gemm(weight);
+  const int64_t columns = weight.packing.columns;
+  const bool is_small = weight.rows() / copies.experts() * columns < 1 << 22;
+  const int64_t most_copies = !is_small ? 8 : columns < 1024 ? 48 : 32;
+  return copies.count() > most_copies * copies.experts() && has_widening_gemm(weight);
 }
 
 Tensor widen_by_expert(const TokenCopies& copies, const CopyRows& x, const PackedMatrix& weight) {
