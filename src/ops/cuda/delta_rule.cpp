@@ -7,8 +7,8 @@ namespace inphase::ops::cuda {
 
 using kernels::kDeltaWidth;
 
-DeltaRulePass::DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, Options options,
-                             const DeltaRuleResult& result)
+DeltaRulePass::DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments,
+                             const Options& options, const DeltaRuleResult& result)
     : q_(inputs.q),
       k_(inputs.k),
       value_heads_(inputs.g.size(1)),

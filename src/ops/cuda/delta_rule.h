@@ -17,7 +17,7 @@ class DeltaRulePass {
   };
 
   /// Runs the forward pass. `result.state` may be undefined.
-  DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, Options options,
+  DeltaRulePass(const DeltaRuleInputs& inputs, Segments segments, const Options& options,
                 const DeltaRuleResult& result);
 
   /// Fills `d_inputs`. Either state's gradient may be undefined.
