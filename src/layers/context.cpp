@@ -1,5 +1,7 @@
 #include "layers/context.h"
 
+#include <numeric>
+
 #include "layers/adapter_layout.h"
 
 namespace inphase {
@@ -21,9 +23,10 @@ Parameter& LayerContext::add_quantised(ParameterSpec spec) const {
   ops::Quantisation& quantisation = spec.quantisation;
   const int64_t inputs = spec.shape.back();
   if (quantisation.format == Format::kInt4) {
-    require(inputs % quantisation.int4_group == 0, "--int4-group-size ", quantisation.int4_group,
-            " does not divide the ", inputs, " inputs that a rank has of ",
-            spec.sections.front().name);
+    require(
+        inputs % quantisation.int4_group == 0, "--int4-group-size ", quantisation.int4_group,
+        " does not divide the ", inputs, " inputs that a rank has of ", spec.sections.front().name,
+        inputs % 8 == 0 ? c10::str("; ", std::gcd(inputs, quantisation.int4_group), " does") : "");
   }
   if (quantisation.format == Format::kFp8) {
     quantisation.emulated = numerics == ops::Numerics::kExact || !spec.fits_fp8_cores() ||

@@ -46,9 +46,18 @@ def test_a_disk_needs_room_for_each_export_on_the_way(sft, leave_free, tmp_path)
     inphase.train(**sft | {"out": tmp_path / "sizes"})
     leave_free(9 * weight_bytes(tmp_path / "sizes" / "model"))
     options = sft | {"steps": 8, "save_every": 1, "keep_checkpoints": 1}
-    with pytest.raises(InputError, match="exports 9 models of"):
+    with pytest.raises(InputError, match=r"exports 9 models of.*use --save-hf without \{rollout"):
         inphase.train(**options, save_hf=str(tmp_path / "hf{rollout_id}"))
     assert len(inphase.train(**options, save_hf=str(tmp_path / "hf"))) == 8
+
+
+def test_a_dry_run_tells_of_a_disk_that_is_too_small(sft, leave_free, tmp_path, capsys):
+    out = tmp_path / "new" / "run"
+    for free, is_told in ((1000, True), (GIB, False)):
+        leave_free(free)
+        inphase.train(**sft | {"out": out}, dry_run=True)
+        assert ("This disk is too small: the run needs" in capsys.readouterr().out) == is_told
+    assert not out.parent.exists()
 
 
 def test_a_disk_needs_room_for_what_is_kept(sft, leave_free, tmp_path):

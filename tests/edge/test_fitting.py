@@ -156,9 +156,10 @@ def test_what_cannot_fit_is_refused_with_what_would(plan, monkeypatch):
     small = plan("qwen3-14b", gpu_gib=48, host_gib=40)
     monkeypatch.setattr(machine, "_hardware", lambda *_: small.hardware)
     given = small.with_options(microbatch_tokens=None, host_shares=None).step
-    ways = "It would fit with --lora-rank 16, or on 4 such GPUs with --fsdp$"
+    ways = "It would fit with --lora-rank 16, or on 2 such GPUs with --tp 2 --sp$"
     with pytest.raises(InputError, match=f"which has 48.0 free, even with .* on the host. {ways}"):
         machine.plan_here(given)
+    assert plan("qwen3-14b", gpu_gib=48, host_gib=40, gpus=2, tp=2).fits
 
 
 @pytest.mark.parametrize(

@@ -108,10 +108,18 @@ def _more_gpus(step: Step, plan: Plan) -> list[str]:
     layout = replace(step.layout, fsdp=True, sampler_tp=0)
     if layout.ranks > 1 and not step.layout.fsdp and _fits(replace(step, layout=layout), plan):
         return ["with --fsdp"]
-    while 2 * layout.ranks <= _MOST_GPUS:
-        layout = replace(layout, dp=2 * layout.dp)
-        if _fits(replace(step, layout=layout), plan):
-            return [f"on {layout.ranks} such GPUs with --fsdp"]
+    given, times = replace(step.layout, sampler_tp=0), 2
+    while (ranks := times * given.ranks) <= _MOST_GPUS:
+        larger = {"--fsdp": replace(layout, dp=times * given.dp)}
+        if (tp := times * given.tp) <= plan.hardware.gpus_per_node:
+            larger[f"--tp {tp} --sp"] = replace(given, tp=tp, sp=True)
+        larger[f"--pp {times * given.pp}"] = replace(given, pp=times * given.pp)
+        for flags, each in larger.items():
+            if not each.fault(step.model, step.options.exact) and _fits(
+                replace(step, layout=each), plan
+            ):
+                return [f"on {ranks} such GPUs with {flags}"]
+        times *= 2
     return []
 
 

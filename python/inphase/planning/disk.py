@@ -30,21 +30,21 @@ def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> Non
     to_come = range((latest.step if latest else 0) + 1, steps + 1)
     model = _export_bytes(step, parameters)
     adapter = _trained_bytes(step) if options.has_adapter else 0
-    copies = 0
+    disk = _nearest_folder(out)
+    free = _free_bytes(disk)
     if options.save_hf:
-        is_numbered = "{rollout_id}" in options.save_hf
-        copies = 1 + is_numbered * _multiples(options.save_every, to_come[:-1])
-        place = next(filter(Path.exists, Path(options.save_hf).parents))
-        if place.stat().st_dev != out.stat().st_dev:
-            _require_room_for_copies(place, copies, model)
-            copies = 0
-    free = _free_bytes(out)
+        place = _nearest_folder(Path(options.save_hf).parent)
+        if place.stat().st_dev != disk.stat().st_dev:
+            _require_room_for_copies(place, _copies(options, to_come), model)
+            options = replace(options, save_hf=None)
+    copies = _copies(options, to_come)
 
     def forecast(options: TrainOptions) -> tuple[int, int, int]:
         """The most checkpoints at once, the most bytes, and the room for them."""
         own = _engine.prunable_checkpoints(str(out), options.keep_checkpoints) if to_come else []
         most, last = _checkpoint_counts(options, to_come, own)
-        needed = copies * model + max(most * each, last * each + model * options.merge + adapter)
+        needed = max(most * each, last * each + model * options.merge + adapter)
+        needed += _copies(options, to_come) * model
         # Pruning frees no file that `best/` links to, until a better one replaces it.
         files = [file.lstat() for saved in own for file in Path(saved.folder).iterdir()]
         freed = sum(file.st_size for file in files if file.st_nlink == 1 or options.keep_best)
@@ -63,7 +63,8 @@ def require_disk_room(step: Step, out: Path, steps: int, parameters: int) -> Non
         "--keep-checkpoints 1 with --save-minutes 0": not (fewer or untimed)
         and fits(keep_checkpoints=1, save_minutes=0),
         "--no-merge": options.has_adapter and fits(merge=False),
-        "--lora-rank": not options.has_adapter,
+        "--save-hf without {rollout_id}": copies > 1 and fits(save_hf="latest"),
+        "--lora-rank": not options.has_adapter and copies * model < free,
         "another --out": True,
     }
     most, needed, room = forecast(options)
@@ -101,6 +102,17 @@ def _checkpoint_counts(
     last = max(min(regular + 1, keep), min(regular + timed + 1, fewest))
     best = bool(options.keep_best) and regular + 1 > keep
     return most + best, last + best
+
+
+def _copies(options: TrainOptions, to_come: range) -> int:
+    """The models that --save-hf leaves."""
+    if not options.save_hf:
+        return 0
+    return 1 + ("{rollout_id}" in options.save_hf) * _multiples(options.save_every, to_come[:-1])
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(filter(Path.exists, (path, *path.parents)))
 
 
 def _multiples(every: int, steps: range) -> int:

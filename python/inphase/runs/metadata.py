@@ -186,9 +186,9 @@ class RunMetadata:
         ]
 
     def _difference(self, saved: Self, name: str) -> str:
-        return (
-            f"{flag(name)} was {brief(saved.options[name])} and is now {brief(self.options[name])}"
-        )
+        values = saved.options[name], self.options[name]
+        before, now = (brief(x or ["all-linear"] if name == "lora_targets" else x) for x in values)
+        return f"{flag(name)} was {before} and is now {now}"
 
 
 def _meaning(option: str, value: Any) -> Any:

@@ -5,8 +5,10 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 
+from inphase._engine import InputError
 from inphase.config.options import TrainOptions
 from inphase.config.plan_options import GPU_GIB, HardwareOptions
 from inphase.config.schema import options_of, with_defaults
@@ -16,7 +18,7 @@ from inphase.distributed.layouts import Layout
 from inphase.hf.images import shortened
 from inphase.hf.source import ModelSource
 from inphase.planning.advice import HOST_NAMES, why_no_fit
-from inphase.planning.disk import checkpoint_bytes
+from inphase.planning.disk import checkpoint_bytes, require_disk_room
 from inphase.planning.fitting import fitted
 from inphase.planning.memory import GIB
 from inphase.planning.step import Step
@@ -41,6 +43,7 @@ class DryRun:
     layout: Layout
     data: Dataset
     teacher: ModelSource | None
+    steps: int
 
     def report(self, reward_trials: Sequence[str]) -> str:
         examples = evenly_spaced(self.data, _SAMPLED_ROWS)
@@ -117,6 +120,13 @@ class DryRun:
         )
         lines = [heading, table([(name, f"{x / GIB:.2f}") for name, x in sizes.items()])]
         lines.append(f"A checkpoint takes {checkpoint_bytes(step) / GIB:.2f} GiB of disk.")
+        if options.out:
+            try:
+                require_disk_room(
+                    step, Path(options.out), self.steps, self.source.info.parameter_count
+                )
+            except InputError as refusal:  # the run itself may be on another machine
+                lines.append(f"This disk is too small: {refusal}.")
         if not plan.fits:
             lines.append(f"It does not fit: {why_no_fit(given, plan)}.")
         return "\n".join(lines)

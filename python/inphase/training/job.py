@@ -186,7 +186,14 @@ class Job:
         if self._is_dry:
             self._introduce()
             if is_first_rank():
-                dry = DryRun(self._options, self._source, self._layout, self._data, self._teacher)
+                dry = DryRun(
+                    self._options,
+                    self._source,
+                    self._layout,
+                    self._data,
+                    self._teacher,
+                    self._steps,
+                )
                 show(dry.report(self._reward_trials()))
             return []
         stop, options, size = self._stop, self._options, self._source.info.parameter_count
