@@ -1,12 +1,16 @@
 """The commands on a quantised checkpoint, and with `--quantization`, give what its values do."""
 
 import json
+import shutil
 
 import inphase
 import pytest
 from edge_support import CONFIG, flags, write_model_files, write_rows
 from engine_spellings import stored_in
 from inphase.cli import main
+from inphase.config.adapter_base import BASE_FILE
+from inphase.config.schema import with_defaults
+from inphase.config.serve_options import ServeOptions
 from safetensors.torch import save_file
 from serving_support import running
 
@@ -55,10 +59,57 @@ def test_eval_rounds_as_the_run_did(models, tmp_path, capsys):
     last = inphase.train(**options, **INT4, eval_data=data, out=tmp_path / "run", lr=0.05)[-1]
     given = {"model": models[1], "data": data, "adapter": tmp_path / "run/adapter"}
     rounded, unrounded = (
-        json.loads(printed(capsys, "eval", **given, **x))["loss"] for x in (INT4, {})
+        json.loads(printed(capsys, "eval", **given, **x))["loss"]
+        for x in ({}, {"quantization": "none"})
     )
     assert rounded == pytest.approx(last["eval/rows-loss"], rel=1e-6)
     assert unrounded != pytest.approx(rounded, rel=1e-4)
+
+
+@pytest.fixture
+def sft(models, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", ROWS)
+    return {"model": models[1], "data": data, "algorithm": "sft", "device": "cpu", "lr": 0.05}
+
+
+def test_every_export_of_an_adapter_records_its_base(sft, tmp_path):
+    inphase.train(**sft, **INT4, lora_rank=2, out=tmp_path / "run")
+    assert main(["export", str(tmp_path / "run"), "--no-merge", "--out", str(tmp_path / "a")]) == 0
+    trainer = inphase.Trainer(sft["model"], device="cpu", adapter=tmp_path / "a")
+    trainer.export(tmp_path / "b", merge=False)
+    for folder in ("run/adapter", "a", "b"):
+        assert json.loads((tmp_path / folder / BASE_FILE).read_text()) == INT4
+    assert not (tmp_path / "run/model" / BASE_FILE).exists()
+
+
+def test_training_on_an_adapter_rounds_as_before_even_once_it_is_gone(sft, tmp_path):
+    inphase.train(**sft, **INT4, lora_rank=2, out=tmp_path / "first")
+    options = sft | {"adapter": tmp_path / "first/adapter"}
+    told = inphase.train(**options, **INT4, steps=2, out=tmp_path / "told")
+    inphase.train(**options, steps=1, out=tmp_path / "untold")
+    shutil.rmtree(tmp_path / "first")
+    untold = inphase.train(**options, steps=2, out=tmp_path / "untold")
+    assert [x["train/loss"] for x in untold] == [x["train/loss"] for x in told]
+
+
+def test_adapters_of_one_server_must_agree_on_their_base(tmp_path):
+    records = {"a": INT4, "b": INT4, "c": {"quantization": "fp8"}, "d": {"quantization": "nf4"}}
+    for name, record in records.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / BASE_FILE).write_text(json.dumps(record))
+
+    def chosen(names, **given):
+        adapters = {name: str(tmp_path / name) for name in names}
+        options = with_defaults(ServeOptions, {"model": "m", "adapters": adapters} | given)
+        return options.quantization, options.int4_group_size
+
+    assert chosen("ab") == chosen("ac", quantization="int4") == ("int4", 16)
+    assert chosen("e") == ("none", 128)
+    for names, values in (("ac", "fp8 and int4"), ("ce", "fp8 and none")):
+        with pytest.raises(inphase.InputError, match=f"trained with --quantization {values}"):
+            chosen(names)
+    with pytest.raises(inphase.InputError, match=f"d/{BASE_FILE}: quantization must be one of"):
+        chosen("d")
 
 
 @pytest.mark.slow

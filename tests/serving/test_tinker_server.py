@@ -163,3 +163,15 @@ def test_a_requests_model_chooses_its_adapter(models, tmp_path):
             assert choice.logprobs.token_logprobs[1:] == logprobs.tolist()
         with pytest.raises(openai.NotFoundError, match="there is no model 'third'"):
             client.completions.create(model="third", prompt="a")
+
+
+def test_a_saved_adapter_is_served_later_on_the_base_that_it_learnt(models, tmp_path):
+    with training_server(models[0], tmp_path, quantization="fp8") as server:
+        client = new_client(server)
+        teach(client, TOKENS)
+        expected = forward(client, TOKENS)
+        path = client.save_weights_for_sampler("end").result().path
+    with running(models[0], adapter=tmp_path / "runs" / path.removeprefix("tinker://")) as server:
+        body = {"prompt": TOKENS, "max_tokens": 1, "echo": True, "logprobs": 0}
+        served = server.call("/v1/completions", body)[1]["choices"][0]["logprobs"]["token_logprobs"]
+    torch.testing.assert_close(torch.tensor(served[1 : len(TOKENS)]), expected, atol=1e-4, rtol=0)

@@ -24,7 +24,7 @@ from inphase.runs.best_checkpoint import best_in
 from inphase.runs.eval_results import check_results_folder, write_results
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import write_model_card
+from inphase.runs.model_card import describe_export
 from inphase.runs.run_folder import check_folder, json_safe
 from inphase.runs.starting_copies import STARTING_MODEL
 from inphase.runtime.messages import is_first_rank, say, show
@@ -137,7 +137,7 @@ def _export_checkpoint(folder: Path, options: ExportOptions) -> None:
         _engine.export_checkpoint(*folders, options.dtype or "", in_float32, files)
     else:
         _engine.export_adapter(*folders, source.name)
-    write_model_card(Path(options.out), metadata, checkpoint.step)
+    describe_export(Path(options.out), metadata, checkpoint.step)
     kind = "model" if options.merge else "adapter"
     say(f"the {kind} of step {checkpoint.step} is in {Path(options.out)}")
 

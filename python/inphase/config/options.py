@@ -300,7 +300,7 @@ class TrainerOptions(
     """Training passes."""
 
     share_prompts: bool = option(
-        "Train a group's prompt once, not once for each reply. The gradient is the same.", True
+        "Train a group's prompt once, not once for each reply. Only rounding differs.", True
     )
     freeze: tuple[str, ...] = option(
         "Tensors to leave alone, by parts of their names, such as `embed_tokens,layers.[0-3]`.",

@@ -1,9 +1,12 @@
 """Options for experts, sparse attention and low precision."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from inphase._engine import INT4_GROUP_SIZE
-from inphase.config.schema import option
+from inphase._engine import INT4_GROUP_SIZE, InputError
+from inphase.config.adapter_base import base_records
+from inphase.config.schema import Derived, flag, option, options_of
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,35 @@ class SparsityOptions:
     )
 
 
+def _as_adapters_were_trained(name: str, plain: object) -> Derived:
+    def compute(options: Mapping[str, Any]) -> object:
+        trained = {
+            options_of(QuantizationOptions)[name].parse(record.get(name, plain), f"{file}: {name}")
+            for file, record in base_records(options).items()
+            if name in record or name == "quantization"  # only INT4 has a group size
+        }
+        if len(trained) > 1:
+            values = " and ".join(sorted(map(str, trained)))
+            raise InputError(
+                f"the adapters were trained with {flag(name)} {values}, but share one model; "
+                f"serve them apart, or choose one with {flag(name)}"
+            )
+        return trained.pop() if trained else plain
+
+    return Derived(f"as an adapter was trained, else {plain}", compute)
+
+
 @dataclass(frozen=True)
 class QuantizationOptions:
     """Low precision."""
 
     quantization: str = option(
         "Round the factors of the linear layers, for sampling and training alike.",
-        "none",
+        _as_adapters_were_trained("quantization", "none"),
         choices=("none", "fp8", "mxfp8", "int4", "int4-experts"),
     )
     int4_group_size: int = option(
-        "Neighbouring inputs that share an INT4 scale.", INT4_GROUP_SIZE, at_least=8
+        "Neighbouring inputs that share an INT4 scale.",
+        _as_adapters_were_trained("int4_group_size", INT4_GROUP_SIZE),
+        at_least=8,
     )

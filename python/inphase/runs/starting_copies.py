@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from inphase import _engine
+from inphase.config.adapter_base import BASE_FILE, STARTING_ADAPTER
 from inphase.hf.source import MARKER, ModelSource
 from inphase.runs.metadata import RunMetadata
 
 STARTING_MODEL = "starting-model"
-STARTING_ADAPTER = "starting-adapter"
 COPIES = (STARTING_MODEL, STARTING_ADAPTER)
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -48,15 +48,10 @@ def keep_adapter(adapter: str | None, run: Path) -> None:
     Links would not do, since peft may save over its files in place.
     """
     if adapter and all(Path(adapter, name).is_file() for name in _ADAPTER_FILES):
-        _replace(run / STARTING_ADAPTER, Path(adapter), _ADAPTER_FILES, links_weights=False)
+        names = [name for name in (*_ADAPTER_FILES, BASE_FILE) if Path(adapter, name).is_file()]
+        _replace(run / STARTING_ADAPTER, Path(adapter), names, links_weights=False)
     else:  # if a file is missing, the engine says so
         shutil.rmtree(run / STARTING_ADAPTER, ignore_errors=True)
-
-
-def kept_adapter(run: Path) -> str | None:
-    """The copy of its starting adapter, if the run has one and will resume."""
-    copy = run / STARTING_ADAPTER
-    return str(copy) if copy.is_dir() and _engine.checkpoint_folders(str(run)) else None
 
 
 def _replace(copy: Path, original: Path, names: Iterable[str], links_weights: bool) -> None:

@@ -51,7 +51,7 @@ def find_precision(s: Settings) -> None:
         s.set("quantization", "int4-experts", _INT4_SWITCH)
         s.set("int4_group_size", variables.get(_INT4_GROUP, "128"), _INT4_GROUP)
     is_frozen = s.values.get("lora_rank") or s.values.get("adapter")
-    if s.is_script and s.value("quantization") == "none" and not is_frozen:
+    if s.is_script and s.values.get("quantization", "none") == "none" and not is_frozen:
         method = quantization_of(s.parsed("hf-checkpoint", like="model"))
         if method:
             way = "add --quantization fp8" if method == "fp8" else f"export {_INT4_SWITCH}=1"

@@ -12,6 +12,7 @@ from typing import Any
 
 from inphase import _engine
 from inphase._engine import InputError
+from inphase.config.adapter_base import kept_adapter
 from inphase.config.named_sets import mixed_sets
 from inphase.config.options import EvalOptions, TrainOptions
 from inphase.config.plan_options import GPU_GIB
@@ -39,7 +40,7 @@ from inphase.rollout.episodes.runners import Options, for_image_rows
 from inphase.runs.best_checkpoint import BestCheckpoint
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import write_model_card
+from inphase.runs.model_card import describe_export
 from inphase.runs.progress import Progress
 from inphase.runs.prompt_log import cut_prompt_logs
 from inphase.runs.run_folder import (
@@ -55,7 +56,6 @@ from inphase.runs.saved_replies import HELD_OUT, TRAINING, SavedReplies
 from inphase.runs.starting_copies import (
     STARTING_MODEL,
     keep_adapter,
-    kept_adapter,
     kept_copy,
     may_be_replaced,
     update_copy,
@@ -282,7 +282,7 @@ class Job:
         if options.save_hf and (is_last or (options.save_every and step % options.save_every == 0)):
             folders.append(Path(options.save_hf.replace("{rollout_id}", str(step - 1))))
         for folder in filter(Path.is_dir, folders if is_first_rank() else []):
-            write_model_card(folder, self._metadata, step)
+            describe_export(folder, self._metadata, step)
 
     def _what_is_saved(self, run: _engine.Run) -> str:
         if checkpoint := _engine.latest_checkpoint(self._options.out):

@@ -29,7 +29,7 @@ from inphase.planning.sampler_tp import as_run, settle_sampler_tp
 from inphase.planning.step import Step, Workload
 from inphase.runs.export_files import export_files
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import write_model_card
+from inphase.runs.model_card import describe_export
 from inphase.runtime.messages import brief, say, suggestion
 from inphase.training.row_tokenizer import RowTokenizer
 from inphase.training.trainer_rows import Row, TrainerRows
@@ -277,7 +277,7 @@ class Trainer:
             raise InputError("an adapter alone is always written in float32; drop dtype")
         else:
             self._trainer.export_adapter(path, self._source.name)
-        from_first_rank(self._mesh, lambda: write_model_card(Path(path), self._metadata))
+        from_first_rank(self._mesh, lambda: describe_export(Path(path), self._metadata))
 
     @property
     def _reader(self) -> IdReader:

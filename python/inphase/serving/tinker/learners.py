@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from inphase import _engine
+from inphase.config.adapter_base import record_base
 from inphase.config.options import TrainerOptions
 from inphase.config.schema import with_defaults
 from inphase.config.serve_options import ServeOptions
@@ -129,7 +130,11 @@ class Adapters(Learners):
         )
 
     def snapshot_of(self, fixed: _engine.FixedAdapter) -> Snapshot:
-        return Snapshot(lambda folder: fixed.state().write(str(folder), self.model, ""), fixed)
+        return Snapshot(lambda folder: self.write(fixed.state(), folder, ""), fixed)
+
+    def write(self, state: _engine.AdapterState, folder: Path, base_name: str) -> None:
+        state.write(str(folder), self.model, base_name)
+        record_base(folder, vars(self.options))
 
     async def run(
         self, adapter: _engine.TrainedAdapter, work: Pass, backward: bool
@@ -219,7 +224,7 @@ class _Adapter(Learner):
 
     async def save(self, folder: Path, with_optimizer: bool) -> None:
         state = await self.all.engine.run(partial(self.adapter.state, with_optimizer))
-        await asyncio.to_thread(state.write, str(folder), self.all.model, self.base_name)
+        await asyncio.to_thread(self.all.write, state, folder, self.base_name)
 
 
 class WholeModels(Learners):
