@@ -51,7 +51,7 @@ def show(what: str, time: float, size: float) -> None:
 
 
 for encoding in BLOCKS:
-    for outputs, inputs in ((1024, 2048), (2048, 512)):
+    for outputs, inputs, most in ((1024, 2048, 1024), (2048, 512, 1536)):
         matrix, size = packed(encoding, EXPERTS * outputs, inputs)
         name = f"{encoding} experts {outputs}x{inputs}"
         show(
@@ -60,7 +60,7 @@ for encoding in BLOCKS:
             size + 2 * EXPERTS * outputs * inputs,
         )
         adapter = normal(EXPERTS * RANK, inputs), normal(EXPERTS * outputs, RANK)
-        for rows, factors in [*((n, None) for n in (4, 64, 256, 1024, 1056)), (256, adapter)]:
+        for rows, factors in [*((n, None) for n in (4, 64, 256, most, most + 32)), (256, adapter)]:
             routes = [
                 torch.rand(rows, EXPERTS, device="cuda").topk(PER_TOKEN).indices for _ in range(4)
             ]
