@@ -107,8 +107,7 @@ __device__ void fetch_weights(const SkinnyGemm& op, const SkinnyPlan& plan, cons
                               const SkinnyShare& share, int expert) {
   constexpr int kPanels = kWeightPanels<Codec>;
   // A weight is read once a step, so it should not push activations and state out of the L2 cache.
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  const uint64_t policy = evict_first();
   const int panel_bytes = plan.tile_rows * kPanelBytes;
   const int tile_groups = plan.tile_rows / (op.swiglu ? 16 : 8);
   const int first_group = expert * (op.weight_rows / 8);

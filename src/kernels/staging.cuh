@@ -89,13 +89,6 @@ class Staging {
   }
 
  private:
-  /// These blocks pass through L2 once, and should not displace the GEMM's operands.
-  __device__ static uint64_t evict_first() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-  }
-
   __device__ uint32_t address(int block) const {
     return shared_address(panels_[block].at(own_row_, 0));
   }

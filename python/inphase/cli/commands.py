@@ -22,9 +22,8 @@ from inphase.planning.sampler_tp import settle_sampler_tp
 from inphase.rewards.sample_maker import response_text
 from inphase.runs.best_checkpoint import best_in
 from inphase.runs.eval_results import check_results_folder, write_results
-from inphase.runs.export_files import export_files
+from inphase.runs.export_files import describe_export, export_files
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import describe_export
 from inphase.runs.run_folder import check_folder, json_safe
 from inphase.runs.starting_copies import STARTING_MODEL
 from inphase.runtime.messages import is_first_rank, say, show

@@ -8,6 +8,7 @@ from typing import Any
 from inphase._engine import InputError
 from inphase.config.options import TrainOptions
 from inphase.config.schema import flag
+from inphase.distributed.layouts import Layout
 from inphase.planning.fitting import Plan, fitted
 from inphase.planning.memory import GIB
 from inphase.planning.sampler_tp import with_sampler_tp
@@ -105,22 +106,26 @@ def _more_on_host(step: Step, plan: Plan) -> list[str]:
 
 
 def _more_gpus(step: Step, plan: Plan) -> list[str]:
-    layout = replace(step.layout, fsdp=True, sampler_tp=0)
-    if layout.ranks > 1 and not step.layout.fsdp and _fits(replace(step, layout=layout), plan):
-        return ["with --fsdp"]
-    given, times = replace(step.layout, sampler_tp=0), 2
-    while (ranks := times * given.ranks) <= _MOST_GPUS:
-        larger = {"--fsdp": replace(layout, dp=times * given.dp)}
-        if (tp := times * given.tp) <= plan.hardware.gpus_per_node:
-            larger[f"--tp {tp} --sp"] = replace(given, tp=tp, sp=True)
-        larger[f"--pp {times * given.pp}"] = replace(given, pp=times * given.pp)
-        for flags, each in larger.items():
-            if not each.fault(step.model, step.options.exact) and _fits(
-                replace(step, layout=each), plan
-            ):
-                return [f"on {ranks} such GPUs with {flags}"]
-        times *= 2
+    for way, layout in _wider_layouts(step.layout, plan.hardware.gpus_per_node):
+        is_possible = not layout.fault(step.model, step.options.exact)
+        if is_possible and _fits(replace(step, layout=layout), plan):
+            return [way]
     return []
+
+
+def _wider_layouts(layout: Layout, gpus_per_node: int) -> Iterator[tuple[str, Layout]]:
+    """Those with the fewest ranks come first."""
+    layout, times = replace(layout, sampler_tp=0), 2
+    if layout.ranks > 1 and not layout.fsdp:
+        yield "with --fsdp", replace(layout, fsdp=True)
+    while (ranks := times * layout.ranks) <= _MOST_GPUS:
+        words = f"on {ranks} such GPUs with"
+        dp, tp, pp = times * layout.dp, times * layout.tp, times * layout.pp
+        yield f"{words} --fsdp", replace(layout, dp=dp, fsdp=True)
+        if tp <= gpus_per_node:
+            yield f"{words} --tp {tp} --sp", replace(layout, tp=tp, sp=True)
+        yield f"{words} --pp {pp}", replace(layout, pp=pp)
+        times *= 2
 
 
 def _fits(step: Step, like: Plan) -> bool:

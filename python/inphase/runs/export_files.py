@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from inphase.config.adapter_base import record_base
 from inphase.config.schema import with_defaults
 from inphase.config.text_options import TextOptions
 from inphase.data.encoder import Encoder
 from inphase.files import read_json_object
 from inphase.hf.source import ModelSource
 from inphase.runs.metadata import RunMetadata
+from inphase.runs.model_card import write_model_card
 
 Files = dict[str, str | None]  # texts by name; None leaves that file or folder out
 
@@ -24,6 +26,14 @@ def export_files(source: ModelSource, metadata: RunMetadata) -> Files:
         return files | _as_reward_model(source)
     stops = [*source.stop_tokens, *_further_stops(source, metadata)]
     return files | _stopping_at(stops, source.folder)
+
+
+def describe_export(folder: Path, metadata: RunMetadata, step: int | None = None) -> None:
+    """Adds what tells how a finished export was trained."""
+    is_adapter = not (folder / "config.json").exists()
+    if is_adapter:
+        record_base(folder, metadata.options)
+    write_model_card(folder, metadata, step, is_adapter)
 
 
 def _as_reward_model(source: ModelSource) -> Files:

@@ -186,14 +186,13 @@ class RunMetadata:
         ]
 
     def _difference(self, saved: Self, name: str) -> str:
-        values = saved.options[name], self.options[name]
-        before, now = (brief(x or ["all-linear"] if name == "lora_targets" else x) for x in values)
+        before, now = (brief(_meaning(name, each.options[name])) for each in (saved, self))
         return f"{flag(name)} was {before} and is now {now}"
 
 
 def _meaning(option: str, value: Any) -> Any:
     """The order of an adapter's targets changes nothing, nor does naming the default."""
-    return set(value or ["all-linear"]) if option == "lora_targets" else value
+    return sorted(set(value or ["all-linear"])) if option == "lora_targets" else value
 
 
 def _text_files(encoder: Encoder) -> dict[str, str]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from inphase.config.adapter_base import record_base
 from inphase.config.options import TrainOptions
 from inphase.config.schema import Derived, options_of
 from inphase.runs.metadata import SAME_RESULT, RunMetadata, as_stored
@@ -18,11 +17,10 @@ from inphase.runtime.messages import count
 _ALWAYS_SHOWN = ("algorithm", "steps", "epochs", "dtype", "lr")
 
 
-def describe_export(folder: Path, metadata: RunMetadata, step: int | None = None) -> None:
+def write_model_card(
+    folder: Path, metadata: RunMetadata, step: int | None, is_adapter: bool
+) -> None:
     """An earlier export's card is replaced, unless the user has written or edited it."""
-    is_adapter = not (folder / "config.json").exists()
-    if is_adapter:
-        record_base(folder, metadata.options)
     path = folder / "README.md"
     if path.exists():
         earlier = path.read_bytes()

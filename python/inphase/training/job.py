@@ -38,9 +38,8 @@ from inphase.planning.step import Step
 from inphase.rewards.user_code import forget_files
 from inphase.rollout.episodes.runners import Options, for_image_rows
 from inphase.runs.best_checkpoint import BestCheckpoint
-from inphase.runs.export_files import export_files
+from inphase.runs.export_files import describe_export, export_files
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import describe_export
 from inphase.runs.progress import Progress
 from inphase.runs.prompt_log import cut_prompt_logs
 from inphase.runs.run_folder import (

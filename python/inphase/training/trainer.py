@@ -27,9 +27,8 @@ from inphase.model import IdReader, Ids, Reply, outside_inference_mode, token_id
 from inphase.planning.machine import as_planned, plan_here
 from inphase.planning.sampler_tp import as_run, settle_sampler_tp
 from inphase.planning.step import Step, Workload
-from inphase.runs.export_files import export_files
+from inphase.runs.export_files import describe_export, export_files
 from inphase.runs.metadata import RunMetadata
-from inphase.runs.model_card import describe_export
 from inphase.runtime.messages import brief, say, suggestion
 from inphase.training.row_tokenizer import RowTokenizer
 from inphase.training.trainer_rows import Row, TrainerRows
