@@ -17,19 +17,29 @@ from parallel_ranks import train
 
 
 @pytest.fixture
-def options(jobs, tmp_path):
+def options(jobs, tmp_path, device):
     """Its checkpoints take 150 MB."""
     config = {"model_type": "llama", "vocab_size": 272, "num_hidden_layers": 1}
     config |= {"hidden_size": 512, "intermediate_size": 8192, "num_attention_heads": 4}
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text(json.dumps(config))
     large = {"model": tmp_path / "model", "random_weights": True, "batch_size": 1, "exact": False}
-    return jobs.options("wide") | large | {"eval_data": None, "device": "cpu", "lr": 1e-4}
+    if device == "cuda":  # where only `exact` makes two runs give the same bits
+        large |= {"dtype": "bfloat16", "moment_dtype": "float32", "exact": True}
+    return jobs.options("wide") | large | {"eval_data": None, "lr": 1e-4}
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_it_equals_the_last_checkpoint_of_a_shorter_run(options, tmp_path, ranks):
-    options |= {"batch_size": ranks}
+@pytest.mark.parametrize(
+    ("ranks", "shares"),
+    [
+        (1, {}),
+        pytest.param(1, {"optimizer": 1, "gradients": 1}, marks=pytest.mark.slow),
+        pytest.param(2, {}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_it_equals_the_last_checkpoint_of_a_shorter_run(options, tmp_path, ranks, shares):
+    options |= {"batch_size": ranks, "host_shares": shares, "adam_beta1": 0.9}
     train(ranks, options | {"out": tmp_path / "long", "steps": 3})
     train(ranks, options | {"out": tmp_path / "short", "steps": 1})
     assert len(_engine.checkpoint_folders(str(tmp_path / "long"))) == 3
