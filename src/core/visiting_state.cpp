@@ -12,10 +12,14 @@ int64_t gaps_beside(int64_t bytes) {
 
 }  // namespace
 
-size_t VisitingState::add(const std::vector<Tensor*>& tensors, at::Device device) {
+void VisitingState::expand_segments(at::Device device) {
   if (device.is_cuda() && !expandable_) {
     expandable_.emplace();
   }
+}
+
+size_t VisitingState::add(const std::vector<Tensor*>& tensors, at::Device device) {
+  expand_segments(device);
   Visitor& visitor = visitors_.emplace_back(Visitor{tensors, device});
   for (const Tensor* tensor : tensors) {
     visitor.bytes += static_cast<int64_t>(tensor->nbytes());

@@ -26,8 +26,9 @@ class VisitingState {
   int64_t bytes() const { return bytes_; }
   int64_t bytes_with_gaps() const;
 
-  /// Visitors lie among the activations, so the allocator then has expandable segments. Those are
-  /// slow to give back to the driver, and need not be, since anything fits in them.
+  /// Visitors lie among the activations, so `add` gives the allocator expandable segments. Those
+  /// are slow to give back to the driver, and need not be, since anything fits in them.
+  void expand_segments(at::Device device);
   bool expands_segments() const { return expandable_ && expandable_->is_on(); }
 
   /// Fetches as much as keeps the GPU's bytes `in_use` well within `limit`. `spare_traffic` is what

@@ -232,6 +232,12 @@ ParkedWeights::ParkedWeights(Model& model, const Model& other, double share)
     parked_.emplace_back(
         parameter, zeros_on_host(value.sizes(), value.scalar_type(), value.device()).copy_(value));
   }
+  // A visit follows the release of the sampler's cache. Copies run at half their rate just after
+  // that much memory has gone back to the driver, and expandable segments keep it.
+  if (!parked_.empty() && model.mesh().world.size() == 1) {
+    of_other_->expand_segments(model.device());
+    release_cached_memory(model.device());
+  }
 }
 
 ParkedWeights::Visit::Visit(const ParkedWeights& weights) : weights_(weights) {

@@ -96,17 +96,30 @@ def test_a_run_that_captures_its_graphs_anew_at_each_step_keeps_no_more_memory(z
     assert job.history[-1].requested < job.history[1].requested + MIB
 
 
-@pytest.mark.usefixtures("allow")
-def test_a_large_sampling_cache_is_released_for_training(zoo):
+def steps_with_a_large_cache(zoo, **more):
     """Replies end early, but the cache is planned for their limit."""
     torch.cuda.reset_peak_memory_stats()
-    free = torch.cuda.mem_get_info()[0]
     rows = [Row(prompt) for prompt in random_sequences([5] * 8)]
     options = {"algorithm": "grpo", "dtype": "bfloat16", "batch_size": 8, "group_size": 32}
     options |= {"max_new_tokens": 2**19, "microbatch_tokens": 4096, "steps": 2}
-    job = Watched(zoo.folder("wide-qwen3"), "cuda", rows, **options).finish()
+    return Watched(zoo.folder("wide-qwen3"), "cuda", rows, **options | more).finish().history
+
+
+@pytest.mark.usefixtures("allow")
+def test_a_large_sampling_cache_is_released_for_training(zoo):
+    free = torch.cuda.mem_get_info()[0]
+    steps = steps_with_a_large_cache(zoo)
     assert torch.cuda.max_memory_allocated() > free / 2
-    assert max(step.reserved for step in job.history) < free / 20
+    assert max(step.reserved for step in steps) < free / 20
+
+
+@pytest.mark.usefixtures("allow")
+def test_with_an_offloaded_reference_the_allocator_keeps_the_released_cache(zoo):
+    """Giving it back to the driver would slow the reference's way to the GPU."""
+    free = torch.cuda.mem_get_info()[0]
+    steps = steps_with_a_large_cache(zoo, kl_loss_coef=0.01, host_shares={"reference": 1})
+    assert max(step.requested for step in steps) < free / 20
+    assert min(step.reserved for step in steps) > free / 2
 
 
 @pytest.mark.usefixtures("allow", "kernels_only")
